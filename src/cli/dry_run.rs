@@ -1,0 +1,50 @@
+//! Prints a Plan, without the values of variables that may be secret.
+
+use super::output;
+use crate::error::Result;
+use crate::plan::{Plan, environment};
+use crate::text::{name_of, shell_quote};
+
+pub fn print(plan: &Plan, json: bool) -> Result<()> {
+    let mut plan = plan.clone();
+    for (name, value) in &mut plan.launch.env {
+        let private = std::path::Path::new(value).starts_with(&plan.place.home);
+        if !private && !environment::is_public(name, value) {
+            *value = "<hidden>".into();
+        }
+    }
+    if json {
+        return output::json(&crate::session::stored::stamp(&plan));
+    }
+    let launch = &plan.launch;
+    let mut lines = Vec::new();
+    let mut add = |label: &str, text: String| lines.push(format!("{label:<13}{text}"));
+    let words = launch.argv.iter().map(|arg| shell_quote(&arg.to_string_lossy()));
+    add("command", words.collect::<Vec<_>>().join(" "));
+    add("program", launch.program.display().to_string());
+    add("workspace", launch.workspace.display().to_string());
+    add("policy", plan.policy.clone());
+    add("enforcement", super::summary::enforcement(&launch.enforcement));
+    add("network", name_of(&launch.network));
+    for (label, limit) in [("timeout", launch.timeout_ms), ("idle timeout", plan.idle_timeout_ms)] {
+        limit.into_iter().for_each(|ms| add(label, format!("{}s", ms as f64 / 1000.0)));
+    }
+    let mut grants = launch.contract.grants.clone();
+    grants.sort_by_key(|grant| std::cmp::Reverse((grant.access, grant.source)));
+    for grant in grants {
+        add(
+            &name_of(&grant.access),
+            format!("{} ({})", grant.path.display(), name_of(&grant.source)),
+        );
+    }
+    for rule in &launch.contract.protected {
+        add("protect", format!("{} ({})", rule.path.display(), name_of(&rule.source)));
+    }
+    launch.contract.sockets.iter().for_each(|path| add("socket", path.display().to_string()));
+    for file in &plan.carried {
+        add("carry in", format!("{} ({})", file.from.display(), name_of(&file.how)));
+    }
+    launch.env.iter().for_each(|(name, value)| add("env", format!("{name}={}", value.display())));
+    plan.warnings.iter().for_each(|warning| add("warning", warning.clone()));
+    output::lines(lines)
+}

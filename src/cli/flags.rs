@@ -1,0 +1,136 @@
+//! The options that say what a run may do.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use nix::unistd;
+
+use crate::error::Result;
+use crate::plan::enforcement::{Mode, unavailable};
+use crate::plan::options::{Request, User};
+use crate::plan::policy::{Network, Written};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Switch {
+    On,
+    Off,
+}
+
+#[derive(Clone, Default, clap::Args)]
+#[command(args_override_self = true)]
+pub struct Flags {
+    /// The workspace [default: the current directory]
+    #[arg(short = 'C', value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+    /// The CLI's contract, for wrappers such as npx [default: by the command's name]
+    #[arg(long, value_name = "NAME|FILE|none")]
+    harness: Option<OsString>,
+    /// workspace, read-only, docs, ci, or your own [default: workspace]
+    #[arg(long, value_name = "NAME|FILE")]
+    policy: Option<OsString>,
+    /// A JSON write contract, in place of the policy's grants in the workspace
+    #[arg(long, value_name = "FILE|-")]
+    contract: Option<PathBuf>,
+    /// Allow writes beneath PATH
+    #[arg(short, long, value_name = "PATH")]
+    write: Vec<PathBuf>,
+    /// Allow Markdown files to be written beneath PATH
+    #[arg(long, value_name = "PATH")]
+    write_markdown: Vec<PathBuf>,
+    /// Allow reads beneath PATH
+    #[arg(short, long, value_name = "PATH")]
+    read: Vec<PathBuf>,
+    /// Never allow PATH to be written
+    #[arg(long, value_name = "PATH")]
+    protect: Vec<PathBuf>,
+    /// Pass a variable on, or set it
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+    /// What the agent may reach
+    #[arg(long)]
+    network: Option<Network>,
+    /// Allow a host; implies `--network allowlist`
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow_host: Vec<String>,
+    /// Allow a unix socket of the host's, such as an SSH agent's
+    #[arg(long, value_name = "PATH")]
+    allow_socket: Vec<PathBuf>,
+    /// Return a refreshed subscription login to the real HOME
+    #[arg(long)]
+    login_writeback: Option<Switch>,
+    /// How the contract is enforced
+    #[arg(long)]
+    enforcement: Option<Mode>,
+    /// End the whole tree after this long, such as 90s or 10m
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<String>,
+    /// End the whole tree after this long without activity
+    #[arg(long, value_name = "DURATION")]
+    idle_timeout: Option<String>,
+    #[arg(long, hide = true)]
+    max_tokens: Option<u64>,
+    #[arg(long, hide = true)]
+    max_cost: Option<f64>,
+    #[arg(long, hide = true)]
+    require_model: Option<String>,
+    /// Turn the CLI's own permission prompts off
+    #[arg(long)]
+    unattended: bool,
+    /// Exit 123 if the CLI exits 0 without a completed run and complete evidence
+    #[arg(long)]
+    strict: bool,
+    /// When started as root, run the agent as this user
+    #[arg(long, value_name = "UID[:GID]", value_parser = user)]
+    user: Option<User>,
+    /// Attach a label to the session and its receipts
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
+    label: Vec<(String, String)>,
+}
+
+impl Flags {
+    pub fn request(self) -> Result<Request> {
+        let unsupported = [
+            ("--max-tokens", self.max_tokens.is_some()),
+            ("--max-cost", self.max_cost.is_some()),
+            ("--require-model", self.require_model.is_some()),
+            ("--login-writeback on", self.login_writeback == Some(Switch::On)),
+        ];
+        if let Some((flag, _)) = unsupported.into_iter().find(|(_, given)| *given) {
+            return Err(unavailable(format!("this version cannot honour {flag}"), "Leave it out."));
+        }
+        let rules = Written {
+            write: self.write,
+            write_markdown: self.write_markdown,
+            read: self.read,
+            protect: self.protect,
+            allow_sockets: self.allow_socket,
+            env: self.env,
+            network: self.network,
+            allow_hosts: self.allow_host,
+            login_writeback: self.login_writeback.map(|switch| switch == Switch::On),
+            unattended: self.unattended.then_some(true),
+            strict: self.strict.then_some(true),
+            timeout: self.timeout,
+            idle_timeout: self.idle_timeout,
+            ..Written::default()
+        };
+        let Self { workspace, harness, policy, contract, enforcement, user, label: labels, .. } =
+            self;
+        Ok(Request { workspace, harness, policy, contract, rules, enforcement, user, labels })
+    }
+}
+
+fn user(text: &str) -> Result<User, String> {
+    let id = |text: &str| {
+        text.parse::<u32>().ok().filter(|&id| id != u32::MAX).ok_or("expected numeric ids")
+    };
+    let (uid, gid) = text.split_once(':').map_or((text, None), |(uid, gid)| (uid, Some(gid)));
+    let uid = id(uid)?;
+    let account = || Some(unistd::User::from_uid(uid.into()).ok()??.gid.as_raw());
+    Ok(User { uid, gid: gid.map(id).transpose()?.or_else(account).unwrap_or(uid) })
+}
+
+fn label(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
+    pair.map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("expected KEY=VALUE".into())
+}

@@ -1,0 +1,150 @@
+//! The command line: arguments in, text and an exit code out. Each command has its own file.
+
+mod doctor;
+mod dry_run;
+mod flags;
+mod harness;
+mod list;
+mod logs;
+mod output;
+mod output_file;
+mod read;
+mod rm;
+mod run;
+mod show;
+mod stop;
+mod summary;
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::error::{Code, Error, Result};
+use crate::plan::host::Host;
+use crate::sandbox::{keeper, protocol};
+use crate::scripted;
+use crate::session::Session;
+use crate::session::state::State;
+
+/// Runs agent CLIs under a write contract that the kernel enforces, and hands back a receipt.
+#[derive(Parser)]
+#[command(
+    name = "stockade",
+    version,
+    after_help = "A harness's name runs it: `stockade claude -p \"...\"` is `stockade run -- claude -p \"...\"`.\n\
+                  The options of `run` may come before the name."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command confined, in a new session
+    Run(run::Run),
+    /// Continue a session, with its HOME, options and native session
+    Resume(run::Resume),
+    /// List the sessions, latest first
+    List(list::List),
+    /// Show a session's latest receipt
+    Show(show::Show),
+    /// Show a run's events
+    Logs(logs::Logs),
+    /// End a session's live run
+    Stop(stop::Stop),
+    /// Remove sessions, with their HOME and evidence
+    Rm(rm::Rm),
+    /// Read the figures from a CLI's existing session stores, without running it
+    Read(read::Read),
+    /// List, show and check harness contracts
+    #[command(subcommand)]
+    Harness(harness::Harness),
+    /// Say which guarantees hold on this host
+    Doctor(doctor::Doctor),
+    /// Serve a scripted model on loopback, for the demo and the tests
+    #[command(hide = true)]
+    ScriptedModel(scripted::Options),
+    #[command(external_subcommand)]
+    Shorthand(Vec<OsString>),
+}
+
+/// Chooses a stored session.
+#[derive(clap::Args)]
+struct Target {
+    /// A session's id or a unique prefix of one [default: this workspace's latest]
+    session: Option<String>,
+    /// The workspace [default: the current directory]
+    #[arg(short = 'C', value_name = "DIR")]
+    workspace: Option<PathBuf>,
+}
+
+impl Target {
+    fn find(&self, host: &Host) -> Result<(Session, State)> {
+        let state = State::new(&host.state_dir);
+        let session = match &self.session {
+            Some(prefix) => state.find(prefix)?,
+            None => state.latest(&host.workspace(self.workspace.as_deref())?)?,
+        };
+        Ok((session, state))
+    }
+}
+
+pub fn main() -> ExitCode {
+    let args: Vec<OsString> = std::env::args_os().collect();
+    if args.first().is_some_and(|name| name.as_bytes() == protocol::KEEPER.to_bytes()) {
+        return keeper::main().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+    if let Some(level) =
+        std::env::var("STOCKADE_LOG").ok().and_then(|name| name.parse::<tracing::Level>().ok())
+    {
+        tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
+    }
+    ExitCode::from(dispatch(args).unwrap_or_else(|error| {
+        output::error(&error);
+        error.code.exit_code()
+    }))
+}
+
+fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
+    let general = ["-h", "--help", "-V", "--version"];
+    if args.get(1).is_some_and(|arg| {
+        arg.as_bytes().starts_with(b"-") && !general.iter().any(|flag| arg == flag)
+    }) {
+        args.insert(1, "run".into());
+    }
+    let host = Host::current()?;
+    let command = match Cli::try_parse_from(&args) {
+        Ok(cli) => cli.command,
+        Err(usage) if !usage.use_stderr() => return output::print(&usage.to_string()).map(|()| 0),
+        Err(usage) => return Err(run::refuse_usage(usage_error(&usage), &args, &host)),
+    };
+    match command {
+        Command::Run(run) => return run.execute(&host),
+        Command::Resume(resume) => return resume.execute(&host),
+        Command::Shorthand(command) => return run::Run::shorthand(command, &host)?.execute(&host),
+        Command::List(list) => list.execute(&host),
+        Command::Show(show) => show.execute(&host),
+        Command::Logs(logs) => logs.execute(&host),
+        Command::Stop(stop) => stop.execute(&host),
+        Command::Rm(rm) => rm.execute(&host),
+        Command::Read(read) => read.execute(&host),
+        Command::Harness(harness) => harness.execute(&host),
+        Command::Doctor(doctor) => doctor.execute(&host),
+        Command::ScriptedModel(options) => scripted::serve(options),
+    }
+    .map(|()| 0)
+}
+
+fn usage_error(usage: &clap::Error) -> Error {
+    let text = usage.to_string();
+    let (what, remedy) = match text.strip_prefix("error: ") {
+        Some(rest) => rest.split_once("\n\n").unwrap_or((rest, "")),
+        None => ("a command is needed", text.as_str()),
+    };
+    Code::InvalidArguments
+        .error(what.split_whitespace().collect::<Vec<_>>().join(" "), remedy.trim_end())
+}

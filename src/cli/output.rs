@@ -1,0 +1,67 @@
+//! Writes to standard output and standard error. Text may come from the agent, so each line is
+//! made printable here, and a reader that has gone away is not an error.
+
+use std::io::{self, ErrorKind, Write};
+
+use serde::Serialize;
+
+use crate::error::{Code, Error, Result};
+use crate::session::stored;
+use crate::text::printable;
+
+/// Prints text that is already safe.
+pub fn print(text: &str) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Ok(()) => Ok(()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
+        Err(error) => Err(unwritten(&error)),
+    }
+}
+
+fn unwritten(error: &io::Error) -> Error {
+    Code::StoreFailure.error(format!("cannot write the output: {error}"), "Check where it goes.")
+}
+
+pub fn lines<S: AsRef<str>>(lines: impl IntoIterator<Item = S>) -> Result<()> {
+    print(&lines.into_iter().map(|line| printable(line.as_ref()) + "\n").collect::<String>())
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    json_text(&stored::to_json(value).map_err(|error| unwritten(&error))?)
+}
+
+/// JSON escapes C0 controls itself. These can only be inside strings, where an escape is equivalent.
+pub fn json_text(json: &str) -> Result<()> {
+    let escape = |c: char| match c {
+        '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", c as u32),
+        _ => c.to_string(),
+    };
+    let has_controls = json.contains(|c| matches!(c, '\u{7f}'..='\u{9f}'));
+    let json = if has_controls { json.chars().map(escape).collect() } else { json.to_owned() };
+    print(&json.replace("##[", "#\\u0023[").replace("##vso[", "#\\u0023vso["))
+}
+
+/// Prints rows in aligned columns.
+pub fn table(rows: &[Vec<String>]) -> Result<()> {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    lines(rows.iter().map(|row| {
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned()
+    }))
+}
+
+pub fn note<S: AsRef<str>>(lines: impl IntoIterator<Item = S>) {
+    let text: String = lines.into_iter().map(|line| printable(line.as_ref()) + "\n").collect();
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+pub fn warning(text: &str) {
+    note([format!("stockade: warning: {text}")]);
+}
+
+pub fn error(error: &Error) {
+    note([format!("stockade: {error}").as_str()].into_iter().chain(error.remedy.lines()));
+}

@@ -1,0 +1,76 @@
+//! The files that `--receipt` and `--events` name. They often lie in the workspace, where the
+//! agent can put a link in their place, so they are made anew and never opened through one.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::renameat;
+
+use crate::contract::path::covers;
+use crate::error::{Code, Error, Result};
+use crate::plan::host::Host;
+use crate::sys::dir::Dir;
+use crate::{sys, text};
+
+pub struct OutputFile {
+    path: PathBuf,
+    flag: &'static str,
+    /// A device, a pipe or a mounted file, which is written where it is.
+    stream: Option<File>,
+}
+
+impl OutputFile {
+    /// Checks that the file can be written, and removes an earlier one.
+    pub fn claim(flag: &'static str, path: &Path, workspace: &Path, host: &Host) -> Result<Self> {
+        let path = host.cwd.join(path);
+        let is_descriptor = path.starts_with("/dev/fd")
+            || path.starts_with("/proc")
+            || path.parent() == Some(Path::new("/dev"));
+        let path = if is_descriptor { path } else { host.base(workspace).grant(&path, flag)? };
+        let mut file = Self { path, flag, stream: None };
+        let existing = file.path.metadata().ok();
+        let special = existing
+            .as_ref()
+            .is_some_and(|found| !found.is_file() && !covers(workspace, &file.path));
+        if is_descriptor || special || existing.is_some() && fs::remove_file(&file.path).is_err() {
+            let mut options = OpenOptions::new();
+            let stream =
+                options.write(true).append(is_descriptor).truncate(!is_descriptor).open(&file.path);
+            file.stream = Some(stream.map_err(|error| file.failure(&error))?);
+        } else {
+            let (dir, name, _) = file.scratch().map_err(|error| file.failure(&error))?;
+            dir.remove(name.as_os_str()).map_err(|error| file.failure(&error))?;
+        }
+        Ok(file)
+    }
+
+    fn failure(&self, error: &io::Error) -> Error {
+        let what = format!("{}: cannot write {}: {error}", self.flag, self.path.display());
+        Code::InvalidArguments
+            .error(what, "Name a file in a directory that exists and is writable.")
+    }
+
+    fn scratch(&self) -> io::Result<(Dir, PathBuf, File)> {
+        let parent = self.path.parent().and_then(|parent| parent.strip_prefix("/").ok());
+        let dir = Dir::open(Path::new("/"))?.subdir(parent.ok_or(io::ErrorKind::IsADirectory)?)?;
+        let name = PathBuf::from(format!(".stockade-{}", text::hex(&sys::random::<6>()?)));
+        let file = dir.create_file(&name, 0o666)?;
+        Ok((dir, name, file))
+    }
+
+    /// Puts the file in place with this content, and returns it for more.
+    pub fn write(mut self, content: &str) -> Result<File> {
+        let written = match self.stream.take() {
+            Some(mut stream) => stream.write_all(content.as_bytes()).map(|()| stream),
+            None => self.scratch().and_then(|(dir, name, mut file)| {
+                let target = self.path.file_name().unwrap_or_default();
+                let placed = file
+                    .write_all(content.as_bytes())
+                    .and_then(|()| Ok(renameat(&dir, &name, &dir, target)?));
+                dir.remove(name.as_os_str()).and(placed).map(|()| file)
+            }),
+        };
+        written.map_err(|error| self.failure(&error))
+    }
+}

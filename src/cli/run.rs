@@ -1,0 +1,183 @@
+//! `run`, `resume` and the harness shorthand.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::flags::Flags;
+use super::output_file::OutputFile;
+use super::{Target, dry_run, output, summary};
+use crate::error::{Code, Context, Error, Result};
+use crate::harness::argv;
+use crate::plan::host::Host;
+use crate::plan::options::Options;
+use crate::session::{Lock, Session, stored};
+use crate::supervisor::{Finished, Job, recover};
+
+#[derive(clap::Args)]
+#[command(override_usage = "stockade run [OPTIONS] -- COMMAND [ARGS]...")]
+pub struct Run {
+    #[command(flatten)]
+    launch: Launch,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+pub struct Resume {
+    /// A session's id or a unique prefix of one [default: this workspace's latest]
+    session: Option<String>,
+    #[command(flatten)]
+    launch: Launch,
+    /// The CLI's other arguments, such as `-p "next"` or `exec "next"`
+    #[arg(last = true)]
+    args: Vec<OsString>,
+}
+
+#[derive(Default, clap::Args)]
+struct Launch {
+    #[command(flatten)]
+    flags: Flags,
+    /// Refuse a CLI version that no conformance receipt covers
+    #[arg(long)]
+    require_conformance: bool,
+    /// Write the receipt to FILE as JSON
+    #[arg(long, value_name = "FILE")]
+    receipt: Option<PathBuf>,
+    /// Write events to FILE as JSON Lines, as they happen
+    #[arg(long, value_name = "FILE")]
+    events: Option<PathBuf>,
+    /// Print the plan and run nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print the plan as JSON
+    #[arg(long, requires = "dry_run")]
+    json: bool,
+    /// Print no summary
+    #[arg(short, long)]
+    quiet: bool,
+}
+
+/// The options that a run starts from, and the session if it is resumed.
+type Start = (Options, Option<(Session, Lock)>);
+
+impl Run {
+    pub fn shorthand(command: Vec<OsString>, host: &Host) -> Result<Self> {
+        let name = command.first().cloned().unwrap_or_default();
+        if host.catalog().name_for(&name).is_none() {
+            return Err(Code::InvalidArguments.error(
+                format!("`{}` is neither a command nor a harness", name.display()),
+                format!(
+                    "See `stockade --help`. To confine any program: `stockade run -- {}`.",
+                    name.display()
+                ),
+            ));
+        }
+        Ok(Self { launch: Launch::default(), command })
+    }
+
+    pub fn execute(self, host: &Host) -> Result<u8> {
+        self.launch.execute(Ok((Options::new(self.command, host), None)), host)
+    }
+}
+
+impl Resume {
+    pub fn execute(self, host: &Host) -> Result<u8> {
+        let target =
+            Target { session: self.session, workspace: self.launch.flags.workspace.clone() };
+        let start = || {
+            let (session, state) = target.find(host)?;
+            let mut options = session.record()?.options;
+            let lock = recover::lock(&session, &state)?;
+            let kept = match options.load_harness(host)? {
+                Some(harness) => argv::program_len(&harness, &options.command),
+                None if self.args.is_empty() => options.command.len(),
+                None => 1,
+            };
+            options.command.truncate(kept);
+            options.command.extend(self.args);
+            Ok((options, Some((session, lock))))
+        };
+        self.launch.execute(start(), host)
+    }
+}
+
+impl Launch {
+    fn execute(&self, start: Result<Start>, host: &Host) -> Result<u8> {
+        let job = start.and_then(|start| self.plan(start, host));
+        if self.dry_run {
+            return dry_run::print(&job?.plan, self.json).map(|()| 0);
+        }
+        let workspace = match &job {
+            Ok(job) => job.plan.launch.workspace.clone(),
+            Err(_) => host.workspace(self.flags.workspace.as_deref()).unwrap_or(host.cwd.clone()),
+        };
+        let claim = |flag, path: &Option<PathBuf>| {
+            path.as_ref().map(|path| OutputFile::claim(flag, path, &workspace, host)).transpose()
+        };
+        let receipt_file = claim("--receipt", &self.receipt)?;
+        let finished = job.and_then(|job| {
+            let events = claim("--events", &self.events)?.map(|file| file.write("")).transpose()?;
+            job.plan.warnings.iter().for_each(|warning| output::warning(warning));
+            job.run(host, events, &output::warning)
+        });
+        let Finished { receipt, exit_code, unstored } = match finished {
+            Ok(finished) => finished,
+            Err(error) => return Err(write_refusal(error, receipt_file)),
+        };
+        if !self.quiet {
+            output::note(summary::lines(&receipt, "stockade: "));
+        }
+        receipt.error.iter().for_each(output::error);
+        if let Some(file) = receipt_file {
+            file.write(
+                &stored::to_json(&stored::stamp(&receipt))
+                    .store("write", Path::new("the receipt"))?,
+            )?;
+        }
+        unstored.map_or(Ok(exit_code), Err)
+    }
+
+    fn plan(&self, (mut options, resumed): Start, host: &Host) -> Result<Job> {
+        let warnings = options.apply(self.flags.clone().request()?, host)?;
+        let mut job = Job::plan(options, resumed, host)?;
+        if self.require_conformance {
+            let name = job.harness().map_or("a command with no harness", |harness| &harness.name);
+            let what = format!("no conformance receipt covers {name}");
+            return Err(
+                Code::HarnessConformanceMissing.error(what, "Leave out --require-conformance.")
+            );
+        }
+        job.plan.warnings.splice(0..0, warnings);
+        Ok(job)
+    }
+}
+
+/// Writes the error in place of a receipt, and hands it back.
+fn write_refusal(error: Error, file: Option<OutputFile>) -> Error {
+    if let Some(file) = file {
+        let refusal = json!({"version": stored::VERSION, "error": error});
+        file.write(&format!("{refusal:#}\n")).err().iter().for_each(output::error);
+    }
+    error
+}
+
+/// Honours `--receipt` on a command line that did not parse.
+pub fn refuse_usage(error: Error, args: &[OsString], host: &Host) -> Error {
+    let launches = args.get(1).is_some_and(|command| command == "run" || command == "resume");
+    let own: Vec<_> = args.iter().take_while(|arg| launches && *arg != "--").collect();
+    let path = own.iter().enumerate().find_map(|(at, arg)| {
+        match arg.as_bytes().strip_prefix(b"--receipt")? {
+            [] => Some(Path::new(own.get(at + 1)?)),
+            [b'=', path @ ..] => Some(Path::new(std::ffi::OsStr::from_bytes(path))),
+            _ => None,
+        }
+    });
+    write_refusal(
+        error,
+        path.and_then(|path| OutputFile::claim("--receipt", path, &host.cwd, host).ok()),
+    )
+}

@@ -1,0 +1,75 @@
+//! `show`: a run's receipt.
+
+use std::fs;
+
+use super::{Target, output, summary};
+use crate::error::{Code, Context, Result};
+use crate::evidence::receipt::Receipt;
+use crate::plan::host::Host;
+use crate::session::state::State;
+use crate::session::{RunDir, Session, stored};
+use crate::supervisor::recover;
+
+#[derive(clap::Args)]
+pub struct Show {
+    #[command(flatten)]
+    target: Target,
+    /// Which run [default: the latest that has ended]
+    #[arg(long, value_name = "N")]
+    run: Option<u32>,
+    /// Print the receipt as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// The run with this number, or the latest.
+pub fn choose_run(session: &Session, state: &State, number: Option<u32>) -> Result<RunDir> {
+    let latest = recover::look(session, state)?;
+    match number {
+        None => Ok(latest),
+        Some(number) if (1..=latest.number).contains(&number) => Ok(session.run(number)),
+        Some(number) => {
+            let what = format!("{} has no run {number}", session.id);
+            Err(Code::InvalidArguments.error(what, format!("Its latest is run {}.", latest.number)))
+        }
+    }
+}
+
+/// As [`choose_run`], but for a run that has its receipt.
+pub fn ended_run(session: &Session, state: &State, number: Option<u32>) -> Result<RunDir> {
+    let run = choose_run(session, state, number)?;
+    let earlier = number.is_none().then(|| session.run(run.number - 1));
+    [run].into_iter().chain(earlier).find(|run| run.receipt().exists()).ok_or_else(|| {
+        let remedy = format!("Follow it with `stockade logs -f {}`.", session.id);
+        Code::SessionBusy.error(format!("{} is running and has no receipt yet", session.id), remedy)
+    })
+}
+
+impl Show {
+    pub fn execute(self, host: &Host) -> Result<()> {
+        let (session, state) = self.target.find(host)?;
+        let path = ended_run(&session, &state, self.run)?.receipt();
+        if self.json {
+            // As it was stored, so that a receipt from any version comes out whole.
+            return output::json_text(&fs::read_to_string(&path).store("read", &path)?);
+        }
+        let Some(receipt) = stored::read::<Receipt>(&path)? else { return Ok(()) };
+        let mut lines = summary::lines(&receipt, "");
+        let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
+        add("started", receipt.started_at.clone());
+        add("workspace", receipt.workspace.display().to_string());
+        if let Some(harness) = &receipt.harness {
+            add(
+                "harness",
+                format!("{} {}", harness.name, harness.cli_version.as_deref().unwrap_or_default()),
+            );
+            add("captured in", receipt.paths.evidence.display().to_string());
+        }
+        receipt.native_session_ids.iter().for_each(|id| add("native id", id.clone()));
+        receipt.labels.iter().for_each(|(key, value)| add("label", format!("{key}={value}")));
+        let problems = receipt.figures.evidence.iter().flat_map(|evidence| &evidence.problems);
+        problems.for_each(|problem| add("problem", summary::problem(problem)));
+        receipt.warnings.iter().for_each(|warning| add("warning", warning.clone()));
+        output::lines(lines)
+    }
+}

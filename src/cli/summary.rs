@@ -1,0 +1,89 @@
+//! A receipt in a few lines, for the end of a run and for `show`.
+
+use crate::evidence::receipt::{
+    Ending, Evidence, Figures, Model, Problem, REQUESTED, Receipt, Status,
+};
+use crate::evidence::usage::{Accuracy, Usage};
+use crate::plan::enforcement::Enforcement;
+use crate::text::name_of;
+
+pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
+    let times =
+        receipt.started_at.parse::<jiff::Timestamp>().ok().zip(receipt.ended_at.parse().ok());
+    let seconds =
+        times.map_or(0.0, |(start, end)| start.duration_until(end).as_secs_f64().max(0.0));
+    let mut lines = vec![format!("{prefix}{} after {seconds:.1}s", ending(&receipt.ending))];
+    let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
+    let Figures { models, usage, cost_usd, tool_calls, evidence } = &receipt.figures;
+    if let Some(models) = models.as_ref().filter(|models| !models.is_empty()) {
+        add("model", model_names(models));
+    }
+    usage.iter().for_each(|usage| add("tokens", tokens(usage)));
+    cost_usd.iter().for_each(|cost| add("cost", format!("${cost:.4}, by the CLI's own record")));
+    tool_calls.iter().for_each(|count| add("tool calls", count.to_string()));
+    if let Some(evidence) = evidence.as_ref().filter(|evidence| evidence.status != Status::Complete)
+    {
+        add("evidence", status(evidence));
+    }
+    if let Some(count @ 1..) = receipt.processes_ended {
+        add("ended", format!("{count} leftover process{}", if count == 1 { "" } else { "es" }));
+    }
+    add("enforcement", enforcement(&receipt.enforcement));
+    add("session", format!("{} (run {})", receipt.session, receipt.run));
+    if receipt.last_native_session_id.is_some() {
+        add("resume", format!("stockade resume {}", &receipt.session.as_str()[..12]));
+    }
+    lines
+}
+
+pub fn ending(ending: &Ending) -> String {
+    let status = ending.http_status.map(|status| format!("HTTP {status}"));
+    let details: Vec<_> = status.into_iter().chain(ending.message.clone()).collect();
+    let kind = name_of(&ending.kind);
+    if details.is_empty() { kind } else { format!("{kind} ({})", details.join(": ")) }
+}
+
+pub fn model_names(models: &[Model]) -> String {
+    let name = |model: &Model| match (model.source == REQUESTED, model.usage.responses) {
+        (true, 0) => format!("{} (requested for side calls)", model.name),
+        (true, _) => format!("{} (requested; the served model is unknown)", model.name),
+        (false, _) => model.name.clone(),
+    };
+    let more = (models.len() > 4).then(|| format!("and {} more", models.len() - 4));
+    models.iter().take(4).map(name).chain(more).collect::<Vec<_>>().join(", ")
+}
+
+/// The sum of all four kinds of token, marked if it is a lower bound.
+pub fn total(usage: &Usage) -> String {
+    let mark = if usage.accuracy == Accuracy::LowerBound { "at least " } else { "" };
+    usage.counts().map_or("unknown".into(), |counts| format!("{mark}{}", counts.tokens.total()))
+}
+
+pub fn tokens(usage: &Usage) -> String {
+    let Some(tokens) = usage.counts().map(|counts| counts.tokens) else { return total(usage) };
+    let (input, read, write, output) =
+        (tokens.input, tokens.cache_read, tokens.cache_write, tokens.output);
+    format!("{}: {input} in, {read} cache read, {write} cache write, {output} out", total(usage))
+}
+
+pub fn status(evidence: &Evidence) -> String {
+    let mut codes: Vec<_> =
+        evidence.problems.iter().map(|problem| name_of(&problem.code)).collect();
+    codes.sort();
+    codes.dedup();
+    let status = name_of(&evidence.status);
+    if codes.is_empty() { status } else { format!("{status} ({})", codes.join(", ")) }
+}
+
+pub fn problem(problem: &Problem) -> String {
+    let file = problem.file.as_ref().map(|file| format!(" in {file}"));
+    let offset = problem.offset.map(|offset| format!(" at byte {offset}"));
+    let message = problem.message.as_ref().map(|message| format!(": {message}"));
+    [Some(name_of(&problem.code)), file, offset, message].into_iter().flatten().collect()
+}
+
+pub fn enforcement(enforcement: &Enforcement) -> String {
+    let gaps: Vec<_> = enforcement.not_enforced.iter().map(name_of).collect();
+    let mode = name_of(&enforcement.mode);
+    if gaps.is_empty() { mode } else { format!("{mode}; not enforced: {}", gaps.join(", ")) }
+}

@@ -1,0 +1,119 @@
+//! Turns the paths that people write into real locations, which need not exist yet,
+//! and notes the links on the way so that the agent's own are never trusted.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+
+use crate::error::{Code, Result};
+
+const MAX_LINKS: usize = 40;
+
+/// Whether `path` is `prefix` or lies beneath it. Both are normalised.
+pub fn covers(prefix: &Path, path: &Path) -> bool {
+    let prefix = prefix.as_os_str().as_bytes();
+    let rest = path.as_os_str().as_bytes().strip_prefix(prefix);
+    rest.is_some_and(|rest| rest.is_empty() || rest[0] == b'/' || prefix == b"/")
+}
+
+#[derive(Debug)]
+pub struct Resolved {
+    pub real: PathBuf,
+    /// Where each link that was followed lies.
+    pub links: Vec<PathBuf>,
+}
+
+impl Resolved {
+    /// A link inside `area` by which the path ends up outside it.
+    pub fn escape_from(&self, area: &Path) -> Option<&PathBuf> {
+        self.links.iter().find(|link| covers(area, link) && !covers(area, &self.real))
+    }
+}
+
+/// Resolves an absolute path as far as it exists and appends the rest.
+pub fn resolve(path: &Path) -> io::Result<Resolved> {
+    let mut resolved = Resolved { real: PathBuf::from("/"), links: Vec::new() };
+    let mut pending: Vec<OsString> = path.iter().rev().map(Into::into).collect();
+    while let Some(name) = pending.pop() {
+        if name == ".." {
+            resolved.real.pop();
+            continue;
+        } else if name == "." {
+            continue;
+        }
+        resolved.real.push(&name);
+        match fs::read_link(&resolved.real) {
+            Ok(_) if resolved.links.len() == MAX_LINKS => return Err(Errno::ELOOP.into()),
+            Ok(target) => {
+                resolved.links.push(resolved.real.clone());
+                resolved.real.pop();
+                pending.extend(target.iter().rev().map(Into::into));
+            }
+            Err(error) => match (error.kind(), error.raw_os_error()) {
+                (ErrorKind::NotFound | ErrorKind::NotADirectory, _) | (_, Some(libc::EINVAL)) => {}
+                _ => return Err(error),
+            },
+        }
+    }
+    Ok(resolved)
+}
+
+/// What a written path is relative to.
+#[derive(Clone, Copy)]
+pub struct Base<'a> {
+    pub workspace: &'a Path,
+    pub home: &'a Path,
+}
+
+impl Base<'_> {
+    /// Expands a leading `~` and makes the path absolute.
+    pub fn absolute(&self, path: &Path) -> PathBuf {
+        path.strip_prefix("~")
+            .map_or_else(|_| self.workspace.join(path), |rest| self.home.join(rest))
+    }
+
+    pub fn resolve(&self, path: &Path, field: &str) -> Result<Resolved> {
+        let refuse = |why: &dyn std::fmt::Display, remedy| {
+            Code::InvalidWriteContract.error(format!("{field}: `{}` {why}", path.display()), remedy)
+        };
+        if path.as_os_str().is_empty() {
+            return Err(refuse(&"is blank", "Write `.` for the whole workspace."));
+        }
+        let absolute = self.absolute(path);
+        // Taken literally, a pattern would grant or protect nothing and say nothing.
+        let looks_like = |mark: u8| path.as_os_str().as_bytes().contains(&mark);
+        if (looks_like(b'*') || looks_like(b'\\')) && absolute.symlink_metadata().is_err() {
+            let remedy = "Name a file or a directory, with `/` between segments and no wildcard.";
+            return Err(refuse(&"holds `*` or `\\` and does not exist", remedy));
+        }
+        resolve(&absolute)
+            .map_err(|error| refuse(&format!("cannot be resolved: {error}"), "Correct the path."))
+    }
+
+    /// The real location of a grant. An earlier run may have planted any link in the workspace,
+    /// so one that leads out of it is refused.
+    pub fn grant(&self, path: &Path, field: &str) -> Result<PathBuf> {
+        let resolved = self.resolve(path, field)?;
+        match resolved.escape_from(self.workspace) {
+            None => Ok(resolved.real),
+            Some(link) => Err(Code::InvalidWriteContract.error(
+                format!(
+                    "{field}: `{}` leaves the workspace through the link {}",
+                    path.display(),
+                    link.display()
+                ),
+                format!("If you mean {}, name it directly.", resolved.real.display()),
+            )),
+        }
+    }
+
+    /// The locations that must stay as they are for `path` to: its target, and each link to it.
+    pub fn protection(&self, path: &Path, field: &str) -> Result<Vec<PathBuf>> {
+        let Resolved { real, links } = self.resolve(path, field)?;
+        Ok(links.into_iter().chain([real]).collect())
+    }
+}

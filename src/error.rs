@@ -1,0 +1,88 @@
+//! The one error type: a stable code, what happened, and what to do about it.
+//! `docs/errors.md` lists the codes.
+
+use std::fmt::{self, Display};
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    InvalidArguments,
+    InvalidPolicy,
+    InvalidWriteContract,
+    InvalidHarnessContract,
+    CommandNotFound,
+    CommandNotExecutable,
+    EnforcementUnavailable,
+    LaunchFailed,
+    LimitExceeded,
+    HarnessSessionContractMissing,
+    HarnessSessionPersistenceDisabled,
+    HarnessConformanceMissing,
+    NativeSessionIdUnobserved,
+    SessionNotFound,
+    SessionBusy,
+    SessionExecutionIncompatible,
+    StoreFailure,
+}
+
+impl Code {
+    pub fn error(self, message: impl Display, remedy: impl Display) -> Error {
+        Error { code: self, message: message.to_string(), remedy: remedy.to_string() }
+    }
+
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::CommandNotExecutable => 126,
+            Self::CommandNotFound => 127,
+            _ => 125,
+        }
+    }
+}
+
+impl Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[error("{code}: {message}")]
+pub struct Error {
+    pub code: Code,
+    pub message: String,
+    pub remedy: String,
+}
+
+/// Names the step that a system error interrupted.
+pub trait Context<T> {
+    /// A failure in the state directory.
+    fn store(self, action: &str, path: &Path) -> Result<T>;
+    /// A failure while setting up or minding the confined processes.
+    fn step(self, step: &str) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn store(self, action: &str, path: &Path) -> Result<T> {
+        self.map_err(|error| {
+            Code::StoreFailure.error(
+                format!("cannot {action} {}: {}", path.display(), error.into()),
+                "Check the permissions and free space there, or set STOCKADE_HOME to another directory.",
+            )
+        })
+    }
+
+    fn step(self, step: &str) -> Result<T> {
+        self.map_err(|error| {
+            Code::LaunchFailed.error(
+                format!("cannot {step}: {}", error.into()),
+                "Run `stockade doctor` to see what this host allows.",
+            )
+        })
+    }
+}

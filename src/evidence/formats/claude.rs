@@ -1,0 +1,368 @@
+//! Claude Code's transcripts: `<project>/<id>.jsonl`, with sub-agents' files under `<id>/`.
+//! A response is repeated on one line per content block, and `cost-state` lines hold running totals.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::{Format, Header, Reader, Text, part, readable, record, text};
+use crate::evidence::ledger::{Out, Response};
+use crate::evidence::receipt::{Ending, EndingKind, ProblemCode};
+use crate::evidence::seen::Key;
+use crate::evidence::tally::{Totals, UNKNOWN};
+use crate::evidence::usage::{SideCalls, Tokens};
+
+pub static FORMAT: Format = Format { id: "claude-code.projects-jsonl", reader, header, refine };
+
+/// The model name on lines that the CLI wrote itself.
+const SYNTHETIC: &str = "<synthetic>";
+
+fn header(path: &Path) -> Header {
+    let named = path.iter().nth(1).map_or(path, Path::new);
+    let name = named.to_string_lossy();
+    let session = name.strip_suffix(".jsonl").unwrap_or(&name).to_owned();
+    // Older versions kept sub-agents' files beside the main one.
+    let is_main = path.iter().count() <= 2 && !session.starts_with("agent-");
+    Header { session, is_main, ..Header::default() }
+}
+
+fn refine(header: &mut Header, line: &[u8]) -> bool {
+    #[derive(Deserialize)]
+    struct Start {
+        cwd: Option<PathBuf>,
+        #[serde(rename = "sessionId")]
+        session: Option<String>,
+    }
+    if let Ok(start) = record::<Start>(line) {
+        header.cwd = start.cwd;
+        if let Some(session) = start.session.filter(|_| header.session.starts_with("agent-")) {
+            header.session = session;
+        }
+    }
+    header.cwd.is_none()
+}
+
+fn reader(path: &Path) -> Option<Box<dyn Reader>> {
+    let spilled = path.iter().any(|name| name == "tool-results");
+    let transcript = path.extension().is_some_and(|extension| extension == "jsonl") && !spilled;
+    transcript.then(|| Box::new(Claude { header: header(path), ..Claude::default() }) as _)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Row<'a> {
+    #[serde(borrow, rename = "type")]
+    kind: Option<Text<'a>>,
+    subtype: Option<Text<'a>>,
+    uuid: Option<Text<'a>>,
+    timestamp: Option<Text<'a>>,
+    version: Option<&'a RawValue>,
+    entrypoint: Option<Text<'a>>,
+    message: Option<&'a RawValue>,
+    attachment: Option<&'a RawValue>,
+    request_id: Option<Text<'a>>,
+    request_ref: Option<Text<'a>>,
+    requested_model: Option<Text<'a>>,
+    api_error_status: Option<u16>,
+    is_api_error_message: Option<bool>,
+    is_sidechain: Option<bool>,
+    is_meta: Option<bool>,
+    is_compact_summary: Option<bool>,
+    tool_ends_turn: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct Message<'a> {
+    #[serde(borrow)]
+    id: Option<Text<'a>>,
+    model: Option<Text<'a>>,
+    content: Option<&'a RawValue>,
+    /// `Some(None)` is an explicit null: the stream had not ended when the line was written.
+    #[serde(default, deserialize_with = "present")]
+    stop_reason: Option<Option<String>>,
+    usage: Option<Usage>,
+}
+
+fn present<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Option<Option<String>>, D::Error> {
+    Option::deserialize(field).map(Some)
+}
+
+#[derive(Deserialize)]
+struct Usage {
+    input_tokens: u64,
+    output_tokens: u64,
+    cache_read_input_tokens: Option<u64>,
+    cache_creation_input_tokens: Option<u64>,
+    output_tokens_details: Option<OutputDetails>,
+}
+
+#[derive(Deserialize)]
+struct OutputDetails {
+    thinking_tokens: Option<u64>,
+}
+
+#[derive(Deserialize)]
+struct Block<'a> {
+    #[serde(borrow, rename = "type")]
+    kind: Text<'a>,
+    id: Option<Text<'a>>,
+    name: Option<Text<'a>>,
+    text: Option<&'a RawValue>,
+    input: Option<&'a RawValue>,
+    tool_use_id: Option<Text<'a>>,
+    content: Option<&'a RawValue>,
+    is_error: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct CostState {
+    model_usage: BTreeMap<String, ModelTotals>,
+    #[serde(rename = "totalCostUSD")]
+    cost: Option<f64>,
+    has_unknown_model_cost: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ModelTotals {
+    input_tokens: u64,
+    output_tokens: u64,
+    thinking_tokens: u64,
+    cache_read_input_tokens: u64,
+    cache_creation_input_tokens: u64,
+}
+
+impl<'a> Message<'a> {
+    fn blocks(&self) -> serde_json::Result<Vec<Block<'a>>> {
+        let list = self.content.map(RawValue::get).filter(|json| json.starts_with('['));
+        list.map_or(Ok(Vec::new()), serde_json::from_str)
+    }
+
+    fn tokens(&self) -> Tokens {
+        self.usage.as_ref().map_or_else(Tokens::default, |usage| Tokens {
+            input: usage.input_tokens,
+            cache_read: usage.cache_read_input_tokens.unwrap_or(0),
+            cache_write: usage.cache_creation_input_tokens.unwrap_or(0),
+            output: usage.output_tokens,
+            reasoning: usage
+                .output_tokens_details
+                .as_ref()
+                .and_then(|d| d.thinking_tokens)
+                .unwrap_or(0),
+        })
+    }
+}
+
+#[derive(Default)]
+struct Claude {
+    header: Header,
+    /// The offset of a request that has no answer yet.
+    request: Option<u64>,
+    has_asked: bool,
+    /// Responses whose final count has not been seen, with their offsets.
+    unfinished: Vec<(Key, u64)>,
+    current_response: Option<Key>,
+    last_record: Option<Key>,
+    /// The running totals as of the last `cost-state`, or as inherited by a fork.
+    totals: Option<Totals>,
+    /// The file starts with another session's history.
+    forked: bool,
+    /// Calls were made that only a later `cost-state` would account for.
+    owes_totals: bool,
+    has_turn: bool,
+}
+
+impl Reader for Claude {
+    fn line(&mut self, line: &[u8], out: &mut Out) -> serde_json::Result<bool> {
+        let row: Row = record(line)?;
+        out.at = text(&row.timestamp).map(Into::into);
+        out.sub_agent |= row.is_sidechain == Some(true);
+        match (text(&row.kind).unwrap_or_default(), text(&row.subtype)) {
+            ("assistant", _) => self.assistant(&row, out)?,
+            ("user", _) => self.user(&row, out)?,
+            ("cost-state", _) => self.cost_state(record(line)?, out),
+            ("api-request", _) => {
+                self.lose_request(out);
+                (self.request, self.has_asked) = (Some(out.offset), true);
+            }
+            ("system", Some("api_error")) => self.request = None,
+            ("system", Some("compact_boundary")) => {
+                self.forked |= self.last_record.is_none();
+                self.owes_totals = true;
+            }
+            ("attachment", _) => {
+                let attachment: Row = part(row.attachment).unwrap_or_default();
+                if text(&attachment.kind) == Some("max_turns_reached") {
+                    self.turn(out, Some(EndingKind::MaxTurns.plain()));
+                }
+            }
+            ("system" | "summary" | "queue-operation" | "mode" | "file-history-snapshot", _) => {}
+            ("api-request-route" | "permission-mode" | "last-prompt" | "ai-title", _) => {}
+            _ => return Ok(false),
+        }
+        if let Some(version) = row.version.and_then(|json| serde_json::from_str(json.get()).ok()) {
+            out.cli_version(version);
+        }
+        if let Some(uuid) = text(&row.uuid) {
+            let record = out.key(uuid);
+            self.last_record = Some(record);
+            self.totals = out.checkpoint(record).cloned().or(self.totals.take());
+        }
+        Ok(true)
+    }
+
+    fn settle(&mut self, out: &mut Out) {
+        self.lose_request(out);
+        for (_, offset) in self.unfinished.drain(..) {
+            out.problem(ProblemCode::ResponseUnfinished, offset);
+        }
+        if std::mem::take(&mut self.owes_totals) && self.header.is_main {
+            out.tally().side_calls = SideCalls::Unrecorded;
+        }
+        self.has_turn = false;
+    }
+
+    fn is_sub_agent(&self) -> bool {
+        !self.header.is_main
+    }
+}
+
+impl Claude {
+    fn turn(&mut self, out: &mut Out, ending: Option<Ending>) {
+        self.has_turn = true;
+        out.turn(&self.header.session, ending);
+    }
+
+    fn lose_request(&mut self, out: &mut Out) {
+        if let Some(offset) = self.request.take() {
+            out.problem(ProblemCode::ResponseUnfinished, offset);
+        }
+    }
+
+    fn assistant(&mut self, row: &Row, out: &mut Out) -> serde_json::Result<()> {
+        let message: Message = part(row.message)?;
+        let blocks = message.blocks()?;
+        let model = text(&message.model).unwrap_or(UNKNOWN);
+        if row.is_api_error_message == Some(true) {
+            self.request = None;
+            let ending = EndingKind::ProviderError.because(readable(message.content));
+            self.turn(out, Some(Ending { http_status: row.api_error_status, ..ending }));
+            return Ok(());
+        } else if model == SYNTHETIC {
+            return Ok(());
+        }
+
+        // Some proxies give every response the same id, and the CLI's own request id tells them apart.
+        let id = text(&message.id).or(text(&row.request_id)).or(text(&row.uuid));
+        let key = match id {
+            Some(id) => out.key((id, text(&row.request_ref))),
+            None => out.key((&self.header.session, out.offset)),
+        };
+        if self.current_response.replace(key) != Some(key) {
+            self.request = None;
+        }
+        // A fork copies responses without their requests. Totals from before one leave it out.
+        if row.request_ref.is_some() && !self.has_asked {
+            (self.forked, self.totals) = (true, None);
+        }
+        let (id, tokens) = (id.unwrap_or_default(), message.tokens());
+        let requested = text(&row.requested_model).unwrap_or(model);
+        let first = out.response(key, Response { id, model, requested, tokens });
+        // A cut stream keeps the opening count of 1, whatever stop reason the CLI then gives it.
+        let finished = tokens.output > 1 && message.stop_reason != Some(None);
+        if finished {
+            self.unfinished.retain(|(open, _)| *open != key);
+        } else if first {
+            self.unfinished.push((key, out.offset));
+            if self.unfinished.len() > 16 {
+                out.problem(ProblemCode::ResponseUnfinished, self.unfinished.remove(0).1);
+            }
+        }
+
+        let wants_text = out.wants_text(text(&row.uuid));
+        let mut calls_tool = false;
+        for block in &blocks {
+            match (&*block.kind.0, text(&block.id).unwrap_or_default()) {
+                ("text", _) if wants_text => out.message("assistant", &readable(block.text)),
+                (kind @ ("tool_use" | "server_tool_use" | "mcp_tool_use"), id) => {
+                    calls_tool |= kind == "tool_use";
+                    let input = || block.input.map_or("", RawValue::get).to_owned();
+                    out.tool_call(
+                        out.key((id, key)),
+                        id,
+                        text(&block.name).unwrap_or_default(),
+                        input,
+                    );
+                }
+                _ => {}
+            }
+        }
+        let ending = match message.stop_reason.flatten().as_deref() {
+            Some("tool_use" | "pause_turn") => None,
+            Some("refusal") => Some(EndingKind::Failed.because("the model refused")),
+            Some(_) => Some(EndingKind::Completed.plain()),
+            None => (tokens.output > 1).then(|| EndingKind::Completed.plain()),
+        };
+        self.turn(out, ending.filter(|_| !calls_tool));
+        Ok(())
+    }
+
+    fn user(&mut self, row: &Row, out: &mut Out) -> serde_json::Result<()> {
+        let message: Message = part(row.message)?;
+        let blocks = message.blocks()?;
+        let from_cli = row.is_meta == Some(true) || row.is_compact_summary == Some(true);
+        if out.wants_text(text(&row.uuid)) && !from_cli {
+            for block in blocks.iter().filter(|block| block.kind.0 == "tool_result") {
+                let id = text(&block.tool_use_id).unwrap_or_default();
+                out.tool_result(id, block.is_error, &readable(block.content));
+            }
+            out.message("user", &readable(message.content));
+        }
+        let opening =
+            blocks.first().map_or(message.content, |block| block.text).map_or("", RawValue::get);
+        let starts = |mark| opening.trim_start_matches('"').starts_with(mark);
+        if starts("[Request interrupted by user") {
+            self.turn(out, Some(EndingKind::Interrupted.plain()));
+        } else if row.tool_ends_turn == Some(true) {
+            self.turn(out, Some(EndingKind::Completed.plain()));
+        } else if ["<command-name>", "<local-command-", "<bash-"].into_iter().any(starts) {
+            // A command such as /compact or /exit needs no answer, and leaves an earlier ending as it is.
+            if !self.has_turn {
+                self.turn(out, Some(EndingKind::Completed.plain()));
+            }
+        } else if !from_cli {
+            self.owes_totals |= text(&row.entrypoint) == Some("cli");
+            self.turn(out, None);
+        }
+        Ok(())
+    }
+
+    fn cost_state(&mut self, state: CostState, out: &mut Out) {
+        let tokens = |totals: ModelTotals| Tokens {
+            input: totals.input_tokens,
+            cache_read: totals.cache_read_input_tokens,
+            cache_write: totals.cache_creation_input_tokens,
+            output: totals.output_tokens,
+            reasoning: totals.thinking_tokens,
+        };
+        let models = state.model_usage.into_iter().take(64);
+        let now = Totals {
+            models: models
+                .map(|(name, totals)| (crate::text::clip(&name, 200), tokens(totals)))
+                .collect(),
+            cost_usd: state.cost.filter(|_| state.has_unknown_model_cost != Some(true)),
+        };
+        // A fork's totals include its parent's, and say nothing unless those are known.
+        if self.totals.is_some() || !self.forked {
+            out.tally().totals(&self.totals.take().unwrap_or_default(), &now);
+            self.owes_totals = false;
+        }
+        if let Some(record) = self.last_record {
+            out.set_checkpoint(record, &now);
+        }
+        self.totals = Some(now);
+    }
+}

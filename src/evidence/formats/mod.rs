@@ -1,0 +1,83 @@
+//! One reader per native format. A reader turns a transcript's lines into calls on the ledger.
+
+mod claude;
+mod codex;
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::ledger::Out;
+
+pub struct Format {
+    pub id: &'static str,
+    /// A reader for the file at this path within the store, if it is a transcript.
+    pub reader: fn(&Path) -> Option<Box<dyn Reader>>,
+    /// What a file's path says of it.
+    pub header: fn(&Path) -> Header,
+    /// Adds what one of its first lines says. Returns whether to look at more.
+    pub refine: fn(&mut Header, &[u8]) -> bool,
+}
+
+pub trait Reader: Send {
+    /// Returns whether the line is a kind of record that the reader knows.
+    fn line(&mut self, line: &[u8], out: &mut Out) -> serde_json::Result<bool>;
+    /// Reports what was left unfinished, and is then ready for a later run's lines.
+    fn settle(&mut self, out: &mut Out);
+    fn is_sub_agent(&self) -> bool;
+}
+
+/// Which session a file belongs to.
+#[derive(Clone, Debug, Default)]
+pub struct Header {
+    /// The top-level session, also for a sub-agent's file.
+    pub session: String,
+    /// Whether this is that session's own transcript.
+    pub is_main: bool,
+    pub cwd: Option<PathBuf>,
+    /// A session whose files this one needs in order to resume.
+    pub builds_on: Option<String>,
+}
+
+pub fn by_id(id: &str) -> Option<&'static Format> {
+    [&claude::FORMAT, &codex::FORMAT].into_iter().find(|format| format.id == id)
+}
+
+/// A JSON string that borrows from the line unless it has escapes.
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+fn text<'a>(field: &'a Option<Text>) -> Option<&'a str> {
+    field.as_ref().map(|text| &*text.0)
+}
+
+/// The readable text of a value: a string, or the `text` of each block in a list.
+/// Anything else, such as a string with half a surrogate pair, is given as its JSON.
+fn readable(value: Option<&RawValue>) -> String {
+    #[derive(Deserialize)]
+    struct Block {
+        text: Option<String>,
+    }
+    let json = value.map_or("", RawValue::get);
+    let blocks = || {
+        let blocks = serde_json::from_str::<Vec<Block>>(json).ok()?;
+        Some(blocks.into_iter().filter_map(|block| block.text).collect::<Vec<_>>().join("\n"))
+    };
+    serde_json::from_str(json).ok().or_else(blocks).unwrap_or_else(|| json.to_owned())
+}
+
+/// Parses a record. serde would also accept an array for a struct, which here is damage.
+fn record<'a, T: Deserialize<'a>>(json: &'a [u8]) -> serde_json::Result<T> {
+    if json.starts_with(b"{") {
+        serde_json::from_slice(json)
+    } else {
+        Err(serde::de::Error::custom("not a JSON object"))
+    }
+}
+
+/// Parses a field that a record of this kind must have.
+fn part<'a, T: Deserialize<'a>>(value: Option<&'a RawValue>) -> serde_json::Result<T> {
+    record(value.map_or("", RawValue::get).as_bytes())
+}

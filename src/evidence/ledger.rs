@@ -1,0 +1,258 @@
+//! Where readers report what they find. The ledger counts each response and tool call once,
+//! however many files repeat it, and passes what is new to the tally and the event log.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::Hash;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use super::event::{Event, MAX_TEXT, Origin};
+use super::formats::{Format, Reader};
+use super::lines;
+use super::log::Log;
+use super::receipt::{Ending, Problem, ProblemCode};
+use super::seen::{Key, Seen};
+use super::tally::{Tally, Totals, Turn};
+use super::usage::{Counts, Tokens};
+use crate::text;
+
+/// How many of the latest responses can still be raised by a later record.
+const RECENT: usize = 8192;
+const MAX_CHECKPOINTS: usize = 10_000;
+
+#[derive(Default)]
+pub struct Ledger {
+    seen: Seen,
+    recent: HashMap<Key, Tokens>,
+    recent_order: VecDeque<Key>,
+    /// The CLI's running totals as of a record, which a fork of that record starts from.
+    checkpoints: HashMap<Key, Totals>,
+    /// What the harness contract says that model names mean.
+    source: String,
+    pub tally: Tally,
+    pub log: Option<Log>,
+}
+
+/// One transcript that is being read.
+pub struct Stream {
+    pub file: PathBuf,
+    reader: Box<dyn Reader>,
+    /// Whether there were lines, and whether any of them was a known kind of record.
+    fed: bool,
+    understood: bool,
+}
+
+impl Stream {
+    /// `inner` is the file's path within its store. `None` if it is not a transcript.
+    pub fn open(format: &Format, inner: &Path, file: &Path) -> Option<Self> {
+        let reader = (format.reader)(inner)?;
+        Some(Self { file: file.to_owned(), reader, fed: false, understood: false })
+    }
+}
+
+impl Ledger {
+    pub fn new(source: &str) -> Self {
+        Self { source: source.to_owned(), ..Self::default() }
+    }
+
+    /// Reads lines that start at `offset` in the stream's file.
+    pub fn read(&mut self, stream: &mut Stream, input: impl Read, offset: u64) -> io::Result<()> {
+        lines::each(input, |at, line| {
+            let offset = offset + at;
+            let line =
+                line.map(|line| line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii());
+            if line.is_some_and(<[u8]>::is_empty) {
+                return true;
+            }
+            (self.tally.found, stream.fed) = (true, true);
+            let sub_agent = stream.reader.is_sub_agent();
+            let mut out = Out { ledger: self, file: &stream.file, offset, sub_agent, at: None };
+            match line.map(|line| stream.reader.line(line, &mut out)) {
+                Some(Ok(known)) => {
+                    stream.understood |= known;
+                    self.tally.understood |= known;
+                }
+                Some(Err(error)) => out.problem_because(ProblemCode::DamagedLine, error),
+                None => out.problem_because(ProblemCode::LimitExceeded, "the line is too long"),
+            }
+            true
+        })
+    }
+
+    /// Ends a stretch of reading. What is still open at this point was never finished.
+    pub fn settle(&mut self, stream: &mut Stream, offset: u64) {
+        if !std::mem::take(&mut stream.fed) {
+            return;
+        }
+        let sub_agent = stream.reader.is_sub_agent();
+        stream.reader.settle(&mut Out {
+            ledger: self,
+            file: &stream.file,
+            offset,
+            sub_agent,
+            at: None,
+        });
+        if !stream.understood && !sub_agent {
+            self.problem(ProblemCode::UnsupportedFormat.in_file(&stream.file));
+        }
+    }
+
+    pub fn problem(&mut self, problem: Problem) {
+        if self.tally.problem(problem.clone())
+            && let Some(log) = &mut self.log
+        {
+            log.write(Event::Problem { problem }, None, None);
+        }
+    }
+}
+
+/// A reader's handle on the ledger, for one line.
+pub struct Out<'a> {
+    ledger: &'a mut Ledger,
+    file: &'a Path,
+    pub offset: u64,
+    pub sub_agent: bool,
+    /// The record's own time.
+    pub at: Option<String>,
+}
+
+pub struct Response<'a> {
+    pub id: &'a str,
+    pub model: &'a str,
+    pub requested: &'a str,
+    pub tokens: Tokens,
+}
+
+impl Out<'_> {
+    pub fn tally(&mut self) -> &mut Tally {
+        &mut self.ledger.tally
+    }
+
+    pub fn key(&self, id: impl Hash) -> Key {
+        self.ledger.seen.key(id)
+    }
+
+    pub fn has_seen(&self, key: Key) -> bool {
+        // On an error, leaving a response out keeps the total a lower bound.
+        self.ledger.seen.contains(key).unwrap_or(true)
+    }
+
+    pub fn mark_seen(&mut self, key: Key) {
+        self.is_new(key);
+    }
+
+    fn is_new(&mut self, key: Key) -> bool {
+        self.ledger.seen.insert(key).unwrap_or_else(|error| {
+            self.ledger.problem(ProblemCode::LimitExceeded.plain().because(error));
+            false
+        })
+    }
+
+    fn emit(&mut self, event: impl FnOnce() -> Event) {
+        if let Some(log) = &mut self.ledger.log {
+            let file = self.file.to_string_lossy().into_owned();
+            let origin = Origin { file, offset: self.offset, sub_agent: self.sub_agent };
+            log.write(event(), self.at.as_deref(), Some(origin));
+        }
+    }
+
+    /// Whether the record's texts belong in the event log: there is one, and this is no replay.
+    pub fn wants_text(&mut self, record: Option<&str>) -> bool {
+        let logged = self.ledger.log.is_some();
+        logged && record.is_none_or(|id| self.is_new(self.key(("record", id))))
+    }
+
+    /// Returns whether this is the first sight of the response.
+    pub fn response(&mut self, key: Key, response: Response) -> bool {
+        let counts = if let Some(counted) = self.ledger.recent.get_mut(&key) {
+            let more = response.tokens.beyond(*counted);
+            *counted = counted.plus(more);
+            Counts { responses: 0, tokens: more }
+        } else if self.is_new(key) {
+            let Ledger { recent, recent_order, .. } = &mut *self.ledger;
+            recent.insert(key, response.tokens);
+            recent_order.push_back(key);
+            if recent_order.len() > RECENT {
+                recent_order.pop_front().and_then(|oldest| recent.remove(&oldest));
+            }
+            Counts { responses: 1, tokens: response.tokens }
+        } else {
+            Counts::default()
+        };
+        if counts != Counts::default() {
+            let Ledger { tally, source, .. } = &mut *self.ledger;
+            tally.response(response.model, source, response.requested, counts);
+            let (id, model, source) = (short(response.id), short(response.model), source.clone());
+            self.emit(|| Event::ModelResponse { id, model, source, usage: counts });
+        }
+        counts.responses == 1
+    }
+
+    pub fn tool_call(&mut self, key: Key, id: &str, name: &str, input: impl FnOnce() -> String) {
+        if self.is_new(key) {
+            self.tally().tool_calls += 1;
+            self.emit(|| Event::ToolCall {
+                id: short(id),
+                name: short(name),
+                input: long(&input()),
+            });
+        }
+    }
+
+    pub fn tool_result(&mut self, id: &str, is_error: Option<bool>, text: &str) {
+        self.emit(|| Event::ToolResult { id: short(id), is_error, text: long(text) });
+    }
+
+    pub fn message(&mut self, role: &str, text: &str) {
+        if !text.is_empty() {
+            self.emit(|| Event::Message { role: short(role), text: long(text) });
+        }
+    }
+
+    /// Opens a turn of `session`, or ends it. A sub-agent's turns do not decide the run's ending.
+    pub fn turn(&mut self, session: &str, ending: Option<Ending>) {
+        if self.sub_agent {
+            return;
+        }
+        let at = self.at.as_deref().map(short);
+        let last = self.tally().turn.as_ref();
+        let repeated = last.is_some_and(|last| last.session == session && last.ending == ending);
+        let at = at.or_else(|| last.map(|last| last.at.clone())).unwrap_or_default();
+        if let Some(ending) = ending.clone().filter(|_| !repeated) {
+            self.emit(|| Event::Ending { ending });
+        }
+        self.tally().turn(Turn { at, session: short(session), ending });
+    }
+
+    pub fn cli_version(&mut self, version: &str) {
+        if self.tally().cli_version.as_deref() != Some(version) {
+            self.tally().cli_version = Some(short(version));
+        }
+    }
+
+    pub fn set_checkpoint(&mut self, record: Key, totals: &Totals) {
+        if self.ledger.checkpoints.len() < MAX_CHECKPOINTS && totals.models.len() <= 8 {
+            self.ledger.checkpoints.insert(record, totals.clone());
+        }
+    }
+
+    pub fn checkpoint(&self, record: Key) -> Option<&Totals> {
+        self.ledger.checkpoints.get(&record)
+    }
+
+    pub fn problem(&mut self, code: ProblemCode, offset: u64) {
+        self.ledger.problem(code.in_file(self.file).at(offset));
+    }
+
+    fn problem_because(&mut self, code: ProblemCode, why: impl ToString) {
+        self.ledger.problem(code.in_file(self.file).at(self.offset).because(why));
+    }
+}
+
+fn short(name: &str) -> String {
+    text::clip(name, 200)
+}
+
+fn long(content: &str) -> String {
+    text::clip(content, MAX_TEXT)
+}

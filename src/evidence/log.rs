@@ -1,0 +1,67 @@
+//! A run's event log: JSON Lines in the run's directory, and in the file that `--events` names.
+
+use std::collections::HashMap;
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use super::event::{self, Entry, Event, Origin};
+use super::lines;
+use crate::session::stored;
+use crate::text;
+
+pub struct Log {
+    files: Vec<BufWriter<File>>,
+    /// For each captured file, the last offset that an earlier supervisor logged.
+    logged: HashMap<String, u64>,
+    /// While set, events are dropped: what is being read belongs to earlier runs.
+    pub muted: bool,
+    /// The first failure to write. The run goes on, and its receipt says so.
+    pub failure: Option<io::Error>,
+}
+
+impl Log {
+    /// Opens a log, or continues the one that a killed supervisor left.
+    pub fn open(path: &Path, mirror: Option<File>) -> io::Result<Self> {
+        let mut file =
+            OpenOptions::new().create(true).read(true).append(true).mode(0o600).open(path)?;
+        let mut logged = HashMap::new();
+        let mut torn = false;
+        if file.metadata()?.len() > 0 {
+            lines::each(&file, |_, line| {
+                let entry = line.and_then(|line| serde_json::from_slice::<Entry>(line).ok());
+                torn = entry.is_none();
+                logged.extend(entry.and_then(|entry| entry.origin).map(|at| (at.file, at.offset)));
+                true
+            })?;
+        }
+        if torn {
+            file.write_all(b"\n")?;
+        }
+        let files = [file].into_iter().chain(mirror).map(BufWriter::new).collect();
+        Ok(Self { files, logged, muted: false, failure: None })
+    }
+
+    pub fn write(&mut self, event: Event, at: Option<&str>, origin: Option<Origin>) {
+        let logged = |at: &Origin| self.logged.get(&at.file).is_some_and(|&last| at.offset <= last);
+        if self.muted || origin.as_ref().is_some_and(logged) {
+            return;
+        }
+        let at = at.map_or_else(event::now, |at| text::clip(at, 40));
+        match stored::to_line(&Entry { at, event, origin }) {
+            Ok(line) => self.each_file(|file| file.write_all(line.as_bytes())),
+            Err(error) => drop(self.failure.get_or_insert(error)),
+        }
+    }
+
+    pub fn flush(&mut self) {
+        self.each_file(BufWriter::flush);
+    }
+
+    fn each_file(&mut self, act: impl Fn(&mut BufWriter<File>) -> io::Result<()>) {
+        self.files.retain_mut(|file| {
+            act(file).map_err(|error| self.failure.get_or_insert(error)).is_ok()
+        });
+    }
+}

@@ -1,0 +1,16 @@
+//! Evidence: copying a CLI's native store out of the agent's reach, reading it into one event
+//! model, and adding it up for the receipt. Everything read here is hostile input.
+
+pub mod capture;
+mod copies;
+pub mod event;
+pub mod formats;
+mod ledger;
+mod lines;
+pub mod log;
+pub mod receipt;
+mod seen;
+pub mod survey;
+pub mod tally;
+pub mod usage;
+pub mod watch;

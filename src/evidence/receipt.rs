@@ -1,0 +1,185 @@
+//! The receipt: one per run, on every ending. `docs/receipts.md` describes each field.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::usage::{Counts, Usage};
+use crate::error::Error;
+use crate::os_text;
+use crate::plan::enforcement::Enforcement;
+use crate::session::id::SessionId;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Receipt {
+    pub session: SessionId,
+    pub run: u32,
+    pub harness: Option<HarnessUsed>,
+    pub native_session_ids: Vec<String>,
+    /// The native session that `resume` continues.
+    pub last_native_session_id: Option<String>,
+    #[serde(with = "os_text")]
+    pub workspace: PathBuf,
+    pub policy: String,
+    pub labels: BTreeMap<String, String>,
+    pub started_at: String,
+    pub ended_at: String,
+    pub exit: Exit,
+    pub ending: Ending,
+    /// Why stockade itself failed the run, if it did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Error>,
+    #[serde(flatten)]
+    pub figures: Figures,
+    pub enforcement: Enforcement,
+    pub denials: Option<Vec<()>>,
+    pub changes: Option<Vec<()>>,
+    /// How many processes other than the agent had to be ended.
+    pub processes_ended: Option<u64>,
+    pub carried_in: Vec<String>,
+    pub warnings: Vec<String>,
+    pub paths: Paths,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HarnessUsed {
+    pub name: String,
+    pub cli_version: Option<String>,
+    pub conformance: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Exit {
+    pub code: Option<i32>,
+    pub signal: Option<i32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Paths {
+    #[serde(with = "os_text")]
+    pub home: PathBuf,
+    #[serde(with = "os_text")]
+    pub evidence: PathBuf,
+    #[serde(with = "os_text")]
+    pub events: PathBuf,
+}
+
+/// What the native store says. All of it is `null` when there is no harness.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Figures {
+    pub models: Option<Vec<Model>>,
+    pub usage: Option<Usage>,
+    pub cost_usd: Option<f64>,
+    pub tool_calls: Option<u64>,
+    pub evidence: Option<Evidence>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Model {
+    pub name: String,
+    pub source: String,
+    pub usage: Counts,
+}
+
+/// The source of a model name that is only the requested one.
+pub const REQUESTED: &str = "turn-context";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ending {
+    pub kind: EndingKind,
+    pub message: Option<String>,
+    pub http_status: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EndingKind {
+    Completed,
+    Failed,
+    ProviderError,
+    MaxTurns,
+    Interrupted,
+    Killed,
+    Timeout,
+    Unknown,
+}
+
+impl EndingKind {
+    pub fn plain(self) -> Ending {
+        Ending { kind: self, message: None, http_status: None }
+    }
+
+    pub fn because(self, message: impl AsRef<str>) -> Ending {
+        Ending { message: Some(crate::text::clip(message.as_ref(), 500)), ..self.plain() }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Evidence {
+    pub status: Status,
+    pub problems: Vec<Problem>,
+    /// How many more problems there were than are listed.
+    pub problems_omitted: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    #[default]
+    Complete,
+    Partial,
+    Missing,
+    Altered,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub code: ProblemCode,
+    pub file: Option<String>,
+    pub offset: Option<u64>,
+    pub message: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProblemCode {
+    StoreMissing,
+    FileTruncated,
+    FileRewritten,
+    FileDeleted,
+    FileUnreadable,
+    CaptureFailed,
+    LimitExceeded,
+    UnsupportedFormat,
+    DamagedLine,
+    ResponseUnfinished,
+    TurnUnfinished,
+}
+
+impl ProblemCode {
+    pub fn status(self) -> Status {
+        match self {
+            Self::FileTruncated | Self::FileRewritten | Self::FileDeleted => Status::Altered,
+            _ => Status::Partial,
+        }
+    }
+
+    pub fn plain(self) -> Problem {
+        Problem { code: self, file: None, offset: None, message: None }
+    }
+
+    pub fn in_file(self, file: &std::path::Path) -> Problem {
+        Problem { file: Some(file.to_string_lossy().into_owned()), ..self.plain() }
+    }
+}
+
+impl Problem {
+    pub fn at(self, offset: u64) -> Self {
+        Self { offset: Some(offset), ..self }
+    }
+
+    pub fn because(self, why: impl ToString) -> Self {
+        Self { message: Some(crate::text::clip(&why.to_string(), 200)), ..self }
+    }
+}

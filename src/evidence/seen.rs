@@ -1,0 +1,103 @@
+//! The set of ids already counted, as keyed 64-bit hashes.
+//! Past a fixed size it moves on to temporary files, so memory stays bounded for any transcript.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::io;
+use std::os::unix::fs::FileExt;
+
+/// Fills a table of 2^20 buckets, which takes 9 MiB.
+const IN_MEMORY: usize = 900_000;
+const BUCKET: usize = 512;
+/// Half of the 64 keys that a bucket holds, so that one rarely fills.
+const KEYS_PER_BUCKET: u64 = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key(u64);
+
+pub struct Seen {
+    hasher: RandomState,
+    memory: HashSet<Key>,
+    memory_limit: usize,
+    tables: Vec<Table>,
+}
+
+struct Table {
+    file: File,
+    buckets: u64,
+    keys: u64,
+}
+
+impl Default for Seen {
+    fn default() -> Self {
+        let hasher = RandomState::new();
+        Self { hasher, memory: HashSet::new(), memory_limit: IN_MEMORY, tables: Vec::new() }
+    }
+}
+
+impl Seen {
+    pub fn key(&self, id: impl Hash) -> Key {
+        // Zero marks an empty slot.
+        Key(self.hasher.hash_one(id).max(1))
+    }
+
+    pub fn contains(&self, key: Key) -> io::Result<bool> {
+        Ok(self.memory.contains(&key) || self.search(key)?.is_ok())
+    }
+
+    /// Finds `key` on disk, or else gives a free slot for it in the newest table.
+    fn search(&self, key: Key) -> io::Result<Result<(), Option<u64>>> {
+        let mut free = None;
+        for table in &self.tables {
+            let (start, mut bucket) = (key.0 % table.buckets * BUCKET as u64, [0; BUCKET]);
+            table.file.read_exact_at(&mut bucket, start)?;
+            let (slots, _) = bucket.as_chunks();
+            if slots.contains(&key.0.to_ne_bytes()) {
+                return Ok(Ok(()));
+            }
+            let empty = slots.iter().position(|slot| *slot == [0; 8]);
+            let has_room = table.keys < table.buckets * KEYS_PER_BUCKET;
+            free = empty.filter(|_| has_room).map(|slot| start + 8 * slot as u64);
+        }
+        Ok(Err(free))
+    }
+
+    /// Returns whether the key is new.
+    pub fn insert(&mut self, key: Key) -> io::Result<bool> {
+        if self.memory.len() < self.memory_limit {
+            return Ok(self.memory.insert(key));
+        } else if self.memory.contains(&key) {
+            return Ok(false);
+        }
+        match (self.search(key)?, self.tables.last_mut()) {
+            (Ok(()), _) => Ok(false),
+            (Err(Some(slot)), Some(table)) => {
+                table.keys += 1;
+                table.file.write_all_at(&key.0.to_ne_bytes(), slot).map(|()| true)
+            }
+            (_, last) => {
+                let first = self.memory_limit as u64 / KEYS_PER_BUCKET + 1;
+                let buckets = 4 * last.map_or(first, |table| table.buckets);
+                let file = tempfile::tempfile()?;
+                file.set_len(buckets * BUCKET as u64)?;
+                self.tables.push(Table { file, buckets, keys: 0 });
+                self.insert(key)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_remembered_across_memory_and_several_tables() {
+        let mut seen = Seen { memory_limit: 100, ..Seen::default() };
+        assert!((0..20_000).all(|n| seen.insert(seen.key(n)).unwrap()));
+        assert!(seen.tables.len() > 1 && seen.memory.len() == 100);
+        assert!((0..20_000).all(|n| !seen.insert(seen.key(n)).unwrap()));
+        assert!(seen.contains(seen.key(19_999)).unwrap() && !seen.contains(seen.key(-1)).unwrap());
+    }
+}

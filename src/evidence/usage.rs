@@ -1,0 +1,137 @@
+//! Token counts in one form for every provider: `input` excludes cached tokens,
+//! and `output` includes reasoning.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tokens {
+    pub input: u64,
+    pub cache_read: u64,
+    pub cache_write: u64,
+    pub output: u64,
+    pub reasoning: u64,
+}
+
+impl Tokens {
+    fn zip(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
+        Self {
+            input: combine(self.input, other.input),
+            cache_read: combine(self.cache_read, other.cache_read),
+            cache_write: combine(self.cache_write, other.cache_write),
+            output: combine(self.output, other.output),
+            reasoning: combine(self.reasoning, other.reasoning),
+        }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_add)
+    }
+
+    /// How far each count exceeds `other`'s.
+    pub fn beyond(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_sub)
+    }
+
+    pub fn total(self) -> u64 {
+        [self.cache_read, self.cache_write, self.output]
+            .into_iter()
+            .fold(self.input, u64::saturating_add)
+    }
+
+    pub fn is_zero(self) -> bool {
+        self == Self::default()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub responses: u64,
+    #[serde(flatten)]
+    pub tokens: Tokens,
+}
+
+impl Counts {
+    pub fn add(&mut self, more: Self) {
+        self.responses += more.responses;
+        self.tokens = self.tokens.plus(more.tokens);
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Accuracy {
+    #[default]
+    Exact,
+    LowerBound,
+    Unknown,
+}
+
+/// Calls that the CLI makes for itself, such as titles and compaction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SideCalls {
+    #[default]
+    None,
+    /// In the tokens but not in `responses`, since the CLI records only their total.
+    Included,
+    /// Likely made, and recorded nowhere.
+    Unrecorded,
+}
+
+/// Usage as a receipt states it. A count that is not known is `null`, never 0.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub responses: Option<u64>,
+    pub input: Option<u64>,
+    pub cache_read: Option<u64>,
+    pub cache_write: Option<u64>,
+    pub output: Option<u64>,
+    pub reasoning: Option<u64>,
+    pub accuracy: Accuracy,
+    pub side_calls: SideCalls,
+}
+
+impl Usage {
+    pub fn new(counts: Counts, accuracy: Accuracy, side_calls: SideCalls) -> Self {
+        let known = |count| (accuracy != Accuracy::Unknown).then_some(count);
+        let Counts { responses, tokens } = counts;
+        Self {
+            responses: known(responses),
+            input: known(tokens.input),
+            cache_read: known(tokens.cache_read),
+            cache_write: known(tokens.cache_write),
+            output: known(tokens.output),
+            reasoning: known(tokens.reasoning),
+            accuracy,
+            side_calls,
+        }
+    }
+
+    pub fn counts(&self) -> Option<Counts> {
+        let tokens = Tokens {
+            input: self.input?,
+            cache_read: self.cache_read?,
+            cache_write: self.cache_write?,
+            output: self.output?,
+            reasoning: self.reasoning?,
+        };
+        Some(Counts { responses: self.responses?, tokens })
+    }
+
+    /// The total of several usages: a lower bound if any is unknown, and unknown if all are.
+    pub fn sum(parts: &[Self]) -> Self {
+        let mut counts = Counts::default();
+        parts.iter().filter_map(Self::counts).for_each(|more| counts.add(more));
+        let accuracies = parts.iter().map(|part| part.accuracy);
+        let accuracy = match (accuracies.clone().min(), accuracies.max()) {
+            (Some(best), Some(worst)) if best != worst => Accuracy::LowerBound,
+            (_, worst) => worst.unwrap_or_default(),
+        };
+        Self::new(
+            counts,
+            accuracy,
+            parts.iter().map(|part| part.side_calls).max().unwrap_or_default(),
+        )
+    }
+}

@@ -1,0 +1,133 @@
+//! Validates a harness contract, collecting every problem rather than stopping at the first.
+
+use super::{Harness, Store};
+
+const FORMATS: &[&str] = &[
+    "claude-code.projects-jsonl",
+    "codex.rollout-jsonl",
+    "opencode.sqlite",
+    "pi.session-jsonl",
+    "kimi.session-dir",
+    "factory.session-jsonl",
+    "gemini.chat-json",
+    "amp.thread-json",
+    "forge.sqlite",
+    "hermes.state-sqlite",
+    "prime.session-jsonl",
+    "openclaw.session-jsonl",
+    "sidecar.message-json",
+    "sidecar.session-json",
+];
+
+#[derive(Default)]
+struct Report(Vec<String>);
+
+impl Report {
+    fn require(&mut self, holds: bool, field: &str, otherwise: &str) {
+        if !holds {
+            self.0.push(format!("{field}: {otherwise}"));
+        }
+    }
+
+    fn one_of(&mut self, field: &str, value: &str, known: &[&str]) {
+        let otherwise = format!("unknown value `{value}`; use one of {}", known.join(", "));
+        self.require(known.contains(&value), field, &otherwise);
+    }
+
+    fn names_id(&mut self, field: &str, args: &[String]) {
+        self.require(args.iter().any(|arg| arg.contains("{id}")), field, "must contain {id}");
+    }
+
+    fn under_home(&mut self, field: &str, path: &str) {
+        let mut depth = Some(0usize);
+        for segment in path.split('/') {
+            depth = match segment {
+                "" | "." => depth,
+                ".." => depth.and_then(|depth| depth.checked_sub(1)),
+                _ => depth.map(|depth| depth + 1),
+            };
+        }
+        let fault = match depth {
+            _ if path.starts_with(['/', '~']) => "is absolute; it must be relative to HOME",
+            None => "escapes HOME",
+            Some(0) => "is HOME itself",
+            _ if path.split('/').any(|s| matches!(s, "" | "." | "..")) => "is not normalised",
+            _ => return,
+        };
+        self.0.push(format!("{field}: `{path}` {fault}"));
+    }
+
+    fn store(&mut self, field: &str, store: &Store) {
+        self.under_home(&format!("{field}.root"), &store.root);
+        self.one_of(&format!("{field}.format"), &store.format, FORMATS);
+        let modes = ["jsonl-append", "json-rewrite", "sqlite-wal"];
+        self.one_of(&format!("{field}.write"), &store.write, &modes);
+        let files = format!("{field}.files");
+        self.require(!store.files.is_empty(), &files, "needs at least one glob");
+        for glob in &store.files {
+            let otherwise = format!("the per-session glob `{glob}` must contain {{id}}");
+            self.require(store.shared || glob.contains("{id}"), &files, &otherwise);
+        }
+    }
+}
+
+/// Each problem as `field: what is wrong`.
+pub fn problems(harness: &Harness) -> Vec<String> {
+    let mut report = Report::default();
+    report.require(harness.version == 1, "version", "must be 1");
+    report.require(!harness.cli_version.trim().is_empty(), "cliVersion", "must not be blank");
+    report.require(!harness.stores.is_empty(), "stores", "needs at least one store");
+    for (index, store) in harness.stores.iter().enumerate() {
+        report.store(&format!("stores[{index}]"), store);
+    }
+
+    let identity = &harness.identity;
+    let given = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.trim().is_empty());
+    report.one_of("identity.kind", &identity.kind, &["pre-minted", "api-created", "first-event"]);
+    match identity.kind.as_str() {
+        "pre-minted" => report.names_id("identity.args", &identity.args),
+        "api-created" => report.require(given(&identity.call), "identity.call", "is missing"),
+        "first-event" => {
+            report.require(given(&identity.event), "identity.event", "is missing");
+            let positive = identity.deadline_ms.is_some_and(|ms| ms > 0);
+            report.require(positive, "identity.deadlineMs", "must be positive");
+        }
+        _ => {}
+    }
+    report.one_of("resume.kind", &harness.resume.kind, &["args", "api"]);
+    if harness.resume.kind == "args" {
+        report.names_id("resume.args", &harness.resume.args);
+    }
+
+    let evidence = &harness.evidence;
+    let sources = ["provider-response", "session-record", "turn-context"];
+    report.one_of("evidence.servedModel", &evidence.served_model, &sources);
+    let usages = ["per-response", "cumulative", "session-total"];
+    report.one_of("evidence.usage", &evidence.usage, &usages);
+    report.one_of("evidence.endingError", &evidence.ending_error, &["session-record", "none"]);
+
+    // `.` is a store variable that stands in for HOME.
+    for (name, path) in harness.store_env.iter().filter(|(_, path)| *path != ".") {
+        report.under_home(&format!("storeEnv.{name}"), path);
+    }
+    let carry = &harness.carry;
+    for path in carry.copy.iter().chain(&carry.link).chain(&carry.login) {
+        report.under_home("carry", path);
+    }
+    if let Some(name) = &carry.moved_by {
+        report.require(
+            harness.store_env.contains_key(name),
+            "carry.moved_by",
+            "is not in store_env",
+        );
+    }
+    for seed in &harness.seeds {
+        report.under_home("seeds.file", &seed.file);
+    }
+    let additions = [&harness.always, &harness.interactive, &harness.confined, &harness.unattended];
+    if additions.iter().any(|additions| !additions.settings.is_empty()) {
+        let otherwise = "is needed to pass the pinned settings";
+        report.require(!harness.settings.flags.is_empty(), "settings.flags", otherwise);
+    }
+    report.0
+}

@@ -1,0 +1,139 @@
+//! Finds harness contracts: built in, in the user's config directory, or in a named file.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::{Harness, problems};
+use crate::error::{Code, Error, Result};
+use crate::text;
+
+const BUILT_IN: &[(&str, &str)] = &[
+    ("claude", include_str!("../../harnesses/claude.toml")),
+    ("codex", include_str!("../../harnesses/codex.toml")),
+];
+
+/// The contracts that can be chosen by name. The user's own replace built-in ones.
+pub struct Catalog {
+    user_dir: PathBuf,
+}
+
+impl Catalog {
+    pub fn new(config_dir: &Path) -> Self {
+        Self { user_dir: config_dir.join("harnesses") }
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        let files = fs::read_dir(&self.user_dir).into_iter().flatten().flatten().map(|e| e.path());
+        let own = files.filter(|path| is_contract_file(path)).map(|path| stem(&path));
+        super::distinct(own.chain(BUILT_IN.iter().map(|(name, _)| (*name).to_owned())))
+    }
+
+    /// A valid contract, by name or from a file.
+    pub fn load(&self, choice: &OsStr) -> Result<Harness> {
+        let harness = self.parse(choice)?;
+        let problems = problems(&harness);
+        if problems.is_empty() {
+            return Ok(harness);
+        }
+        let file = self.file_of(choice);
+        Err(invalid(file.as_ref().map_or(choice, |file| file.as_os_str()), &problems.join("; ")))
+    }
+
+    /// A contract that is well-formed but not yet checked.
+    pub fn parse(&self, choice: &OsStr) -> Result<Harness> {
+        let (source, path) = self.source(choice)?;
+        parse(&source, &stem(&path)).map_err(|why| invalid(path.as_os_str(), &why))
+    }
+
+    /// A contract's text, and where it came from.
+    pub fn source(&self, choice: &OsStr) -> Result<(String, PathBuf)> {
+        if let Some(path) = self.file_of(choice) {
+            return Ok((text::read_file(&path, Code::InvalidHarnessContract)?, path));
+        }
+        match BUILT_IN.iter().find(|(name, _)| choice == *name) {
+            Some((name, source)) => Ok(((*source).to_owned(), name.into())),
+            None => Err(Code::HarnessSessionContractMissing.error(
+                format!("there is no harness named `{}`", choice.display()),
+                format!("Use one of {}, a contract file, or `none`.", self.names().join(", ")),
+            )),
+        }
+    }
+
+    /// The file that `choice` stands for, unless it is built in or unknown.
+    pub fn file_of(&self, choice: &OsStr) -> Option<PathBuf> {
+        let path = Path::new(choice);
+        if path.components().count() > 1 || is_contract_file(path) {
+            return Some(path.to_owned());
+        }
+        let mut candidates = ["toml", "json"]
+            .iter()
+            .map(|extension| self.user_dir.join(format!("{}.{extension}", choice.display())));
+        candidates.find(|path| path.is_file())
+    }
+
+    /// The name of the contract for a command, going by its file name.
+    pub fn name_for(&self, command: &OsStr) -> Option<String> {
+        let name = Path::new(command).file_name()?.to_str()?;
+        self.names().into_iter().find(|known| known == name)
+    }
+}
+
+/// The project files that the built-in harnesses protect, whichever of them runs.
+pub fn built_in_protections() -> Vec<String> {
+    #[derive(serde::Deserialize)]
+    struct Part {
+        workspace: super::Workspace,
+    }
+    // Only each file's last table is parsed, since this is on the path of every launch.
+    let tails =
+        BUILT_IN.iter().filter_map(|(_, source)| source.get(source.rfind("[workspace]")?..));
+    let parts = tails.filter_map(|tail| toml::from_str::<Part>(tail).ok());
+    parts.flat_map(|part| part.workspace.protect).collect()
+}
+
+fn parse(source: &str, name: &str) -> Result<Harness, String> {
+    let mut harness: Harness = if source.trim_start().starts_with('{') {
+        serde_json::from_str(source).map_err(|error| error.to_string())?
+    } else {
+        toml::from_str(source).map_err(|error| text::toml_problem(source, &error))?
+    };
+    if harness.name.is_empty() {
+        harness.name = name.to_owned();
+    }
+    if !harness.commands.contains(&harness.name) {
+        harness.commands.push(harness.name.clone());
+    }
+    Ok(harness)
+}
+
+fn is_contract_file(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "toml" || extension == "json")
+}
+
+fn stem(path: &Path) -> String {
+    path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn invalid(origin: &OsStr, why: &str) -> Error {
+    Code::InvalidHarnessContract.error(
+        format!("{}: {why}", origin.display()),
+        "Correct the file; `stockade harness show claude` prints a complete example.",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn built_in_contracts_are_valid_and_their_protections_are_found() {
+        let mut protections = Vec::new();
+        for (name, source) in BUILT_IN {
+            let harness = parse(source, name).unwrap();
+            assert_eq!(problems(&harness), Vec::<String>::new());
+            protections.extend(harness.workspace.protect);
+        }
+        assert_eq!(built_in_protections(), protections);
+    }
+}

@@ -1,0 +1,212 @@
+//! Harness contracts: what a CLI promises about its native session, as data.
+//! Everything stockade knows about one CLI is in its contract and in the reader of its format.
+
+pub mod argv;
+mod check;
+pub mod glob;
+pub mod invocation;
+pub mod load;
+pub mod settings;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+pub use check::problems;
+
+pub type Object = Map<String, Value>;
+
+/// The aliases are the names in the version 1 JSON form.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Harness {
+    pub version: i64,
+    pub name: String,
+    /// File and package names that mean this CLI.
+    pub commands: Vec<String>,
+    #[serde(alias = "cliVersion")]
+    pub cli_version: String,
+    pub stores: Vec<Store>,
+    pub identity: Identity,
+    pub resume: Resume,
+    #[serde(alias = "forbiddenArgs")]
+    pub forbidden_args: Vec<String>,
+    pub forbidden_commands: Vec<String>,
+    pub forbidden_env: Vec<String>,
+    #[serde(alias = "storeEnv")]
+    pub store_env: BTreeMap<String, String>,
+    pub evidence: Evidence,
+    pub syntax: Syntax,
+    pub settings: settings::Channel,
+    pub always: Additions,
+    pub interactive: Additions,
+    /// Turns the CLI's own sandbox off; applied only when ours is on.
+    pub confined: Additions,
+    pub unattended: Additions,
+    pub inner_sandbox: InnerSandbox,
+    pub environment: Environment,
+    pub carry: Carry,
+    pub seeds: Vec<Seed>,
+    pub workspace: Workspace,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Store {
+    pub root: String,
+    pub files: Vec<String>,
+    pub write: String,
+    pub shared: bool,
+    pub format: String,
+}
+
+impl Store {
+    pub fn is_appended(&self) -> bool {
+        self.write == "jsonl-append"
+    }
+
+    /// Whether the store holds `path`, which is relative to HOME, for session `id` or for any.
+    pub fn holds(&self, path: &Path, id: Option<&str>) -> bool {
+        let id = id.filter(|_| !self.shared);
+        let inner = path.strip_prefix(&self.root);
+        inner.is_ok_and(|inner| self.files.iter().any(|pattern| glob::matches(pattern, inner, id)))
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Identity {
+    pub kind: String,
+    pub args: Vec<String>,
+    pub call: Option<String>,
+    pub event: Option<String>,
+    #[serde(alias = "deadlineMs")]
+    pub deadline_ms: Option<i64>,
+}
+
+impl Identity {
+    pub fn is_pre_minted(&self) -> bool {
+        self.kind == "pre-minted"
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Resume {
+    pub kind: String,
+    pub args: Vec<String>,
+    /// The flags or subcommands with which a user names an earlier session.
+    pub by_id: Vec<String>,
+    pub latest: Vec<String>,
+    pub fork: Vec<String>,
+    /// Added when the session began in another directory.
+    pub elsewhere: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Evidence {
+    #[serde(alias = "servedModel")]
+    pub served_model: String,
+    pub usage: String,
+    #[serde(alias = "endingError")]
+    pub ending_error: String,
+}
+
+/// Enough of the CLI's grammar to tell a flag from a value, and a subcommand from a prompt.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Syntax {
+    pub value_flags: Vec<String>,
+    pub optional_value_flags: Vec<String>,
+    pub list_flags: Vec<String>,
+    pub headless: Vec<String>,
+    /// Whether a headless run reads standard input to its end before it starts.
+    pub reads_stdin: bool,
+    pub served: Vec<String>,
+    pub utility: Vec<String>,
+}
+
+/// What stockade adds to a launch under some condition.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Additions {
+    pub args: Vec<String>,
+    pub headless_args: Vec<String>,
+    pub settings: Object,
+    pub env: BTreeMap<String, String>,
+}
+
+/// How a user asks for the CLI's own sandbox.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct InnerSandbox {
+    pub flags: Vec<String>,
+    pub keys: Vec<String>,
+    pub read_only: Vec<String>,
+    pub off: Vec<String>,
+    pub needed_by: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Environment {
+    pub pass: Vec<String>,
+    pub drop: Vec<String>,
+    /// Settings whose values name further variables to pass.
+    pub named_by: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Carry {
+    /// The store variable that, in the caller's environment, says where the real files are.
+    pub moved_by: Option<String>,
+    pub copy: Vec<String>,
+    pub link: Vec<String>,
+    pub login: Vec<String>,
+}
+
+/// An edit to a JSON or TOML file in the private HOME, which skips a first-run dialog.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Seed {
+    pub file: String,
+    pub interactive: bool,
+    /// A table keyed by directory, from which other projects' entries are dropped.
+    pub per_workspace: Option<String>,
+    pub set: Object,
+    pub default: Object,
+    /// The whole content, if the file does not exist.
+    pub create: Object,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Workspace {
+    /// Project files from which the CLI would later run commands outside the sandbox.
+    pub protect: Vec<String>,
+    /// Files that the CLI looks for in the workspace's ancestors.
+    pub instructions: Vec<String>,
+}
+
+impl Harness {
+    /// The store that holds `path`, which is relative to HOME.
+    pub fn store_of(&self, path: &Path) -> Option<&Store> {
+        self.stores.iter().find(|store| store.holds(path, None))
+    }
+
+    pub fn roots(&self) -> Vec<&Path> {
+        distinct(self.stores.iter().map(|store| Path::new(&store.root)))
+    }
+
+    pub fn formats(&self) -> Vec<&str> {
+        distinct(self.stores.iter().map(|store| store.format.as_str()))
+    }
+}
+
+fn distinct<T: Ord>(items: impl Iterator<Item = T>) -> Vec<T> {
+    items.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}

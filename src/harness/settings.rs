@@ -1,0 +1,136 @@
+//! A CLI's settings as JSON values: reading the user's, filling in placeholders,
+//! and merging stockade's pins over them.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Object;
+
+/// How settings reach the CLI on its command line.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Channel {
+    pub flags: Vec<String>,
+    pub style: Style,
+    /// The user's settings file, relative to HOME.
+    pub file: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Style {
+    /// One flag with a JSON object or the name of a file; a later flag replaces it whole.
+    #[default]
+    Json,
+    /// One flag for each `dotted.key=TOML`; the last one for a key wins.
+    KeyValue,
+}
+
+fn is_toml(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "toml")
+}
+
+/// Parses a settings file, as TOML or JSON according to its name.
+pub fn parse(path: &Path, source: &str) -> Result<Object, String> {
+    if is_toml(path) {
+        toml::from_str(source).map_err(|error| crate::text::toml_problem(source, &error))
+    } else {
+        serde_json::from_str(source).map_err(|error| error.to_string())
+    }
+}
+
+pub fn render(path: &Path, settings: &Object) -> Result<String, String> {
+    if is_toml(path) {
+        toml::to_string(settings).map_err(|error| error.to_string())
+    } else {
+        serde_json::to_string_pretty(settings).map_err(|error| error.to_string())
+    }
+}
+
+/// `a.b=1` as `{"a": {"b": 1}}`. A value that is not TOML is a string.
+pub fn parse_key_value(text: &str) -> Option<Object> {
+    let (key, value) = text.split_once('=')?;
+    let parsed = toml::from_str::<Object>(&format!("v = {}", value.trim())).ok();
+    let value = parsed.and_then(|mut table| table.remove("v")).unwrap_or(value.trim().into());
+    let nest = |inner, key: &str| Value::Object(Object::from_iter([(key.to_owned(), inner)]));
+    match key.trim().rsplit('.').fold(value, nest) {
+        Value::Object(object) => Some(object),
+        _ => None,
+    }
+}
+
+pub fn render_key_value(key: &str, value: &Value) -> Option<String> {
+    Some(format!("{key}={}", toml::Value::try_from(value).ok()?))
+}
+
+/// Merges `over` into `base`, joining lists. Returns the keys whose values were replaced.
+pub fn merge(base: &mut Object, over: Object) -> Vec<String> {
+    let mut replaced = Vec::new();
+    for (key, value) in over {
+        match (base.get_mut(&key), value) {
+            (Some(Value::Object(inner)), Value::Object(value)) => {
+                replaced.extend(merge(inner, value).iter().map(|inner| format!("{key}.{inner}")));
+            }
+            (Some(Value::Array(list)), Value::Array(mut more)) => {
+                more.retain(|value| !list.contains(value));
+                list.extend(more);
+            }
+            (old, value) => {
+                if old.is_some_and(|old| *old != value) {
+                    replaced.push(key.clone());
+                }
+                base.insert(key, value);
+            }
+        }
+    }
+    replaced
+}
+
+/// The strings at a dotted path, in which `*` stands for every key.
+pub fn strings_at<'a>(settings: &'a Object, path: &str) -> Vec<&'a str> {
+    let (first, rest) = path.split_once('.').map_or((path, None), |(a, b)| (a, Some(b)));
+    let values = settings.iter().filter(|(key, _)| first == "*" || *key == first);
+    let found = values.flat_map(|(_, value)| match (value, rest) {
+        (Value::String(text), None) => vec![text.as_str()],
+        (Value::Object(inner), Some(rest)) => strings_at(inner, rest),
+        _ => Vec::new(),
+    });
+    found.collect()
+}
+
+/// What `{home}`, `{workspace}`, `{env:NAME}` and `{env:NAME:N}` (the last N characters) stand for.
+pub struct Placeholders<'a> {
+    pub home: &'a Path,
+    pub workspace: &'a Path,
+    pub env: &'a dyn Fn(&str) -> Option<String>,
+}
+
+impl Placeholders<'_> {
+    /// `None` if the text needs a variable that is not set.
+    pub fn fill(&self, text: &str) -> Option<String> {
+        if let Some(spec) = text.strip_prefix("{env:").and_then(|rest| rest.strip_suffix('}')) {
+            let (name, keep) = spec.split_once(':').unwrap_or((spec, ""));
+            let value = (self.env)(name)?;
+            let skip = value.chars().count().saturating_sub(keep.parse().unwrap_or(usize::MAX));
+            return Some(value.chars().skip(skip).collect());
+        }
+        let home = self.home.to_string_lossy();
+        let parts: Vec<_> = text.split("{workspace}").map(|p| p.replace("{home}", &home)).collect();
+        Some(parts.join(&self.workspace.to_string_lossy()))
+    }
+
+    pub fn fill_object(&self, object: &Object) -> Option<Object> {
+        object.iter().map(|(key, value)| Some((self.fill(key)?, self.fill_value(value)?))).collect()
+    }
+
+    fn fill_value(&self, value: &Value) -> Option<Value> {
+        match value {
+            Value::String(text) => self.fill(text).map(Value::String),
+            Value::Array(list) => list.iter().map(|value| self.fill_value(value)).collect(),
+            Value::Object(object) => self.fill_object(object).map(Value::Object),
+            other => Some(other.clone()),
+        }
+    }
+}

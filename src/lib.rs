@@ -1,0 +1,33 @@
+//! Runs agent CLIs under a write contract that the Linux kernel enforces, and hands back a receipt.
+//!
+//! The interface is the `stockade` command; see the manual in `docs/`.
+
+// Each layer imports only from the layers listed after it.
+mod cli;
+
+mod scripted;
+mod supervisor;
+
+mod sandbox;
+
+mod evidence;
+
+mod session;
+
+mod plan;
+
+mod contract;
+
+mod harness;
+
+#[allow(unsafe_code)]
+mod sys;
+
+mod error;
+mod os_text;
+mod text;
+
+/// Runs the command line on this process's arguments and returns its exit code.
+pub fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,5 @@
+//! The `stockade` binary.
+
+fn main() -> std::process::ExitCode {
+    stockade::main()
+}

@@ -1,0 +1,229 @@
+//! Turns the user's call of a CLI into the one that is launched: the native session is named,
+//! the pins are merged with the user's settings, and the CLI's own sandbox gives way to ours.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::environment::Env;
+use super::host::Host;
+use super::policy::Rules;
+use super::{Place, enforcement};
+use crate::error::{Code, Result};
+use crate::harness::argv::Item;
+use crate::harness::invocation::{Invocation, Mode};
+use crate::harness::settings::{self, Placeholders, Style};
+use crate::harness::{Additions, Harness, Object};
+use crate::text;
+
+/// The native sessions that a run is known to use before it starts.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Native {
+    pub resumed: Option<String>,
+    /// Whether the resumed session began in another directory.
+    pub elsewhere: bool,
+    pub minted: Option<String>,
+    /// Whether the run branches off the resumed session rather than adding to it.
+    pub forked: bool,
+}
+
+pub struct Context<'a> {
+    pub host: &'a Host,
+    pub place: &'a Place,
+    pub workspace: &'a Path,
+    pub rules: &'a Rules,
+    pub native: &'a Native,
+    /// The user's settings file.
+    pub settings: Object,
+    pub confined: bool,
+}
+
+#[derive(Default)]
+pub struct Agent {
+    pub argv: Vec<OsString>,
+    pub env: Env,
+    /// The user asked the CLI's own sandbox for read-only, so ours must be.
+    pub read_only: bool,
+    /// The content of the place's settings file, if the arguments name it.
+    pub settings_file: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Result<Agent> {
+    let Context { host, place, workspace, rules, native, .. } = context;
+    let syntax = &harness.syntax;
+    let mut call = Invocation::new(harness, command);
+    call.check("the arguments", &place.home, workspace)?;
+    call.check_complete()?;
+    let from_policy = rules.args.get(&harness.name).cloned().unwrap_or_default();
+    let alone: Vec<OsString> =
+        [&harness.name].into_iter().chain(&from_policy).map(Into::into).collect();
+    Invocation::new(harness, &alone).check("the policy's args", &place.home, workspace)?;
+
+    let mut agent = Agent::default();
+    let mode = call.mode();
+    if mode == Mode::Utility {
+        return Ok(Agent { argv: call.argv(), ..agent });
+    }
+    let lookup = |name: &str| Some(host.var(name)?.to_string_lossy().into_owned());
+    let placeholders = Placeholders { home: &place.home, workspace, env: &lookup };
+    let fill =
+        |args: &[String]| -> Vec<_> { args.iter().filter_map(|a| placeholders.fill(a)).collect() };
+    if let Some(id) = &native.resumed {
+        let elsewhere = if native.elsewhere { fill(&harness.resume.elsewhere) } else { Vec::new() };
+        call.resume(id, &elsewhere);
+    }
+    call.args.push(syntax, &from_policy);
+    call.check_complete()?;
+    if let Some(id) = &native.minted {
+        call.mint(id)?;
+    }
+
+    let given = Given::read(&call, &context)?;
+    let mut effective = context.settings.clone();
+    settings::merge(&mut effective, given.settings.clone());
+    for path in &harness.environment.named_by {
+        let names = settings::strings_at(&effective, path).into_iter();
+        agent
+            .env
+            .extend(names.filter_map(|name| Some((name.to_owned(), host.var(name)?.to_owned()))));
+    }
+    if context.confined {
+        agent.read_only = take_inner_sandbox(&mut call, &given.settings, &context.settings)?;
+    }
+
+    let mut pins = Object::new();
+    let conditions: [(&Additions, bool); 4] = [
+        (&harness.always, true),
+        (&harness.interactive, mode == Mode::Interactive),
+        (&harness.confined, context.confined),
+        (&harness.unattended, rules.unattended == Some(true)),
+    ];
+    for (additions, _) in conditions.into_iter().filter(|(_, applies)| *applies) {
+        let headless = if mode == Mode::Headless { &additions.headless_args[..] } else { &[] };
+        for args in [&additions.args[..], headless] {
+            if call.args.find(args).is_none() {
+                call.args.push(syntax, &fill(args));
+            }
+        }
+        settings::merge(
+            &mut pins,
+            placeholders.fill_object(&additions.settings).unwrap_or_default(),
+        );
+        agent.env.extend(additions.env.iter().map(|(name, value)| (name.clone(), value.into())));
+    }
+    pin(&mut call, given, pins, place, &mut agent);
+    call.check("the final arguments", &place.home, workspace)?;
+    Ok(Agent { argv: call.argv(), ..agent })
+}
+
+/// The settings that the user gave on the command line.
+#[derive(Default)]
+struct Given {
+    settings: Object,
+    from_file: bool,
+}
+
+impl Given {
+    fn read(call: &Invocation, context: &Context) -> Result<Self> {
+        let channel = &call.harness.settings;
+        let mut items = call.args.items.iter().filter(|item| item.is_flag(&channel.flags));
+        let mut given = Self::default();
+        match channel.style {
+            Style::KeyValue => {
+                for setting in items.filter_map(|item| settings::parse_key_value(item.text()?)) {
+                    settings::merge(&mut given.settings, setting);
+                }
+            }
+            Style::Json => {
+                if let Some(item) = items.next_back() {
+                    given = Self::json(item, context)?;
+                }
+            }
+        }
+        Ok(given)
+    }
+
+    fn json(item: &Item, context: &Context) -> Result<Self> {
+        let (flag, value) =
+            (item.flag.clone().unwrap_or_default(), item.value.clone().unwrap_or_default());
+        let inline = item.text().filter(|text| text.trim_start().starts_with('{'));
+        let source = match inline {
+            Some(text) => text.to_owned(),
+            None => {
+                let file = context.host.base(context.workspace).grant(value.as_ref(), &flag)?;
+                text::read_file(&file, Code::InvalidArguments)?
+            }
+        };
+        let settings = serde_json::from_str(&source).map_err(|error| {
+            let origin =
+                if inline.is_some() { flag } else { format!("{flag} {}", value.display()) };
+            Code::InvalidArguments.error(
+                format!("{origin}: {error}"),
+                "Give a JSON object, or a file that holds one.",
+            )
+        })?;
+        Ok(Self { settings, from_file: inline.is_none() })
+    }
+}
+
+/// Removes the user's choice of the CLI's sandbox, and says whether it was read-only.
+fn take_inner_sandbox(call: &mut Invocation, given: &Object, file: &Object) -> Result<bool> {
+    let inner = &call.harness.inner_sandbox;
+    if let Some(at) = call.args.find(&inner.needed_by) {
+        let flag = call.args.items[at].flag.as_deref().unwrap_or_default();
+        let what =
+            format!("`{flag}` needs the CLI's own sandbox, which cannot start inside stockade's");
+        return Err(enforcement::unavailable(what, "Remove it, or use --unattended."));
+    }
+    let flags = call.args.take(&inner.flags);
+    let setting = |from| inner.keys.iter().find_map(|key| settings::strings_at(from, key).pop());
+    let chosen = match flags.last() {
+        Some(flag) => flag.text(),
+        None if call.args.find(&inner.off).is_some() => None,
+        None => setting(given).or_else(|| setting(file)),
+    };
+    Ok(chosen.is_some_and(|mode| inner.read_only.iter().any(|name| name == mode)))
+}
+
+fn pin(call: &mut Invocation, given: Given, pins: Object, place: &Place, agent: &mut Agent) {
+    let Harness { settings: channel, syntax, inner_sandbox, .. } = call.harness;
+    let Some(flag) = channel.flags.first().filter(|_| !pins.is_empty()) else { return };
+    let mut merged = given.settings;
+    for key in settings::merge(&mut merged, pins.clone()) {
+        if !inner_sandbox.keys.contains(&key) {
+            agent
+                .warnings
+                .push(format!("the setting `{key}` is pinned by stockade; yours is ignored"));
+        }
+    }
+    let values: Vec<OsString> = match channel.style {
+        Style::KeyValue => {
+            let rendered =
+                pins.iter().filter_map(|(key, value)| settings::render_key_value(key, value));
+            rendered.map(Into::into).collect()
+        }
+        Style::Json => {
+            call.args.take(&channel.flags);
+            let json = Value::Object(merged).to_string();
+            // What was in a file may be secret, and arguments are visible to every user.
+            if given.from_file {
+                agent.settings_file = Some(json);
+                vec![place.settings_file.clone().into()]
+            } else {
+                vec![json.into()]
+            }
+        }
+    };
+    values.into_iter().for_each(|value| call.args.push(syntax, &[flag.into(), value]));
+}
+
+impl Native {
+    /// The session that this run's records should go to, where that is known.
+    pub fn expected(&self) -> Option<&str> {
+        self.minted.as_deref().or(self.resumed.as_deref().filter(|_| !self.forked))
+    }
+}

@@ -1,0 +1,88 @@
+//! Chooses which of the user's CLI settings go into the private HOME.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::host::Host;
+use super::trust::Trust;
+use crate::harness::glob::matches_name;
+use crate::harness::{Harness, Object, settings};
+use crate::{os_text, text};
+
+/// Settings files are small; this only guards against one that is not.
+pub const MAX_SETTINGS: u64 = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum How {
+    Copy,
+    /// A link to the original, which stays read-only. Skills and plugins can be large.
+    Link,
+    Login,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Carried {
+    /// Relative to the private HOME.
+    #[serde(with = "os_text")]
+    pub path: PathBuf,
+    #[serde(with = "os_text")]
+    pub from: PathBuf,
+    pub how: How,
+}
+
+/// Where the user's own copy of `path`, which is relative to HOME, really is.
+pub fn original(harness: &Harness, host: &Host, path: &Path) -> PathBuf {
+    let moved = harness.carry.moved_by.as_ref().and_then(|name| {
+        let (dir, declared) = (host.cwd.join(host.var(name)?), harness.store_env.get(name)?);
+        let top_level = (path.components().count() == 1).then_some(path);
+        Some(dir.join(path.strip_prefix(declared).ok().or(top_level)?))
+    });
+    moved.unwrap_or_else(|| host.home.join(path))
+}
+
+pub fn find(harness: &Harness, trust: &Trust, warnings: &mut Vec<String>) -> Vec<Carried> {
+    let carry = &harness.carry;
+    let mut wanted: Vec<(PathBuf, How)> = Vec::new();
+    let mut add = |dir: &Path, pattern: &str, how| {
+        let entries =
+            fs::read_dir(original(harness, trust.host, dir)).into_iter().flatten().flatten();
+        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        // Hidden entries are the CLI's own, and it wants to write them.
+        let names = names.filter(|name| !name.starts_with('.') && matches_name(pattern, name));
+        wanted.extend(names.map(|name| (dir.join(name), how)));
+    };
+    carry.link.iter().for_each(|dir| add(dir.as_ref(), "*", How::Link));
+    let (globs, files): (Vec<_>, Vec<_>) = carry.copy.iter().partition(|path| path.contains('*'));
+    for (dir, pattern) in globs.iter().filter_map(|glob| glob.rsplit_once('/')) {
+        add(dir.as_ref(), pattern, How::Copy);
+    }
+    wanted.extend(files.iter().map(|path| (path.into(), How::Copy)));
+    wanted.extend(carry.login.iter().map(|path| (path.into(), How::Login)));
+    wanted.sort_by(|a, b| a.0.cmp(&b.0));
+
+    let found = wanted.into_iter().filter_map(|(path, how)| {
+        let source = original(harness, trust.host, &path);
+        let metadata = source.metadata().ok()?;
+        let fits = how == How::Link || metadata.is_file() && metadata.len() <= MAX_SETTINGS;
+        let from = trust.derive(&source).filter(|_| fits);
+        if from.is_none() {
+            let why =
+                if fits { "where it leads cannot be trusted" } else { "it is not a small file" };
+            warnings.push(format!("{} is not carried in: {why}", source.display()));
+        }
+        Some(Carried { path, from: from?, how })
+    });
+    found.collect()
+}
+
+/// The user's settings file, if it is carried in and well-formed. The CLI reports one that is not.
+pub fn user_settings(harness: &Harness, carried: &[Carried]) -> Object {
+    let parsed = harness.settings.file.as_ref().and_then(|name| {
+        let file = carried.iter().find(|file| file.path == Path::new(name))?;
+        settings::parse(&file.path, &text::decode(&fs::read(&file.from).ok()?)?).ok()
+    });
+    parsed.unwrap_or_default()
+}

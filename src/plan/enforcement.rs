@@ -1,0 +1,159 @@
+//! Compares what a run asks for with what the kernel offers.
+//! Whatever cannot be enforced is refused, or is waived by name and listed.
+
+use std::fmt::Display;
+
+use landlock::{CompatLevel, Compatible, Ruleset, RulesetAttr, Scope};
+use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::policy::{Network, Rules};
+use crate::contract::{Access, Contract};
+use crate::error::{Code, Error, Result};
+use crate::sys::security;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// Landlock and the broker: the whole write contract
+    Full,
+    /// Landlock alone: grants on existing directories
+    Landlock,
+    /// No confinement: only the private HOME, the clean-up and the receipt
+    None,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    pub landlock: Result<u32, Errno>,
+    /// Whether signals and abstract sockets can be scoped.
+    pub scopes: bool,
+}
+
+impl Kernel {
+    pub fn probe() -> Self {
+        let landlock = security::landlock_abi();
+        // Some vendor kernels report ABI 6 and still reject the scopes, so try them.
+        let scoped = || {
+            let ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+            ruleset
+                .scope(Scope::Signal | Scope::AbstractUnixSocket)
+                .and_then(Ruleset::create)
+                .is_ok()
+        };
+        Self { landlock, scopes: landlock.is_ok_and(|abi| abi >= 6) && scoped() }
+    }
+}
+
+/// A guarantee that a run may lack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gap {
+    FileWrites,
+    FileReads,
+    SystemCalls,
+    ProtectedPaths,
+    FileMetadata,
+    OtherTerminals,
+    Truncation,
+    DeviceIoctls,
+    Signals,
+    AbstractUnixSockets,
+    HostUnixSockets,
+}
+
+/// What is enforced, as the receipt states it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Enforcement {
+    pub mode: Mode,
+    pub landlock_abi: Option<u32>,
+    pub not_enforced: Vec<Gap>,
+    /// `off` where stockade turned the CLI's own sandbox off.
+    pub inner_sandbox: Option<String>,
+}
+
+impl Enforcement {
+    pub fn of(mode: Mode, kernel: Kernel) -> Self {
+        let abi = kernel.landlock.ok().filter(|_| mode != Mode::None);
+        let below = |version| abi.is_none_or(|abi| abi < version);
+        let unscoped = abi.is_none() || !kernel.scopes;
+        let gaps = [
+            (Gap::FileWrites, below(1)),
+            (Gap::FileReads, below(1)),
+            (Gap::SystemCalls, mode == Mode::None),
+            (Gap::ProtectedPaths, true),
+            (Gap::FileMetadata, true),
+            (Gap::OtherTerminals, true),
+            (Gap::Truncation, below(3)),
+            (Gap::DeviceIoctls, below(5)),
+            (Gap::Signals, unscoped),
+            (Gap::AbstractUnixSockets, unscoped),
+            (Gap::HostUnixSockets, below(9)),
+        ];
+        let not_enforced = gaps.into_iter().filter(|(_, open)| *open).map(|(gap, _)| gap).collect();
+        Self { mode, landlock_abi: abi, not_enforced, inner_sandbox: None }
+    }
+
+    pub fn enforces(&self, gap: Gap) -> bool {
+        !self.not_enforced.contains(&gap)
+    }
+}
+
+/// The mode to run in, if the kernel can do it.
+pub fn choose(asked: Option<Mode>, kernel: Kernel) -> Result<Mode> {
+    match (asked, kernel.landlock) {
+        (Some(Mode::None), _) => Ok(Mode::None),
+        (_, Err(errno)) => Err(unavailable(
+            format!("this kernel does not offer Landlock (landlock_create_ruleset: {errno})"),
+            "Use Linux 5.13 or later with `landlock` in its `lsm=` list, and a seccomp profile that \
+             allows it. `--enforcement none` runs unconfined and says so in the receipt.",
+        )),
+        (Some(Mode::Full), _) => Err(unavailable(
+            "`full` enforcement is not part of this version",
+            "Use `--enforcement landlock`.",
+        )),
+        (None, Ok(abi @ ..3)) => Err(unavailable(
+            format!("Landlock ABI {abi} cannot stop the truncation of files outside the grants"),
+            "Use Linux 6.2 or later, or accept the gaps with `--enforcement landlock`.",
+        )),
+        _ => Ok(Mode::Landlock),
+    }
+}
+
+/// Refuses the rules that the user asked for and `mode` cannot hold.
+pub fn check(mode: Mode, rules: &Rules, contract: &Contract) -> Result<()> {
+    let refuse = |what: String, remedy| {
+        let mode = crate::text::name_of(&mode);
+        Err(unavailable(format!("`{mode}` enforcement cannot {what}"), remedy))
+    };
+    if rules.network.unwrap_or_default() != Network::Open {
+        return refuse("restrict the network".into(), "Add `--network open` to run without that.");
+    }
+    let writable = contract.grants.iter().filter(|grant| grant.writes());
+    for grant in writable.clone().filter(|grant| grant.source.is_explicit()) {
+        let path = grant.path.display();
+        if grant.access == Access::Markdown {
+            return refuse(format!("keep {path} to Markdown files"), "Grant a whole directory.");
+        }
+        let in_directory =
+            writable.clone().any(|other| other.covers(&grant.path) && other.path.is_dir());
+        if !in_directory && (grant.path.is_file() || !grant.path.exists()) {
+            let what = format!("grant {path}, which is not an existing directory");
+            return refuse(what, "Create the directory, or grant the one that holds it.");
+        }
+    }
+    for protection in contract.protected.iter().filter(|rule| rule.source.is_explicit()) {
+        let exposed = |grant: &&crate::contract::Grant| {
+            grant.covers(&protection.path) || grant.path.starts_with(&protection.path)
+        };
+        if mode == Mode::None || writable.clone().any(|grant| exposed(&grant)) {
+            let what = format!("protect {} inside a writable directory", protection.path.display());
+            return refuse(what, "Grant only directories that do not hold it.");
+        }
+    }
+    Ok(())
+}
+
+pub fn unavailable(what: impl Display, remedy: impl Display) -> Error {
+    Code::EnforcementUnavailable.error(what, remedy)
+}

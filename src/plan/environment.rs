@@ -1,0 +1,111 @@
+//! The agent's environment: an allowlist of the caller's, plus what the session sets.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::Place;
+use super::base::DEFAULTS;
+use super::host::Host;
+use crate::error::{Code, Result};
+use crate::harness::glob::matches_name;
+use crate::harness::{Harness, invocation};
+
+pub type Env = BTreeMap<String, OsString>;
+
+/// `NAME` or `NAME=VALUE`.
+pub fn split(rule: &OsStr) -> Option<(&str, Option<&OsStr>)> {
+    let mut parts = rule.as_bytes().splitn(2, |&byte| byte == b'=');
+    let name = std::str::from_utf8(parts.next()?).ok()?;
+    let valid =
+        !name.is_empty() && !name.contains(char::is_whitespace) && !rule.as_bytes().contains(&0);
+    valid.then(|| (name, parts.next().map(OsStr::from_bytes)))
+}
+
+fn any_matches(patterns: &[String], name: &str) -> bool {
+    patterns.iter().any(|pattern| matches_name(pattern, name))
+}
+
+/// What the agent gets of the caller's environment without anyone asking.
+pub fn inherited(host: &Host, harness: Option<&Harness>, place: &Place, workspace: &Path) -> Env {
+    let passes = |name: &str| {
+        let harness_own =
+            harness.is_some_and(|Harness { environment, forbidden_env, store_env, .. }| {
+                let barred =
+                    any_matches(&environment.drop, name) || any_matches(forbidden_env, name);
+                any_matches(&environment.pass, name) && !barred && !store_env.contains_key(name)
+            });
+        harness_own || any_matches(&DEFAULTS.env, name) || any_matches(&DEFAULTS.path_env, name)
+    };
+    let mut env: Env = host.env.clone().into_iter().filter(|(name, _)| passes(name)).collect();
+    env.entry("PATH".into()).or_insert(super::toolchains::DEFAULT_PATH.into());
+    env.insert("HOME".into(), place.home.clone().into());
+    env.insert("TMPDIR".into(), place.tmp.clone().into());
+    env.insert("PWD".into(), workspace.into());
+    env.insert("STOCKADE_SESSION".into(), place.session.clone().into());
+    for (name, folder) in &DEFAULTS.caches {
+        env.insert(name.clone(), place.cache.join(folder).into());
+    }
+    if let Some(harness) = harness {
+        // A variable that also moves a file from the top of HOME is better left unset.
+        let top_level = harness.carry.copy.iter().any(|path| !path.contains('/'));
+        let moves_more = |name| top_level && harness.carry.moved_by.as_ref() == Some(name);
+        for (name, path) in &harness.store_env {
+            if host.var(name).is_some() && !moves_more(name) {
+                env.insert(name.clone(), place.home.join(path).into());
+            }
+        }
+    }
+    env
+}
+
+/// The variables that `--env` and the policy ask for.
+pub fn requested(
+    rules: &[OsString],
+    host: &Host,
+    harness: Option<&Harness>,
+    place: &Place,
+    workspace: &Path,
+) -> Result<Env> {
+    let mut env = Env::new();
+    for (pattern, value) in rules.iter().filter_map(|rule| split(rule)) {
+        match value {
+            Some(value) => drop(env.insert(pattern.to_owned(), value.to_owned())),
+            None => env.extend(
+                host.env.clone().into_iter().filter(|(name, _)| matches_name(pattern, name)),
+            ),
+        }
+    }
+    if let Some(name) =
+        ["HOME", "STOCKADE_SESSION"].into_iter().find(|name| env.contains_key(*name))
+    {
+        let moves_store = name == "HOME" && harness.is_some();
+        let code = if moves_store {
+            Code::HarnessSessionPersistenceDisabled
+        } else {
+            Code::InvalidArguments
+        };
+        let what = format!("`{name}` in --env or the policy's env would replace the session's own");
+        return Err(
+            code.error(what, "Remove it. To share a file from your HOME, grant it with -r.")
+        );
+    }
+    if let Some(harness) = harness {
+        for (name, value) in &env {
+            invocation::check_variable(harness, name, value, &place.home, workspace)?;
+        }
+        env.retain(|name, value| !(value.is_empty() && harness.store_env.contains_key(name)));
+    }
+    Ok(env)
+}
+
+/// Whether a variable's value is safe to print: stockade's own, or passed to every command.
+pub fn is_public(name: &str, value: &OsStr) -> bool {
+    let own = ["HOME", "TMPDIR", "PWD", "STOCKADE_SESSION"].contains(&name)
+        || DEFAULTS.caches.contains_key(name)
+        || DEFAULTS.managers.contains_key(name);
+    let common = any_matches(&DEFAULTS.env, name) || any_matches(&DEFAULTS.path_env, name);
+    let has_password = name.to_uppercase().ends_with("_PROXY") && value.as_bytes().contains(&b'@');
+    own || common && !has_password
+}

@@ -1,0 +1,123 @@
+//! Completes the user's contract with what every run needs, and keeps the state directory
+//! and the real HOME out of it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::base::DEFAULTS;
+use super::host::Host;
+use super::{Place, protect_by_default};
+use crate::contract::path::{covers, resolve};
+use crate::contract::{Access, Contract, Grant, Source};
+use crate::error::{Code, Result};
+use crate::harness::{Harness, load};
+
+/// Refuses grants that are unsafe whoever asked for them.
+pub fn check(contract: &mut Contract, workspace: &Path, host: &Host) -> Result<()> {
+    if covers(workspace, &host.home) {
+        // The policy's "the workspace" was written with a project in mind.
+        contract.grants.retain(|grant| grant.source != Source::Policy || grant.path != workspace);
+        if contract.grant_for(workspace).is_none() {
+            let path = workspace.display();
+            return Err(Code::InvalidArguments.error(
+                format!("the workspace {path} holds your whole HOME"),
+                format!(
+                    "Run in a project's directory, or grant it by name: `-r {path}` or `-w {path}`."
+                ),
+            ));
+        }
+    }
+    for grant in &contract.grants {
+        let path = grant.path.display();
+        let state = &host.state_dir;
+        if covers(state, &grant.path) || grant.writes() && grant.covers(state) {
+            return Err(Code::InvalidWriteContract.error(
+                format!("the grant on {path} reaches the state directory {}", state.display()),
+                "Grant less, or set STOCKADE_HOME to a directory outside the grant.",
+            ));
+        }
+        // A resumed session's grants were resolved before its agent ran.
+        if resolve(&grant.path).is_ok_and(|now| now.real != grant.path) {
+            return Err(Code::InvalidWriteContract.error(
+                format!("the grant on {path} now goes through a link"),
+                "Remove the link, or resume with another --policy or --contract.",
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Takes away every write that the user's rules grant.
+pub fn make_read_only(contract: &mut Contract) {
+    contract.grants.iter_mut().for_each(|grant| grant.access = Access::Read);
+}
+
+pub fn add_defaults(
+    contract: &mut Contract,
+    workspace: &Path,
+    harness: Option<&Harness>,
+    place: &Place,
+    host: &Host,
+) {
+    let existing = |paths: &[PathBuf]| -> Vec<PathBuf> {
+        paths.iter().filter_map(|path| path.canonicalize().ok()).collect()
+    };
+    let mut system = existing(&DEFAULTS.read);
+    system.extend(std::env::current_exe());
+    for root in system {
+        let parts = if host.home == Path::new("/") { vec![root] } else { around(root, &host.home) };
+        contract
+            .grants
+            .extend(parts.into_iter().map(|path| Grant::new(path, Access::Read, Source::Default)));
+    }
+    let devices = existing(&DEFAULTS.devices).into_iter().chain(["/dev/pts".into()]);
+    contract.grants.extend(devices.map(|path| Grant::new(path, Access::Write, Source::Default)));
+    contract.sockets.extend(existing(&DEFAULTS.sockets));
+
+    let mut protected = load::built_in_protections();
+    protected.extend(DEFAULTS.protect.iter().cloned());
+    protected.extend(harness.iter().flat_map(|harness| harness.workspace.protect.iter().cloned()));
+    for path in protected.iter().map(Path::new).chain([host.config_dir.as_path()]) {
+        protect_by_default(contract, host.base(workspace), path);
+    }
+
+    // Everything so far is kept clear of the state directory; the session's own parts lie in it.
+    let grants = std::mem::take(&mut contract.grants).into_iter();
+    let split = grants.flat_map(|grant| {
+        let parts = around(grant.path, &host.state_dir).into_iter();
+        parts.map(move |path| Grant::new(path, grant.access, grant.source))
+    });
+    contract.grants.extend(split);
+    let own = [&place.home, &place.tmp, &place.cache];
+    contract.grants.extend(own.map(|path| Grant::new(path, Access::Write, Source::Session)));
+}
+
+/// Drops repeated rules, and the reads that a wider grant gives anyway.
+pub fn simplify(contract: &mut Contract) {
+    let key = |grant: &Grant| (grant.path.clone(), std::cmp::Reverse((grant.access, grant.source)));
+    contract.grants.sort_by_cached_key(key);
+    let mut kept: Vec<Grant> = Vec::new();
+    for grant in std::mem::take(&mut contract.grants) {
+        let redundant = |wider: &Grant| match grant.access {
+            Access::Read => wider.covers(&grant.path),
+            _ => wider.path == grant.path,
+        };
+        if !kept.iter().any(redundant) {
+            kept.push(grant);
+        }
+    }
+    contract.grants = kept;
+    contract.protected.sort_by(|a, b| (&a.path, b.source).cmp(&(&b.path, a.source)));
+    contract.protected.dedup_by(|later, first| later.path == first.path);
+}
+
+/// `root` without `hole`: if it covers the hole, the hole's siblings at every level.
+fn around(root: PathBuf, hole: &Path) -> Vec<PathBuf> {
+    if !covers(&root, hole) {
+        return vec![root];
+    }
+    let levels = hole.ancestors().skip(1).take_while(|dir| covers(&root, dir));
+    let entries = levels.flat_map(|dir| fs::read_dir(dir).into_iter().flatten().flatten());
+    let plain = entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
+    plain.map(|entry| entry.path()).filter(|path| !covers(path, hole)).collect()
+}

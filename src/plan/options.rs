@@ -1,0 +1,214 @@
+//! Resolves what the user asked for into a session's options, which `resume` starts from.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::enforcement::Mode;
+use super::host::Host;
+use super::policy::{self, Rules, Written};
+use crate::contract::json::{self, Document, PythonEnvironment};
+use crate::contract::path::covers;
+use crate::contract::{Contract, Source};
+use crate::error::{Code, Result};
+use crate::harness::Harness;
+use crate::{os_text, text};
+
+const CONTRACT_VARIABLE: &str = "AXM_WRITE_CONTRACT";
+
+/// The options of one `run` or `resume`, as they were given.
+#[derive(Clone, Default)]
+pub struct Request {
+    pub workspace: Option<PathBuf>,
+    pub harness: Option<OsString>,
+    pub policy: Option<OsString>,
+    pub contract: Option<PathBuf>,
+    pub rules: Written,
+    pub enforcement: Option<Mode>,
+    pub user: Option<User>,
+    pub labels: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    #[serde(with = "os_text")]
+    pub workspace: PathBuf,
+    #[serde(with = "os_text")]
+    pub command: Vec<OsString>,
+    /// A harness's name, or the absolute path of its file.
+    #[serde(with = "os_text")]
+    pub harness: Option<OsString>,
+    pub policy: String,
+    /// From the policy and the write contract.
+    pub policy_rules: Rules,
+    /// From flags, which a later policy leaves in force.
+    pub flag_rules: Rules,
+    pub environments: Vec<PythonEnvironment>,
+    pub enforcement: Option<Mode>,
+    pub user: Option<User>,
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Options {
+    /// The options of a new session, which has none until a request is applied.
+    pub fn new(command: Vec<OsString>, host: &Host) -> Self {
+        let harness = command.first().and_then(|program| host.catalog().name_for(program));
+        Self { command, harness: harness.map(Into::into), ..Self::default() }
+    }
+
+    pub fn rules(&self) -> Rules {
+        let mut rules = self.policy_rules.clone();
+        rules.layer(self.flag_rules.clone());
+        rules
+    }
+
+    pub fn load_harness(&self, host: &Host) -> Result<Option<Harness>> {
+        self.harness.as_deref().map(|choice| host.catalog().load(choice)).transpose()
+    }
+
+    /// Applies a request and returns its warnings.
+    pub fn apply(&mut self, request: Request, host: &Host) -> Result<Vec<String>> {
+        let fresh = self.policy.is_empty();
+        let named =
+            request.contract.as_deref().map(|path| read_contract(path, host)).transpose()?;
+        let inherited = inherited_contract(host)?;
+        let earlier = (!fresh).then_some(self.workspace.as_path());
+        let outer = match (&named, &request.workspace) {
+            (Some(named), None) => named.root.clone(),
+            _ => host.workspace(request.workspace.as_deref().or(earlier))?,
+        };
+        check_roots(&outer, earlier, named.as_ref(), inherited.as_ref())?;
+        self.workspace = outer;
+
+        if request.policy.is_some() || request.contract.is_some() {
+            // Whoever asks for `read-only` on resume does not mean "but for that earlier -w".
+            self.flag_rules.contract.grants.retain(|grant| !grant.writes());
+        }
+        if fresh || request.policy.is_some() {
+            let choice = request.policy.as_deref().unwrap_or(OsStr::new("workspace"));
+            self.policy = choice.to_string_lossy().into_owned();
+            self.policy_rules = policy::load(choice, host, &self.workspace)?;
+            self.environments.clear();
+        }
+        let mut warnings = Vec::new();
+        if let Some(named) = named {
+            self.replace_grants(named, &mut warnings);
+        }
+        if let Some(file) = request.contract.filter(|path| path != Path::new("-")) {
+            self.protect(&host.cwd.join(file), host);
+        }
+        if let Some(inherited) = inherited {
+            self.narrow_grants(inherited, &mut warnings);
+        }
+        self.flag_rules.layer(request.rules.resolve(host.base(&self.workspace), None)?);
+
+        if let Some(choice) = request.harness {
+            let file = host.catalog().file_of(&choice).map(|file| host.cwd.join(file));
+            if let Some(file) = &file {
+                self.protect(file, host);
+            }
+            self.harness = (choice != "none").then(|| file.map_or(choice, Into::into));
+        }
+        self.enforcement = request.enforcement.or(self.enforcement);
+        self.user = request.user.or(self.user);
+        self.labels.extend(request.labels);
+        Ok(warnings)
+    }
+
+    fn protect(&mut self, file: &Path, host: &Host) {
+        super::protect_by_default(&mut self.flag_rules.contract, host.base(&self.workspace), file);
+    }
+
+    /// A named contract stands in for the policy's grants in the workspace.
+    fn replace_grants(&mut self, named: Document, warnings: &mut Vec<String>) {
+        let contract = &mut self.policy_rules.contract;
+        let outside = |path| !covers(&self.workspace, path);
+        let kept =
+            contract.grants.iter().filter(|g| g.source == Source::Policy && outside(&g.path));
+        contract.grants = kept.cloned().collect();
+        contract.extend(named.contract);
+        self.environments = named.environments;
+        warnings.extend(named.warnings);
+    }
+
+    /// A contract that merely came with the environment can take access away and never add any.
+    fn narrow_grants(&mut self, inherited: Document, warnings: &mut Vec<String>) {
+        let contract = &mut self.policy_rules.contract;
+        let limit = &inherited.contract.grants;
+        contract.narrow(limit);
+        warnings.extend(inherited.warnings);
+        for grant in limit {
+            if contract.grant_for(&grant.path).is_none_or(|kept| kept.access < grant.access) {
+                let path = grant.path.display();
+                warnings.push(format!("{CONTRACT_VARIABLE} cannot widen the policy at {path}"));
+            }
+        }
+        if !inherited.environments.is_empty() {
+            let ignored = "its dependency environments are ignored; pass it with --contract";
+            warnings.push(format!("{CONTRACT_VARIABLE} cannot widen the policy, so {ignored}"));
+        }
+        contract.extend(Contract { grants: Vec::new(), ..inherited.contract });
+        self.workspace = inherited.root;
+    }
+}
+
+fn check_roots(
+    workspace: &Path,
+    earlier: Option<&Path>,
+    named: Option<&Document>,
+    inherited: Option<&Document>,
+) -> Result<()> {
+    let differs = |what: &str, root: &Path, remedy| {
+        let what =
+            format!("{what} is {}, but the workspace is {}", root.display(), workspace.display());
+        Err(Code::InvalidWriteContract.error(what, remedy))
+    };
+    match (earlier, named, inherited) {
+        (Some(earlier), ..) if earlier != workspace => differs(
+            "the session's root",
+            earlier,
+            "A session keeps its workspace; start a new run.",
+        ),
+        (_, Some(named), _) if named.root != workspace => {
+            differs("the contract's execution_root", &named.root, "Leave out -C.")
+        }
+        (.., Some(inherited)) if !covers(workspace, &inherited.root) => differs(
+            &format!("the execution_root in {CONTRACT_VARIABLE}"),
+            &inherited.root,
+            "That variable can only narrow a policy. Name the root with -C, or use --contract.",
+        ),
+        _ => Ok(()),
+    }
+}
+
+fn read_contract(path: &Path, host: &Host) -> Result<Document> {
+    let (origin, code) = (path.display().to_string(), Code::InvalidWriteContract);
+    if origin == "-" {
+        let origin = "the contract on standard input";
+        json::parse(&text::read_input(io::stdin(), origin, code)?, origin, host.base(&host.cwd))
+    } else {
+        json::parse(&text::read_file(path, code)?, &origin, host.base(&host.cwd))
+    }
+}
+
+fn inherited_contract(host: &Host) -> Result<Option<Document>> {
+    let parse = |value: &OsStr| {
+        let source = text::read_input(
+            value.as_encoded_bytes(),
+            CONTRACT_VARIABLE,
+            Code::InvalidWriteContract,
+        )?;
+        json::parse(&source, CONTRACT_VARIABLE, host.base(&host.cwd))
+    };
+    host.var(CONTRACT_VARIABLE).map(parse).transpose()
+}

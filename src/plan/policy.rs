@@ -1,0 +1,228 @@
+//! Policies: named, layered sets of rules, built in or in the user's TOML files.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::host::Host;
+use crate::contract::path::Base;
+use crate::contract::{Access, Contract, Grant, Protection, Source};
+use crate::error::{Code, Error, Result};
+use crate::{os_text, text};
+
+const BUILT_IN: &[(&str, &str)] = &[
+    ("workspace", include_str!("../../policies/workspace.toml")),
+    ("read-only", include_str!("../../policies/read-only.toml")),
+    ("docs", include_str!("../../policies/docs.toml")),
+    ("ci", include_str!("../../policies/ci.toml")),
+];
+
+const MAX_EXTENDS: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Network {
+    #[default]
+    Open,
+    Allowlist,
+    None,
+}
+
+/// Rules as a policy file or the command line states them, with paths as they were written.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Written {
+    pub version: Option<i64>,
+    pub extends: Option<String>,
+    pub write: Vec<PathBuf>,
+    pub write_markdown: Vec<PathBuf>,
+    pub read: Vec<PathBuf>,
+    pub protect: Vec<PathBuf>,
+    pub allow_sockets: Vec<PathBuf>,
+    #[serde(with = "os_text")]
+    pub env: Vec<OsString>,
+    /// Arguments for a harness, by its name.
+    pub args: BTreeMap<String, Vec<String>>,
+    pub network: Option<Network>,
+    pub allow_hosts: Vec<String>,
+    pub carry_settings: Option<bool>,
+    pub login_writeback: Option<bool>,
+    pub unattended: Option<bool>,
+    pub strict: Option<bool>,
+    pub timeout: Option<String>,
+    pub idle_timeout: Option<String>,
+}
+
+/// Rules with their paths resolved. Layers add to lists and replace single values.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rules {
+    pub contract: Contract,
+    #[serde(with = "os_text")]
+    pub env: Vec<OsString>,
+    pub args: BTreeMap<String, Vec<String>>,
+    pub network: Option<Network>,
+    pub allow_hosts: Vec<String>,
+    pub carry_settings: Option<bool>,
+    pub login_writeback: Option<bool>,
+    pub unattended: Option<bool>,
+    pub strict: Option<bool>,
+    pub timeout_ms: Option<u64>,
+    pub idle_timeout_ms: Option<u64>,
+}
+
+impl Rules {
+    pub fn layer(&mut self, over: Self) {
+        self.contract.extend(over.contract);
+        self.env.extend(over.env);
+        for (harness, args) in over.args {
+            self.args.entry(harness).or_default().extend(args);
+        }
+        self.allow_hosts.extend(over.allow_hosts);
+        self.network = over.network.or(self.network);
+        self.carry_settings = over.carry_settings.or(self.carry_settings);
+        self.login_writeback = over.login_writeback.or(self.login_writeback);
+        self.unattended = over.unattended.or(self.unattended);
+        self.strict = over.strict.or(self.strict);
+        self.timeout_ms = over.timeout_ms.or(self.timeout_ms);
+        self.idle_timeout_ms = over.idle_timeout_ms.or(self.idle_timeout_ms);
+    }
+}
+
+impl Written {
+    /// `origin` is the policy's name, or `None` for the command line.
+    pub fn resolve(self, base: Base, origin: Option<&str>) -> Result<Rules> {
+        let source = if origin.is_some() { Source::Policy } else { Source::Flag };
+        let field = |key: &str| match origin {
+            Some(origin) => format!("{origin}: {key}"),
+            None => format!("--{}", key.replace('_', "-").replace("sockets", "socket")),
+        };
+        let code = if origin.is_some() { Code::InvalidPolicy } else { Code::InvalidArguments };
+        let mut contract = Contract::default();
+        for (key, paths, access) in [
+            ("write", &self.write, Access::Write),
+            ("write_markdown", &self.write_markdown, Access::Markdown),
+            ("read", &self.read, Access::Read),
+        ] {
+            for path in paths {
+                contract.grants.push(Grant::new(base.grant(path, &field(key))?, access, source));
+            }
+        }
+        for path in &self.protect {
+            let paths = base.protection(path, &field("protect"))?;
+            contract.protected.extend(paths.into_iter().map(|path| Protection { path, source }));
+        }
+        for path in &self.allow_sockets {
+            contract.sockets.push(base.grant(path, &field("allow_sockets"))?);
+        }
+        if let Some(bad) = self.env.iter().find(|rule| super::environment::split(rule).is_none()) {
+            let what = format!(
+                "{}: `{}` does not start with a variable's name",
+                field("env"),
+                bad.display()
+            );
+            return Err(code.error(what, "Write NAME to pass a variable, or NAME=VALUE to set it."));
+        }
+        let duration = |key, text: Option<String>| {
+            let parse = |text: String| {
+                milliseconds(&text).ok_or_else(|| {
+                    let what = format!("{}: `{text}` is not a positive duration", field(key));
+                    code.error(what, "Write it like 90s, 10m or 1h30m.")
+                })
+            };
+            text.map(parse).transpose()
+        };
+        let hosts_imply = (!self.allow_hosts.is_empty()).then_some(Network::Allowlist);
+        if hosts_imply.is_some() && self.network.is_some_and(|mode| mode != Network::Allowlist) {
+            let what = format!("{}: allowed hosts need the mode `allowlist`", field("network"));
+            return Err(code.error(what, "Remove the hosts, or the network mode."));
+        }
+        Ok(Rules {
+            contract,
+            timeout_ms: duration("timeout", self.timeout)?,
+            idle_timeout_ms: duration("idle_timeout", self.idle_timeout)?,
+            network: self.network.or(hosts_imply),
+            env: self.env,
+            args: self.args,
+            allow_hosts: self.allow_hosts,
+            carry_settings: self.carry_settings,
+            login_writeback: self.login_writeback,
+            unattended: self.unattended,
+            strict: self.strict,
+        })
+    }
+}
+
+/// `90s`, `1h30m`, or a number of seconds; at most ten years.
+fn milliseconds(text: &str) -> Option<u64> {
+    let bare = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    let span: jiff::Span = format!("{text}{}", if bare { "s" } else { "" }).parse().ok()?;
+    let total = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.as_millis();
+    u64::try_from(total).ok().filter(|ms| (1..=10 * 365 * 86_400_000).contains(ms))
+}
+
+/// Loads a policy by name or from a file, with those that it extends.
+pub fn load(choice: &OsStr, host: &Host, workspace: &Path) -> Result<Rules> {
+    let base = host.base(workspace);
+    let mut layers = Vec::new();
+    let mut files: Vec<PathBuf> = Vec::new();
+    let mut next = Some(choice.to_owned());
+    while let Some(choice) = next.take() {
+        let beside = files.last().and_then(|file| file.parent()).unwrap_or(&host.cwd);
+        let file = file_of(&choice, beside, host);
+        let origin =
+            file.as_ref().map_or(choice.as_os_str(), |file| file.as_os_str()).display().to_string();
+        let source = match &file {
+            Some(file) => text::read_file(file, Code::InvalidPolicy)?,
+            None => built_in(&choice, host)?.to_owned(),
+        };
+        let mut written: Written = toml::from_str(&source)
+            .map_err(|error| invalid(&origin, &text::toml_problem(&source, &error)))?;
+        if written.version.is_some_and(|version| version != 1) {
+            return Err(invalid(&origin, "version must be 1"));
+        } else if layers.len() == MAX_EXTENDS {
+            return Err(invalid(&origin, "extends goes round in a circle, or over 16 levels deep"));
+        }
+        next = written.extends.take().map(OsString::from);
+        layers.push(written.resolve(base, Some(&origin))?);
+        files.extend(file);
+    }
+    let mut rules = Rules::default();
+    rules.contract.grants.push(Grant::new(workspace, Access::Read, Source::Policy));
+    for file in files {
+        super::protect_by_default(&mut rules.contract, base, &file);
+    }
+    layers.into_iter().rev().for_each(|layer| rules.layer(layer));
+    Ok(rules)
+}
+
+/// The file that `choice` stands for. A bare name never means a file in the workspace.
+fn file_of(choice: &OsStr, beside: &Path, host: &Host) -> Option<PathBuf> {
+    let path = Path::new(choice);
+    if path.components().count() > 1 || path.extension().is_some_and(|ext| ext == "toml") {
+        return Some(host.base(beside).absolute(path));
+    }
+    let own = host.config_dir.join(format!("policies/{}.toml", choice.display()));
+    (BUILT_IN.iter().all(|(name, _)| choice != *name) && own.is_file()).then_some(own)
+}
+
+fn built_in(choice: &OsStr, host: &Host) -> Result<&'static str> {
+    let found = BUILT_IN.iter().find(|(name, _)| choice == *name).map(|(_, source)| *source);
+    found.ok_or_else(|| {
+        let own = host.config_dir.join("policies");
+        Code::InvalidPolicy.error(
+            format!("there is no policy named `{}`", choice.display()),
+            format!(
+                "Use workspace, read-only, docs, ci, a .toml file, or a name from {}.",
+                own.display()
+            ),
+        )
+    })
+}
+
+fn invalid(origin: &str, why: &str) -> Error {
+    let remedy = "Correct the file; docs/contracts.md describes each key.";
+    Code::InvalidPolicy.error(format!("{origin}: {why}"), remedy)
+}

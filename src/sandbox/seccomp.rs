@@ -1,0 +1,160 @@
+//! The agent's seccomp filter. It closes the ways around Landlock and leaves the rest alone.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use libc::c_long;
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, TargetArch, sock_filter,
+};
+
+#[cfg(target_arch = "x86_64")]
+const ARCH: (TargetArch, u32) = (TargetArch::x86_64, 0xc000_003e);
+#[cfg(target_arch = "aarch64")]
+const ARCH: (TargetArch, u32) = (TargetArch::aarch64, 0xc000_00b7);
+
+/// `mseal`. Later calls have not been reviewed, and some of them change file attributes.
+const LAST_KNOWN: u32 = 462;
+
+const NAMESPACES: [i32; 7] = [
+    libc::CLONE_NEWUSER,
+    libc::CLONE_NEWNS,
+    libc::CLONE_NEWPID,
+    libc::CLONE_NEWNET,
+    libc::CLONE_NEWIPC,
+    libc::CLONE_NEWUTS,
+    libc::CLONE_NEWCGROUP,
+];
+
+const REFUSED: &[c_long] = &[
+    // These would give the agent a file system of its own making.
+    libc::SYS_mount,
+    libc::SYS_umount2,
+    libc::SYS_pivot_root,
+    libc::SYS_chroot,
+    libc::SYS_setns,
+    libc::SYS_open_tree,
+    libc::SYS_move_mount,
+    libc::SYS_fsopen,
+    libc::SYS_fspick,
+    libc::SYS_mount_setattr,
+    libc::SYS_open_by_handle_at,
+    // These reach the user's key rings and the kernel's widest interfaces.
+    libc::SYS_add_key,
+    libc::SYS_request_key,
+    libc::SYS_keyctl,
+    libc::SYS_bpf,
+    libc::SYS_perf_event_open,
+    libc::SYS_userfaultfd,
+];
+
+/// A filter cannot see these calls' arguments. Programs fall back when they seem not to exist.
+const ABSENT: &[c_long] = &[
+    libc::SYS_clone3,
+    libc::SYS_io_uring_setup,
+    libc::SYS_io_uring_enter,
+    libc::SYS_io_uring_register,
+];
+
+/// An argument's index, a comparison, and a value.
+type Test = (u8, SeccompCmpOp, u64);
+
+/// The calls that get one action: each always, or if all the tests of any one rule hold.
+#[derive(Default)]
+struct Stage(BTreeMap<c_long, Vec<Vec<Test>>>);
+
+impl Stage {
+    fn always(&mut self, calls: &[c_long]) {
+        self.0.extend(calls.iter().map(|&call| (call, Vec::new())));
+    }
+
+    fn when(&mut self, call: c_long, tests: impl Into<Vec<Test>>) {
+        self.0.entry(call).or_default().push(tests.into());
+    }
+
+    /// Code that returns `action` for these calls and runs on past its end for the others.
+    /// seccompiler has one action a filter and no way to notify, so it gets placeholders.
+    fn compile(self, action: u32) -> Result<BpfProgram, seccompiler::BackendError> {
+        let condition = |(index, op, value): Test| {
+            // The kernel reads most arguments as 32 bits; `Ne` is only used for "is not null".
+            let width = if op == Ne { SeccompCmpArgLen::Qword } else { SeccompCmpArgLen::Dword };
+            SeccompCondition::new(index, width, op, value)
+        };
+        let rule = |tests: Vec<Test>| {
+            SeccompRule::new(tests.into_iter().map(condition).collect::<Result<_, _>>()?)
+        };
+        let rules = self.0.into_iter().map(|(call, rules)| {
+            Ok((call, rules.into_iter().map(rule).collect::<Result<_, _>>()?))
+        });
+        let (miss, hit) = (SeccompAction::Trace(0), SeccompAction::Trace(1));
+        let filter = SeccompFilter::new(
+            rules.collect::<Result<_, _>>()?,
+            miss.clone(),
+            hit.clone(),
+            ARCH.0,
+        )?;
+        let mut program = BpfProgram::try_from(filter)?;
+        let length = program.len();
+        for (at, instruction) in program.iter_mut().enumerate() {
+            if *instruction == ret(miss.clone().into()) {
+                *instruction = op(libc::BPF_JMP | libc::BPF_JA, (length - at - 1) as u32, 0, 0);
+            } else if *instruction == ret(hit.clone().into()) {
+                *instruction = ret(action);
+            }
+        }
+        Ok(program)
+    }
+}
+
+fn has(index: u8, bits: u64) -> Test {
+    (index, MaskedEq(bits), bits)
+}
+
+fn op(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { code: code as u16, jt, jf, k }
+}
+
+fn ret(action: u32) -> sock_filter {
+    op(libc::BPF_RET | libc::BPF_K, action, 0, 0)
+}
+
+fn errno(number: i32) -> u32 {
+    libc::SECCOMP_RET_ERRNO | number as u32
+}
+
+/// Other architectures, x32 and unknown calls have numbers that the stages would not recognise.
+fn prelude() -> BpfProgram {
+    let load = |offset| op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0, 0);
+    vec![
+        load(std::mem::offset_of!(libc::seccomp_data, arch) as u32),
+        op(libc::BPF_JMP | libc::BPF_JEQ, ARCH.1, 0, 2),
+        load(std::mem::offset_of!(libc::seccomp_data, nr) as u32),
+        op(libc::BPF_JMP | libc::BPF_JGT, LAST_KNOWN, 0, 1),
+        ret(errno(libc::ENOSYS)),
+    ]
+}
+
+pub fn program() -> io::Result<BpfProgram> {
+    let (mut absent, mut refused) = (Stage::default(), Stage::default());
+    absent.always(ABSENT);
+    refused.always(REFUSED);
+    for flag in NAMESPACES {
+        refused.when(libc::SYS_clone, [has(0, flag as u64)]);
+        refused.when(libc::SYS_unshare, [has(0, flag as u64)]);
+    }
+    // These type into the user's shell.
+    for request in [libc::TIOCSTI, libc::TIOCLINUX] {
+        refused.when(libc::SYS_ioctl, [(1, Eq, request as _)]);
+    }
+    // A limit on the keeper or the supervisor would kill it where a signal cannot.
+    refused.when(libc::SYS_prlimit64, [(0, Ne, 0), (2, Ne, 0)]);
+
+    let mut program = prelude();
+    for (stage, action) in [(absent, errno(libc::ENOSYS)), (refused, errno(libc::EPERM))] {
+        program.extend(stage.compile(action).map_err(io::Error::other)?);
+    }
+    program.push(ret(libc::SECCOMP_RET_ALLOW));
+    Ok(program)
+}

@@ -1,0 +1,202 @@
+//! A scripted model on loopback, which the real CLIs accept. It serves the demo and the tests,
+//! keeps the true totals of what it served, and refuses everything when used as a proxy.
+
+mod anthropic;
+mod openai;
+mod script;
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::io::Write;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use http_body_util::channel::Channel;
+use http_body_util::{BodyExt, Limited};
+use hyper::body::{Bytes, Incoming};
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+
+use crate::error::{Context, Result};
+use crate::evidence::usage::{Counts, Tokens};
+use script::Step;
+
+const MAX_REQUEST: usize = 64 << 20;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The port [default: any free one]
+    #[arg(long, default_value_t = 0)]
+    port: u16,
+    /// The model that answers, whichever was requested
+    #[arg(long, default_value = "scripted-model")]
+    served_model: String,
+    /// A JSON list of steps, for prompts that hold no script of their own
+    #[arg(long, default_value = "[]")]
+    script: String,
+}
+
+struct Server {
+    served_model: String,
+    default_steps: Vec<Step>,
+    books: Mutex<Books>,
+}
+
+#[derive(Default)]
+struct Books {
+    totals: Counts,
+    tool_calls: u64,
+    attempts: HashMap<String, u32>,
+}
+
+/// One model response, before it is put in an API's form.
+struct Reply {
+    id: String,
+    model: String,
+    tokens: Tokens,
+    step: Step,
+}
+
+type Body = Channel<Bytes>;
+
+/// Prints the server's address, then serves until the process is ended.
+pub fn serve(options: Options) -> Result<()> {
+    let default_steps = serde_json::from_str(&options.script).step("read --script")?;
+    let server = Arc::new(Server {
+        served_model: options.served_model,
+        default_steps,
+        books: Mutex::default(),
+    });
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let served: std::io::Result<()> = runtime.step("start the event loop")?.block_on(async {
+        let listener = tokio::net::TcpListener::bind(("127.0.0.1", options.port)).await?;
+        writeln!(std::io::stdout(), "http://{}", listener.local_addr()?)?;
+        loop {
+            let (socket, _) = listener.accept().await?;
+            socket.set_nodelay(true)?;
+            let server = Arc::clone(&server);
+            let service = hyper::service::service_fn(move |request| {
+                let server = Arc::clone(&server);
+                async move { Ok::<_, Infallible>(server.route(request).await) }
+            });
+            let mut http = hyper::server::conn::http1::Builder::new();
+            tokio::spawn(http.keep_alive(false).serve_connection(TokioIo::new(socket), service));
+        }
+    });
+    served.step("serve the scripted model")
+}
+
+impl Server {
+    fn books(&self) -> std::sync::MutexGuard<'_, Books> {
+        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn route(&self, request: Request<Incoming>) -> Response<Body> {
+        let (head, body) = request.into_parts();
+        let path = head.uri.path();
+        if head.uri.authority().is_some() {
+            return failure(403, "this proxy refuses everything");
+        } else if head.headers.contains_key("upgrade") {
+            return failure(426, "only HTTP is spoken here");
+        } else if path == "/totals" {
+            let books = self.books();
+            return whole(200, &json!({"usage": books.totals, "tool_calls": books.tool_calls}));
+        }
+        let body = Limited::new(body, MAX_REQUEST).collect().await.map(|body| body.to_bytes());
+        let body = body.ok().and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
+        match (head.method, path.rsplit('/').next(), body) {
+            (Method::POST, Some("count_tokens"), _) => whole(200, &json!({"input_tokens": 1000})),
+            (Method::POST, Some(api @ ("messages" | "responses")), Some(body)) => {
+                self.answer(api == "messages", &body).await
+            }
+            (Method::POST, Some("messages" | "responses"), None) => {
+                failure(400, "the body is not plain JSON")
+            }
+            _ => failure(404, "there is no such route"),
+        }
+    }
+
+    async fn answer(&self, is_anthropic: bool, request: &Value) -> Response<Body> {
+        let tools = script::tool_names(request);
+        let (step, key) = match tools.is_empty() {
+            true => (Step::default(), String::new()),
+            false => script::current(request, &self.default_steps),
+        };
+        let attempt =
+            *self.books().attempts.entry(key).and_modify(|count| *count += 1).or_insert(1);
+        let step = if step.once && attempt > 1 { Step::default() } else { step };
+        tokio::time::sleep(Duration::from_millis(step.delay_ms)).await;
+        if let Some(status) =
+            step.http_error.filter(|_| step.times.is_none_or(|times| attempt <= times))
+        {
+            return failure(status, &format!("scripted error {status}"));
+        }
+        let cut = step.cut && attempt == 1;
+        let reply = self.book(step, is_anthropic);
+        let (whole_reply, events) =
+            if is_anthropic { anthropic::render(&reply) } else { openai::render(&reply, &tools) };
+        if request["stream"] != true {
+            return whole(200, &whole_reply);
+        }
+        let ends_content = |event: &Value| {
+            event["type"] == "content_block_stop" || event["type"] == "response.output_item.done"
+        };
+        let kept =
+            events.iter().position(ends_content).filter(|_| cut).map_or(events.len(), |at| at + 1);
+        let frames = events[..kept].iter().map(|event| {
+            format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default())
+        });
+        respond(200, "text/event-stream", frames.collect())
+    }
+
+    /// Each response's counts differ from every other's, so that one counted twice never adds up.
+    fn book(&self, step: Step, is_anthropic: bool) -> Reply {
+        let mut books = self.books();
+        let n = books.totals.responses + 1;
+        let reasoning = if is_anthropic { 0 } else { 5 };
+        let tokens = Tokens {
+            input: 100 + n,
+            cache_read: 1000 + n,
+            cache_write: 200 + n,
+            output: 20 + n,
+            reasoning,
+        };
+        books.totals.add(Counts { responses: 1, tokens });
+        books.tool_calls += u64::from(step.shell.is_some() || step.tool.is_some());
+        let model = step.model.clone().unwrap_or(self.served_model.clone());
+        let id = crate::text::hex(&crate::sys::random::<10>().unwrap_or_default());
+        Reply { id, model, tokens, step }
+    }
+}
+
+fn failure(status: u16, message: &str) -> Response<Body> {
+    let kind = match status {
+        400 => "invalid_request_error",
+        401 => "authentication_error",
+        429 => "rate_limit_error",
+        _ => "api_error",
+    };
+    whole(status, &json!({"type": "error", "error": {"type": kind, "message": message}}))
+}
+
+fn whole(status: u16, body: &Value) -> Response<Body> {
+    respond(status, "application/json", vec![body.to_string()])
+}
+
+fn respond(status: u16, content_type: &'static str, frames: Vec<String>) -> Response<Body> {
+    let (mut sender, body) = Channel::new(1);
+    tokio::spawn(async move {
+        for frame in frames {
+            sender.send_data(frame.into()).await.ok()?;
+        }
+        Some(())
+    });
+    let mut response = Response::new(body);
+    *response.status_mut() =
+        StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    response
+        .headers_mut()
+        .insert("content-type", hyper::header::HeaderValue::from_static(content_type));
+    response
+}

@@ -1,0 +1,141 @@
+//! Sessions: a private HOME, the options it was started with, and a numbered series of runs.
+//! Each is a directory of plain files, locked with `flock` while a run is live.
+
+mod git_identity;
+pub mod home;
+pub mod id;
+pub mod state;
+pub mod stored;
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Code, Context, Result};
+use crate::plan::options::Options;
+use crate::sys::dir::remove_tree;
+use id::SessionId;
+
+#[derive(Clone, Debug)]
+pub struct Session {
+    pub id: SessionId,
+    pub dir: PathBuf,
+}
+
+/// The content of `session.json`.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    pub session: SessionId,
+    pub created_at: Timestamp,
+    pub options: Options,
+}
+
+/// The right to change a session, held until it is dropped or the process dies.
+pub struct Lock {
+    _dir: File,
+}
+
+#[derive(Clone, Debug)]
+pub struct RunDir {
+    pub number: u32,
+    pub path: PathBuf,
+}
+
+impl Session {
+    pub fn home(&self) -> PathBuf {
+        self.dir.join("home")
+    }
+
+    fn record_path(&self) -> PathBuf {
+        self.dir.join("session.json")
+    }
+
+    /// A session exists once its record does, which is written after its first run's.
+    pub fn exists(&self) -> bool {
+        self.record_path().exists()
+    }
+
+    pub fn record(&self) -> Result<Record> {
+        stored::read(&self.record_path())?.ok_or_else(|| state::not_found(self.id.as_str()))
+    }
+
+    pub fn save(&self, record: &Record) -> Result<()> {
+        stored::write(&self.record_path(), record)
+    }
+
+    pub fn try_lock(&self) -> Result<Option<Lock>> {
+        let dir = File::open(&self.dir).store("open", &self.dir)?;
+        match dir.try_lock() {
+            Ok(()) => Ok(Some(Lock { _dir: dir })),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error).store("lock", &self.dir),
+        }
+    }
+
+    pub fn lock(&self) -> Result<Lock> {
+        self.try_lock()?.ok_or_else(|| {
+            let remedy = format!("Wait for it, or end it with `stockade stop {}`.", self.id);
+            Code::SessionBusy.error(format!("{} has a run in progress", self.id), remedy)
+        })
+    }
+
+    /// Blocks until whoever holds the lock lets go.
+    pub fn wait_for_lock(&self) -> Result<Lock> {
+        let dir = File::open(&self.dir).store("open", &self.dir)?;
+        dir.lock().store("lock", &self.dir)?;
+        Ok(Lock { _dir: dir })
+    }
+
+    pub fn run(&self, number: u32) -> RunDir {
+        RunDir { number, path: self.dir.join("runs").join(number.to_string()) }
+    }
+
+    /// The runs that were started, oldest first.
+    pub fn runs(&self) -> Vec<RunDir> {
+        (1..).map(|number| self.run(number)).take_while(|run| run.record().exists()).collect()
+    }
+
+    pub fn remove(&self, _lock: &Lock) -> Result<()> {
+        // The record goes first, so that an interrupted removal leaves no half of a session.
+        let _ = fs::remove_file(self.record_path());
+        remove_tree(&self.dir).store("remove", &self.dir)
+    }
+}
+
+impl RunDir {
+    fn file(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.path.join(name)
+    }
+
+    pub fn record(&self) -> PathBuf {
+        self.file("run.json")
+    }
+
+    pub fn receipt(&self) -> PathBuf {
+        self.file("receipt.json")
+    }
+
+    pub fn events(&self) -> PathBuf {
+        self.file("events.jsonl")
+    }
+
+    pub fn evidence(&self) -> PathBuf {
+        self.file("evidence")
+    }
+
+    pub fn cli_settings(&self) -> PathBuf {
+        self.file("cli-settings.json")
+    }
+
+    /// What the keeper writes down, for whoever makes the receipt.
+    pub fn journal(&self) -> PathBuf {
+        self.file("journal.jsonl")
+    }
+
+    /// A FIFO that the keeper reads for as long as it lives. A byte on it ends the run.
+    pub fn keeper(&self) -> PathBuf {
+        self.file("keeper")
+    }
+}

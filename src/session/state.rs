@@ -1,0 +1,140 @@
+//! The state directory: where sessions are, and the small indexes that find one
+//! without a scan of the others.
+
+use std::collections::HashSet;
+use std::fs::{self, OpenOptions, Permissions};
+use std::io::{ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::id::SessionId;
+use super::{Session, stored};
+use crate::error::{Code, Context, Error, Result};
+use crate::text;
+
+pub struct State {
+    root: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Pointer {
+    session: SessionId,
+}
+
+impl State {
+    pub fn new(root: &Path) -> Self {
+        Self { root: root.to_owned() }
+    }
+
+    pub fn session(&self, id: SessionId) -> Session {
+        Session { dir: self.root.join("sessions").join(id.as_str()), id }
+    }
+
+    fn session_dirs(&self) -> Result<Vec<Session>> {
+        let dir = self.root.join("sessions");
+        let entries = match fs::read_dir(&dir) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            other => other.store("list", &dir)?,
+        };
+        let names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        Ok(names.filter_map(|name| name.try_into().ok()).map(|id| self.session(id)).collect())
+    }
+
+    pub fn sessions(&self) -> Result<Vec<Session>> {
+        Ok(self.session_dirs()?.into_iter().filter(Session::exists).collect())
+    }
+
+    /// The session with this id, or with an id that starts so.
+    pub fn find(&self, prefix: &str) -> Result<Session> {
+        let mut found = match SessionId::try_from(prefix.to_owned()) {
+            Ok(id) => vec![self.session(id)],
+            Err(_) => self.session_dirs()?,
+        };
+        found.retain(|session| session.id.has_prefix(prefix) && session.dir.exists());
+        if found.len() > 1 {
+            let what = format!("`{prefix}` matches {} sessions", found.len());
+            return Err(Code::InvalidArguments.error(what, "Give more of the id."));
+        }
+        found.pop().ok_or_else(|| not_found(prefix))
+    }
+
+    fn workspace_dir(&self, workspace: &Path) -> PathBuf {
+        self.root.join("workspaces").join(digest(workspace.as_os_str().as_bytes()))
+    }
+
+    pub fn cache_dir(&self, workspace: &Path, uid: u32) -> PathBuf {
+        self.workspace_dir(workspace).join(format!("cache-{uid}"))
+    }
+
+    /// Notes that a run of `session` starts in `workspace`.
+    pub fn note_run(&self, workspace: &Path, session: &Session) -> Result<()> {
+        let path = self.workspace_dir(workspace).join("history.jsonl");
+        let line =
+            stored::to_line(&Pointer { session: session.id.clone() }).store("write", &path)?;
+        let file = OpenOptions::new().create(true).append(true).mode(0o600).open(&path);
+        file.and_then(|mut file| file.write_all(line.as_bytes())).store("write", &path)
+    }
+
+    /// The sessions that ran in `workspace`, latest first.
+    pub fn history(&self, workspace: &Path) -> impl Iterator<Item = Session> {
+        let log = fs::read_to_string(self.workspace_dir(workspace).join("history.jsonl"));
+        let log = log.unwrap_or_default();
+        let pointers =
+            log.lines().rev().filter_map(|line| serde_json::from_str::<Pointer>(line).ok());
+        let mut seen = HashSet::new();
+        let ids: Vec<_> =
+            pointers.map(|p| p.session).filter(|id| seen.insert(id.clone())).collect();
+        ids.into_iter().map(|id| self.session(id)).filter(Session::exists)
+    }
+
+    pub fn latest(&self, workspace: &Path) -> Result<Session> {
+        self.history(workspace).next().ok_or_else(|| {
+            let what = format!("no session has run in {}", workspace.display());
+            Code::SessionNotFound.error(what, "Name one; `stockade list` shows them all.")
+        })
+    }
+
+    fn native_path(&self, native_id: &str) -> PathBuf {
+        self.root.join("native").join(digest(native_id.as_bytes()) + ".json")
+    }
+
+    /// The session whose HOME holds this native session.
+    pub fn holder_of(&self, native_id: &str) -> Option<Session> {
+        let pointer: Pointer = stored::read(&self.native_path(native_id)).ok()??;
+        Some(self.session(pointer.session)).filter(Session::exists)
+    }
+
+    pub fn set_holder(&self, native_id: &str, session: &Session) -> Result<()> {
+        stored::make_dirs(&self.root.join("native"))?;
+        stored::write(&self.native_path(native_id), &Pointer { session: session.id.clone() })
+    }
+
+    pub fn forget_holder(&self, native_id: &str, session: &Session) {
+        if self.holder_of(native_id).is_some_and(|holder| holder.id == session.id) {
+            // A pointer that stays behind leads nowhere, and is ignored.
+            let _ = fs::remove_file(self.native_path(native_id));
+        }
+    }
+
+    /// Lets other users pass through the directories above `path`, without listing them.
+    pub fn open_way_to(&self, path: &Path) -> Result<()> {
+        for dir in path.ancestors().skip(1).take_while(|dir| dir.starts_with(&self.root)) {
+            let mode = dir.metadata().store("read", dir)?.permissions().mode();
+            fs::set_permissions(dir, Permissions::from_mode(mode | 0o011)).store("open up", dir)?;
+        }
+        Ok(())
+    }
+}
+
+fn digest(bytes: &[u8]) -> String {
+    text::hex(&Sha256::digest(bytes)[..16])
+}
+
+pub fn not_found(name: &str) -> Error {
+    let remedy = "`stockade list` shows the stored sessions.";
+    Code::SessionNotFound.error(format!("there is no session `{name}`"), remedy)
+}

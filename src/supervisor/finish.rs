@@ -1,0 +1,151 @@
+//! Turns a run that is over into its receipt. A run that is recovered after a crash takes the
+//! same path, from the record that was written before it started.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::ending;
+use super::watch::Seen;
+use crate::contract::Contract;
+use crate::error::Result;
+use crate::evidence::capture::Baseline;
+use crate::evidence::event::Event;
+use crate::evidence::log::Log;
+use crate::evidence::receipt::{HarnessUsed, Paths, ProblemCode, Receipt};
+use crate::evidence::tally::{Summary, Tally};
+use crate::evidence::watch::Live;
+use crate::harness::Harness;
+use crate::harness::invocation::Mode;
+use crate::os_text;
+use crate::plan::Place;
+use crate::plan::agent::Native;
+use crate::plan::enforcement::Enforcement;
+use crate::session::id::SessionId;
+use crate::session::state::State;
+use crate::session::{RunDir, Session, stored};
+use crate::sys::dir::remove_tree;
+
+/// The content of `run.json`. It holds no environment, and so no key.
+#[derive(Serialize, Deserialize)]
+pub struct RunRecord {
+    pub session: SessionId,
+    pub run: u32,
+    pub started_at: String,
+    pub place: Place,
+    #[serde(with = "os_text")]
+    pub workspace: PathBuf,
+    #[serde(with = "os_text")]
+    pub command: Vec<OsString>,
+    pub policy: String,
+    pub labels: BTreeMap<String, String>,
+    pub contract: Contract,
+    pub enforcement: Enforcement,
+    pub harness: Option<Harness>,
+    pub mode: Option<Mode>,
+    pub native: Native,
+    pub baseline: Vec<Baseline>,
+    pub carried_in: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+pub enum Recording {
+    /// There is no native store, only the run's own events.
+    Plain(Log),
+    Live(Live),
+}
+
+impl Recording {
+    pub fn live(&self) -> Option<&Live> {
+        match self {
+            Self::Plain(_) => None,
+            Self::Live(live) => Some(live),
+        }
+    }
+
+    pub fn finish(self, record: &RunRecord) -> (Summary, Option<Log>) {
+        match self {
+            Self::Plain(log) => (Summary::default(), Some(log)),
+            Self::Live(live) => match live.stop() {
+                Ok(capture) => capture.finish(record.native.expected()),
+                Err(error) => (failed_capture(&error), None),
+            },
+        }
+    }
+}
+
+pub fn failed_capture(error: &std::io::Error) -> Summary {
+    let mut tally = Tally::default();
+    tally.problem(ProblemCode::CaptureFailed.plain().because(error));
+    tally.summarise()
+}
+
+pub fn receipt(record: &RunRecord, run: &RunDir, summary: Summary, seen: &Seen) -> Receipt {
+    let (ending, error) = ending::decide(&summary, seen);
+    let harness = record.harness.as_ref().map(|harness| HarnessUsed {
+        name: harness.name.clone(),
+        cli_version: summary.cli_version,
+        conformance: "unverified".into(),
+    });
+    let mut native_session_ids = summary.sessions;
+    if native_session_ids.is_empty() {
+        native_session_ids.extend(record.native.expected().map(Into::into));
+    }
+    Receipt {
+        session: record.session.clone(),
+        run: record.run,
+        harness,
+        native_session_ids,
+        last_native_session_id: summary.turn.map(|turn| turn.session),
+        workspace: record.workspace.clone(),
+        policy: record.policy.clone(),
+        labels: record.labels.clone(),
+        started_at: record.started_at.clone(),
+        ended_at: seen.outcome.at.clone(),
+        exit: seen.outcome.exit,
+        ending,
+        error,
+        figures: summary.figures,
+        enforcement: record.enforcement.clone(),
+        denials: None,
+        changes: None,
+        processes_ended: seen.outcome.processes_ended,
+        carried_in: record.carried_in.clone(),
+        warnings: record.warnings.clone(),
+        paths: Paths {
+            home: record.place.home.clone(),
+            evidence: run.evidence(),
+            events: run.events(),
+        },
+    }
+}
+
+/// Clears up after the run and stores its receipt, with a warning for each part that failed.
+pub fn store(
+    receipt: &mut Receipt,
+    record: &RunRecord,
+    log: Option<Log>,
+    session: &Session,
+    state: &State,
+) -> Result<()> {
+    let run = session.run(record.run);
+    for path in [&record.place.tmp, &run.keeper(), &run.cli_settings()] {
+        if let Err(error) = remove_tree(path) {
+            receipt.warnings.push(format!("cannot remove {}: {error}", path.display()));
+        }
+    }
+    // The first holder keeps an id, so that an agent cannot claim another session's.
+    for id in receipt.native_session_ids.iter().filter(|id| state.holder_of(id).is_none()) {
+        receipt.warnings.extend(state.set_holder(id, session).err().map(|error| error.message));
+    }
+    if let Some(mut log) = log {
+        log.write(Event::RunEnded { ending: receipt.ending.clone() }, None, None);
+        log.flush();
+        receipt
+            .warnings
+            .extend(log.failure.map(|error| format!("the event log is incomplete: {error}")));
+    }
+    stored::write(&run.receipt(), receipt)
+}

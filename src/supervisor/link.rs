@@ -1,0 +1,108 @@
+//! The supervisor's hold on the keeper: starting it, talking to it, and standing in for it
+//! if it dies.
+
+use std::collections::BTreeSet;
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+
+use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, posix_spawn};
+use nix::unistd::Pid;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+
+use crate::error::{Context, Result};
+use crate::evidence::event;
+use crate::evidence::receipt::Exit;
+use crate::plan::Launch;
+use crate::sandbox::protocol::{self, Assignment, Cause, Outcome, Report};
+use crate::sandbox::tree;
+use crate::session::RunDir;
+use crate::sys::{fd, process};
+
+pub struct Link {
+    pub keeper: Pid,
+    socket: Lines<BufReader<tokio::net::UnixStream>>,
+    /// Children that came with the process, from a shell that replaced itself with stockade.
+    inherited: BTreeSet<Pid>,
+}
+
+impl Link {
+    /// Starts the keeper as a new program, so that it shares no thread, lock or secret with this one.
+    pub fn spawn(stdin: Option<BorrowedFd>) -> Result<Self> {
+        let inherited = tree::children().collect();
+        nix::sys::prctl::set_child_subreaper(true).step("become a subreaper")?;
+        let spawn = || -> io::Result<Self> {
+            let (ours, theirs) = UnixStream::pair()?;
+            let mut actions = PosixSpawnFileActions::init()?;
+            stdin.map(|stdin| actions.add_dup2(stdin.as_raw_fd(), 0)).transpose()?;
+            actions.add_dup2(theirs.as_raw_fd(), fd::INHERITED)?;
+            ours.set_nonblocking(true)?;
+            let socket = BufReader::new(tokio::net::UnixStream::from_std(ours)?).lines();
+            let (argv, env): (_, [&CStr; 0]) = ([protocol::KEEPER], []);
+            let keeper =
+                posix_spawn("/proc/self/exe", &actions, &PosixSpawnAttr::init()?, &argv, &env)?;
+            Ok(Self { keeper, socket, inherited })
+        };
+        spawn().step("start the keeper")
+    }
+
+    /// Hands over the plan, and returns the agent's pid once it runs.
+    pub async fn start(
+        &mut self,
+        launch: &Launch,
+        run: &RunDir,
+        mut warn: impl FnMut(String),
+    ) -> Result<i32> {
+        self.send(&Assignment {
+            launch: launch.clone(),
+            stop_fifo: run.keeper(),
+            journal: run.journal(),
+        })
+        .await;
+        loop {
+            match self.receive().await {
+                Some(Report::Warning(warning)) => warn(warning),
+                Some(Report::Started(agent)) => return Ok(agent),
+                Some(Report::Failed(error)) => return Err(error),
+                _ => {
+                    self.take_over();
+                    return Err(io::Error::other("the keeper died")).step("start the agent");
+                }
+            }
+        }
+    }
+
+    /// A keeper that is gone shows as the end of [`Self::receive`], so a failure here needs no handling.
+    pub async fn send(&mut self, message: &impl serde::Serialize) {
+        let mut line = Vec::new();
+        if protocol::send(&mut line, message).is_ok() {
+            let _ = self.socket.get_mut().write_all(&line).await;
+        }
+    }
+
+    pub async fn receive(&mut self) -> Option<Report> {
+        serde_json::from_str(&self.socket.next_line().await.ok()??).ok()
+    }
+
+    /// Kills the keeper, if need be, and the tree that this process then inherits.
+    pub fn take_over(&self) -> Outcome {
+        let mut killed = 0u64;
+        tree::kill_all(&self.inherited, |_, _| killed += 1);
+        Outcome {
+            exit: Exit { code: None, signal: Some(libc::SIGKILL) },
+            cause: Some(Cause::KeeperLost),
+            processes_ended: Some(killed.saturating_sub(2)),
+            at: event::now(),
+        }
+    }
+}
+
+impl Drop for Link {
+    /// The keeper exits when the socket closes. Waiting for it means that nothing outlives stockade.
+    fn drop(&mut self) {
+        let socket = self.socket.get_ref().get_ref().as_raw_fd();
+        let _ = nix::sys::socket::shutdown(socket, nix::sys::socket::Shutdown::Both);
+        let _ = process::wait(Some(self.keeper), 0);
+    }
+}

@@ -1,0 +1,188 @@
+//! Decides which native session a run uses. A request to continue one is always answered with
+//! that session, from an earlier run or from the real HOME, or with an error: never with a new one.
+
+use std::io;
+use std::path::Path;
+use std::time::SystemTime;
+
+use super::recover;
+use crate::error::{Code, Context, Error, Result};
+use crate::evidence::survey::{StoreFile, Stores};
+use crate::harness::Harness;
+use crate::harness::invocation::{Invocation, Mode, Wanted};
+use crate::plan::agent::Native;
+use crate::plan::carry;
+use crate::plan::host::Host;
+use crate::session::state::State;
+use crate::session::{Session, home};
+use crate::sys::{self, dir::Dir};
+
+pub struct Earlier {
+    pub id: String,
+    /// The session whose HOME holds it, or `None` for the real HOME.
+    pub holder: Option<Session>,
+    elsewhere: bool,
+    modified: SystemTime,
+}
+
+struct Search<'a> {
+    harness: &'a Harness,
+    workspace: &'a Path,
+    host: &'a Host,
+    state: State,
+}
+
+/// `resumed` is the session named by `stockade resume`.
+pub fn choose(
+    call: &Invocation,
+    resumed: Option<&Session>,
+    workspace: &Path,
+    host: &Host,
+) -> Result<(Native, Option<Earlier>)> {
+    if call.mode() == Mode::Utility {
+        return Ok((Native::default(), None));
+    }
+    let harness = call.harness;
+    let search = Search { harness, workspace, host, state: State::new(&host.state_dir) };
+    let earlier = match (call.wanted()?, resumed) {
+        (None, None) => None,
+        // The client names the session in its own calls.
+        (None, Some(_)) if harness.resume.kind != "args" || call.mode() == Mode::Served => None,
+        (Some(Wanted::Id(id)), Some(session)) => {
+            Some(search.held(session, &id).ok_or_else(|| search.unknown(&id))?)
+        }
+        (_, Some(session)) => Some(search.last_of(session).ok_or_else(|| {
+            let what = format!("{} holds no {} session to resume", session.id, harness.name);
+            Code::SessionNotFound
+                .error(what, "Its runs ended before the CLI recorded one. Start a new run.")
+        })?),
+        (Some(Wanted::Id(id)), None) => Some(search.by_id(&id).ok_or_else(|| search.unknown(&id))?),
+        (Some(Wanted::Latest), None) => Some(search.latest()?),
+        (Some(Wanted::Picker), None) => {
+            let latest =
+                search.latest().map(|latest| format!(" The latest here is {}.", latest.id));
+            return Err(Code::InvalidArguments.error(
+                "the CLI's session picker would see only a new, empty HOME",
+                format!(
+                    "Name the session's id; `stockade list` shows them.{}",
+                    latest.unwrap_or_default()
+                ),
+            ));
+        }
+    };
+    let mints = harness.identity.is_pre_minted()
+        && (earlier.is_none() && resumed.is_none() || call.forks());
+    let uuid = || {
+        sys::random().map(|bytes| uuid::Builder::from_random_bytes(bytes).into_uuid().to_string())
+    };
+    let native = Native {
+        resumed: earlier.as_ref().map(|earlier| earlier.id.clone()),
+        elsewhere: earlier.as_ref().is_some_and(|earlier| earlier.elsewhere),
+        minted: mints.then(uuid).transpose().step("get random bytes")?,
+        forked: call.forks(),
+    };
+    Ok((native, earlier))
+}
+
+fn real_stores<'a>(harness: &'a Harness, host: &Host) -> Stores<'a> {
+    Stores::new(harness, |root| Dir::open(&carry::original(harness, host, root)))
+}
+
+impl Search<'_> {
+    fn unknown(&self, id: &str) -> Error {
+        Code::SessionNotFound.error(
+            format!(
+                "no {} session has the id `{id}`, in stockade's sessions or in your HOME",
+                self.harness.name
+            ),
+            "Give the full id, not a name; `stockade list` shows them.",
+        )
+    }
+
+    fn describe(&self, file: StoreFile, holder: Option<&Session>) -> Option<Earlier> {
+        let id = file.header.session;
+        // The id becomes an argument, and the agent chose the file's name and content.
+        let plain = id.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.:".contains(&b))
+            && !id.starts_with('-');
+        let elsewhere = file.header.cwd.is_some_and(|cwd| cwd != self.workspace);
+        (plain && file.header.is_main).then(|| Earlier {
+            id,
+            holder: holder.cloned(),
+            elsewhere,
+            modified: file.modified,
+        })
+    }
+
+    fn find(&self, mut stores: Stores, id: &str, holder: Option<&Session>) -> Option<Earlier> {
+        let named = |file: &StoreFile| {
+            self.harness.store_of(&file.path).is_some_and(|s| s.holds(&file.path, Some(id)))
+        };
+        let mut file = stores
+            .files()
+            .into_iter()
+            .filter(|file| file.header.is_main && named(file))
+            .max_by_key(|file| file.modified)?;
+        stores.inspect(&mut file);
+        Some(Earlier { id: id.to_owned(), ..self.describe(file, holder)? })
+            .filter(|found| !found.id.starts_with('-'))
+    }
+
+    fn held(&self, session: &Session, id: &str) -> Option<Earlier> {
+        let home = Dir::open(&session.home()).ok()?;
+        self.find(Stores::new(self.harness, |root| home.subdir(root)), id, Some(session))
+    }
+
+    fn last_of(&self, session: &Session) -> Option<Earlier> {
+        let _ = recover::look(session, &self.state);
+        let mut ids =
+            session.runs().into_iter().rev().filter_map(|run| recover::native_id_of(&run));
+        ids.find_map(|id| self.held(session, &id))
+    }
+
+    fn by_id(&self, id: &str) -> Option<Earlier> {
+        let held = self.state.holder_of(id).and_then(|session| self.held(&session, id));
+        let real = self.find(real_stores(self.harness, self.host), id, None);
+        // A run that is live, or whose supervisor was killed, has not reached the index.
+        let unindexed =
+            || self.state.history(self.workspace).find_map(|session| self.held(&session, id));
+        real.into_iter().chain(held).max_by_key(|found| found.modified).or_else(unindexed)
+    }
+
+    fn latest(&self) -> Result<Earlier> {
+        let held = self.state.history(self.workspace).find_map(|session| self.last_of(&session));
+        let mut stores = real_stores(self.harness, self.host);
+        let mut files = stores.files();
+        files.retain(|file| {
+            file.header.is_main && held.as_ref().is_none_or(|held| file.modified > held.modified)
+        });
+        files.sort_by_key(|file| std::cmp::Reverse(file.modified));
+        let real = files.into_iter().find_map(|mut file| {
+            stores.inspect(&mut file);
+            file.header.cwd.as_ref().filter(|cwd| *cwd == self.workspace)?;
+            self.describe(file, None)
+        });
+        real.or(held).ok_or_else(|| {
+            let what = format!(
+                "there is no earlier {} session in {}",
+                self.harness.name,
+                self.workspace.display()
+            );
+            Code::SessionNotFound.error(what, "Start a new one, or name a session by its id.")
+        })
+    }
+}
+
+/// Copies a native session, and those that it builds on, from the real HOME into a private one.
+pub fn import(harness: &Harness, id: &str, host: &Host, into: &Dir) -> io::Result<()> {
+    let mut stores = real_stores(harness, host);
+    let mut files = stores.files();
+    let mut next = Some(id.to_owned());
+    while let Some(id) = next.take() {
+        for mut file in files.extract_if(.., |file| file.header.session == id) {
+            stores.inspect(&mut file);
+            home::copy_in(into, &file.path, stores.open(&file)?)?;
+            next = next.or(file.header.builds_on);
+        }
+    }
+    Ok(())
+}

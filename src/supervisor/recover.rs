@@ -1,0 +1,121 @@
+//! Looks at a session from outside a run: whether one is live, stopping it, and giving a run
+//! whose supervisor was killed the receipt that it never got.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::finish::{self, RunRecord};
+use super::watch::Seen;
+use crate::error::{Code, Context, Result};
+use crate::evidence::capture::Capture;
+use crate::evidence::event;
+use crate::evidence::log::Log;
+use crate::evidence::receipt::{Exit, Receipt};
+use crate::evidence::tally::Summary;
+use crate::harness::invocation::Mode;
+use crate::sandbox::protocol::{Cause, GRACE, Outcome};
+use crate::session::state::{State, not_found};
+use crate::session::{Lock, RunDir, Session, stored};
+use crate::sys::{self, dir::Dir};
+
+/// The session's latest run. It has its receipt, unless it is live.
+pub fn look(session: &Session, state: &State) -> Result<RunDir> {
+    let run = session.runs().pop().ok_or_else(|| not_found(session.id.as_str()))?;
+    if !run.receipt().exists()
+        && let Some(lock) = session.try_lock()?
+    {
+        settle(session, state, &lock)?;
+    }
+    Ok(run)
+}
+
+/// Takes a session for a new run.
+pub fn lock(session: &Session, state: &State) -> Result<Lock> {
+    let lock = session.lock()?;
+    settle(session, state, &lock)?;
+    Ok(lock)
+}
+
+/// Ends the session's live run and waits for its receipt. Returns whether there was one.
+pub fn stop(session: &Session, state: &State) -> Result<bool> {
+    let run = look(session, state)?;
+    if run.receipt().exists() {
+        return Ok(false);
+    }
+    // Opened for reading too, the FIFO keeps the byte for a keeper that is still starting.
+    let fifo = OpenOptions::new().read(true).write(true).open(run.keeper());
+    let _held = fifo.and_then(|mut fifo| fifo.write_all(&[0]).map(|()| fifo));
+    let lock = session.wait_for_lock()?;
+    drop(_held);
+    settle(session, state, &lock).map(|()| true)
+}
+
+/// The native session that a run left off in.
+pub fn native_id_of(run: &RunDir) -> Option<String> {
+    match stored::read::<Receipt>(&run.receipt()).ok()? {
+        Some(receipt) => {
+            receipt.last_native_session_id.or(receipt.native_session_ids.into_iter().next_back())
+        }
+        None => stored::read::<RunRecord>(&run.record()).ok()??.native.expected().map(Into::into),
+    }
+}
+
+/// Waits for the keeper of a run whose supervisor is gone to finish killing the tree.
+pub fn await_keeper(session: &Session, run: &RunDir) -> Result<()> {
+    // Opening fails if nobody reads the FIFO, and it reports an error when the reader goes.
+    let Ok(fifo) = OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK).open(run.keeper())
+    else {
+        return Ok(());
+    };
+    let patience = PollTimeout::try_from(3 * GRACE).unwrap_or(PollTimeout::MAX);
+    match sys::retry(|| poll(&mut [PollFd::new(fifo.as_fd(), PollFlags::empty())], patience)) {
+        Ok(1..) => Ok(()),
+        _ => Err(Code::SessionBusy
+            .error(format!("the processes of {} are still being ended", session.id), "Try again.")),
+    }
+}
+
+fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
+    let Some(run) = session.runs().pop().filter(|run| !run.receipt().exists()) else {
+        return Ok(());
+    };
+    let Some(record) = stored::read::<RunRecord>(&run.record())? else { return Ok(()) };
+    await_keeper(session, &run)?;
+    let outcome = last_outcome(&run);
+    let log = Log::open(&run.events(), None).store("open", &run.events())?;
+    let (summary, log) =
+        match record.harness.as_ref().filter(|_| record.mode != Some(Mode::Utility)) {
+            None => (Summary::default(), Some(log)),
+            Some(harness) => {
+                let captured = Dir::open(&session.home()).and_then(|home| {
+                    let mut capture = Capture::new(harness, home, &run.evidence(), log);
+                    capture.prime(&record.baseline);
+                    capture.adopt_copies()?;
+                    Ok(capture.finish(record.native.expected()))
+                });
+                captured.unwrap_or_else(|error| (finish::failed_capture(&error), None))
+            }
+        };
+    let seen = Seen { outcome, interrupted: None, awaited_stdin: false };
+    finish::store(&mut finish::receipt(&record, &run, summary, &seen), &record, log, session, state)
+}
+
+/// What the keeper wrote down, or else the last time that the run is known to have lived.
+fn last_outcome(run: &RunDir) -> Outcome {
+    let journal = fs::read_to_string(run.journal()).unwrap_or_default();
+    journal.lines().rev().find_map(|line| serde_json::from_str(line).ok()).unwrap_or_else(|| {
+        let modified = File::open(run.events()).and_then(|log| log.metadata()?.modified()).ok();
+        let at = modified.and_then(|time| jiff::Timestamp::try_from(time).ok());
+        let at = at.map_or_else(event::now, |at| format!("{at:.3}"));
+        Outcome {
+            exit: Exit::default(),
+            cause: Some(Cause::SupervisorLost),
+            processes_ended: None,
+            at,
+        }
+    })
+}

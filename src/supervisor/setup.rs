@@ -1,0 +1,182 @@
+//! Makes a run's directories and records before the agent starts, and takes them away again
+//! if it does not.
+
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use nix::sys::stat::Mode as FileMode;
+use nix::unistd::{self, AccessFlags, Gid, Uid};
+
+use super::finish::{Recording, RunRecord};
+use super::{Job, native};
+use crate::contract::path::covers;
+use crate::error::{Code, Context, Result};
+use crate::evidence::capture::Capture;
+use crate::evidence::event::{self, Event};
+use crate::evidence::log::Log;
+use crate::evidence::watch::Live;
+use crate::harness::invocation::Mode;
+use crate::plan::host::Host;
+use crate::session::state::State;
+use crate::session::{Lock, Record, home, stored};
+use crate::sys::dir::{Dir, remove_tree};
+use crate::{sys, text};
+
+/// Sockets are made under TMPDIR, and a socket's path has room for 107 bytes.
+const SHORT: usize = 32;
+
+/// Names a private temporary directory, without making it.
+pub fn temp_dir(host: &Host, workspace: &Path) -> Result<PathBuf> {
+    let usable = |dir: &PathBuf| unistd::access(dir, AccessFlags::W_OK | AccessFlags::X_OK).is_ok();
+    let parents =
+        [host.dir("TMPDIR"), Some("/tmp".into()), Some("/var/tmp".into()), Some("/dev/shm".into())];
+    let parents =
+        parents.into_iter().flatten().filter_map(|dir| dir.canonicalize().ok()).filter(usable);
+    let parent = parents.min_by_key(|dir| (covers(workspace, dir), dir.as_os_str().len() > SHORT));
+    let parent = parent.ok_or_else(|| {
+        Code::StoreFailure.error("there is no writable temporary directory", "Set TMPDIR to one.")
+    })?;
+    Ok(parent.join(format!("stk-{}", text::hex(&sys::random::<6>().step("get random bytes")?))))
+}
+
+/// Directories to remove unless the launch succeeds.
+#[derive(Default)]
+struct Undo(Vec<PathBuf>);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        self.0.iter().rev().for_each(|path| drop(remove_tree(path)));
+    }
+}
+
+pub struct SetUp {
+    pub record: RunRecord,
+    recording: Recording,
+    undo: Undo,
+    /// Last, so that it is still held while `undo` works.
+    lock: Lock,
+}
+
+impl SetUp {
+    pub fn new(job: &mut Job, state: &State, host: &Host, events: Option<File>) -> Result<Self> {
+        let mut undo = Undo::default();
+        let is_new = job.lock.is_none();
+        let lock = match job.lock.take() {
+            Some(lock) => lock,
+            None => {
+                stored::make_dirs(&job.session.dir)?;
+                undo.0.push(job.session.dir.clone());
+                job.session.lock()?
+            }
+        };
+        let Job { plan, session, run, .. } = &*job;
+        // A launch that was killed halfway may have left this run's directory.
+        remove_tree(&run.path).store("remove", &run.path)?;
+        undo.0.push(run.path.clone());
+        stored::make_dirs(&run.evidence())?;
+        DirBuilder::new().mode(0o700).create(&plan.place.tmp).store("create", &plan.place.tmp)?;
+        undo.0.push(plan.place.tmp.clone());
+        unistd::mkfifo(&run.keeper(), FileMode::S_IRUSR | FileMode::S_IWUSR)
+            .store("create", &run.keeper())?;
+        let home = make_own_dirs(job, state)?;
+
+        let harness = job.harness();
+        let carried_in =
+            home::fill(&home, plan, harness, job.mode == Some(Mode::Interactive), host)?;
+        if let Some((harness, earlier)) = harness.zip(job.import.as_ref()) {
+            native::import(harness, &earlier.id, host, &home)
+                .store("copy the earlier session into", &plan.place.home)?;
+        }
+        let recorded = harness.filter(|_| job.mode != Some(Mode::Utility));
+        let record = RunRecord {
+            session: session.id.clone(),
+            run: run.number,
+            started_at: event::now(),
+            place: plan.place.clone(),
+            workspace: plan.launch.workspace.clone(),
+            command: job.options.command.clone(),
+            policy: plan.policy.clone(),
+            labels: job.options.labels.clone(),
+            contract: plan.launch.contract.clone(),
+            enforcement: plan.launch.enforcement.clone(),
+            harness: harness.cloned(),
+            mode: job.mode,
+            native: plan.native.clone(),
+            baseline: recorded.map(|harness| Capture::baseline(harness, &home)).unwrap_or_default(),
+            carried_in,
+            warnings: plan.warnings.clone(),
+        };
+        let mut log = Log::open(&run.events(), events).store("create", &run.events())?;
+        stored::write(&run.record(), &record)?;
+        if is_new {
+            session.save(&session_record(job, jiff::Timestamp::now()))?;
+        }
+        // Before the launch, so that a run whose supervisor is killed at once can still be found.
+        state.note_run(&record.workspace, session)?;
+        log.write(
+            Event::RunStarted { session: session.id.clone(), run: run.number },
+            Some(&record.started_at),
+            None,
+        );
+        log.flush();
+        let recording = match recorded {
+            None => Recording::Plain(log),
+            Some(harness) => {
+                let mut capture = Capture::new(harness, home, &run.evidence(), log);
+                capture.prime(&record.baseline);
+                Recording::Live(Live::start(capture, &plan.place.home).step("start the capture")?)
+            }
+        };
+        Ok(Self { record, recording, undo, lock })
+    }
+
+    /// The agent is running, so what was made stays. Nothing here may stop the run any more.
+    pub fn commit(mut self, job: &Job, state: &State) -> (RunRecord, Recording, Lock) {
+        self.undo.0.clear();
+        let session = &job.session;
+        let known = job.import.iter().map(|earlier| &earlier.id).chain(&job.plan.native.minted);
+        let mut results: Vec<_> = known.map(|id| state.set_holder(id, session)).collect();
+        if job.run.number > 1 {
+            results.push(
+                session.record().and_then(|old| session.save(&session_record(job, old.created_at))),
+            );
+        }
+        self.record
+            .warnings
+            .extend(results.into_iter().filter_map(|result| Some(result.err()?.message)));
+        (self.record, self.recording, self.lock)
+    }
+}
+
+fn session_record(job: &Job, created_at: jiff::Timestamp) -> Record {
+    Record { session: job.session.id.clone(), created_at, options: job.options.clone() }
+}
+
+/// Makes the places that the agent uses, gives them to its user, and returns its HOME.
+fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
+    let (place, user) = (&job.plan.place, job.plan.launch.user);
+    let mut own = vec![&place.home, &place.cache, &place.tmp];
+    stored::make_dirs(&place.home)?;
+    stored::make_dirs(&place.cache)?;
+    if let Some(settings) = &job.plan.settings_file {
+        let file = Dir::open(&job.run.path).and_then(|dir| {
+            dir.create_file(Path::new(place.settings_file.file_name().unwrap_or_default()), 0o600)
+        });
+        file.and_then(|mut file| std::io::Write::write_all(&mut file, settings.as_bytes()))
+            .store("write", &place.settings_file)?;
+        own.push(&place.settings_file);
+    }
+    let owner = user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)));
+    if let Some(user) = user {
+        for path in own {
+            std::os::unix::fs::lchown(path, Some(user.uid), Some(user.gid))
+                .store("hand over", path)?;
+            state.open_way_to(path)?;
+        }
+    }
+    // An earlier run may have changed the mode.
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    fs::set_permissions(&place.home, private).store("protect", &place.home)?;
+    Ok(Dir::open(&place.home).store("open", &place.home)?.owned_by(owner))
+}

@@ -1,0 +1,76 @@
+//! Descriptors: inheriting them, closing the rest, and passing them on.
+
+use std::fs;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::sys::signalfd::SignalFd;
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use tokio::io::unix::AsyncFd;
+
+/// The one descriptor beyond the standard three that a helper process is started with.
+pub const INHERITED: RawFd = 3;
+
+/// The path that reopens whatever `fd` refers to.
+pub fn proc_path(fd: &impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
+/// Takes [`INHERITED`] and closes every descriptor after it.
+/// Call it once, before the process opens anything.
+pub fn take_inherited() -> io::Result<OwnedFd> {
+    // SAFETY: nothing in this process owns a descriptor above 2 yet.
+    if unsafe { libc::syscall(libc::SYS_close_range, INHERITED + 1, u32::MAX, 0) } != 0 {
+        for fd in open_descriptors()?.into_iter().filter(|&fd| fd > INHERITED) {
+            // SAFETY: as above. The listing's own descriptor is closed already and gives EBADF.
+            unsafe { libc::close(fd) };
+        }
+    }
+    // SAFETY: F_SETFD touches no memory, and fails if the descriptor is not open.
+    Errno::result(unsafe { libc::fcntl(INHERITED, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+    // SAFETY: the descriptor is open and has no other owner.
+    Ok(unsafe { OwnedFd::from_raw_fd(INHERITED) })
+}
+
+fn open_descriptors() -> io::Result<Vec<RawFd>> {
+    let entries = fs::read_dir("/proc/self/fd")?.flatten();
+    Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+}
+
+/// Registers a signalfd with the current tokio runtime.
+pub fn watch_signals(signals: SignalFd) -> io::Result<AsyncFd<SignalFd>> {
+    // SAFETY: a `SignalFd` owns its one descriptor for its whole life.
+    Ok(unsafe { AsyncFd::register(signals) }?)
+}
+
+pub fn send(socket: &UnixStream, fds: &[RawFd]) -> io::Result<()> {
+    let (data, rights) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(fds)]);
+    sendmsg::<()>(socket.as_raw_fd(), &data, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
+    Ok(())
+}
+
+/// Makes the kernel, rather than this process, do the last close of each inotify descriptor.
+///
+/// That close waits out a grace period of about 7 ms, also at exit. So a reference is queued on a
+/// socket together with the socket itself: an unreachable cycle, which the kernel collects in
+/// the background once this value is dropped.
+pub struct DeferredClose {
+    _cycle: (UnixStream, UnixStream),
+}
+
+impl DeferredClose {
+    pub fn of_inotify() -> io::Result<Self> {
+        let mut fds = open_descriptors()?;
+        fds.retain(|fd| {
+            let target = fs::read_link(format!("/proc/self/fd/{fd}"));
+            target.is_ok_and(|target| target == Path::new("anon_inode:inotify"))
+        });
+        let (sender, receiver) = UnixStream::pair()?;
+        fds.push(receiver.as_raw_fd());
+        send(&sender, &fds)?;
+        Ok(Self { _cycle: (sender, receiver) })
+    }
+}

@@ -1,0 +1,26 @@
+//! Thin wrappers over system calls.
+//! This is the only module that may use `unsafe`.
+
+pub mod dir;
+pub mod fd;
+pub mod process;
+pub mod security;
+
+use nix::errno::Errno;
+
+/// Bytes from the system's random source.
+pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string()))?;
+    Ok(bytes)
+}
+
+/// Repeats a call that a signal interrupted.
+pub fn retry<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {
+    loop {
+        match call() {
+            Err(Errno::EINTR) => {}
+            other => return other,
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Text at the edges: decoding the files that people write for us, and making
+//! the agent's text safe to show.
+
+use std::fmt::Write as _;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use crate::error::{Code, Result};
+
+/// The size limit of a policy, a write contract or a harness contract.
+const MAX_INPUT: u64 = 1 << 20;
+
+/// Reads a file that the user named. Failures carry `code`.
+pub fn read_file(path: &Path, code: Code) -> Result<String> {
+    let origin = path.display().to_string();
+    let file = File::open(path).map_err(|error| unreadable(&origin, &error, code))?;
+    read_input(file, &origin, code)
+}
+
+pub fn read_input(input: impl Read, origin: &str, code: Code) -> Result<String> {
+    let mut bytes = Vec::new();
+    input.take(MAX_INPUT + 1).read_to_end(&mut bytes).map_err(|e| unreadable(origin, &e, code))?;
+    if bytes.len() as u64 > MAX_INPUT {
+        return Err(Code::LimitExceeded
+            .error(format!("{origin} is larger than 1 MiB"), "Check that it is the right file."));
+    }
+    decode(&bytes)
+        .ok_or_else(|| code.error(format!("{origin} is not UTF-8 text"), "Save it as UTF-8."))
+}
+
+fn unreadable(origin: &str, error: &io::Error, code: Code) -> crate::error::Error {
+    code.error(format!("cannot read {origin}: {error}"), "Check the path and its permissions.")
+}
+
+/// Decodes UTF-8, or UTF-16 that starts with a byte-order mark as PowerShell writes it.
+pub fn decode(bytes: &[u8]) -> Option<String> {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = rest.as_chunks();
+        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| odd.is_empty())
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+}
+
+/// A TOML error on one line, with its line number.
+pub fn toml_problem(source: &str, error: &toml::de::Error) -> String {
+    let Some(before) = error.span().and_then(|span| source.get(..span.start)) else {
+        return error.message().to_owned();
+    };
+    let number = before.matches('\n').count();
+    let line = source.lines().nth(number).unwrap_or_default();
+    format!("line {} (`{}`): {}", number + 1, clip(line.trim(), 80), error.message())
+}
+
+/// One line that a terminal or a CI log shows as it is.
+pub fn printable(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    for c in text.chars() {
+        let reorders = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || reorders {
+            out.extend(c.escape_default());
+        } else {
+            out.push(c);
+        }
+    }
+    // CI runners obey these anywhere in a line, and `::` at its start.
+    let out = out.replace("##[", "#\\#[").replace("##vso[", "#\\#vso[");
+    if out.trim_start().starts_with("::") { out.replacen("::", ":\\:", 1) } else { out }
+}
+
+/// At most `limit` bytes of `text`, with a mark where it was cut.
+pub fn clip(text: &str, limit: usize) -> String {
+    if text.len() <= limit {
+        return text.to_owned();
+    }
+    let end = (0..=limit).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);
+    format!("{}…", &text[..end])
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::new(), |mut out, byte| {
+        let _ = write!(out, "{byte:02x}");
+        out
+    })
+}
+
+/// `word` as a shell would need it typed.
+pub fn shell_quote(word: &str) -> String {
+    let plain = |c: char| c.is_alphanumeric() || "_-+=:,./@%".contains(c);
+    if !word.is_empty() && word.chars().all(plain) {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', "'\\''"))
+    }
+}
+
+/// The name under which a plain enum value is serialized.
+pub fn name_of(value: &impl serde::Serialize) -> String {
+    match serde_json::to_value(value) {
+        Ok(serde_json::Value::String(name)) => name,
+        _ => String::new(),
+    }
+}
