@@ -1,0 +1,145 @@
+// Makes the system calls that a shell cannot, and simulates lesser hosts.
+//
+//   probe call NAME [ARG...]            one call; prints "ok" or the errno's name
+//   probe connect|listen ADDRESS        a unix socket; "@name" is abstract
+//   probe deny NAME=ERRNO... -- CMD     runs CMD with these calls failing
+//   probe abi N -- CMD                  runs CMD with Landlock reporting ABI N
+//   probe hop FILE                      forks and exits without end, holding a lock on FILE
+//
+// An ARG is a number, "cwd", "fd:PATH" or "wfd:PATH" (opened first), or else a string.
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <signal.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <time.h>
+#include <unistd.h>
+
+#define CALL(name) {#name, SYS_##name}
+static const struct { const char *name; long number; } CALLS[] = {
+    CALL(openat), CALL(mkdirat), CALL(mknodat), CALL(unlinkat), CALL(renameat), CALL(renameat2),
+    CALL(linkat), CALL(symlinkat), CALL(truncate), CALL(fchmod), CALL(fchmodat), CALL(fchown),
+    CALL(fchownat), CALL(utimensat), CALL(setxattr), CALL(lsetxattr), CALL(fsetxattr),
+    CALL(removexattr), CALL(lremovexattr), CALL(fremovexattr), CALL(ioctl), CALL(kill), CALL(mount),
+    CALL(chroot), CALL(unshare), CALL(setns), CALL(ptrace), CALL(keyctl), CALL(prlimit64),
+    CALL(seccomp), CALL(inotify_init1), CALL(inotify_add_watch), CALL(process_vm_readv), CALL(socket),
+    CALL(bpf), CALL(getpid),
+    {"io_uring_setup", 425}, {"clone3", 435}, {"close_range", 436}, {"openat2", 437},
+    {"pidfd_getfd", 438}, {"landlock_create_ruleset", 444}, {"landlock_restrict_self", 446},
+    {"fchmodat2", 452}, {"setxattrat", 463}, {"file_setattr", 469}, {"x32_getpid", 0x40000027},
+#ifdef __x86_64__
+    CALL(open), CALL(creat), CALL(mkdir), CALL(mknod), CALL(unlink), CALL(rmdir), CALL(rename),
+    CALL(link), CALL(symlink), CALL(chmod), CALL(chown), CALL(lchown), CALL(utime), CALL(utimes),
+    CALL(futimesat),
+#endif
+};
+
+static void fail(const char *what) {
+    perror(what);
+    exit(99);
+}
+
+static long number_of(const char *name) {
+    for (size_t i = 0; i < sizeof CALLS / sizeof *CALLS; i++)
+        if (!strcmp(CALLS[i].name, name)) return CALLS[i].number;
+    fail(name);
+    return 0;
+}
+
+static int report(long result) {
+    puts(result < 0 ? strerrorname_np(errno) : "ok");
+    return result < 0;
+}
+
+static long argument(const char *text) {
+    char *end;
+    long number = strtol(text, &end, 0);
+    if (*text && !*end) return number;
+    if (!strcmp(text, "cwd")) return AT_FDCWD;
+    if (strncmp(text, "fd:", 3) && strncmp(text, "wfd:", 4)) return (long)text;
+    int fd = open(strchr(text, ':') + 1, *text == 'w' ? O_RDWR : O_RDONLY);
+    if (fd < 0) exit(report(fd));
+    return fd;
+}
+
+static int use_socket(const char *path, int listens) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    strncpy(address.sun_path, path, sizeof address.sun_path - 1);
+    if (*path == '@') address.sun_path[0] = 0;
+    socklen_t length = offsetof(struct sockaddr_un, sun_path) + strlen(path);
+    int server = socket(AF_UNIX, SOCK_STREAM, 0), client = socket(AF_UNIX, SOCK_STREAM, 0);
+    if (listens && (bind(server, (void *)&address, length) || listen(server, 1))) return report(-1);
+    return report(connect(client, (void *)&address, length));
+}
+
+static int install(long call, unsigned action, unsigned flags) {
+    struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, call, 0, 1),
+        BPF_STMT(BPF_RET, action),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog program = {4, code};
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    int result = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program);
+    if (result < 0) fail("seccomp");
+    return result;
+}
+
+// A child answers the version query and lets every other use of the call through.
+static void fake_abi(int version) {
+    int listener = install(444, SECCOMP_RET_USER_NOTIF, SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    if (fork()) return;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    for (int fd = 0; fd < 3; fd++) close(fd);
+    for (;;) {
+        struct seccomp_notif request = {0};
+        if (ioctl(listener, SECCOMP_IOCTL_NOTIF_RECV, &request)) exit(0);
+        struct seccomp_notif_resp response = {.id = request.id};
+        if (request.data.args[2] == 1) response.val = version;
+        else response.flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE;
+        ioctl(listener, SECCOMP_IOCTL_NOTIF_SEND, &response);
+    }
+}
+
+// The lock is free again only when the last process of the chain is gone.
+static int hop(const char *path) {
+    if (flock(open(path, O_RDWR), LOCK_EX)) fail("flock");
+    signal(SIGTERM, SIG_IGN);
+    for (time_t end = time(0) + 30; time(0) < end && !fork();) setsid();
+    return 0;
+}
+
+int main(int count, char **args) {
+    if (count < 3) return 98;
+    const char *mode = args[1];
+    args += 2;
+    if (!strcmp(mode, "call")) {
+        long a[6] = {0};
+        for (int i = 0; i < 6 && args[i + 1]; i++) a[i] = argument(args[i + 1]);
+        return report(syscall(number_of(*args), a[0], a[1], a[2], a[3], a[4], a[5]));
+    }
+    if (!strcmp(mode, "connect") || !strcmp(mode, "listen")) return use_socket(*args, *mode == 'l');
+    if (!strcmp(mode, "hop")) return hop(*args);
+    for (; strcmp(*args, "--"); args++) {
+        if (!strcmp(mode, "abi")) {
+            fake_abi(atoi(*args));
+        } else {
+            long call = number_of(strtok(*args, "="));
+            install(call, SECCOMP_RET_ERRNO | atoi(strtok(0, "=")), 0);
+        }
+    }
+    execvp(args[1], args + 1);
+    fail(args[1]);
+}
