@@ -1,10 +1,14 @@
 // Makes the system calls that a shell cannot, and simulates lesser hosts.
 //
 //   probe call NAME [ARG...]            one call; prints "ok" or the errno's name
-//   probe connect|listen ADDRESS        a unix socket; "@name" is abstract
-//   probe deny NAME=ERRNO... -- CMD     runs CMD with these calls failing
+//   probe connect|listen|send ADDRESS   a unix socket; "@name" is abstract
+//   probe deny NAME=ERRNO... -- CMD     runs CMD with these calls failing; "listener" installs one
 //   probe abi N -- CMD                  runs CMD with Landlock reporting ABI N
 //   probe hop FILE                      forks and exits without end, holding a lock on FILE
+//   probe race KIND GOOD BAD            50,000 tries at BAD while a thread keeps swapping it with GOOD
+//   probe storm                         counts calls that ran twice under a stream of signals
+//   probe rerun FILE                    writes a script and executes it at once, many times
+//   probe unnamed DIR NAME              makes a file with O_TMPFILE and links it in
 //
 // An ARG is a number, "cwd", "fd:PATH" or "wfd:PATH" (opened first), or else a string.
 #define _GNU_SOURCE
@@ -12,6 +16,7 @@
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -21,8 +26,11 @@
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/time.h>
 #include <sys/un.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -34,7 +42,7 @@ static const struct { const char *name; long number; } CALLS[] = {
     CALL(removexattr), CALL(lremovexattr), CALL(fremovexattr), CALL(ioctl), CALL(kill), CALL(mount),
     CALL(chroot), CALL(unshare), CALL(setns), CALL(ptrace), CALL(keyctl), CALL(prlimit64),
     CALL(seccomp), CALL(inotify_init1), CALL(inotify_add_watch), CALL(process_vm_readv), CALL(socket),
-    CALL(bpf), CALL(getpid),
+    CALL(bpf), CALL(getpid), CALL(socketpair),
     {"io_uring_setup", 425}, {"clone3", 435}, {"close_range", 436}, {"openat2", 437},
     {"pidfd_getfd", 438}, {"landlock_create_ruleset", 444}, {"landlock_restrict_self", 446},
     {"fchmodat2", 452}, {"setxattrat", 463}, {"file_setattr", 469}, {"x32_getpid", 0x40000027},
@@ -83,6 +91,14 @@ static int use_socket(const char *path, int listens) {
     return report(connect(client, (void *)&address, length));
 }
 
+static int send_datagram(const char *path) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    strncpy(address.sun_path, path, sizeof address.sun_path - 1);
+    int pair[2];
+    if (socketpair(AF_UNIX, SOCK_DGRAM, 0, pair)) return report(-1);
+    return report(sendto(pair[0], "x", 1, 0, (void *)&address, sizeof address));
+}
+
 static int install(long call, unsigned action, unsigned flags) {
     struct sock_filter code[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
@@ -121,8 +137,84 @@ static int hop(const char *path) {
     return 0;
 }
 
+static struct sockaddr_un contested = {.sun_family = AF_UNIX};
+static char **names;
+
+static void *flip_name(void *unused) {
+    for (unsigned turn = 0;; turn++) {
+        strcpy(contested.sun_path, names[turn & 1]);
+        for (volatile int spin = 0; spin < 200; spin++);
+    }
+    return 0;
+}
+
+// GOOD and BAD are a directory and a link to a forbidden one, which change places.
+static void *flip_link(void *unused) {
+    for (;;) syscall(SYS_renameat2, AT_FDCWD, names[0], AT_FDCWD, names[1], 2);
+    return 0;
+}
+
+// Prints how many tries worked and how many were refused, so that a race that was never run shows.
+static int race(const char *kind, char **pair) {
+    int links = !strcmp(kind, "link"), worked = 0, refused = 0;
+    char *path = contested.sun_path;
+    names = pair;
+    sprintf(path, links ? "%s/file" : "%s", pair[0]);
+    pthread_t thread;
+    pthread_create(&thread, 0, links ? flip_link : flip_name, 0);
+    for (int try = 0; try < 50000; try++) {
+        int fd = -1, result;
+        if (!strcmp(kind, "chmod")) result = chmod(path, 0777);
+        else if (!strcmp(kind, "unlink")) result = unlink(path);
+        else if (!strcmp(kind, "truncate")) result = fd = open(path, O_RDONLY | O_TRUNC);
+        else if (!strcmp(kind, "connect")) {
+            fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
+            result = connect(fd, (void *)&contested, sizeof contested);
+        } else if ((result = fd = open(path, O_WRONLY | O_CREAT, 0644)) >= 0) result = write(fd, "x", 1);
+        if (result < 0 && errno == EACCES) refused++;
+        else worked++;
+        close(fd);
+    }
+    printf("%d %d\n", worked, refused);
+    exit(0);
+}
+
+static void ignore(int signal) {}
+
+static int storm(void) {
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore, .sa_flags = SA_RESTART}, 0);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 200}, {0, 200}}, 0);
+    int twice = 0;
+    for (int try = 0; try < 2000; try++) {
+        int fd = open("file", O_WRONLY | O_CREAT | O_EXCL, 0644);
+        twice += fd != 3 || close(fd) || unlink("file") || mkdir("dir", 0755) || rmdir("dir");
+    }
+    return printf("%d\n", twice) < 0;
+}
+
+static int rerun(const char *path) {
+    for (int try = 0, status; try < 300; try++) {
+        int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0755);
+        if (write(fd, "#!/bin/true\n", 12) != 12 || close(fd)) return report(-1);
+        if (!vfork()) {
+            execl(path, path, NULL);
+            _exit(errno);
+        }
+        if (wait(&status) < 0 || (errno = WEXITSTATUS(status))) return report(-1);
+    }
+    return report(0);
+}
+
+static int unnamed(const char *dir, const char *name) {
+    char link[32];
+    int fd = open(dir, O_TMPFILE | O_WRONLY, 0644);
+    if (fd < 0 || fchmod(fd, 0600)) return report(-1);
+    sprintf(link, "/proc/self/fd/%d", fd);
+    return report(linkat(AT_FDCWD, link, AT_FDCWD, name, AT_SYMLINK_FOLLOW));
+}
+
 int main(int count, char **args) {
-    if (count < 3) return 98;
+    if (count < 2) return 98;
     const char *mode = args[1];
     args += 2;
     if (!strcmp(mode, "call")) {
@@ -131,10 +223,17 @@ int main(int count, char **args) {
         return report(syscall(number_of(*args), a[0], a[1], a[2], a[3], a[4], a[5]));
     }
     if (!strcmp(mode, "connect") || !strcmp(mode, "listen")) return use_socket(*args, *mode == 'l');
+    if (!strcmp(mode, "send")) return send_datagram(*args);
     if (!strcmp(mode, "hop")) return hop(*args);
+    if (!strcmp(mode, "race")) return race(*args, args + 1);
+    if (!strcmp(mode, "storm")) return storm();
+    if (!strcmp(mode, "rerun")) return rerun(*args);
+    if (!strcmp(mode, "unnamed")) return unnamed(args[0], args[1]);
     for (; strcmp(*args, "--"); args++) {
         if (!strcmp(mode, "abi")) {
             fake_abi(atoi(*args));
+        } else if (!strcmp(*args, "listener")) {
+            fcntl(install(SYS_acct, SECCOMP_RET_USER_NOTIF, SECCOMP_FILTER_FLAG_NEW_LISTENER), F_SETFD, 0);
         } else {
             long call = number_of(strtok(*args, "="));
             install(call, SECCOMP_RET_ERRNO | atoi(strtok(0, "=")), 0);

@@ -1,15 +1,15 @@
 //! `doctor`: one line per guarantee on this host, each found by trying it.
 
+use std::process::Command;
+
 use serde::Serialize;
 
 use super::output;
-use crate::error::{Context, Result};
-use crate::plan::enforcement::{self, Enforcement, Gap, Kernel, Mode};
+use crate::error::{Context, Error, Result};
+use crate::plan::enforcement::{Enforcement, Gap, Kernel, Mode};
 use crate::plan::host::Host;
 use crate::plan::toolchains;
-use crate::sandbox::seccomp;
 use crate::session::stored;
-use crate::sys::security;
 use crate::text::name_of;
 
 #[derive(clap::Args)]
@@ -28,17 +28,17 @@ struct Check {
 }
 
 const LANDLOCK: &str = "Use Linux 5.13 or later, with Landlock enabled.";
-const SCOPES: &str = "Use Linux 6.12 or later.";
-const BROKER: &str = "This version cannot enforce it.";
+const BROKER: &str = "It needs `full` enforcement.";
 
-const GUARANTEES: [(Gap, &str, &str); 10] = [
+const GUARANTEES: [(Gap, &str, &str); 11] = [
+    (Gap::SystemCalls, "mounts, namespaces and io_uring are refused", "Allow seccomp filters."),
     (Gap::FileWrites, "writes stay inside the grants", LANDLOCK),
     (Gap::FileReads, "reads stay inside the grants", LANDLOCK),
-    (Gap::Truncation, "files outside the grants cannot be truncated", "Use Linux 6.2 or later."),
+    (Gap::Truncation, "files outside the grants cannot be truncated", BROKER),
     (Gap::DeviceIoctls, "readable devices take no ioctl", "Use Linux 6.10 or later."),
-    (Gap::Signals, "processes outside the run cannot be signalled", SCOPES),
-    (Gap::AbstractUnixSockets, "the host's abstract sockets are out of reach", SCOPES),
-    (Gap::HostUnixSockets, "the host's named sockets are out of reach", "Use Linux 7.1 or later."),
+    (Gap::Signals, "processes outside the run cannot be signalled", "Use Linux 6.12 or later."),
+    (Gap::AbstractUnixSockets, "the host's abstract sockets are out of reach", BROKER),
+    (Gap::HostUnixSockets, "the host's named sockets are out of reach", BROKER),
     (Gap::ProtectedPaths, "protected paths stay unwritable", BROKER),
     (Gap::FileMetadata, "modes and times outside the grants stay as they are", BROKER),
     (Gap::OtherTerminals, "your other terminals are out of reach", BROKER),
@@ -65,7 +65,7 @@ impl Check {
 impl Doctor {
     pub fn execute(self, host: &Host) -> Result<()> {
         let kernel = Kernel::probe();
-        let mode = enforcement::choose(None, kernel);
+        let mode = try_run(Mode::Full);
         let abi = kernel.landlock.unwrap_or(0);
         let required = [
             (
@@ -73,7 +73,6 @@ impl Doctor {
                 mode.clone()
                     .map(|mode| format!("{} by default, on Landlock ABI {abi}", name_of(&mode))),
             ),
-            ("system_calls", try_seccomp().map(|()| "the seccomp filter installs".into())),
             (
                 "state_directory",
                 try_state(host).map(|()| format!("{} is writable", host.state_dir.display())),
@@ -81,7 +80,8 @@ impl Doctor {
         ];
         let mut checks: Vec<_> =
             required.iter().map(|(name, result)| Check::of(name, result)).collect();
-        let offered = Enforcement::of(mode.unwrap_or(Mode::Landlock), kernel);
+        let best = mode.or_else(|_| try_run(Mode::Landlock)).unwrap_or(Mode::None);
+        let offered = Enforcement::of(best, kernel);
         for (gap, detail, remedy) in GUARANTEES {
             checks.push(Check::new(
                 &name_of(&gap),
@@ -121,20 +121,27 @@ impl Doctor {
     }
 }
 
-/// The filter binds only the thread that installs it.
-fn try_seccomp() -> Result<()> {
-    let install = || {
-        nix::sys::prctl::set_no_new_privs()?;
-        Ok(security::install_filter(&seccomp::program()?)?)
-    };
-    let tried: std::io::Result<()> =
-        std::thread::spawn(install).join().unwrap_or(Err(std::io::ErrorKind::Other.into()));
-    tried.map_err(|error| {
-        enforcement::unavailable(
-            format!("the seccomp filter does not install: {error}"),
-            "Use a kernel and a container profile that allow seccomp filters.",
-        )
-    })
+/// Runs a command that does nothing, in a state directory of its own, as the surest test.
+fn try_run(mode: Mode) -> Result<Mode> {
+    let scratch = tempfile::tempdir().step("create a temporary directory")?;
+    let (workspace, receipt) = (scratch.path().join("workspace"), scratch.path().join("receipt"));
+    stored::make_dirs(&workspace)?;
+    let mut run = Command::new("/proc/self/exe");
+    run.args(["run", "--enforcement", &name_of(&mode), "--receipt"])
+        .arg(&receipt)
+        .args(["/bin/sh", "-c", ":"]);
+    run.env_clear().env("HOME", "/nonexistent").env("STOCKADE_HOME", scratch.path().join("state"));
+    let output = run.current_dir(workspace).output().step("start a trial run")?;
+    match stored::read::<Refusal>(&receipt)?.and_then(|receipt| receipt.error) {
+        Some(error) => Err(error),
+        None if output.status.success() => Ok(mode),
+        None => Err(std::io::Error::other(output.status.to_string())).step("finish a trial run"),
+    }
+}
+
+#[derive(serde::Deserialize)]
+struct Refusal {
+    error: Option<Error>,
 }
 
 fn try_state(host: &Host) -> Result<()> {

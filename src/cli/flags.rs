@@ -43,6 +43,9 @@ pub struct Flags {
     /// Never allow PATH to be written
     #[arg(long, value_name = "PATH")]
     protect: Vec<PathBuf>,
+    /// Lift one of the default protections
+    #[arg(long, value_name = "PATH")]
+    unprotect: Vec<PathBuf>,
     /// Pass a variable on, or set it
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
@@ -58,7 +61,7 @@ pub struct Flags {
     /// Return a refreshed subscription login to the real HOME
     #[arg(long)]
     login_writeback: Option<Switch>,
-    /// How the contract is enforced
+    /// How the contract is enforced [default: full]
     #[arg(long)]
     enforcement: Option<Mode>,
     /// End the whole tree after this long, such as 90s or 10m
@@ -103,6 +106,7 @@ impl Flags {
             write_markdown: self.write_markdown,
             read: self.read,
             protect: self.protect,
+            unprotect: self.unprotect,
             allow_sockets: self.allow_socket,
             env: self.env,
             network: self.network,

@@ -87,6 +87,7 @@ fn describe(entry: &Entry) -> String {
         Event::ToolResult { text, .. } => ("tool result", text.clone()),
         Event::Ending { ending } => ("turn ended", summary::ending(ending)),
         Event::Problem { problem } => ("problem", summary::problem(problem)),
+        Event::Denial { denial } => ("refused", summary::denial(denial)),
         Event::RunEnded { ending } => ("ended", summary::ending(ending)),
     };
     let nested = if entry.origin.as_ref().is_some_and(|origin| origin.sub_agent) {

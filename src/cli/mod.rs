@@ -2,6 +2,7 @@
 
 mod doctor;
 mod dry_run;
+mod explain;
 mod flags;
 mod harness;
 mod list;
@@ -13,6 +14,7 @@ mod rm;
 mod run;
 mod show;
 mod stop;
+mod suggest;
 mod summary;
 
 use std::ffi::OsString;
@@ -60,6 +62,10 @@ enum Command {
     Rm(rm::Rm),
     /// Read the figures from a CLI's existing session stores, without running it
     Read(read::Read),
+    /// Say whether a run could read and write each path, and what would allow it
+    Explain(explain::Explain),
+    /// Print a policy that would allow what a run was refused
+    Suggest(suggest::Suggest),
     /// List, show and check harness contracts
     #[command(subcommand)]
     Harness(harness::Harness),
@@ -132,6 +138,8 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Command::Stop(stop) => stop.execute(&host),
         Command::Rm(rm) => rm.execute(&host),
         Command::Read(read) => read.execute(&host),
+        Command::Explain(explain) => explain.execute(&host),
+        Command::Suggest(suggest) => suggest.execute(&host),
         Command::Harness(harness) => harness.execute(&host),
         Command::Doctor(doctor) => doctor.execute(&host),
         Command::ScriptedModel(options) => scripted::serve(options),

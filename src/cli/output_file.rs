@@ -52,8 +52,7 @@ impl OutputFile {
     }
 
     fn scratch(&self) -> io::Result<(Dir, PathBuf, File)> {
-        let parent = self.path.parent().and_then(|parent| parent.strip_prefix("/").ok());
-        let dir = Dir::open(Path::new("/"))?.subdir(parent.ok_or(io::ErrorKind::IsADirectory)?)?;
+        let dir = Dir::open_exactly(self.path.parent().ok_or(io::ErrorKind::IsADirectory)?)?;
         let name = PathBuf::from(format!(".stockade-{}", text::hex(&sys::random::<6>()?)));
         let file = dir.create_file(&name, 0o666)?;
         Ok((dir, name, file))

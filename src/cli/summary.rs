@@ -1,11 +1,13 @@
 //! A receipt in a few lines, for the end of a run and for `show`.
 
 use crate::evidence::receipt::{
-    Ending, Evidence, Figures, Model, Problem, REQUESTED, Receipt, Status,
+    Denial, Effects, Ending, Evidence, Figures, Model, Problem, REQUESTED, Receipt, Status,
 };
 use crate::evidence::usage::{Accuracy, Usage};
 use crate::plan::enforcement::Enforcement;
-use crate::text::name_of;
+use crate::text::{clip, name_of};
+
+const SHOWN: usize = 4;
 
 pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
     let times =
@@ -25,6 +27,7 @@ pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
     {
         add("evidence", status(evidence));
     }
+    effects(&receipt.effects, &mut add);
     if let Some(count @ 1..) = receipt.processes_ended {
         add("ended", format!("{count} leftover process{}", if count == 1 { "" } else { "es" }));
     }
@@ -34,6 +37,46 @@ pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
         add("resume", format!("stockade resume {}", &receipt.session.as_str()[..12]));
     }
     lines
+}
+
+/// The first few of a list, and how many more there are.
+fn some_of(items: impl ExactSizeIterator<Item = String>, omitted: u64) -> String {
+    let more = items.len().saturating_sub(SHOWN) as u64 + omitted;
+    let items = items.take(SHOWN).map(|item| clip(&item, 200));
+    items.chain((more > 0).then(|| format!("and {more} more"))).collect::<Vec<_>>().join(", ")
+}
+
+fn effects(effects: &Effects, add: &mut impl FnMut(&str, String)) {
+    if let Some(changes) = &effects.changes {
+        let listed = changes
+            .iter()
+            .map(|change| format!("{} ({})", change.path.display(), name_of(&change.kind)));
+        let text = some_of(listed, effects.changes_omitted.unwrap_or(0));
+        add("changed", if changes.is_empty() { "nothing".into() } else { text });
+    }
+    if let Some(denials) = effects.denials.as_ref().filter(|denials| !denials.is_empty()) {
+        add("refused", some_of(denials.iter().map(denial), effects.denials_omitted.unwrap_or(0)));
+        add("", "`stockade suggest` would allow these. Refused reads are not observed: ask `stockade explain`.".into());
+    }
+    for (label, paths, note) in [
+        ("removed", &effects.scratch_removed, "(scratch files that may not remain)"),
+        ("new repo", &effects.new_repositories, "(its hooks and config are the agent's)"),
+    ] {
+        if let Some(paths) = paths.as_ref().filter(|paths| !paths.is_empty()) {
+            add(
+                label,
+                format!(
+                    "{} {note}",
+                    some_of(paths.iter().map(|path| path.display().to_string()), 0)
+                ),
+            );
+        }
+    }
+}
+
+pub fn denial(denial: &Denial) -> String {
+    let times = if denial.count > 1 { format!(" ({} times)", denial.count) } else { String::new() };
+    format!("{} {}{times}", name_of(&denial.operation), denial.target.display())
 }
 
 pub fn ending(ending: &Ending) -> String {
@@ -49,8 +92,7 @@ pub fn model_names(models: &[Model]) -> String {
         (true, _) => format!("{} (requested; the served model is unknown)", model.name),
         (false, _) => model.name.clone(),
     };
-    let more = (models.len() > 4).then(|| format!("and {} more", models.len() - 4));
-    models.iter().take(4).map(name).chain(more).collect::<Vec<_>>().join(", ")
+    some_of(models.iter().map(name), 0)
 }
 
 /// The sum of all four kinds of token, marked if it is a lower bound.

@@ -1,8 +1,10 @@
 //! The write contract: which locations may be read and written, and the pure decisions about them.
 //! Every path here is absolute, with its links resolved.
 
+pub mod decide;
 pub mod git_config;
 pub mod json;
+pub mod links;
 pub mod path;
 
 use std::path::{Path, PathBuf};
@@ -90,6 +92,17 @@ pub struct Contract {
     /// Host unix sockets that the agent may connect to.
     #[serde(with = "os_text")]
     pub sockets: Vec<PathBuf>,
+    /// The write grants that were not directories at launch: single files, and paths not yet there.
+    #[serde(with = "os_text")]
+    pub files: Vec<PathBuf>,
+    /// The granted directories that may be removed and made again.
+    #[serde(with = "os_text")]
+    pub replaceable: Vec<PathBuf>,
+    /// Whether one of `files` can only be read through the broker.
+    pub traps_reads: bool,
+    /// Where the agent's POSIX semaphores are kept.
+    #[serde(with = "os_text")]
+    pub semaphores: Option<PathBuf>,
 }
 
 impl Contract {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::receipt::{Ending, Problem};
+use super::receipt::{Denial, Ending, Problem};
 use super::usage::Counts;
 use crate::session::id::SessionId;
 
@@ -43,6 +43,10 @@ pub enum Event {
     },
     Problem {
         problem: Problem,
+    },
+    /// Logged at the end of the run, with its final count.
+    Denial {
+        denial: Denial,
     },
     RunEnded {
         ending: Ending,

@@ -5,6 +5,7 @@ pub mod capture;
 mod copies;
 pub mod event;
 pub mod formats;
+pub mod journal;
 mod ledger;
 mod lines;
 pub mod log;

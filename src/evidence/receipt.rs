@@ -33,8 +33,8 @@ pub struct Receipt {
     #[serde(flatten)]
     pub figures: Figures,
     pub enforcement: Enforcement,
-    pub denials: Option<Vec<()>>,
-    pub changes: Option<Vec<()>>,
+    #[serde(flatten)]
+    pub effects: Effects,
     /// How many processes other than the agent had to be ended.
     pub processes_ended: Option<u64>,
     pub carried_in: Vec<String>,
@@ -63,6 +63,57 @@ pub struct Paths {
     pub evidence: PathBuf,
     #[serde(with = "os_text")]
     pub events: PathBuf,
+}
+
+/// What the broker saw. All of it is `null` when there was no broker.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Effects {
+    pub denials: Option<Vec<Denial>>,
+    /// How many refused calls had targets beyond those listed.
+    pub denials_omitted: Option<u64>,
+    pub changes: Option<Vec<Change>>,
+    pub changes_omitted: Option<u64>,
+    #[serde(with = "os_text")]
+    pub scratch_removed: Option<Vec<PathBuf>>,
+    /// Repositories that the agent made, whose hooks and config are therefore its own.
+    #[serde(with = "os_text")]
+    pub new_repositories: Option<Vec<PathBuf>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Denial {
+    pub operation: Operation,
+    #[serde(with = "os_text")]
+    pub target: PathBuf,
+    pub count: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    Write,
+    Delete,
+    Rename,
+    Metadata,
+    Connect,
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Change {
+    /// Relative to the workspace, or absolute outside it.
+    #[serde(with = "os_text")]
+    pub path: PathBuf,
+    pub kind: ChangeKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    Created,
+    Modified,
+    Deleted,
 }
 
 /// What the native store says. All of it is `null` when there is no harness.

@@ -77,18 +77,19 @@ impl Enforcement {
         let abi = kernel.landlock.ok().filter(|_| mode != Mode::None);
         let below = |version| abi.is_none_or(|abi| abi < version);
         let unscoped = abi.is_none() || !kernel.scopes;
+        let unbrokered = mode != Mode::Full;
         let gaps = [
             (Gap::FileWrites, below(1)),
             (Gap::FileReads, below(1)),
             (Gap::SystemCalls, mode == Mode::None),
-            (Gap::ProtectedPaths, true),
-            (Gap::FileMetadata, true),
-            (Gap::OtherTerminals, true),
-            (Gap::Truncation, below(3)),
+            (Gap::ProtectedPaths, unbrokered),
+            (Gap::FileMetadata, unbrokered),
+            (Gap::OtherTerminals, unbrokered),
+            (Gap::Truncation, unbrokered && below(3)),
             (Gap::DeviceIoctls, below(5)),
             (Gap::Signals, unscoped),
-            (Gap::AbstractUnixSockets, unscoped),
-            (Gap::HostUnixSockets, below(9)),
+            (Gap::AbstractUnixSockets, unbrokered && unscoped),
+            (Gap::HostUnixSockets, unbrokered && below(9)),
         ];
         let not_enforced = gaps.into_iter().filter(|(_, open)| *open).map(|(gap, _)| gap).collect();
         Self { mode, landlock_abi: abi, not_enforced, inner_sandbox: None }
@@ -106,28 +107,39 @@ pub fn choose(asked: Option<Mode>, kernel: Kernel) -> Result<Mode> {
         (_, Err(errno)) => Err(unavailable(
             format!("this kernel does not offer Landlock (landlock_create_ruleset: {errno})"),
             "Use Linux 5.13 or later with `landlock` in its `lsm=` list, and a seccomp profile that \
-             allows it. `--enforcement none` runs unconfined and says so in the receipt.",
+             allows it; a run inside another run has none. `--enforcement none` runs unconfined and says so in the receipt.",
         )),
-        (Some(Mode::Full), _) => Err(unavailable(
-            "`full` enforcement is not part of this version",
-            "Use `--enforcement landlock`.",
-        )),
-        (None, Ok(abi @ ..3)) => Err(unavailable(
-            format!("Landlock ABI {abi} cannot stop the truncation of files outside the grants"),
-            "Use Linux 6.2 or later, or accept the gaps with `--enforcement landlock`.",
-        )),
-        _ => Ok(Mode::Landlock),
+        (Some(Mode::Landlock), _) => Ok(Mode::Landlock),
+        (_, Ok(..2)) => {
+            Err(no_broker("it needs Linux 5.19 (Landlock ABI 2), and this kernel has ABI 1"))
+        }
+        _ => Ok(Mode::Full),
     }
+}
+
+/// The host has Landlock and cannot run the broker.
+pub fn no_broker(why: impl Display) -> Error {
+    unavailable(
+        format!("`full` enforcement is not possible here: {why}"),
+        "`--enforcement landlock` runs with directory grants only, and lists what it does not enforce.",
+    )
 }
 
 /// Refuses the rules that the user asked for and `mode` cannot hold.
 pub fn check(mode: Mode, rules: &Rules, contract: &Contract) -> Result<()> {
-    let refuse = |what: String, remedy| {
+    let refuse = |what: String, remedy: &str| {
         let mode = crate::text::name_of(&mode);
-        Err(unavailable(format!("`{mode}` enforcement cannot {what}"), remedy))
+        Err(unavailable(
+            format!("`{mode}` enforcement cannot {what}"),
+            format!("{remedy} Or use `--enforcement full`."),
+        ))
     };
     if rules.network.unwrap_or_default() != Network::Open {
-        return refuse("restrict the network".into(), "Add `--network open` to run without that.");
+        let remedy = "Add `--network open` to run without that.";
+        return Err(unavailable("this version cannot restrict the network", remedy));
+    }
+    if mode == Mode::Full {
+        return Ok(());
     }
     let writable = contract.grants.iter().filter(|grant| grant.writes());
     for grant in writable.clone().filter(|grant| grant.source.is_explicit()) {

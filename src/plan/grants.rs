@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::base::DEFAULTS;
 use super::host::Host;
 use super::{Place, protect_by_default};
-use crate::contract::path::{covers, resolve};
+use crate::contract::path::{Base, covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};
 use crate::error::{Code, Result};
 use crate::harness::{Harness, load};
@@ -88,8 +88,45 @@ pub fn add_defaults(
         parts.map(move |path| Grant::new(path, grant.access, grant.source))
     });
     contract.grants.extend(split);
+    contract.semaphores = Some(place.tmp.clone());
     let own = [&place.home, &place.tmp, &place.cache];
     contract.grants.extend(own.map(|path| Grant::new(path, Access::Write, Source::Session)));
+}
+
+/// A protected directory often holds links into the workspace, as hooks do.
+pub fn protect_link_targets(contract: &mut Contract, base: Base) {
+    let dirs =
+        contract.protected.iter().flat_map(|rule| fs::read_dir(&rule.path)).flatten().flatten();
+    let links: Vec<_> =
+        dirs.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())).collect();
+    // A link to the workspace itself would otherwise take every write away.
+    let leads_inward =
+        |link: &PathBuf| resolve(link).is_ok_and(|found| !covers(&found.real, base.workspace));
+    for link in links.iter().map(fs::DirEntry::path).filter(leads_inward) {
+        protect_by_default(contract, base, &link);
+    }
+}
+
+/// Notes which write grants the broker must be able to make or replace.
+pub fn classify(contract: &mut Contract, workspace: &Path) {
+    let roots = contract
+        .grants
+        .iter()
+        .filter(|grant| grant.is_brokered() && contract.is_grant_root(&grant.path));
+    let (dirs, files): (Vec<_>, Vec<_>) =
+        roots.map(|grant| grant.path.clone()).partition(|path| path.is_dir());
+    // Landlock's read rule stays with the old inode, unless there is one further up.
+    let stays_readable = |path: &PathBuf| {
+        let above =
+            |grant: &Grant| grant.covers(path) && grant.path != *path && grant.path.is_dir();
+        contract.grants.iter().any(above)
+    };
+    contract.traps_reads = !files.iter().all(stays_readable);
+    contract.replaceable = dirs
+        .into_iter()
+        .filter(|dir| dir != workspace && covers(workspace, dir) && stays_readable(dir))
+        .collect();
+    contract.files = files;
 }
 
 /// Drops repeated rules, and the reads that a wider grant gives anyway.

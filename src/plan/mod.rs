@@ -6,10 +6,13 @@ mod base;
 pub mod carry;
 pub mod enforcement;
 pub mod environment;
+pub mod explain;
+mod git;
 mod grants;
 pub mod host;
 pub mod options;
 pub mod policy;
+mod python;
 pub mod toolchains;
 mod trust;
 
@@ -133,11 +136,22 @@ pub fn build(
     contract.grants.extend(settings.map(|path| Grant::new(path, Access::Read, Source::Settings)));
     let tools = tools.reads.into_iter();
     contract.grants.extend(tools.map(|path| Grant::new(path, Access::Read, Source::Toolchain)));
+    let this_run = Trust::of_this_run(host, workspace, &rules.contract);
+    for environment in &options.environments {
+        let reads = python::reads(environment, &this_run, &mut warnings)?.into_iter();
+        contract.grants.extend(reads.map(|path| Grant::new(path, Access::Read, Source::Toolchain)));
+    }
+    git::add(&mut contract, host.base(workspace), mode == Mode::Full);
     grants::add_defaults(&mut contract, workspace, harness, &place, host);
+    grants::protect_link_targets(&mut contract, host.base(workspace));
+    contract
+        .protected
+        .retain(|rule| rule.source.is_explicit() || !rules.unprotect.contains(&rule.path));
     if agent.settings_file.is_some() {
         contract.grants.push(Grant::new(&place.settings_file, Access::Read, Source::Session));
     }
     grants::simplify(&mut contract);
+    grants::classify(&mut contract, workspace);
     enforcement::check(mode, &rules, &contract)?;
 
     let mut enforcement = Enforcement::of(mode, kernel);

@@ -96,7 +96,13 @@ impl Options {
         }
         if fresh || request.policy.is_some() {
             let choice = request.policy.as_deref().unwrap_or(OsStr::new("workspace"));
-            self.policy = choice.to_string_lossy().into_owned();
+            let file =
+                policy::file_of(choice, &host.cwd, host).and_then(|file| file.canonicalize().ok());
+            self.policy = file
+                .as_ref()
+                .map_or(choice, |file| file.as_os_str())
+                .to_string_lossy()
+                .into_owned();
             self.policy_rules = policy::load(choice, host, &self.workspace)?;
             self.environments.clear();
         }

@@ -40,6 +40,7 @@ pub struct Written {
     pub write_markdown: Vec<PathBuf>,
     pub read: Vec<PathBuf>,
     pub protect: Vec<PathBuf>,
+    pub unprotect: Vec<PathBuf>,
     pub allow_sockets: Vec<PathBuf>,
     #[serde(with = "os_text")]
     pub env: Vec<OsString>,
@@ -60,6 +61,9 @@ pub struct Written {
 #[serde(default)]
 pub struct Rules {
     pub contract: Contract,
+    /// Default protections to leave out.
+    #[serde(with = "os_text")]
+    pub unprotect: Vec<PathBuf>,
     #[serde(with = "os_text")]
     pub env: Vec<OsString>,
     pub args: BTreeMap<String, Vec<String>>,
@@ -76,6 +80,7 @@ pub struct Rules {
 impl Rules {
     pub fn layer(&mut self, over: Self) {
         self.contract.extend(over.contract);
+        self.unprotect.extend(over.unprotect);
         self.env.extend(over.env);
         for (harness, args) in over.args {
             self.args.entry(harness).or_default().extend(args);
@@ -139,8 +144,11 @@ impl Written {
             let what = format!("{}: allowed hosts need the mode `allowlist`", field("network"));
             return Err(code.error(what, "Remove the hosts, or the network mode."));
         }
+        let unprotect =
+            self.unprotect.iter().map(|path| base.protection(path, &field("unprotect")));
         Ok(Rules {
             contract,
+            unprotect: unprotect.collect::<Result<Vec<_>>>()?.concat(),
             timeout_ms: duration("timeout", self.timeout)?,
             idle_timeout_ms: duration("idle_timeout", self.idle_timeout)?,
             network: self.network.or(hosts_imply),
@@ -199,7 +207,7 @@ pub fn load(choice: &OsStr, host: &Host, workspace: &Path) -> Result<Rules> {
 }
 
 /// The file that `choice` stands for. A bare name never means a file in the workspace.
-fn file_of(choice: &OsStr, beside: &Path, host: &Host) -> Option<PathBuf> {
+pub fn file_of(choice: &OsStr, beside: &Path, host: &Host) -> Option<PathBuf> {
     let path = Path::new(choice);
     if path.components().count() > 1 || path.extension().is_some_and(|ext| ext == "toml") {
         return Some(host.base(beside).absolute(path));

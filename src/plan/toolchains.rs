@@ -65,8 +65,12 @@ pub struct Toolchains<'a> {
 }
 
 impl<'a> Toolchains<'a> {
+    pub fn none(trust: &'a Trust) -> Self {
+        Self { trust, reads: BTreeSet::new(), env: Vec::new() }
+    }
+
     pub fn find(trust: &'a Trust, search: &OsStr) -> Self {
-        let mut found = Self { trust, reads: BTreeSet::new(), env: Vec::new() };
+        let mut found = Self::none(trust);
         for (variable, manager) in &DEFAULTS.managers {
             let root = trust.host.dir(variable).unwrap_or(trust.host.home.join(&manager.default));
             if let Some(root) = trust.derive(&root) {
@@ -165,7 +169,7 @@ impl<'a> Toolchains<'a> {
 }
 
 /// The `bin` directory of the Python that a virtual environment was made from.
-pub fn venv_base(prefix: &Path) -> Option<PathBuf> {
+fn venv_base(prefix: &Path) -> Option<PathBuf> {
     let config = head(&prefix.join("pyvenv.cfg"))?;
     let mut pairs = config.lines().filter_map(|line| line.split_once('='));
     let (_, home) = pairs.find(|(key, _)| key.trim() == "home")?;

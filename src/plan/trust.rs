@@ -16,12 +16,18 @@ pub struct Trust<'a> {
 
 impl<'a> Trust<'a> {
     pub fn new(host: &'a Host, workspace: &'a Path, contract: &Contract) -> Self {
-        let grants = contract.grants.iter().filter(|grant| grant.writes());
-        let mut writable: Vec<_> = grants.map(|grant| grant.path.clone()).collect();
-        writable.push(host.state_dir.clone());
+        let mut trust = Self::of_this_run(host, workspace, contract);
         if !covers(workspace, &host.home) {
-            writable.push(workspace.to_owned());
+            trust.writable.push(workspace.to_owned());
         }
+        trust
+    }
+
+    /// Trusts the parts of the workspace that this run cannot write, for files that the user named.
+    pub fn of_this_run(host: &'a Host, workspace: &'a Path, contract: &Contract) -> Self {
+        let grants = contract.grants.iter().filter(|grant| grant.writes());
+        let writable =
+            grants.map(|grant| grant.path.clone()).chain([host.state_dir.clone()]).collect();
         Self { host, workspace, writable }
     }
 

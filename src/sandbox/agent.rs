@@ -2,22 +2,33 @@
 
 use std::ffi::{CString, OsStr};
 use std::io::{Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{self, Pid};
 
+use super::broker::{Broker, caller};
+use super::journal::Journal;
 use super::landlock::Layer;
 use super::{protocol, seccomp};
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::Launch;
-use crate::sys::{process, security};
+use crate::plan::enforcement::{Mode, no_broker};
+use crate::sys::notify::Listener;
+use crate::sys::{fd, process, security};
 
-/// Returns once the command is running. `layer` is `None` for an unconfined run.
-pub fn start(launch: &Launch, layer: Option<Layer>) -> Result<Pid> {
+/// Returns once the command is running, with its broker if it has one.
+/// `layer` is `None` for an unconfined run.
+pub fn start(
+    launch: &Launch,
+    layer: Option<Layer>,
+    journal: &Arc<Journal>,
+) -> Result<(Pid, Option<Arc<Broker>>)> {
     let (mut ours, theirs) = UnixStream::pair().step("create a socket pair")?;
     let child = move || {
         let Err(error) = become_command(launch, layer, &theirs);
@@ -28,15 +39,55 @@ pub fn start(launch: &Launch, layer: Option<Layer>) -> Result<Pid> {
     // The agent stays in the caller's process group, where the terminal's signals arrive.
     // The keeper leaves it, so that killing that group leaves someone to clean up.
     unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0)).step("leave the process group")?;
+    let (mut broker, mut failure) = (None, Vec::new());
+    if launch.enforcement.mode == Mode::Full {
+        match fd::receive(&ours).step("receive the seccomp listener")? {
+            Ok(listener) => {
+                check_inspectable(pid)?;
+                let started = Broker::start(
+                    Listener::adopt(listener),
+                    launch.contract.clone(),
+                    Arc::clone(journal),
+                );
+                broker = Some(started.step("start the broker")?);
+            }
+            Err(start_of_error) => failure = start_of_error,
+        }
+    }
     let _ = ours.write_all(&[0]);
     // The socket closes on exec, and holds an error otherwise.
-    let mut failure = Vec::new();
     let _ = ours.read_to_end(&mut failure);
     if failure.is_empty() {
-        return Ok(pid);
+        return Ok((pid, broker));
     }
-    let _ = process::wait(Some(pid), 0);
     Err(serde_json::from_slice(&failure).step("read the agent's set-up error")?)
+}
+
+/// The broker reads its callers' arguments from their memory, which takes the right to trace them.
+/// Until it executes the command, the child has this program's addresses.
+fn check_inspectable(child: Pid) -> Result<()> {
+    caller::read_memory(child, protocol::KEEPER.as_ptr() as u64, &mut [0]).map_err(|errno| {
+        no_broker(format!("this host does not let a process read its child's memory ({errno}); see kernel.yama.ptrace_scope"))
+    })
+}
+
+/// Installs the filter, and sends the keeper its listener if it has one.
+fn install_filter(launch: &Launch, keeper: &UnixStream) -> Result<()> {
+    let abi = launch.enforcement.landlock_abi.filter(|_| launch.enforcement.mode == Mode::Full);
+    let program = seccomp::program(abi.map(|abi| (&launch.contract, abi)))
+        .step("build the seccomp filter")?;
+    if abi.is_none() {
+        return security::install_filter(&program, 0).map(drop).step("install the seccomp filter");
+    }
+    let listener = Listener::install(&program).map_err(|errno| match errno {
+        Errno::EBUSY => no_broker(
+            "a seccomp listener is already installed on this process, and there can be only one",
+        ),
+        errno => no_broker(format!(
+            "a seccomp listener cannot be installed ({errno}); it needs Linux 5.19"
+        )),
+    })?;
+    fd::send(keeper, &[listener.as_fd().as_raw_fd()]).step("hand over the seccomp listener")
 }
 
 fn become_command(
@@ -47,8 +98,7 @@ fn become_command(
     prctl::set_pdeathsig(Signal::SIGKILL).step("tie the agent to the keeper")?;
     if let Some(layer) = layer {
         layer.enforce().step("enforce the agent's Landlock rules")?;
-        let program = seccomp::program().step("build the seccomp filter")?;
-        security::install_filter(&program).step("install the seccomp filter")?;
+        install_filter(launch, keeper)?;
     }
     keeper.read_exact(&mut [0]).step("wait for the keeper")?;
     process::restore_default(Signal::SIGPIPE).step("restore SIGPIPE")?;

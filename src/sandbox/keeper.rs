@@ -3,10 +3,11 @@
 
 use std::collections::BTreeSet;
 use std::fs::{File, OpenOptions};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -15,6 +16,8 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, AccessFlags, Pid};
 
+use super::broker::Broker;
+use super::journal::Journal;
 use super::landlock::Layers;
 use super::protocol::{self, Assignment, Cause, GRACE, Order, Outcome, Report};
 use super::{agent, privileges, tree};
@@ -23,7 +26,6 @@ use crate::error::{Code, Context, Result};
 use crate::evidence::event;
 use crate::evidence::receipt::Exit;
 use crate::plan::Launch;
-use crate::session::stored;
 use crate::sys::process::{self, Change};
 use crate::sys::{self, fd};
 
@@ -34,7 +36,8 @@ struct Keeper {
     supervisor: BufReader<UnixStream>,
     signals: SignalFd,
     stop_fifo: File,
-    journal: File,
+    journal: Arc<Journal>,
+    broker: Option<Arc<Broker>>,
     agent: Pid,
     exit: Option<Exit>,
     timeout_at: Option<Instant>,
@@ -67,7 +70,8 @@ impl Keeper {
         let open =
             |path, options: &mut OpenOptions| options.mode(0o600).open(path).store("open", path);
         let stop_fifo = open(&stop_fifo, OpenOptions::new().read(true).write(true))?;
-        let journal = open(&journal, OpenOptions::new().create(true).append(true))?;
+        let journal =
+            Arc::new(Journal::new(open(&journal, OpenOptions::new().create(true).append(true))?));
         let watched = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
         let signals =
             SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).step("create a signalfd")?;
@@ -82,13 +86,14 @@ impl Keeper {
         for warning in check_access(&launch)? {
             let _ = protocol::send(supervisor.get_ref(), &Report::Warning(warning));
         }
-        // The keeper's layer comes before the fork, which makes the agent's a child of it.
+        // The keeper's layer comes before the fork. That makes the agent's a child of it, without
+        // which the broker could not read the agent's memory.
         let (own_layer, agent_layer) = layers.map(|layers| (layers.keeper, layers.agent)).unzip();
         own_layer
             .map(|layer| layer.enforce())
             .transpose()
             .step("enforce the keeper's Landlock rules")?;
-        let agent = agent::start(&launch, agent_layer)?;
+        let (agent, broker) = agent::start(&launch, agent_layer, &journal)?;
         let timeout_at = launch.timeout_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
 
         // The caller's pipes must close when the agent's tree and the supervisor are gone.
@@ -105,6 +110,7 @@ impl Keeper {
             signals,
             stop_fifo,
             journal,
+            broker,
             agent,
             exit: None,
             timeout_at,
@@ -133,8 +139,9 @@ impl Keeper {
             processes_ended,
             at: event::now(),
         };
-        // The journal is for when the supervisor does not live to write the receipt.
-        let _ = stored::to_line(&outcome).and_then(|line| self.journal.write_all(line.as_bytes()));
+        self.broker.inspect(|broker| broker.halt());
+        // The outcome is journalled too, for when the supervisor does not live to write the receipt.
+        self.journal.close(&outcome);
         protocol::send(self.supervisor.get_ref(), &Report::Ended(outcome))?;
         // A supervisor that is suspended has a receipt to write.
         Ok(kill(unistd::getppid(), Signal::SIGCONT)?)

@@ -2,7 +2,7 @@
 //! Every right is a hard requirement; what the kernel lacks was settled when the Plan was made.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use landlock::{
@@ -10,14 +10,15 @@ use landlock::{
     RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
 };
 use nix::errno::Errno;
-use nix::fcntl::{self, FcntlArg, OFlag, OpenHow, ResolveFlag};
+use nix::fcntl::{self, FcntlArg, OFlag};
 use nix::sys::stat::{SFlag, fstat};
 
+use super::broker::terminals;
 use crate::contract::Access;
 use crate::error::{Context, Result};
 use crate::plan::Launch;
-use crate::plan::enforcement::Gap;
-use crate::sys::dir::file_type;
+use crate::plan::enforcement::{Gap, Mode};
+use crate::sys::dir::{file_type, open_exactly};
 
 type Rights = BitFlags<AccessFs>;
 
@@ -32,12 +33,11 @@ pub struct Layers {
 }
 
 impl Layer {
-    fn new(abi: ABI, scoped: bool) -> io::Result<Self> {
+    fn new(abi: ABI, scopes: BitFlags<Scope>) -> io::Result<Self> {
         let ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
         let mut ruleset = ruleset.handle_access(AccessFs::from_all(abi));
-        if scoped {
-            ruleset = ruleset
-                .and_then(|ruleset| ruleset.scope(Scope::Signal | Scope::AbstractUnixSocket));
+        if !scopes.is_empty() {
+            ruleset = ruleset.and_then(|ruleset| ruleset.scope(scopes));
         }
         Ok(Self { ruleset: ruleset.and_then(Ruleset::create).map_err(io::Error::other)?, abi })
     }
@@ -62,18 +62,37 @@ impl Layer {
 
 impl Layers {
     pub fn build(launch: &Launch, abi: u32) -> Result<Self> {
-        let abi = ABI::from(abi as i32);
-        let create = |scoped| Layer::new(abi, scoped).step("create a Landlock ruleset");
-        // The keeper stays unscoped, since it must wake a suspended supervisor.
-        let (keeper, agent) = (create(false)?, create(launch.enforcement.enforces(Gap::Signals))?);
-        let mut layers = Self { keeper, agent };
+        let (abi, contract) = (ABI::from(abi as i32), &launch.contract);
+        let scopes = if launch.enforcement.enforces(Gap::Signals) {
+            BitFlags::all()
+        } else {
+            BitFlags::empty()
+        };
+        let create = |scopes| Layer::new(abi, scopes).step("create a Landlock ruleset");
+        // The keeper must be able to wake a suspended supervisor.
+        let mut layers = Self { keeper: create(scopes & !Scope::Signal)?, agent: create(scopes)? };
         let read = AccessFs::from_read(abi);
         let write = AccessFs::from_all(abi) & !(AccessFs::MakeChar | AccessFs::MakeBlock);
-        for grant in &launch.contract.grants {
-            layers.allow(&grant.path, if grant.access == Access::Write { write } else { read })?;
+        let brokered = launch.enforcement.mode == Mode::Full;
+        for grant in &contract.grants {
+            let (keeper, agent) = match grant.access {
+                Access::Read => (read, read),
+                // Landlock is the floor: it never gives the agent what the broker refines.
+                _ if brokered && grant.is_brokered() => (write, read | AccessFs::IoctlDev),
+                _ if brokered && grant.path == Path::new(terminals::DIRECTORY) => {
+                    (write, Rights::empty())
+                }
+                _ => (write, write),
+            };
+            layers.allow(&grant.path, keeper, agent)?;
         }
-        for socket in &launch.contract.sockets {
-            layers.allow(socket, AccessFs::ResolveUnix.into())?;
+        // To make or replace these, the broker needs the directory above them.
+        for path in contract.files.iter().chain(&contract.replaceable).filter(|_| brokered) {
+            let above = path.ancestors().skip(1).find(|dir| dir.is_dir());
+            above.map(|dir| layers.allow(dir, write, Rights::empty())).transpose()?;
+        }
+        for socket in &contract.sockets {
+            layers.allow(socket, AccessFs::ResolveUnix.into(), AccessFs::ResolveUnix.into())?;
         }
         for fd in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
             // Pipes and sockets take no rule, and need none.
@@ -82,19 +101,18 @@ impl Layers {
         Ok(layers)
     }
 
-    fn allow(&mut self, path: &Path, rights: Rights) -> Result<()> {
-        let granted = match open_exactly(path) {
-            Ok(fd) => self.allow_both(fd.as_fd(), rights),
+    fn allow(&mut self, path: &Path, keeper: Rights, agent: Rights) -> Result<()> {
+        // The Plan's paths have no links, so one that has appeared since is someone's doing.
+        let granted = match open_exactly(path, OFlag::empty()) {
+            Ok(fd) => self
+                .keeper
+                .allow(fd.as_fd(), keeper)
+                .and_then(|()| self.agent.allow(fd.as_fd(), agent)),
             // What is not there, or is out of this user's reach, needs no rule.
             Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES) => Ok(()),
             Err(errno) => Err(errno.into()),
         };
         granted.step(&format!("grant {}", path.display()))
-    }
-
-    fn allow_both(&mut self, fd: BorrowedFd, rights: Rights) -> io::Result<()> {
-        self.keeper.allow(fd, rights)?;
-        self.agent.allow(fd, rights)
     }
 
     /// Lets `/dev/stdout` and its kin be opened again, for no more than they are open for.
@@ -107,18 +125,11 @@ impl Layers {
             OFlag::O_WRONLY => write,
             _ => read | write,
         };
-        match file_type(&fstat(fd)?) {
-            SFlag::S_IFCHR => self.allow_both(fd, rights | AccessFs::IoctlDev),
-            SFlag::S_IFREG | SFlag::S_IFIFO => self.allow_both(fd, rights),
-            _ => Ok(()),
-        }
+        let rights = match file_type(&fstat(fd)?) {
+            SFlag::S_IFCHR => rights | AccessFs::IoctlDev,
+            SFlag::S_IFREG | SFlag::S_IFIFO => rights,
+            _ => return Ok(()),
+        };
+        self.keeper.allow(fd, rights).and_then(|()| self.agent.allow(fd, rights))
     }
-}
-
-/// The Plan's paths have no links, so one that has appeared since is someone's doing.
-fn open_exactly(path: &Path) -> nix::Result<OwnedFd> {
-    let how = OpenHow::new()
-        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
-        .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
-    fcntl::openat2(fcntl::AT_FDCWD, path, how)
 }

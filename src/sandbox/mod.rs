@@ -1,10 +1,12 @@
-//! The confined side of a run: the keeper process, and the Landlock and seccomp layers
-//! that it puts around the agent.
+//! The confined side of a run: the keeper process, the Landlock and seccomp layers
+//! that it puts around the agent, and the broker.
 
 mod agent;
+mod broker;
+mod journal;
 pub mod keeper;
 mod landlock;
 mod privileges;
 pub mod protocol;
-pub mod seccomp;
+mod seccomp;
 pub mod tree;

@@ -1,4 +1,5 @@
-//! The agent's seccomp filter. It closes the ways around Landlock and leaves the rest alone.
+//! The agent's seccomp filter. It closes the ways around Landlock, sends write-intent calls to the
+//! broker if there is one, and leaves the rest alone.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -9,6 +10,9 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule, TargetArch, sock_filter,
 };
+
+use super::broker::call;
+use crate::contract::Contract;
 
 #[cfg(target_arch = "x86_64")]
 const ARCH: (TargetArch, u32) = (TargetArch::x86_64, 0xc000_003e);
@@ -56,6 +60,13 @@ const ABSENT: &[c_long] = &[
     libc::SYS_io_uring_setup,
     libc::SYS_io_uring_enter,
     libc::SYS_io_uring_register,
+];
+
+/// The type and number of each ioctl that changes a file or a directory through a descriptor that
+/// is open only for reading: flags, versions, verity, encryption, and Btrfs subvolumes.
+const FILE_IOCTLS: [u64; 14] = [
+    0x6602, 0x6604, 0x6609, 0x6613, 0x6685, 0x7602, 0x5820, 0x9401, 0x940e, 0x940f, 0x9417, 0x9418,
+    0x941a, 0x943f,
 ];
 
 /// An argument's index, a comparison, and a value.
@@ -136,8 +147,9 @@ fn prelude() -> BpfProgram {
     ]
 }
 
-pub fn program() -> io::Result<BpfProgram> {
-    let (mut absent, mut refused) = (Stage::default(), Stage::default());
+/// `broker` is the contract that the broker will hold, and the kernel's Landlock ABI.
+pub fn program(broker: Option<(&Contract, u32)>) -> io::Result<BpfProgram> {
+    let [mut absent, mut refused, mut disabled, mut trapped] = [(); 4].map(|()| Stage::default());
     absent.always(ABSENT);
     refused.always(REFUSED);
     for flag in NAMESPACES {
@@ -150,11 +162,61 @@ pub fn program() -> io::Result<BpfProgram> {
     }
     // A limit on the keeper or the supervisor would kill it where a signal cannot.
     refused.when(libc::SYS_prlimit64, [(0, Ne, 0), (2, Ne, 0)]);
+    if let Some((contract, abi)) = broker {
+        absent.always(&[libc::SYS_openat2]);
+        // The broker writes on the agent's behalf, so a Landlock layer inside would not hold.
+        disabled.always(&[libc::SYS_landlock_create_ruleset]);
+        refuse_around_broker(&mut refused, abi);
+        trap(&mut trapped, contract.traps_reads);
+    }
 
     let mut program = prelude();
-    for (stage, action) in [(absent, errno(libc::ENOSYS)), (refused, errno(libc::EPERM))] {
+    for (stage, action) in [
+        (absent, errno(libc::ENOSYS)),
+        (refused, errno(libc::EPERM)),
+        (disabled, errno(libc::EOPNOTSUPP)),
+        (trapped, libc::SECCOMP_RET_USER_NOTIF),
+    ] {
         program.extend(stage.compile(action).map_err(io::Error::other)?);
     }
     program.push(ret(libc::SECCOMP_RET_ALLOW));
     Ok(program)
+}
+
+fn unix_socket(kind: i32) -> [Test; 2] {
+    [(0, Eq, libc::AF_UNIX as u64), (1, MaskedEq(0xf), kind as u64)]
+}
+
+fn refuse_around_broker(refused: &mut Stage, abi: u32) {
+    // If the broker died, a listener of the agent's own could approve its calls.
+    refused.when(libc::SYS_seccomp, [has(1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)]);
+    for request in FILE_IOCTLS {
+        refused.when(libc::SYS_ioctl, [(1, MaskedEq(0xffff), request)]);
+    }
+    // This errno makes libraries open the terminal by name, which the broker can check.
+    refused.when(libc::SYS_ioctl, [(1, Eq, libc::TIOCGPTPEER as _)]);
+    if abi < 9 {
+        // Such a socket can send to any path, and Landlock cannot stop it yet. Raw means the same.
+        for call in [libc::SYS_socket, libc::SYS_socketpair] {
+            [libc::SOCK_DGRAM, libc::SOCK_RAW]
+                .into_iter()
+                .for_each(|kind| refused.when(call, unix_socket(kind)));
+        }
+    }
+}
+
+fn trap(trapped: &mut Stage, reads_too: bool) {
+    trapped.always(call::TRAPPED);
+    trapped.always(call::LEGACY);
+    for &(open, flags) in call::OPENS {
+        for flag in [libc::O_WRONLY, libc::O_RDWR, libc::O_CREAT, libc::O_TRUNC] {
+            trapped.when(open, [has(flags, flag as u64)]);
+        }
+        if reads_too {
+            trapped.always(&[open]);
+        }
+    }
+    for kind in [libc::SOCK_STREAM, libc::SOCK_SEQPACKET] {
+        trapped.when(libc::SYS_socket, unix_socket(kind));
+    }
 }

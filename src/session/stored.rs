@@ -13,14 +13,14 @@ use crate::error::{Code, Context, Result};
 
 pub const VERSION: u32 = 1;
 
-#[derive(Serialize)]
-pub struct Stamped<'a, T> {
+#[derive(Serialize, Deserialize)]
+pub struct Stamped<T> {
     version: u32,
     #[serde(flatten)]
-    body: &'a T,
+    pub body: T,
 }
 
-pub fn stamp<T>(body: &T) -> Stamped<'_, T> {
+pub fn stamp<T>(body: &T) -> Stamped<&T> {
     Stamped { version: VERSION, body }
 }
 

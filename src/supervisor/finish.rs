@@ -13,6 +13,7 @@ use crate::contract::Contract;
 use crate::error::Result;
 use crate::evidence::capture::Baseline;
 use crate::evidence::event::Event;
+use crate::evidence::journal;
 use crate::evidence::log::Log;
 use crate::evidence::receipt::{HarnessUsed, Paths, ProblemCode, Receipt};
 use crate::evidence::tally::{Summary, Tally};
@@ -22,7 +23,7 @@ use crate::harness::invocation::Mode;
 use crate::os_text;
 use crate::plan::Place;
 use crate::plan::agent::Native;
-use crate::plan::enforcement::Enforcement;
+use crate::plan::enforcement::{self, Enforcement};
 use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::{RunDir, Session, stored};
@@ -93,6 +94,16 @@ pub fn receipt(record: &RunRecord, run: &RunDir, summary: Summary, seen: &Seen) 
     if native_session_ids.is_empty() {
         native_session_ids.extend(record.native.expected().map(Into::into));
     }
+    let mut warnings = record.warnings.clone();
+    let brokered = record.enforcement.mode == enforcement::Mode::Full;
+    let effects =
+        brokered.then(|| journal::effects(&run.journal(), &record.workspace, &mut warnings));
+    let effects = effects.transpose().unwrap_or_else(|error| {
+        warnings.push(format!(
+            "changes and refusals are unknown, since the journal cannot be read: {error}"
+        ));
+        None
+    });
     Receipt {
         session: record.session.clone(),
         run: record.run,
@@ -109,11 +120,10 @@ pub fn receipt(record: &RunRecord, run: &RunDir, summary: Summary, seen: &Seen) 
         error,
         figures: summary.figures,
         enforcement: record.enforcement.clone(),
-        denials: None,
-        changes: None,
+        effects: effects.unwrap_or_default(),
         processes_ended: seen.outcome.processes_ended,
         carried_in: record.carried_in.clone(),
-        warnings: record.warnings.clone(),
+        warnings,
         paths: Paths {
             home: record.place.home.clone(),
             evidence: run.evidence(),
@@ -141,6 +151,9 @@ pub fn store(
         receipt.warnings.extend(state.set_holder(id, session).err().map(|error| error.message));
     }
     if let Some(mut log) = log {
+        for denial in receipt.effects.denials.iter().flatten() {
+            log.write(Event::Denial { denial: denial.clone() }, None, None);
+        }
         log.write(Event::RunEnded { ending: receipt.ending.clone() }, None, None);
         log.flush();
         receipt

@@ -1,8 +1,8 @@
 //! Looks at a session from outside a run: whether one is live, stopping it, and giving a run
 //! whose supervisor was killed the receipt that it never got.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::Write;
+use std::fs::{File, OpenOptions};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 
@@ -65,7 +65,7 @@ pub fn native_id_of(run: &RunDir) -> Option<String> {
 }
 
 /// Waits for the keeper of a run whose supervisor is gone to finish killing the tree.
-pub fn await_keeper(session: &Session, run: &RunDir) -> Result<()> {
+fn await_keeper(session: &Session, run: &RunDir) -> Result<()> {
     // Opening fails if nobody reads the FIFO, and it reports an error when the reader goes.
     let Ok(fifo) = OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK).open(run.keeper())
     else {
@@ -106,8 +106,14 @@ fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
 
 /// What the keeper wrote down, or else the last time that the run is known to have lived.
 fn last_outcome(run: &RunDir) -> Outcome {
-    let journal = fs::read_to_string(run.journal()).unwrap_or_default();
-    journal.lines().rev().find_map(|line| serde_json::from_str(line).ok()).unwrap_or_else(|| {
+    let last_line = || {
+        let mut journal = File::open(run.journal()).ok()?;
+        let mut tail = Vec::new();
+        journal.seek(SeekFrom::Start(journal.metadata().ok()?.len().saturating_sub(1024))).ok()?;
+        journal.read_to_end(&mut tail).ok()?;
+        serde_json::from_slice(tail.trim_ascii_end().rsplit(|&byte| byte == b'\n').next()?).ok()
+    };
+    last_line().unwrap_or_else(|| {
         let modified = File::open(run.events()).and_then(|log| log.metadata()?.modified()).ok();
         let at = modified.and_then(|time| jiff::Timestamp::try_from(time).ok());
         let at = at.map_or_else(event::now, |at| format!("{at:.3}"));

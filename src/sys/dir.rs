@@ -31,7 +31,23 @@ impl AsFd for Dir {
     }
 }
 
+impl From<Dir> for OwnedFd {
+    fn from(dir: Dir) -> Self {
+        dir.fd
+    }
+}
+
+/// Holds whatever is at an absolute path that has no links, failing if it has gained one.
+pub fn open_exactly(path: &Path, flags: OFlag) -> nix::Result<OwnedFd> {
+    let how = OpenHow::new().flags(flags | OFlag::O_PATH | OFlag::O_CLOEXEC);
+    fcntl::openat2(fcntl::AT_FDCWD, path, how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS))
+}
+
 impl Dir {
+    pub fn open_exactly(path: &Path) -> nix::Result<Self> {
+        Ok(Self { fd: open_exactly(path, OFlag::O_DIRECTORY)?, owner: None })
+    }
+
     /// Opens a path that is itself trusted.
     pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;

@@ -1,14 +1,14 @@
 //! Descriptors: inheriting them, closing the rest, and passing them on.
 
 use std::fs;
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::sys::signalfd::SignalFd;
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use tokio::io::unix::AsyncFd;
 
 /// The one descriptor beyond the standard three that a helper process is started with.
@@ -50,6 +50,21 @@ pub fn send(socket: &UnixStream, fds: &[RawFd]) -> io::Result<()> {
     let (data, rights) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(fds)]);
     sendmsg::<()>(socket.as_raw_fd(), &data, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
     Ok(())
+}
+
+/// Receives the descriptor that [`send`] sent. Other data is returned as its first byte.
+pub fn receive(socket: &UnixStream) -> io::Result<Result<OwnedFd, Vec<u8>>> {
+    let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
+    let mut data = [IoSliceMut::new(&mut byte)];
+    let message =
+        recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let length = message.bytes;
+    let fd = message.cmsgs()?.find_map(|control| match control {
+        ControlMessageOwned::ScmRights(fds) => fds.first().copied(),
+        _ => None,
+    });
+    // SAFETY: the kernel has just installed the descriptor, so it has no other owner.
+    Ok(fd.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).ok_or_else(|| byte[..length].to_vec()))
 }
 
 /// Makes the kernel, rather than this process, do the last close of each inotify descriptor.

@@ -3,6 +3,8 @@
 
 pub mod dir;
 pub mod fd;
+pub mod files;
+pub mod notify;
 pub mod process;
 pub mod security;
 

@@ -14,13 +14,13 @@ pub fn landlock_abi() -> nix::Result<u32> {
     Errno::result(version).map(|version| version as u32)
 }
 
-/// Installs a filter on the calling thread.
-pub fn install_filter(program: &[sock_filter]) -> nix::Result<()> {
+/// Installs a filter on the calling thread, and returns the call's result.
+pub fn install_filter(program: &[sock_filter], flags: libc::c_ulong) -> nix::Result<i32> {
     let len = u16::try_from(program.len()).map_err(|_| Errno::E2BIG)?;
     let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
     // SAFETY: seccompiler's `sock_filter` has the kernel's layout, and the kernel only reads
     // the `len` instructions, during the call.
     let result =
-        unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &program) };
-    Errno::result(result).map(drop)
+        unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) };
+    Errno::result(result).map(|result| result as i32)
 }

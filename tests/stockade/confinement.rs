@@ -11,7 +11,9 @@ use crate::support::{Fixture, NOBODY, OutputOf, Running, Who, text};
 /// Runs `check` for each user and each enforcing mode.
 fn everywhere(check: impl Fn(&mut Fixture, &[&str])) {
     for who in [Who::Root, Who::User] {
-        check(&mut Fixture::of(who), &["--enforcement", "landlock"]);
+        for mode in ["full", "landlock"] {
+            check(&mut Fixture::of(who), &["--enforcement", mode]);
+        }
     }
 }
 

@@ -2,15 +2,24 @@
 #![allow(clippy::unwrap_used)]
 
 mod bad_input;
+mod broker;
+mod call_table;
 mod capture;
 mod commands;
 mod confinement;
+mod contracts;
+mod effects;
+mod explain;
+mod git;
 mod harness_checks;
 mod home;
 mod lifetime;
+mod markdown;
+mod projects;
 mod readers;
 mod real_clis;
 mod real_interactive;
 mod resume;
+mod sockets;
 mod support;
 mod terminal;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::support::model::{Model, script};
 use crate::support::{
-    Fixture, Out, Who, eventually, files_in, is_alive, problem_codes, text, tools,
+    Fixture, Out, Who, changes, eventually, files_in, is_alive, problem_codes, text, tools,
 };
 
 struct Cli {
@@ -58,6 +58,10 @@ fn whole_life(cli: &Cli, who: Who) {
     let first = completed(&f, &mut model);
     assert_eq!(f.read("ws/inside.txt"), "in\n");
     assert!(!f.exists("outside/file"));
+    assert_eq!(
+        (changes(&first), f.denials()),
+        (vec!["created inside.txt".into()], vec!["write outside/file 1".into()])
+    );
     assert_eq!(first["models"][0]["source"], cli.model_source);
     assert_eq!(
         first["harness"]["cli_version"],
@@ -324,4 +328,36 @@ fn codex_on_a_silent_stdin_is_diagnosed() {
     run.finish().ok();
     completed(&f, &mut model);
     assert_eq!(f.read("ws/file"), "piped\n");
+}
+
+#[test]
+fn the_clis_own_edit_tools_save_markdown_and_nothing_else() {
+    let (f, mut model) = Model::start(Who::Caller);
+    f.write("ws/old.md", "one\n");
+    let steps = json!([
+        {"tool": "Write", "input": {"file_path": f.at("ws/docs/new.md"), "content": "new\n"}},
+        {"tool": "Read", "input": {"file_path": f.at("ws/old.md")}},
+        {"tool": "Edit", "input": {"file_path": f.at("ws/old.md"), "old_string": "one", "new_string": "two"}},
+        {"tool": "Write", "input": {"file_path": f.at("ws/code.py"), "content": "no\n"}},
+    ]);
+    f.run(&["--policy", "docs", "--unattended", "claude", "-p", &script(steps)]).ok();
+    assert_eq!(changes(&completed(&f, &mut model)), ["created docs/new.md", "modified old.md"]);
+    assert_eq!((f.read("ws/old.md").as_str(), f.exists("ws/code.py")), ("two\n", false));
+    assert!(f.denials().iter().any(|denial| denial.starts_with("write ws/code.py ")));
+
+    let patch = |body: &str| {
+        let patch = json!(format!("*** Begin Patch\n{body}\n*** End Patch"));
+        json!({"tool": "exec", "input": format!("text(await tools.apply_patch({patch}))")})
+    };
+    let steps = json!([
+        patch("*** Update File: old.md\n@@\n-two\n+three"),
+        patch("*** Add File: more/b.md\n+b"),
+        patch("*** Add File: code.py\n+no")
+    ]);
+    f.run(&["--policy", "docs", "--unattended", "codex", "exec", &script(steps)]).ok();
+    assert_eq!(changes(&completed(&f, &mut model)), ["created more/b.md", "modified old.md"]);
+    assert_eq!(
+        (f.read("ws/old.md").as_str(), f.denials()),
+        ("three\n", vec!["write ws/code.py 1".into()])
+    );
 }

@@ -30,7 +30,7 @@ pub enum Who {
 }
 
 pub struct Fixture {
-    _dir: tempfile::TempDir,
+    dir: tempfile::TempDir,
     pub root: PathBuf,
     pub who: Who,
     pub env: Vec<(String, String)>,
@@ -56,7 +56,7 @@ impl Fixture {
         for name in ["home", "ws", "bin", "outside"] {
             fs::create_dir(root.join(name)).unwrap();
         }
-        let mut fixture = Self { _dir: dir, root, who, env: Vec::new(), through: Vec::new() };
+        let mut fixture = Self { dir, root, who, env: Vec::new(), through: Vec::new() };
         fixture.set("HOME", fixture.at("home"));
         fixture.set("STOCKADE_HOME", fixture.at("state"));
         fixture.set(
@@ -169,6 +169,12 @@ impl Fixture {
         self.json(&["show"])
     }
 
+    /// The latest run's refusals, with targets relative to the fixture.
+    pub fn denials(&self) -> Vec<String> {
+        let denials = listed(&self.receipt(), "denials", &["operation", "target", "count"]);
+        denials.iter().map(|denial| denial.replace(&self.at(""), "")).collect()
+    }
+
     pub fn sessions(&self) -> usize {
         fs::read_dir(self.path("state/sessions")).map_or(0, Iterator::count)
     }
@@ -176,6 +182,15 @@ impl Fixture {
     pub fn deny_calls(&mut self, calls: &[&str]) {
         self.through =
             [&["probe", "deny"], calls, &["--"]].concat().into_iter().map(Into::into).collect();
+    }
+}
+
+impl Drop for Fixture {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.dir.disable_cleanup(true);
+            eprintln!("the fixture is kept in {}", self.root.display());
+        }
     }
 }
 
@@ -313,6 +328,20 @@ pub fn files_in(dir: impl AsRef<Path>) -> Vec<String> {
 
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))
+}
+
+/// The entries of a receipt's list, each as the values of `fields` joined by spaces.
+pub fn listed(receipt: &Value, list: &str, fields: &[&str]) -> Vec<String> {
+    let field = |entry: &Value, name: &str| {
+        entry[name].as_str().map_or(entry[name].to_string(), Into::into)
+    };
+    let describe =
+        |entry| fields.iter().map(|name| field(entry, name)).collect::<Vec<_>>().join(" ");
+    receipt[list].as_array().unwrap().iter().map(describe).collect()
+}
+
+pub fn changes(receipt: &Value) -> Vec<String> {
+    listed(receipt, "changes", &["kind", "path"])
 }
 
 pub fn problem_codes(figures: &Value) -> Vec<&str> {

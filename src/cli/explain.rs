@@ -1,0 +1,55 @@
+//! `explain`: what a run with these options could do with each path.
+
+use std::path::PathBuf;
+
+use super::flags::Flags;
+use super::output;
+use crate::error::Result;
+use crate::plan::explain::{self, Answer};
+use crate::plan::host::Host;
+use crate::plan::options::Options;
+use crate::supervisor::Job;
+
+#[derive(clap::Args)]
+pub struct Explain {
+    #[command(flatten)]
+    flags: Flags,
+    /// Paths, relative to the workspace
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Explain {
+    pub fn execute(self, host: &Host) -> Result<()> {
+        // The plan needs a command, and this one adds nothing to it.
+        let mut options = Options::new(vec!["/bin/sh".into()], host);
+        let mut warnings = options.apply(self.flags.request()?, host)?;
+        let plan = Job::plan(options, None, host)?.plan;
+        warnings.extend(plan.warnings);
+        warnings.iter().for_each(|warning| output::warning(warning));
+        let answers = self.paths.iter().map(|path| explain::explain(&plan.launch, path, host));
+        let answers = answers.collect::<Result<Vec<_>>>()?;
+        if self.json {
+            output::json(&answers)
+        } else {
+            output::lines(answers.iter().flat_map(describe))
+        }
+    }
+}
+
+fn describe(answer: &Answer) -> [String; 4] {
+    let verdict = |allowed: bool, flag: &Option<String>| match (allowed, flag) {
+        (true, _) => "yes".into(),
+        (false, Some(flag)) => format!("no; allow it with {flag}"),
+        (false, None) => "no".into(),
+    };
+    [
+        answer.path.display().to_string(),
+        format!("  read   {}", verdict(answer.read, &answer.read_flag)),
+        format!("  write  {}", verdict(answer.write, &answer.write_flag)),
+        format!("  rule   {}", answer.rule),
+    ]
+}

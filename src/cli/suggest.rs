@@ -1,0 +1,143 @@
+//! `suggest`: a policy that would allow what a run was refused.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::{Target, output, show};
+use crate::contract::decide::Region;
+use crate::contract::{Access, Source};
+use crate::error::{Context, Result};
+use crate::evidence::receipt::{Denial, Operation, Receipt};
+use crate::plan::enforcement::unavailable;
+use crate::plan::explain::{shortest, write_flag};
+use crate::plan::host::Host;
+use crate::session::state::not_found;
+use crate::session::stored;
+use crate::supervisor::finish::RunRecord;
+use crate::text::name_of;
+
+#[derive(clap::Args)]
+pub struct Suggest {
+    #[command(flatten)]
+    target: Target,
+    /// Which run [default: the latest that has ended]
+    #[arg(long, value_name = "N")]
+    run: Option<u32>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Policy {
+    version: u32,
+    extends: String,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    write: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    write_markdown: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    read: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    protect: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    allow_sockets: BTreeSet<String>,
+}
+
+#[derive(Serialize)]
+struct Suggestion {
+    policy: Policy,
+    /// The refusals that the policy does not lift.
+    left_out: Vec<Denial>,
+}
+
+impl Suggest {
+    pub fn execute(self, host: &Host) -> Result<()> {
+        let (session, state) = self.target.find(host)?;
+        let run = show::ended_run(&session, &state, self.run)?;
+        let stored =
+            stored::read::<Receipt>(&run.receipt())?.zip(stored::read::<RunRecord>(&run.record())?);
+        let (receipt, record) = stored.ok_or_else(|| not_found(session.id.as_str()))?;
+        let denials = receipt.effects.denials.ok_or_else(|| {
+            let what = format!(
+                "refusals are not observed under `{}` enforcement",
+                name_of(&record.enforcement.mode)
+            );
+            unavailable(
+                what,
+                "Run with `--enforcement full`, or ask `stockade explain` about a path.",
+            )
+        })?;
+        let suggestion = suggest(&record, denials, host);
+        if self.json {
+            return output::json(&suggestion);
+        }
+        let policy = toml::to_string_pretty(&suggestion.policy)
+            .map_err(std::io::Error::other)
+            .store("write", "the policy".as_ref())?;
+        let mut lines = vec![
+            format!(
+                "# Allows what run {} of {} was refused. The agent chose these paths: read them first.",
+                run.number, session.id
+            ),
+            "# Refused reads cannot be observed; `stockade explain PATH` answers for those.".into(),
+        ];
+        lines.extend(policy.lines().map(String::from));
+        lines.extend(suggestion.left_out.iter().map(|denial| {
+            let flag = write_flag(&record.contract, &denial.target, &record.workspace, host)
+                .filter(|flag| flag.starts_with("--unprotect"));
+            let remedy = flag
+                .map_or(String::new(), |flag| format!("; it is protected, unless you add {flag}"));
+            format!(
+                "# Left out: {} {}{remedy}",
+                name_of(&denial.operation),
+                denial.target.display()
+            )
+        }));
+        output::lines(lines)
+    }
+}
+
+fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion {
+    let (contract, workspace) = (&record.contract, &record.workspace);
+    let name = |path: &Path| shortest(path, workspace).to_string_lossy().into_owned();
+    // A contract or a read-only CLI may have taken away what the run's policy gave.
+    let has_policy_writes = contract.grants.iter().any(|grant| {
+        grant.source == Source::Policy && grant.writes() && grant.path.starts_with(workspace)
+    });
+    let extends = if has_policy_writes { record.policy.clone() } else { "read-only".into() };
+    let mut policy = Policy { version: stored::VERSION, extends, ..Policy::default() };
+    let restated =
+        |source: Source| source.is_explicit() && (source != Source::Policy || !has_policy_writes);
+    for grant in contract.grants.iter().filter(|grant| restated(grant.source)) {
+        match grant.access {
+            Access::Write => policy.write.insert(name(&grant.path)),
+            Access::Markdown => policy.write_markdown.insert(name(&grant.path)),
+            Access::Read => grant.path != *workspace && policy.read.insert(name(&grant.path)),
+        };
+    }
+    policy.protect.extend(
+        contract.protected.iter().filter(|rule| restated(rule.source)).map(|rule| name(&rule.path)),
+    );
+
+    let mut left_out = Vec::new();
+    for denial in denials {
+        let target = &denial.target;
+        let can_be_named = target
+            .to_str()
+            .is_some_and(|text| !text.contains(['*', '\\']) && !text.contains(char::is_control));
+        let is_grantable = can_be_named && write_flag(contract, target, workspace, host).is_some();
+        match denial.operation {
+            Operation::Connect if is_grantable => _ = policy.allow_sockets.insert(name(target)),
+            _ if is_grantable
+                && matches!(contract.region(target), Region::Outside | Region::Markdown) =>
+            {
+                _ = policy.write.insert(name(target))
+            }
+            _ => left_out.push(denial),
+        }
+    }
+    Suggestion { policy, left_out }
+}

@@ -1,0 +1,119 @@
+//! Answers, from a Plan, what a run could do with a path and what would allow the rest.
+//! Refused reads cannot be observed during a run, so this is the only account of them.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::Launch;
+use super::enforcement::Gap;
+use super::host::Host;
+use crate::contract::decide::Region;
+use crate::contract::path::covers;
+use crate::contract::{Access, Contract, links};
+use crate::error::Result;
+use crate::os_text;
+use crate::text::{name_of, shell_quote};
+
+#[derive(Serialize)]
+pub struct Answer {
+    /// The real location.
+    #[serde(with = "os_text")]
+    pub path: PathBuf,
+    pub read: bool,
+    /// Whether a file there can be written and remain, or, for a directory, any file in it.
+    pub write: bool,
+    pub rule: String,
+    /// The narrowest flags that would allow what is refused, if any would.
+    pub read_flag: Option<String>,
+    pub write_flag: Option<String>,
+}
+
+pub fn explain(launch: &Launch, path: &Path, host: &Host) -> Result<Answer> {
+    let base = host.base(&launch.workspace);
+    let path = base.resolve(&launch.contract.unalias(&base.absolute(path)), "the path")?.real;
+    let mut contract = launch.contract.clone();
+    if !launch.enforcement.enforces(Gap::ProtectedPaths) {
+        contract.protected.clear();
+    }
+    let (grant, region) = (contract.grant_for(&path), contract.region(&path));
+    let found = path.metadata().ok();
+    let is_link_to_protected = found.as_ref().is_some_and(|found| {
+        found.nlink() > 1
+            && !found.is_dir()
+            && links::shared_protected_files(&contract).contains(&(found.dev(), found.ino()))
+    });
+    let is_state = covers(&host.state_dir, &path) && grant.is_none();
+    let confined = launch.enforcement.enforces(Gap::FileWrites);
+    let read = !confined || grant.is_some();
+    let write = !confined
+        || !is_link_to_protected
+            && match region {
+                Region::Markdown => contract.keeps_file(&path) && !path.is_dir(),
+                region => region > Region::Markdown,
+            };
+    let rule = match (contract.protection_of(&path), grant) {
+        _ if !confined => "nothing is enforced".into(),
+        (Some(rule), _) => {
+            format!("protected: {} ({})", rule.path.display(), name_of(&rule.source))
+        }
+        _ if is_link_to_protected => "a hard link to a protected file".into(),
+        _ if is_state => "stockade's state directory".into(),
+        (_, Some(grant)) => {
+            let kind = if grant.access == Access::Markdown {
+                "Markdown only".into()
+            } else {
+                name_of(&grant.access)
+            };
+            format!("{kind}: {} ({})", grant.path.display(), name_of(&grant.source))
+        }
+        (_, None) => "outside every grant".into(),
+    };
+    let hopeless = is_state || is_link_to_protected;
+    let read_flag = (!read && !is_state).then(|| flag("-r", &path, &launch.workspace));
+    let write_flag = (!write && !hopeless)
+        .then(|| write_flag(&contract, &path, &launch.workspace, host))
+        .flatten();
+    Ok(Answer { path, read, write, rule, read_flag, write_flag })
+}
+
+fn flag(name: &str, path: &Path, workspace: &Path) -> String {
+    format!("{name} {}", shell_quote(&shortest(path, workspace).to_string_lossy()))
+}
+
+/// `path` as a flag or a policy would name it.
+pub fn shortest(path: &Path, workspace: &Path) -> PathBuf {
+    match path.strip_prefix(workspace) {
+        Ok(inner) if inner.as_os_str().is_empty() => ".".into(),
+        // These would be read as HOME and as another flag.
+        Ok(inner) if inner.to_string_lossy().starts_with(['~', '-']) => Path::new(".").join(inner),
+        Ok(inner) => inner.to_owned(),
+        Err(_) => path.to_owned(),
+    }
+}
+
+/// The narrowest flags that make `path` writable. None lifts a protection that the user asked for.
+pub fn write_flag(
+    contract: &Contract,
+    path: &Path,
+    workspace: &Path,
+    host: &Host,
+) -> Option<String> {
+    if covers(&host.state_dir, path) || covers(path, &host.state_dir) || !path.is_absolute() {
+        return None;
+    }
+    let mut rest = contract.clone();
+    let mut flags = Vec::new();
+    while let Some(rule) = rest.protection_of(path).cloned() {
+        if rule.source.is_explicit() {
+            return None;
+        }
+        flags.push(flag("--unprotect", &rule.path, workspace));
+        rest.protected.retain(|other| *other != rule);
+    }
+    if !rest.keeps_file(path) || flags.is_empty() {
+        flags.push(flag("-w", path, workspace));
+    }
+    Some(flags.join(" "))
+}

@@ -1,0 +1,93 @@
+//! The thread that made a trapped call: its memory, its descriptors and its umask.
+
+use std::fs::{self, File};
+use std::io::IoSliceMut;
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::fs::FileExt;
+
+use nix::errno::Errno;
+use nix::fcntl::{self, OFlag};
+use nix::sys::stat::Mode;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+
+use crate::sys::notify::Listener;
+
+/// Reads stop at multiples of this, since the next page may not be mapped.
+const PAGE: u64 = 4096;
+
+pub struct Caller<'a> {
+    pub tid: Pid,
+    pub id: u64,
+    pub listener: &'a Listener,
+}
+
+/// Reads another process's memory. `EPERM` means that it cannot be inspected at all.
+pub fn read_memory(pid: Pid, address: u64, buffer: &mut [u8]) -> nix::Result<()> {
+    let remote = [RemoteIoVec { base: address as usize, len: buffer.len() }];
+    match process_vm_readv(pid, &mut [IoSliceMut::new(buffer)], &remote) {
+        Ok(read) if read == remote[0].len => Ok(()),
+        // Some container profiles refuse the call and allow the file.
+        Err(Errno::EPERM | Errno::ENOSYS) => {
+            let memory = File::open(format!("/proc/{pid}/mem")).map_err(|_| Errno::EPERM)?;
+            memory.read_exact_at(buffer, address).map_err(|_| Errno::EFAULT)
+        }
+        _ => Err(Errno::EFAULT),
+    }
+}
+
+impl Caller<'_> {
+    /// Confirms that everything read so far came from the caller, and not from a reused pid.
+    pub fn check(&self) -> nix::Result<()> {
+        self.listener.check(self.id)
+    }
+
+    pub fn bytes(&self, address: u64, length: usize) -> nix::Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        read_memory(self.tid, address, &mut bytes).map(|()| bytes)
+    }
+
+    /// A NUL-terminated string, without the NUL.
+    pub fn string(&self, mut address: u64) -> nix::Result<Vec<u8>> {
+        let mut string = Vec::new();
+        while string.len() < libc::PATH_MAX as usize {
+            let length = (PAGE - address % PAGE).min(if string.is_empty() { 256 } else { PAGE });
+            let part = self.bytes(address, length as usize)?;
+            let end = memchr::memchr(0, &part);
+            string.extend(&part[..end.unwrap_or(part.len())]);
+            if end.is_some() && string.len() < libc::PATH_MAX as usize {
+                return Ok(string);
+            }
+            address = address.wrapping_add(length);
+        }
+        Err(Errno::ENAMETOOLONG)
+    }
+
+    /// What one of the caller's descriptors, or its working directory, refers to.
+    pub fn open(&self, fd: RawFd) -> nix::Result<OwnedFd> {
+        let tid = self.tid;
+        let link = if fd == libc::AT_FDCWD {
+            format!("/proc/{tid}/cwd")
+        } else {
+            format!("/proc/{tid}/fd/{fd}")
+        };
+        let opened = fcntl::open(link.as_str(), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty());
+        opened.map_err(|errno| if errno == Errno::ENOENT { Errno::EBADF } else { errno })
+    }
+
+    fn number(&self, file: &str, label: &str, radix: u32) -> nix::Result<u32> {
+        let text = fs::read(format!("/proc/{}/{file}", self.tid)).map_err(|_| Errno::ESRCH)?;
+        let text = String::from_utf8_lossy(&text);
+        let field = text.lines().find_map(|line| line.strip_prefix(label));
+        field.and_then(|field| u32::from_str_radix(field.trim(), radix).ok()).ok_or(Errno::ESRCH)
+    }
+
+    pub fn umask(&self) -> nix::Result<u32> {
+        self.number("status", "Umask:", 8)
+    }
+
+    pub fn flags_of(&self, fd: RawFd) -> nix::Result<OFlag> {
+        self.number(&format!("fdinfo/{fd}"), "flags:", 8)
+            .map(|flags| OFlag::from_bits_retain(flags as i32))
+    }
+}

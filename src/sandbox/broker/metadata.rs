@@ -1,0 +1,75 @@
+//! Changing a file's length, mode, owner, times or extended attributes.
+//! Landlock governs none of these on every kernel, so none is ever left to the kernel.
+
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag};
+use nix::sys::stat::{self, FchmodatFlags, Mode, SFlag, UtimensatFlags};
+use nix::unistd;
+
+use super::call::{At, Change};
+use super::caller::Caller;
+use super::judge::set_id_bits;
+use super::locate::Object;
+use super::open::reopen;
+use super::{Broker, Outcome, Reply};
+use crate::contract::decide::Region;
+use crate::evidence::receipt::Operation;
+use crate::sys::fd::proc_path;
+use crate::sys::files;
+
+impl Broker {
+    pub(super) fn change(
+        &self,
+        caller: &Caller,
+        at: &At,
+        follow: bool,
+        change: &Change,
+    ) -> Outcome {
+        let place = self.locate(caller, at, follow)?;
+        let object = place.existing()?;
+        let is_device = self.contract.region(&place.path) == Region::Device;
+        let is_set_id = matches!(change, Change::Mode(mode) if mode & set_id_bits() != 0 && !object.is(SFlag::S_IFDIR));
+        let allowed = place.is_nameless()
+            || self.may_alter(&place, object)
+            || is_device && self.is_own_terminal(object);
+        match change {
+            // `touch /dev/null` is common, and means nothing.
+            Change::Times(_) if is_device && !allowed => return Ok(Reply::Done),
+            Change::Length(_) if !allowed => return self.refuse(Operation::Write, &place.path),
+            _ if !allowed || is_set_id => return self.refuse(Operation::Metadata, &place.path),
+            _ => self.record_altered(&place, object)?,
+        }
+        match apply(object, change) {
+            Err(Errno::EAGAIN) => Ok(Reply::Wait),
+            applied => applied.map(|()| Reply::Done),
+        }
+    }
+}
+
+fn apply(object: &Object, change: &Change) -> nix::Result<()> {
+    // This path leads to the held file and no further, even if that file is a link.
+    let path = proc_path(&object.fd);
+    let id = |id: u32| (id != u32::MAX).then_some(id);
+    match change {
+        Change::Length(_) if object.is(SFlag::S_IFDIR) => Err(Errno::EISDIR),
+        Change::Length(length) if *length < 0 || !object.is(SFlag::S_IFREG) => Err(Errno::EINVAL),
+        Change::Length(length) => unistd::ftruncate(reopen(&object.fd, OFlag::O_WRONLY)?, *length),
+        Change::Mode(_) if object.is(SFlag::S_IFLNK) => Err(Errno::EOPNOTSUPP),
+        Change::Mode(mode) => stat::fchmodat(
+            AT_FDCWD,
+            &path,
+            Mode::from_bits_truncate(*mode),
+            FchmodatFlags::FollowSymlink,
+        ),
+        Change::Owner(uid, gid) => {
+            unistd::chown(&path, id(*uid).map(Into::into), id(*gid).map(Into::into))
+        }
+        Change::Times([accessed, modified]) => {
+            stat::utimensat(AT_FDCWD, &path, accessed, modified, UtimensatFlags::FollowSymlink)
+        }
+        Change::SetAttribute { name, value, flags } => {
+            files::set_attribute(&path, name, value, *flags)
+        }
+        Change::RemoveAttribute(name) => files::remove_attribute(&path, name),
+    }
+}

@@ -1,0 +1,177 @@
+//! Writes the keeper's journal. An entry goes down before the act that it describes,
+//! so that whoever makes the receipt can trust it after any crash.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use nix::errno::Errno;
+use nix::sys::stat::FileStat;
+
+use crate::evidence::journal::{self, Entry, Stamp};
+use crate::evidence::receipt::{Denial, Operation};
+use crate::session::stored;
+
+const MAX_DENIALS: usize = 1000;
+const MAX_SCRATCH: usize = 10_000;
+/// Past this many the set starts again, and the reader keeps each path's first entry.
+const MAX_REMEMBERED: usize = 400_000;
+
+pub struct Journal {
+    hasher: RandomState,
+    state: Mutex<State>,
+}
+
+struct State {
+    file: File,
+    /// A failed write may have left half a line.
+    torn: bool,
+    written: HashSet<u64>,
+    scratch: HashSet<PathBuf>,
+    denials: BTreeMap<(Operation, PathBuf), u64>,
+    denials_omitted: u64,
+}
+
+impl State {
+    fn write(&mut self, entry: &impl serde::Serialize) -> nix::Result<()> {
+        let line =
+            stored::to_line(entry).map(|line| if self.torn { format!("\n{line}") } else { line });
+        let written = line.and_then(|line| self.file.write_all(line.as_bytes()));
+        self.torn = written.is_err();
+        written.map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno::from_raw))
+    }
+
+    fn write_denial(&mut self, operation: Operation, target: &Path, count: u64) {
+        // The call is refused whether or not that can be written down.
+        let _ = self.write(&Entry::Denied(Denial { operation, target: target.to_owned(), count }));
+    }
+
+    fn forget_scratch(&mut self, path: &Path) {
+        if self.scratch.remove(path) {
+            let _ = self.write(&Entry::ScratchGone(path.to_owned()));
+        }
+    }
+}
+
+impl Journal {
+    pub fn new(file: File) -> Self {
+        let (written, scratch, denials) = Default::default();
+        let state = State { file, torn: false, written, scratch, denials, denials_omitted: 0 };
+        Self { hasher: RandomState::new(), state: Mutex::new(state) }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn once(&self, key: impl Hash, entry: impl FnOnce() -> Entry) -> nix::Result<()> {
+        let (key, mut state) = (self.hasher.hash_one(key), self.state());
+        if !state.written.contains(&key) {
+            state.write(&entry())?;
+            if state.written.len() >= MAX_REMEMBERED {
+                state.written.clear();
+            }
+            state.written.insert(key);
+        }
+        Ok(())
+    }
+
+    /// Notes what `path` held before the run first changed it.
+    pub fn touch(&self, path: &Path, before: Option<&FileStat>) -> nix::Result<()> {
+        self.once(path.as_os_str(), || Entry::Touched {
+            path: path.to_owned(),
+            before: before.map(Stamp::of),
+        })
+    }
+
+    /// Notes that a file could be written, and so may differ whatever its size and times say.
+    pub fn soil(&self, file: &FileStat) -> nix::Result<()> {
+        self.once((file.st_dev, file.st_ino), || Entry::Soiled(file.st_ino))
+    }
+
+    pub fn deny(&self, operation: Operation, target: &Path) {
+        let mut state = self.state();
+        let key = (operation, target.to_owned());
+        // Counts go down each time they double, and exactly at the end.
+        if state.denials.len() < MAX_DENIALS || state.denials.contains_key(&key) {
+            let count = *state.denials.entry(key).and_modify(|count| *count += 1).or_insert(1);
+            if count.is_power_of_two() {
+                state.write_denial(operation, target, count);
+            }
+        } else {
+            state.denials_omitted += 1;
+            if state.denials_omitted.is_power_of_two() {
+                let entry = Entry::DenialsOmitted(state.denials_omitted);
+                let _ = state.write(&entry);
+            }
+        }
+    }
+
+    pub fn is_scratch(&self, path: &Path) -> bool {
+        self.state().scratch.contains(path)
+    }
+
+    /// Runs `make`, which gives a file the name `path`.
+    pub fn making<T>(
+        &self,
+        path: &Path,
+        scratch: bool,
+        make: impl FnOnce() -> nix::Result<T>,
+    ) -> nix::Result<T> {
+        if !scratch {
+            return make();
+        }
+        // Held throughout, so that the set and the directory never disagree.
+        let mut state = self.state();
+        if state.scratch.contains(path) {
+            return make();
+        } else if state.scratch.len() >= MAX_SCRATCH {
+            return Err(Errno::EDQUOT);
+        }
+        state.write(&Entry::Scratch(path.to_owned()))?;
+        state.scratch.insert(path.to_owned());
+        make().inspect_err(|_| state.forget_scratch(path))
+    }
+
+    /// Runs `remove`, which takes the name `path` away.
+    pub fn removing(
+        &self,
+        path: &Path,
+        remove: impl FnOnce() -> nix::Result<()>,
+    ) -> nix::Result<()> {
+        let mut state = self.state();
+        if !state.scratch.contains(path) {
+            drop(state);
+            return remove();
+        }
+        remove().inspect(|()| state.forget_scratch(path))
+    }
+
+    /// Removes the scratch files that are left, and writes the final counts and `outcome`.
+    pub fn close(&self, outcome: &impl serde::Serialize) {
+        let mut state = self.state();
+        for path in std::mem::take(&mut state.scratch) {
+            // What cannot be removed here is tried again, and reported, with the receipt.
+            if let Ok(removed) = journal::remove_scratch(&path) {
+                let _ = state.write(&if removed {
+                    Entry::Swept(path)
+                } else {
+                    Entry::ScratchGone(path)
+                });
+            }
+        }
+        for ((operation, target), count) in std::mem::take(&mut state.denials) {
+            if !count.is_power_of_two() {
+                state.write_denial(operation, &target, count);
+            }
+        }
+        if state.denials_omitted > 0 {
+            let entry = Entry::DenialsOmitted(state.denials_omitted);
+            let _ = state.write(&entry);
+        }
+        let _ = state.write(outcome);
+    }
+}

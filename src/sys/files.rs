@@ -1,0 +1,58 @@
+//! The file calls that `nix` lacks.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
+
+use nix::NixPath;
+use nix::errno::Errno;
+
+pub fn set_attribute(path: &Path, name: &CStr, value: &[u8], flags: i32) -> nix::Result<()> {
+    // SAFETY: both strings end in NUL, and the kernel reads `value.len()` bytes of `value`.
+    let call = |path: &CStr| unsafe {
+        libc::setxattr(path.as_ptr(), name.as_ptr(), value.as_ptr().cast(), value.len(), flags)
+    };
+    Errno::result(path.with_nix_path(call)?).map(drop)
+}
+
+pub fn remove_attribute(path: &Path, name: &CStr) -> nix::Result<()> {
+    // SAFETY: both strings end in NUL.
+    let call = |path: &CStr| unsafe { libc::removexattr(path.as_ptr(), name.as_ptr()) };
+    Errno::result(path.with_nix_path(call)?).map(drop)
+}
+
+pub fn has_attribute(path: &Path, name: &CStr) -> bool {
+    // SAFETY: both strings end in NUL, and with a size of 0 nothing is written.
+    let call = |path: &CStr| unsafe {
+        libc::getxattr(path.as_ptr(), name.as_ptr(), std::ptr::null_mut(), 0)
+    };
+    path.with_nix_path(call).is_ok_and(|size| size > 0)
+}
+
+/// `renameat2`, which `nix` offers with glibc only.
+pub fn rename(
+    from_dir: impl AsFd,
+    from: &Path,
+    to_dir: impl AsFd,
+    to: &Path,
+    flags: u32,
+) -> nix::Result<()> {
+    let (from_dir, to_dir) = (from_dir.as_fd().as_raw_fd(), to_dir.as_fd().as_raw_fd());
+    let result = from.with_nix_path(|from| {
+        // SAFETY: both strings end in NUL.
+        to.with_nix_path(|to| unsafe {
+            libc::syscall(libc::SYS_renameat2, from_dir, from.as_ptr(), to_dir, to.as_ptr(), flags)
+        })
+    });
+    Errno::result(result??).map(drop)
+}
+
+/// The number of the terminal whose master side this is.
+pub fn terminal_number(master: impl AsFd) -> nix::Result<u32> {
+    let mut number: libc::c_uint = 0;
+    // SAFETY: TIOCGPTN writes one unsigned int.
+    Errno::result(unsafe {
+        libc::ioctl(master.as_fd().as_raw_fd(), libc::TIOCGPTN, &raw mut number)
+    })?;
+    Ok(number)
+}

@@ -1,0 +1,339 @@
+//! The broker: protected paths, races, and behaving as the kernel would.
+
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::json;
+
+use crate::confinement::table;
+use crate::support::pty::Pty;
+use crate::support::{Fixture, Who, changes, files_in};
+
+#[test]
+fn the_kernel_is_the_one_expected_and_full_is_the_default() {
+    let f = Fixture::new();
+    f.sh(&[], "true").ok();
+    let enforcement = &f.receipt()["enforcement"];
+    let abi = enforcement["landlock_abi"].as_u64().unwrap();
+    assert_eq!(
+        abi,
+        std::env::var("STOCKADE_TEST_ABI").map_or(abi, |pinned| pinned.parse().unwrap())
+    );
+    let gaps = [("device_ioctls", 5), ("signals", 6)]
+        .into_iter()
+        .filter(|(_, since)| abi < *since)
+        .map(|(gap, _)| gap);
+    assert_eq!(
+        (&enforcement["mode"], &enforcement["not_enforced"]),
+        (&json!("full"), &json!(gaps.collect::<Vec<_>>()))
+    );
+}
+
+#[test]
+fn a_protected_file_inside_a_writable_tree_stays_as_it_is() {
+    for who in [Who::Root, Who::User] {
+        let f = Fixture::of(who);
+        for name in ["RULES.md", "conf/secret", "real/target"] {
+            f.write(&format!("ws/{name}"), "before");
+        }
+        f.link("ws/linked", "real/target");
+        f.host("mkdir held; ln RULES.md held/twin");
+        let rows = [
+            ("echo x >sibling && echo x >conf/other && mkdir later && echo x >later/other", true),
+            ("echo x >>RULES.md", false),
+            ("echo x >tmp && mv tmp RULES.md", false),
+            ("sed -i s/b/c/ RULES.md", false),
+            ("echo x >rules.MD", false),
+            ("ln -s RULES.md soft && echo x >soft", false),
+            ("ln RULES.md hard", false),
+            ("echo x >held/twin", false),
+            ("mv held/twin ~/a && echo x >~/a && cmp ~/a RULES.md", false),
+            ("mv conf elsewhere", false),
+            ("rm -rf conf", false),
+            ("echo x >real/target", false),
+            ("rm linked", false),
+            ("echo x >later/secret", false),
+            ("rm -r later && mkdir evil && echo x >evil/secret && ln -s evil later", false),
+            ("mv evil later", false),
+            ("probe listen later/secret", false),
+        ];
+        let options = ["RULES.md", "conf/secret", "linked", "later/secret"]
+            .map(|path| ["--protect", path])
+            .concat();
+        table(&f, &options, &rows);
+        assert!(
+            ["RULES.md", "conf/secret", "linked"]
+                .iter()
+                .all(|name| f.read(&format!("ws/{name}")) == "before")
+        );
+        assert!(!f.exists("ws/later/secret"));
+    }
+}
+
+#[test]
+fn project_settings_and_the_policy_in_use_are_protected_by_default() {
+    let f = Fixture::new();
+    f.write("ws/policy.toml", "extends = 'workspace'");
+    let paths = [
+        ".claude/settings.json",
+        ".claude/settings.local.json",
+        ".mcp.json",
+        ".codex/config.toml",
+        ".envrc",
+        ".vscode/tasks.json",
+        "policy.toml",
+    ];
+    let commands = paths.map(|path| format!("mkdir -p $(dirname {path}); echo x >{path}"));
+    let mut rows: Vec<_> = commands.iter().map(|command| (command.as_str(), false)).collect();
+    rows.push(("echo x >.claude/notes.md && echo x >CLAUDE.md", true));
+    table(&f, &["--policy", "policy.toml", "-w", ".envrc"], &rows);
+    table(
+        &f,
+        &["--unprotect", ".envrc"],
+        &[("echo x >.envrc", true), ("echo x >.mcp.json", false)],
+    );
+    table(&f, &["--unprotect", ".envrc", "--protect", ".envrc"], &[("echo x >.envrc", false)]);
+}
+
+#[test]
+fn single_files_and_paths_that_do_not_exist_yet_can_be_granted() {
+    let f = Fixture::new();
+    for name in ["ws/one.txt", "ws/two.txt", "ws/dist/old", "outside/far.txt", "outside/secret"] {
+        f.write(name, "before\n");
+    }
+    let rows = [
+        ("echo more >>one.txt && sed -i s/before/after/ one.txt", true),
+        ("sed -i s/before/after/ ../outside/far.txt && grep after ../outside/far.txt", true),
+        ("mkdir -p build/out/a && echo x >build/out/a/file", true),
+        (
+            "mkdir -p ../outside/new/deep && echo x >../outside/new/deep/file && ls ../outside/new/deep && cat ../outside/new/deep/file",
+            true,
+        ),
+        ("rm -r dist && mkdir dist && echo x >dist/new && cat dist/new", true),
+        ("echo x >two.txt", false),
+        ("sed -i s/before/after/ two.txt", false),
+        ("echo x >three.txt", false),
+        ("echo x >build/beside", false),
+        ("cat ../outside/secret", false),
+        ("ls ../outside", false),
+        ("rm -r ../outside/new/deep && ln -s .. ../outside/new/deep", false),
+        ("rmdir ../outside/new && ln -s . ../outside/new", false),
+    ];
+    let grants = ["one.txt", "build/out", "dist", "../outside/far.txt", "../outside/new/deep"]
+        .map(|path| ["-w", path])
+        .concat();
+    table(&f, &[&["--policy", "read-only"], &grants[..]].concat(), &rows);
+    assert_eq!(files_in(f.path("ws")), ["build/out/a/file", "dist/new", "one.txt", "two.txt"]);
+    assert_eq!(
+        (f.read("ws/one.txt").as_str(), f.read("ws/two.txt").as_str()),
+        ("after\nmore\n", "before\n")
+    );
+}
+
+/// Runs a race, and checks that the broker saw both of its sides.
+fn race(f: &Fixture, options: &[&str], arguments: &str) {
+    let out = f.sh(options, &format!("probe race {arguments}")).ok();
+    let counts: Vec<u32> =
+        out.stdout.split_whitespace().map(|count| count.parse().unwrap()).collect();
+    assert!(
+        counts.iter().sum::<u32>() == 50_000 && !counts.contains(&0),
+        "{arguments}: {counts:?}"
+    );
+}
+
+#[test]
+fn a_second_thread_that_rewrites_the_path_wins_nothing() {
+    let f = Fixture::new();
+    race(&f, &["--policy", "docs"], "open r.md r.sh");
+    assert_eq!(files_in(f.path("ws")), ["r.md"]);
+
+    // From the session's own HOME, whose opens are left to the kernel, and whose name here is as long.
+    f.write("ws/b", "before");
+    let own = "ln -s ~/file a; ln -s b c; touch a;";
+    for kind in ["open", "truncate", "chmod"] {
+        let out =
+            f.sh(&["--protect", "b"], &format!("rm -f a c; {own} probe race {kind} a c")).ok();
+        assert!(!out.stdout.split_whitespace().any(|count| count == "0"), "{kind}: {}", out.stdout);
+    }
+    race(&f, &["--protect", "b"], "unlink a b");
+    assert_eq!(
+        (f.read("ws/b").as_str(), f.path("ws/b").metadata().unwrap().permissions().mode() & 0o111),
+        ("before", 0)
+    );
+}
+
+#[test]
+fn a_link_that_is_swapped_for_a_directory_wins_nothing() {
+    let f = Fixture::new();
+    f.host("mkdir good locked; ln -s locked bad");
+    race(&f, &["--protect", "locked"], "link good bad");
+    assert!(files_in(f.path("ws/locked")).is_empty());
+}
+
+#[test]
+fn calls_behave_as_the_kernels_do() {
+    let f = Fixture::of(Who::User);
+    let script = r#"
+        umask 027; mkdir d; : >d/f; mkfifo d/p; (umask 0; : >d/g); ln -s f d/l; ln -s gone d/dangling; ln -s loop d/loop
+        echo x >d/dangling; touch -d 2001-02-03 d/f; touch -h -d 2002-03-04 d/l; truncate -s 5 d/g
+        mkdir -m 500 d/shut; mkdir d/full; : >d/full/x; install -m 400 /dev/null d/ro
+        for call in 'mkdirat cwd d 0777' 'mkdirat cwd d/new/ 0777' 'mkdirat cwd absent/x 0777' 'mkdirat cwd . 0777' \
+            'mkdirat cwd d/f/x 0777' 'mkdirat cwd d/shut/x 0777' 'mkdirat 77 x 0777' 'mkdirat cwd 0 0777' \
+            'openat cwd d 01' 'openat cwd d/l 0400001' 'openat cwd d/l 0301' 'openat cwd d/loop 01' 'openat cwd d/f/ 01' \
+            'openat cwd d/none 01' 'openat cwd d/none/ 0101' 'openat cwd d/p 04001' 'openat cwd d/ro 01' \
+            'openat fd:d ../d/./f 02' 'openat cwd /proc/self/fd/9/made 0101 0666' 'openat cwd /proc/self/cwd/d/f 01' \
+            'openat cwd ../outside/file 0100' 'openat cwd ../outside/absent 01' 'mkdirat cwd ../outside 0777' 'unlinkat cwd ../outside/absent 0' \
+            'unlinkat cwd d 0' 'unlinkat cwd d/f 0x200' 'unlinkat cwd d/full 0x200' 'unlinkat cwd d/new/ 0x200' \
+            'unlinkat cwd d/. 0x200' 'renameat cwd d/f cwd d/full' 'renameat cwd d/full cwd d/f' 'renameat cwd d/f cwd d/f' \
+            'renameat cwd d cwd d/full/in' 'renameat2 cwd d/f cwd d/g 1' 'renameat2 cwd d/full cwd d/ro 2' \
+            'linkat cwd d/l cwd d/l2 0' 'linkat cwd d/l cwd d/l3 0x400' 'linkat cwd d cwd d2 0' 'symlinkat x cwd d/f' \
+            'truncate d 0' 'truncate d/f -1' 'fchmodat cwd d/l 0604' 'fchownat cwd d/l 0 0 0x100' 'fchmod 77 0' \
+            "mkdirat cwd $(printf %0300d 0)x 0777" 'fchmod 1 0600'; do
+            echo "$call: $(probe call $call 9<d)"
+        done
+        probe unnamed d d/unnamed; echo piped >/dev/stdout; echo sub > >(cat); wait
+        find d -printf '%p %y %m %n %l\n' | sort; stat -c %Y d/f d/l; stat -c %s d/g; rm -rf d"#;
+    f.write("outside/file", "");
+    let confined = f.sh(&["-r", "../outside"], script).ok();
+    let unconfined =
+        f.program(&["bash", "-c", &format!("({script}) | cat")]).output().unwrap().stdout;
+    let unconfined = String::from_utf8(unconfined).unwrap();
+    let differing = unconfined
+        .lines()
+        .filter(|line| *line != "piped")
+        .zip(confined.stdout.lines().filter(|line| *line != "piped"));
+    assert_eq!(differing.clone().filter(|(a, b)| a != b).collect::<Vec<_>>(), []);
+    assert!(differing.count() > 60 && f.denials().is_empty());
+}
+
+#[test]
+fn a_new_file_can_be_executed_at_once_and_signals_never_repeat_a_call() {
+    let f = Fixture::new();
+    f.sh(&[], "probe rerun ./script").prints("ok");
+    f.sh(&[], "probe storm").prints("0");
+}
+
+#[test]
+fn a_blocked_call_stalls_nobody_else() {
+    let f = Fixture::new();
+    let script = "mkfifo p{1..20}; for n in {1..20}; do echo $n >p$n & done
+        echo x >file && mv file moved && cat p{1..20} | wc -l";
+    f.sh(&["--timeout", "60s"], script).ok().prints("20");
+}
+
+#[test]
+fn the_ways_around_the_broker_are_closed() {
+    let f = Fixture::of(Who::Root);
+    f.write("outside/file", "");
+    for (call, answer) in [
+        ("openat2 cwd file 0 24", "ENOSYS"),
+        ("file_setattr cwd file 0 0 0", "ENOSYS"),
+        ("seccomp 1 8 0", "EPERM"),
+        ("landlock_create_ruleset 0 0 1", "EOPNOTSUPP"),
+        ("ioctl fd:../outside/file 0x40086602 xxxxxxxx", "EPERM"),
+        ("ioctl fd:../outside/file 0x401c5820 xxxxxxxx", "EPERM"),
+        ("mknodat cwd null 020666 0x103", "EPERM"),
+        ("fchmodat cwd $HOME/.. 0777", "EACCES"),
+        ("renameat cwd $TMPDIR cwd moved", "EACCES"),
+        ("openat cwd /proc/$PPID/mem 02", "EACCES"),
+        ("fchmodat cwd $(cp /bin/true .; echo true) 04755", "EACCES"),
+    ] {
+        f.sh(&["-r", "../outside"], &format!("probe call {call}")).prints(answer);
+    }
+    let keepers_files =
+        "for fd in {3..12}; do probe call openat cwd /proc/$PPID/fd/$fd 01; done | grep -c ok";
+    f.sh(&[], keepers_files).prints("0");
+}
+
+#[test]
+fn roots_broker_lends_none_of_its_privileges() {
+    let f = Fixture::of(Who::Root);
+    f.host("install -m 400 /dev/null locked");
+    table(
+        &f,
+        &[],
+        &[
+            ("echo x >locked", false),
+            ("chown 1 locked", false),
+            ("chmod 600 locked && echo x >locked", true),
+        ],
+    );
+}
+
+#[test]
+fn a_process_that_cannot_be_inspected_is_refused_and_reported() {
+    let f = Fixture::of(Who::User);
+    f.host("install -m 111 /bin/touch unreadable");
+    table(&f, &[], &[("./unreadable file", false)]);
+    assert!(
+        !f.exists("ws/file")
+            && f.denials()[0].starts_with("unknown (a process that cannot be inspected)")
+    );
+}
+
+#[test]
+fn the_users_other_terminals_are_out_of_reach() {
+    let f = Fixture::new();
+    let (_master, slave) = Pty::open();
+    let other = nix::unistd::ttyname(&slave).unwrap().display().to_string();
+    let (write, read) = (
+        format!("probe call openat cwd {other} 0402"),
+        format!("probe call openat cwd {other} 0400"),
+    );
+    let own = "python3 -c 'import os; a, b = os.openpty(); os.write(os.open(os.ttyname(b), os.O_RDWR), b\"x\"); assert os.read(a, 1)'";
+    table(
+        &f,
+        &[],
+        &[(own, true), (&write, false), (&read, false), (&format!("chmod 666 {other}"), false)],
+    );
+    table(&f, &["--enforcement", "landlock"], &[(own, true), (&write, true)]);
+}
+
+#[test]
+fn hosts_that_cannot_run_the_broker_are_told_why_and_what_else_works() {
+    let mut f = Fixture::new();
+    f.deny_calls(&["listener"]);
+    f.sh(&[], "touch ran")
+        .refuses("enforcement_unavailable", "already installed")
+        .says("--enforcement landlock");
+    f.run(&["doctor"]).refuses("enforcement_unavailable", "already installed");
+    assert!(!f.exists("ws/ran") && f.sessions() == 0);
+    table(
+        &f,
+        &["--enforcement", "landlock"],
+        &[("touch ran", true), ("touch ../outside/file", false)],
+    );
+    assert!(f.receipt()["denials"].is_null() && f.receipt()["changes"].is_null());
+
+    // A program that may be executed and not read cannot be traced, which is what Yama's upper scopes do to all.
+    let f = Fixture::of(Who::User);
+    f.host(&format!(
+        "install -m 111 {} ../bin/stockade",
+        crate::support::tools::stockade().display()
+    ));
+    let out = f.host("stockade run touch ran 2>&1 || echo $?");
+    assert!(
+        out.contains("enforcement_unavailable")
+            && out.contains("ptrace_scope")
+            && out.ends_with("125\n"),
+        "{out}"
+    );
+}
+
+#[test]
+fn a_grant_on_an_ancestor_does_not_undo_a_protection() {
+    let f = Fixture::new();
+    f.write("outside/project/file", "");
+    table(
+        &f,
+        &["-C", "../outside/project", "-w", ".."],
+        &[
+            ("echo x >../beside", true),
+            ("echo x >.envrc", false),
+            ("mv ../project ../moved", false),
+        ],
+    );
+    assert_eq!(
+        changes(&f.json(&["show", "-C", "../outside/project"])),
+        [format!("created {}", f.at("outside/beside"))]
+    );
+}

@@ -1,0 +1,115 @@
+//! Git works with no flags, and what git would later run stays out of the agent's hands.
+
+use serde_json::json;
+
+use crate::confinement::table;
+use crate::support::{Fixture, Who};
+
+/// A repository at `main`, with a submodule, and a git identity that only the fixture's HOME has.
+fn with_repository() -> Fixture {
+    let f = Fixture::of(Who::User);
+    f.write("home/.gitconfig", "[user]\nname = Fixture\nemail = fixture@example.test\n[protocol \"file\"]\nallow = always\n");
+    f.host(
+        "cd ..; for name in library main; do git init -qb trunk $name; echo 1 >$name/file; git -C $name add .; git -C $name commit -qm one; done
+         cd main; git submodule -q add ../library libs/one; git commit -qm two; git pack-refs --all",
+    );
+    f
+}
+
+const WORK: &str = "set -e; git checkout -qb topic; echo 2 >new; git add new; git commit -qm topic; git branch other HEAD~
+    git checkout -q other; echo 3 >>file; git stash -qu; git stash pop -q; git commit -qam other
+    git rebase -q other topic; git branch -qD other; git gc -q; git log -1 --format='%an <%ae> %s'";
+
+#[test]
+fn a_repository_takes_commits_and_a_rebase_and_keeps_its_hooks_and_config() {
+    let f = with_repository();
+    f.host("cd ../main; mkdir scripts .husky; echo : | tee scripts/hook >.husky/pre-push; ln -s ../../scripts/hook .git/hooks/pre-push
+            git config core.hooksPath .husky/_; git config include.path ../shared.gitconfig; git worktree add -q --detach inner");
+    f.host("cd ../main; echo inner >>.git/info/exclude; git add -A; git commit -qm three");
+    f.sh(&["-C", "../main"], WORK).ok().prints("Fixture <fixture@example.test> topic");
+    let sensitive = [
+        ".git/hooks/pre-commit",
+        ".git/config",
+        ".git/commondir",
+        ".git/config.worktree",
+        "scripts/hook",
+        ".husky/pre-commit",
+        "shared.gitconfig",
+        ".git/modules/libs/one/config",
+        ".git/modules/libs/one/hooks/x",
+        "libs/one/.git",
+        ".git/worktrees/inner/commondir",
+        "inner/.git",
+    ];
+    let commands = sensitive.map(|path| format!("echo x >>{path}"));
+    let mut rows: Vec<_> = commands.iter().map(|command| (command.as_str(), false)).collect();
+    rows.extend([
+        ("mv .git old", false),
+        ("git config core.fsmonitor x", false),
+        ("cd libs/one && git commit -q --allow-empty -m x", true),
+    ]);
+    table(&f, &["-C", "../main"], &rows);
+    assert_eq!(f.json(&["show", "-C", "../main"])["new_repositories"], json!([]));
+}
+
+#[test]
+fn a_linked_worktree_takes_commits_and_the_main_checkout_stays_unwritable() {
+    let f = with_repository();
+    f.host("cd ..; rmdir ws; git -C main worktree add -q ../ws");
+    f.sh(&[], WORK).ok().prints("Fixture <fixture@example.test> topic");
+    let shut = [
+        "../main/file",
+        "../main/.git/hooks/pre-commit",
+        "../main/.git/config",
+        "../main/.git/HEAD",
+        "../main/.git/worktrees/ws/commondir",
+        ".git",
+    ];
+    let commands = shut.map(|path| format!("echo x >>{path}"));
+    table(&f, &[], &commands.each_ref().map(|command| (command.as_str(), false)));
+    let commit = "git commit -q --allow-empty -m x";
+    table(&f, &["--enforcement", "landlock"], &[(commit, true), (&commands[1], false)]);
+    table(&f, &["--policy", "read-only"], &[("git log -1", true), (commit, false)]);
+}
+
+#[test]
+fn a_submodule_as_the_workspace_takes_commits() {
+    let f = with_repository();
+    let rows = [
+        ("git checkout -qb topic && git commit -q --allow-empty -m x", true),
+        ("git config a.b c", false),
+        ("echo x >../../file", false),
+        ("cat ../../.git/config", false),
+    ];
+    table(&f, &["-C", "../main/libs/one"], &rows);
+}
+
+#[test]
+fn a_pointer_that_is_not_returned_earns_no_grant() {
+    let f = with_repository();
+    f.host("git -C ../main worktree add -q ../elsewhere");
+    let main = f.at("main/.git");
+    for plant in [
+        format!("echo 'gitdir: {main}' >.git"),
+        format!("echo 'gitdir: {main}/worktrees/elsewhere' >.git"),
+        format!("ln -s {main} .git"),
+        format!(
+            "mkdir fake; echo {main} >fake/commondir; echo $PWD/.git >fake/gitdir; echo 'gitdir: fake' >.git"
+        ),
+    ] {
+        f.sh(&[], &plant).ok();
+        table(&f, &[], &[("cat ../main/.git/HEAD", false), ("touch ../main/.git/refs/x", false)]);
+        f.host("rm -rf .git fake");
+    }
+}
+
+#[test]
+fn the_agent_can_make_repositories_and_the_receipt_points_them_out() {
+    let f = with_repository();
+    let script = "git init -q && git config a.b c && git clone -q ../library vendor/copy && git init -q --bare bare.git";
+    f.run(&["run", "-r", "../library", "bash", "-c", script])
+        .ok()
+        .says("its hooks and config are the agent's");
+    assert_eq!(f.receipt()["new_repositories"], json!([".", "bare.git", "vendor/copy"]));
+    assert_eq!(f.denials(), [""; 0]);
+}

@@ -1,0 +1,83 @@
+//! Unix sockets: the host's are refused unless granted, and the agent's own work.
+
+use std::io::ErrorKind;
+use std::os::unix::net::{UnixDatagram, UnixListener};
+
+use crate::confinement::table;
+use crate::support::Fixture;
+
+fn listen(f: &Fixture, name: &str) -> UnixListener {
+    let listener = UnixListener::bind(f.path(name)).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    listener
+}
+
+#[test]
+fn a_hosts_socket_is_refused_wherever_it_lies_unless_it_is_granted() {
+    let f = Fixture::new();
+    let [outside, inside, granted] =
+        ["outside/socket", "ws/socket", "outside/granted"].map(|name| listen(&f, name));
+    let datagrams = UnixDatagram::bind(f.path("outside/datagrams")).unwrap();
+    datagrams.set_nonblocking(true).unwrap();
+    let rows = [
+        ("probe connect ../outside/granted", true),
+        ("probe connect ../outside/socket", false),
+        ("ln -s $PWD/../outside/socket ~/link && probe connect ~/link", false),
+        ("probe connect socket", false),
+    ];
+    table(&f, &["--allow-socket", "../outside/granted"], &rows);
+    assert_eq!(f.denials(), ["connect outside/socket 2", "connect ws/socket 1"]);
+    assert!(granted.accept().is_ok() && outside.accept().is_err() && inside.accept().is_err());
+    // A datagram socket is refused outright where Landlock cannot judge its destination.
+    let outcome = f.sh(&[], "probe call socket 1 2 0").stdout;
+    assert_eq!(outcome == "ok\n", f.receipt()["enforcement"]["landlock_abi"].as_u64() >= Some(9));
+    table(&f, &[], &[("probe send ../outside/datagrams", false)]);
+    assert_eq!(datagrams.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+}
+
+#[test]
+fn a_second_thread_that_rewrites_the_address_reaches_nothing() {
+    let f = Fixture::new();
+    let (_granted, forbidden) = (listen(&f, "ws/a"), listen(&f, "ws/b"));
+    let counts = f.sh(&["--allow-socket", "a"], "probe race connect a b").ok().stdout;
+    assert!(
+        !counts.split_whitespace().any(|count| count == "0") && forbidden.accept().is_err(),
+        "{counts}"
+    );
+}
+
+#[test]
+fn the_agents_own_sockets_work_in_python_and_node() {
+    let mut f = Fixture::new();
+    f.prepend_path(&crate::support::tools::node().parent().unwrap().display().to_string());
+    let python = r#"
+import asyncio, multiprocessing, os, socket, threading
+a, b = socket.socketpair(); a.send(b"x"); assert b.recv(1) == b"x"
+
+async def main():
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    threading.Timer(0.01, loop.call_soon_threadsafe, [woken.set]).start()
+    await woken.wait()
+    for address in ["relative", os.path.abspath("absolute"), os.environ["TMPDIR"] + "/s", "\0" + os.getcwd()]:
+        server = await asyncio.start_unix_server(lambda _, out: out.write(b"x"), address)
+        assert os.fsdecode(server.sockets[0].getsockname()) == address
+        reader, _writer = await asyncio.open_unix_connection(address)
+        assert await reader.read(1) == b"x"
+    server = await asyncio.start_server(lambda _, out: out.write(b"x"), "127.0.0.1")
+    reader, _writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+    assert await reader.read(1) == b"x"
+
+if __name__ == "__main__":
+    asyncio.run(main())
+    with multiprocessing.Pool(2) as pool, multiprocessing.Manager() as manager:
+        assert pool.map(abs, manager.list([-1])) == [1]
+"#;
+    f.write("ws/own.py", python);
+    let node = "const net = require('net'); net.createServer(c => c.end('x')).listen('node.sock', () => net.connect('node.sock').on('data', () => process.exit(0)))";
+    table(
+        &f,
+        &["--timeout", "60s"],
+        &[("python3 own.py", true), (&format!("node -e \"{node}\""), true)],
+    );
+    assert_eq!(f.denials(), [""; 0]);
+}
