@@ -6,6 +6,7 @@
 //   probe abi N -- CMD                  runs CMD with Landlock reporting ABI N
 //   probe hop FILE                      forks and exits without end, holding a lock on FILE
 //   probe race KIND GOOD BAD            50,000 tries at BAD while a thread keeps swapping it with GOOD
+//   probe terminal                      allocates a terminal and uses it
 //   probe storm                         counts calls that ran twice under a stream of signals
 //   probe rerun FILE                    writes a script and executes it at once, many times
 //   probe unnamed DIR NAME              makes a file with O_TMPFILE and links it in
@@ -17,6 +18,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
+#include <pty.h>
 #include <signal.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -213,6 +215,14 @@ static int unnamed(const char *dir, const char *name) {
     return report(linkat(AT_FDCWD, link, AT_FDCWD, name, AT_SYMLINK_FOLLOW));
 }
 
+// Allocates a terminal, and passes a byte through it by name.
+static int own_terminal(void) {
+    int master, slave;
+    char byte;
+    if (openpty(&master, &slave, 0, 0, 0) || (slave = open(ttyname(slave), O_RDWR)) < 0) return report(-1);
+    return report(write(slave, "x", 1) < 0 ? -1 : read(master, &byte, 1));
+}
+
 int main(int count, char **args) {
     if (count < 2) return 98;
     const char *mode = args[1];
@@ -226,6 +236,7 @@ int main(int count, char **args) {
     if (!strcmp(mode, "send")) return send_datagram(*args);
     if (!strcmp(mode, "hop")) return hop(*args);
     if (!strcmp(mode, "race")) return race(*args, args + 1);
+    if (!strcmp(mode, "terminal")) return own_terminal();
     if (!strcmp(mode, "storm")) return storm();
     if (!strcmp(mode, "rerun")) return rerun(*args);
     if (!strcmp(mode, "unnamed")) return unnamed(args[0], args[1]);

@@ -46,6 +46,8 @@ pub struct Tally {
     pub found: bool,
     pub understood: bool,
     pub side_calls: SideCalls,
+    /// Some responses are in none of the CLI's totals, so those cannot give the cost.
+    pub totals_incomplete: bool,
 }
 
 /// What a tally comes to.
@@ -127,7 +129,7 @@ impl Tally {
         let totals = self.totals.take().filter(|_| self.status != Status::Altered)?;
         let (total, itemised) = (sum(totals.models.values()), sum(self.requested.values()));
         let side = total.beyond(itemised);
-        let whole = itemised.beyond(total).total() == 0;
+        let whole = itemised.beyond(total).total() == 0 && !self.totals_incomplete;
         if side.total() > 0 && whole {
             let rest = |(name, tokens): (String, Tokens)| {
                 let rest = tokens.beyond(self.requested.get(&name).copied().unwrap_or_default());

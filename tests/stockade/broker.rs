@@ -279,7 +279,7 @@ fn the_users_other_terminals_are_out_of_reach() {
         format!("probe call openat cwd {other} 0402"),
         format!("probe call openat cwd {other} 0400"),
     );
-    let own = "python3 -c 'import os; a, b = os.openpty(); os.write(os.open(os.ttyname(b), os.O_RDWR), b\"x\"); assert os.read(a, 1)'";
+    let own = "probe terminal";
     table(
         &f,
         &[],

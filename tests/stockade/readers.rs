@@ -255,3 +255,37 @@ fn a_128_mb_line_is_read_within_64_mib() {
     f.run(&["--strict", "-r", "~/.claude", "claude", "-p"]).ok();
     assert_eq!(f.receipt()["usage"], read["usage"]);
 }
+
+fn cost_state(input: u64, output: u64, cost: f64) -> Value {
+    json!({"type": "cost-state", "totalCostUSD": cost, "modelUsage": {"model-a": {"inputTokens": input, "outputTokens": output}}})
+}
+
+#[test]
+fn a_request_may_be_written_after_its_response() {
+    let answer = with(claude::answer("a", 10, 2), json!({"requestRef": "r"}));
+    let receipt = claude_receipt(
+        &[answer, json!({"type": "api-request", "id": "r"}), cost_state(15, 5, 0.5)],
+        "",
+    );
+    let usage = &receipt["usage"];
+    assert_eq!(
+        json!([usage["input"], usage["accuracy"], usage["side_calls"], receipt["cost_usd"]]),
+        json!([15, "exact", "included", 0.5])
+    );
+}
+
+#[test]
+fn totals_that_cover_only_part_of_a_run_give_no_cost() {
+    let second = append("$P/second.jsonl", &[claude::answer("b", 1, 2)]);
+    let f = Fixture::new();
+    claude::stand_in(
+        &f,
+        &(append("$T", &[claude::answer("a", 10, 2), cost_state(50, 50, 0.5)]) + &second),
+    );
+    f.run(&["claude"]).ok();
+    let receipt = f.receipt();
+    assert_eq!(
+        json!([receipt["usage"]["input"], receipt["usage"]["accuracy"], receipt["cost_usd"]]),
+        json!([11, "lower_bound", null])
+    );
+}

@@ -47,7 +47,7 @@ pub fn by_id(id: &str) -> Option<&'static Format> {
 
 /// A JSON string that borrows from the line unless it has escapes.
 #[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+pub struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 fn text<'a>(field: &'a Option<Text>) -> Option<&'a str> {
     field.as_ref().map(|text| &*text.0)

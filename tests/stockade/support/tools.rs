@@ -12,6 +12,10 @@ const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// The checkout may lie in a HOME that `nobody` cannot enter. Hard links make the copies cheap.
 static STAGE: LazyLock<PathBuf> = LazyLock::new(|| {
+    // `scripts/kernels` prepares one for a machine that has no compiler.
+    if let Some(prepared) = std::env::var_os("STOCKADE_TEST_STAGE") {
+        return prepared.into();
+    }
     let mut hasher = DefaultHasher::new();
     (PROJECT, nix::unistd::geteuid()).hash(&mut hasher);
     let stage = PathBuf::from(format!("/tmp/stockade-tests-{:x}", hasher.finish()));

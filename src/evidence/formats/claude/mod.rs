@@ -1,18 +1,22 @@
 //! Claude Code's transcripts: `<project>/<id>.jsonl`, with sub-agents' files under `<id>/`.
 //! A response is repeated on one line per content block, and `cost-state` lines hold running totals.
 
-use std::collections::BTreeMap;
+mod requests;
+mod rows;
+
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{Format, Header, Reader, Text, part, readable, record, text};
+use super::{Format, Header, Reader, part, readable, record, text};
 use crate::evidence::ledger::{Out, Response};
 use crate::evidence::receipt::{Ending, EndingKind, ProblemCode};
 use crate::evidence::seen::Key;
 use crate::evidence::tally::{Totals, UNKNOWN};
 use crate::evidence::usage::{SideCalls, Tokens};
+use requests::Requests;
+use rows::{CostState, Message, ModelTotals, Row};
 
 pub static FORMAT: Format = Format { id: "claude-code.projects-jsonl", reader, header, refine };
 
@@ -50,126 +54,21 @@ fn reader(path: &Path) -> Option<Box<dyn Reader>> {
     transcript.then(|| Box::new(Claude { header: header(path), ..Claude::default() }) as _)
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Row<'a> {
-    #[serde(borrow, rename = "type")]
-    kind: Option<Text<'a>>,
-    subtype: Option<Text<'a>>,
-    uuid: Option<Text<'a>>,
-    timestamp: Option<Text<'a>>,
-    version: Option<&'a RawValue>,
-    entrypoint: Option<Text<'a>>,
-    message: Option<&'a RawValue>,
-    attachment: Option<&'a RawValue>,
-    request_id: Option<Text<'a>>,
-    request_ref: Option<Text<'a>>,
-    requested_model: Option<Text<'a>>,
-    api_error_status: Option<u16>,
-    is_api_error_message: Option<bool>,
-    is_sidechain: Option<bool>,
-    is_meta: Option<bool>,
-    is_compact_summary: Option<bool>,
-    tool_ends_turn: Option<bool>,
-}
-
-#[derive(Deserialize)]
-struct Message<'a> {
-    #[serde(borrow)]
-    id: Option<Text<'a>>,
-    model: Option<Text<'a>>,
-    content: Option<&'a RawValue>,
-    /// `Some(None)` is an explicit null: the stream had not ended when the line was written.
-    #[serde(default, deserialize_with = "present")]
-    stop_reason: Option<Option<String>>,
-    usage: Option<Usage>,
-}
-
-fn present<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Option<Option<String>>, D::Error> {
-    Option::deserialize(field).map(Some)
-}
-
-#[derive(Deserialize)]
-struct Usage {
-    input_tokens: u64,
-    output_tokens: u64,
-    cache_read_input_tokens: Option<u64>,
-    cache_creation_input_tokens: Option<u64>,
-    output_tokens_details: Option<OutputDetails>,
-}
-
-#[derive(Deserialize)]
-struct OutputDetails {
-    thinking_tokens: Option<u64>,
-}
-
-#[derive(Deserialize)]
-struct Block<'a> {
-    #[serde(borrow, rename = "type")]
-    kind: Text<'a>,
-    id: Option<Text<'a>>,
-    name: Option<Text<'a>>,
-    text: Option<&'a RawValue>,
-    input: Option<&'a RawValue>,
-    tool_use_id: Option<Text<'a>>,
-    content: Option<&'a RawValue>,
-    is_error: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct CostState {
-    model_usage: BTreeMap<String, ModelTotals>,
-    #[serde(rename = "totalCostUSD")]
-    cost: Option<f64>,
-    has_unknown_model_cost: Option<bool>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ModelTotals {
-    input_tokens: u64,
-    output_tokens: u64,
-    thinking_tokens: u64,
-    cache_read_input_tokens: u64,
-    cache_creation_input_tokens: u64,
-}
-
-impl<'a> Message<'a> {
-    fn blocks(&self) -> serde_json::Result<Vec<Block<'a>>> {
-        let list = self.content.map(RawValue::get).filter(|json| json.starts_with('['));
-        list.map_or(Ok(Vec::new()), serde_json::from_str)
-    }
-
-    fn tokens(&self) -> Tokens {
-        self.usage.as_ref().map_or_else(Tokens::default, |usage| Tokens {
-            input: usage.input_tokens,
-            cache_read: usage.cache_read_input_tokens.unwrap_or(0),
-            cache_write: usage.cache_creation_input_tokens.unwrap_or(0),
-            output: usage.output_tokens,
-            reasoning: usage
-                .output_tokens_details
-                .as_ref()
-                .and_then(|d| d.thinking_tokens)
-                .unwrap_or(0),
-        })
-    }
-}
-
 #[derive(Default)]
 struct Claude {
     header: Header,
-    /// The offset of a request that has no answer yet.
-    request: Option<u64>,
-    has_asked: bool,
+    requests: Requests,
     /// Responses whose final count has not been seen, with their offsets.
     unfinished: Vec<(Key, u64)>,
-    current_response: Option<Key>,
     last_record: Option<Key>,
     /// The running totals as of the last `cost-state`, or as inherited by a fork.
     totals: Option<Totals>,
-    /// The file starts with another session's history.
-    forked: bool,
+    /// Whether `totals` came from a `cost-state` of this file's own.
+    has_own_totals: bool,
+    /// The file starts after a compaction of another session's history.
+    starts_compacted: bool,
+    /// There are responses that no `cost-state` has covered.
+    ahead_of_totals: bool,
     /// Calls were made that only a later `cost-state` would account for.
     owes_totals: bool,
     has_turn: bool,
@@ -185,12 +84,13 @@ impl Reader for Claude {
             ("user", _) => self.user(&row, out)?,
             ("cost-state", _) => self.cost_state(record(line)?, out),
             ("api-request", _) => {
-                self.lose_request(out);
-                (self.request, self.has_asked) = (Some(out.offset), true);
+                let lost = self.requests.request(text(&row.id).map(|id| out.key(id)), out.offset);
+                lost.into_iter()
+                    .for_each(|offset| out.problem(ProblemCode::ResponseUnfinished, offset));
             }
-            ("system", Some("api_error")) => self.request = None,
+            ("system", Some("api_error")) => self.requests.refusal(),
             ("system", Some("compact_boundary")) => {
-                self.forked |= self.last_record.is_none();
+                self.starts_compacted |= self.last_record.is_none();
                 self.owes_totals = true;
             }
             ("attachment", _) => {
@@ -209,19 +109,24 @@ impl Reader for Claude {
         if let Some(uuid) = text(&row.uuid) {
             let record = out.key(uuid);
             self.last_record = Some(record);
-            self.totals = out.checkpoint(record).cloned().or(self.totals.take());
+            if let Some(inherited) = out.checkpoint(record).filter(|_| !self.has_own_totals) {
+                self.totals = Some(inherited.clone());
+                self.requests.take_copied();
+            }
         }
         Ok(true)
     }
 
     fn settle(&mut self, out: &mut Out) {
-        self.lose_request(out);
-        for (_, offset) in self.unfinished.drain(..) {
+        let unfinished = self.unfinished.drain(..).map(|(_, offset)| offset);
+        for offset in self.requests.take_lost().into_iter().chain(unfinished) {
             out.problem(ProblemCode::ResponseUnfinished, offset);
         }
         if std::mem::take(&mut self.owes_totals) && self.header.is_main {
             out.tally().side_calls = SideCalls::Unrecorded;
         }
+        out.tally().totals_incomplete |=
+            std::mem::take(&mut self.ahead_of_totals) && self.header.is_main;
         self.has_turn = false;
     }
 
@@ -236,18 +141,12 @@ impl Claude {
         out.turn(&self.header.session, ending);
     }
 
-    fn lose_request(&mut self, out: &mut Out) {
-        if let Some(offset) = self.request.take() {
-            out.problem(ProblemCode::ResponseUnfinished, offset);
-        }
-    }
-
     fn assistant(&mut self, row: &Row, out: &mut Out) -> serde_json::Result<()> {
         let message: Message = part(row.message)?;
         let blocks = message.blocks()?;
         let model = text(&message.model).unwrap_or(UNKNOWN);
         if row.is_api_error_message == Some(true) {
-            self.request = None;
+            self.requests.refusal();
             let ending = EndingKind::ProviderError.because(readable(message.content));
             self.turn(out, Some(Ending { http_status: row.api_error_status, ..ending }));
             return Ok(());
@@ -261,16 +160,11 @@ impl Claude {
             Some(id) => out.key((id, text(&row.request_ref))),
             None => out.key((&self.header.session, out.offset)),
         };
-        if self.current_response.replace(key) != Some(key) {
-            self.request = None;
-        }
-        // A fork copies responses without their requests. Totals from before one leave it out.
-        if row.request_ref.is_some() && !self.has_asked {
-            (self.forked, self.totals) = (true, None);
-        }
+        self.requests.response(key, text(&row.request_ref).map(|id| out.key(id)));
         let (id, tokens) = (id.unwrap_or_default(), message.tokens());
         let requested = text(&row.requested_model).unwrap_or(model);
         let first = out.response(key, Response { id, model, requested, tokens });
+        self.ahead_of_totals |= first;
         // A cut stream keeps the opening count of 1, whatever stop reason the CLI then gives it.
         let finished = tokens.output > 1 && message.stop_reason != Some(None);
         if finished {
@@ -356,9 +250,13 @@ impl Claude {
             cost_usd: state.cost.filter(|_| state.has_unknown_model_cost != Some(true)),
         };
         // A fork's totals include its parent's, and say nothing unless those are known.
-        if self.totals.is_some() || !self.forked {
+        let lacks_parent =
+            self.requests.take_copied() || self.starts_compacted && self.totals.is_none();
+        if std::mem::replace(&mut self.has_own_totals, true) || !lacks_parent {
             out.tally().totals(&self.totals.take().unwrap_or_default(), &now);
-            self.owes_totals = false;
+            (self.owes_totals, self.ahead_of_totals) = (false, false);
+        } else {
+            out.tally().totals_incomplete = true;
         }
         if let Some(record) = self.last_record {
             out.set_checkpoint(record, &now);
