@@ -1,5 +1,5 @@
 //! The one error type: a stable code, what happened, and what to do about it.
-//! `docs/errors.md` lists the codes.
+//! `docs/usage.md` lists the codes.
 
 use std::fmt::{self, Display};
 use std::io;
