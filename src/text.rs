@@ -2,8 +2,9 @@
 //! the agent's text safe to show.
 
 use std::fmt::Write as _;
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use crate::error::{Code, Result};
@@ -27,6 +28,15 @@ pub fn read_input(input: impl Read, origin: &str, code: Code) -> Result<String> 
     }
     decode(&bytes)
         .ok_or_else(|| code.error(format!("{origin} is not UTF-8 text"), "Save it as UTF-8."))
+}
+
+/// The first megabyte of a regular file that the agent may have written.
+pub fn read_regular(path: &Path) -> Option<String> {
+    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+    let mut bytes = Vec::new();
+    file.metadata().ok().filter(|found| found.is_file())?;
+    file.take(MAX_INPUT).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
 }
 
 fn unreadable(origin: &str, error: &io::Error, code: Code) -> crate::error::Error {

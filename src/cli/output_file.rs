@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::renameat;
+use nix::sys::stat::{Mode, mkdirat};
 
 use crate::contract::path::covers;
 use crate::error::{Code, Error, Result};
@@ -51,6 +52,22 @@ impl OutputFile {
             .error(what, "Name a file in a directory that exists and is writable.")
     }
 
+    /// The agent may have removed the file's directory, as a clean-up of build output does.
+    fn restore_directory(&self) -> io::Result<()> {
+        let missing: Vec<_> = self
+            .path
+            .ancestors()
+            .skip(1)
+            .take_while(|dir| dir.symlink_metadata().is_err())
+            .collect();
+        for (parent, name) in
+            missing.iter().rev().filter_map(|dir| dir.parent().zip(dir.file_name()))
+        {
+            mkdirat(Dir::open_exactly(parent)?, name, Mode::from_bits_truncate(0o777))?;
+        }
+        Ok(())
+    }
+
     fn scratch(&self) -> io::Result<(Dir, PathBuf, File)> {
         let dir = Dir::open_exactly(self.path.parent().ok_or(io::ErrorKind::IsADirectory)?)?;
         let name = PathBuf::from(format!(".stockade-{}", text::hex(&sys::random::<6>()?)));
@@ -62,14 +79,16 @@ impl OutputFile {
     pub fn write(mut self, content: &str) -> Result<File> {
         let written = match self.stream.take() {
             Some(mut stream) => stream.write_all(content.as_bytes()).map(|()| stream),
-            None => self.scratch().and_then(|(dir, name, mut file)| {
-                let target = self.path.file_name().unwrap_or_default();
-                let placed = file
-                    .write_all(content.as_bytes())
-                    .and_then(|()| Ok(renameat(&dir, &name, &dir, target)?));
-                dir.remove(name.as_os_str()).and(placed).map(|()| file)
-            }),
+            None => self.restore_directory().and_then(|()| self.scratch()).and_then(
+                |(dir, name, mut file)| {
+                    let target = self.path.file_name().unwrap_or_default();
+                    let placed = file
+                        .write_all(content.as_bytes())
+                        .and_then(|()| Ok(renameat(&dir, &name, &dir, target)?));
+                    dir.remove(name.as_os_str()).and(placed).map(|()| file)
+                },
+            ),
         };
-        written.map_err(|error| self.failure(&error))
+        written.map_err(|error| Error { code: Code::StoreFailure, ..self.failure(&error) })
     }
 }

@@ -80,7 +80,16 @@ impl Run {
     }
 
     pub fn execute(self, host: &Host) -> Result<u8> {
-        self.launch.execute(Ok((Options::new(self.command, host), None)), host)
+        let misplaced = self.command.first().filter(|word| *word == "run" || *word == "resume");
+        let hint = |error: Error| match misplaced.filter(|_| error.code == Code::CommandNotFound) {
+            Some(word) => {
+                Error { remedy: format!("Put the options after `{}`.", word.display()), ..error }
+            }
+            None => error,
+        };
+        self.launch
+            .execute(Ok((Options::new(self.command.clone(), host), None)), host)
+            .map_err(hint)
     }
 }
 

@@ -13,13 +13,20 @@ use crate::supervisor::recover;
 #[derive(clap::Args)]
 pub struct Show {
     #[command(flatten)]
+    choice: EndedRun,
+    /// Print the receipt as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+// Chooses a run that has its receipt.
+#[derive(clap::Args)]
+pub struct EndedRun {
+    #[command(flatten)]
     target: Target,
     /// Which run [default: the latest that has ended]
     #[arg(long, value_name = "N")]
     run: Option<u32>,
-    /// Print the receipt as JSON
-    #[arg(long)]
-    json: bool,
 }
 
 /// The run with this number, or the latest.
@@ -35,20 +42,24 @@ pub fn choose_run(session: &Session, state: &State, number: Option<u32>) -> Resu
     }
 }
 
-/// As [`choose_run`], but for a run that has its receipt.
-pub fn ended_run(session: &Session, state: &State, number: Option<u32>) -> Result<RunDir> {
-    let run = choose_run(session, state, number)?;
-    let earlier = number.is_none().then(|| session.run(run.number - 1));
-    [run].into_iter().chain(earlier).find(|run| run.receipt().exists()).ok_or_else(|| {
-        let remedy = format!("Follow it with `stockade logs -f {}`.", session.id);
-        Code::SessionBusy.error(format!("{} is running and has no receipt yet", session.id), remedy)
-    })
+impl EndedRun {
+    pub fn find(&self, host: &Host) -> Result<(Session, RunDir)> {
+        let (session, state) = self.target.find(host)?;
+        let run = choose_run(&session, &state, self.run)?;
+        let earlier = self.run.is_none().then(|| session.run(run.number - 1));
+        let ended =
+            [run].into_iter().chain(earlier).find(|run| run.receipt().exists()).ok_or_else(|| {
+                let remedy = format!("Follow it with `stockade logs -f {}`.", session.id);
+                Code::SessionBusy
+                    .error(format!("{} is running and has no receipt yet", session.id), remedy)
+            });
+        Ok((session, ended?))
+    }
 }
 
 impl Show {
     pub fn execute(self, host: &Host) -> Result<()> {
-        let (session, state) = self.target.find(host)?;
-        let path = ended_run(&session, &state, self.run)?.receipt();
+        let path = self.choice.find(host)?.1.receipt();
         if self.json {
             // As it was stored, so that a receipt from any version comes out whole.
             return output::json_text(&fs::read_to_string(&path).store("read", &path)?);

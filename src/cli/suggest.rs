@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::{Target, output, show};
+use super::{output, show};
 use crate::contract::decide::Region;
 use crate::contract::{Access, Source};
 use crate::error::{Context, Result};
@@ -21,10 +21,7 @@ use crate::text::name_of;
 #[derive(clap::Args)]
 pub struct Suggest {
     #[command(flatten)]
-    target: Target,
-    /// Which run [default: the latest that has ended]
-    #[arg(long, value_name = "N")]
-    run: Option<u32>,
+    choice: show::EndedRun,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -55,8 +52,7 @@ struct Suggestion {
 
 impl Suggest {
     pub fn execute(self, host: &Host) -> Result<()> {
-        let (session, state) = self.target.find(host)?;
-        let run = show::ended_run(&session, &state, self.run)?;
+        let (session, run) = self.choice.find(host)?;
         let stored =
             stored::read::<Receipt>(&run.receipt())?.zip(stored::read::<RunRecord>(&run.record())?);
         let (receipt, record) = stored.ok_or_else(|| not_found(session.id.as_str()))?;

@@ -19,6 +19,9 @@ pub enum Region {
     Own,
 }
 
+/// A device grant of which, in `full` mode, only the run's own terminals can be opened.
+pub const TERMINALS: &str = "/dev/pts";
+
 const MARKDOWN: [&str; 2] = [".md", ".markdown"];
 
 fn lower_name(path: &Path) -> Vec<u8> {
@@ -82,16 +85,24 @@ impl Contract {
         }
     }
 
+    /// Whether a file that has other names too may be changed in place through `path`.
+    /// A Markdown name may be a hard link to anything.
+    pub fn alters_shared_file(&self, path: &Path) -> bool {
+        self.region(path) != Region::Markdown
+    }
+
     /// Whether a new file at `path` may exist for now, as a step in saving one that may remain.
     /// `exclusive` says that it is made as temporary files are, with `O_EXCL`.
     pub fn admits_scratch(&self, path: &Path, exclusive: bool) -> bool {
         let name = lower_name(path);
+        // A dot file beside a grant in HOME could be a shell's start-up file while it lasts.
+        let is_temporary = exclusive && (!name.starts_with(b".") || name.starts_with(b".tmp"));
         let beside = |file: &&std::path::PathBuf| file.parent() == path.parent();
         let for_file = self
             .files
             .iter()
             .filter(beside)
-            .any(|file| exclusive || derives_from(&name, &lower_name(file)));
+            .any(|file| is_temporary || derives_from(&name, &lower_name(file)));
         match self.region(path) {
             Region::Markdown => {
                 for_file

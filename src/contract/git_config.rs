@@ -1,8 +1,5 @@
 //! Reads git's config files as data, for the few keys that decide grants and identity.
 
-use std::fs::OpenOptions;
-use std::io::Read;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 pub struct Entry {
@@ -13,18 +10,9 @@ pub struct Entry {
     pub value: String,
 }
 
-/// The first megabyte of a regular file that the agent may have written.
-pub fn read_text(path: &Path) -> Option<String> {
-    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-    let mut bytes = Vec::new();
-    file.metadata().ok().filter(|found| found.is_file())?;
-    file.take(1 << 20).read_to_end(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
-}
-
 /// The file's entries in order; none if it cannot be read.
 pub fn read(path: &Path) -> Vec<Entry> {
-    let source = read_text(path).unwrap_or_default().replace("\\\n", "");
+    let source = crate::text::read_regular(path).unwrap_or_default().replace("\\\n", "");
     let (mut section, mut subsection) = (String::new(), String::new());
     let mut entries = Vec::new();
     for line in source.lines() {

@@ -118,6 +118,10 @@ impl Contract {
         self.grants.iter().filter(|grant| grant.covers(path)).max_by_key(|grant| grant.access)
     }
 
+    pub fn make_read_only(&mut self) {
+        self.grants.iter_mut().for_each(|grant| grant.access = Access::Read);
+    }
+
     /// Keeps only the access that `limit` gives too.
     pub fn narrow(&mut self, limit: &[Grant]) {
         let pairs = self.grants.iter().flat_map(|own| limit.iter().map(move |other| (own, other)));

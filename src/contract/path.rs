@@ -95,9 +95,22 @@ impl Base<'_> {
     }
 
     /// The real location of a grant. An earlier run may have planted any link in the workspace,
-    /// so one that leads out of it is refused.
+    /// so one that leads out of it, or up within it, is refused.
     pub fn grant(&self, path: &Path, field: &str) -> Result<PathBuf> {
         let resolved = self.resolve(path, field)?;
+        let mut inside = resolved.links.iter().filter(|link| covers(self.workspace, link));
+        if let Some(link) = inside
+            .find(|link| covers(&resolved.real, link) && covers(self.workspace, &resolved.real))
+        {
+            let what = format!(
+                "{field}: `{}` leads up to {} through the link {}",
+                path.display(),
+                resolved.real.display(),
+                link.display()
+            );
+            return Err(Code::InvalidWriteContract
+                .error(what, "If you mean that directory, name it directly."));
+        }
         match resolved.escape_from(self.workspace) {
             None => Ok(resolved.real),
             Some(link) => Err(Code::InvalidWriteContract.error(

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::AtFlags;
@@ -127,6 +128,12 @@ pub fn effects(
         }
         Ok(())
     })?;
+    // After a crash, the user may have put a file of their own under a scratch name.
+    let last_entry = journal.metadata().and_then(|found| found.modified()).ok();
+    let born = |path: &Path| path.symlink_metadata().and_then(|found| found.created()).ok();
+    scratch.retain(|path| {
+        born(path).zip(last_entry).is_none_or(|(born, last)| born <= last + Duration::from_secs(1))
+    });
     for path in scratch {
         match remove_scratch(&path) {
             Ok(removed) => swept.extend(removed.then_some(path)),

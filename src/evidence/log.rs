@@ -3,22 +3,60 @@
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+
+use nix::poll::{PollFd, PollFlags, poll};
 
 use super::event::{self, Entry, Event, Origin};
 use super::lines;
 use crate::session::stored;
 use crate::text;
 
+const PATIENCE_MS: u16 = 2000;
+
 pub struct Log {
-    files: Vec<BufWriter<File>>,
+    files: Vec<BufWriter<Sink>>,
     /// For each captured file, the last offset that an earlier supervisor logged.
     logged: HashMap<String, u64>,
     /// While set, events are dropped: what is being read belongs to earlier runs.
     pub muted: bool,
     /// The first failure to write. The run goes on, and its receipt says so.
     pub failure: Option<io::Error>,
+}
+
+/// A file, or a pipe whose reader must not be able to stall the capture.
+struct Sink {
+    file: File,
+    is_pipe: bool,
+    stalled: bool,
+}
+
+impl Sink {
+    fn new(file: File) -> Self {
+        Self { is_pipe: file.metadata().is_ok_and(|found| !found.is_file()), file, stalled: false }
+    }
+}
+
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if !self.is_pipe {
+            return self.file.write(bytes);
+        }
+        let has_room = || {
+            poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)], PATIENCE_MS) != Ok(0)
+        };
+        self.stalled = self.stalled || !has_room();
+        if self.stalled {
+            return Err(io::Error::other("the reader of --events stopped reading"));
+        }
+        self.file.write(&bytes[..bytes.len().min(libc::PIPE_BUF)])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 impl Log {
@@ -39,7 +77,7 @@ impl Log {
         if torn {
             file.write_all(b"\n")?;
         }
-        let files = [file].into_iter().chain(mirror).map(BufWriter::new).collect();
+        let files = [file].into_iter().chain(mirror).map(Sink::new).map(BufWriter::new).collect();
         Ok(Self { files, logged, muted: false, failure: None })
     }
 
@@ -59,7 +97,7 @@ impl Log {
         self.each_file(BufWriter::flush);
     }
 
-    fn each_file(&mut self, act: impl Fn(&mut BufWriter<File>) -> io::Result<()>) {
+    fn each_file(&mut self, act: impl Fn(&mut BufWriter<Sink>) -> io::Result<()>) {
         self.files.retain_mut(|file| {
             act(file).map_err(|error| self.failure.get_or_insert(error)).is_ok()
         });

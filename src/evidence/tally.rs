@@ -34,8 +34,8 @@ pub struct Tally {
     served: BTreeMap<(String, String), Counts>,
     requested: BTreeMap<String, Tokens>,
     totals: Option<Totals>,
-    /// Top-level native sessions, with the time of each one's first record.
-    sessions: BTreeMap<String, String>,
+    /// Top-level native sessions, each with the time of its first record and its latest turn.
+    sessions: BTreeMap<String, (String, Turn)>,
     problems: Vec<Problem>,
     problems_omitted: u64,
     status: Status,
@@ -94,8 +94,10 @@ impl Tally {
     }
 
     pub fn turn(&mut self, turn: Turn) {
-        if self.sessions.len() < MAX_NAMES && !self.sessions.contains_key(&turn.session) {
-            self.sessions.insert(turn.session.clone(), turn.at.clone());
+        if let Some((_, latest)) = self.sessions.get_mut(&turn.session) {
+            latest.clone_from(&turn);
+        } else if self.sessions.len() < MAX_NAMES {
+            self.sessions.insert(turn.session.clone(), (turn.at.clone(), turn.clone()));
         }
         // Within a file the order of the lines decides; between files, the time.
         if self.turn.as_ref().is_none_or(|last| last.session == turn.session || last.at <= turn.at)
@@ -151,9 +153,15 @@ impl Tally {
 
     pub fn summarise(mut self) -> Summary {
         let cost_usd = self.reconcile();
-        if self.turn.as_ref().is_some_and(|turn| turn.ending.is_none()) {
+        let mut sessions: Vec<_> = std::mem::take(&mut self.sessions).into_values().collect();
+        sessions.sort_by(|a, b| a.0.cmp(&b.0));
+        if sessions.iter().any(|(_, turn)| turn.ending.is_none()) {
             self.problem(ProblemCode::TurnUnfinished.plain());
         }
+        // A session that began while the first one's turn was open is a CLI that a tool started.
+        let first_open =
+            sessions.first().map(|(_, turn)| turn).filter(|turn| turn.ending.is_none());
+        self.turn = first_open.cloned().or(self.turn);
         if !self.found {
             if self.problems.is_empty() {
                 self.problem(ProblemCode::StoreMissing.plain());
@@ -171,8 +179,6 @@ impl Tally {
             self.served.into_iter().map(|((name, source), usage)| Model { name, source, usage });
         let mut models: Vec<_> = models.collect();
         models.sort_by_key(|model| model.usage.responses == 0);
-        let mut sessions: Vec<_> = self.sessions.into_iter().map(|(id, at)| (at, id)).collect();
-        sessions.sort();
         let Self { status, problems, problems_omitted, .. } = self;
         Summary {
             figures: Figures {
@@ -182,7 +188,7 @@ impl Tally {
                 tool_calls: self.understood.then_some(self.tool_calls),
                 evidence: Some(Evidence { status, problems, problems_omitted }),
             },
-            sessions: sessions.into_iter().map(|(_, id)| id).collect(),
+            sessions: sessions.into_iter().map(|(_, turn)| turn.session).collect(),
             turn: self.turn,
             cli_version: self.cli_version,
         }

@@ -137,10 +137,24 @@ pub fn program_len(harness: &Harness, argv: &[OsString]) -> usize {
     let name = |arg: &OsString| Some(Path::new(arg).file_name()?.to_str()?.to_owned());
     let names_cli = |arg: &OsString| {
         let name = name(arg).unwrap_or_default();
-        harness.commands.iter().any(|known| name.split(['@', '.']).next() == Some(known))
+        let is_suffix = |rest: &str| {
+            rest.starts_with('@') || ["", ".js", ".mjs", ".cjs", ".exe", ".sh"].contains(&rest)
+        };
+        let is_one_word = !arg.as_bytes().contains(&b' ') || arg.as_bytes().starts_with(b"/");
+        is_one_word
+            && harness
+                .commands
+                .iter()
+                .any(|known| name.strip_prefix(known.as_str()).is_some_and(is_suffix))
     };
     let launches = argv.first().and_then(name).is_some_and(|name| LAUNCHERS.contains(&&*name));
-    let operand = || argv.iter().skip(1).position(|arg| !is_flag(arg)).map(|at| at + 1);
-    let last = argv.iter().position(names_cli).or_else(|| operand().filter(|_| launches));
-    last.unwrap_or(0) + 1
+    let operand =
+        argv.iter().skip(1).position(|arg| !is_flag(arg)).map(|at| at + 1).filter(|_| launches);
+    // The CLI's own arguments may mention its name too, so the search ends where they begin.
+    let Syntax { value_flags, list_flags, headless, .. } = &harness.syntax;
+    let is_clis = |arg: &OsString| {
+        [value_flags, list_flags, headless].into_iter().flatten().any(|known| arg == known.as_str())
+    };
+    let end = (operand.unwrap_or(0) + 1..argv.len()).find(|&at| is_clis(&argv[at]));
+    argv[..end.unwrap_or(argv.len())].iter().position(names_cli).or(operand).unwrap_or(0) + 1
 }

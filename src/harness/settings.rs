@@ -16,6 +16,11 @@ pub struct Channel {
     pub style: Style,
     /// The user's settings file, relative to HOME.
     pub file: Option<String>,
+    /// The flags that choose a profile, and its file with `{profile}` for the name.
+    pub profile_flags: Vec<String>,
+    pub profile_file: Option<String>,
+    /// The project's settings file, relative to the workspace.
+    pub project_file: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::carry::Carried;
 use super::environment::Env;
 use super::host::Host;
 use super::policy::Rules;
@@ -36,8 +37,7 @@ pub struct Context<'a> {
     pub workspace: &'a Path,
     pub rules: &'a Rules,
     pub native: &'a Native,
-    /// The user's settings file.
-    pub settings: Object,
+    pub carried: &'a [Carried],
     pub confined: bool,
 }
 
@@ -66,6 +66,11 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
     let mut agent = Agent::default();
     let mode = call.mode();
     if mode == Mode::Utility {
+        if call.args.words().next().is_some() {
+            agent
+                .warnings
+                .push("what this command changes stays in the session's private HOME".into());
+        }
         return Ok(Agent { argv: call.argv(), ..agent });
     }
     let lookup = |name: &str| Some(host.var(name)?.to_string_lossy().into_owned());
@@ -83,7 +88,8 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
     }
 
     let given = Given::read(&call, &context)?;
-    let mut effective = context.settings.clone();
+    let from_files = user_settings(&call, context.carried);
+    let mut effective = from_files.clone();
     settings::merge(&mut effective, given.settings.clone());
     for path in &harness.environment.named_by {
         let names = settings::strings_at(&effective, path).into_iter();
@@ -92,7 +98,16 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
             .extend(names.filter_map(|name| Some((name.to_owned(), host.var(name)?.to_owned()))));
     }
     if context.confined {
-        agent.read_only = take_inner_sandbox(&mut call, &given.settings, &context.settings)?;
+        let project = harness
+            .settings
+            .project_file
+            .as_ref()
+            .map(|file| read_settings(file, &workspace.join(file)));
+        agent.read_only = take_inner_sandbox(
+            &mut call,
+            &given.settings,
+            &[from_files, project.unwrap_or_default()],
+        )?;
     }
 
     let mut pins = Object::new();
@@ -171,7 +186,7 @@ impl Given {
 }
 
 /// Removes the user's choice of the CLI's sandbox, and says whether it was read-only.
-fn take_inner_sandbox(call: &mut Invocation, given: &Object, file: &Object) -> Result<bool> {
+fn take_inner_sandbox(call: &mut Invocation, given: &Object, files: &[Object]) -> Result<bool> {
     let inner = &call.harness.inner_sandbox;
     if let Some(at) = call.args.find(&inner.needed_by) {
         let flag = call.args.items[at].flag.as_deref().unwrap_or_default();
@@ -183,10 +198,44 @@ fn take_inner_sandbox(call: &mut Invocation, given: &Object, file: &Object) -> R
     let setting = |from| inner.keys.iter().find_map(|key| settings::strings_at(from, key).pop());
     let chosen = match flags.last() {
         Some(flag) => flag.text(),
-        None if call.args.find(&inner.off).is_some() => None,
-        None => setting(given).or_else(|| setting(file)),
+        None if call.args.find(&inner.off).is_some() => return Ok(false),
+        None => setting(given),
     };
-    Ok(chosen.is_some_and(|mode| inner.read_only.iter().any(|name| name == mode)))
+    let is_read_only = |mode: &str| inner.read_only.iter().any(|name| name == mode);
+    // Whether the CLI would trust a project's file is not known here, so any file can narrow.
+    Ok(chosen.map_or_else(|| files.iter().filter_map(setting).any(is_read_only), is_read_only))
+}
+
+/// A settings file, or nothing if it is malformed, which the CLI will report.
+fn read_settings(name: &str, from: &Path) -> Object {
+    text::read_regular(from)
+        .and_then(|source| settings::parse(name.as_ref(), &source).ok())
+        .unwrap_or_default()
+}
+
+/// The user's settings file with their chosen profile over it, as far as those are carried in.
+fn user_settings(call: &Invocation, carried: &[Carried]) -> Object {
+    let channel = &call.harness.settings;
+    let profile = call
+        .args
+        .items
+        .iter()
+        .rfind(|item| item.is_flag(&channel.profile_flags))
+        .and_then(Item::text);
+    let profile = channel
+        .profile_file
+        .as_ref()
+        .zip(profile)
+        .map(|(file, name)| file.replace("{profile}", name));
+    let mut merged = Object::new();
+    for name in channel.file.iter().chain(&profile) {
+        let file = carried.iter().find(|file| file.path == Path::new(name));
+        settings::merge(
+            &mut merged,
+            file.map(|file| read_settings(name, &file.from)).unwrap_or_default(),
+        );
+    }
+    merged
 }
 
 fn pin(call: &mut Invocation, given: Given, pins: Object, place: &Place, agent: &mut Agent) {

@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::host::Host;
 use super::trust::Trust;
+use crate::harness::Harness;
 use crate::harness::glob::matches_name;
-use crate::harness::{Harness, Object, settings};
-use crate::{os_text, text};
+use crate::os_text;
 
 /// Settings files are small; this only guards against one that is not.
 pub const MAX_SETTINGS: u64 = 64 << 20;
@@ -76,13 +76,4 @@ pub fn find(harness: &Harness, trust: &Trust, warnings: &mut Vec<String>) -> Vec
         Some(Carried { path, from: from?, how })
     });
     found.collect()
-}
-
-/// The user's settings file, if it is carried in and well-formed. The CLI reports one that is not.
-pub fn user_settings(harness: &Harness, carried: &[Carried]) -> Object {
-    let parsed = harness.settings.file.as_ref().and_then(|name| {
-        let file = carried.iter().find(|file| file.path == Path::new(name))?;
-        settings::parse(&file.path, &text::decode(&fs::read(&file.from).ok()?)?).ok()
-    });
-    parsed.unwrap_or_default()
 }

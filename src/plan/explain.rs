@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::Launch;
 use super::enforcement::Gap;
 use super::host::Host;
-use crate::contract::decide::Region;
+use crate::contract::decide::{Region, TERMINALS};
 use crate::contract::path::covers;
 use crate::contract::{Access, Contract, links};
 use crate::error::Result;
@@ -37,18 +37,22 @@ pub fn explain(launch: &Launch, path: &Path, host: &Host) -> Result<Answer> {
     if !launch.enforcement.enforces(Gap::ProtectedPaths) {
         contract.protected.clear();
     }
+    if launch.enforcement.enforces(Gap::OtherTerminals) {
+        contract.grants.retain(|grant| grant.path != Path::new(TERMINALS));
+    }
     let (grant, region) = (contract.grant_for(&path), contract.region(&path));
     let found = path.metadata().ok();
-    let is_link_to_protected = found.as_ref().is_some_and(|found| {
+    let is_shared = found.as_ref().is_some_and(|found| {
         found.nlink() > 1
             && !found.is_dir()
-            && links::shared_protected_files(&contract).contains(&(found.dev(), found.ino()))
+            && (!contract.alters_shared_file(&path)
+                || links::shared_protected_files(&contract).contains(&(found.dev(), found.ino())))
     });
     let is_state = covers(&host.state_dir, &path) && grant.is_none();
     let confined = launch.enforcement.enforces(Gap::FileWrites);
     let read = !confined || grant.is_some();
     let write = !confined
-        || !is_link_to_protected
+        || !is_shared
             && match region {
                 Region::Markdown => contract.keeps_file(&path) && !path.is_dir(),
                 region => region > Region::Markdown,
@@ -58,7 +62,7 @@ pub fn explain(launch: &Launch, path: &Path, host: &Host) -> Result<Answer> {
         (Some(rule), _) => {
             format!("protected: {} ({})", rule.path.display(), name_of(&rule.source))
         }
-        _ if is_link_to_protected => "a hard link to a protected file".into(),
+        _ if is_shared => "a hard link, whose other names may not be written".into(),
         _ if is_state => "stockade's state directory".into(),
         (_, Some(grant)) => {
             let kind = if grant.access == Access::Markdown {
@@ -70,7 +74,7 @@ pub fn explain(launch: &Launch, path: &Path, host: &Host) -> Result<Answer> {
         }
         (_, None) => "outside every grant".into(),
     };
-    let hopeless = is_state || is_link_to_protected;
+    let hopeless = is_state || is_shared;
     let read_flag = (!read && !is_state).then(|| flag("-r", &path, &launch.workspace));
     let write_flag = (!write && !hopeless)
         .then(|| write_flag(&contract, &path, &launch.workspace, host))

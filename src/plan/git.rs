@@ -1,57 +1,85 @@
 //! The repository that exists at launch: what of it is protected, and the git directories
 //! outside the workspace that a linked worktree or a submodule needs. git itself is never run.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::host::Host;
 use super::protect_by_default;
-use crate::contract::git_config::{self, read_text};
+use crate::contract::git_config;
 use crate::contract::path::{Base, covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};
+use crate::text::read_regular;
 
 /// What makes git run a program, and the files that redirect those.
 const SENSITIVE: [&str; 5] = ["hooks", "config", "config.worktree", "commondir", "gitdir"];
-/// What a commit writes in the directory that worktrees share.
-const SHARED: [&str; 4] = ["objects", "refs", "logs", "reftable"];
+/// What commits, branches and fetches write in the directory that worktrees share. The rest of
+/// it belongs to the other checkouts, which may even lie inside it.
+const SHARED: [&str; 11] = [
+    "objects",
+    "refs",
+    "logs",
+    "reftable",
+    "lfs",
+    "rr-cache",
+    "packed-refs",
+    "shallow",
+    "gc.pid",
+    "gc.log",
+    "info/refs",
+];
 const MAX_DEPTH: usize = 16;
+const MAX_INCLUDES: usize = 3;
 
-/// `brokered` says whether protections inside a grant will hold.
-pub fn add(contract: &mut Contract, base: Base, brokered: bool) {
-    let dot_git = base.workspace.join(".git");
-    let Ok(found) = dot_git.symlink_metadata() else { return };
-    let access = contract.grant_for(base.workspace).map(|grant| grant.access);
-    let mut git = Git { contract, base };
-    if found.is_dir() {
-        return git.protect_repository(&dot_git, 0);
+/// `brokered` says whether single files can be granted.
+pub fn add(contract: &mut Contract, workspace: &Path, host: &Host, brokered: bool) {
+    let access = contract.grant_for(workspace).map(|grant| grant.access);
+    let writable =
+        contract.grants.iter().filter(|grant| grant.writes()).map(|grant| grant.path.as_path());
+    let above =
+        workspace.ancestors().filter(|dir| contract.grant_for(dir).is_some_and(Grant::writes));
+    let checkouts: BTreeSet<PathBuf> =
+        writable.chain(above).chain([workspace]).map(Path::to_owned).collect();
+    let mut git = Git { contract, base: host.base(workspace), host };
+    for checkout in checkouts {
+        let dot_git = checkout.join(".git");
+        if dot_git.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+            git.protect(&dot_git);
+        }
+        let named =
+            pointee(&dot_git, "gitdir:").or_else(|| real(&dot_git)).filter(|dir| dir.is_dir());
+        let Some(own) = named else { continue };
+        let common = common_dir(&own, &dot_git);
+        git.protect_repository(common.as_ref().unwrap_or(&own), &checkout, 0);
+        // The agent can write any pointer inside the workspace, and none that points back from outside.
+        let is_outside = !covers(workspace, &own) && !covers(&own, workspace);
+        let Some(access) = access.filter(|_| checkout == workspace && is_outside) else { continue };
+        let mut parts = vec![own.clone()];
+        let repository = match common {
+            Some(common) => {
+                let shared = SHARED.iter().map(|name| common.join(name));
+                parts.extend(shared.filter(|path| {
+                    real(path).as_ref() == Some(path) && (brokered || path.is_dir())
+                }));
+                common
+            }
+            None if is_submodule_of(&own, workspace) => own,
+            None => continue,
+        };
+        git.contract.grants.push(Grant::new(repository, Access::Read, Source::Git));
+        let parts = parts
+            .into_iter()
+            .filter(|path| access == Access::Write && !covers(path, &host.state_dir));
+        git.contract.grants.extend(parts.map(|path| Grant::new(path, Access::Write, Source::Git)));
     }
-    git.protect(&dot_git);
-    let Some(own) =
-        pointee(&dot_git, "gitdir:").or_else(|| real(&dot_git).filter(|dir| dir.is_dir()))
-    else {
-        return;
-    };
-    let common = common_dir(&own, &dot_git);
-    let repository = common.as_ref().unwrap_or(&own);
-    let points_back =
-        common.is_some() || checkout_of(&own).is_some_and(|dir| dir == base.workspace);
-    if points_back || covers(base.workspace, repository) {
-        git.protect_repository(repository, 0);
-    }
-    // The agent can write any pointer, but not the one that points back from outside.
-    let Some(access) = access.filter(|_| points_back && !covers(base.workspace, repository)) else {
-        return;
-    };
-    let mut writable = vec![if brokered { repository.clone() } else { own.clone() }];
-    if let Some(common) = &common {
-        // These two are the main checkout's.
-        ["HEAD", "index"].iter().for_each(|name| git.protect(&common.join(name)));
-        writable.extend(
-            SHARED.iter().map(|name| common.join(name)).filter(|dir| !brokered && dir.is_dir()),
-        );
-    }
-    contract.grants.push(Grant::new(repository, Access::Read, Source::Git));
-    let writable = writable.into_iter().filter(|_| access == Access::Write);
-    contract.grants.extend(writable.map(|dir| Grant::new(dir, Access::Write, Source::Git)));
+}
+
+fn is_submodule_of(git_dir: &Path, checkout: &Path) -> bool {
+    let is_git_dir = |dir: &Path| dir.as_os_str().as_encoded_bytes().ends_with(b".git");
+    let modules = git_dir.ancestors().skip(1).find(|dir| dir.ends_with("modules"));
+    modules.is_some_and(|dir| dir.ancestors().any(is_git_dir))
+        && checkout_of(git_dir).is_some_and(|dir| dir == checkout)
 }
 
 fn real(path: &Path) -> Option<PathBuf> {
@@ -60,29 +88,23 @@ fn real(path: &Path) -> Option<PathBuf> {
 
 /// The path that a one-line file holds after `prefix`.
 fn pointee(file: &Path, prefix: &str) -> Option<PathBuf> {
-    real(&file.parent()?.join(read_text(file)?.strip_prefix(prefix)?.trim()))
+    real(&file.parent()?.join(read_regular(file)?.strip_prefix(prefix)?.trim()))
 }
 
 /// The repository that `own` is a worktree's directory of, if it names `dot_git` in turn.
 fn common_dir(own: &Path, dot_git: &Path) -> Option<PathBuf> {
     let common = pointee(&own.join("commondir"), "")?;
-    let is_listed = own.parent() == Some(&common.join("worktrees"));
+    let is_listed =
+        own.parent() == Some(&common.join("worktrees")) && common.join("objects").is_dir();
     (is_listed && pointee(&own.join("gitdir"), "")? == dot_git).then_some(common)
-}
-
-fn setting(git_dir: &Path, section: &str, key: &str) -> Vec<String> {
-    let entries = ["config", "config.worktree"]
-        .into_iter()
-        .flat_map(|name| git_config::read(&git_dir.join(name)));
-    entries
-        .filter(|entry| entry.section == section && entry.key == key)
-        .map(|entry| entry.value)
-        .collect()
 }
 
 /// A submodule's checkout.
 fn checkout_of(git_dir: &Path) -> Option<PathBuf> {
-    real(&git_dir.join(setting(git_dir, "core", "worktree").pop()?))
+    let entries = git_config::read(&git_dir.join("config"));
+    let worktree =
+        entries.iter().rfind(|entry| entry.section == "core" && entry.key == "worktree")?;
+    real(&git_dir.join(&worktree.value))
 }
 
 fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -95,6 +117,7 @@ fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 struct Git<'a> {
     contract: &'a mut Contract,
     base: Base<'a>,
+    host: &'a Host,
 }
 
 impl Git<'_> {
@@ -102,24 +125,42 @@ impl Git<'_> {
         protect_by_default(self.contract, self.base, path);
     }
 
-    fn protect_repository(&mut self, git_dir: &Path, depth: usize) {
-        SENSITIVE.iter().for_each(|name| self.protect(&git_dir.join(name)));
-        let checkout =
-            checkout_of(git_dir).inspect(|checkout| self.protect(&checkout.join(".git")));
-        let checkout = checkout.unwrap_or(self.base.workspace.to_owned());
-        for hooks in setting(git_dir, "core", "hookspath") {
-            let hooks = Base { workspace: &checkout, ..self.base }.absolute(hooks.as_ref());
-            // Husky's hooks directory is `_`, and its scripts lie beside that.
-            let hooks = hooks.parent().filter(|_| hooks.ends_with("_")).unwrap_or(&hooks);
-            if !covers(hooks, &checkout) {
-                self.protect(hooks);
+    /// Protects the files that a config includes, and the hooks that any of them names.
+    fn protect_named_in(&mut self, config: &Path, checkout: &Path, depth: usize) {
+        for entry in git_config::read(config) {
+            let from = |dir| self.host.base(dir).absolute(entry.value.as_ref());
+            match (entry.section.as_str(), entry.key.as_str()) {
+                ("core", "hookspath") => {
+                    let hooks = from(checkout);
+                    // Husky's hooks directory is `_`, and its scripts lie beside that.
+                    let hooks = hooks.parent().filter(|_| hooks.ends_with("_")).unwrap_or(&hooks);
+                    if hooks != Path::new("/dev/null")
+                        && real(hooks).is_some_and(|hooks| !covers(&hooks, checkout))
+                    {
+                        self.protect(hooks);
+                    }
+                }
+                ("include" | "includeif", "path") if depth < MAX_INCLUDES => {
+                    let included = from(config.parent().unwrap_or(config));
+                    if !included.is_dir() && included != Path::new("/dev/null") {
+                        self.protect(&included);
+                        self.protect_named_in(&included, checkout, depth + 1);
+                    }
+                }
+                _ => {}
             }
         }
-        for included in ["include", "includeif"]
-            .into_iter()
-            .flat_map(|section| setting(git_dir, section, "path"))
-        {
-            self.protect(&Base { workspace: git_dir, ..self.base }.absolute(included.as_ref()));
+    }
+
+    fn protect_repository(&mut self, git_dir: &Path, checkout: &Path, depth: usize) {
+        SENSITIVE.iter().for_each(|name| self.protect(&git_dir.join(name)));
+        let named = checkout_of(git_dir)
+            .filter(|_| depth > 0)
+            .inspect(|named| self.protect(&named.join(".git")));
+        let checkout = named.as_deref().unwrap_or(checkout);
+        let own = ["config", "config.worktree"].map(|name| git_dir.join(name));
+        for config in self.host.git_configs().into_iter().chain(own) {
+            self.protect_named_in(&config, checkout, 0);
         }
         for worktree in subdirectories(&git_dir.join("worktrees")) {
             SENSITIVE.iter().for_each(|name| self.protect(&worktree.join(name)));
@@ -133,7 +174,7 @@ impl Git<'_> {
     fn protect_modules(&mut self, dir: &Path, depth: usize) {
         for inner in subdirectories(dir).filter(|_| depth < MAX_DEPTH) {
             if inner.join("HEAD").exists() || inner.join("config").is_file() {
-                self.protect_repository(&inner, depth);
+                self.protect_repository(&inner, &inner, depth);
             } else {
                 self.protect_modules(&inner, depth + 1);
             }

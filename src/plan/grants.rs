@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::base::DEFAULTS;
 use super::host::Host;
 use super::{Place, protect_by_default};
+use crate::contract::decide::TERMINALS;
 use crate::contract::path::{Base, covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};
 use crate::error::{Code, Result};
@@ -47,11 +48,6 @@ pub fn check(contract: &mut Contract, workspace: &Path, host: &Host) -> Result<(
     Ok(())
 }
 
-/// Takes away every write that the user's rules grant.
-pub fn make_read_only(contract: &mut Contract) {
-    contract.grants.iter_mut().for_each(|grant| grant.access = Access::Read);
-}
-
 pub fn add_defaults(
     contract: &mut Contract,
     workspace: &Path,
@@ -70,7 +66,7 @@ pub fn add_defaults(
             .grants
             .extend(parts.into_iter().map(|path| Grant::new(path, Access::Read, Source::Default)));
     }
-    let devices = existing(&DEFAULTS.devices).into_iter().chain(["/dev/pts".into()]);
+    let devices = existing(&DEFAULTS.devices).into_iter().chain([TERMINALS.into()]);
     contract.grants.extend(devices.map(|path| Grant::new(path, Access::Write, Source::Default)));
     contract.sockets.extend(existing(&DEFAULTS.sockets));
 

@@ -62,6 +62,13 @@ impl Host {
         Base { workspace, home: &self.home }
     }
 
+    /// The user's git config files, in the order that git reads them.
+    pub fn git_configs(&self) -> Vec<PathBuf> {
+        let xdg = self.config_dir.with_file_name("git").join("config");
+        self.dir("GIT_CONFIG_GLOBAL")
+            .map_or(vec![xdg, self.home.join(".gitconfig")], |file| vec![file])
+    }
+
     pub fn catalog(&self) -> Catalog {
         Catalog::new(&self.config_dir)
     }

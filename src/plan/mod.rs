@@ -80,6 +80,8 @@ pub struct Plan {
     pub carried: Vec<Carried>,
     pub idle_timeout_ms: Option<u64>,
     pub strict: bool,
+    /// The CLI's own sandbox was set to read-only, which took the write grants away.
+    pub read_only: bool,
     pub warnings: Vec<String>,
     #[serde(skip)]
     pub settings_file: Option<String>,
@@ -107,17 +109,22 @@ pub fn build(
     let agent = match harness {
         None => Agent { argv: options.command.clone(), ..Agent::default() },
         Some(harness) => {
-            let (settings, confined) =
-                (carry::user_settings(harness, &carried), mode != Mode::None);
-            let (place, rules, native) = (&place, &rules, &native);
-            let context =
-                agent::Context { host, place, workspace, rules, native, settings, confined };
+            let (place, rules, native, confined) = (&place, &rules, &native, mode != Mode::None);
+            let context = agent::Context {
+                host,
+                place,
+                workspace,
+                rules,
+                native,
+                carried: &carried,
+                confined,
+            };
             agent::prepare(harness, &options.command, context)?
         }
     };
     warnings.extend(agent.warnings);
     if agent.read_only {
-        grants::make_read_only(&mut contract);
+        contract.make_read_only();
         warnings.push("the CLI's sandbox was set to read-only, so this run is read-only".into());
     }
 
@@ -141,7 +148,7 @@ pub fn build(
         let reads = python::reads(environment, &this_run, &mut warnings)?.into_iter();
         contract.grants.extend(reads.map(|path| Grant::new(path, Access::Read, Source::Toolchain)));
     }
-    git::add(&mut contract, host.base(workspace), mode == Mode::Full);
+    git::add(&mut contract, workspace, host, mode == Mode::Full);
     grants::add_defaults(&mut contract, workspace, harness, &place, host);
     grants::protect_link_targets(&mut contract, host.base(workspace));
     contract
@@ -177,6 +184,7 @@ pub fn build(
         carried,
         idle_timeout_ms: rules.idle_timeout_ms,
         strict: rules.strict == Some(true),
+        read_only: agent.read_only,
         warnings,
         settings_file: agent.settings_file,
     })

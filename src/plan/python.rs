@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use super::toolchains::Toolchains;
 use super::trust::Trust;
-use crate::contract::git_config::read_text;
 use crate::contract::json::PythonEnvironment;
 use crate::error::{Code, Result};
+use crate::text::read_regular;
 
 fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
@@ -69,17 +69,26 @@ pub fn reads(
         tools.install_of(interpreter);
     }
     for file in sites.iter().flat_map(|site| entries(site)) {
-        for source in sources_named_in(&file)
-            .into_iter()
-            .filter(|source| !source.starts_with(trust.workspace))
-        {
-            let followed = trust.follow(&file).is_some_and(|file| !trust.is_writable(&file))
-                && holds_python(&source);
-            if followed {
+        let sources =
+            sources_named_in(&file).into_iter().filter_map(|source| source.canonicalize().ok());
+        for source in sources.filter(|source| !source.starts_with(trust.workspace)) {
+            let is_hidden = source
+                .strip_prefix(&trust.host.home)
+                .is_ok_and(|inner| inner.as_os_str().as_encoded_bytes().starts_with(b"."));
+            let (is_in_workspace, names) = (
+                file.starts_with(trust.workspace),
+                format!("{} names {}", file.display(), source.display()),
+            );
+            let is_trusted = trust.follow(&file).is_some_and(|file| !trust.is_writable(&file))
+                && !(is_in_workspace && is_hidden);
+            if is_trusted && holds_python(&source) {
                 tools.read(&source);
-            } else if source.exists() {
-                let (file, source) = (file.display(), source.display());
-                warnings.push(format!("{file} is not followed, since an agent may have written it; grant {source} with -r"));
+                warnings.extend(
+                    is_in_workspace.then(|| format!("{names}, which is therefore readable")),
+                );
+            } else {
+                warnings
+                    .push(format!("{names}, and an agent may have written it; grant that with -r"));
             }
         }
     }
@@ -98,7 +107,7 @@ fn sources_named_in(file: &Path) -> Vec<PathBuf> {
             .file_name()
             .is_some_and(|name| name.as_encoded_bytes().starts_with(b"__editable__"));
     let is_list = has_extension(file, "pth") || has_extension(file, "egg-link");
-    let text = (is_finder || is_list).then(|| read_text(file)).flatten().unwrap_or_default();
+    let text = (is_finder || is_list).then(|| read_regular(file)).flatten().unwrap_or_default();
     let lines = text.lines().map(str::trim);
     if is_finder {
         let mappings =

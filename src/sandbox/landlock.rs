@@ -13,8 +13,8 @@ use nix::errno::Errno;
 use nix::fcntl::{self, FcntlArg, OFlag};
 use nix::sys::stat::{SFlag, fstat};
 
-use super::broker::terminals;
 use crate::contract::Access;
+use crate::contract::decide::TERMINALS;
 use crate::error::{Context, Result};
 use crate::plan::Launch;
 use crate::plan::enforcement::{Gap, Mode};
@@ -79,9 +79,7 @@ impl Layers {
                 Access::Read => (read, read),
                 // Landlock is the floor: it never gives the agent what the broker refines.
                 _ if brokered && grant.is_brokered() => (write, read | AccessFs::IoctlDev),
-                _ if brokered && grant.path == Path::new(terminals::DIRECTORY) => {
-                    (write, Rights::empty())
-                }
+                _ if brokered && grant.path == Path::new(TERMINALS) => (write, Rights::empty()),
                 _ => (write, write),
             };
             layers.allow(&grant.path, keeper, agent)?;

@@ -12,11 +12,8 @@ const MAX_INCLUDES: usize = 10;
 
 /// A `.gitconfig` with the identity that the user has in `workspace`, if they have one.
 pub fn config(host: &Host, workspace: &Path) -> Option<String> {
-    let xdg = host.config_dir.with_file_name("git").join("config");
-    let files =
-        host.dir("GIT_CONFIG_GLOBAL").map_or(vec![xdg, host.home.join(".gitconfig")], |f| vec![f]);
     let mut reader = Reader { host, workspace, identity: BTreeMap::new() };
-    files.iter().for_each(|file| reader.read(file, 0));
+    host.git_configs().iter().for_each(|file| reader.read(file, 0));
     let quote =
         |value: &String| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', " ");
     let lines =

@@ -14,6 +14,7 @@ use sha2::{Digest, Sha256};
 use super::id::SessionId;
 use super::{Session, stored};
 use crate::error::{Code, Context, Error, Result};
+use crate::plan::enforcement::Mode;
 use crate::text;
 
 pub struct State {
@@ -66,8 +67,9 @@ impl State {
         self.root.join("workspaces").join(digest(workspace.as_os_str().as_bytes()))
     }
 
-    pub fn cache_dir(&self, workspace: &Path, uid: u32) -> PathBuf {
-        self.workspace_dir(workspace).join(format!("cache-{uid}"))
+    /// Each mode has its own, since only the broker keeps hard links to the workspace out of it.
+    pub fn cache_dir(&self, workspace: &Path, uid: u32, mode: Mode) -> PathBuf {
+        self.workspace_dir(workspace).join(format!("cache-{uid}-{}", text::name_of(&mode)))
     }
 
     /// Notes that a run of `session` starts in `workspace`.

@@ -7,9 +7,10 @@ use super::watch::Seen;
 use crate::error::{Code, Error};
 use crate::evidence::receipt::{Ending, EndingKind as Kind, Exit, Receipt, Status};
 use crate::evidence::tally::Summary;
+use crate::harness::invocation::Mode;
 use crate::sandbox::protocol::{Cause, GRACE};
 
-const WAITING: &str = "waiting on stdin, which is open and silent";
+const WAITING: &str = "waiting on stdin, which is still open";
 
 pub fn decide(summary: &Summary, seen: &Seen) -> (Ending, Option<Error>) {
     let overdue = |limit: &str| match seen.awaited_stdin {
@@ -78,7 +79,7 @@ fn name(signal: i32) -> String {
         .map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string())
 }
 
-pub fn exit_code(receipt: &Receipt, seen: &Seen, strict: bool) -> u8 {
+pub fn exit_code(receipt: &Receipt, seen: &Seen, mode: Option<Mode>, strict: bool) -> u8 {
     let whole = receipt
         .figures
         .evidence
@@ -94,7 +95,10 @@ pub fn exit_code(receipt: &Receipt, seen: &Seen, strict: bool) -> u8 {
         }
         (Some(_), _) => 128 + libc::SIGTERM,
         (None, Exit { code: Some(0), .. }) => match receipt.ending.kind {
-            Kind::Interrupted if seen.interrupted.is_some() => 128 + libc::SIGINT,
+            // In an interactive CLI, interrupting a turn and then quitting is no cancellation.
+            Kind::Interrupted if seen.interrupted.is_some() || mode == Some(Mode::Headless) => {
+                128 + libc::SIGINT
+            }
             Kind::Completed if whole => 0,
             _ if strict => 123,
             _ => 0,

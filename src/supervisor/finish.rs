@@ -95,6 +95,10 @@ pub fn receipt(record: &RunRecord, run: &RunDir, summary: Summary, seen: &Seen) 
         native_session_ids.extend(record.native.expected().map(Into::into));
     }
     let mut warnings = record.warnings.clone();
+    if seen.outcome.processes_ended.is_none() {
+        warnings
+            .push("the keeper died with stockade, so detached processes may have survived".into());
+    }
     let brokered = record.enforcement.mode == enforcement::Mode::Full;
     let effects =
         brokered.then(|| journal::effects(&run.journal(), &record.workspace, &mut warnings));

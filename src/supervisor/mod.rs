@@ -13,7 +13,7 @@ mod watch;
 
 use std::fs::File;
 
-use crate::error::{Context, Result};
+use crate::error::{Code, Context, Result};
 use crate::evidence::receipt::Receipt;
 use crate::harness::Harness;
 use crate::harness::invocation::{Invocation, Mode};
@@ -34,13 +34,15 @@ use terminal::Terminal;
 pub struct Job {
     pub plan: Plan,
     options: Options,
+    /// False when the CLI's own arguments led into an existing session.
+    saves_options: bool,
     harness: Option<Harness>,
     mode: Option<Mode>,
     session: Session,
     /// Held from the start for a session that exists.
     lock: Option<Lock>,
     run: RunDir,
-    /// A native session to copy in from the real HOME.
+    /// A native session to copy in, from the real HOME or from another session's.
     import: Option<Earlier>,
 }
 
@@ -53,7 +55,11 @@ pub struct Finished {
 
 impl Job {
     /// Plans a run of `resumed`, or of the session that the command asks to continue, or of a new one.
-    pub fn plan(options: Options, resumed: Option<(Session, Lock)>, host: &Host) -> Result<Self> {
+    pub fn plan(
+        mut options: Options,
+        resumed: Option<(Session, Lock)>,
+        host: &Host,
+    ) -> Result<Self> {
         let state = State::new(&host.state_dir);
         let harness = options.load_harness(host)?;
         let call = harness.as_ref().map(|harness| Invocation::new(harness, &options.command));
@@ -62,8 +68,9 @@ impl Job {
             Some(call) => native::choose(call, session.as_ref(), &options.workspace, host)?,
             None => (Native::default(), None),
         };
-        let holder = earlier.as_ref().and_then(|earlier| earlier.holder.clone());
-        let import = earlier.filter(|_| holder.is_none());
+        let held_with = adoptable(&options, session.as_ref(), earlier.as_ref())?;
+        let holder = held_with.as_ref().and_then(|_| earlier.as_ref()?.holder.clone());
+        let import = earlier.filter(|_| holder.is_none() && session.is_none());
         let lock = match (lock, &holder) {
             (None, Some(holder)) => Some(recover::lock(holder, &state)?),
             (lock, _) => lock,
@@ -78,12 +85,36 @@ impl Job {
             session: session.id.to_string(),
             home: session.home(),
             tmp: setup::temp_dir(host, &options.workspace)?,
-            cache: state.cache_dir(&options.workspace, uid),
+            cache: state.cache_dir(
+                &options.workspace,
+                uid,
+                options.enforcement.unwrap_or(plan::enforcement::Mode::Full),
+            ),
             settings_file: run.cli_settings(),
         };
         let mode = call.map(|call| call.mode());
-        let plan = plan::build(&options, harness.as_ref(), native, place, host)?;
-        Ok(Self { plan, options, harness, mode, session, lock, run, import })
+        let mut plan = plan::build(&options, harness.as_ref(), native, place, host)?;
+        if let Some(old) = held_with
+            .as_ref()
+            .filter(|old| old.rules().contract.grants != options.rules().contract.grants)
+        {
+            plan.warnings.push(format!("this run has its own grants; `stockade resume` would keep the session's, from policy `{}`", old.policy));
+        }
+        if plan.read_only {
+            options.policy_rules.contract.make_read_only();
+            options.flag_rules.contract.make_read_only();
+        }
+        Ok(Self {
+            plan,
+            options,
+            saves_options: held_with.is_none(),
+            harness,
+            mode,
+            session,
+            lock,
+            run,
+            import,
+        })
     }
 
     pub fn harness(&self) -> Option<&Harness> {
@@ -126,7 +157,31 @@ impl Job {
         let (summary, log) = capture.finish(&record);
         let mut receipt = finish::receipt(&record, &self.run, summary, &seen);
         let unstored = finish::store(&mut receipt, &record, log, &self.session, &state).err();
-        let exit_code = ending::exit_code(&receipt, &seen, self.plan.strict);
+        receipt.warnings[record.warnings.len()..].iter().for_each(|warning| warn(warning));
+        let exit_code = ending::exit_code(&receipt, &seen, self.mode, self.plan.strict);
         Ok(Finished { receipt, exit_code, unstored })
     }
+}
+
+/// The options of the session that holds `earlier`, if a run with `options` can be its next.
+/// A session keeps its workspace, its user and what was carried into its HOME; where those differ,
+/// the native session is copied into a new one, and a `resumed` session is refused.
+fn adoptable(
+    options: &Options,
+    resumed: Option<&Session>,
+    earlier: Option<&Earlier>,
+) -> Result<Option<Options>> {
+    let Some(session) = resumed.or(earlier.and_then(|earlier| earlier.holder.as_ref())) else {
+        return Ok(None);
+    };
+    let old = session.record()?.options;
+    let carries = |options: &Options| options.rules().carry_settings != Some(false);
+    let holds_too_much = carries(&old) && !carries(options);
+    if resumed.is_some() && holds_too_much {
+        let what = "the session's HOME holds your CLI settings, which this policy leaves out";
+        return Err(Code::InvalidArguments
+            .error(what, "Start a new run, with the CLI's own resume arguments."));
+    }
+    let fits = old.workspace == options.workspace && old.user == options.user && !holds_too_much;
+    Ok((fits && resumed.is_none()).then_some(old))
 }

@@ -2,7 +2,7 @@
 //! that session, from an earlier run or from the real HOME, or with an error: never with a new one.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::recover;
@@ -23,6 +23,7 @@ pub struct Earlier {
     pub holder: Option<Session>,
     elsewhere: bool,
     modified: SystemTime,
+    path: PathBuf,
 }
 
 struct Search<'a> {
@@ -53,8 +54,10 @@ pub fn choose(
         }
         (_, Some(session)) => Some(search.last_of(session).ok_or_else(|| {
             let what = format!("{} holds no {} session to resume", session.id, harness.name);
-            Code::SessionNotFound
-                .error(what, "Its runs ended before the CLI recorded one. Start a new run.")
+            Code::SessionNotFound.error(
+                what,
+                "The CLI recorded none, or it was deleted; `stockade show` has what was captured.",
+            )
         })?),
         (Some(Wanted::Id(id)), None) => Some(search.by_id(&id).ok_or_else(|| search.unknown(&id))?),
         (Some(Wanted::Latest), None) => Some(search.latest()?),
@@ -70,6 +73,17 @@ pub fn choose(
             ));
         }
     };
+    if let Some(earlier) =
+        earlier.as_ref().filter(|earlier| earlier.path.extension().is_some_and(|end| end == "zst"))
+    {
+        let what = format!(
+            "{} is compressed, so its usage could not be told from this run's",
+            earlier.path.display()
+        );
+        return Err(
+            Code::SessionExecutionIncompatible.error(what, "Unpack it with `zstd -d --rm`.")
+        );
+    }
     let mints = harness.identity.is_pre_minted()
         && (earlier.is_none() && resumed.is_none() || call.forks());
     let uuid = || {
@@ -86,6 +100,11 @@ pub fn choose(
 
 fn real_stores<'a>(harness: &'a Harness, host: &Host) -> Stores<'a> {
     Stores::new(harness, |root| Dir::open(&carry::original(harness, host, root)))
+}
+
+fn held_stores<'a>(harness: &'a Harness, session: &Session) -> io::Result<Stores<'a>> {
+    let home = Dir::open(&session.home())?;
+    Ok(Stores::new(harness, |root| home.subdir(root)))
 }
 
 impl Search<'_> {
@@ -110,6 +129,7 @@ impl Search<'_> {
             holder: holder.cloned(),
             elsewhere,
             modified: file.modified,
+            path: file.path,
         })
     }
 
@@ -128,8 +148,7 @@ impl Search<'_> {
     }
 
     fn held(&self, session: &Session, id: &str) -> Option<Earlier> {
-        let home = Dir::open(&session.home()).ok()?;
-        self.find(Stores::new(self.harness, |root| home.subdir(root)), id, Some(session))
+        self.find(held_stores(self.harness, session).ok()?, id, Some(session))
     }
 
     fn last_of(&self, session: &Session) -> Option<Earlier> {
@@ -172,11 +191,14 @@ impl Search<'_> {
     }
 }
 
-/// Copies a native session, and those that it builds on, from the real HOME into a private one.
-pub fn import(harness: &Harness, id: &str, host: &Host, into: &Dir) -> io::Result<()> {
-    let mut stores = real_stores(harness, host);
+/// Copies a native session, and those that it builds on, into a new private HOME.
+pub fn import(harness: &Harness, earlier: &Earlier, host: &Host, into: &Dir) -> io::Result<()> {
+    let mut stores = match &earlier.holder {
+        Some(session) => held_stores(harness, session)?,
+        None => real_stores(harness, host),
+    };
     let mut files = stores.files();
-    let mut next = Some(id.to_owned());
+    let mut next = Some(earlier.id.clone());
     while let Some(id) = next.take() {
         for mut file in files.extract_if(.., |file| file.header.session == id) {
             stores.inspect(&mut file);

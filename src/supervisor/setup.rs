@@ -85,7 +85,7 @@ impl SetUp {
         let carried_in =
             home::fill(&home, plan, harness, job.mode == Some(Mode::Interactive), host)?;
         if let Some((harness, earlier)) = harness.zip(job.import.as_ref()) {
-            native::import(harness, &earlier.id, host, &home)
+            native::import(harness, earlier, host, &home)
                 .store("copy the earlier session into", &plan.place.home)?;
         }
         let recorded = harness.filter(|_| job.mode != Some(Mode::Utility));
@@ -113,7 +113,9 @@ impl SetUp {
             session.save(&session_record(job, jiff::Timestamp::now()))?;
         }
         // Before the launch, so that a run whose supervisor is killed at once can still be found.
-        state.note_run(&record.workspace, session)?;
+        if job.mode != Some(Mode::Utility) {
+            state.note_run(&record.workspace, session)?;
+        }
         log.write(
             Event::RunStarted { session: session.id.clone(), run: run.number },
             Some(&record.started_at),
@@ -137,7 +139,7 @@ impl SetUp {
         let session = &job.session;
         let known = job.import.iter().map(|earlier| &earlier.id).chain(&job.plan.native.minted);
         let mut results: Vec<_> = known.map(|id| state.set_holder(id, session)).collect();
-        if job.run.number > 1 {
+        if job.run.number > 1 && job.saves_options {
             results.push(
                 session.record().and_then(|old| session.save(&session_record(job, old.created_at))),
             );

@@ -98,7 +98,8 @@ impl<'a> Watch<'a> {
         // A signal to the whole group can end the agent before the keeper hears of it.
         let cancelled =
             self.ending.map(|(cause, _)| cause).filter(|cause| matches!(cause, Cause::Signal(_)));
-        let silent = self.stdin.map_or_else(stdin::is_silent, |_| self.stdin_is_silent());
+        let silent =
+            self.stdin.map_or_else(stdin::is_silent, |stdin| stdin.closed_at.get().is_none());
         Seen {
             outcome: Outcome { cause: outcome.cause.or(cancelled), ..outcome },
             interrupted: self.interrupted_at.map(|at| at.elapsed()),

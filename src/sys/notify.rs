@@ -79,6 +79,12 @@ impl Listener {
         self.send(libc::seccomp_notif_resp { id, val, error, flags: 0 });
     }
 
+    /// Ends the call as the kernel does for a pending signal: it restarts or fails with `EINTR`.
+    pub fn interrupt(&self, id: u64) {
+        const ERESTARTSYS: i32 = 512;
+        self.send(libc::seccomp_notif_resp { id, val: 0, error: -ERESTARTSYS, flags: 0 });
+    }
+
     /// Lets the kernel perform the call, on arguments that the caller may have changed meanwhile.
     pub fn proceed(&self, id: u64) {
         let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;

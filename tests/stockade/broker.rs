@@ -115,6 +115,7 @@ fn single_files_and_paths_that_do_not_exist_yet_can_be_granted() {
         ("echo x >build/beside", false),
         ("cat ../outside/secret", false),
         ("ls ../outside", false),
+        ("cp one.txt ../outside/.profile", false),
         ("rm -r ../outside/new/deep && ln -s .. ../outside/new/deep", false),
         ("rmdir ../outside/new && ln -s . ../outside/new", false),
     ];
@@ -175,7 +176,7 @@ fn calls_behave_as_the_kernels_do() {
     let script = r#"
         umask 027; mkdir d; : >d/f; mkfifo d/p; (umask 0; : >d/g); ln -s f d/l; ln -s gone d/dangling; ln -s loop d/loop
         echo x >d/dangling; touch -d 2001-02-03 d/f; touch -h -d 2002-03-04 d/l; truncate -s 5 d/g
-        mkdir -m 500 d/shut; mkdir d/full; : >d/full/x; install -m 400 /dev/null d/ro
+        ln -s . d/up; mkdir -m 500 d/shut; mkdir d/full; : >d/full/x; install -m 400 /dev/null d/ro
         for call in 'mkdirat cwd d 0777' 'mkdirat cwd d/new/ 0777' 'mkdirat cwd absent/x 0777' 'mkdirat cwd . 0777' \
             'mkdirat cwd d/f/x 0777' 'mkdirat cwd d/shut/x 0777' 'mkdirat 77 x 0777' 'mkdirat cwd 0 0777' \
             'openat cwd d 01' 'openat cwd d/l 0400001' 'openat cwd d/l 0301' 'openat cwd d/loop 01' 'openat cwd d/f/ 01' \
@@ -186,6 +187,7 @@ fn calls_behave_as_the_kernels_do() {
             'unlinkat cwd d/. 0x200' 'renameat cwd d/f cwd d/full' 'renameat cwd d/full cwd d/f' 'renameat cwd d/f cwd d/f' \
             'renameat cwd d cwd d/full/in' 'renameat2 cwd d/f cwd d/g 1' 'renameat2 cwd d/full cwd d/ro 2' \
             'linkat cwd d/l cwd d/l2 0' 'linkat cwd d/l cwd d/l3 0x400' 'linkat cwd d cwd d2 0' 'symlinkat x cwd d/f' \
+            'mkdirat cwd d/up/ 0777' 'utimensat cwd d/up/ 0 0x100' 'unlinkat cwd d/up/ 0' 'renameat cwd d/up/ cwd d/x' \
             'truncate d 0' 'truncate d/f -1' 'fchmodat cwd d/l 0604' 'fchownat cwd d/l 0 0 0x100' 'fchmod 77 0' \
             "mkdirat cwd $(printf %0300d 0)x 0777" 'fchmod 1 0600'; do
             echo "$call: $(probe call $call 9<d)"
@@ -336,4 +338,33 @@ fn a_grant_on_an_ancestor_does_not_undo_a_protection() {
         changes(&f.json(&["show", "-C", "../outside/project"])),
         [format!("created {}", f.at("outside/beside"))]
     );
+}
+
+#[test]
+fn no_hard_link_becomes_an_unwatched_way_to_write() {
+    let f = Fixture::new();
+    f.host("echo before | tee code.py >.envrc; ln .envrc twin");
+    let rows = [
+        ("ln code.py name.md", true),
+        ("ln code.py $XDG_CACHE_HOME/link", false),
+        (": >~/own && ln ~/own brought", false),
+        ("probe call renameat cwd name.md cwd $XDG_CACHE_HOME/link", false),
+        ("exec 3<twin; rm twin; echo x >>/dev/fd/3", false),
+    ];
+    table(&f, &[], &rows);
+    assert_eq!(f.json(&["explain", "--policy", "docs", "name.md"])[0]["write"], false);
+    table(
+        &f,
+        &["--policy", "docs"],
+        &[("echo x >>name.md", false), ("sed -i s/b/c/ name.md", true)],
+    );
+    assert_eq!([f.read("ws/code.py"), f.read("ws/.envrc")], ["before\n"; 2]);
+}
+
+#[test]
+fn a_call_that_waits_yields_to_a_signal() {
+    let f = Fixture::new();
+    let script =
+        "mkfifo pipe; timeout -s USR1 0.5 bash -c 'trap \"echo handled; exit\" USR1; : >pipe'";
+    f.sh(&["--timeout", "60s"], script).prints("handled");
 }

@@ -20,7 +20,8 @@ enum Act {
 }
 use Act::{Alter, Create, Directory, Link, Special, Unname};
 
-/// `$F` exists, `$N` does not, `$D` is an empty directory, and `$T` is a file in TMPDIR.
+/// `$F` exists, `$N` does not, `$D` is an empty directory, and `$T` and `$S` are files in
+/// TMPDIR and in a writable part of the workspace.
 const CALLS: &[(Act, &str)] = &[
     (Alter, "openat cwd $F 01"),
     (Alter, "openat cwd $F 02002"),
@@ -41,7 +42,7 @@ const CALLS: &[(Act, &str)] = &[
     (Alter, "removexattr $F user.old"),
     (Alter, "lremovexattr $F user.old"),
     (Alter, "fremovexattr fd:$F user.old"),
-    (Alter, "linkat cwd $F cwd $T.link 0"),
+    (Alter, "linkat cwd $F cwd $S.link 0"),
     (Unname, "unlinkat cwd $F 0"),
     (Unname, "renameat cwd $F cwd $T"),
     (Unname, "renameat cwd $T cwd $F"),
@@ -49,7 +50,7 @@ const CALLS: &[(Act, &str)] = &[
     (Create, "openat cwd $N 0101 0644"),
     (Create, "openat cwd $N 0100 0644"),
     (Create, "mknodat cwd $N 0100644 0"),
-    (Create, "linkat cwd $T cwd $N 0"),
+    (Create, "linkat cwd $S cwd $N 0"),
     (Create, "renameat2 cwd $T cwd $N 1"),
     (Link, "symlinkat target cwd $N"),
     (Special, "mknodat cwd $N 010644 0"),
@@ -69,7 +70,7 @@ const LEGACY: &[(Act, &str)] = &[
     (Unname, "unlink $F"),
     (Unname, "rename $F $T"),
     (Create, "creat $N 0644"),
-    (Create, "link $T $N"),
+    (Create, "link $S $N"),
     (Create, "rename $T $N"),
     (Link, "symlink target $N"),
     (Special, "mknod $N 010644 0"),
@@ -134,7 +135,7 @@ fn check(who: Who, docker: bool) {
                 _ => {}
             }
             script += &format!(
-                "F={file} N={new} D={dir}/dir T=$TMPDIR/{}; : >$T; probe call {call}\n",
+                "F={file} N={new} D={dir}/dir T=$TMPDIR/{0} S=open/source{0}; : >$T >$S; probe call {call}\n",
                 rows.len()
             );
             rows.push((dir, call, answers[*act as usize]));

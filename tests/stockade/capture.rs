@@ -167,3 +167,13 @@ fn an_archived_rollout_is_counted_once_and_is_not_a_deletion() {
     run.finish().ok();
     assert_eq!(f.receipt()["usage"]["input"], 7);
 }
+
+#[test]
+fn an_events_reader_that_stops_reading_does_not_hold_the_run() {
+    let f = Fixture::new();
+    f.host("mkfifo ../events");
+    let _unread = std::fs::File::options().read(true).write(true).open(f.path("events")).unwrap();
+    claude::stand_in(&f, &append("$T", &vec![claude::prompt(&"x".repeat(1000)); 100]));
+    f.run(&["--events", "../events", "claude", "-p"]).ok().says("stopped reading");
+    assert_eq!(f.run(&["logs"]).stdout.lines().count(), 102);
+}

@@ -17,6 +17,12 @@ fn everywhere(check: impl Fn(&mut Fixture, &[&str])) {
     }
 }
 
+/// Whether a run in this mode says that it does not enforce `gap`.
+fn is_listed(f: &Fixture, mode: &[&str], gap: &str) -> bool {
+    f.sh(mode, "true").ok();
+    f.receipt()["enforcement"]["not_enforced"].as_array().unwrap().contains(&json!(gap))
+}
+
 /// Asserts which of these commands succeed in one run.
 #[track_caller]
 pub fn table(f: &Fixture, options: &[&str], rows: &[(&str, bool)]) {
@@ -37,6 +43,8 @@ fn writes_and_reads_stay_inside_the_grants() {
         for name in ["outside/file", "home/.ssh/key", "ws-old/file", "extra/file", "shown/file"] {
             f.write(name, "before");
         }
+        f.write("shown/long", "before");
+        let truncates = is_listed(f, mode, "truncation");
         let rows = [
             ("echo x >new && mkdir -p a/b && mv new a/b && ln -s b a/l && rm -r a", true),
             (
@@ -53,8 +61,8 @@ fn writes_and_reads_stay_inside_the_grants() {
             ("mv ../outside/file .", false),
             ("ln ../shown/file hard", false),
             ("ln -s ../outside/file soft && echo x >soft", false),
-            ("probe call truncate ../shown/file 0", false),
-            ("probe call openat cwd ../shown/file 01000", false),
+            ("probe call truncate ../shown/long 0", truncates),
+            ("probe call openat cwd ../shown/long 01000", truncates),
             ("cat ../outside/file", false),
             ("cat ../home/.ssh/key", false),
             ("ls ../home", false),
@@ -121,9 +129,7 @@ fn other_processes_and_their_sockets_are_out_of_reach_or_listed() {
         let _abstract =
             UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
         let _named = UnixListener::bind(f.path("outside/socket")).unwrap();
-        f.sh(mode, "true").ok();
-        let gaps = f.receipt()["enforcement"]["not_enforced"].clone();
-        let listed = |gap: &str| gaps.as_array().unwrap().contains(&json!(gap));
+        let listed = |gap| is_listed(f, mode, gap);
         let rows = [
             ("sleep 9 & kill $!", true),
             (&format!("probe listen own && probe listen @{name}-own"), true),
@@ -260,6 +266,9 @@ fn one_run_cannot_widen_the_next() {
     f.sh(&["-w", "out"], "true").refuses("invalid_write_contract", "leaves the workspace");
     f.sh(&["--receipt", "out/victim"], "true")
         .refuses("invalid_write_contract", "leaves the workspace");
+    f.link("ws/docs", ".");
+    f.sh(&["--policy", "read-only", "-w", "docs"], "true")
+        .refuses("invalid_write_contract", "leads up");
     f.prepend_path(&f.at("ws/tools"));
     table(&f, &["--policy", "read-only"], &[("cat ../secret/bin/key", false)]);
 
@@ -267,6 +276,9 @@ fn one_run_cannot_widen_the_next() {
     assert!(
         f.read("ws/receipt.json").contains("\"session\"") && f.read("outside/victim") == "before"
     );
+    f.write("ws/build/old", "");
+    f.sh(&["--receipt", "build/receipt.json"], "rm -r build").ok();
+    assert!(f.exists("ws/build/receipt.json"));
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn changes_are_net() {
         echo x >passing; rm passing; mv returned away; mv away returned; mv dir moved; mkdir empty
         touch -r forged ~/time; printf BEFORE >forged; touch -r ~/time forged
         mv smuggled ~; touch -r ~/smuggled ~/time; printf BEFORE >~/smuggled; touch -r ~/time ~/smuggled; mv ~/smuggled .
-        ln linked ~/link; echo x >>~/link
+        ln linked second-name; echo x >>second-name; rm second-name
         mkdir -p ~/tree/deep; echo x >~/tree/deep/file; mv ~/tree .; echo x >~/private
         mkdir hidden; echo x >hidden/file; chmod 0 hidden";
     f.run(&["run", "bash", "-c", script]).ok().says("dir/a (deleted)").says("and 11 more");

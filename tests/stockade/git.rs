@@ -18,7 +18,7 @@ fn with_repository() -> Fixture {
 
 const WORK: &str = "set -e; git checkout -qb topic; echo 2 >new; git add new; git commit -qm topic; git branch other HEAD~
     git checkout -q other; echo 3 >>file; git stash -qu; git stash pop -q; git commit -qam other
-    git rebase -q other topic; git branch -qD other; git gc -q; git log -1 --format='%an <%ae> %s'";
+    git rebase -q other topic; git branch -qD other; git pack-refs --all; git repack -qd; git log -1 --format='%an <%ae> %s'";
 
 #[test]
 fn a_repository_takes_commits_and_a_rebase_and_keeps_its_hooks_and_config() {
@@ -112,4 +112,51 @@ fn the_agent_can_make_repositories_and_the_receipt_points_them_out() {
         .says("its hooks and config are the agent's");
     assert_eq!(f.receipt()["new_repositories"], json!([".", "bare.git", "vendor/copy"]));
     assert_eq!(f.denials(), [""; 0]);
+}
+
+#[test]
+fn a_planted_pointer_earns_nothing_above_the_workspace() {
+    let f = with_repository();
+    f.host("mkdir -p ../outside/{objects,refs,worktrees/t} ../main/sub");
+    f.sh(
+        &["-C", "../outside/worktrees/t"],
+        "echo 'gitdir: .' >.git; echo ../.. >commondir; echo .git >gitdir",
+    )
+    .ok();
+    table(
+        &f,
+        &["-C", "../outside/worktrees/t"],
+        &[("touch ../../refs/x", false), ("ls ../..", false)],
+    );
+    f.sh(
+        &["-C", "../main"],
+        "echo 'gitdir: ..' >sub/.git; printf '[core]\\nworktree = sub\\n' >config",
+    )
+    .ok();
+    table(&f, &["-C", "../main/sub"], &[("touch x", true), ("touch ../x", false)]);
+}
+
+#[test]
+fn worktrees_inside_a_bare_repository_cannot_write_each_other() {
+    let f = with_repository();
+    f.host("git clone -q --bare ../library ../bare.git; cd ../bare.git; git worktree add -q one; git worktree add -q two");
+    let rows = [
+        ("git commit -q --allow-empty -m x", true),
+        ("echo x >../two/file", false),
+        ("echo x >../worktrees/two/index", false),
+    ];
+    table(&f, &["-C", "../bare.git/one"], &rows);
+}
+
+#[test]
+fn hooks_are_protected_wherever_they_are_named_and_in_each_granted_repository() {
+    let f = with_repository();
+    f.host("git config --global core.hooksPath .githooks; mkdir ../main/.githooks ../main/sub");
+    let rows = [
+        ("touch ../x ../../library/x", true),
+        ("touch ../.git/hooks/x", false),
+        ("touch ../.githooks/x", false),
+        ("touch ../../library/.git/hooks/x", false),
+    ];
+    table(&f, &["-C", "../main/sub", "-w", "..", "-w", "../../library"], &rows);
 }

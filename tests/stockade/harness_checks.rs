@@ -110,8 +110,12 @@ fn the_inner_sandbox_is_off_only_when_ours_is_on() {
     for spelling in ["--sandbox=read-only", "-sread-only", "-csandbox_mode=\"read-only\""] {
         f.run(&["codex", "exec", spelling]).prints("").says("read-only");
     }
-    f.write("home/.codex/config.toml", "sandbox_mode = 'read-only'");
-    f.run(&["codex", "exec"]).prints("");
+    for file in ["ws/.codex/config.toml", "home/.codex/mine.config.toml", "home/.codex/config.toml"]
+    {
+        f.host("rm -rf .codex ~/.codex");
+        f.write(file, "sandbox_mode = 'read-only'");
+        f.run(&["codex", "exec", "-p", "mine"]).prints("");
+    }
     f.run(&["codex", "exec", "-s", "workspace-write"]).prints("wrote");
 }
 
@@ -134,6 +138,13 @@ fn wrappers_keep_their_own_arguments() {
     assert_eq!(
         argv(&f, &["--harness", "none", "claude", "--no-session-persistence"]),
         ["claude", "--no-session-persistence"]
+    );
+    assert_eq!(
+        argv(&f, &["--harness", "codex", "true", "exec", "codex"])
+            .iter()
+            .filter(|arg| *arg == "--no-daemon")
+            .count(),
+        0
     );
     f.run(&["run", "--harness", "unheard-of", "true"])
         .refuses("harness_session_contract_missing", "unheard-of");

@@ -63,7 +63,7 @@ fn only_markdown_remains() {
         ("chmod 0 src", false),
         // These are made as scratch files are, and so seem to work.
         ("cp a.md copy.py && echo x >a.md.sh", true),
-        ("mkdir ~/copied && echo x >~/copied/f.py && cp -a ~/copied .", true),
+        ("mkdir ~/copied && echo x >~/copied/f.py && cp -a ~/copied . && chmod 555 copied", true),
     ];
     table(&f, DOCS, &rows);
     let remaining = [

@@ -289,3 +289,26 @@ fn totals_that_cover_only_part_of_a_run_give_no_cost() {
         json!([11, "lower_bound", null])
     );
 }
+
+#[test]
+fn a_line_of_very_many_small_values_is_reported_within_64_mib() {
+    let mut f = Fixture::new();
+    let many = |item: &str, count| format!("[{}{item}]", format!("{item},").repeat(count));
+    let blocks = many(r#"{"type":"text"}"#, 450_000);
+    f.write(
+        "home/.claude/projects/p/a.jsonl",
+        format!(r#"{{"type":"assistant","message":{{"content":{blocks}}}}}"#),
+    );
+    let source = many(r#"{"a":1}"#, 900_000);
+    f.write(
+        &format!("home/{}", codex::file("a")),
+        format!(r#"{{"type":"session_meta","payload":{{"source":{source}}}}}"#),
+    );
+    f.through = ["prlimit", "--data=67108864"].map(Into::into).into();
+    for name in ["claude", "codex"] {
+        assert_eq!(
+            problem_codes(&f.json(&["read", "--harness", name])["sessions"][0])[0],
+            "damaged_line"
+        );
+    }
+}

@@ -173,13 +173,15 @@ fn codex_counts_compaction_and_forks_once() {
     assert_eq!(first["usage"]["responses"], 3);
     CODEX.ask(&f, &["fork", text(&first["native_session_ids"][0]), "RUN: true"]).ok();
     assert_ne!(completed(&f, &mut model)["native_session_ids"], first["native_session_ids"]);
+    CODEX.ask(&f, &["review", "anything"]).ok();
+    completed(&f, &mut model);
 }
 
 #[test]
 fn a_cut_stream_makes_the_total_a_lower_bound() {
-    for cli in [CLAUDE, CODEX] {
+    for (cli, action) in [(CLAUDE, "shell"), (CODEX, "shell"), (CODEX, "text")] {
         let (f, mut model) = Model::start(Who::Caller);
-        cli.ask(&f, &[&script(json!([{"shell": "true", "cut": true}]))]).ok();
+        cli.ask(&f, &[&script(json!([{action: "true", "cut": true}]))]).ok();
         let receipt = f.receipt();
         assert_eq!(receipt["usage"]["accuracy"], "lower_bound");
         assert_eq!(problem_codes(&receipt), ["response_unfinished"]);
@@ -194,11 +196,20 @@ fn claude_endings_come_from_its_record() {
         .ask(&f, &["--max-turns", "1", &script(json!([{"shell": "true"}, {"shell": "true"}]))])
         .exits(1);
     assert_eq!(f.receipt()["ending"]["kind"], "max_turns");
-    CLAUDE.ask(&f, &["RUN: kill -INT $PPID; sleep 5"]).ok();
+    CLAUDE.ask(&f, &["RUN: kill -INT $PPID; sleep 5"]).exits(130);
     assert_eq!(f.receipt()["ending"]["kind"], "interrupted");
     model.served();
-    CLAUDE.ask(&f, &[&script(json!([{"http_error": 500, "times": 1}]))]).ok();
-    completed(&f, &mut model);
+    for status in [500, 400] {
+        CLAUDE.ask(&f, &[&script(json!([{"http_error": status, "times": 1}]))]).ok();
+        completed(&f, &mut model);
+    }
+    CLAUDE.ask(&f, &["RUN: claude -p inner </dev/null; kill -KILL $PPID"]).exits(137);
+    let receipt = f.receipt();
+    assert_eq!(
+        (&receipt["last_native_session_id"], problem_codes(&receipt)),
+        (&receipt["native_session_ids"][0], vec!["turn_unfinished"])
+    );
+    model.agrees_with(&receipt);
     CLAUDE
         .ask(
             &f,
@@ -250,6 +261,8 @@ fn codex_read_only_narrows_the_contract_and_its_commands_still_run() {
         files_in(text(&receipt["paths"]["home"])).contains(&"ran".into()) && !f.exists("ws/file")
     );
     assert_eq!(receipt["enforcement"]["inner_sandbox"], "off");
+    f.run(&["resume", "--", "exec", prompt]).ok();
+    assert!(!f.exists("ws/file"));
     f.run(&["codex", "exec", "--sandbox", "workspace-write", prompt]).ok();
     assert!(f.exists("ws/file"));
 }
@@ -280,7 +293,9 @@ fn a_session_from_the_real_home_is_continued_and_left_as_it_was() {
             "RUN: touch here",
         ])
         .ok();
-        assert_eq!(completed(&f, &mut model)["run"], 2);
+        let moved = f.json(&["show", "-C", "../other"]);
+        model.agrees_with(&moved);
+        assert_eq!((&moved["native_session_ids"], f.sessions()), (&json!([id]), 2));
         assert!(f.exists("other/here"));
         assert_eq!(read(), before);
     }

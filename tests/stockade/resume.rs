@@ -119,3 +119,26 @@ fn a_refused_resume_leaves_the_session_as_it_was() {
     f.run(&["resume"]).ok();
     assert_eq!((&f.receipt()["run"], &f.receipt()["labels"]), (&json!(2), &json!({})));
 }
+
+#[test]
+fn the_clis_own_continue_leaves_the_sessions_options_alone() {
+    let f = Fixture::new();
+    f.write("home/.claude/settings.json", "personal");
+    claude::stand_in(
+        &f,
+        &format!(
+            "{}echo >file && cat ~/.claude/settings.json; :",
+            append("$T", &[claude::answer("a", 1, 2)])
+        ),
+    );
+    f.run(&["--policy", "read-only", "claude", "-p"]).ok().prints("");
+    f.run(&["claude", "-pc"]).ok().prints("personal").says("its own grants");
+    f.run(&["claude", "--version"]).ok();
+    f.run(&["resume", "--", "-p"]).ok().prints("");
+
+    let clean = ["--policy", "ci", "--network", "open"];
+    f.run(&[&["resume"], &clean[..]].concat()).refuses("invalid_arguments", "your CLI settings");
+    let id = f.receipt()["native_session_ids"].clone();
+    f.run(&[&clean[..], &["claude", "-pc"]].concat()).prints("");
+    assert_eq!((&f.receipt()["native_session_ids"], &f.receipt()["run"]), (&id, &json!(1)));
+}

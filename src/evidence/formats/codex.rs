@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Format, Header, Reader, Text, part, readable, record, text};
+use super::{Format, Header, Reader, Text, part, readable, record, small, text};
 use crate::evidence::ledger::{Out, Response};
 use crate::evidence::receipt::{Ending, EndingKind, ProblemCode};
 use crate::evidence::tally::UNKNOWN;
@@ -56,12 +56,17 @@ struct Meta {
     history_base: Option<HistoryBase>,
     cwd: Option<PathBuf>,
     cli_version: Option<String>,
+    #[serde(deserialize_with = "small_value")]
     source: Value,
 }
 
 #[derive(Deserialize)]
 struct HistoryBase {
     thread_id: String,
+}
+
+fn small_value<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Value, D::Error> {
+    small(<&RawValue>::deserialize(field)?.get().as_bytes()).map_err(serde::de::Error::custom)
 }
 
 impl Meta {
@@ -134,7 +139,10 @@ struct Codex {
     totals: Option<Tokens>,
     /// The offset of model output that no usage has been recorded for yet.
     unpaid: Option<u64>,
-    /// Tool output followed that, so the next record is another response's.
+    has_context: bool,
+    /// A `token_count`, which follows every stream, came after that output.
+    stream_closed: bool,
+    /// Another request followed that output, so the next record is another response's.
     overdue: bool,
     /// The model was asked and has not finished answering.
     awaiting: bool,
@@ -149,6 +157,7 @@ impl Reader for Codex {
         match text(&row.kind).unwrap_or_default() {
             "session_meta" if self.meta.is_none() => self.start(part(row.payload)?, out),
             "turn_context" => {
+                self.has_context = true;
                 let model = part::<Payload>(row.payload)?.model;
                 self.model = text(&model).map(|name| crate::text::clip(name, 200));
             }
@@ -196,6 +205,14 @@ impl Codex {
             subagent_history_start_ordinal: meta.subagent_history_start_ordinal,
             ..Meta::default()
         });
+    }
+
+    fn model_output(&mut self, offset: u64) {
+        // A review's answer is echoed in a turn that asked no model, and has no context.
+        if self.has_context {
+            self.overdue |= std::mem::take(&mut self.stream_closed) && self.unpaid.is_some();
+            self.unpaid.get_or_insert(offset);
+        }
     }
 
     fn pay(&mut self) {
@@ -254,7 +271,7 @@ impl Codex {
         match (kind, text(&item.role)) {
             ("message", Some(role @ ("user" | "assistant"))) => {
                 if role == "assistant" {
-                    self.unpaid.get_or_insert(out.offset);
+                    self.model_output(out.offset);
                 }
                 if out.wants_text(text(&item.id)) {
                     let content = readable(item.content);
@@ -265,7 +282,7 @@ impl Codex {
                 }
             }
             _ if kind.ends_with("_call") => {
-                self.unpaid.get_or_insert(out.offset);
+                self.model_output(out.offset);
                 let key = if id.is_empty() {
                     out.key((self.thread(), kind, out.offset))
                 } else {
@@ -291,13 +308,16 @@ impl Codex {
                 self.running_totals(&part(event.info)?, out);
                 return Ok(());
             }
+            "token_count" => {
+                self.stream_closed = self.unpaid.is_some();
+                return Ok(());
+            }
             "task_started" | "turn_started" => {
                 self.awaiting = true;
                 None
             }
             "task_complete" | "turn_complete" => {
-                let error =
-                    event.error.map(|error| serde_json::from_str(error.get())).transpose()?;
+                let error = event.error.map(|error| small(error.get().as_bytes())).transpose()?;
                 let ending = error.map_or(EndingKind::Completed.plain(), |error| failure(&error));
                 // A stream that broke off may have been billed; a refusal with a status was not.
                 self.awaiting &=
@@ -309,6 +329,7 @@ impl Codex {
         };
         if ending.is_some() {
             self.close_turn(out);
+            self.has_context = false;
         }
         out.turn(&self.header.session, ending);
         Ok(())

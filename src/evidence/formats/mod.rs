@@ -7,9 +7,13 @@ use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::ledger::Out;
+
+const SMALL: usize = 64 << 10;
+const MAX_ITEMS: usize = 20_000;
 
 pub struct Format {
     pub id: &'static str,
@@ -62,10 +66,26 @@ fn readable(value: Option<&RawValue>) -> String {
     }
     let json = value.map_or("", RawValue::get);
     let blocks = || {
-        let blocks = serde_json::from_str::<Vec<Block>>(json).ok()?;
+        let blocks = list::<Block>(json).ok()?;
         Some(blocks.into_iter().filter_map(|block| block.text).collect::<Vec<_>>().join("\n"))
     };
     serde_json::from_str(json).ok().or_else(blocks).unwrap_or_else(|| json.to_owned())
+}
+
+/// Parses a list, unless its items are so many that they would take far more memory than their text.
+fn list<'a, T: Deserialize<'a>>(json: &'a str) -> serde_json::Result<Vec<T>> {
+    if json.len() > SMALL && serde_json::from_str::<Vec<IgnoredAny>>(json)?.len() > MAX_ITEMS {
+        return Err(serde::de::Error::custom("a list is too long"));
+    }
+    serde_json::from_str(json)
+}
+
+/// Parses a value that is held whole, and that is small in any real transcript.
+fn small<'a, T: Deserialize<'a>>(json: &'a [u8]) -> serde_json::Result<T> {
+    if json.len() > SMALL {
+        return Err(serde::de::Error::custom("a value is too large"));
+    }
+    serde_json::from_slice(json)
 }
 
 /// Parses a record. serde would also accept an array for a struct, which here is damage.

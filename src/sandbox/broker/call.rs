@@ -79,6 +79,13 @@ pub enum At {
     Path(RawFd, Vec<u8>),
 }
 
+impl At {
+    /// Such a path means the directory that a link leads to, and not the link.
+    pub fn ends_in_slash(&self) -> bool {
+        matches!(self, Self::Path(_, path) if path.ends_with(b"/"))
+    }
+}
+
 pub enum Call {
     Open {
         at: At,

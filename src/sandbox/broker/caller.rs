@@ -75,19 +75,38 @@ impl Caller<'_> {
         opened.map_err(|errno| if errno == Errno::ENOENT { Errno::EBADF } else { errno })
     }
 
-    fn number(&self, file: &str, label: &str, radix: u32) -> nix::Result<u32> {
+    /// Numbers from one of the caller's files in `/proc`, by their labels.
+    fn numbers<const N: usize>(
+        &self,
+        file: &str,
+        fields: [(&str, u32); N],
+    ) -> nix::Result<[u64; N]> {
         let text = fs::read(format!("/proc/{}/{file}", self.tid)).map_err(|_| Errno::ESRCH)?;
         let text = String::from_utf8_lossy(&text);
-        let field = text.lines().find_map(|line| line.strip_prefix(label));
-        field.and_then(|field| u32::from_str_radix(field.trim(), radix).ok()).ok_or(Errno::ESRCH)
+        let mut numbers = [0; N];
+        for (number, (label, radix)) in numbers.iter_mut().zip(fields) {
+            let field =
+                text.lines().find_map(|line| line.strip_prefix(label)).ok_or(Errno::ESRCH)?;
+            *number = u64::from_str_radix(field.trim(), radix).map_err(|_| Errno::ESRCH)?;
+        }
+        Ok(numbers)
     }
 
     pub fn umask(&self) -> nix::Result<u32> {
-        self.number("status", "Umask:", 8)
+        self.numbers("status", [("Umask:", 8)]).map(|[mask]| mask as u32)
     }
 
     pub fn flags_of(&self, fd: RawFd) -> nix::Result<OFlag> {
-        self.number(&format!("fdinfo/{fd}"), "flags:", 8)
-            .map(|flags| OFlag::from_bits_retain(flags as i32))
+        self.numbers(&format!("fdinfo/{fd}"), [("flags:", 8)])
+            .map(|[flags]| OFlag::from_bits_retain(flags as i32))
+    }
+
+    /// Whether a signal is waiting for this thread. The kernel offers the process's to its first.
+    pub fn is_signalled(&self) -> bool {
+        let fields = [("SigPnd:", 16), ("ShdPnd:", 16), ("SigBlk:", 16), ("Tgid:", 10)];
+        self.numbers("status", fields).is_ok_and(|[own, shared, blocked, process]| {
+            let is_first = process == self.tid.as_raw() as u64;
+            (own | if is_first { shared } else { 0 }) & !blocked != 0
+        })
     }
 }

@@ -66,14 +66,17 @@ impl Broker {
                 region => matches!(region, Region::Open | Region::Own),
             };
         }
-        self.may_unname(place, object) && !self.is_shared_protected(object)
-    }
-
-    /// Whether the file is a protected one under another name.
-    pub(super) fn is_shared_protected(&self, object: &Object) -> bool {
         let shared =
             || self.shared_protected.get_or_init(|| links::shared_protected_files(&self.contract));
-        object.stat.st_nlink > 1 && shared().contains(&object.id())
+        let stands_for_another = object.stat.st_nlink > 1
+            && (!self.contract.alters_shared_file(&place.path) || shared().contains(&object.id()));
+        self.may_unname(place, object)
+            && !stands_for_another
+            && (!place.is_stale || self.is_own(place))
+    }
+
+    pub(super) fn is_own(&self, place: &Place) -> bool {
+        self.contract.region(&place.path) == Region::Own
     }
 
     /// The terms on which something of this kind, other than a directory, may get this name.
@@ -105,8 +108,7 @@ impl Broker {
 
     /// As [`Self::record`], for a file whose content or attributes are about to be exposed to change.
     pub(super) fn record_altered(&self, place: &Place, object: &Object) -> nix::Result<()> {
-        let is_own = self.contract.region(&place.path) == Region::Own;
-        if is_own || object.is(SFlag::S_IFDIR) || place.is_nameless() {
+        if self.is_own(place) || object.is(SFlag::S_IFDIR) || place.is_nameless() {
             return Ok(());
         }
         self.record(&place.path, Some(object))?;

@@ -3,7 +3,7 @@
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -24,6 +24,7 @@ pub struct Object {
     pub stat: FileStat,
 }
 
+#[derive(Default)]
 pub struct Place {
     /// The real location. For a pipe or a socket it is not absolute.
     pub path: PathBuf,
@@ -34,6 +35,8 @@ pub struct Place {
     pub must_be_directory: bool,
     /// The path went through `/proc`, where it means something else to the broker.
     pub through_proc: bool,
+    /// It was opened under a name that is gone, and lives on under another that is not known.
+    pub is_stale: bool,
 }
 
 impl Object {
@@ -50,32 +53,41 @@ impl Object {
     }
 }
 
+/// Files that the agent made, each held so that its inode number cannot pass to another.
+#[derive(Default)]
+pub struct Held(Vec<Object>);
+
+impl Held {
+    /// Lets go of those that have been removed.
+    pub fn live(&mut self) -> &mut Vec<Object> {
+        self.0.retain(|held| fstat(&held.fd).is_ok_and(|now| now.st_nlink > 0));
+        &mut self.0
+    }
+
+    pub fn contains(&mut self, object: &Object) -> bool {
+        self.live().iter().any(|held| held.id() == object.id())
+    }
+}
+
 impl Place {
     pub fn named(dir: OwnedFd, name: &Path, object: Option<Object>) -> nix::Result<Self> {
         let path = real_path(&dir)?.join(name);
-        Ok(Self {
-            path,
-            entry: Some((dir, name.to_owned())),
-            object,
-            must_be_directory: false,
-            through_proc: false,
-        })
+        Ok(Self { path, entry: Some((dir, name.to_owned())), object, ..Self::default() })
     }
 
     fn of(fd: OwnedFd) -> nix::Result<Self> {
-        let object = Object::new(fd)?;
-        let mut path = real_path(&object.fd)?.into_os_string().into_vec();
-        if object.stat.st_nlink == 0 {
-            path.truncate(path.strip_suffix(b" (deleted)").map_or(path.len(), <[u8]>::len));
+        let (mut path, object) = (real_path(&fd)?, Object::new(fd)?);
+        let is_named = || {
+            look_up(fcntl::AT_FDCWD, &path)
+                .is_ok_and(|now| now.is_some_and(|now| now.id() == object.id()))
+        };
+        let former =
+            path.as_os_str().as_bytes().strip_suffix(b" (deleted)").filter(|_| !is_named());
+        let is_stale = former.is_some() && object.stat.st_nlink > 0;
+        if let Some(former) = former {
+            path = OsStr::from_bytes(former).into();
         }
-        let path = std::ffi::OsString::from_vec(path).into();
-        Ok(Self {
-            path,
-            entry: None,
-            object: Some(object),
-            must_be_directory: false,
-            through_proc: false,
-        })
+        Ok(Self { path, object: Some(object), is_stale, ..Self::default() })
     }
 
     pub fn existing(&self) -> nix::Result<&Object> {
@@ -139,7 +151,7 @@ pub fn locate(caller: &Caller, at: &At, follow: bool) -> nix::Result<Place> {
     };
     caller.check()?;
     match &place.object {
-        Some(object) if place.must_be_directory && !object.is(SFlag::S_IFDIR) => {
+        Some(object) if follow && place.must_be_directory && !object.is(SFlag::S_IFDIR) => {
             Err(Errno::ENOTDIR)
         }
         _ => Ok(place),

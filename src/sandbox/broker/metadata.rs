@@ -11,7 +11,7 @@ use super::caller::Caller;
 use super::judge::set_id_bits;
 use super::locate::Object;
 use super::open::reopen;
-use super::{Broker, Outcome, Reply};
+use super::{Broker, Outcome, Reply, lock};
 use crate::contract::decide::Region;
 use crate::evidence::receipt::Operation;
 use crate::sys::fd::proc_path;
@@ -25,13 +25,14 @@ impl Broker {
         follow: bool,
         change: &Change,
     ) -> Outcome {
-        let place = self.locate(caller, at, follow)?;
+        let place = self.locate(caller, at, follow || at.ends_in_slash())?;
         let object = place.existing()?;
-        let is_device = self.contract.region(&place.path) == Region::Device;
+        let region = self.contract.region(&place.path);
+        let is_device = region == Region::Device;
         let is_set_id = matches!(change, Change::Mode(mode) if mode & set_id_bits() != 0 && !object.is(SFlag::S_IFDIR));
         let allowed = place.is_nameless()
             || self.may_alter(&place, object)
-            || is_device && self.is_own_terminal(object);
+            || is_device && lock(&self.terminals).contains(object);
         match change {
             // `touch /dev/null` is common, and means nothing.
             Change::Times(_) if is_device && !allowed => return Ok(Reply::Done),
@@ -39,7 +40,14 @@ impl Broker {
             _ if !allowed || is_set_id => return self.refuse(Operation::Metadata, &place.path),
             _ => self.record_altered(&place, object)?,
         }
-        match apply(object, change) {
+        let applied = match change {
+            _ if region != Region::Markdown || !object.is(SFlag::S_IFDIR) => apply(object, change),
+            // The directory stays open to its owner, or its scratch files could not be removed.
+            Change::Mode(mode) => apply(object, &Change::Mode(mode | libc::S_IRWXU)),
+            Change::SetAttribute { .. } => Err(Errno::EOPNOTSUPP),
+            _ => apply(object, change),
+        };
+        match applied {
             Err(Errno::EAGAIN) => Ok(Reply::Wait),
             applied => applied.map(|()| Reply::Done),
         }

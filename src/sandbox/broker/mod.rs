@@ -11,7 +11,7 @@ mod names;
 mod open;
 mod rename;
 mod sockets;
-pub mod terminals;
+mod terminals;
 
 use std::collections::HashSet;
 use std::os::fd::{OwnedFd, RawFd};
@@ -34,8 +34,8 @@ use caller::Caller;
 const MAX_THREADS: usize = 256;
 const MAX_WAITING: usize = 192;
 const SPARE_THREADS: usize = 4;
-/// How often a call that would block is tried again.
-const RETRY: Duration = Duration::from_millis(5);
+/// The first and the longest pause before a call that would block is tried again.
+const RETRY: std::ops::Range<Duration> = Duration::from_micros(500)..Duration::from_millis(50);
 
 enum Reply {
     Done,
@@ -43,6 +43,8 @@ enum Reply {
     Proceed,
     /// The call would block. Nothing is held while it waits.
     Wait,
+    /// Give up waiting, so that the caller can take a signal.
+    Interrupt,
     /// Give the caller a descriptor: as the result, or in place of one that it has.
     Give {
         fd: OwnedFd,
@@ -64,7 +66,7 @@ pub struct Broker {
     shared_protected: OnceLock<HashSet<(u64, u64)>>,
     /// The directories made in Markdown-only regions, which unlike the others may be altered.
     made_directories: Mutex<HashSet<(u64, u64)>>,
-    terminals: Mutex<terminals::Terminals>,
+    terminals: Mutex<locate::Held>,
     sockets: Mutex<sockets::Sockets>,
     threads: AtomicUsize,
     idle: AtomicUsize,
@@ -146,6 +148,7 @@ impl Broker {
         {
             Ok(Reply::Done) => listener.answer(id, Ok(0)),
             Ok(Reply::Proceed) => listener.proceed(id),
+            Ok(Reply::Interrupt) => listener.interrupt(id),
             Ok(Reply::Wait) => listener.answer(id, Err(Errno::EAGAIN)),
             Ok(Reply::Give { fd, replaced, cloexec }) => {
                 let given = listener.give(id, fd, replaced, cloexec);
@@ -166,9 +169,14 @@ impl Broker {
         let mut outcome = self.perform(caller, call);
         if matches!(outcome, Ok(Reply::Wait)) {
             let has_room = self.waiting.fetch_add(1, Ordering::SeqCst) < MAX_WAITING;
+            let mut pause = RETRY.start;
             while has_room && matches!(outcome, Ok(Reply::Wait)) {
-                thread::sleep(RETRY);
-                outcome = caller.check().and_then(|()| self.perform(caller, call));
+                thread::sleep(pause);
+                pause = RETRY.end.min(2 * pause);
+                outcome = match caller.check() {
+                    Ok(()) if caller.is_signalled() => Ok(Reply::Interrupt),
+                    waiting => waiting.and_then(|()| self.perform(caller, call)),
+                };
             }
             self.waiting.fetch_sub(1, Ordering::SeqCst);
         }

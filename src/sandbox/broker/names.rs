@@ -60,16 +60,20 @@ impl Broker {
     }
 
     pub(super) fn link(&self, caller: &Caller, from: &At, to: &At, follow: bool) -> Outcome {
-        let (source, place) = (self.locate(caller, from, follow)?, self.locate(caller, to, false)?);
+        let (source, place) = (
+            self.locate(caller, from, follow || from.ends_in_slash())?,
+            self.locate(caller, to, false)?,
+        );
         let object = source.existing()?;
         place.vacancy()?;
         if object.is(SFlag::S_IFDIR) {
             return Err(Errno::EPERM);
-        } else if !source.is_nameless() && !self.may_alter(&source, object) {
-            // The new name would be a way to write the old. This errno makes tools copy instead.
+        } else if self.is_own(&source) != self.is_own(&place)
+            || !source.is_nameless() && !self.may_alter(&source, object)
+        {
+            // The new name would be an unwatched way to write the old, in this run or a later one.
+            // This errno makes tools copy instead.
             return Err(Errno::EXDEV);
-        } else if self.contract.region(&place.path) == Region::Own {
-            self.record_altered(&source, object)?;
         } else if !source.is_nameless() {
             self.record(&source.path, Some(object))?;
         }
@@ -84,7 +88,7 @@ impl Broker {
         let object = place.existing()?;
         let ((dir, name), how) = match (&place.entry, directory, object.is(SFlag::S_IFDIR)) {
             (_, false, true) => return Err(Errno::EISDIR),
-            (_, true, false) => return Err(Errno::ENOTDIR),
+            (_, wanted, false) if wanted || place.must_be_directory => return Err(Errno::ENOTDIR),
             (None, ..) => return Err(Errno::EINVAL),
             (Some(entry), true, _) => (entry, UnlinkatFlags::RemoveDir),
             (Some(entry), false, _) => (entry, UnlinkatFlags::NoRemoveDir),

@@ -56,10 +56,13 @@ impl Broker {
         // Before Linux 6.2, Landlock lets a read-only open truncate any readable file.
         let may_proceed = writes(flags) || !flags.contains(OFlag::O_TRUNC);
         let exclusive = flags.contains(OFlag::O_CREAT | OFlag::O_EXCL);
-        let place = self.locate(caller, at, !exclusive && !flags.contains(OFlag::O_NOFOLLOW))?;
-        let is_own = self.contract.region(&place.path) == Region::Own;
+        let place = self.locate(
+            caller,
+            at,
+            !exclusive && (!flags.contains(OFlag::O_NOFOLLOW) || at.ends_in_slash()),
+        )?;
         match &place.object {
-            _ if is_own && may_proceed && !place.through_proc => Ok(Reply::Proceed),
+            _ if self.is_own(&place) && may_proceed && !place.through_proc => Ok(Reply::Proceed),
             Some(dir) if flags.contains(OFlag::O_TMPFILE) => {
                 self.open_unnamed(caller, &place, dir, flags, mode)
             }

@@ -30,7 +30,7 @@ impl Broker {
             0 | libc::RENAME_NOREPLACE => None,
             _ => return Err(Errno::EINVAL),
         };
-        if to.must_be_directory && !object.is(SFlag::S_IFDIR) {
+        if (from.must_be_directory || to.must_be_directory) && !object.is(SFlag::S_IFDIR) {
             return Err(Errno::ENOTDIR);
         }
         let terms = self.judge_move(&from, object, &to)?;
@@ -74,16 +74,16 @@ impl Broker {
 
     /// Journals both names of everything that moves.
     fn record_move(&self, from: &Place, object: &Object, to: &Place) -> nix::Result<()> {
-        let is_own = |place: &Place| self.contract.region(&place.path) == Region::Own;
-        if is_own(from) && is_own(to) {
+        let (from_own, to_own) = (self.is_own(from), self.is_own(to));
+        if from_own && to_own {
             return Ok(());
         }
         let record = |old: &Path, new: &Path, moved: &Object, replaced: Option<&Object>| {
-            if is_own(to) {
+            if from_own != to_own && moved.stat.st_nlink > 1 {
+                // As with a new link: no file has a name on each side.
+                return Err(Errno::EXDEV);
+            } else if to_own {
                 // There it can be written unseen, and be brought back.
-                if self.is_shared_protected(moved) {
-                    return Err(Errno::EXDEV);
-                }
                 self.journal.soil(&moved.stat)?;
             }
             self.record(old, Some(moved))?;

@@ -17,26 +17,26 @@ use nix::unistd::fchdir;
 use super::call::At;
 use super::caller::Caller;
 use super::judge::new_mode;
-use super::locate::{self, Place};
+use super::locate::{self, Held, Object, Place};
 use super::{Broker, Outcome, Reply, lock};
-use crate::contract::decide::Region;
 use crate::evidence::receipt::Operation;
 use crate::sys::fd::proc_path;
 
 const MAX_PLACEHOLDERS: usize = 4096;
-const MAX_BOUND: usize = 65_536;
+const MAX_FILES: usize = 512;
+const MAX_NAMES: usize = 65_536;
 
 #[derive(Default)]
 pub struct Sockets {
     /// The latest placeholders, by inode.
     placeholders: VecDeque<(u64, SockType)>,
     /// The addresses that the agent has listened on.
-    bound: HashSet<Bound>,
+    files: Held,
+    names: HashSet<Vec<u8>>,
 }
 
-#[derive(PartialEq, Eq, Hash)]
 enum Bound {
-    File((u64, u64)),
+    File(Object),
     Abstract(Vec<u8>),
 }
 
@@ -103,7 +103,7 @@ impl Broker {
         address: u64,
         length: u32,
     ) -> nix::Result<Option<Replacement>> {
-        let Ok(held) = caller.open(fd).and_then(locate::Object::new) else { return Ok(None) };
+        let Ok(held) = caller.open(fd).and_then(Object::new) else { return Ok(None) };
         let known = lock(&self.sockets)
             .placeholders
             .iter()
@@ -150,10 +150,15 @@ impl Broker {
         // A socket that is bound and not listening could still be connected.
         socket::listen(&new.socket, Backlog::MAXCONN)?;
         let mut sockets = lock(&self.sockets);
-        if sockets.bound.len() >= MAX_BOUND {
-            return Err(Errno::ENOBUFS);
+        match bound {
+            Bound::File(file) if sockets.files.live().len() < MAX_FILES => {
+                sockets.files.live().push(file)
+            }
+            Bound::Abstract(name) if sockets.names.len() < MAX_NAMES => {
+                _ = sockets.names.insert(name)
+            }
+            _ => return Err(Errno::ENOBUFS),
         }
-        sockets.bound.insert(bound);
         new.hand_over()
     }
 
@@ -161,11 +166,10 @@ impl Broker {
         let Some(new) = self.replacement(caller, fd, address, length)? else {
             return Ok(Reply::Proceed);
         };
-        let is_bound = |bound| lock(&self.sockets).bound.contains(&bound);
         let connect = |address: UnixAddr| socket::connect(new.socket.as_raw_fd(), &address);
         let connected = match &new.address {
             Address::Unnamed => Err(Errno::EINVAL),
-            Address::Abstract(name) if is_bound(Bound::Abstract(name.clone())) => {
+            Address::Abstract(name) if lock(&self.sockets).names.contains(name) => {
                 connect(UnixAddr::new_abstract(name)?)
             }
             Address::Abstract(name) => {
@@ -174,15 +178,11 @@ impl Broker {
             Address::Path(path) => {
                 let place = self.locate(caller, &At::Path(libc::AT_FDCWD, path.clone()), true)?;
                 let object = place.existing()?;
-                let is_writable =
-                    matches!(self.contract.region(&place.path), Region::Open | Region::Own);
                 let is_granted =
                     self.contract.sockets.iter().any(|granted| place.path.starts_with(granted));
-                if is_granted || is_writable && is_bound(Bound::File(object.id())) {
+                if is_granted || lock(&self.sockets).files.contains(object) {
                     connect(UnixAddr::new(&proc_path(&object.fd))?)
-                } else if !object.is(SFlag::S_IFSOCK)
-                    || self.contract.region(&place.path) == Region::Own
-                {
+                } else if !object.is(SFlag::S_IFSOCK) || self.is_own(&place) {
                     // What an earlier run left in the session's own directories has no listener.
                     Err(Errno::ECONNREFUSED)
                 } else {
@@ -213,5 +213,5 @@ fn bind_file(
     fchdir(dir)?;
     fchmod(socket, new_mode(caller, dir, 0o777)?)?;
     socket::bind(socket.as_raw_fd(), &UnixAddr::new(spelling)?)?;
-    Ok(Bound::File(locate::look_up(dir, name)?.ok_or(Errno::ENOENT)?.id()))
+    Ok(Bound::File(locate::look_up(dir, name)?.ok_or(Errno::ENOENT)?))
 }

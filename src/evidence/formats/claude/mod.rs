@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{Format, Header, Reader, part, readable, record, text};
+use super::{Format, Header, Reader, part, readable, record, small, text};
 use crate::evidence::ledger::{Out, Response};
 use crate::evidence::receipt::{Ending, EndingKind, ProblemCode};
 use crate::evidence::seen::Key;
@@ -82,9 +82,11 @@ impl Reader for Claude {
         match (text(&row.kind).unwrap_or_default(), text(&row.subtype)) {
             ("assistant", _) => self.assistant(&row, out)?,
             ("user", _) => self.user(&row, out)?,
-            ("cost-state", _) => self.cost_state(record(line)?, out),
+            ("cost-state", _) => self.cost_state(small(line)?, out),
             ("api-request", _) => {
-                let lost = self.requests.request(text(&row.id).map(|id| out.key(id)), out.offset);
+                let [id, content] =
+                    [&row.id, &row.request_digest].map(|field| text(field).map(|id| out.key(id)));
+                let lost = self.requests.request(id, content, out.offset);
                 lost.into_iter()
                     .for_each(|offset| out.problem(ProblemCode::ResponseUnfinished, offset));
             }

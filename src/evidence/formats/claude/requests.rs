@@ -11,6 +11,8 @@ pub struct Requests {
     unanswered: Vec<(Option<Key>, u64)>,
     /// How many requests the provider refused. Those lines do not say which.
     refused: usize,
+    /// What the latest request held, unless it is known to have been refused.
+    latest: Option<Key>,
     /// Responses with no request yet. A fork's copied history never gets any.
     unrequested: Vec<Key>,
     /// The latest responses, each of which may take several lines.
@@ -24,7 +26,11 @@ fn remember(keys: &mut Vec<Key>, key: Key) {
 
 impl Requests {
     /// Returns the offset of an older request that is now given up as lost.
-    pub fn request(&mut self, id: Option<Key>, offset: u64) -> Option<u64> {
+    pub fn request(&mut self, id: Option<Key>, content: Option<Key>, offset: u64) -> Option<u64> {
+        // After some refusals the CLI sends the same request again and writes no error line.
+        let is_repeat =
+            std::mem::replace(&mut self.latest, content) == content && content.is_some();
+        self.refused += usize::from(is_repeat && !self.unanswered.is_empty());
         match self.unrequested.iter().position(|&known| Some(known) == id) {
             Some(at) => _ = self.unrequested.remove(at),
             None => self.unanswered.push((id, offset)),
@@ -50,6 +56,7 @@ impl Requests {
 
     pub fn refusal(&mut self) {
         self.refused += 1;
+        self.latest = None;
     }
 
     /// Whether any response since the last call was copied from another session.

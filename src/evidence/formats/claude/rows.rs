@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::evidence::formats::Text;
+use crate::evidence::formats::{self, Text};
 use crate::evidence::usage::Tokens;
 
 #[derive(Default, Deserialize)]
@@ -22,6 +22,7 @@ pub struct Row<'a> {
     pub message: Option<&'a RawValue>,
     pub attachment: Option<&'a RawValue>,
     pub request_id: Option<Text<'a>>,
+    pub request_digest: Option<Text<'a>>,
     pub request_ref: Option<Text<'a>>,
     pub requested_model: Option<Text<'a>>,
     pub api_error_status: Option<u16>,
@@ -97,7 +98,7 @@ pub struct ModelTotals {
 impl<'a> Message<'a> {
     pub fn blocks(&self) -> serde_json::Result<Vec<Block<'a>>> {
         let list = self.content.map(RawValue::get).filter(|json| json.starts_with('['));
-        list.map_or(Ok(Vec::new()), serde_json::from_str)
+        list.map_or(Ok(Vec::new()), formats::list)
     }
 
     pub fn tokens(&self) -> Tokens {
