@@ -8,8 +8,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use unicode_normalization::UnicodeNormalization;
 
 use crate::error::{Code, Result};
+use crate::sys::dir::open_exactly;
 
 const MAX_LINKS: usize = 40;
 
@@ -36,6 +39,11 @@ impl Resolved {
 
 /// Resolves an absolute path as far as it exists and appends the rest.
 pub fn resolve(path: &Path) -> io::Result<Resolved> {
+    // Most paths have no link in them, which one call shows.
+    let is_plain = || matches!(open_exactly(path, OFlag::empty()), Ok(_) | Err(Errno::ENOENT));
+    if path.iter().all(|name| name != "..") && is_plain() {
+        return Ok(Resolved { real: path.components().collect(), links: Vec::new() });
+    }
     let mut resolved = Resolved { real: PathBuf::from("/"), links: Vec::new() };
     let mut pending: Vec<OsString> = path.iter().rev().map(Into::into).collect();
     while let Some(name) = pending.pop() {
@@ -60,6 +68,17 @@ pub fn resolve(path: &Path) -> io::Result<Resolved> {
         }
     }
     Ok(resolved)
+}
+
+/// An existing name that looks exactly like the first missing one in `path`.
+fn differently_composed(path: &Path) -> Option<PathBuf> {
+    let non_ascii = path.ancestors().take_while(|part| !part.as_os_str().is_ascii());
+    let missing = non_ascii.take_while(|part| part.symlink_metadata().is_err()).last()?;
+    let name = missing.file_name()?.to_str()?;
+    let mut siblings = fs::read_dir(missing.parent()?).ok()?.flatten();
+    let twin = siblings
+        .find(|entry| entry.file_name().to_str().is_some_and(|other| other.nfc().eq(name.nfc())));
+    twin.map(|entry| entry.path())
 }
 
 /// What a written path is relative to.
@@ -89,6 +108,13 @@ impl Base<'_> {
         if (looks_like(b'*') || looks_like(b'\\')) && absolute.symlink_metadata().is_err() {
             let remedy = "Name a file or a directory, with `/` between segments and no wildcard.";
             return Err(refuse(&"holds `*` or `\\` and does not exist", remedy));
+        }
+        if let Some(twin) = differently_composed(&absolute) {
+            let why = format!(
+                "does not exist, and differs from {} only in its Unicode form (NFC or NFD)",
+                twin.display()
+            );
+            return Err(refuse(&why, "Copy the name from a directory listing."));
         }
         resolve(&absolute)
             .map_err(|error| refuse(&format!("cannot be resolved: {error}"), "Correct the path."))

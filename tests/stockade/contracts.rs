@@ -99,6 +99,7 @@ fn what_grants_nothing_or_is_unknown_gets_a_warning() {
 fn a_malformed_contract_never_falls_back_to_a_default() {
     let mut f = fixture();
     f.link("ws/way-out", "../outside");
+    f.write("ws/caf\u{e9}/key", "");
     let python = |root: &str, interpreter: &str| json!({"dependency_environment": {"interpreter": interpreter, "package_root": f.at(root)}});
     for (keys, detail) in [
         (json!({"execution_root": " "}), "execution_root"),
@@ -107,6 +108,7 @@ fn a_malformed_contract_never_falls_back_to_a_default() {
         (json!({"allowed_prefixes": [1]}), "list of strings"),
         (json!({"allowed_prefixes": [" "]}), "is blank"),
         (json!({"allowed_prefixes": ["src\\lib"]}), "src\\lib"),
+        (json!({"protected_paths": ["cafe\u{301}/key"]}), "NFC or NFD"),
         (json!({"allowed_prefixes": ["way-out"]}), "leaves the workspace"),
         (json!({"read_path_aliases": [["relative", "/"]]}), "absolute"),
         (json!({"read_path_aliases": [["/a", "/etc"]]}), "not one of read_roots"),

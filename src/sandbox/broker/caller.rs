@@ -1,7 +1,7 @@
 //! The thread that made a trapped call: its memory, its descriptors and its umask.
 
-use std::fs::{self, File};
-use std::io::IoSliceMut;
+use std::fs::File;
+use std::io::{IoSliceMut, Read};
 use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::fs::FileExt;
 
@@ -81,8 +81,11 @@ impl Caller<'_> {
         file: &str,
         fields: [(&str, u32); N],
     ) -> nix::Result<[u64; N]> {
-        let text = fs::read(format!("/proc/{}/{file}", self.tid)).map_err(|_| Errno::ESRCH)?;
-        let text = String::from_utf8_lossy(&text);
+        // The kernel gives such a file in one read, and this is on the path of every new file.
+        let mut buffer = [0; 8192];
+        let read = File::open(format!("/proc/{}/{file}", self.tid))
+            .and_then(|mut file| file.read(&mut buffer));
+        let text = String::from_utf8_lossy(&buffer[..read.map_err(|_| Errno::ESRCH)?]);
         let mut numbers = [0; N];
         for (number, (label, radix)) in numbers.iter_mut().zip(fields) {
             let field =
