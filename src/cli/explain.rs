@@ -10,6 +10,8 @@ use crate::plan::host::Host;
 use crate::plan::options::Options;
 use crate::supervisor::Job;
 
+const BASIS: &str = "These answers are inferred from the plan. A receipt lists the refused writes that were observed.";
+
 #[derive(clap::Args)]
 pub struct Explain {
     #[command(flatten)]
@@ -35,7 +37,7 @@ impl Explain {
         if self.json {
             output::json(&answers)
         } else {
-            output::lines(answers.iter().flat_map(describe))
+            output::lines(answers.iter().flat_map(describe).chain([BASIS.into()]))
         }
     }
 }

@@ -233,6 +233,7 @@ fn the_ways_around_the_broker_are_closed() {
         ("landlock_create_ruleset 0 0 1", "EOPNOTSUPP"),
         ("ioctl fd:../outside/file 0x40086602 xxxxxxxx", "EPERM"),
         ("ioctl fd:../outside/file 0x401c5820 xxxxxxxx", "EPERM"),
+        ("renameat cwd $(probe call openat cwd ~/s 0101 04755 >&2; echo ~/s) cwd s", "EXDEV"),
         ("mknodat cwd null 020666 0x103", "EPERM"),
         ("fchmodat cwd $HOME/.. 0777", "EACCES"),
         ("renameat cwd $TMPDIR cwd moved", "EACCES"),

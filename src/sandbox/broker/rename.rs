@@ -7,7 +7,7 @@ use nix::sys::stat::SFlag;
 
 use super::call::At;
 use super::caller::Caller;
-use super::judge::Terms;
+use super::judge::{Terms, set_id_bits};
 use super::locate::{self, Object, Place};
 use super::{Broker, Outcome, Reply};
 use crate::contract::decide::Region;
@@ -81,6 +81,9 @@ impl Broker {
         let record = |old: &Path, new: &Path, moved: &Object, replaced: Option<&Object>| {
             if from_own != to_own && moved.stat.st_nlink > 1 {
                 // As with a new link: no file has a name on each side.
+                return Err(Errno::EXDEV);
+            } else if from_own && moved.stat.st_mode & set_id_bits() != 0 {
+                // The kernel made it, without the broker's check on its mode.
                 return Err(Errno::EXDEV);
             } else if to_own {
                 // There it can be written unseen, and be brought back.
