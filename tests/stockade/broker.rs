@@ -366,6 +366,6 @@ fn no_hard_link_becomes_an_unwatched_way_to_write() {
 fn a_call_that_waits_yields_to_a_signal() {
     let f = Fixture::new();
     let script =
-        "mkfifo pipe; timeout -s USR1 0.5 bash -c 'trap \"echo handled; exit\" USR1; : >pipe'";
+        "mkfifo pipe; trap 'echo handled; exit' USR1; (sleep 0.5; kill -USR1 $$) & : >pipe";
     f.sh(&["--timeout", "60s"], script).prints("handled");
 }

@@ -24,7 +24,7 @@ const WORK: &str = "set -e; git checkout -qb topic; echo 2 >new; git add new; gi
 fn a_repository_takes_commits_and_a_rebase_and_keeps_its_hooks_and_config() {
     let f = with_repository();
     f.host("cd ../main; mkdir scripts .husky; echo : | tee scripts/hook >.husky/pre-push; ln -s ../../scripts/hook .git/hooks/pre-push
-            git config core.hooksPath .husky/_; git config include.path ../shared.gitconfig; git worktree add -q --detach inner");
+            git config core.hooksPath .husky/_; git config include.path ../team.gitconfig; git worktree add -q --detach inner");
     f.host("cd ../main; echo inner >>.git/info/exclude; git add -A; git commit -qm three");
     f.sh(&["-C", "../main"], WORK).ok().prints("Fixture <fixture@example.test> topic");
     let sensitive = [
@@ -34,7 +34,7 @@ fn a_repository_takes_commits_and_a_rebase_and_keeps_its_hooks_and_config() {
         ".git/config.worktree",
         "scripts/hook",
         ".husky/pre-commit",
-        "shared.gitconfig",
+        "team.gitconfig",
         ".git/modules/libs/one/config",
         ".git/modules/libs/one/hooks/x",
         "libs/one/.git",
