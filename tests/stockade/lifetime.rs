@@ -27,7 +27,7 @@ fn no_orphan_survives_any_ending_and_a_sibling_run_is_untouched() {
     type End = fn(&Fixture, &mut Running);
     let endings: [(&[&str], End, i32, &str); 6] = [
         (&[], |_, run| run.send("\n"), 0, "completed"),
-        (&["--timeout", "2s"], |_, _| (), 124, "timeout"),
+        (&["--timeout", "10s"], |_, _| (), 124, "timeout"),
         (&[], |_, run| run.signal(Signal::SIGTERM), 143, "interrupted"),
         (&[], |f, _| drop(f.run(&["stop"]).ok()), 143, "interrupted"),
         (&[], |_, run| run.signal(Signal::SIGKILL), -9, "killed"),
