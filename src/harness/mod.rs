@@ -3,6 +3,7 @@
 
 pub mod argv;
 mod check;
+pub mod gateway;
 pub mod glob;
 pub mod invocation;
 pub mod load;
@@ -47,6 +48,7 @@ pub struct Harness {
     pub unattended: Additions,
     pub inner_sandbox: InnerSandbox,
     pub environment: Environment,
+    pub gateway: gateway::Gateway,
     pub carry: Carry,
     pub seeds: Vec<Seed>,
     pub workspace: Workspace,
