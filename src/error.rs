@@ -16,6 +16,8 @@ pub enum Code {
     InvalidPolicy,
     InvalidWriteContract,
     InvalidHarnessContract,
+    InvalidPriceFile,
+    KeyHelperFailed,
     CommandNotFound,
     CommandNotExecutable,
     EnforcementUnavailable,

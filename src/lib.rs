@@ -10,6 +10,8 @@ mod supervisor;
 
 mod sandbox;
 
+mod net;
+
 mod evidence;
 
 mod session;

@@ -14,17 +14,25 @@ const MAX_INPUT: u64 = 1 << 20;
 
 /// Reads a file that the user named. Failures carry `code`.
 pub fn read_file(path: &Path, code: Code) -> Result<String> {
+    read_file_up_to(path, code, MAX_INPUT)
+}
+
+pub fn read_file_up_to(path: &Path, code: Code, limit: u64) -> Result<String> {
     let origin = path.display().to_string();
     let file = File::open(path).map_err(|error| unreadable(&origin, &error, code))?;
-    read_input(file, &origin, code)
+    read_up_to(file, &origin, code, limit)
 }
 
 pub fn read_input(input: impl Read, origin: &str, code: Code) -> Result<String> {
+    read_up_to(input, origin, code, MAX_INPUT)
+}
+
+fn read_up_to(input: impl Read, origin: &str, code: Code, limit: u64) -> Result<String> {
     let mut bytes = Vec::new();
-    input.take(MAX_INPUT + 1).read_to_end(&mut bytes).map_err(|e| unreadable(origin, &e, code))?;
-    if bytes.len() as u64 > MAX_INPUT {
-        return Err(Code::LimitExceeded
-            .error(format!("{origin} is larger than 1 MiB"), "Check that it is the right file."));
+    input.take(limit + 1).read_to_end(&mut bytes).map_err(|e| unreadable(origin, &e, code))?;
+    if bytes.len() as u64 > limit {
+        let what = format!("{origin} is larger than {} MiB", limit >> 20);
+        return Err(Code::LimitExceeded.error(what, "Check that it is the right file."));
     }
     decode(&bytes)
         .ok_or_else(|| code.error(format!("{origin} is not UTF-8 text"), "Save it as UTF-8."))
@@ -90,6 +98,16 @@ pub fn clip(text: &str, limit: usize) -> String {
     }
     let end = (0..=limit).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);
     format!("{}…", &text[..end])
+}
+
+/// `bytes` with each `old` replaced, or `None` if there is none.
+pub fn replace(bytes: &[u8], old: &[u8], new: &[u8]) -> Option<Vec<u8>> {
+    let (mut out, mut done) = (Vec::new(), 0);
+    for at in memchr::memmem::find_iter(bytes, old) {
+        out.extend([&bytes[done..at], new].concat());
+        done = at + old.len();
+    }
+    (done > 0).then(|| [&out, &bytes[done..]].concat())
 }
 
 pub fn hex(bytes: &[u8]) -> String {

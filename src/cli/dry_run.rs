@@ -2,11 +2,15 @@
 
 use super::output;
 use crate::error::Result;
+use crate::plan::model::Outline;
+use crate::plan::policy::Network;
 use crate::plan::{Plan, environment};
 use crate::text::{name_of, shell_quote};
 
 pub fn print(plan: &Plan, json: bool) -> Result<()> {
     let mut plan = plan.clone();
+    let keys = plan.model.found_keys().clone();
+    plan.launch.argv.iter_mut().for_each(|arg| keys.scrub_os(arg));
     for (name, value) in &mut plan.launch.env {
         let private = std::path::Path::new(value).starts_with(&plan.place.home);
         if !private && !environment::is_public(name, value) {
@@ -26,6 +30,16 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     add("policy", plan.policy.clone());
     add("enforcement", super::summary::enforcement(&launch.enforcement));
     add("network", name_of(&launch.network));
+    if launch.network != Network::Open {
+        launch.allow_hosts.iter().for_each(|rule| add("allow host", rule.to_string()));
+    }
+    let Outline { endpoints, off, readable_secrets } = &plan.model.outline;
+    off.iter().for_each(|why| add("gateway", format!("off, since {why}")));
+    endpoints.iter().for_each(|endpoint| add("endpoint", endpoint.clone()));
+    readable_secrets.iter().for_each(|secret| add("readable", secret.clone()));
+    plan.limits.max_tokens.iter().for_each(|limit| add("max tokens", limit.to_string()));
+    plan.limits.max_cost_usd.iter().for_each(|limit| add("max cost", format!("${limit}")));
+    plan.limits.require_model.iter().for_each(|glob| add("model", glob.clone()));
     for (label, limit) in [("timeout", launch.timeout_ms), ("idle timeout", plan.idle_timeout_ms)] {
         limit.into_iter().for_each(|ms| add(label, format!("{}s", ms as f64 / 1000.0)));
     }

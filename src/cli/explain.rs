@@ -28,7 +28,7 @@ impl Explain {
     pub fn execute(self, host: &Host) -> Result<()> {
         // The plan needs a command, and this one adds nothing to it.
         let mut options = Options::new(vec!["/bin/sh".into()], host);
-        let mut warnings = options.apply(self.flags.request()?, host)?;
+        let mut warnings = options.apply(self.flags.request(), host)?;
         let plan = Job::plan(options, None, host)?.plan;
         warnings.extend(plan.warnings);
         warnings.iter().for_each(|warning| output::warning(warning));

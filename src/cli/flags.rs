@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use nix::unistd;
 
-use crate::error::Result;
-use crate::plan::enforcement::{Mode, unavailable};
+use crate::plan::enforcement::Mode;
 use crate::plan::options::{Request, User};
 use crate::plan::policy::{Network, Written};
 
@@ -70,12 +69,24 @@ pub struct Flags {
     /// End the whole tree after this long without activity
     #[arg(long, value_name = "DURATION")]
     idle_timeout: Option<String>,
-    #[arg(long, hide = true)]
+    /// Give a model request up after this long without a byte [default: 10m]
+    #[arg(long, value_name = "DURATION")]
+    model_timeout: Option<String>,
+    /// Keep the model key outside, and read usage from the wire [default: on]
+    #[arg(long)]
+    gateway: Option<Switch>,
+    /// End the run past N tokens: input, cache reads, cache writes and output
+    #[arg(long, value_name = "N")]
     max_tokens: Option<u64>,
-    #[arg(long, hide = true)]
+    /// End the run past this cost; needs --prices
+    #[arg(long, value_name = "USD")]
     max_cost: Option<f64>,
-    #[arg(long, hide = true)]
-    require_model: Option<String>,
+    /// End the run if a model answers that matches no GLOB
+    #[arg(long, value_name = "GLOB")]
+    require_model: Vec<String>,
+    /// Prices per token, in LiteLLM's JSON form
+    #[arg(long, value_name = "FILE")]
+    prices: Option<PathBuf>,
     /// Turn the CLI's own permission prompts off
     #[arg(long)]
     unattended: bool,
@@ -91,16 +102,7 @@ pub struct Flags {
 }
 
 impl Flags {
-    pub fn request(self) -> Result<Request> {
-        let unsupported = [
-            ("--max-tokens", self.max_tokens.is_some()),
-            ("--max-cost", self.max_cost.is_some()),
-            ("--require-model", self.require_model.is_some()),
-            ("--login-writeback on", self.login_writeback == Some(Switch::On)),
-        ];
-        if let Some((flag, _)) = unsupported.into_iter().find(|(_, given)| *given) {
-            return Err(unavailable(format!("this version cannot honour {flag}"), "Leave it out."));
-        }
+    pub fn request(self) -> Request {
         let rules = Written {
             write: self.write,
             write_markdown: self.write_markdown,
@@ -116,11 +118,17 @@ impl Flags {
             strict: self.strict.then_some(true),
             timeout: self.timeout,
             idle_timeout: self.idle_timeout,
+            model_timeout: self.model_timeout,
+            gateway: self.gateway.map(|switch| switch == Switch::On),
+            max_tokens: self.max_tokens,
+            max_cost: self.max_cost,
+            require_model: self.require_model,
+            prices: self.prices,
             ..Written::default()
         };
         let Self { workspace, harness, policy, contract, enforcement, user, label: labels, .. } =
             self;
-        Ok(Request { workspace, harness, policy, contract, rules, enforcement, user, labels })
+        Request { workspace, harness, policy, contract, rules, enforcement, user, labels }
     }
 }
 

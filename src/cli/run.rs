@@ -151,7 +151,7 @@ impl Launch {
     }
 
     fn plan(&self, (mut options, resumed): Start, host: &Host) -> Result<Job> {
-        let warnings = options.apply(self.flags.clone().request()?, host)?;
+        let warnings = options.apply(self.flags.clone().request(), host)?;
         let mut job = Job::plan(options, resumed, host)?;
         if self.require_conformance {
             let name = job.harness().map_or("a command with no harness", |harness| &harness.name);

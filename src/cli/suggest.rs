@@ -13,6 +13,8 @@ use crate::evidence::receipt::{Denial, Operation, Receipt};
 use crate::plan::enforcement::unavailable;
 use crate::plan::explain::{shortest, write_flag};
 use crate::plan::host::Host;
+use crate::plan::hosts::Rule;
+use crate::plan::policy::Network;
 use crate::session::state::not_found;
 use crate::session::stored;
 use crate::supervisor::finish::RunRecord;
@@ -41,6 +43,10 @@ struct Policy {
     protect: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     allow_sockets: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    allow_hosts: BTreeSet<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    network: Option<Network>,
 }
 
 #[derive(Serialize)]
@@ -75,7 +81,7 @@ impl Suggest {
             .store("write", "the policy".as_ref())?;
         let mut lines = vec![
             format!(
-                "# Allows what run {} of {} was refused. The agent chose these paths: read them first.",
+                "# Allows what run {} of {} was refused. The agent chose these paths and hosts: read them first.",
                 run.number, session.id
             ),
             "# Refused reads cannot be observed; `stockade explain PATH` answers for those.".into(),
@@ -118,6 +124,10 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
         contract.protected.iter().filter(|rule| restated(rule.source)).map(|rule| name(&rule.path)),
     );
 
+    if record.network.mode != Network::Open {
+        policy.allow_hosts.extend(record.network.allowed_hosts.iter().cloned());
+    }
+
     let mut left_out = Vec::new();
     for denial in denials {
         let target = &denial.target;
@@ -126,6 +136,16 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
             .is_some_and(|text| !text.contains(['*', '\\']) && !text.contains(char::is_control));
         let is_grantable = can_be_named && write_flag(contract, target, workspace, host).is_some();
         match denial.operation {
+            Operation::Network
+                if can_be_named
+                    && target
+                        .to_string_lossy()
+                        .parse::<Rule>()
+                        .is_ok_and(|it| it.is_one_host()) =>
+            {
+                _ = policy.allow_hosts.insert(name(target))
+            }
+            Operation::Network => left_out.push(denial),
             Operation::Connect if is_grantable => _ = policy.allow_sockets.insert(name(target)),
             _ if is_grantable
                 && matches!(contract.region(target), Region::Outside | Region::Markdown) =>
@@ -135,5 +155,7 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
             _ => left_out.push(denial),
         }
     }
+    let mode = if policy.allow_hosts.is_empty() { record.network.mode } else { Network::Allowlist };
+    policy.network = Some(mode).filter(|mode| *mode != Network::Open);
     Suggestion { policy, left_out }
 }

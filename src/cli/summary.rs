@@ -1,10 +1,12 @@
 //! A receipt in a few lines, for the end of a run and for `show`.
 
 use crate::evidence::receipt::{
-    Denial, Effects, Ending, Evidence, Figures, Model, Problem, REQUESTED, Receipt, Status,
+    CostSource, Denial, Effects, Ending, Evidence, Figures, Model, Problem, REQUESTED, Receipt,
+    Status,
 };
 use crate::evidence::usage::{Accuracy, Usage};
 use crate::plan::enforcement::Enforcement;
+use crate::plan::policy::Network;
 use crate::text::{clip, name_of};
 
 const SHOWN: usize = 4;
@@ -16,22 +18,40 @@ pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
         times.map_or(0.0, |(start, end)| start.duration_until(end).as_secs_f64().max(0.0));
     let mut lines = vec![format!("{prefix}{} after {seconds:.1}s", ending(&receipt.ending))];
     let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
-    let Figures { models, usage, cost_usd, tool_calls, evidence } = &receipt.figures;
+    let Figures { models, usage, cost_usd, cost_source, tool_calls, evidence } = &receipt.figures;
     if let Some(models) = models.as_ref().filter(|models| !models.is_empty()) {
         add("model", model_names(models));
     }
     usage.iter().for_each(|usage| add("tokens", tokens(usage)));
-    cost_usd.iter().for_each(|cost| add("cost", format!("${cost:.4}, by the CLI's own record")));
+    let source = match cost_source {
+        Some(CostSource::PriceFile) => "the price file",
+        _ => "the CLI's own record",
+    };
+    cost_usd.iter().for_each(|cost| add("cost", format!("${cost:.4}, by {source}")));
     tool_calls.iter().for_each(|count| add("tool calls", count.to_string()));
     if let Some(evidence) = evidence.as_ref().filter(|evidence| evidence.status != Status::Complete)
     {
         add("evidence", status(evidence));
+    }
+    if let Some(gateway) =
+        receipt.gateway.as_ref().filter(|_| usage.is_some_and(|it| it.responses.is_some()))
+    {
+        let status = name_of(&gateway.status);
+        gateway.reason.iter().for_each(|why| {
+            add("gateway", format!("{status}, since {why}; the figures are the transcript's"))
+        });
+    }
+    if !receipt.readable_secrets.is_empty() {
+        add("readable", some_of(receipt.readable_secrets.iter().cloned(), 0));
     }
     effects(&receipt.effects, &mut add);
     if let Some(count @ 1..) = receipt.processes_ended {
         add("ended", format!("{count} leftover process{}", if count == 1 { "" } else { "es" }));
     }
     add("enforcement", enforcement(&receipt.enforcement));
+    if receipt.network.mode != Network::Open {
+        add("network", name_of(&receipt.network.mode));
+    }
     add("session", format!("{} (run {})", receipt.session, receipt.run));
     if receipt.last_native_session_id.is_some() {
         add("resume", format!("stockade resume {}", &receipt.session.as_str()[..12]));

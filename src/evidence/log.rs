@@ -6,11 +6,13 @@ use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::event::{self, Entry, Event, Origin};
 use super::lines;
+use crate::evidence::meter::{Claim, Meter};
 use crate::session::stored;
 use crate::text;
 
@@ -24,6 +26,8 @@ pub struct Log {
     pub muted: bool,
     /// The first failure to write. The run goes on, and its receipt says so.
     pub failure: Option<io::Error>,
+    /// Is told of each of this run's responses.
+    pub meter: Option<Arc<Meter>>,
 }
 
 /// A file, or a pipe whose reader must not be able to stall the capture.
@@ -78,10 +82,15 @@ impl Log {
             file.write_all(b"\n")?;
         }
         let files = [file].into_iter().chain(mirror).map(Sink::new).map(BufWriter::new).collect();
-        Ok(Self { files, logged, muted: false, failure: None })
+        Ok(Self { files, logged, muted: false, failure: None, meter: None })
     }
 
     pub fn write(&mut self, event: Event, at: Option<&str>, origin: Option<Origin>) {
+        if let (Event::ModelResponse { id, model, source, usage }, Some(meter), false) =
+            (&event, &self.meter, self.muted)
+        {
+            meter.claim(&Claim { id, model, source, counts: *usage, origin: origin.as_ref() });
+        }
         let logged = |at: &Origin| self.logged.get(&at.file).is_some_and(|&last| at.offset <= last);
         if self.muted || origin.as_ref().is_some_and(logged) {
             return;

@@ -9,6 +9,8 @@ pub mod journal;
 mod ledger;
 mod lines;
 pub mod log;
+pub mod meter;
+pub mod prices;
 pub mod receipt;
 mod seen;
 pub mod survey;

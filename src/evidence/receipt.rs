@@ -9,6 +9,7 @@ use super::usage::{Counts, Usage};
 use crate::error::Error;
 use crate::os_text;
 use crate::plan::enforcement::Enforcement;
+use crate::plan::policy::Network;
 use crate::session::id::SessionId;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,6 +33,15 @@ pub struct Receipt {
     pub error: Option<Error>,
     #[serde(flatten)]
     pub figures: Figures,
+    #[serde(default)]
+    pub gateway: Option<GatewayReport>,
+    #[serde(default)]
+    pub budget: Option<Budget>,
+    /// Where the agent could read a secret; never the secret itself.
+    #[serde(default)]
+    pub readable_secrets: Vec<String>,
+    #[serde(default)]
+    pub network: NetworkUsed,
     pub enforcement: Enforcement,
     #[serde(flatten)]
     pub effects: Effects,
@@ -40,6 +50,72 @@ pub struct Receipt {
     pub carried_in: Vec<String>,
     pub warnings: Vec<String>,
     pub paths: Paths,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct NetworkUsed {
+    pub mode: Network,
+    pub allowed_hosts: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GatewayReport {
+    pub status: GatewayStatus,
+    /// Why the figures come from the transcript, if they do.
+    pub reason: Option<String>,
+    pub endpoints: Vec<String>,
+    pub requests: u64,
+    pub errors: Vec<ModelError>,
+    /// The responses that no transcript holds; `None` if they cannot be told from the rest.
+    pub side_calls: Option<Vec<SideCall>>,
+    pub side_calls_omitted: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GatewayStatus {
+    Used,
+    Unused,
+    Off,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModelError {
+    pub http_status: Option<u16>,
+    pub message: String,
+    pub count: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SideCall {
+    pub id: Option<String>,
+    pub model: String,
+    pub usage: Counts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Budget {
+    pub max_tokens: Option<u64>,
+    pub max_cost_usd: Option<f64>,
+    pub require_model: Vec<String>,
+    pub exceeded: Option<Limit>,
+    pub overshoot_tokens: Option<u64>,
+    pub overshoot_usd: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    Tokens,
+    Cost,
+    Model,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CostSource {
+    CliRecord,
+    PriceFile,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -97,6 +173,7 @@ pub enum Operation {
     Rename,
     Metadata,
     Connect,
+    Network,
     Unknown,
 }
 
@@ -116,12 +193,13 @@ pub enum ChangeKind {
     Deleted,
 }
 
-/// What the native store says. All of it is `null` when there is no harness.
+/// What the gateway and the native store say. All of it is `null` when there is no harness.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Figures {
     pub models: Option<Vec<Model>>,
     pub usage: Option<Usage>,
     pub cost_usd: Option<f64>,
+    pub cost_source: Option<CostSource>,
     pub tool_calls: Option<u64>,
     pub evidence: Option<Evidence>,
 }
@@ -153,6 +231,7 @@ pub enum EndingKind {
     Interrupted,
     Killed,
     Timeout,
+    Budget,
     Unknown,
 }
 
@@ -206,12 +285,15 @@ pub enum ProblemCode {
     DamagedLine,
     ResponseUnfinished,
     TurnUnfinished,
+    ResponseUnwitnessed,
+    ResponseContradicted,
 }
 
 impl ProblemCode {
     pub fn status(self) -> Status {
         match self {
             Self::FileTruncated | Self::FileRewritten | Self::FileDeleted => Status::Altered,
+            Self::ResponseUnwitnessed | Self::ResponseContradicted => Status::Altered,
             _ => Status::Partial,
         }
     }

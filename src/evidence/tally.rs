@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::receipt::{Ending, Evidence, Figures, Model, Problem, ProblemCode, REQUESTED, Status};
+use super::receipt::{
+    CostSource, Ending, Evidence, Figures, Model, Problem, ProblemCode, REQUESTED, Status,
+};
 use super::usage::{Accuracy, Counts, SideCalls, Tokens, Usage};
 use crate::text;
 
@@ -148,7 +150,7 @@ impl Tally {
         } else if side.total() > 0 {
             self.side_calls = SideCalls::Unrecorded;
         }
-        totals.cost_usd.filter(|_| whole).map(|cost| (cost * 1e9).round() / 1e9)
+        totals.cost_usd.filter(|_| whole).map(super::prices::round)
     }
 
     pub fn summarise(mut self) -> Summary {
@@ -185,6 +187,7 @@ impl Tally {
                 models: Some(models),
                 usage: Some(Usage::new(counts, accuracy, self.side_calls)),
                 cost_usd,
+                cost_source: cost_usd.map(|_| CostSource::CliRecord),
                 tool_calls: self.understood.then_some(self.tool_calls),
                 evidence: Some(Evidence { status, problems, problems_omitted }),
             },

@@ -39,6 +39,11 @@ impl Tokens {
             .fold(self.input, u64::saturating_add)
     }
 
+    /// All that the model read, cached or not.
+    pub fn prompt(self) -> u64 {
+        Self { output: 0, ..self }.total()
+    }
+
     pub fn is_zero(self) -> bool {
         self == Self::default()
     }
@@ -73,6 +78,8 @@ pub enum Accuracy {
 pub enum SideCalls {
     #[default]
     None,
+    /// Seen by the gateway, and counted like any other response.
+    Listed,
     /// In the tokens but not in `responses`, since the CLI records only their total.
     Included,
     /// Likely made, and recorded nowhere.

@@ -1,7 +1,70 @@
 //! The part of a harness contract that says how the CLI reaches its model, and with what.
+//! A *reference* such as `env:NAME` or `FILE:dotted.path` names a value; see `plan::sources`.
 
 use serde::{Deserialize, Serialize};
 
+use super::Additions;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Gateway {}
+pub struct Gateway {
+    /// Tables of variables that the CLI lays over its environment, strongest first.
+    pub env_in: Vec<String>,
+    /// Templates for the name of the chosen provider. The first that can be filled is used.
+    pub provider: Vec<String>,
+    /// The first whose conditions hold is used.
+    pub routes: Vec<Route>,
+    /// Further model routes, as `METHOD /path`, whose responses have no usage.
+    pub also: Vec<String>,
+    /// Variables that name certificates which the CLI trusts beside the system's.
+    pub ca_env: Vec<String>,
+    /// How much of a key's end the CLI stores in order to recognise it.
+    pub key_tail: usize,
+    /// Secrets that the agent needs whole, and that the receipt lists.
+    pub readable: Vec<String>,
+    /// Endpoints in the workspace, which the pins override.
+    pub overridden: Vec<String>,
+    /// Added when the network is restricted.
+    pub offline: Additions,
+    pub logins: Vec<Login>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Route {
+    /// Each is `REFERENCE`, `REFERENCE=value`, one of those after `!`, or several joined by `|`.
+    pub when: Vec<String>,
+    /// Templates for the endpoint. The first that can be filled is used.
+    pub url: Vec<String>,
+    /// Why the gateway cannot stand in front of this endpoint, if it cannot.
+    pub direct: Option<String>,
+    pub keys: Vec<String>,
+    /// Settings that name a variable which holds a key.
+    pub key_variables: Vec<String>,
+    /// Headers, as a table or as lines of `Name: value`, of which the secret ones count as keys.
+    pub headers: Vec<String>,
+    /// Tables of headers, each with the name of a variable that holds its value.
+    pub header_variables: Vec<String>,
+    /// Commands that print a key: a shell line, or a table with `command` and `args`.
+    pub helpers: Vec<String>,
+    /// What points the CLI at `{gateway}`.
+    pub pin: Additions,
+}
+
+/// A subscription login, which the CLI refreshes by rewriting a JSON file.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Login {
+    pub file: String,
+    /// Dotted paths. A file that lacks any of these is a logged-out stub.
+    pub tokens: Vec<String>,
+    /// A number or a time that each refresh raises.
+    pub age: String,
+    /// The other fields that a refresh changes.
+    pub also: Vec<String>,
+    /// `FILE:dotted.path` of what identifies the account.
+    pub account: Option<String>,
+    pub refresh_hosts: Vec<String>,
+    /// What to use in place of a login that rotates.
+    pub alternative: String,
+}

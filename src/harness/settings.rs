@@ -93,6 +93,22 @@ pub fn merge(base: &mut Object, over: Object) -> Vec<String> {
     replaced
 }
 
+/// The value at a dotted path, unless it is null.
+pub fn get<'a>(document: &'a Value, path: &str) -> Option<&'a Value> {
+    path.split('.').try_fold(document, |value, key| value.get(key)).filter(|found| !found.is_null())
+}
+
+/// Sets the value at a path, making tables of whatever is in the way.
+pub fn set(document: &mut Value, path: &[&str], value: Value) {
+    let Some((first, rest)) = path.split_first() else { return *document = value };
+    if let Some(item) = first.parse::<usize>().ok().and_then(|at| document.get_mut(at)) {
+        return set(item, rest, value);
+    } else if !document.is_object() {
+        *document = Object::new().into();
+    }
+    set(&mut document[*first], rest, value);
+}
+
 /// The strings at a dotted path, in which `*` stands for every key.
 pub fn strings_at<'a>(settings: &'a Object, path: &str) -> Vec<&'a str> {
     let (first, rest) = path.split_once('.').map_or((path, None), |(a, b)| (a, Some(b)));

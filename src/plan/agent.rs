@@ -10,7 +10,10 @@ use serde_json::Value;
 use super::carry::Carried;
 use super::environment::Env;
 use super::host::Host;
-use super::policy::Rules;
+use super::model::{self, Model};
+use super::policy::{Network, Rules};
+use super::sources::{Origin, Sources};
+use super::upstream::Upstream;
 use super::{Place, enforcement};
 use crate::error::{Code, Result};
 use crate::harness::argv::Item;
@@ -38,6 +41,8 @@ pub struct Context<'a> {
     pub rules: &'a Rules,
     pub native: &'a Native,
     pub carried: &'a [Carried],
+    /// The agent's environment so far.
+    pub env: &'a Env,
     pub confined: bool,
 }
 
@@ -45,6 +50,9 @@ pub struct Context<'a> {
 pub struct Agent {
     pub argv: Vec<OsString>,
     pub env: Env,
+    /// Variables that nothing may override.
+    pub pinned_env: Env,
+    pub model: Model,
     /// The user asked the CLI's own sandbox for read-only, so ours must be.
     pub read_only: bool,
     /// The content of the place's settings file, if the arguments name it.
@@ -52,8 +60,24 @@ pub struct Agent {
     pub warnings: Vec<String>,
 }
 
+impl Agent {
+    pub fn without_harness(
+        command: &[OsString],
+        env: &Env,
+        network: Network,
+        place: &Place,
+    ) -> Self {
+        let var =
+            |name: &str| Some(env.get(name)?.to_str()?.to_owned()).filter(|it| !it.is_empty());
+        let model = Model::bare(Upstream::new(var, Vec::new()));
+        let variables = model.proxy_variables(network != Network::Open, place.port).into_iter();
+        let pinned_env = variables.map(|(name, value)| (name, value.into())).collect();
+        Self { argv: command.to_vec(), pinned_env, model, ..Self::default() }
+    }
+}
+
 pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Result<Agent> {
-    let Context { host, place, workspace, rules, native, .. } = context;
+    let Context { host, place, workspace, rules, .. } = context;
     let syntax = &harness.syntax;
     let mut call = Invocation::new(harness, command);
     call.check("the arguments", &place.home, workspace)?;
@@ -65,6 +89,25 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
 
     let mut agent = Agent::default();
     let mode = call.mode();
+    let (mut given, mut profile) = (Given::default(), None);
+    let mut from_files = Object::new();
+    if mode != Mode::Utility {
+        name_session(&mut call, &context, &from_policy)?;
+        (given, profile) = (Given::read(&call, &context)?, profile_file(&call));
+        from_files = user_settings(harness, profile.as_ref(), context.carried);
+    }
+    let mut effective = from_files.clone();
+    settings::merge(&mut effective, given.settings.clone());
+    for path in &harness.environment.named_by {
+        let names = settings::strings_at(&effective, path).into_iter();
+        agent
+            .env
+            .extend(names.filter_map(|name| Some((name.to_owned(), host.var(name)?.to_owned()))));
+    }
+    let env = agent.env.clone().into_iter().chain(context.env.clone()).collect();
+    let sources = Sources::new(&call, workspace, &env, &given.settings, profile, context.carried);
+    agent.model = model::plan(harness, sources, &context)?;
+    let mut pins = pin_model(harness, &context, &mut agent);
     if mode == Mode::Utility {
         if call.args.words().next().is_some() {
             agent
@@ -77,26 +120,6 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
     let placeholders = Placeholders { home: &place.home, workspace, env: &lookup };
     let fill =
         |args: &[String]| -> Vec<_> { args.iter().filter_map(|a| placeholders.fill(a)).collect() };
-    if let Some(id) = &native.resumed {
-        let elsewhere = if native.elsewhere { fill(&harness.resume.elsewhere) } else { Vec::new() };
-        call.resume(id, &elsewhere);
-    }
-    call.args.push(syntax, &from_policy);
-    call.check_complete()?;
-    if let Some(id) = &native.minted {
-        call.mint(id)?;
-    }
-
-    let given = Given::read(&call, &context)?;
-    let from_files = user_settings(&call, context.carried);
-    let mut effective = from_files.clone();
-    settings::merge(&mut effective, given.settings.clone());
-    for path in &harness.environment.named_by {
-        let names = settings::strings_at(&effective, path).into_iter();
-        agent
-            .env
-            .extend(names.filter_map(|name| Some((name.to_owned(), host.var(name)?.to_owned()))));
-    }
     if context.confined {
         let project = harness
             .settings
@@ -110,14 +133,15 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
         )?;
     }
 
-    let mut pins = Object::new();
     let conditions: [(&Additions, bool); 4] = [
         (&harness.always, true),
         (&harness.interactive, mode == Mode::Interactive),
         (&harness.confined, context.confined),
         (&harness.unattended, rules.unattended == Some(true)),
     ];
-    for (additions, _) in conditions.into_iter().filter(|(_, applies)| *applies) {
+    let applying =
+        conditions.into_iter().filter_map(|(additions, applies)| applies.then_some(additions));
+    for additions in applying.chain(&agent.model.pins) {
         let headless = if mode == Mode::Headless { &additions.headless_args[..] } else { &[] };
         for args in [&additions.args[..], headless] {
             if call.args.find(args).is_none() {
@@ -133,6 +157,31 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
     pin(&mut call, given, pins, place, &mut agent);
     call.check("the final arguments", &place.home, workspace)?;
     Ok(Agent { argv: call.argv(), ..agent })
+}
+
+/// Adds the policy's arguments, and those that resume or name the native session.
+fn name_session(call: &mut Invocation, context: &Context, from_policy: &[String]) -> Result<()> {
+    let Context { place, workspace, native, .. } = context;
+    if let Some(id) = &native.resumed {
+        let placeholders = Placeholders { home: &place.home, workspace, env: &|_| None };
+        let elsewhere = call.harness.resume.elsewhere.iter().filter(|_| native.elsewhere);
+        call.resume(id, &elsewhere.filter_map(|arg| placeholders.fill(arg)).collect::<Vec<_>>());
+    }
+    call.args.push(&call.harness.syntax, from_policy);
+    call.check_complete()?;
+    native.minted.iter().try_for_each(|id| call.mint(id))
+}
+
+/// Pins the variables that lead to the gateway and the proxy. Returns them as settings too,
+/// where the CLI lets a settings file override its environment.
+fn pin_model(harness: &Harness, context: &Context, agent: &mut Agent) -> Object {
+    let restricted = context.rules.network.is_some_and(|mode| mode != Network::Open);
+    let mut variables = agent.model.proxy_variables(restricted, context.place.port);
+    variables.extend(agent.model.pins.iter().flat_map(|pin| pin.env.clone()));
+    agent.pinned_env.extend(variables.iter().map(|(name, value)| (name.clone(), value.into())));
+    let table = harness.gateway.env_in.iter().find_map(|table| table.strip_prefix("settings:"));
+    let variables = variables.into_iter().map(|(name, value)| (name, Value::from(value)));
+    table.map(|table| (table.to_owned(), variables.collect())).into_iter().collect()
 }
 
 /// The settings that the user gave on the command line.
@@ -213,22 +262,16 @@ fn read_settings(name: &str, from: &Path) -> Object {
         .unwrap_or_default()
 }
 
-/// The user's settings file with their chosen profile over it, as far as those are carried in.
-fn user_settings(call: &Invocation, carried: &[Carried]) -> Object {
+fn profile_file(call: &Invocation) -> Option<String> {
     let channel = &call.harness.settings;
-    let profile = call
-        .args
-        .items
-        .iter()
-        .rfind(|item| item.is_flag(&channel.profile_flags))
-        .and_then(Item::text);
-    let profile = channel
-        .profile_file
-        .as_ref()
-        .zip(profile)
-        .map(|(file, name)| file.replace("{profile}", name));
+    let chosen = call.args.items.iter().rfind(|item| item.is_flag(&channel.profile_flags))?;
+    Some(channel.profile_file.as_ref()?.replace("{profile}", chosen.text()?))
+}
+
+/// The user's settings file with their chosen profile over it, as far as those are carried in.
+fn user_settings(harness: &Harness, profile: Option<&String>, carried: &[Carried]) -> Object {
     let mut merged = Object::new();
-    for name in channel.file.iter().chain(&profile) {
+    for name in harness.settings.file.iter().chain(profile) {
         let file = carried.iter().find(|file| file.path == Path::new(name));
         settings::merge(
             &mut merged,
@@ -241,9 +284,16 @@ fn user_settings(call: &Invocation, carried: &[Carried]) -> Object {
 fn pin(call: &mut Invocation, given: Given, pins: Object, place: &Place, agent: &mut Agent) {
     let Harness { settings: channel, syntax, inner_sandbox, .. } = call.harness;
     let Some(flag) = channel.flags.first().filter(|_| !pins.is_empty()) else { return };
-    let mut merged = given.settings;
+    let mut merged = Value::from(given.settings);
+    let held_key = agent.model.keys.mask(&Origin::Arguments, &mut merged);
+    let Value::Object(mut merged) = merged else { return };
+    let own = if held_key { merged.clone() } else { Object::new() };
     for key in settings::merge(&mut merged, pins.clone()) {
-        if !inner_sandbox.keys.contains(&key) {
+        // The gateway and the proxy take over what the user set for these.
+        let is_taken_over =
+            key.rsplit('.').next().is_some_and(|name| agent.pinned_env.contains_key(name))
+                || agent.model.pins.iter().any(|pin| pin.settings.contains_key(&key));
+        if !inner_sandbox.keys.contains(&key) && !is_taken_over {
             agent
                 .warnings
                 .push(format!("the setting `{key}` is pinned by stockade; yours is ignored"));
@@ -251,15 +301,20 @@ fn pin(call: &mut Invocation, given: Given, pins: Object, place: &Place, agent: 
     }
     let values: Vec<OsString> = match channel.style {
         Style::KeyValue => {
-            let rendered =
-                pins.iter().filter_map(|(key, value)| settings::render_key_value(key, value));
+            if held_key {
+                call.args.take(&channel.flags);
+            }
+            let rendered = own
+                .iter()
+                .chain(&pins)
+                .filter_map(|(key, value)| settings::render_key_value(key, value));
             rendered.map(Into::into).collect()
         }
         Style::Json => {
             call.args.take(&channel.flags);
             let json = Value::Object(merged).to_string();
             // What was in a file may be secret, and arguments are visible to every user.
-            if given.from_file {
+            if given.from_file || held_key {
                 agent.settings_file = Some(json);
                 vec![place.settings_file.clone().into()]
             } else {

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::host::Host;
 use super::trust::Trust;
 use crate::harness::Harness;
+use crate::harness::gateway::Login;
 use crate::harness::glob::matches_name;
 use crate::os_text;
 
@@ -33,6 +34,14 @@ pub struct Carried {
     pub how: How,
 }
 
+impl Carried {
+    /// The original's content, if it is JSON or TOML.
+    pub fn parse(&self) -> Option<serde_json::Value> {
+        let source = crate::text::decode(&fs::read(&self.from).ok()?)?;
+        crate::harness::settings::parse(&self.path, &source).ok().map(Into::into)
+    }
+}
+
 /// Where the user's own copy of `path`, which is relative to HOME, really is.
 pub fn original(harness: &Harness, host: &Host, path: &Path) -> PathBuf {
     let moved = harness.carry.moved_by.as_ref().and_then(|name| {
@@ -43,7 +52,12 @@ pub fn original(harness: &Harness, host: &Host, path: &Path) -> PathBuf {
     moved.unwrap_or_else(|| host.home.join(path))
 }
 
-pub fn find(harness: &Harness, trust: &Trust, warnings: &mut Vec<String>) -> Vec<Carried> {
+pub fn find(
+    harness: &Harness,
+    trust: &Trust,
+    carries: impl Fn(How) -> bool,
+    warnings: &mut Vec<String>,
+) -> Vec<Carried> {
     let carry = &harness.carry;
     let mut wanted: Vec<(PathBuf, How)> = Vec::new();
     let mut add = |dir: &Path, pattern: &str, how| {
@@ -61,6 +75,7 @@ pub fn find(harness: &Harness, trust: &Trust, warnings: &mut Vec<String>) -> Vec
     }
     wanted.extend(files.iter().map(|path| (path.into(), How::Copy)));
     wanted.extend(carry.login.iter().map(|path| (path.into(), How::Login)));
+    wanted.retain(|(_, how)| carries(*how));
     wanted.sort_by(|a, b| a.0.cmp(&b.0));
 
     let found = wanted.into_iter().filter_map(|(path, how)| {
@@ -76,4 +91,18 @@ pub fn find(harness: &Harness, trust: &Trust, warnings: &mut Vec<String>) -> Vec
         Some(Carried { path, from: from?, how })
     });
     found.collect()
+}
+
+/// A refresh voids the token before it, so one that cannot go back logs the user out.
+pub fn login_warnings(logins: &[Login], carried: &[Carried], writes_back: bool) -> Vec<String> {
+    let warning = |login: &Login| {
+        let real = &carried.iter().find(|file| file.path == Path::new(&login.file))?.from;
+        let is_writable =
+            nix::unistd::access(real.parent()?, nix::unistd::AccessFlags::W_OK).is_ok();
+        (!writes_back || !is_writable).then(|| {
+            let (real, other) = (real.display(), &login.alternative);
+            format!("a login that this run refreshes will not go back to {real}, which would log you out; a key does not rotate: {other}")
+        })
+    };
+    logins.iter().filter_map(warning).collect()
 }

@@ -134,12 +134,10 @@ pub fn check(mode: Mode, rules: &Rules, contract: &Contract) -> Result<()> {
             format!("{remedy} Or use `--enforcement full`."),
         ))
     };
-    if rules.network.unwrap_or_default() != Network::Open {
-        let remedy = "Add `--network open` to run without that.";
-        return Err(unavailable("this version cannot restrict the network", remedy));
-    }
     if mode == Mode::Full {
         return Ok(());
+    } else if rules.network.unwrap_or_default() != Network::Open {
+        return refuse("restrict the network".into(), "Add `--network open`.");
     }
     let writable = contract.grants.iter().filter(|grant| grant.writes());
     for grant in writable.clone().filter(|grant| grant.source.is_explicit()) {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::base::DEFAULTS;
 use super::host::Host;
+use super::policy::Network;
 use super::{Place, protect_by_default};
 use crate::contract::decide::TERMINALS;
 use crate::contract::path::{Base, covers, resolve};
@@ -53,6 +54,7 @@ pub fn add_defaults(
     workspace: &Path,
     harness: Option<&Harness>,
     place: &Place,
+    network: Network,
     host: &Host,
 ) {
     let existing = |paths: &[PathBuf]| -> Vec<PathBuf> {
@@ -68,7 +70,10 @@ pub fn add_defaults(
     }
     let devices = existing(&DEFAULTS.devices).into_iter().chain([TERMINALS.into()]);
     contract.grants.extend(devices.map(|path| Grant::new(path, Access::Write, Source::Default)));
-    contract.sockets.extend(existing(&DEFAULTS.sockets));
+    // These look host names up, which would be a way out.
+    if network == Network::Open {
+        contract.sockets.extend(existing(&DEFAULTS.sockets));
+    }
 
     let mut protected = load::built_in_protections();
     protected.extend(DEFAULTS.protect.iter().cloned());

@@ -3,6 +3,7 @@
 
 pub mod agent;
 mod base;
+pub mod budget;
 pub mod carry;
 pub mod enforcement;
 pub mod environment;
@@ -10,11 +11,16 @@ pub mod explain;
 mod git;
 mod grants;
 pub mod host;
+pub mod hosts;
+pub mod keys;
+pub mod model;
 pub mod options;
 pub mod policy;
 mod python;
+mod sources;
 pub mod toolchains;
 mod trust;
+pub mod upstream;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -31,6 +37,7 @@ use carry::{Carried, How};
 use enforcement::{Enforcement, Kernel, Mode};
 use environment::Env;
 use host::Host;
+use model::Model;
 use options::{Options, User};
 use policy::Network;
 use toolchains::Toolchains;
@@ -49,6 +56,9 @@ pub struct Place {
     /// Holds the CLI's merged settings; the agent can read it and not write it.
     #[serde(with = "os_text")]
     pub settings_file: PathBuf,
+    /// The loopback port of the gateway and the egress proxy, or 0 if the run has neither.
+    #[serde(default)]
+    pub port: u16,
 }
 
 /// The part of a Plan that the keeper carries out.
@@ -66,6 +76,8 @@ pub struct Launch {
     pub contract: Contract,
     pub enforcement: Enforcement,
     pub network: Network,
+    pub allow_hosts: Vec<hosts::Rule>,
+    pub port: u16,
     pub user: Option<User>,
     pub timeout_ms: Option<u64>,
 }
@@ -79,12 +91,21 @@ pub struct Plan {
     pub native: Native,
     pub carried: Vec<Carried>,
     pub idle_timeout_ms: Option<u64>,
+    pub model_timeout_ms: Option<u64>,
+    #[serde(rename = "gateway", serialize_with = "outline")]
+    pub model: Model,
+    pub limits: budget::Limits,
+    pub login_writeback: bool,
     pub strict: bool,
     /// The CLI's own sandbox was set to read-only, which took the write grants away.
     pub read_only: bool,
     pub warnings: Vec<String>,
     #[serde(skip)]
     pub settings_file: Option<String>,
+}
+
+fn outline<S: serde::Serializer>(model: &Model, serializer: S) -> Result<S::Ok, S::Error> {
+    model.outline.serialize(serializer)
 }
 
 pub fn build(
@@ -103,39 +124,46 @@ pub fn build(
     let trust = Trust::new(host, workspace, &contract);
 
     let mut warnings = Vec::new();
-    let carried = harness.filter(|_| rules.carry_settings != Some(false));
-    let carried =
-        carried.map(|harness| carry::find(harness, &trust, &mut warnings)).unwrap_or_default();
+    let wanted = |how| match how {
+        How::Login if rules.login_writeback == Some(true) => true,
+        _ => rules.carry_settings != Some(false),
+    };
+    let carried = harness.map(|harness| carry::find(harness, &trust, wanted, &mut warnings));
+    let mut carried = carried.unwrap_or_default();
+    let network = rules.network.unwrap_or_default();
+    let inherited = environment::inherited(host, harness, &place, workspace);
+    let requested = environment::requested(&rules.env, host, harness, &place, workspace)?;
+    let mut env: Env = inherited.into_iter().chain(requested.clone()).collect();
     let agent = match harness {
-        None => Agent { argv: options.command.clone(), ..Agent::default() },
+        None => Agent::without_harness(&options.command, &env, network, &place),
         Some(harness) => {
             let (place, rules, native, confined) = (&place, &rules, &native, mode != Mode::None);
-            let context = agent::Context {
-                host,
-                place,
-                workspace,
-                rules,
-                native,
-                carried: &carried,
-                confined,
-            };
+            let (carried, env) = (&carried, &env);
+            let context =
+                agent::Context { host, place, workspace, rules, native, carried, env, confined };
             agent::prepare(harness, &options.command, context)?
         }
     };
+    let mut model = agent.model;
+    let helpers = model.helper_files(&host.home);
+    carried.retain(|file| !helpers.contains(&file.from));
+    warnings.append(&mut model.warnings);
     warnings.extend(agent.warnings);
     if agent.read_only {
         contract.make_read_only();
         warnings.push("the CLI's sandbox was set to read-only, so this run is read-only".into());
     }
 
-    let mut env = environment::inherited(host, harness, &place, workspace);
-    let requested = environment::requested(&rules.env, host, harness, &place, workspace)?;
-    let search = requested.get("PATH").or(env.get("PATH")).cloned().unwrap_or_default();
+    let search = env.get("PATH").cloned().unwrap_or_default();
     let name = agent.argv.first().cloned().unwrap_or_default();
     let program = toolchains::find_program(&name, &search, workspace)?;
     let mut tools = Toolchains::find(&trust, &search);
     tools.command(&program);
     env.extend(tools.env.into_iter().chain(agent.env).chain(requested));
+    model.keys.mask_env(&mut env);
+    env.extend(agent.pinned_env);
+    let mut argv = agent.argv;
+    argv.iter_mut().for_each(|arg| model.keys.scrub_os(arg));
 
     let links = carried.iter().filter(|file| file.how == How::Link).map(|file| file.from.clone());
     let settings =
@@ -149,7 +177,7 @@ pub fn build(
         contract.grants.extend(reads.map(|path| Grant::new(path, Access::Read, Source::Toolchain)));
     }
     git::add(&mut contract, workspace, host, mode == Mode::Full);
-    grants::add_defaults(&mut contract, workspace, harness, &place, host);
+    grants::add_defaults(&mut contract, workspace, harness, &place, network, host);
     grants::protect_link_targets(&mut contract, host.base(workspace));
     contract
         .protected
@@ -160,6 +188,13 @@ pub fn build(
     grants::simplify(&mut contract);
     grants::classify(&mut contract, workspace);
     enforcement::check(mode, &rules, &contract)?;
+    model.check(&contract, &trust, mode != Mode::None)?;
+    rules.limits.check(harness, model.outline.off.as_deref())?;
+    let login_writeback = rules.login_writeback != Some(false);
+    warnings.extend(carry::login_warnings(&model.logins, &carried, login_writeback));
+    if rules.allow_hosts.iter().any(hosts::Rule::is_localhost) {
+        warnings.push("`localhost` leads to a loopback address; allow 127.0.0.1 instead".into());
+    }
 
     let mut enforcement = Enforcement::of(mode, kernel);
     if mode != Mode::None && harness.is_some_and(|harness| !harness.confined.settings.is_empty()) {
@@ -168,11 +203,13 @@ pub fn build(
     let launch = Launch {
         workspace: workspace.to_owned(),
         program,
-        argv: agent.argv,
+        argv,
         env,
         contract,
         enforcement,
-        network: rules.network.unwrap_or_default(),
+        network,
+        allow_hosts: [rules.allow_hosts, model.hosts.clone()].concat(),
+        port: place.port,
         user: options.user,
         timeout_ms: rules.timeout_ms,
     };
@@ -183,6 +220,10 @@ pub fn build(
         native,
         carried,
         idle_timeout_ms: rules.idle_timeout_ms,
+        model_timeout_ms: rules.model_timeout_ms,
+        model,
+        limits: rules.limits,
+        login_writeback,
         strict: rules.strict == Some(true),
         read_only: agent.read_only,
         warnings,

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::enforcement::Mode;
+use super::environment;
 use super::host::Host;
+use super::keys::Keys;
 use super::policy::{self, Rules, Written};
 use crate::contract::json::{self, Document, PythonEnvironment};
 use crate::contract::path::covers;
@@ -70,6 +72,19 @@ impl Options {
         let mut rules = self.policy_rules.clone();
         rules.layer(self.flag_rules.clone());
         rules
+    }
+
+    /// Takes the model keys out, since options are stored. `--env KEY=VALUE` becomes `--env KEY`.
+    pub fn forget(&mut self, keys: &Keys) {
+        self.command.iter_mut().for_each(|arg| keys.scrub_os(arg));
+        for rules in [&mut self.policy_rules, &mut self.flag_rules] {
+            for rule in rules.env.iter_mut().filter(|rule| keys.are_in(rule)) {
+                *rule = environment::split(rule).map_or("", |(name, _)| name).into();
+            }
+            for arg in rules.args.values_mut().flatten() {
+                keys.scrub_text(arg);
+            }
+        }
     }
 
     pub fn load_harness(&self, host: &Host) -> Result<Option<Harness>> {

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::budget::Limits;
 use super::host::Host;
+use super::hosts::Rule;
 use crate::contract::path::Base;
 use crate::contract::{Access, Contract, Grant, Protection, Source};
 use crate::error::{Code, Error, Result};
@@ -54,6 +56,12 @@ pub struct Written {
     pub strict: Option<bool>,
     pub timeout: Option<String>,
     pub idle_timeout: Option<String>,
+    pub model_timeout: Option<String>,
+    pub gateway: Option<bool>,
+    pub max_tokens: Option<u64>,
+    pub max_cost: Option<f64>,
+    pub require_model: Vec<String>,
+    pub prices: Option<PathBuf>,
 }
 
 /// Rules with their paths resolved. Layers add to lists and replace single values.
@@ -68,13 +76,16 @@ pub struct Rules {
     pub env: Vec<OsString>,
     pub args: BTreeMap<String, Vec<String>>,
     pub network: Option<Network>,
-    pub allow_hosts: Vec<String>,
+    pub allow_hosts: Vec<Rule>,
     pub carry_settings: Option<bool>,
     pub login_writeback: Option<bool>,
     pub unattended: Option<bool>,
     pub strict: Option<bool>,
     pub timeout_ms: Option<u64>,
     pub idle_timeout_ms: Option<u64>,
+    pub model_timeout_ms: Option<u64>,
+    pub gateway: Option<bool>,
+    pub limits: Limits,
 }
 
 impl Rules {
@@ -85,6 +96,9 @@ impl Rules {
         for (harness, args) in over.args {
             self.args.entry(harness).or_default().extend(args);
         }
+        if over.network == Some(Network::None) {
+            self.allow_hosts.clear();
+        }
         self.allow_hosts.extend(over.allow_hosts);
         self.network = over.network.or(self.network);
         self.carry_settings = over.carry_settings.or(self.carry_settings);
@@ -93,6 +107,9 @@ impl Rules {
         self.strict = over.strict.or(self.strict);
         self.timeout_ms = over.timeout_ms.or(self.timeout_ms);
         self.idle_timeout_ms = over.idle_timeout_ms.or(self.idle_timeout_ms);
+        self.model_timeout_ms = over.model_timeout_ms.or(self.model_timeout_ms);
+        self.gateway = over.gateway.or(self.gateway);
+        self.limits.layer(over.limits);
     }
 }
 
@@ -102,7 +119,10 @@ impl Written {
         let source = if origin.is_some() { Source::Policy } else { Source::Flag };
         let field = |key: &str| match origin {
             Some(origin) => format!("{origin}: {key}"),
-            None => format!("--{}", key.replace('_', "-").replace("sockets", "socket")),
+            None => format!(
+                "--{}",
+                key.replace('_', "-").replace("sockets", "socket").replace("hosts", "host")
+            ),
         };
         let code = if origin.is_some() { Code::InvalidPolicy } else { Code::InvalidArguments };
         let mut contract = Contract::default();
@@ -144,6 +164,23 @@ impl Written {
             let what = format!("{}: allowed hosts need the mode `allowlist`", field("network"));
             return Err(code.error(what, "Remove the hosts, or the network mode."));
         }
+        let host_rule = |text: &String| {
+            text.parse().map_err(|why| {
+                let what = format!("{}: `{text}` cannot be used: {why}", field("allow_hosts"));
+                code.error(what, "Write it like example.com, *.example.com:443 or 10.0.0.0/8.")
+            })
+        };
+        let limits = Limits {
+            max_tokens: self.max_tokens,
+            max_cost_usd: self.max_cost,
+            require_model: self.require_model,
+            prices: self.prices.map(|file| base.grant(&file, &field("prices"))).transpose()?,
+        };
+        if let Some((key, wanted)) = limits.fault() {
+            let what = format!("{} has a value that cannot be used", field(key));
+            return Err(code.error(what, format!("Give {wanted}.")));
+        }
+        limits.prices.iter().for_each(|file| super::protect_by_default(&mut contract, base, file));
         let unprotect =
             self.unprotect.iter().map(|path| base.protection(path, &field("unprotect")));
         Ok(Rules {
@@ -154,7 +191,10 @@ impl Written {
             network: self.network.or(hosts_imply),
             env: self.env,
             args: self.args,
-            allow_hosts: self.allow_hosts,
+            allow_hosts: self.allow_hosts.iter().map(host_rule).collect::<Result<_>>()?,
+            model_timeout_ms: duration("model_timeout", self.model_timeout)?,
+            gateway: self.gateway,
+            limits,
             carry_settings: self.carry_settings,
             login_writeback: self.login_writeback,
             unattended: self.unattended,

@@ -44,11 +44,7 @@ pub fn start(
         match fd::receive(&ours).step("receive the seccomp listener")? {
             Ok(listener) => {
                 check_inspectable(pid)?;
-                let started = Broker::start(
-                    Listener::adopt(listener),
-                    launch.contract.clone(),
-                    Arc::clone(journal),
-                );
+                let started = Broker::start(Listener::adopt(listener), launch, Arc::clone(journal));
                 broker = Some(started.step("start the broker")?);
             }
             Err(start_of_error) => failure = start_of_error,
@@ -74,8 +70,8 @@ fn check_inspectable(child: Pid) -> Result<()> {
 /// Installs the filter, and sends the keeper its listener if it has one.
 fn install_filter(launch: &Launch, keeper: &UnixStream) -> Result<()> {
     let abi = launch.enforcement.landlock_abi.filter(|_| launch.enforcement.mode == Mode::Full);
-    let program = seccomp::program(abi.map(|abi| (&launch.contract, abi)))
-        .step("build the seccomp filter")?;
+    let program =
+        seccomp::program(abi.map(|abi| (launch, abi))).step("build the seccomp filter")?;
     if abi.is_none() {
         return security::install_filter(&program, 0).map(drop).step("install the seccomp filter");
     }

@@ -150,8 +150,13 @@ impl Journal {
         remove().inspect(|()| state.forget_scratch(path))
     }
 
-    /// Removes the scratch files that are left, and writes the final counts and `outcome`.
     pub fn close(&self, outcome: &impl serde::Serialize) {
+        self.settle();
+        let _ = self.state().write(outcome);
+    }
+
+    /// Removes the scratch files that are left, and writes the final counts.
+    pub fn settle(&self) {
         let mut state = self.state();
         for path in std::mem::take(&mut state.scratch) {
             // What cannot be removed here is tried again, and reported, with the receipt.
@@ -172,6 +177,5 @@ impl Journal {
             let entry = Entry::DenialsOmitted(state.denials_omitted);
             let _ = state.write(&entry);
         }
-        let _ = state.write(outcome);
     }
 }

@@ -3,7 +3,7 @@
 
 mod agent;
 mod broker;
-mod journal;
+pub mod journal;
 pub mod keeper;
 mod landlock;
 mod privileges;

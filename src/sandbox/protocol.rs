@@ -51,6 +51,7 @@ pub enum Cause {
     Timeout,
     IdleTimeout,
     NoSession,
+    Budget,
     Signal(i32),
     Stop,
     SupervisorLost,

@@ -12,7 +12,8 @@ use seccompiler::{
 };
 
 use super::broker::call;
-use crate::contract::Contract;
+use crate::plan::Launch;
+use crate::plan::policy::Network;
 
 #[cfg(target_arch = "x86_64")]
 const ARCH: (TargetArch, u32) = (TargetArch::x86_64, 0xc000_003e);
@@ -89,7 +90,7 @@ impl Stage {
     /// seccompiler has one action a filter and no way to notify, so it gets placeholders.
     fn compile(self, action: u32) -> Result<BpfProgram, seccompiler::BackendError> {
         let condition = |(index, op, value): Test| {
-            // The kernel reads most arguments as 32 bits; `Ne` is only used for "is not null".
+            // The kernel reads most arguments as 32 bits; `Ne` is used where more must not pass.
             let width = if op == Ne { SeccompCmpArgLen::Qword } else { SeccompCmpArgLen::Dword };
             SeccompCondition::new(index, width, op, value)
         };
@@ -147,8 +148,8 @@ fn prelude() -> BpfProgram {
     ]
 }
 
-/// `broker` is the contract that the broker will hold, and the kernel's Landlock ABI.
-pub fn program(broker: Option<(&Contract, u32)>) -> io::Result<BpfProgram> {
+/// `broker` is the launch that the broker will hold to its rules, and the kernel's Landlock ABI.
+pub fn program(broker: Option<(&Launch, u32)>) -> io::Result<BpfProgram> {
     let [mut absent, mut refused, mut disabled, mut trapped] = [(); 4].map(|()| Stage::default());
     absent.always(ABSENT);
     refused.always(REFUSED);
@@ -162,12 +163,15 @@ pub fn program(broker: Option<(&Contract, u32)>) -> io::Result<BpfProgram> {
     }
     // A limit on the keeper or the supervisor would kill it where a signal cannot.
     refused.when(libc::SYS_prlimit64, [(0, Ne, 0), (2, Ne, 0)]);
-    if let Some((contract, abi)) = broker {
+    if let Some((launch, abi)) = broker {
         absent.always(&[libc::SYS_openat2]);
         // The broker writes on the agent's behalf, so a Landlock layer inside would not hold.
         disabled.always(&[libc::SYS_landlock_create_ruleset]);
         refuse_around_broker(&mut refused, abi);
-        trap(&mut trapped, contract.traps_reads);
+        trap(&mut trapped, launch.contract.traps_reads);
+        if launch.network != Network::Open {
+            fence(&mut refused, &mut trapped);
+        }
     }
 
     let mut program = prelude();
@@ -202,6 +206,15 @@ fn refuse_around_broker(refused: &mut Stage, abi: u32) {
                 .into_iter()
                 .for_each(|kind| refused.when(call, unix_socket(kind)));
         }
+    }
+}
+
+fn fence(refused: &mut Stage, trapped: &mut Stage) {
+    trapped.always(&[libc::SYS_socket, libc::SYS_listen]);
+    refused.when(libc::SYS_socketpair, [(0, Ne, libc::AF_UNIX as u64)]);
+    // With this flag, sending connects.
+    for (call, flags) in [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)] {
+        refused.when(call, [has(flags, libc::MSG_FASTOPEN as u64)]);
     }
 }
 

@@ -15,31 +15,44 @@ use crate::harness::{Harness, Object, Seed};
 use crate::plan::Plan;
 use crate::plan::carry::{Carried, How, MAX_SETTINGS};
 use crate::plan::host::Host;
+use crate::plan::model::Model;
 use crate::sys::dir::Dir;
 use crate::text;
 
-/// Returns the paths, relative to HOME, of what it holds of the user's.
+/// Paths relative to HOME.
+#[derive(Default)]
+pub struct Filled {
+    /// What it holds of the user's.
+    pub carried: Vec<String>,
+    /// The files with a login, a key or a token, which each run brings in and takes away.
+    pub credentials: Vec<String>,
+}
+
 pub fn fill(
     home: &Dir,
     plan: &Plan,
     harness: Option<&Harness>,
     interactive: bool,
     host: &Host,
-) -> Result<Vec<String>> {
+) -> Result<Filled> {
     let (workspace, at) = (&plan.launch.workspace, |path: &Path| plan.place.home.join(path));
-    let mut carried = Vec::new();
+    let mut filled = Filled::default();
     for file in &plan.carried {
-        carry(home, file).store(&format!("copy {} to", file.from.display()), &at(&file.path))?;
-        carried.push(file.path.to_string_lossy().into_owned());
+        let (action, name) =
+            (format!("copy {} to", file.from.display()), file.path.to_string_lossy());
+        let has_credential = carry(home, file, &plan.model).store(&action, &at(&file.path))?;
+        filled.credentials.extend(has_credential.then(|| name.to_string()));
+        filled.carried.push(name.into_owned());
     }
     if let Some(identity) = git_identity::config(host, workspace) {
         let path = Path::new(".gitconfig");
         if !home.contains(path) {
             write(home, path, &identity).store("write", &at(path))?;
         }
-        carried.push(".gitconfig".into());
+        filled.carried.push(".gitconfig".into());
     }
-    let Some(harness) = harness else { return Ok(carried) };
+    let Some(harness) = harness else { return Ok(filled) };
+    filled.credentials.extend(harness.carry.login.iter().cloned());
     let lookup = |name: &str| Some(plan.launch.env.get(name)?.to_string_lossy().into_owned());
     let placeholders = Placeholders { home: &plan.place.home, workspace, env: &lookup };
     for seed in harness.seeds.iter().filter(|seed| interactive || !seed.interactive) {
@@ -48,30 +61,35 @@ pub fn fill(
     for root in harness.roots() {
         home.make_dirs(root).store("create", &at(root))?;
     }
-    Ok(carried)
+    Ok(filled)
 }
 
-/// A session keeps its own copy of a setting, but takes a login that is newer than its own.
-fn carry(home: &Dir, file: &Carried) -> io::Result<()> {
-    let keeps_own = match file.how {
-        How::Copy | How::Link => home.contains(&file.path),
-        How::Login => {
-            let own = home.open_file(&file.path).and_then(|own| own.metadata()?.modified());
-            own.is_ok_and(|own| {
-                file.from.metadata().and_then(|m| m.modified()).is_ok_and(|real| own >= real)
-            })
-        }
-    };
-    match file.how {
-        _ if keeps_own => Ok(()),
-        How::Link => home.create_link(&file.path, &file.from),
-        How::Copy | How::Login => copy_in(home, &file.path, File::open(&file.from)?),
+/// Returns whether the file has a credential. A session keeps its own copy of any other.
+fn carry(home: &Dir, file: &Carried, model: &Model) -> io::Result<bool> {
+    if file.how == How::Link {
+        return (!home.contains(&file.path))
+            .then(|| home.create_link(&file.path, &file.from))
+            .transpose()
+            .map(|_| false);
     }
+    let (mut source, mut bytes) = (File::open(&file.from)?, Vec::new());
+    source.read_to_end(&mut bytes)?;
+    let masked = model.found_keys().mask_file(&file.path, &bytes)?;
+    let has_credential = masked.is_some() || file.how == How::Login;
+    if has_credential || !home.contains(&file.path) {
+        let content = masked.filter(|_| !model.routes.is_empty()).unwrap_or(bytes);
+        create_like(home, &file.path, &source)?.write_all(&content)?;
+    }
+    Ok(has_credential)
+}
+
+fn create_like(home: &Dir, path: &Path, source: &File) -> io::Result<File> {
+    home.create_file(path, source.metadata()?.permissions().mode() & 0o100 | 0o600)
 }
 
 pub fn copy_in(home: &Dir, path: &Path, mut source: File) -> io::Result<()> {
-    let mode = source.metadata()?.permissions().mode() & 0o100 | 0o600;
-    io::copy(&mut source, &mut home.create_file(path, mode)?).map(drop)
+    let mut copy = create_like(home, path, &source)?;
+    io::copy(&mut source, &mut copy).map(drop)
 }
 
 fn write(home: &Dir, path: &Path, content: &str) -> io::Result<()> {

@@ -4,6 +4,7 @@
 mod git_identity;
 pub mod home;
 pub mod id;
+pub mod login;
 pub mod state;
 pub mod stored;
 
@@ -132,6 +133,16 @@ impl RunDir {
     /// What the keeper writes down, for whoever makes the receipt.
     pub fn journal(&self) -> PathBuf {
         self.file("journal.jsonl")
+    }
+
+    /// What the gateway saw of each model request.
+    pub fn wire(&self) -> PathBuf {
+        self.file("wire.jsonl")
+    }
+
+    /// What the egress proxy refused, in the form of the journal.
+    pub fn egress(&self) -> PathBuf {
+        self.file("egress.jsonl")
     }
 
     /// A FIFO that the keeper reads for as long as it lives. A byte on it ends the run.

@@ -35,8 +35,8 @@ impl State {
         Session { dir: self.root.join("sessions").join(id.as_str()), id }
     }
 
-    fn session_dirs(&self) -> Result<Vec<Session>> {
-        let dir = self.root.join("sessions");
+    fn sessions_named_in(&self, dir: &str) -> Result<Vec<Session>> {
+        let dir = self.root.join(dir);
         let entries = match fs::read_dir(&dir) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             other => other.store("list", &dir)?,
@@ -46,14 +46,14 @@ impl State {
     }
 
     pub fn sessions(&self) -> Result<Vec<Session>> {
-        Ok(self.session_dirs()?.into_iter().filter(Session::exists).collect())
+        Ok(self.sessions_named_in("sessions")?.into_iter().filter(Session::exists).collect())
     }
 
     /// The session with this id, or with an id that starts so.
     pub fn find(&self, prefix: &str) -> Result<Session> {
         let mut found = match SessionId::try_from(prefix.to_owned()) {
             Ok(id) => vec![self.session(id)],
-            Err(_) => self.session_dirs()?,
+            Err(_) => self.sessions_named_in("sessions")?,
         };
         found.retain(|session| session.id.has_prefix(prefix) && session.dir.exists());
         if found.len() > 1 {
@@ -120,6 +120,15 @@ impl State {
             // A pointer that stays behind leads nowhere, and is ignored.
             let _ = fs::remove_file(self.native_path(native_id));
         }
+    }
+
+    /// The mark of a session whose run holds a login that it may not have written back.
+    pub fn login_mark(&self, session: &Session) -> PathBuf {
+        self.root.join("logins").join(session.id.as_str())
+    }
+
+    pub fn login_holders(&self) -> Vec<Session> {
+        self.sessions_named_in("logins").unwrap_or_default()
     }
 
     /// Lets other users pass through the directories above `path`, without listing them.

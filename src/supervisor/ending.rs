@@ -5,6 +5,7 @@ use nix::sys::signal::Signal;
 
 use super::watch::Seen;
 use crate::error::{Code, Error};
+use crate::evidence::meter::Verdict;
 use crate::evidence::receipt::{Ending, EndingKind as Kind, Exit, Receipt, Status};
 use crate::evidence::tally::Summary;
 use crate::harness::invocation::Mode;
@@ -12,13 +13,16 @@ use crate::sandbox::protocol::{Cause, GRACE};
 
 const WAITING: &str = "waiting on stdin, which is still open";
 
-pub fn decide(summary: &Summary, seen: &Seen) -> (Ending, Option<Error>) {
+pub fn decide(summary: &Summary, seen: &Seen, verdict: &Verdict) -> (Ending, Option<Error>) {
     let overdue = |limit: &str| match seen.awaited_stdin {
         true => Kind::Timeout.because(format!("the {limit} passed; the agent may be {WAITING}")),
         false => Kind::Timeout.because(format!("the {limit} passed")),
     };
     let ending = match seen.outcome.cause {
-        None => own_ending(summary, seen),
+        None if verdict.breach.is_none() => with_failure(own_ending(summary, seen), verdict),
+        None | Some(Cause::Budget) => {
+            Kind::Budget.because(verdict.breach.as_deref().unwrap_or("a limit was passed"))
+        }
         Some(Cause::Timeout) => overdue("timeout"),
         Some(Cause::IdleTimeout) => overdue("idle timeout"),
         Some(Cause::Signal(signal)) => {
@@ -45,6 +49,20 @@ pub fn decide(summary: &Summary, seen: &Seen) -> (Ending, Option<Error>) {
         }
     };
     (ending, None)
+}
+
+/// The gateway knows of an error that the CLI left out of its record, or recorded without its status.
+fn with_failure(ending: Ending, verdict: &Verdict) -> Ending {
+    match (&verdict.last_failure, ending.kind) {
+        (Some(failure), Kind::ProviderError) => {
+            Ending { http_status: ending.http_status.or(failure.http_status), ..ending }
+        }
+        (Some(failure), Kind::Failed | Kind::Unknown) => Ending {
+            http_status: failure.http_status,
+            ..Kind::ProviderError.because(&failure.message)
+        },
+        _ => ending,
+    }
 }
 
 fn own_ending(summary: &Summary, seen: &Seen) -> Ending {
@@ -86,7 +104,7 @@ pub fn exit_code(receipt: &Receipt, seen: &Seen, mode: Option<Mode>, strict: boo
         .as_ref()
         .is_none_or(|evidence| evidence.status == Status::Complete);
     let code = match (seen.outcome.cause, receipt.exit) {
-        (Some(Cause::Timeout | Cause::IdleTimeout), _) => 124,
+        _ if matches!(receipt.ending.kind, Kind::Timeout | Kind::Budget) => 124,
         (Some(Cause::NoSession), _) => 125,
         (Some(Cause::Signal(signal)), _) | (_, Exit { signal: Some(signal), .. })
             if seen.outcome.cause != Some(Cause::Stop) =>

@@ -15,7 +15,8 @@ use crate::evidence::capture::Baseline;
 use crate::evidence::event::Event;
 use crate::evidence::journal;
 use crate::evidence::log::Log;
-use crate::evidence::receipt::{HarnessUsed, Paths, ProblemCode, Receipt};
+use crate::evidence::meter::Meter;
+use crate::evidence::receipt::{Effects, HarnessUsed, NetworkUsed, Paths, ProblemCode, Receipt};
 use crate::evidence::tally::{Summary, Tally};
 use crate::evidence::watch::Live;
 use crate::harness::Harness;
@@ -23,8 +24,12 @@ use crate::harness::invocation::Mode;
 use crate::os_text;
 use crate::plan::Place;
 use crate::plan::agent::Native;
+use crate::plan::budget::Limits;
 use crate::plan::enforcement::{self, Enforcement};
+use crate::plan::model::Outline;
+use crate::plan::policy::Network;
 use crate::session::id::SessionId;
+use crate::session::login::Held;
 use crate::session::state::State;
 use crate::session::{RunDir, Session, stored};
 use crate::sys::dir::remove_tree;
@@ -50,6 +55,17 @@ pub struct RunRecord {
     pub baseline: Vec<Baseline>,
     pub carried_in: Vec<String>,
     pub warnings: Vec<String>,
+    #[serde(default)]
+    pub network: NetworkUsed,
+    #[serde(default)]
+    pub gateway: Outline,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub logins: Vec<Held>,
+    /// The files in HOME that do not outlast the run.
+    #[serde(default)]
+    pub credentials: Vec<String>,
 }
 
 pub enum Recording {
@@ -83,8 +99,23 @@ pub fn failed_capture(error: &std::io::Error) -> Summary {
     tally.summarise()
 }
 
-pub fn receipt(record: &RunRecord, run: &RunDir, summary: Summary, seen: &Seen) -> Receipt {
-    let (ending, error) = ending::decide(&summary, seen);
+pub fn receipt(
+    record: &RunRecord,
+    run: &RunDir,
+    mut summary: Summary,
+    seen: &Seen,
+    meter: Option<&Meter>,
+    log: &mut Option<Log>,
+) -> Receipt {
+    let verdict =
+        meter.map(|meter| meter.close(&mut summary.figures, &record.gateway)).unwrap_or_default();
+    let (ending, error) = ending::decide(&summary, seen, &verdict);
+    if let Some(log) = log {
+        verdict
+            .problems
+            .into_iter()
+            .for_each(|problem| log.write(Event::Problem { problem }, None, None));
+    }
     let harness = record.harness.as_ref().map(|harness| HarnessUsed {
         name: harness.name.clone(),
         cli_version: summary.cli_version,
@@ -94,14 +125,13 @@ pub fn receipt(record: &RunRecord, run: &RunDir, summary: Summary, seen: &Seen) 
     if native_session_ids.is_empty() {
         native_session_ids.extend(record.native.expected().map(Into::into));
     }
-    let mut warnings = record.warnings.clone();
+    let mut warnings = [record.warnings.clone(), verdict.warnings].concat();
     if seen.outcome.processes_ended.is_none() {
         warnings
             .push("the keeper died with stockade, so detached processes may have survived".into());
     }
     let brokered = record.enforcement.mode == enforcement::Mode::Full;
-    let effects =
-        brokered.then(|| journal::effects(&run.journal(), &record.workspace, &mut warnings));
+    let effects = brokered.then(|| effects(record, run, &mut warnings));
     let effects = effects.transpose().unwrap_or_else(|error| {
         warnings.push(format!(
             "changes and refusals are unknown, since the journal cannot be read: {error}"
@@ -123,6 +153,10 @@ pub fn receipt(record: &RunRecord, run: &RunDir, summary: Summary, seen: &Seen) 
         ending,
         error,
         figures: summary.figures,
+        gateway: verdict.gateway,
+        budget: verdict.budget,
+        readable_secrets: record.gateway.readable_secrets.clone(),
+        network: record.network.clone(),
         enforcement: record.enforcement.clone(),
         effects: effects.unwrap_or_default(),
         processes_ended: seen.outcome.processes_ended,
@@ -134,6 +168,30 @@ pub fn receipt(record: &RunRecord, run: &RunDir, summary: Summary, seen: &Seen) 
             events: run.events(),
         },
     }
+}
+
+/// The broker's account, with the egress proxy's refusals.
+fn effects(
+    record: &RunRecord,
+    run: &RunDir,
+    warnings: &mut Vec<String>,
+) -> std::io::Result<Effects> {
+    let mut effects = journal::effects(&run.journal(), &record.workspace, warnings)?;
+    if record.network.mode != Network::Open {
+        let proxied = journal::effects(&run.egress(), &record.workspace, warnings)?;
+        let denials = effects.denials.get_or_insert_default();
+        for denial in proxied.denials.into_iter().flatten() {
+            match denials
+                .iter_mut()
+                .find(|it| (it.operation, &it.target) == (denial.operation, &denial.target))
+            {
+                Some(known) => known.count += denial.count,
+                None => denials.push(denial),
+            }
+        }
+        *effects.denials_omitted.get_or_insert(0) += proxied.denials_omitted.unwrap_or(0);
+    }
+    Ok(effects)
 }
 
 /// Clears up after the run and stores its receipt, with a warning for each part that failed.

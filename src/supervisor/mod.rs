@@ -3,8 +3,10 @@
 mod ending;
 pub mod finish;
 mod link;
+mod logins;
 mod native;
 pub mod recover;
+mod services;
 mod setup;
 mod signals;
 mod stdin;
@@ -12,14 +14,17 @@ mod terminal;
 mod watch;
 
 use std::fs::File;
+use std::net::{Ipv4Addr, TcpListener};
 
 use crate::error::{Code, Context, Result};
+use crate::evidence::prices::Prices;
 use crate::evidence::receipt::Receipt;
 use crate::harness::Harness;
 use crate::harness::invocation::{Invocation, Mode};
 use crate::plan::agent::Native;
 use crate::plan::host::Host;
 use crate::plan::options::Options;
+use crate::plan::policy::Network;
 use crate::plan::{self, Place, Plan};
 use crate::session::id::SessionId;
 use crate::session::state::State;
@@ -44,6 +49,9 @@ pub struct Job {
     run: RunDir,
     /// A native session to copy in, from the real HOME or from another session's.
     import: Option<Earlier>,
+    /// For the gateway and the egress proxy, whose port the plan names.
+    listener: Option<TcpListener>,
+    prices: Option<Prices>,
 }
 
 pub struct Finished {
@@ -81,6 +89,11 @@ impl Job {
         };
         let run = session.run(session.runs().len() as u32 + 1);
         let uid = options.user.map_or_else(|| nix::unistd::geteuid().as_raw(), |user| user.uid);
+        let listens =
+            harness.is_some() || options.rules().network.is_some_and(|mode| mode != Network::Open);
+        let listener = listens.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
+        let address =
+            listener.as_ref().ok().and_then(|listener| listener.as_ref()?.local_addr().ok());
         let place = Place {
             session: session.id.to_string(),
             home: session.home(),
@@ -91,6 +104,7 @@ impl Job {
                 options.enforcement.unwrap_or(plan::enforcement::Mode::Full),
             ),
             settings_file: run.cli_settings(),
+            port: address.map_or(0, |address| address.port()),
         };
         let mode = call.map(|call| call.mode());
         let mut plan = plan::build(&options, harness.as_ref(), native, place, host)?;
@@ -100,6 +114,10 @@ impl Job {
         {
             plan.warnings.push(format!("this run has its own grants; `stockade resume` would keep the session's, from policy `{}`", old.policy));
         }
+        let needs_listener = !plan.model.routes.is_empty() || plan.launch.network != Network::Open;
+        let listener = if needs_listener { listener.step("listen on 127.0.0.1")? } else { None };
+        let prices = plan.limits.prices.as_deref().map(Prices::load).transpose()?;
+        options.forget(plan.model.found_keys());
         if plan.read_only {
             options.policy_rules.contract.make_read_only();
             options.flag_rules.contract.make_read_only();
@@ -114,11 +132,31 @@ impl Job {
             lock,
             run,
             import,
+            listener,
+            prices,
         })
     }
 
     pub fn harness(&self) -> Option<&Harness> {
         self.harness.as_ref()
+    }
+
+    fn secure_credentials(&mut self, state: &State) -> Result<()> {
+        let model = &mut self.plan.model;
+        if !model.keys.keys.is_empty() {
+            let keys = model
+                .keys
+                .keys
+                .iter()
+                .map(|key| key.value.0.as_bytes())
+                .filter(|key| key.len() > 3);
+            crate::sys::process::blank_arguments(keys).step("take the key out of the arguments")?;
+            crate::net::keyring::fetch(model)?;
+        }
+        if !model.logins.is_empty() {
+            logins::recover_others(state);
+        }
+        Ok(())
     }
 
     /// Runs the job. An error means that the agent never started, and that nothing is left of it.
@@ -128,9 +166,11 @@ impl Job {
         events: Option<File>,
         warn: &dyn Fn(&str),
     ) -> Result<Finished> {
+        let state = State::new(&host.state_dir);
+        self.secure_credentials(&state)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.step("start the event loop")?;
-        let _entered = runtime.enter();
+        let entered = runtime.enter();
         // Before any thread exists, so that every thread has these blocked.
         let signals = Signals::take_over()?;
         let terminal = Terminal::current();
@@ -139,25 +179,37 @@ impl Job {
         // The keeper loads while the session is set up, and does nothing until it gets the plan.
         let mut link = Link::spawn(stdin.as_ref().map(stdin::Relay::agent_end))?;
 
-        let state = State::new(&host.state_dir);
         let mut set_up = SetUp::new(&mut self, &state, host, events)?;
         let agent = runtime.block_on(link.start(&self.plan.launch, &self.run, |warning| {
             warn(&warning);
             set_up.record.warnings.push(warning);
         }))?;
-        let (record, capture, _lock) = set_up.commit(&self, &state);
+        let (mut record, capture, services, _lock) = set_up.commit(&self, &state);
 
         let stdin = stdin.map(stdin::Relay::start);
-        let watch =
-            watch::Watch::new(&self, agent, capture.live(), stdin.as_ref(), terminal.as_ref());
+        let watch = watch::Watch::new(
+            &self,
+            agent,
+            capture.live(),
+            services.meter.as_deref(),
+            stdin.as_ref(),
+            terminal.as_ref(),
+        );
         let seen = runtime.block_on(watch.until_ended(&mut link, &signals));
         if seen.outcome.exit.code.is_none() {
             terminal.inspect(Terminal::restore);
         }
-        let (summary, log) = capture.finish(&record);
-        let mut receipt = finish::receipt(&record, &self.run, summary, &seen);
+        // A name that is still being looked up must not hold the receipt back.
+        drop(entered);
+        runtime.shutdown_background();
+        let warned = record.warnings.len();
+        let meter = services.stop(&mut record);
+        logins::close(&mut record, &self.session, &state);
+        let (summary, mut log) = capture.finish(&record);
+        let mut receipt =
+            finish::receipt(&record, &self.run, summary, &seen, meter.as_deref(), &mut log);
         let unstored = finish::store(&mut receipt, &record, log, &self.session, &state).err();
-        receipt.warnings[record.warnings.len()..].iter().for_each(|warning| warn(warning));
+        receipt.warnings[warned..].iter().for_each(|warning| warn(warning));
         let exit_code = ending::exit_code(&receipt, &seen, self.mode, self.plan.strict);
         Ok(Finished { receipt, exit_code, unstored })
     }

@@ -5,15 +5,19 @@ use std::fs::{File, OpenOptions};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Arc;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::finish::{self, RunRecord};
+use super::logins;
 use super::watch::Seen;
 use crate::error::{Code, Context, Result};
 use crate::evidence::capture::Capture;
 use crate::evidence::event;
 use crate::evidence::log::Log;
+use crate::evidence::meter::Meter;
+use crate::evidence::prices::Prices;
 use crate::evidence::receipt::{Exit, Receipt};
 use crate::evidence::tally::Summary;
 use crate::harness::invocation::Mode;
@@ -83,11 +87,20 @@ fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
     let Some(run) = session.runs().pop().filter(|run| !run.receipt().exists()) else {
         return Ok(());
     };
-    let Some(record) = stored::read::<RunRecord>(&run.record())? else { return Ok(()) };
+    let Some(mut record) = stored::read::<RunRecord>(&run.record())? else { return Ok(()) };
     await_keeper(session, &run)?;
+    logins::close(&mut record, session, state);
     let outcome = last_outcome(&run);
-    let log = Log::open(&run.events(), None).store("open", &run.events())?;
-    let (summary, log) =
+    let mut log = Log::open(&run.events(), None).store("open", &run.events())?;
+    let prices = record.limits.prices.as_deref().map(Prices::load).transpose();
+    let prices = prices.inspect_err(|error| record.warnings.push(error.message.clone()));
+    let meter = record
+        .harness
+        .as_ref()
+        .map(|_| Meter::open(&run.wire(), record.limits.clone(), prices.ok().flatten()));
+    let meter = meter.transpose().store("read", &run.wire())?.map(Arc::new);
+    log.meter = meter.clone();
+    let (summary, mut log) =
         match record.harness.as_ref().filter(|_| record.mode != Some(Mode::Utility)) {
             None => (Summary::default(), Some(log)),
             Some(harness) => {
@@ -101,7 +114,8 @@ fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
             }
         };
     let seen = Seen { outcome, interrupted: None, awaited_stdin: false };
-    finish::store(&mut finish::receipt(&record, &run, summary, &seen), &record, log, session, state)
+    let mut receipt = finish::receipt(&record, &run, summary, &seen, meter.as_deref(), &mut log);
+    finish::store(&mut receipt, &record, log, session, state)
 }
 
 /// What the keeper wrote down, or else the last time that the run is known to have lived.

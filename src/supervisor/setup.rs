@@ -9,15 +9,19 @@ use nix::sys::stat::Mode as FileMode;
 use nix::unistd::{self, AccessFlags, Gid, Uid};
 
 use super::finish::{Recording, RunRecord};
+use super::services::Services;
 use super::{Job, native};
 use crate::contract::path::covers;
 use crate::error::{Code, Context, Result};
 use crate::evidence::capture::Capture;
 use crate::evidence::event::{self, Event};
 use crate::evidence::log::Log;
+use crate::evidence::receipt::NetworkUsed;
 use crate::evidence::watch::Live;
 use crate::harness::invocation::Mode;
 use crate::plan::host::Host;
+use crate::plan::policy::Network;
+use crate::session::login::Held;
 use crate::session::state::State;
 use crate::session::{Lock, Record, home, stored};
 use crate::sys::dir::{Dir, remove_tree};
@@ -40,12 +44,15 @@ pub fn temp_dir(host: &Host, workspace: &Path) -> Result<PathBuf> {
     Ok(parent.join(format!("stk-{}", text::hex(&sys::random::<6>().step("get random bytes")?))))
 }
 
-/// Directories to remove unless the launch succeeds.
+/// What to remove unless the launch succeeds: directories, and files within a HOME.
 #[derive(Default)]
-struct Undo(Vec<PathBuf>);
+struct Undo(Vec<PathBuf>, Vec<(PathBuf, PathBuf)>);
 
 impl Drop for Undo {
     fn drop(&mut self) {
+        self.1
+            .iter()
+            .for_each(|(home, file)| drop(Dir::open(home).and_then(|it| it.remove_path(file))));
         self.0.iter().rev().for_each(|path| drop(remove_tree(path)));
     }
 }
@@ -53,6 +60,7 @@ impl Drop for Undo {
 pub struct SetUp {
     pub record: RunRecord,
     recording: Recording,
+    services: Services,
     undo: Undo,
     /// Last, so that it is still held while `undo` works.
     lock: Lock,
@@ -75,6 +83,8 @@ impl SetUp {
         remove_tree(&run.path).store("remove", &run.path)?;
         undo.0.push(run.path.clone());
         stored::make_dirs(&run.evidence())?;
+        let logins = job.harness.iter().flat_map(|harness| &harness.carry.login);
+        undo.1.extend(logins.map(|file| (plan.place.home.clone(), file.into())));
         DirBuilder::new().mode(0o700).create(&plan.place.tmp).store("create", &plan.place.tmp)?;
         undo.0.push(plan.place.tmp.clone());
         unistd::mkfifo(&run.keeper(), FileMode::S_IRUSR | FileMode::S_IWUSR)
@@ -82,8 +92,7 @@ impl SetUp {
         let home = make_own_dirs(job, state)?;
 
         let harness = job.harness();
-        let carried_in =
-            home::fill(&home, plan, harness, job.mode == Some(Mode::Interactive), host)?;
+        let filled = home::fill(&home, plan, harness, job.mode == Some(Mode::Interactive), host)?;
         if let Some((harness, earlier)) = harness.zip(job.import.as_ref()) {
             native::import(harness, earlier, host, &home)
                 .store("copy the earlier session into", &plan.place.home)?;
@@ -104,7 +113,23 @@ impl SetUp {
             mode: job.mode,
             native: plan.native.clone(),
             baseline: recorded.map(|harness| Capture::baseline(harness, &home)).unwrap_or_default(),
-            carried_in,
+            carried_in: filled.carried,
+            credentials: filled.credentials,
+            logins: harness
+                .map(|harness| Held::all(plan, harness, host, &home))
+                .unwrap_or_default(),
+            network: NetworkUsed {
+                mode: plan.launch.network,
+                allowed_hosts: plan
+                    .launch
+                    .allow_hosts
+                    .iter()
+                    .filter(|_| plan.launch.network != Network::Open)
+                    .map(ToString::to_string)
+                    .collect(),
+            },
+            gateway: plan.model.outline.clone(),
+            limits: plan.limits.clone(),
             warnings: plan.warnings.clone(),
         };
         let mut log = Log::open(&run.events(), events).store("create", &run.events())?;
@@ -122,20 +147,24 @@ impl SetUp {
             None,
         );
         log.flush();
-        let recording = match recorded {
+        let (is_recorded, evidence) = (recorded.is_some(), run.evidence());
+        let services = Services::start(job, &record, &home, state)?;
+        log.meter = services.meter.clone();
+        let recording = match job.harness().filter(|_| is_recorded) {
             None => Recording::Plain(log),
             Some(harness) => {
-                let mut capture = Capture::new(harness, home, &run.evidence(), log);
+                let mut capture = Capture::new(harness, home, &evidence, log);
                 capture.prime(&record.baseline);
-                Recording::Live(Live::start(capture, &plan.place.home).step("start the capture")?)
+                Recording::Live(Live::start(capture, &record.place.home).step("start the capture")?)
             }
         };
-        Ok(Self { record, recording, undo, lock })
+        Ok(Self { record, recording, services, undo, lock })
     }
 
     /// The agent is running, so what was made stays. Nothing here may stop the run any more.
-    pub fn commit(mut self, job: &Job, state: &State) -> (RunRecord, Recording, Lock) {
+    pub fn commit(mut self, job: &Job, state: &State) -> (RunRecord, Recording, Services, Lock) {
         self.undo.0.clear();
+        self.undo.1.clear();
         let session = &job.session;
         let known = job.import.iter().map(|earlier| &earlier.id).chain(&job.plan.native.minted);
         let mut results: Vec<_> = known.map(|id| state.set_holder(id, session)).collect();
@@ -147,7 +176,7 @@ impl SetUp {
         self.record
             .warnings
             .extend(results.into_iter().filter_map(|result| Some(result.err()?.message)));
-        (self.record, self.recording, self.lock)
+        (self.record, self.recording, self.services, self.lock)
     }
 }
 

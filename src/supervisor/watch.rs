@@ -10,6 +10,7 @@ use super::link::Link;
 use super::signals::{Received, Signals};
 use super::stdin::{self, Progress};
 use super::terminal::Terminal;
+use crate::evidence::meter::Meter;
 use crate::evidence::watch::Live;
 use crate::harness::invocation::Mode;
 use crate::sandbox::protocol::{Cause, GRACE, Order, Outcome, Report};
@@ -30,6 +31,7 @@ pub struct Seen {
 pub struct Watch<'a> {
     agent: i32,
     live: Option<&'a Live>,
+    meter: Option<&'a Meter>,
     stdin: Option<&'a Progress>,
     terminal: Option<&'a Terminal>,
     started: Instant,
@@ -48,6 +50,7 @@ impl<'a> Watch<'a> {
         job: &Job,
         agent: i32,
         live: Option<&'a Live>,
+        meter: Option<&'a Meter>,
         stdin: Option<&'a std::sync::Arc<Progress>>,
         terminal: Option<&'a Terminal>,
     ) -> Self {
@@ -57,6 +60,7 @@ impl<'a> Watch<'a> {
         Self {
             agent,
             live,
+            meter,
             stdin: stdin.map(|progress| &**progress),
             terminal,
             started: Instant::now(),
@@ -79,6 +83,11 @@ impl<'a> Watch<'a> {
             let wake_at = self.check(link).await;
             let alarm =
                 async { tokio::time::sleep_until(wake_at.unwrap_or(self.started).into()).await };
+            let meter = self.meter;
+            let passed = async {
+                meter?.alarm.notified().await;
+                Some(())
+            };
             tokio::select! {
                 biased;
                 received = signals.next() => self.on_signal(received, link).await,
@@ -87,6 +96,7 @@ impl<'a> Watch<'a> {
                     Some(Report::Stopped(signal)) => self.on_stop(signal, link).await,
                     _ => break link.take_over(),
                 },
+                Some(()) = passed => {}
                 () = alarm, if wake_at.is_some() => {
                     if let Some((cause, _)) = self.ending {
                         // The keeper is overdue: it was stopped, or is stuck.
@@ -159,6 +169,7 @@ impl<'a> Watch<'a> {
             // The keeper keeps this one; here it only bounds the wait for the keeper.
             (self.timeout.map(|timeout| self.started + timeout), Cause::Timeout),
             (idle, Cause::IdleTimeout),
+            (self.meter.and_then(Meter::deadline), Cause::Budget),
             (self.session_deadline(now), Cause::NoSession),
         ];
         if let Some((_, cause)) = deadlines.iter().find(|(at, _)| at.is_some_and(|at| at <= now)) {

@@ -114,6 +114,24 @@ impl Dir {
         Ok(fd.into())
     }
 
+    /// Gives a private file new content in one step.
+    pub fn replace_file(&self, path: &Path, content: &[u8]) -> io::Result<()> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+        let (dir, scratch) = (self.make_dirs(parent)?, Path::new(".stockade-new"));
+        io::Write::write_all(&mut dir.create_file(scratch, 0o600)?, content)?;
+        Ok(fcntl::renameat(&dir, scratch, &dir, name)?)
+    }
+
+    /// Removes whatever has this path, if anything does and no link is on the way.
+    pub fn remove_path(&self, path: &Path) -> io::Result<()> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+        match self.subdir(parent) {
+            Ok(dir) => dir.remove(name),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(error),
+            Err(_) => Ok(()),
+        }
+    }
+
     /// Creates a symbolic link, in place of whatever had the name.
     pub fn create_link(&self, path: &Path, target: &Path) -> io::Result<()> {
         let (dir, name) = self.vacate(path)?;

@@ -60,3 +60,22 @@ pub fn wait(pid: Option<Pid>, flags: i32) -> nix::Result<Option<(Pid, Change)>> 
     };
     Ok((pid != 0).then_some((Pid::from_raw(pid), change)))
 }
+
+/// Overwrites these byte strings in this process's arguments, which every process can read.
+pub fn blank_arguments<'a>(secrets: impl Iterator<Item = &'a [u8]>) -> std::io::Result<()> {
+    use std::os::unix::fs::FileExt;
+    const ARG_START: usize = 48;
+    let arguments = std::fs::read("/proc/self/cmdline")?;
+    for secret in secrets.filter(|secret| !secret.is_empty()) {
+        for offset in memchr::memmem::find_iter(&arguments, secret) {
+            let stat = std::fs::read_to_string("/proc/self/stat")?;
+            // The second field is a name, which may hold spaces.
+            let field =
+                stat.rsplit_once(')').and_then(|(_, rest)| rest.split(' ').nth(ARG_START - 2));
+            let start: u64 = field.and_then(|it| it.parse().ok()).ok_or(Errno::EINVAL)?;
+            let memory = std::fs::OpenOptions::new().write(true).open("/proc/self/mem")?;
+            memory.write_all_at(&vec![b'*'; secret.len()], start + offset as u64)?;
+        }
+    }
+    Ok(())
+}

@@ -228,7 +228,7 @@ fn what_landlock_cannot_hold_is_refused() {
         (&["--policy", "read-only", "-w", "later"], "not an existing directory"),
         (&["--policy", "ci"], "network"),
         (&["--allow-host", "example.test"], "network"),
-        (&["--max-tokens", "1"], "--max-tokens"),
+        (&["--max-tokens", "1"], "no harness"),
     ] {
         f.sh(&[&["--enforcement", "landlock"], options].concat(), "true")
             .refuses("enforcement_unavailable", detail);

@@ -5,28 +5,25 @@ use serde_json::{Value, json};
 
 use crate::support::model::{Model, script};
 use crate::support::{
-    Fixture, Out, Who, changes, eventually, files_in, is_alive, problem_codes, text, tools,
+    Fixture, Out, Who, changes, eventually, files_in, is_alive, listed, problem_codes, text, tools,
 };
 
-struct Cli {
-    name: &'static str,
+pub struct Cli {
+    pub name: &'static str,
     headless: &'static str,
-    model_source: &'static str,
     /// The steps that start a sub-agent with this prompt and wait for it.
-    delegate: fn(&str) -> Value,
+    pub delegate: fn(&str) -> Value,
 }
 
-const CLAUDE: Cli = Cli {
+pub const CLAUDE: Cli = Cli {
     name: "claude",
     headless: "-p",
-    model_source: "session-record",
     delegate: |prompt| json!([{"tool": "Agent", "input": {"description": "task", "prompt": prompt, "run_in_background": false}}]),
 };
 
-const CODEX: Cli = Cli {
+pub const CODEX: Cli = Cli {
     name: "codex",
     headless: "exec",
-    model_source: "turn-context",
     delegate: |prompt| {
         json!([
             {"tool": "spawn_agent", "namespace": "collaboration", "input": {"task_name": "task", "message": prompt}},
@@ -36,13 +33,17 @@ const CODEX: Cli = Cli {
 };
 
 impl Cli {
-    fn ask(&self, f: &Fixture, args: &[&str]) -> Out {
-        f.run(&[&["--unattended", self.name, self.headless], args].concat())
+    pub fn ask(&self, f: &Fixture, args: &[&str]) -> Out {
+        self.ask_with(f, &[], args)
+    }
+
+    pub fn ask_with(&self, f: &Fixture, options: &[&str], args: &[&str]) -> Out {
+        f.run(&[options, &["--unattended", self.name, self.headless], args].concat())
     }
 }
 
 #[track_caller]
-fn completed(f: &Fixture, model: &mut Model) -> Value {
+pub fn completed(f: &Fixture, model: &mut Model) -> Value {
     let receipt = f.receipt();
     model.agrees_with(&receipt);
     let state =
@@ -62,7 +63,7 @@ fn whole_life(cli: &Cli, who: Who) {
         (changes(&first), f.denials()),
         (vec!["created inside.txt".into()], vec!["write outside/file 1".into()])
     );
-    assert_eq!(first["models"][0]["source"], cli.model_source);
+    assert_eq!(listed(&first, "models", &["name", "source"]), ["scripted-model provider-response"]);
     assert_eq!(
         first["harness"]["cli_version"],
         f.json(&["harness", "show", cli.name])["cli_version"]
@@ -153,10 +154,15 @@ fn claude_counts_compaction_and_forks_once() {
         CLAUDE.ask(&f, &[&["--resume", id], args].concat()).ok();
         let receipt = completed(&f, &mut model);
         assert_eq!(receipt["native_session_ids"] == first["native_session_ids"], args.len() == 1);
-        assert_eq!(receipt["usage"]["side_calls"] == "included", args.len() == 1);
+        assert_eq!(receipt["usage"]["side_calls"] == "listed", args.len() == 1);
+        assert_eq!(receipt["gateway"]["side_calls"] == json!([]), args.len() > 1);
         assert!(receipt["cost_usd"].as_f64().unwrap() > 0.0);
         output += receipt["usage"]["output"].as_u64().unwrap();
     }
+    f.run(&["--gateway", "off", "claude", "-p", "--resume", id, "/compact"]).ok();
+    let alone = completed(&f, &mut model);
+    assert_eq!(alone["usage"]["side_calls"], "included");
+    output += alone["usage"]["output"].as_u64().unwrap();
     let read = f.json(&["read", "--harness", "claude", "--home", text(&first["paths"]["home"])]);
     assert_eq!(
         (&read["usage"]["output"], &read["usage"]["accuracy"]),
@@ -179,9 +185,19 @@ fn codex_counts_compaction_and_forks_once() {
 
 #[test]
 fn a_cut_stream_makes_the_total_a_lower_bound() {
-    for (cli, action) in [(CLAUDE, "shell"), (CODEX, "shell"), (CODEX, "text")] {
+    for (cli, action, gateway) in [
+        (CLAUDE, "shell", "on"),
+        (CLAUDE, "shell", "off"),
+        (CODEX, "shell", "off"),
+        (CODEX, "text", "on"),
+    ] {
         let (f, mut model) = Model::start(Who::Caller);
-        cli.ask(&f, &[&script(json!([{action: "true", "cut": true}]))]).ok();
+        cli.ask_with(
+            &f,
+            &["--gateway", gateway],
+            &[&script(json!([{action: "true", "cut": true}]))],
+        )
+        .ok();
         let receipt = f.receipt();
         assert_eq!(receipt["usage"]["accuracy"], "lower_bound");
         assert_eq!(problem_codes(&receipt), ["response_unfinished"]);
@@ -245,7 +261,7 @@ fn the_pins_keep_the_transcript_on_and_the_users_settings_in_force() {
         format!("{in_memory}\n{}", f.read("home/.codex/config.toml")),
     );
     CODEX
-        .ask(&f, &["-c", in_memory, "-c", "model=mine", "RUN: true"])
+        .ask_with(&f, &["--gateway", "off"], &["-c", in_memory, "-c", "model=mine", "RUN: true"])
         .ok()
         .says("is pinned by stockade");
     assert_eq!(completed(&f, &mut model)["models"][0]["name"], "mine");

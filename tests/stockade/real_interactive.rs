@@ -81,12 +81,9 @@ fn codex_opens_at_its_prompt_and_new_starts_a_second_native_session() {
 
     let receipt = f.receipt();
     assert_eq!(receipt["native_session_ids"].as_array().unwrap().len(), 2);
-    assert_eq!(
-        (&receipt["usage"]["accuracy"], &receipt["usage"]["side_calls"]),
-        (&json!("lower_bound"), &json!("unrecorded"))
-    );
-    assert_eq!((&receipt["tool_calls"], &receipt["usage"]["responses"]), (&json!(2), &json!(4)));
-    assert!(receipt["usage"]["output"].as_u64() <= model.served()["output"].as_u64());
+    // The calls for a title are in no transcript.
+    assert_eq!(receipt["usage"]["side_calls"], "listed");
+    model.agrees_with(&receipt);
 
     f.host("git init -q");
     pty.send("$S resume\n");

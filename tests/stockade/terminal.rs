@@ -60,7 +60,11 @@ fn a_suspended_run_still_times_out() {
 #[test]
 fn a_resize_arrives() {
     let f = Fixture::new();
-    f.script("bin/app", "trap 'stty size; exit' WINCH; stty size; sleep 100 & wait");
+    // stty sets the columns and the rows one after the other.
+    f.script(
+        "bin/app",
+        "trap 'stty size | grep ^50 && exit' WINCH; stty size; while :; do sleep 0.1; done",
+    );
     let mut pty = Pty::shell(&f);
     pty.send("$S run app\n");
     pty.expect("24 80");

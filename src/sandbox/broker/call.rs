@@ -123,7 +123,9 @@ pub enum Call {
         follow: bool,
         change: Change,
     },
+    Listen(RawFd),
     Socket {
+        domain: i32,
         kind: i32,
         protocol: i32,
     },
@@ -275,7 +277,8 @@ pub fn decode(caller: &Caller, data: &libc::seccomp_data) -> nix::Result<Call> {
             change_with(a.path(0)?, NOFOLLOW, Change::RemoveAttribute(a.attribute()?))
         }
         libc::SYS_fremovexattr => change(a.descriptor()?, Change::RemoveAttribute(a.attribute()?)),
-        libc::SYS_socket => Call::Socket { kind: a.int(1), protocol: a.int(2) },
+        libc::SYS_socket => Call::Socket { domain: a.int(0), kind: a.int(1), protocol: a.int(2) },
+        libc::SYS_listen => Call::Listen(a.int(0)),
         libc::SYS_bind => Call::Bind { fd: a.int(0), address: a.raw[1], length: a.unsigned(2) },
         libc::SYS_connect => {
             Call::Connect { fd: a.int(0), address: a.raw[1], length: a.unsigned(2) }

@@ -8,6 +8,7 @@ mod judge;
 mod locate;
 mod metadata;
 mod names;
+mod network;
 mod open;
 mod rename;
 mod sockets;
@@ -26,6 +27,8 @@ use nix::unistd::Pid;
 use super::journal::Journal;
 use crate::contract::Contract;
 use crate::evidence::receipt::Operation;
+use crate::plan::Launch;
+use crate::plan::policy::Network;
 use crate::sys::notify::{Listener, Notification};
 use call::Call;
 use caller::Caller;
@@ -68,6 +71,8 @@ pub struct Broker {
     made_directories: Mutex<HashSet<(u64, u64)>>,
     terminals: Mutex<locate::Held>,
     sockets: Mutex<sockets::Sockets>,
+    /// Present if the network is restricted.
+    fence: Option<network::Fence>,
     threads: AtomicUsize,
     idle: AtomicUsize,
     waiting: AtomicUsize,
@@ -80,14 +85,16 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Broker {
     pub fn start(
         listener: Listener,
-        contract: Contract,
+        launch: &Launch,
         journal: Arc<Journal>,
     ) -> io::Result<Arc<Self>> {
         // The threads share one umask, so each call applies its caller's by hand.
         nix::sys::stat::umask(nix::sys::stat::Mode::empty());
         let broker = Arc::new(Self {
             listener,
-            contract,
+            contract: launch.contract.clone(),
+            fence: (launch.network != Network::Open)
+                .then(|| network::Fence::new(launch.allow_hosts.clone(), launch.port)),
             journal,
             names: RwLock::new(()),
             outputs: open::outputs(),
@@ -184,6 +191,10 @@ impl Broker {
     }
 
     fn perform(&self, caller: &Caller, call: &Call) -> Outcome {
+        // This may block, and touches no name.
+        if let Some(outcome) = self.fenced(caller, call) {
+            return outcome;
+        }
         let moves = matches!(call, Call::Rename { .. } | Call::Bind { .. });
         let _alone = moves.then(|| self.names.write());
         let _shared = (!moves).then(|| self.names.read());
@@ -196,7 +207,8 @@ impl Broker {
             Call::Rename { from, to, flags } => self.rename(caller, from, to, *flags),
             Call::Link { from, to, follow } => self.link(caller, from, to, *follow),
             Call::Change { at, follow, change } => self.change(caller, at, *follow, change),
-            Call::Socket { kind, protocol } => self.socket(*kind, *protocol),
+            Call::Socket { kind, protocol, .. } => self.socket(*kind, *protocol),
+            Call::Listen(_) => Ok(Reply::Proceed),
             Call::Bind { fd, address, length } => self.bind(caller, *fd, *address, *length),
             Call::Connect { fd, address, length } => self.connect(caller, *fd, *address, *length),
         }

@@ -17,7 +17,7 @@ use crate::evidence::receipt::Operation;
 use crate::sys::fd::proc_path;
 
 /// Programs set these for themselves at start-up and carry on when they cannot.
-const UNREMARKABLE: [&str; 2] = ["coredump_filter", "oom_score_adj"];
+const UNREMARKABLE: [&str; 3] = ["comm", "coredump_filter", "oom_score_adj"];
 
 /// The device and inode of each standard stream that is open for writing.
 pub fn outputs() -> Vec<(u64, u64)> {

@@ -1,6 +1,6 @@
 //! Unix sockets. The agent never holds one that the kernel would let it connect: `socket` gives it
 //! a placeholder that is connected already, and `bind` and `connect` swap in the real thing.
-//! Every other `bind` and `connect` can therefore be left to the kernel, whatever a race makes of it.
+//! No race on another `bind` or `connect` can therefore reach a unix socket.
 
 use std::collections::{HashSet, VecDeque};
 use std::ffi::OsStr;
@@ -164,7 +164,8 @@ impl Broker {
 
     pub(super) fn connect(&self, caller: &Caller, fd: RawFd, address: u64, length: u32) -> Outcome {
         let Some(new) = self.replacement(caller, fd, address, length)? else {
-            return Ok(Reply::Proceed);
+            // In a restricted network, a race could put a TCP socket under this descriptor.
+            return if self.fence.is_some() { Err(Errno::EISCONN) } else { Ok(Reply::Proceed) };
         };
         let connect = |address: UnixAddr| socket::connect(new.socket.as_raw_fd(), &address);
         let connected = match &new.address {

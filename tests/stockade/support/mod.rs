@@ -1,6 +1,7 @@
 //! A throwaway world for one test: a HOME, a workspace, a state directory and a cleared environment.
 
 pub mod model;
+pub mod peer;
 pub mod pty;
 pub mod records;
 pub mod tools;
@@ -96,6 +97,10 @@ impl Fixture {
 
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    pub fn read_bytes(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
     }
 
     pub fn exists(&self, name: &str) -> bool {

@@ -1,0 +1,239 @@
+//! Closes the account. The wire's figures stand where there are any, and the transcript is
+//! checked against them.
+
+use std::collections::BTreeMap;
+
+use super::books::{Books, problem};
+use super::{Exchange, Failure, Meter, State};
+use crate::evidence::prices::{Terms, round};
+use crate::evidence::receipt::{
+    Budget, CostSource, Figures, GatewayReport, GatewayStatus, Model, ModelError, Problem,
+    ProblemCode, SideCall,
+};
+use crate::evidence::tally::UNKNOWN;
+use crate::evidence::usage::{Accuracy, Counts, SideCalls, Usage};
+use crate::plan::model::Outline;
+
+const MAX_LISTED: usize = 100;
+
+#[derive(Default)]
+pub struct Verdict {
+    pub gateway: Option<GatewayReport>,
+    pub budget: Option<Budget>,
+    /// How a limit was passed.
+    pub breach: Option<String>,
+    /// How the run's last model request failed.
+    pub last_failure: Option<Failure>,
+    pub problems: Vec<Problem>,
+    pub warnings: Vec<String>,
+}
+
+impl Meter {
+    /// Corrects `figures`, which are the transcript's.
+    pub fn close(&self, figures: &mut Figures, outline: &Outline) -> Verdict {
+        let books = &mut self.lock().books;
+        let mut verdict = Verdict::default();
+        let mut report = report(books, outline);
+        if report.status == GatewayStatus::Used {
+            prefer_wire(books, figures, &mut report, &mut verdict.problems);
+        } else {
+            spend_side_calls(books, figures);
+        }
+        if books.prices.is_some() {
+            let spent =
+                if report.status == GatewayStatus::Used { &books.wire } else { &books.beside };
+            if let Some(why) = &spent.unpriced {
+                verdict.warnings.push(why.clone());
+            } else if figures.usage.is_some_and(|usage| usage.accuracy != Accuracy::Unknown) {
+                (figures.cost_usd, figures.cost_source) =
+                    (Some(round(spent.usd)), Some(CostSource::PriceFile));
+            }
+        }
+        let (exceeded, breach) = books.breach().unzip();
+        let ((tokens, usd), limits) = (books.spent(), &books.limits);
+        let is_priced = books.wire.unpriced.is_none() && books.beside.unpriced.is_none();
+        let budget = limits.any().then(|| Budget {
+            max_tokens: limits.max_tokens,
+            max_cost_usd: limits.max_cost_usd,
+            require_model: limits.require_model.clone(),
+            exceeded,
+            overshoot_tokens: limits.max_tokens.map(|limit| tokens.saturating_sub(limit)),
+            overshoot_usd: limits
+                .max_cost_usd
+                .filter(|_| is_priced)
+                .map(|limit| round((usd - limit).max(0.0))),
+        });
+        let last_failure = books.exchanges.values().next_back().and_then(|last| last.error.clone());
+        Verdict { gateway: Some(report), budget, breach, last_failure, ..verdict }
+    }
+}
+
+fn report(books: &Books, outline: &Outline) -> GatewayReport {
+    let exchanges = || books.exchanges.values();
+    let is_unreadable = exchanges().any(|it| it.state == State::Unread)
+        && exchanges().all(|it| it.tokens.is_none());
+    let (status, reason) = match &outline.off {
+        Some(why) => (GatewayStatus::Off, Some(why.as_str())),
+        None if books.requests() == 0 => {
+            (GatewayStatus::Unused, Some("no model request reached it"))
+        }
+        None if is_unreadable => {
+            (GatewayStatus::Unused, Some("it could read no usage from the responses"))
+        }
+        None => (GatewayStatus::Used, None),
+    };
+    let mut errors = BTreeMap::<&Failure, u64>::new();
+    for failure in exchanges().filter_map(|it| it.error.as_ref()) {
+        if errors.len() < MAX_LISTED || errors.contains_key(failure) {
+            *errors.entry(failure).or_default() += 1;
+        }
+    }
+    let error = |(failure, count): (&Failure, u64)| ModelError {
+        http_status: failure.http_status,
+        message: failure.message.clone(),
+        count,
+    };
+    GatewayReport {
+        status,
+        reason: reason.map(Into::into),
+        endpoints: outline.endpoints.clone(),
+        requests: books.requests(),
+        errors: errors.into_iter().map(error).collect(),
+        side_calls: None,
+        side_calls_omitted: 0,
+    }
+}
+
+/// Without the wire, the calls that a CLI records only in its totals are known at the very end.
+fn spend_side_calls(books: &mut Books, figures: &Figures) {
+    let total = figures.usage.and_then(|usage| usage.counts()).map_or(0, |it| it.tokens.total());
+    let mut rest = total.saturating_sub(books.beside.tokens);
+    books.beside.tokens += rest;
+    for model in figures.models.iter().flatten().rev().filter(|it| it.usage.responses == 0) {
+        if let Some(left) = rest.checked_sub(model.usage.tokens.total()) {
+            rest = left;
+            match books.priced(&model.name, model.usage.tokens, &Terms::default()).1 {
+                Ok(usd) => books.beside.usd += usd,
+                Err(why) => books.beside.unpriced = Some(why),
+            }
+        }
+    }
+    if rest > 0 {
+        books
+            .beside
+            .unpriced
+            .get_or_insert("the model of the CLI's side calls is not known".into());
+    }
+}
+
+fn sum<'a>(exchanges: impl IntoIterator<Item = &'a &'a Exchange>) -> Counts {
+    let mut total = Counts::default();
+    exchanges.into_iter().for_each(|exchange| total.add(exchange.counts()));
+    total
+}
+
+fn prefer_wire(
+    books: &Books,
+    figures: &mut Figures,
+    report: &mut GatewayReport,
+    problems: &mut Vec<Problem>,
+) {
+    let responses: Vec<_> = books.exchanges.values().filter(|it| it.is_response()).collect();
+    let is_whole =
+        books.exchanges.values().all(|it| matches!(it.state, State::Finished | State::Refused));
+    let (claimed, mut unclaimed): (Vec<_>, Vec<_>) = responses.iter().partition(|exchange| {
+        let claimed = exchange.id.as_ref().and_then(|id| books.by_id.get(id));
+        claimed.is_some_and(|claimed| claimed.counts != Counts::default())
+    });
+    problems.extend(books.unwitnessed_problems.iter().cloned());
+    problems.extend(contradictions(books, &claimed, figures).take(MAX_LISTED));
+
+    let (rest, anonymous) = (sum(&unclaimed).tokens.total(), books.anonymous.tokens.total());
+    if anonymous > rest && is_whole {
+        let why =
+            format!("the transcript has {} tokens more than the gateway saw", anonymous - rest);
+        problems.push(problem(ProblemCode::ResponseContradicted, None, why));
+    } else if anonymous > 0 && anonymous >= rest {
+        unclaimed.clear();
+    }
+    if anonymous == 0 || unclaimed.is_empty() {
+        let call = |it: &&Exchange| SideCall {
+            id: it.id.clone(),
+            model: it.model_name().into(),
+            usage: it.counts(),
+        };
+        report.side_calls = Some(unclaimed.iter().take(MAX_LISTED).map(call).collect());
+        report.side_calls_omitted = unclaimed.len().saturating_sub(MAX_LISTED) as u64;
+    }
+
+    let total = sum(&responses);
+    // The CLI's own cost stands only for the very tokens that it counted.
+    let recorded = figures.usage.and_then(|usage| usage.counts());
+    if recorded.is_none_or(|it| it.tokens.total() != total.tokens.total()) || !problems.is_empty() {
+        (figures.cost_usd, figures.cost_source) = (None, None);
+    }
+    let is_exact = is_whole && books.unwitnessed == Counts::default() && anonymous <= rest;
+    let accuracy = if is_exact { Accuracy::Exact } else { Accuracy::LowerBound };
+    let side_calls = if unclaimed.is_empty() { SideCalls::None } else { SideCalls::Listed };
+    figures.usage = Some(Usage::new(total, accuracy, side_calls));
+    figures.models = Some(models(&responses));
+    if let Some(evidence) = &mut figures.evidence {
+        evidence.status =
+            problems.iter().map(|it| it.code.status()).fold(evidence.status, Ord::max);
+        evidence.problems.extend(problems.iter().cloned());
+    }
+}
+
+/// In the order in which they first answered.
+fn models(responses: &[&Exchange]) -> Vec<Model> {
+    let mut models: Vec<Model> = Vec::new();
+    for response in responses {
+        let is_known = models.iter().any(|model| model.name == response.model_name());
+        let name =
+            if is_known || models.len() < MAX_LISTED { response.model_name() } else { UNKNOWN };
+        match models.iter_mut().find(|model| model.name == name) {
+            Some(model) => model.usage.add(response.counts()),
+            None => models.push(Model {
+                name: name.into(),
+                source: "provider-response".into(),
+                usage: response.counts(),
+            }),
+        }
+    }
+    models
+}
+
+fn contradictions<'a>(
+    books: &'a Books,
+    claimed: &[&'a Exchange],
+    figures: &Figures,
+) -> impl Iterator<Item = Problem> + use<'a> {
+    // Some proxies give every response the same id.
+    let mut by_id = BTreeMap::<&str, Vec<&Exchange>>::new();
+    claimed
+        .iter()
+        .for_each(|it| by_id.entry(it.id.as_deref().unwrap_or_default()).or_default().push(it));
+    // A transcript that is known to be partial may fall short of the wire.
+    let may_lag = figures.evidence.as_ref().is_none_or(|it| !it.problems.is_empty());
+    by_id.into_iter().filter_map(move |(id, group)| {
+        let (claim, wire) = (books.by_id.get(id)?, sum(&group));
+        let [said, seen] = [claim.counts.tokens, wire.tokens].map(|it| (it.prompt(), it.output));
+        let is_final = group.iter().all(|it| it.state == State::Finished);
+        let exceeds = said.0 > seen.0 || said.1 > seen.1;
+        let lags = said != seen && !may_lag && claim.counts.responses >= wire.responses;
+        let other_model = claim.model.as_ref().filter(|model| {
+            group.iter().all(|it| it.model.as_ref().is_some_and(|served| served != *model))
+        });
+        let why = match other_model {
+            Some(model) => format!("`{id}` came from `{}`, not `{model}`", group[0].model_name()),
+            None if is_final && (exceeds || lags) => {
+                format!(
+                    "`{id}` had {} tokens in and {} out, not {} and {}",
+                    seen.0, seen.1, said.0, said.1
+                )
+            }
+            None => return None,
+        };
+        Some(problem(ProblemCode::ResponseContradicted, claim.place.clone(), why))
+    })
+}

@@ -1,0 +1,184 @@
+//! Connections from the supervisor to the outside, through the caller's proxy if there is one.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::header::{self, HeaderValue};
+use hyper::{Request, Response};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::ServerName;
+
+use super::{BUFFER, explain, tls};
+use crate::error::Result;
+use crate::plan::model::Model;
+use crate::plan::upstream::{Upstream, Url};
+
+const PATIENCE: Duration = Duration::from_secs(15);
+/// The head start that each of a host's addresses has over the next.
+const STAGGER: Duration = Duration::from_millis(200);
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+pub type Stream = Box<dyn Duplex>;
+
+pub struct Dialer {
+    pub upstream: Upstream,
+    tls: Option<TlsConnector>,
+}
+
+/// An HTTP connection that leads to one origin.
+pub struct Connection {
+    pub sender: SendRequest<Incoming>,
+    /// The proxy that takes the requests as they are, in place of the origin.
+    forwarder: Option<Url>,
+}
+
+fn bare(host: &str) -> &str {
+    host.trim_matches(['[', ']'])
+}
+
+pub async fn resolve(host: &str) -> Vec<IpAddr> {
+    if let Ok(address) = bare(host).parse() {
+        return vec![address];
+    }
+    let found = timeout(PATIENCE, tokio::net::lookup_host((host, 0))).await;
+    found.into_iter().flatten().flatten().map(|found| found.ip()).collect()
+}
+
+/// Connects to whichever address answers first. Without `addresses`, the host is looked up.
+async fn connect(to: &Url, addresses: Option<Vec<SocketAddr>>) -> io::Result<Stream> {
+    let addresses = match addresses {
+        Some(addresses) => addresses,
+        None => resolve(&to.host).await.into_iter().map(|ip| (ip, to.port).into()).collect(),
+    };
+    let mut attempts = JoinSet::new();
+    for (turn, address) in (0..16).zip(addresses) {
+        let wait = if address.ip().is_loopback() { Duration::ZERO } else { STAGGER * turn };
+        attempts.spawn(async move {
+            if !wait.is_zero() {
+                sleep(wait).await;
+            }
+            TcpStream::connect(address).await
+        });
+    }
+    let mut failure = io::Error::other(format!("{} has no address", to.host));
+    while let Some(attempt) = attempts.join_next().await {
+        match attempt? {
+            Ok(socket) => return socket.set_nodelay(true).map(|()| Box::new(socket) as _),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
+async fn handshake<B>(stream: Stream) -> io::Result<SendRequest<B>>
+where
+    B: hyper::body::Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>>
+        + Send
+        + 'static,
+{
+    let started = http1::Builder::new().max_buf_size(BUFFER).handshake(TokioIo::new(stream)).await;
+    let (sender, connection) = started.map_err(io::Error::other)?;
+    tokio::spawn(connection.with_upgrades());
+    Ok(sender)
+}
+
+fn authorize<B>(request: &mut Request<B>, proxy: &Url) {
+    if let Some(Ok(value)) = proxy.credentials.as_ref().map(|it| HeaderValue::from_str(&it.0)) {
+        request.headers_mut().insert(header::PROXY_AUTHORIZATION, value);
+    }
+}
+
+async fn patiently<T>(to: &Url, attempt: impl Future<Output = io::Result<T>>) -> Result<T, String> {
+    let result = timeout(PATIENCE, attempt).await.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
+    result.map_err(|error| format!("cannot reach {}: {}", to.authority(), explain(&error)))
+}
+
+impl Dialer {
+    pub fn new(model: &Model) -> Result<Self> {
+        let needs_tls = model.upstream.has_tls_proxy() || model.routes.iter().any(|it| it.url.tls);
+        let tls = needs_tls.then(|| tls::connector(&model.upstream.ca_files)).transpose()?;
+        Ok(Self { upstream: model.upstream.clone(), tls })
+    }
+
+    async fn secure(&self, stream: Stream, to: &Url) -> io::Result<Stream> {
+        if !to.tls {
+            return Ok(stream);
+        }
+        let name = ServerName::try_from(bare(&to.host).to_owned()).map_err(io::Error::other)?;
+        let connector = self.tls.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        Ok(Box::new(connector.connect(name, stream).await?))
+    }
+
+    async fn reach_proxy(&self, proxy: &Url) -> io::Result<Stream> {
+        let reached = async { self.secure(connect(proxy, None).await?, proxy).await }.await;
+        reached.map_err(|error| io::Error::other(format!("the proxy {proxy}: {error}")))
+    }
+
+    async fn bytes_to(&self, to: &Url, addresses: Option<Vec<SocketAddr>>) -> io::Result<Stream> {
+        let Some(proxy) = self.upstream.proxy_for(to).map_err(io::Error::other)? else {
+            return connect(to, addresses).await;
+        };
+        let target = format!("{}:{}", to.host, to.port);
+        let request = Request::connect(&target).header(header::HOST, &target).body(String::new());
+        let mut request = request.map_err(io::Error::other)?;
+        authorize(&mut request, &proxy);
+        let mut sender = handshake(self.reach_proxy(&proxy).await?).await?;
+        let response: Response<_> = sender.send_request(request).await.map_err(io::Error::other)?;
+        if !response.status().is_success() {
+            return Err(io::Error::other(format!(
+                "the proxy {proxy} answered {}",
+                response.status()
+            )));
+        }
+        Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await.map_err(io::Error::other)?)))
+    }
+
+    /// A tunnel, whose content is the two ends' own business.
+    pub async fn tunnel(&self, to: &Url, addresses: Vec<SocketAddr>) -> Result<Stream, String> {
+        patiently(to, self.bytes_to(to, Some(addresses))).await
+    }
+
+    pub async fn http(
+        &self,
+        to: &Url,
+        addresses: Option<Vec<SocketAddr>>,
+    ) -> Result<Connection, String> {
+        let forwarder = self.upstream.proxy_for(to)?.filter(|_| !to.tls);
+        let sender = patiently(to, async {
+            let stream = match &forwarder {
+                Some(proxy) => self.reach_proxy(proxy).await?,
+                None => self.secure(self.bytes_to(to, addresses).await?, to).await?,
+            };
+            handshake(stream).await
+        });
+        Ok(Connection { sender: sender.await?, forwarder })
+    }
+}
+
+impl Connection {
+    /// Addresses a request to `target`, a path with its query, at the origin.
+    pub fn address(
+        &self,
+        request: &mut Request<Incoming>,
+        to: &Url,
+        target: &str,
+    ) -> Result<(), String> {
+        let origin = self.forwarder.as_ref().map(|_| to.to_string()).unwrap_or_default();
+        *request.uri_mut() =
+            format!("{origin}{target}").parse().map_err(|error| explain(&error))?;
+        *request.version_mut() = hyper::Version::HTTP_11;
+        let host = HeaderValue::from_str(&to.authority()).map_err(|error| explain(&error))?;
+        request.headers_mut().insert(header::HOST, host);
+        self.forwarder.iter().for_each(|proxy| authorize(request, proxy));
+        Ok(())
+    }
+}

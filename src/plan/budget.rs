@@ -1,0 +1,85 @@
+//! Limits on what a run may use, and whether they can be held.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::enforcement::unavailable;
+use crate::error::Result;
+use crate::harness::{Harness, glob};
+use crate::os_text;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    pub max_tokens: Option<u64>,
+    pub max_cost_usd: Option<f64>,
+    /// The served model must match one of these, if there are any.
+    pub require_model: Vec<String>,
+    #[serde(with = "os_text")]
+    pub prices: Option<PathBuf>,
+}
+
+impl Limits {
+    pub fn layer(&mut self, over: Self) {
+        self.max_tokens = over.max_tokens.or(self.max_tokens);
+        self.max_cost_usd = over.max_cost_usd.or(self.max_cost_usd);
+        self.prices = over.prices.or(self.prices.take());
+        if !over.require_model.is_empty() {
+            self.require_model = over.require_model;
+        }
+    }
+
+    pub fn any(&self) -> bool {
+        self.max_tokens.is_some() || self.max_cost_usd.is_some() || !self.require_model.is_empty()
+    }
+
+    /// The key of a limit whose value makes no sense, and what it should be.
+    pub fn fault(&self) -> Option<(&'static str, &'static str)> {
+        let is_glob = |glob: &String| !glob.trim().is_empty() && !glob.contains(['?', '{', ',']);
+        if self.max_tokens == Some(0) {
+            Some(("max_tokens", "a positive number of tokens"))
+        } else if self.max_cost_usd.is_some_and(|usd| !usd.is_finite() || usd <= 0.0) {
+            Some(("max_cost", "a positive number of dollars"))
+        } else {
+            let remedy = "one model's name, in which `*` stands for any text";
+            (!self.require_model.iter().all(is_glob)).then_some(("require_model", remedy))
+        }
+    }
+
+    pub fn admits_model(&self, name: &str) -> bool {
+        // In a model's name a slash is an ordinary character.
+        let flat = |text: &str| text.replace('/', "\n");
+        let matches = |glob: &String| glob::matches(&flat(glob), Path::new(&flat(name)), None);
+        self.require_model.is_empty() || self.require_model.iter().any(matches)
+    }
+
+    /// Refuses the limits that nothing could hold. `off` says why there is no gateway.
+    pub fn check(&self, harness: Option<&Harness>, off: Option<&str>) -> Result<()> {
+        if !self.any() {
+            return Ok(());
+        }
+        let Some(harness) = harness else {
+            let what = "a command with no harness has no usage or model to hold to a budget";
+            return Err(unavailable(
+                what,
+                "Name its contract with --harness, or leave the budget out.",
+            ));
+        };
+        if self.max_cost_usd.is_some() && self.prices.is_none() {
+            let what = "--max-cost needs prices, since no cost is recorded while the CLI runs";
+            return Err(unavailable(
+                what,
+                "Add --prices FILE, in LiteLLM's JSON form, or use --max-tokens.",
+            ));
+        }
+        let requested_only = harness.evidence.served_model == "turn-context";
+        if let Some(why) = off.filter(|_| requested_only && !self.require_model.is_empty()) {
+            let name = &harness.name;
+            let what =
+                format!("{name} does not record the served model, and there is no gateway: {why}");
+            return Err(unavailable(what, "Leave out --require-model."));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,277 @@
+//! The user's model keys: finding them, and putting a per-run token wherever the agent would
+//! have seen one.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::environment::Env;
+use super::sources::{EVERY, Field, Found, Origin, Sources};
+use crate::harness::gateway::Route;
+use crate::harness::settings;
+use crate::text;
+
+/// A shorter key is a placeholder such as `ollama`, which may also be the name of something.
+const DISTINCTIVE: usize = 16;
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Secret(pub String);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("<hidden>")
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Key {
+    pub token: Secret,
+    /// Empty until its helper has run.
+    pub value: Secret,
+    /// The command that prints the key.
+    pub helper: Option<Vec<Secret>>,
+}
+
+/// A key that a route may send: in one named header, or else in the usual ones.
+#[derive(Clone, Debug)]
+pub struct Binding {
+    pub key: usize,
+    pub header: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Keys {
+    pub keys: Vec<Key>,
+    /// What the agent gets in place of each field's value.
+    edits: Vec<(Field, Value)>,
+    seed: [u8; 32],
+    tail: usize,
+}
+
+pub fn looks_secret(name: &str) -> bool {
+    let name = name.to_lowercase();
+    let words = ["key", "apikey", "token", "secret", "password", "passphrase", "pat", "cookie"];
+    let last = name.rsplit(['_', '-']).next().unwrap_or_default();
+    words.contains(&last) || ["auth", "authorization", "credentials"].contains(&last)
+}
+
+/// Splits `Bearer abc` into its scheme, with the space, and the credential.
+pub fn split_scheme(value: &str) -> (&str, &str) {
+    let scheme = value.split_once(' ').map(|(scheme, _)| scheme);
+    let scheme = scheme.filter(|word| word.bytes().all(|byte| byte.is_ascii_alphabetic()));
+    value.split_at(scheme.map_or(0, |word| word.len() + 1))
+}
+
+impl Keys {
+    pub fn new(seed: [u8; 32], tail: usize) -> Self {
+        Self { seed, tail, ..Self::default() }
+    }
+
+    fn add(&mut self, value: &str, helper: Option<Vec<Secret>>) -> usize {
+        use sha2::Digest;
+        let known = self.keys.iter().position(|key| key.value.0 == value && key.helper == helper);
+        known.unwrap_or_else(|| {
+            let digest =
+                sha2::Sha256::digest([&self.seed[..], &self.keys.len().to_be_bytes()].concat());
+            let token = Secret(format!("stockade-{}", text::hex(&digest[..24])));
+            self.keys.push(Key { token, value: Secret(value.into()), helper });
+            self.keys.len() - 1
+        })
+    }
+
+    pub fn edit(&mut self, field: Field, value: Value) {
+        self.edits.retain(|(known, _)| *known != field);
+        self.edits.push((field, value));
+    }
+
+    pub fn fields(&self) -> impl Iterator<Item = &Field> {
+        self.edits.iter().map(|(field, _)| field)
+    }
+
+    fn disguise(&mut self, value: &str) -> (usize, String) {
+        let (scheme, credential) = split_scheme(value.trim());
+        let key = self.add(credential, None);
+        (key, format!("{scheme}{}", self.keys[key].token.0))
+    }
+
+    /// Gives a field a token in place of its key.
+    pub fn hide(&mut self, found: Found) -> Option<usize> {
+        let (key, disguised) = self.disguise(found.text()?);
+        self.edit(found.field, disguised.into());
+        Some(key)
+    }
+
+    /// Hides every value of a reference, and returns the key that the CLI would use.
+    fn hide_all(&mut self, found: Vec<Found>, header: Option<&str>) -> Option<Binding> {
+        let keys: Vec<_> = found.into_iter().filter_map(|found| self.hide(found)).collect();
+        Some(Binding { key: *keys.first()?, header: header.map(str::to_lowercase) })
+    }
+
+    /// Hides the keys of one route. With [`EVERY`] for `provider`, those of all providers.
+    /// A variable for which `spares` holds is left as it is.
+    pub fn take(
+        &mut self,
+        route: &Route,
+        sources: &Sources,
+        provider: &str,
+        spares: &dyn Fn(&Field) -> bool,
+    ) -> Vec<Binding> {
+        let all = |reference: &str| {
+            let mut found = sources.all(reference, provider);
+            found.retain(|found| !spares(&found.field));
+            found
+        };
+        let variable = |named: &Found| all(&format!("env:{}", named.text().unwrap_or_default()));
+        let mut bindings = Vec::new();
+        for reference in &route.keys {
+            bindings.extend(self.hide_all(all(reference), None));
+        }
+        for reference in &route.key_variables {
+            let found = all(reference).iter().flat_map(variable).collect();
+            bindings.extend(self.hide_all(found, None));
+        }
+        for named in route.header_variables.iter().flat_map(|table| all(&format!("{table}.*"))) {
+            if looks_secret(named.field.name()) || named.text().is_some_and(looks_secret) {
+                bindings.extend(self.hide_all(variable(&named), Some(named.field.name())));
+            }
+        }
+        for found in route.headers.iter().flat_map(|reference| all(reference)) {
+            self.hide_headers(found, &mut bindings);
+        }
+        for reference in &route.helpers {
+            let chosen = (provider != EVERY).then(|| sources.decide(reference, provider)).flatten();
+            for found in all(reference) {
+                let is_chosen = chosen.as_ref().is_some_and(|chosen| chosen.field == found.field);
+                let key = self.hide_helper(found).filter(|_| is_chosen);
+                bindings.extend(key.map(|key| Binding { key, header: None }));
+            }
+        }
+        bindings
+    }
+
+    fn hide_headers(&mut self, Found { field, value }: Found, bindings: &mut Vec<Binding>) {
+        let mut disguise = |name: &str, value: &str| {
+            (looks_secret(name.trim()) && !value.trim().is_empty()).then(|| {
+                let (key, disguised) = self.disguise(value);
+                bindings.push(Binding { key, header: Some(name.trim().to_lowercase()) });
+                disguised
+            })
+        };
+        let mut edited = value.clone();
+        if let Value::String(lines) = &mut edited {
+            let line = |line: &str| {
+                let hidden = line
+                    .split_once(':')
+                    .and_then(|(name, value)| Some(format!("{name}: {}", disguise(name, value)?)));
+                hidden.unwrap_or(line.into())
+            };
+            *lines = lines.split('\n').map(line).collect::<Vec<_>>().join("\n");
+        } else {
+            for (name, value) in edited.as_object_mut().into_iter().flatten() {
+                if let Some(disguised) = value.as_str().and_then(|text| disguise(name, text)) {
+                    *value = disguised.into();
+                }
+            }
+        }
+        if edited != value {
+            self.edit(field, edited);
+        }
+    }
+
+    /// The agent's copy of a helper prints the token.
+    fn hide_helper(&mut self, found: Found) -> Option<usize> {
+        let words = match found.text() {
+            Some(line) => vec!["/bin/sh", "-c", line],
+            None => {
+                let args = found.value["args"].as_array().into_iter().flatten();
+                let words = [&found.value["command"]].into_iter().chain(args);
+                words.map(Value::as_str).collect::<Option<_>>()?
+            }
+        };
+        let key = self.add("", Some(words.into_iter().map(|word| Secret(word.into())).collect()));
+        let token = &self.keys[key].token.0;
+        let replacement = match found.value {
+            Value::String(_) => json!(format!("echo {token}")),
+            _ => json!({"command": "echo", "args": [token]}),
+        };
+        self.edit(found.field, replacement);
+        Some(key)
+    }
+
+    /// `bytes` with each key that is long enough to be told from other text replaced by its token.
+    pub fn scrub(&self, bytes: &[u8]) -> Option<Vec<u8>> {
+        let distinctive = self.keys.iter().filter(|key| key.value.0.len() >= DISTINCTIVE);
+        let pairs = distinctive.map(|key| (key.value.0.as_bytes(), key.token.0.as_bytes()));
+        let tails =
+            pairs.clone().filter(|_| self.tail >= DISTINCTIVE).filter_map(|(value, token)| {
+                let tail = |length: usize| length.checked_sub(self.tail);
+                Some((&value[tail(value.len())?..], &token[tail(token.len())?..]))
+            });
+        pairs.chain(tails).fold(None, |scrubbed: Option<Vec<u8>>, (value, token)| {
+            text::replace(scrubbed.as_deref().unwrap_or(bytes), value, token).or(scrubbed)
+        })
+    }
+
+    pub fn scrub_os(&self, text: &mut OsString) {
+        if let Some(scrubbed) = self.scrub(text.as_encoded_bytes()) {
+            *text = std::os::unix::ffi::OsStringExt::from_vec(scrubbed);
+        }
+    }
+
+    /// Whether `text` holds a key, or is a `NAME=VALUE` that sets one.
+    pub fn are_in(&self, text: &OsStr) -> bool {
+        let name = super::environment::split(text).and_then(|(name, value)| value.and(Some(name)));
+        let is_named =
+            |field: &Field| field.origin == Origin::Environment && Some(field.name()) == name;
+        self.scrub(text.as_encoded_bytes()).is_some() || self.fields().any(is_named)
+    }
+
+    pub fn scrub_text(&self, text: &mut String) {
+        if let Some(scrubbed) = self.scrub(text.as_bytes()) {
+            *text = String::from_utf8_lossy(&scrubbed).into_owned();
+        }
+    }
+
+    fn scrub_value(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => self.scrub_text(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.scrub_value(item)),
+            Value::Object(members) => members.values_mut().for_each(|item| self.scrub_value(item)),
+            _ => {}
+        }
+    }
+
+    /// Applies the edits to a whole document, and returns whether that changed it.
+    pub fn mask(&self, origin: &Origin, document: &mut Value) -> bool {
+        let before = document.clone();
+        for (field, value) in self.edits.iter().filter(|(field, _)| field.origin == *origin) {
+            let path: Vec<_> = field.path.iter().map(String::as_str).collect();
+            settings::set(document, &path, value.clone());
+        }
+        self.scrub_value(document);
+        *document != before
+    }
+
+    pub fn mask_env(&self, env: &mut Env) {
+        for (field, value) in self.edits.iter().filter(|it| it.0.origin == Origin::Environment) {
+            env.insert(field.name().into(), value.as_str().unwrap_or_default().into());
+        }
+        env.values_mut().for_each(|value| self.scrub_os(value));
+    }
+
+    /// The agent's copy of a file under HOME, if that differs from the original.
+    pub fn mask_file(&self, path: &Path, bytes: &[u8]) -> std::io::Result<Option<Vec<u8>>> {
+        if self.keys.is_empty() && self.edits.is_empty() {
+            return Ok(None);
+        }
+        let parsed = text::decode(bytes).and_then(|source| settings::parse(path, &source).ok());
+        let mut document = Value::from(parsed.unwrap_or_default());
+        match (self.mask(&Origin::Home(path.into()), &mut document), document) {
+            (true, Value::Object(masked)) => settings::render(path, &masked)
+                .map(|text| Some(text.into()))
+                .map_err(std::io::Error::other),
+            _ => Ok(self.scrub(bytes)),
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! How the agent reaches its model: through the gateway where that can stand in front, with the
+//! endpoint taken from the caller's environment, arguments and real HOME only.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::agent::Context;
+use super::environment;
+use super::hosts::Rule;
+use super::keys::{Binding, Keys, looks_secret};
+use super::policy::Network;
+use super::sources::{EVERY, Field, Origin, Sources};
+use super::upstream::{Upstream, Url};
+use crate::contract::Contract;
+use crate::contract::decide::Region;
+use crate::contract::path::resolve;
+use crate::error::{Code, Context as _, Result};
+use crate::harness::gateway::{self, Login};
+use crate::harness::glob::matches_name;
+use crate::harness::{Additions, Harness};
+use crate::plan::trust::Trust;
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub url: Url,
+    pub keys: Vec<Binding>,
+    /// Whether a request may come without a token: there is no key, or the CLI has a login.
+    pub open: bool,
+}
+
+/// What may be shown and stored of it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outline {
+    pub endpoints: Vec<String>,
+    /// Why the gateway does not stand in front, if it does not.
+    pub off: Option<String>,
+    pub readable_secrets: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Model {
+    pub outline: Outline,
+    pub routes: Vec<Route>,
+    pub keys: Keys,
+    /// The keys of a run with no gateway, which the agent gets as they are.
+    exposed: Keys,
+    pub upstream: Upstream,
+    pub pins: Vec<Additions>,
+    /// The carried-in logins that the CLI may refresh.
+    pub logins: Vec<Login>,
+    /// What the CLI must reach by itself in every network mode.
+    pub hosts: Vec<Rule>,
+    /// Further model routes.
+    pub also: Vec<String>,
+    /// The directory and the PATH of a key helper, neither of which an agent can write.
+    pub helper_place: (PathBuf, std::ffi::OsString),
+    pub warnings: Vec<String>,
+    /// The real files that chose the endpoint or a helper, and those that hold a key.
+    decisive: BTreeSet<PathBuf>,
+    key_files: BTreeSet<PathBuf>,
+}
+
+pub fn plan(harness: &Harness, sources: Sources, context: &Context) -> Result<Model> {
+    let gateway = &harness.gateway;
+    let var = |name: &str| Some(sources.decide(&format!("env:{name}"), "")?.text()?.to_owned());
+    let names = gateway.ca_env.iter().map(String::as_str).chain(["SSL_CERT_FILE"]);
+    let ca_files = names.filter_map(var).map(|file| context.host.cwd.join(file)).collect();
+    let seed = crate::sys::random().step("get random bytes")?;
+    let mut model = Model {
+        upstream: Upstream::new(var, ca_files),
+        keys: Keys::new(seed, gateway.key_tail),
+        also: gateway.also.clone(),
+        ..Model::default()
+    };
+    for login in &gateway.logins {
+        let has = |path| !sources.all(&format!("{}:{path}", login.file), "").is_empty();
+        if login.tokens.iter().any(has) {
+            model.hosts.extend(login.refresh_hosts.iter().filter_map(|host| host.parse().ok()));
+            model.outline.readable_secrets.push(format!("the login in ~/{}", login.file));
+            model.logins.push(login.clone());
+        }
+    }
+
+    let provider = sources.fill(&gateway.provider, "").unwrap_or_default();
+    let holds = |route: &&gateway::Route| route.when.iter().all(|it| sources.holds(it, &provider));
+    match gateway.routes.iter().find(holds) {
+        Some(route) => model.follow(route, &provider, &sources, context)?,
+        None => model.outline.off = Some("the harness contract has no route for it".into()),
+    }
+    if context.rules.network.is_some_and(|mode| mode != Network::Open) {
+        model.pins.push(gateway.offline.clone());
+    }
+    model.account_for_secrets(harness, &sources, context);
+    for found in gateway.overridden.iter().flat_map(|it| sources.all(it, &provider)) {
+        let ignored = format!(
+            "{} is ignored: the workspace cannot choose the model endpoint",
+            found.field.describe()
+        );
+        model.warnings.extend((!model.routes.is_empty()).then_some(ignored));
+    }
+    if !model.routes.is_empty() {
+        model.decisive = sources.into_decisive();
+    }
+    Ok(model)
+}
+
+impl Model {
+    pub fn bare(upstream: Upstream) -> Self {
+        Self { upstream, ..Self::default() }
+    }
+
+    pub fn found_keys(&self) -> &Keys {
+        if self.routes.is_empty() { &self.exposed } else { &self.keys }
+    }
+
+    fn follow(
+        &mut self,
+        route: &gateway::Route,
+        provider: &str,
+        sources: &Sources,
+        context: &Context,
+    ) -> Result<()> {
+        let url = sources.fill(&route.url, provider).map(|text| Url::parse(&text));
+        self.outline.endpoints.extend(url.iter().flatten().map(Url::to_string));
+        let off = match &route.direct {
+            _ if context.rules.gateway == Some(false) => Some("it was turned off".into()),
+            // The pins are dotted keys.
+            None if provider.contains(['.', '*']) => Some(format!("`{provider}` cannot be pinned")),
+            None if url.is_none() => Some(format!("the endpoint of `{provider}` is not known")),
+            reason => reason.clone(),
+        };
+        let Some(url) = url.clone().filter(|_| off.is_none()) else {
+            let known = url.into_iter().flatten();
+            self.hosts.extend(known.flat_map(|url| Rule::for_endpoint(&url.host, url.port)));
+            self.outline.off = off;
+            return Ok(());
+        };
+        let unusable =
+            |what| Code::InvalidArguments.error(what, "Correct it, or add `--gateway off`.");
+        let url = url.and_then(|url| match url.credentials {
+            Some(_) => Err("it holds a password"),
+            None => Ok(url),
+        });
+        let url =
+            url.map_err(|why| unusable(format!("the model endpoint cannot be used: {why}")))?;
+        self.upstream.proxy_for(&url).map_err(unusable)?;
+
+        let keys = self.keys.take(route, sources, provider, &|_| false);
+        let address = format!("http://127.0.0.1:{}/{}", context.place.port, self.routes.len());
+        let pin = serde_json::to_string(&route.pin).step("pin the gateway")?;
+        let quoted = Value::from(provider).to_string();
+        let pin =
+            pin.replace("{gateway}", &address).replace("$provider", &quoted[1..quoted.len() - 1]);
+        self.pins.push(serde_json::from_str(&pin).step("pin the gateway")?);
+        self.routes.push(Route { url, open: keys.is_empty() || !self.logins.is_empty(), keys });
+        Ok(())
+    }
+
+    /// Hides the keys that the run has no use for, and lists the secrets that stay.
+    fn account_for_secrets(&mut self, harness: &Harness, sources: &Sources, context: &Context) {
+        let rules = context.rules.env.iter().filter_map(|rule| environment::split(rule));
+        let asked_for: Vec<_> = rules.map(|(pattern, _)| pattern).collect();
+        let spares = |field: &Field| {
+            field.origin == Origin::Environment
+                && asked_for.iter().any(|pattern| matches_name(pattern, field.name()))
+        };
+        let mut others = self.keys.clone();
+        for route in &harness.gateway.routes {
+            others.take(route, sources, EVERY, &spares);
+        }
+        let variables = sources.all("env:*", "").into_iter();
+        let mut readable = Vec::new();
+        for found in variables.filter(|found| looks_secret(found.field.name())) {
+            if found.field.origin == Origin::Environment && !spares(&found.field) {
+                others.hide(found);
+            } else {
+                readable.push(found.field);
+            }
+        }
+        if self.routes.is_empty() {
+            readable.extend(others.fields().cloned());
+            self.exposed = others;
+        } else {
+            self.keys = others;
+        }
+        let named = harness.gateway.readable.iter().flat_map(|it| sources.all(it, EVERY));
+        let is_a_key = |text: &str| self.keys.keys.iter().any(|key| key.value.0 == text);
+        readable.extend(
+            named
+                .filter(|found| match found.field.origin {
+                    Origin::Workspace(_) => true,
+                    _ => !found.text().is_some_and(is_a_key),
+                })
+                .map(|found| found.field),
+        );
+        readable.retain(|field| self.keys.fields().all(|hidden| hidden != field));
+        let listed = &mut self.outline.readable_secrets;
+        listed.extend(readable.iter().map(Field::describe));
+        listed.extend(
+            sources
+                .unparsed()
+                .map(|file| format!("any in ~/{}, which does not parse", file.display())),
+        );
+        let files = self.keys.fields().filter_map(|field| sources.real_file(field));
+        self.key_files = files.map(Path::to_owned).collect();
+    }
+
+    /// The files that the helpers' commands name.
+    pub fn helper_files(&self, home: &Path) -> Vec<PathBuf> {
+        let bound = self.routes.iter().flat_map(|route| &route.keys);
+        let words = bound.flat_map(|binding| self.keys.keys[binding.key].helper.iter().flatten());
+        let words = words
+            .flat_map(|word| word.0.split(|c: char| c.is_whitespace() || "\"'`<;|&()".contains(c)));
+        let paths = words.filter(|word| !word.is_empty() && *word != "/bin/sh").map(|word| {
+            let inside = ["~/", "$HOME/", "${HOME}/"].iter().find_map(|it| word.strip_prefix(it));
+            home.join(inside.unwrap_or(word))
+        });
+        let resolved = paths.filter(|path| path.is_file()).filter_map(|path| resolve(&path).ok());
+        resolved.flat_map(|found| found.links.into_iter().chain([found.real])).collect()
+    }
+
+    /// Refuses to rely on what an agent could have written, and lists the keys that the grants expose.
+    pub fn check(&mut self, contract: &Contract, trust: &Trust, confined: bool) -> Result<()> {
+        let helpers = self.helper_files(&trust.host.home);
+        let is_exposed =
+            |file: &&PathBuf| trust.is_writable(file) && contract.region(file) != Region::Protected;
+        if let Some(file) = self.decisive.iter().chain(&helpers).find(is_exposed) {
+            return Err(Code::InvalidWriteContract.error(
+                format!("{} decides where your model key goes, and an agent could change it", file.display()),
+                "Move it out of the workspace and the write grants, or check it and add --protect for it.",
+            ));
+        }
+        if self.keys.keys.iter().any(|key| key.helper.is_some()) {
+            let search = std::env::split_paths(trust.host.var("PATH").unwrap_or_default());
+            let is_safe = |dir: &PathBuf| {
+                dir.is_absolute()
+                    && !trust.is_writable(dir)
+                    && trust.follow(dir).is_some_and(|real| !trust.is_writable(&real))
+            };
+            let search = std::env::join_paths(search.filter(is_safe).chain(["/usr/bin".into()]));
+            self.helper_place = (trust.host.home.clone(), search.unwrap_or_default());
+        }
+        let listed = &mut self.outline.readable_secrets;
+        let private_helpers = helpers.iter().filter(|file| file.starts_with(&trust.host.home));
+        let granted = self
+            .key_files
+            .iter()
+            .chain(private_helpers)
+            .filter(|it| contract.grant_for(it).is_some());
+        listed.extend(granted.map(|file| format!("any in {}", file.display())));
+        if !confined && !self.keys.keys.is_empty() {
+            listed.push("every key, since reads are not confined".into());
+        }
+        listed.sort();
+        listed.dedup();
+        Ok(())
+    }
+
+    /// The variables that lead the agent to the gateway, and in a restricted run to the proxy.
+    pub fn proxy_variables(&self, restricted: bool, port: u16) -> Vec<(String, String)> {
+        let both = |name: &str, value: &str| {
+            [name.to_owned(), name.to_lowercase()].map(|name| (name, value.to_owned()))
+        };
+        let known = self.upstream.no_proxy.trim();
+        if restricted {
+            let proxy = format!("http://127.0.0.1:{port}");
+            let mut variables =
+                ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"].map(|name| both(name, &proxy)).concat();
+            variables.extend(both("NO_PROXY", "127.0.0.1,localhost,::1"));
+            variables.push(("NODE_USE_ENV_PROXY".into(), "1".into()));
+            variables
+        } else if self.routes.is_empty() {
+            Vec::new()
+        } else if known == "*" || known.split([',', ' ']).any(|host| host == "127.0.0.1") {
+            both("NO_PROXY", known).into()
+        } else {
+            both("NO_PROXY", format!("{known},127.0.0.1").trim_start_matches(',')).into()
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The places from which a CLI takes its endpoint and its keys, and references into them:
+//! `env:NAME`, `settings:a.b`, `FILE:a.b`, `workspace/FILE:a.b`, `flag:--name` and `run:headless`.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::carry::{Carried, How};
+use super::environment::Env;
+use crate::harness::glob::matches_name;
+use crate::harness::invocation::{Invocation, Mode};
+use crate::harness::{Harness, Object, settings};
+
+/// In place of a provider's name: every provider, in every profile.
+pub const EVERY: &str = "*";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Environment,
+    /// The settings given on the command line.
+    Arguments,
+    /// A file that is carried in, by its path under HOME.
+    Home(PathBuf),
+    Workspace(PathBuf),
+    Run,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Field {
+    pub origin: Origin,
+    pub path: Vec<String>,
+}
+
+pub struct Found {
+    pub field: Field,
+    pub value: Value,
+}
+
+pub struct Sources<'a> {
+    harness: &'a Harness,
+    workspace: &'a Path,
+    env: Value,
+    given: Value,
+    run: Value,
+    profile: Option<String>,
+    files: Vec<(&'a Carried, OnceCell<Option<Value>>)>,
+    /// The real files whose values decided where keys go.
+    decisive: RefCell<BTreeSet<PathBuf>>,
+}
+
+impl Field {
+    pub fn name(&self) -> &str {
+        self.path.last().map_or("", String::as_str)
+    }
+
+    pub fn describe(&self) -> String {
+        let path = self.path.join(".");
+        match &self.origin {
+            Origin::Environment | Origin::Run => format!("${path}"),
+            Origin::Arguments => format!("{path} in the arguments"),
+            Origin::Home(file) => format!("{path} in ~/{}", file.display()),
+            Origin::Workspace(file) => format!("{path} in {}", file.display()),
+        }
+    }
+}
+
+impl Found {
+    pub fn text(&self) -> Option<&str> {
+        self.value.as_str().map(str::trim).filter(|text| !text.is_empty())
+    }
+}
+
+fn descend(value: &Value, rest: &[&str], field: &mut Field, found: &mut Vec<Found>) {
+    let Some((first, rest)) = rest.split_first() else {
+        let is_set = !value.is_null() && value != "";
+        return found.extend(is_set.then(|| Found { field: field.clone(), value: value.clone() }));
+    };
+    let members = value.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), value));
+    let items = value.as_array().into_iter().flatten().enumerate();
+    for (key, inner) in members.chain(items.map(|(at, value)| (at.to_string(), value))) {
+        if matches_name(first, &key) {
+            field.path.push(key);
+            descend(inner, rest, field, found);
+            field.path.pop();
+        }
+    }
+}
+
+impl<'a> Sources<'a> {
+    pub fn new(
+        call: &Invocation<'a>,
+        workspace: &'a Path,
+        env: &Env,
+        given: &Object,
+        profile: Option<String>,
+        carried: &'a [Carried],
+    ) -> Self {
+        let env = env.iter().map(|(name, value)| (name.clone(), json!(value.to_string_lossy())));
+        let flags = call.args.items.iter().filter_map(|item| Some((item.flag.clone()?, json!(1))));
+        let copies = carried.iter().filter(|file| file.how != How::Link);
+        Self {
+            harness: call.harness,
+            workspace,
+            env: env.collect(),
+            given: given.clone().into(),
+            run: json!({"headless": call.mode() == Mode::Headless, "flag": flags.collect::<Value>()}),
+            profile,
+            files: copies.map(|file| (file, OnceCell::new())).collect(),
+            decisive: RefCell::default(),
+        }
+    }
+
+    /// Every value that a reference names, the one that the CLI would use first.
+    pub fn all(&self, reference: &str, provider: &str) -> Vec<Found> {
+        let (place, path) = reference.split_once(':').unwrap_or((reference, ""));
+        let workspace = self.workspace.to_string_lossy();
+        let segment = |name| match name {
+            "$provider" => provider,
+            "$workspace" => &workspace,
+            name => name,
+        };
+        let path: Vec<_> = path.split('.').map(segment).collect();
+        let mut found = Vec::new();
+        self.search(place, &path, provider, &mut found);
+        found
+    }
+
+    fn search(&self, place: &str, path: &[&str], provider: &str, found: &mut Vec<Found>) {
+        let mut look = |origin, document: &Value, path: &[&str]| {
+            descend(document, path, &mut Field { origin, path: Vec::new() }, found)
+        };
+        match (place, place.strip_prefix("workspace/")) {
+            ("run", _) if path == ["provider"] => look(Origin::Run, &json!(provider), &[]),
+            ("run", _) => look(Origin::Run, &self.run, path),
+            ("flag", _) => look(Origin::Run, &self.run["flag"], path),
+            ("process", _) => look(Origin::Environment, &self.env, path),
+            ("env", _) => {
+                let tables = self.harness.gateway.env_in.iter().filter_map(|it| it.split_once(':'));
+                for (place, table) in tables.filter(|(place, _)| *place != "env") {
+                    let path: Vec<_> = table.split('.').chain(path.iter().copied()).collect();
+                    self.search(place, &path, provider, found);
+                }
+                self.search("process", path, provider, found);
+            }
+            ("settings", _) => {
+                look(Origin::Arguments, &self.given, path);
+                let channel = &self.harness.settings;
+                let every = channel.profile_file.as_ref().filter(|_| provider == EVERY);
+                let every = every.map(|file| file.replace("{profile}", "*"));
+                for file in every.iter().chain(&self.profile).chain(&channel.file) {
+                    self.search(file, path, provider, found);
+                }
+            }
+            (_, Some(file)) => {
+                let source = crate::text::read_regular(&self.workspace.join(file));
+                let parsed = source.and_then(|source| settings::parse(file.as_ref(), &source).ok());
+                look(Origin::Workspace(file.into()), &parsed.unwrap_or_default().into(), path);
+            }
+            _ => {
+                for (file, content) in &self.files {
+                    if matches_name(place, &file.path.to_string_lossy())
+                        && let Some(document) = content.get_or_init(|| file.parse())
+                    {
+                        look(Origin::Home(file.path.clone()), document, path);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The value that the CLI would use, for a decision about where keys go.
+    pub fn decide(&self, reference: &str, provider: &str) -> Option<Found> {
+        let found = self.all(reference, provider).into_iter().next()?;
+        self.decisive.borrow_mut().extend(self.real_file(&found.field).map(Path::to_owned));
+        Some(found)
+    }
+
+    pub fn real_file(&self, field: &Field) -> Option<&'a Path> {
+        let Origin::Home(path) = &field.origin else { return None };
+        self.files.iter().find(|(file, _)| file.path == *path).map(|(file, _)| &*file.from)
+    }
+
+    pub fn holds(&self, condition: &str, provider: &str) -> bool {
+        condition.split('|').map(str::trim).any(|test| {
+            let (test, wanted) = test.strip_prefix('!').map_or((test, true), |rest| (rest, false));
+            let (reference, value) =
+                test.split_once('=').map_or((test, None), |(a, b)| (a, Some(b)));
+            let found = self.decide(reference, provider).map(|found| match found.value {
+                Value::String(text) => text,
+                other => other.to_string(),
+            });
+            let is_off = |text: &str| ["0", "false", "no", "off"].contains(&&*text.to_lowercase());
+            wanted == found.is_some_and(|text| value.map_or(!is_off(&text), |value| text == value))
+        })
+    }
+
+    /// The first of these templates whose every `{REFERENCE}` has a value.
+    pub fn fill(&self, templates: &[String], provider: &str) -> Option<String> {
+        templates.iter().find_map(|template| {
+            let mut parts = template.split('{');
+            let start = parts.next()?.to_owned();
+            parts.try_fold(start, |text, part| {
+                let (reference, rest) = part.split_once('}')?;
+                Some(text + self.decide(reference, provider)?.text()? + rest)
+            })
+        })
+    }
+
+    /// The files that were consulted and could not be parsed, so that their keys are not known.
+    pub fn unparsed(&self) -> impl Iterator<Item = &Path> {
+        let unparsed = self.files.iter().filter(|(_, content)| content.get() == Some(&None));
+        unparsed.map(|(file, _)| &*file.path)
+    }
+
+    pub fn into_decisive(self) -> BTreeSet<PathBuf> {
+        self.decisive.into_inner()
+    }
+}
