@@ -10,6 +10,7 @@
 //   probe storm                         counts calls that ran twice under a stream of signals
 //   probe rerun FILE                    writes a script and executes it at once, many times
 //   probe unnamed DIR NAME              makes a file with O_TMPFILE and links it in
+//   probe loopback                      brings the loopback device up, in a new network namespace
 //
 // An ARG is a number, "cwd", "fd:PATH" or "wfd:PATH" (opened first), or else a string.
 #define _GNU_SOURCE
@@ -17,6 +18,7 @@
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <net/if.h>
 #include <pthread.h>
 #include <pty.h>
 #include <signal.h>
@@ -233,6 +235,10 @@ int main(int count, char **args) {
         return report(syscall(number_of(*args), a[0], a[1], a[2], a[3], a[4], a[5]));
     }
     if (!strcmp(mode, "connect") || !strcmp(mode, "listen")) return use_socket(*args, *mode == 'l');
+    if (!strcmp(mode, "loopback")) {
+        struct ifreq device = {.ifr_name = "lo", .ifr_flags = IFF_UP};
+        return ioctl(socket(AF_INET, SOCK_STREAM, 0), SIOCSIFFLAGS, &device);
+    }
     if (!strcmp(mode, "send")) return send_datagram(*args);
     if (!strcmp(mode, "hop")) return hop(*args);
     if (!strcmp(mode, "race")) return race(*args, args + 1);

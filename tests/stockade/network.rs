@@ -165,3 +165,28 @@ fn a_bad_rule_is_refused() {
     f.write("ws/p.toml", "allow_hosts = ['a.test:http']");
     f.sh(&["--policy", "p.toml"], "true").refuses("invalid_policy", "its port");
 }
+
+#[test]
+fn a_shell_reaches_the_proxy_an_allowed_port_and_its_own_server_and_no_other() {
+    let (allowed, other) = (Peer::saying("yes"), Peer::saying("no"));
+    let script = format!(
+        "reach() {{ (: <>/dev/$1) 2>/dev/null; echo $?; }}; read own < <(exec {} scripted-model)
+         for port in ${{HTTP_PROXY##*:}} {} ${{own##*:}} {}; do reach tcp/127.0.0.1/$port; done; reach udp/127.0.0.1/$port",
+        crate::support::tools::stockade().display(),
+        allowed.port,
+        other.port
+    );
+    Fixture::new().sh(&["--allow-host", &allowed.address], &script).prints("0\n0\n0\n1\n1");
+}
+
+#[test]
+fn another_host_is_never_dialled_directly_even_if_it_is_allowed() {
+    // The namespace has only loopback, so the open run shows what the kernel would have said.
+    let mut f = Fixture::new();
+    f.through =
+        ["unshare", "-rn", "sh", "-c", "probe loopback; exec \"$@\"", "sh"].map(Into::into).into();
+    let script = "attempt(lambda: socket().connect(('192.0.2.1', 80)))";
+    python(&f, &["-q"], script).prints("ENETUNREACH");
+    python(&f, &["--allow-host", "192.0.2.1"], script).prints("EACCES");
+    assert_eq!(f.denials(), ["network 192.0.2.1:80 1"]);
+}

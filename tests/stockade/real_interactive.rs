@@ -83,7 +83,11 @@ fn codex_opens_at_its_prompt_and_new_starts_a_second_native_session() {
     assert_eq!(receipt["native_session_ids"].as_array().unwrap().len(), 2);
     // The calls for a title are in no transcript.
     assert_eq!(receipt["usage"]["side_calls"], "listed");
-    model.agrees_with(&receipt);
+    let served = model.served();
+    for count in ["responses", "input", "output"] {
+        assert_eq!(receipt["usage"][count], served[count]);
+    }
+    assert_eq!(receipt["tool_calls"], 2);
 
     f.host("git init -q");
     pty.send("$S resume\n");
