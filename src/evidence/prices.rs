@@ -12,6 +12,7 @@ use crate::error::{Code, Result};
 use crate::text;
 
 const MAX_FILE: u64 = 32 << 20;
+const SEARCH: &str = "search_context_cost_per_query";
 const INPUT: &str = "input_cost_per_token";
 
 /// What a response says of its price, beyond its counts.
@@ -20,6 +21,7 @@ const INPUT: &str = "input_cost_per_token";
 pub struct Terms {
     /// How many of the cache writes are kept for an hour.
     pub long_cache_write: u64,
+    pub searches: u64,
     /// A service tier other than the standard one.
     pub tier: Option<String>,
 }
@@ -96,12 +98,16 @@ fn cost(entry: &Entry, tokens: Tokens, terms: &Terms) -> Result<f64, String> {
         ("output_cost_per_token", tokens.output - reasoning),
         ("output_cost_per_reasoning_token", reasoning),
     ];
+    let per_search =
+        entry.get(SEARCH).and_then(|sizes| sizes["search_context_size_medium"].as_f64());
+    let searches =
+        per_search.or((terms.searches == 0).then_some(0.0)).ok_or(SEARCH)? * terms.searches as f64;
     let used = parts.into_iter().filter(|(_, count)| *count > 0);
     used.map(|(key, count)| {
         let key = format!("{key}{suffix}");
         rate(entry, &key).map(|rate| rate * count as f64).ok_or(key)
     })
-    .try_fold(0.0, |sum, part| Ok(sum + part?))
+    .try_fold(searches, |sum, part| Ok(sum + part?))
 }
 
 pub fn round(usd: f64) -> f64 {

@@ -1,6 +1,8 @@
 //! The part of a harness contract that says how the CLI reaches its model, and with what.
 //! A *reference* such as `env:NAME` or `FILE:dotted.path` names a value; see `plan::sources`.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use super::Additions;
@@ -63,8 +65,15 @@ pub struct Login {
     /// The other fields that a refresh changes.
     pub also: Vec<String>,
     /// `FILE:dotted.path` of what identifies the account.
-    pub account: Option<String>,
+    account: Option<String>,
     pub refresh_hosts: Vec<String>,
     /// What to use in place of a login that rotates.
     pub alternative: String,
+}
+
+impl Login {
+    /// The file that names the account, and the path within it.
+    pub fn account(&self) -> Option<(&Path, &str)> {
+        self.account.as_ref()?.split_once(':').map(|(file, path)| (file.as_ref(), path))
+    }
 }

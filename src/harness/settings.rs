@@ -16,6 +16,10 @@ pub struct Channel {
     pub style: Style,
     /// The user's settings file, relative to HOME.
     pub file: Option<String>,
+    /// Conditions, as a route has them, under which the CLI passes that file over.
+    pub file_unread_when: Vec<String>,
+    /// The host's settings file, which the user's overrides.
+    pub system_file: Option<String>,
     /// The flags that choose a profile, and its file with `{profile}` for the name.
     pub profile_flags: Vec<String>,
     pub profile_file: Option<String>,

@@ -2,19 +2,27 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, split};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
 
 use super::dial::{self, Dialer, Stream};
 use super::{Body, OnRefusal, explain, plain, refuse, strip_hop_headers, whole};
 use crate::plan::hosts::{self, Rule};
 use crate::plan::upstream::Url;
+
+const LINGER: Duration = Duration::from_secs(60);
+/// The connections that the proxy leaves to the gateway.
+const FOR_GATEWAY: usize = 32;
 
 pub struct Egress {
     pub rules: Vec<Rule>,
@@ -53,6 +61,15 @@ impl Egress {
                 own.map(|it| Box::new(it) as _).map_err(|it| explain(&it)),
                 permit,
             );
+        }
+        if permit.semaphore().available_permits() < FOR_GATEWAY {
+            let mut response =
+                plain(StatusCode::SERVICE_UNAVAILABLE, "too many connections are open");
+            response.headers_mut().insert(
+                hyper::header::CONNECTION,
+                hyper::header::HeaderValue::from_static("close"),
+            );
+            return refuse(request, response).await;
         }
         let resolve = async || dial::resolve(&to.host).await;
         let addresses = match hosts::decide(&self.rules, &to.host, to.port, resolve).await {
@@ -102,7 +119,18 @@ fn tunnel(
     tokio::spawn(async move {
         let _permit = permit;
         let mut near = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
-        tokio::io::copy_bidirectional(&mut near, &mut far).await.ok()
+        let ((near_in, near_out), (far_in, far_out)) = (split(&mut near), split(&mut far));
+        let (mut up, mut down) = (pin!(pour(near_in, far_out)), pin!(pour(far_in, near_out)));
+        // A side that never answers the other's close must not keep its place for good.
+        tokio::select! {
+            ended = &mut up => timeout(LINGER, ended.ok().map(|()| down)?).await.ok(),
+            ended = &mut down => timeout(LINGER, ended.ok().map(|()| up)?).await.ok(),
+        }
     });
     Response::new(whole(""))
+}
+
+async fn pour(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    tokio::io::copy(&mut from, &mut to).await?;
+    to.shutdown().await
 }

@@ -15,6 +15,7 @@ use super::keyring::{self, Keyring};
 use super::relay::{self, Witness};
 use super::{Body, explain, lock, refuse, respond, strip_hop_headers};
 use crate::evidence::meter::{Meter, State};
+use crate::harness::glob::matches_name;
 use crate::plan::Plan;
 use crate::plan::model::Route;
 
@@ -61,7 +62,10 @@ fn classify(method: &Method, path: &str, also: &[String]) -> Option<Call> {
         | ("POST", _, Some(Some("countTokens")))
         | ("GET", "models", _)
         | ("GET", _, Some(_)) => Some(Call::Free),
-        _ => also.contains(&format!("{method} {path}")).then_some(Call::Free),
+        _ => also
+            .iter()
+            .any(|it| matches_name(it, &format!("{method} {path}")))
+            .then_some(Call::Free),
     }
 }
 

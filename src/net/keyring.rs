@@ -48,23 +48,31 @@ fn run(helper: &[Secret], (dir, search): &(PathBuf, OsString)) -> Result<Secret,
     let mut child =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().map_err(|it| failed(&it))?;
     let (deadline, mut output) = (Instant::now() + HELPER_PATIENCE, Vec::new());
-    while let Some(pipe) = &mut child.stdout {
-        let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
-        let ready = poll(
-            &mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)],
-            left.unwrap_or(PollTimeout::ZERO),
-        );
-        if ready == Ok(0) || output.len() > MAX_KEY {
+    let status = loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() || output.len() > MAX_KEY {
             let _ = child.kill().and_then(|()| child.wait());
             return Err(failed(&"it took over a minute, or printed over 16 KiB"));
         }
+        let Some(pipe) = &mut child.stdout else {
+            match child.try_wait().map_err(|it| failed(&it))? {
+                Some(status) => break status,
+                None => std::thread::sleep(Duration::from_millis(1)),
+            }
+            continue;
+        };
         let mut buffer = [0; 4096];
-        match pipe.read(&mut buffer) {
-            Ok(read @ 1..) => output.extend(&buffer[..read]),
-            _ => child.stdout = None,
+        if poll(
+            &mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)],
+            PollTimeout::try_from(left).unwrap_or(PollTimeout::ZERO),
+        ) == Ok(1)
+        {
+            match pipe.read(&mut buffer) {
+                Ok(read @ 1..) => output.extend(&buffer[..read]),
+                _ => child.stdout = None,
+            }
         }
-    }
-    let status = child.wait().map_err(|it| failed(&it))?;
+    };
     let key = String::from_utf8_lossy(&output).trim().to_owned();
     match status.success() {
         true if !key.is_empty() && HeaderValue::from_str(&key).is_ok() => Ok(Secret(key)),

@@ -74,7 +74,7 @@ impl Server {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).step("read the descriptor limit")?;
         let wanted = soft.max(hard.min(2 * MAX_CONNECTIONS + RESERVED));
         let limit = setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).map_or(soft, |()| wanted);
-        let room = (limit.saturating_sub(RESERVED) / 2).clamp(8, MAX_CONNECTIONS);
+        let room = (limit.saturating_sub(RESERVED) / 2).clamp(64, MAX_CONNECTIONS);
         let (server, room) = (Arc::new(self), Arc::new(Semaphore::new(room as usize)));
         tokio::spawn(async move {
             while let Ok(permit) = Arc::clone(&room).acquire_owned().await {

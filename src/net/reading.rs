@@ -40,8 +40,10 @@ struct Event<'a> {
 pub struct Reading {
     pub exchange: Exchange,
     pub error: Option<String>,
+    /// The served model, if a header named it. OpenAI tells of a rerouting there.
+    pub announced: Option<String>,
     /// Whether the body is one JSON value rather than events, once that is known.
-    is_json: Option<bool>,
+    pub is_json: Option<bool>,
     line: Vec<u8>,
     data: Vec<u8>,
     /// The line that is being read is past the limit.
@@ -183,18 +185,33 @@ impl Reading {
         };
         let exchange = &mut self.exchange;
         exchange.id = exchange.id.take().or(name(&event.id));
-        exchange.model = name(&event.model).or(exchange.model.take());
+        exchange.model = name(&self.announced).or(name(&event.model)).or(exchange.model.take());
         self.error = self.error.take().or(small(event.error).as_ref().map(describe));
         self.stopped |= event.prompt_feedback.is_some()
             || event.candidates.is_some_and(|it| it.get().contains("\"finishReason\""));
         let Some(usage) = small(event.usage.or(event.usage_metadata)) else { return };
-        let Some(tokens) = tokens(&usage, exchange.tokens.unwrap_or_default()) else { return };
-        exchange.tokens = Some(tokens);
+        // Servers that do not count say zero.
+        let total = tokens(&usage, exchange.tokens.unwrap_or_default()).filter(|it| !it.is_zero());
+        let Some(total) = total else { return };
+        exchange.tokens = Some(total);
+        if let Some(iterations) = usage["iterations"].as_array() {
+            let is_left_out =
+                |it: &&Value| it["type"] == "compaction" || it["type"] == "advisor_message";
+            let part = |it: &Value| {
+                Some((
+                    it["model"].as_str().map(|it| text::clip(it, 200)),
+                    tokens(it, Tokens::default())?,
+                ))
+            };
+            exchange.beside = iterations.iter().filter(is_left_out).filter_map(part).collect();
+        }
         self.has_final_usage |= is_final && (event.usage.is_some() || self.stopped);
         let terms = &mut exchange.terms;
         let long_write =
             usage.pointer("/cache_creation/ephemeral_1h_input_tokens").and_then(Value::as_u64);
         terms.long_cache_write = long_write.unwrap_or(terms.long_cache_write);
+        terms.searches =
+            usage["server_tool_use"]["web_search_requests"].as_u64().unwrap_or(terms.searches);
         let tiers =
             [usage["speed"].as_str(), usage["service_tier"].as_str(), event.tier.as_deref()];
         let tier =

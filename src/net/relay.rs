@@ -161,10 +161,13 @@ pub async fn respond(
             *value = scrubbed;
         }
     }
+    witness.reading.announced =
+        head.headers.get("openai-model").and_then(|it| Some(it.to_str().ok()?.into()));
     let mut decoder = Decoder::take(&mut head.headers);
     if head.status.is_success() {
         let timer = Box::pin(sleep(patience));
-        let relay = Relay { body, decoder, witness, patience, timer, failure: None };
+        let held = (witness.booked.is_some() && witness.meter.requires_model()).then(Vec::new);
+        let relay = Relay { body, decoder, witness, patience, timer, held, last: None };
         return Response::from_parts(head, relay.boxed_unsync());
     }
     // An error is read whole, since this is where providers quote a key.
@@ -188,8 +191,10 @@ struct Relay {
     witness: Witness,
     patience: Duration,
     timer: Pin<Box<Sleep>>,
-    /// Held back for one turn, in which the server sends what came before it.
-    failure: Option<io::Error>,
+    /// A response that is not streamed names its model at the end, so under a pin it waits here.
+    held: Option<Vec<u8>>,
+    /// How the body ends. This is held back for one turn, in which the server sends the rest.
+    last: Option<io::Result<()>>,
 }
 
 impl Relay {
@@ -220,38 +225,46 @@ impl hyper::body::Body for Relay {
         mut self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        if let Some(failure) = self.failure.take() {
-            return Poll::Ready(Some(Err(failure)));
+        if let Some(last) = self.last.take() {
+            return Poll::Ready(last.err().map(Err));
         }
         let next = ready!(self.next_piece(context));
-        let witness = &mut self.witness;
+        let Self { witness, held, last, .. } = &mut *self;
+        let mut onward = Bytes::new();
         match next {
             Ok(Some(piece)) => {
-                let piece = witness.scrub(piece);
+                onward = witness.scrub(piece);
                 if witness.booked.is_some() {
-                    witness.reading.feed(&piece);
+                    witness.reading.feed(&onward);
                     let is_done = witness.reading.is_done();
                     witness.book(
                         if is_done { witness.reading.state(true) } else { State::Open },
                         None,
                     );
                 }
-                if !witness.barred && !piece.is_empty() {
-                    return Poll::Ready(Some(Ok(Frame::data(piece))));
+                if let Some(held) = held.as_mut().filter(|_| witness.reading.is_json == Some(true))
+                {
+                    held.extend(std::mem::take(&mut onward));
+                    held.truncate(MAX_EVENT);
                 }
             }
             Ok(None) => {
                 witness.reading.finish();
                 witness.end_stream(None);
-                if !witness.barred {
-                    return Poll::Ready(None);
-                }
-                self.failure = Some(io::Error::other("the model is not the required one"));
+                onward = held.take().unwrap_or_default().into();
+                *last = Some(if witness.barred {
+                    Err(io::Error::other("the wrong model answered"))
+                } else {
+                    Ok(())
+                });
             }
             Err(why) => {
                 witness.end_stream(Some(&why));
-                self.failure = Some(io::Error::other(why));
+                *last = Some(Err(io::Error::other(why)));
             }
+        }
+        if !witness.barred && !onward.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(onward))));
         }
         context.waker().wake_by_ref();
         Poll::Pending

@@ -2,7 +2,7 @@
 //! the pins are merged with the user's settings, and the CLI's own sandbox gives way to ours.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -105,7 +105,14 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
             .extend(names.filter_map(|name| Some((name.to_owned(), host.var(name)?.to_owned()))));
     }
     let env = agent.env.clone().into_iter().chain(context.env.clone()).collect();
-    let sources = Sources::new(&call, workspace, &env, &given.settings, profile, context.carried);
+    let sources = Sources::new(
+        &call,
+        workspace,
+        &env,
+        (&given.settings, given.file.as_deref()),
+        profile,
+        context.carried,
+    );
     agent.model = model::plan(harness, sources, &context)?;
     let mut pins = pin_model(harness, &context, &mut agent);
     if mode == Mode::Utility {
@@ -188,7 +195,7 @@ fn pin_model(harness: &Harness, context: &Context, agent: &mut Agent) -> Object 
 #[derive(Default)]
 struct Given {
     settings: Object,
-    from_file: bool,
+    file: Option<PathBuf>,
 }
 
 impl Given {
@@ -215,12 +222,11 @@ impl Given {
         let (flag, value) =
             (item.flag.clone().unwrap_or_default(), item.value.clone().unwrap_or_default());
         let inline = item.text().filter(|text| text.trim_start().starts_with('{'));
-        let source = match inline {
-            Some(text) => text.to_owned(),
-            None => {
-                let file = context.host.base(context.workspace).grant(value.as_ref(), &flag)?;
-                text::read_file(&file, Code::InvalidArguments)?
-            }
+        let named = || context.host.base(context.workspace).grant(value.as_ref(), &flag);
+        let file = inline.is_none().then(named).transpose()?;
+        let source = match &file {
+            Some(file) => text::read_file(file, Code::InvalidArguments)?,
+            None => inline.unwrap_or_default().to_owned(),
         };
         let settings = serde_json::from_str(&source).map_err(|error| {
             let origin =
@@ -230,7 +236,7 @@ impl Given {
                 "Give a JSON object, or a file that holds one.",
             )
         })?;
-        Ok(Self { settings, from_file: inline.is_none() })
+        Ok(Self { settings, file })
     }
 }
 
@@ -314,7 +320,7 @@ fn pin(call: &mut Invocation, given: Given, pins: Object, place: &Place, agent: 
             call.args.take(&channel.flags);
             let json = Value::Object(merged).to_string();
             // What was in a file may be secret, and arguments are visible to every user.
-            if given.from_file || held_key {
+            if given.file.is_some() || held_key {
                 agent.settings_file = Some(json);
                 vec![place.settings_file.clone().into()]
             } else {

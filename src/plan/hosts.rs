@@ -167,6 +167,10 @@ impl Rule {
         )
     }
 
+    pub fn is_by_name(&self) -> bool {
+        !matches!(self.hosts, Hosts::Block(..))
+    }
+
     pub fn is_localhost(&self) -> bool {
         self.hosts == Hosts::Name("localhost".into())
     }
@@ -186,9 +190,7 @@ impl Rule {
 /// Whether a rule names this very address, rather than a host that may resolve to it.
 pub fn names_address(rules: &[Rule], to: SocketAddr) -> bool {
     let host = to.ip().to_string();
-    rules
-        .iter()
-        .any(|rule| matches!(rule.hosts, Hosts::Block(..)) && rule.matches(&host, to.port()))
+    rules.iter().any(|rule| !rule.is_by_name() && rule.matches(&host, to.port()))
 }
 
 #[derive(Debug, PartialEq)]

@@ -56,6 +56,14 @@ pub fn looks_secret(name: &str) -> bool {
     words.contains(&last) || ["auth", "authorization", "credentials"].contains(&last)
 }
 
+fn is_secret_header(name: &str, value: &str) -> bool {
+    let is_opaque = value.len() >= DISTINCTIVE
+        && value.contains(|c: char| c.is_ascii_digit())
+        && !value.contains([' ', '/', ',', '.']);
+    !value.is_empty()
+        && (looks_secret(name) || is_opaque && !name.to_lowercase().starts_with("anthropic-"))
+}
+
 /// Splits `Bearer abc` into its scheme, with the space, and the credential.
 pub fn split_scheme(value: &str) -> (&str, &str) {
     let scheme = value.split_once(' ').map(|(scheme, _)| scheme);
@@ -152,7 +160,7 @@ impl Keys {
 
     fn hide_headers(&mut self, Found { field, value }: Found, bindings: &mut Vec<Binding>) {
         let mut disguise = |name: &str, value: &str| {
-            (looks_secret(name.trim()) && !value.trim().is_empty()).then(|| {
+            is_secret_header(name.trim(), value.trim()).then(|| {
                 let (key, disguised) = self.disguise(value);
                 bindings.push(Binding { key, header: Some(name.trim().to_lowercase()) });
                 disguised

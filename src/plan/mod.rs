@@ -192,6 +192,15 @@ pub fn build(
     rules.limits.check(harness, model.outline.off.as_deref())?;
     let login_writeback = rules.login_writeback != Some(false);
     warnings.extend(carry::login_warnings(&model.logins, &carried, login_writeback));
+    if model.upstream.has_proxy()
+        && network != Network::Open
+        && rules.allow_hosts.iter().any(hosts::Rule::is_by_name)
+    {
+        warnings.push(
+            "your proxy resolves allowed names itself, so it must keep them from private addresses"
+                .into(),
+        );
+    }
     if rules.allow_hosts.iter().any(hosts::Rule::is_localhost) {
         warnings.push("`localhost` leads to a loopback address; allow 127.0.0.1 instead".into());
     }

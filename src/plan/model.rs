@@ -95,14 +95,28 @@ pub fn plan(harness: &Harness, sources: Sources, context: &Context) -> Result<Mo
         model.pins.push(gateway.offline.clone());
     }
     model.account_for_secrets(harness, &sources, context);
-    for found in gateway.overridden.iter().flat_map(|it| sources.all(it, &provider)) {
-        let ignored = format!(
-            "{} is ignored: the workspace cannot choose the model endpoint",
-            found.field.describe()
-        );
-        model.warnings.extend((!model.routes.is_empty()).then_some(ignored));
-    }
-    if !model.routes.is_empty() {
+    if let Some(route) = model.routes.first() {
+        let mut own = gateway.readable.iter().filter(|it| it.starts_with("workspace/"));
+        let has_own_key = own.any(|it| !sources.all(it, &provider).is_empty());
+        let overridden = gateway.overridden.iter().flat_map(|it| sources.all(it, &provider));
+        let is_same =
+            |text: &str| Url::parse(text).is_ok_and(|url| url.to_string() == route.url.to_string());
+        for found in
+            overridden.filter(|found| !found.text().is_some_and(|it| it == provider || is_same(it)))
+        {
+            let what = format!(
+                "{} is ignored: the workspace cannot choose the model endpoint",
+                found.field.describe()
+            );
+            if has_own_key && route.open {
+                let what = format!("{what}, and its key would go to {}", route.url);
+                return Err(Code::InvalidArguments.error(
+                    what,
+                    "Name that file in the CLI's arguments, or add `--gateway off`.",
+                ));
+            }
+            model.warnings.push(what);
+        }
         model.decisive = sources.into_decisive();
     }
     Ok(model)
@@ -192,12 +206,15 @@ impl Model {
         readable.extend(
             named
                 .filter(|found| match found.field.origin {
-                    Origin::Workspace(_) => true,
+                    Origin::Uncopied(_) => true,
                     _ => !found.text().is_some_and(is_a_key),
                 })
                 .map(|found| found.field),
         );
-        readable.retain(|field| self.keys.fields().all(|hidden| hidden != field));
+        let (uncopied, hidden): (Vec<_>, Vec<_>) =
+            self.keys.fields().partition(|it| matches!(it.origin, Origin::Uncopied(_)));
+        readable.retain(|field| !hidden.contains(&field));
+        readable.extend(uncopied.into_iter().cloned());
         let listed = &mut self.outline.readable_secrets;
         listed.extend(readable.iter().map(Field::describe));
         listed.extend(
@@ -209,17 +226,18 @@ impl Model {
         self.key_files = files.map(Path::to_owned).collect();
     }
 
-    /// The files that the helpers' commands name.
+    /// The paths that the helpers' commands may name.
     pub fn helper_files(&self, home: &Path) -> Vec<PathBuf> {
         let bound = self.routes.iter().flat_map(|route| &route.keys);
         let words = bound.flat_map(|binding| self.keys.keys[binding.key].helper.iter().flatten());
-        let words = words
-            .flat_map(|word| word.0.split(|c: char| c.is_whitespace() || "\"'`<;|&()".contains(c)));
+        let words = words.flat_map(|word| {
+            word.0.split(|c: char| c.is_whitespace() || "\"'`<;|&()=".contains(c))
+        });
         let paths = words.filter(|word| !word.is_empty() && *word != "/bin/sh").map(|word| {
             let inside = ["~/", "$HOME/", "${HOME}/"].iter().find_map(|it| word.strip_prefix(it));
             home.join(inside.unwrap_or(word))
         });
-        let resolved = paths.filter(|path| path.is_file()).filter_map(|path| resolve(&path).ok());
+        let resolved = paths.filter_map(|path| resolve(&path).ok());
         resolved.flat_map(|found| found.links.into_iter().chain([found.real])).collect()
     }
 
@@ -245,7 +263,8 @@ impl Model {
             self.helper_place = (trust.host.home.clone(), search.unwrap_or_default());
         }
         let listed = &mut self.outline.readable_secrets;
-        let private_helpers = helpers.iter().filter(|file| file.starts_with(&trust.host.home));
+        let private_helpers =
+            helpers.iter().filter(|file| file.starts_with(&trust.host.home) && file.is_file());
         let granted = self
             .key_files
             .iter()
@@ -270,7 +289,7 @@ impl Model {
             let proxy = format!("http://127.0.0.1:{port}");
             let mut variables =
                 ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"].map(|name| both(name, &proxy)).concat();
-            variables.extend(both("NO_PROXY", "127.0.0.1,localhost,::1"));
+            variables.extend(both("NO_PROXY", "127.0.0.1,localhost,.localhost,0.0.0.0,::1"));
             variables.push(("NODE_USE_ENV_PROXY".into(), "1".into()));
             variables
         } else if self.routes.is_empty() {

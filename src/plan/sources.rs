@@ -1,5 +1,6 @@
 //! The places from which a CLI takes its endpoint and its keys, and references into them:
-//! `env:NAME`, `settings:a.b`, `FILE:a.b`, `workspace/FILE:a.b`, `flag:--name` and `run:headless`.
+//! `env:NAME`, `settings:a.b`, `FILE:a.b`, `workspace/FILE:a.b`, `/FILE:a.b`,
+//! `flag:--name` and `run:headless`.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeSet;
@@ -9,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::carry::{Carried, How};
 use super::environment::Env;
-use crate::harness::glob::matches_name;
+use crate::harness::glob::{self, matches_name};
 use crate::harness::invocation::{Invocation, Mode};
 use crate::harness::{Harness, Object, settings};
 
@@ -23,7 +24,8 @@ pub enum Origin {
     Arguments,
     /// A file that is carried in, by its path under HOME.
     Home(PathBuf),
-    Workspace(PathBuf),
+    /// A file of the workspace's or the system's, which the agent reads as it is.
+    Uncopied(PathBuf),
     Run,
 }
 
@@ -43,6 +45,9 @@ pub struct Sources<'a> {
     workspace: &'a Path,
     env: Value,
     given: Value,
+    /// The file that the arguments' settings came from.
+    given_file: Option<&'a Path>,
+    reads_user_file: bool,
     run: Value,
     profile: Option<String>,
     files: Vec<(&'a Carried, OnceCell<Option<Value>>)>,
@@ -61,7 +66,7 @@ impl Field {
             Origin::Environment | Origin::Run => format!("${path}"),
             Origin::Arguments => format!("{path} in the arguments"),
             Origin::Home(file) => format!("{path} in ~/{}", file.display()),
-            Origin::Workspace(file) => format!("{path} in {}", file.display()),
+            Origin::Uncopied(file) => format!("{path} in {}", file.display()),
         }
     }
 }
@@ -70,6 +75,12 @@ impl Found {
     pub fn text(&self) -> Option<&str> {
         self.value.as_str().map(str::trim).filter(|text| !text.is_empty())
     }
+}
+
+fn parse(file: &Path) -> Value {
+    let parsed =
+        crate::text::read_regular(file).and_then(|source| settings::parse(file, &source).ok());
+    parsed.unwrap_or_default().into()
 }
 
 fn descend(value: &Value, rest: &[&str], field: &mut Field, found: &mut Vec<Found>) {
@@ -93,15 +104,19 @@ impl<'a> Sources<'a> {
         call: &Invocation<'a>,
         workspace: &'a Path,
         env: &Env,
-        given: &Object,
+        (given, given_file): (&Object, Option<&'a Path>),
         profile: Option<String>,
         carried: &'a [Carried],
     ) -> Self {
         let env = env.iter().map(|(name, value)| (name.clone(), json!(value.to_string_lossy())));
-        let flags = call.args.items.iter().filter_map(|item| Some((item.flag.clone()?, json!(1))));
+        let flags = call.args.items.iter().filter_map(|item| {
+            Some((item.flag.clone()?, item.text().filter(|it| !it.is_empty()).unwrap_or("1")))
+        });
         let copies = carried.iter().filter(|file| file.how != How::Link);
-        Self {
+        let mut sources = Self {
             harness: call.harness,
+            given_file,
+            reads_user_file: true,
             workspace,
             env: env.collect(),
             given: given.clone().into(),
@@ -109,7 +124,11 @@ impl<'a> Sources<'a> {
             profile,
             files: copies.map(|file| (file, OnceCell::new())).collect(),
             decisive: RefCell::default(),
-        }
+        };
+        let unread_when = &call.harness.settings.file_unread_when;
+        sources.reads_user_file =
+            unread_when.is_empty() || !unread_when.iter().all(|it| sources.holds(it, ""));
+        sources
     }
 
     /// Every value that a reference names, the one that the CLI would use first.
@@ -149,14 +168,26 @@ impl<'a> Sources<'a> {
                 let channel = &self.harness.settings;
                 let every = channel.profile_file.as_ref().filter(|_| provider == EVERY);
                 let every = every.map(|file| file.replace("{profile}", "*"));
-                for file in every.iter().chain(&self.profile).chain(&channel.file) {
+                let own = self
+                    .profile
+                    .iter()
+                    .chain(&channel.file)
+                    .filter(|_| self.reads_user_file || provider == EVERY);
+                for file in every.iter().chain(own).chain(&channel.system_file) {
                     self.search(file, path, provider, found);
                 }
             }
             (_, Some(file)) => {
-                let source = crate::text::read_regular(&self.workspace.join(file));
-                let parsed = source.and_then(|source| settings::parse(file.as_ref(), &source).ok());
-                look(Origin::Workspace(file.into()), &parsed.unwrap_or_default().into(), path);
+                look(Origin::Uncopied(file.into()), &parse(&self.workspace.join(file)), path)
+            }
+            _ if place.starts_with('/') => {
+                let (dir, pattern) = place.rsplit_once('/').unwrap_or_default();
+                let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+                for entry in
+                    entries.filter(|it| matches_name(pattern, &it.file_name().to_string_lossy()))
+                {
+                    look(Origin::Uncopied(entry.path()), &parse(&entry.path()), path);
+                }
             }
             _ => {
                 for (file, content) in &self.files {
@@ -178,7 +209,9 @@ impl<'a> Sources<'a> {
     }
 
     pub fn real_file(&self, field: &Field) -> Option<&'a Path> {
-        let Origin::Home(path) = &field.origin else { return None };
+        let Origin::Home(path) = &field.origin else {
+            return self.given_file.filter(|_| field.origin == Origin::Arguments);
+        };
         self.files.iter().find(|(file, _)| file.path == *path).map(|(file, _)| &*file.from)
     }
 
@@ -192,7 +225,10 @@ impl<'a> Sources<'a> {
                 other => other.to_string(),
             });
             let is_off = |text: &str| ["0", "false", "no", "off"].contains(&&*text.to_lowercase());
-            wanted == found.is_some_and(|text| value.map_or(!is_off(&text), |value| text == value))
+            wanted
+                == found.is_some_and(|text| {
+                    value.map_or(!is_off(&text), |value| glob::matches(value, text.as_ref(), None))
+                })
         })
     }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::Uri;
 
-use super::hosts::Rule;
+use super::hosts::{Rule, literal};
 use super::keys::Secret;
 
 #[derive(Clone, Debug)]
@@ -103,6 +103,10 @@ impl Upstream {
         }
     }
 
+    pub fn has_proxy(&self) -> bool {
+        self.http_proxy.is_some() || self.https_proxy.is_some()
+    }
+
     pub fn has_tls_proxy(&self) -> bool {
         self.http_proxy.iter().chain(&self.https_proxy).any(|url| url.0.starts_with("https:"))
     }
@@ -121,6 +125,8 @@ impl Upstream {
             Url::parse(&format!("{scheme}{text}"))
                 .map_err(|why| format!("the proxy for {to} cannot be used: {why}"))
         };
-        proxy.map(parse).transpose()
+        let is_local =
+            to.host == "localhost" || literal(&to.host).is_some_and(|it| it.is_loopback());
+        proxy.map(parse).filter(|parsed| parsed.is_ok() || !is_local).transpose()
     }
 }

@@ -20,6 +20,7 @@ use crate::sys::dir::Dir;
 use crate::{os_text, text};
 
 const MAX_LOGIN: u64 = 1 << 20;
+const SETTLE: Duration = Duration::from_millis(50);
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// It holds no token, so that it can be stored for a recovery.
@@ -40,7 +41,7 @@ pub struct Held {
     first_copy: Value,
 }
 
-fn parse(file: io::Result<File>, limit: u64) -> Option<Value> {
+fn parse(file: io::Result<impl Read>, limit: u64) -> Option<Value> {
     let mut bytes = Vec::new();
     file.ok()?.take(limit).read_to_end(&mut bytes).ok()?;
     serde_json::from_str(&text::decode(&bytes)?).ok().filter(Value::is_object)
@@ -52,12 +53,10 @@ impl Held {
         let hold = |login: &Login| {
             let path = Path::new(&login.file);
             let real = plan.carried.iter().find(|file| file.path == path)?.from.clone();
-            let account_file = login.account.as_ref().and_then(|it| it.split_once(':'));
             let mut held = Self {
                 login: login.clone(),
                 paths: vec![carry::original(harness, host, path), real],
-                account_file: account_file
-                    .map(|(file, _)| carry::original(harness, host, file.as_ref())),
+                account_file: login.account().map(|(file, _)| carry::original(harness, host, file)),
                 account: None,
                 writes_back: plan.login_writeback,
                 shared: None,
@@ -91,7 +90,7 @@ impl Held {
     }
 
     fn account_in(&self, file: io::Result<File>) -> Option<Value> {
-        let (_, path) = self.login.account.as_ref()?.split_once(':')?;
+        let (_, path) = self.login.account()?;
         settings::get(&parse(file, MAX_SETTINGS)?, path).cloned()
     }
 
@@ -101,10 +100,20 @@ impl Held {
 
     /// Whether both sides are still the account that the run began with, as far as they say.
     fn is_one_account(&self, home: &Dir) -> bool {
-        let own_file = self.login.account.as_ref().and_then(|it| it.split_once(':'));
-        let own = own_file.and_then(|(file, _)| self.account_in(home.open_file(file.as_ref())));
-        let known: Vec<_> =
-            [own, self.real_account(), self.account.clone()].into_iter().flatten().collect();
+        let Some((file, _)) = self.login.account() else { return true };
+        let is_apart = self.account.is_some() && *file != self.login.file;
+        if is_apart {
+            // A log-in writes the two files one after the other.
+            std::thread::sleep(SETTLE);
+        }
+        let real = self.real_account();
+        if is_apart && real.is_none() {
+            return false;
+        }
+        let known: Vec<_> = [self.account_in(home.open_file(file)), real, self.account.clone()]
+            .into_iter()
+            .flatten()
+            .collect();
         known.windows(2).all(|pair| pair[0] == pair[1])
     }
 
@@ -119,6 +128,13 @@ impl Held {
         Ok(serde_json::to_vec_pretty(&file)?)
     }
 
+    /// The run's copy, if it has tokens that should have gone back.
+    pub fn unreturned(&self, home: &Dir) -> Option<Value> {
+        let own = parse(home.open_file(self.login.file.as_ref()), MAX_LOGIN)?;
+        (self.writes_back && self.digest(&own).is_some_and(|it| Some(it) != self.shared))
+            .then_some(own)
+    }
+
     /// Gives whichever side is behind the other's tokens.
     pub fn sync(&mut self, home: &Dir) -> io::Result<()> {
         let (own_path, real_path) = (PathBuf::from(&self.login.file), self.real().to_owned());
@@ -126,9 +142,14 @@ impl Held {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             lock => lock?,
         };
-        // A real file that is gone is a log-out, and one that does not parse is being written.
-        let Some(real) = parse(File::open(&real_path), MAX_LOGIN) else { return Ok(()) };
-        let own = parse(home.open_file(&own_path), MAX_LOGIN);
+        let (before, own) = (fs::read(&real_path), parse(home.open_file(&own_path), MAX_LOGIN));
+        let before = match before {
+            // That is a log-out.
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            bytes => bytes?,
+        };
+        let real = parse(Ok(&before[..]), MAX_LOGIN)
+            .ok_or(io::Error::other("the real file is not JSON"))?;
         let (own_digest, real_digest) =
             (own.as_ref().and_then(|it| self.digest(it)), self.digest(&real));
         let (own_moved, real_moved) = (own_digest != self.shared, real_digest != self.shared);
@@ -146,7 +167,7 @@ impl Held {
         };
         match own.as_ref().filter(is_refreshed) {
             Some(own) if self.writes_back => {
-                write_back(&real_path, &self.with_tokens_of(real, own)?)?;
+                write_back(&real_path, &before, &self.with_tokens_of(real, own)?)?;
                 self.shared = own_digest;
             }
             None if real_digest.is_some() && (own.is_some() || real_moved) => {
@@ -173,18 +194,26 @@ fn lock(dir: &Path) -> io::Result<File> {
     }
 }
 
-fn write_back(real: &Path, content: &[u8]) -> io::Result<()> {
+fn write_back(real: &Path, before: &[u8], content: &[u8]) -> io::Result<()> {
     let (dir, owner) = (real.parent().unwrap_or(real), real.metadata()?);
     let mut previous = real.as_os_str().to_owned();
     previous.push(".stockade-previous");
-    for (path, content) in [(Path::new(&previous), &fs::read(real)?[..]), (real, content)] {
+    for (path, content) in [(Path::new(&previous), before), (real, content)] {
         let mut file = tempfile::NamedTempFile::new_in(dir)?;
         file.write_all(content)?;
         if nix::unistd::geteuid().is_root() {
             std::os::unix::fs::fchown(&file, Some(owner.uid()), Some(owner.gid()))?;
         }
         file.as_file().sync_all()?;
-        file.persist(path).map_err(|failure| failure.error)?;
+        // The CLI itself does not take the lock.
+        if fs::read(real)? != before {
+            return Err(io::Error::other("the real file changed meanwhile"));
+        }
+        match file.persist(path).map_err(|failure| failure.error) {
+            // A file that is mounted into a container cannot be replaced.
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => fs::write(path, content)?,
+            result => drop(result?),
+        }
     }
     File::open(dir)?.sync_all()
 }

@@ -1,5 +1,5 @@
 //! The JSON files of the state directory: each carries a version, and is replaced atomically.
-//! None is synced, to keep the disk off the launch path; they survive a crash of stockade, not of the host.
+//! A run syncs none, to keep the disk off the launch path; they survive a crash of stockade, not of the host.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind, Write};
@@ -34,10 +34,22 @@ pub fn to_line(value: &impl Serialize) -> io::Result<String> {
 }
 
 pub fn write(path: &Path, value: &impl Serialize) -> Result<()> {
+    replace(path, to_json(&stamp(value)).store("write", path)?.as_bytes(), false)
+}
+
+/// For what has been promised to someone: it is on the disk when this returns.
+pub fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace(path, bytes, true)
+}
+
+fn replace(path: &Path, bytes: &[u8], synced: bool) -> Result<()> {
+    let dir = path.parent().unwrap_or(path);
     let attempt = || -> io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        file.write_all(to_json(&stamp(value))?.as_bytes())?;
-        file.persist(path).map(drop).map_err(|failure| failure.error)
+        let mut file = tempfile::NamedTempFile::new_in(dir)?;
+        file.write_all(bytes)?;
+        synced.then(|| file.as_file().sync_all()).transpose()?;
+        file.persist(path).map_err(|failure| failure.error)?;
+        synced.then(|| fs::File::open(dir)?.sync_all()).transpose().map(drop)
     };
     attempt().store("write", path)
 }

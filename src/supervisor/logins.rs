@@ -54,10 +54,12 @@ impl Following {
         let watcher = watch(files.collect(), wake.clone()).ok();
         let watched = watcher.is_some();
         let follow = move || {
+            let mut retry = POLL;
             loop {
                 let failed =
                     logins.iter_mut().filter_map(|held| held.sync(&home).err()).count() > 0;
-                let wait = if watched && !failed { Duration::MAX } else { POLL };
+                retry = if failed { (2 * retry).min(300 * POLL) } else { POLL };
+                let wait = if watched && !failed { Duration::MAX } else { retry };
                 if let Ok(false) | Err(RecvTimeoutError::Disconnected) = woken.recv_timeout(wait) {
                     return logins;
                 }
@@ -93,21 +95,25 @@ fn watch(files: BTreeSet<PathBuf>, wake: SyncSender<bool>) -> notify::Result<INo
 }
 
 /// Writes the logins back for the last time, and removes the files with credentials.
-/// A login that could not go back stays, since it may be the only good one.
+/// A login that could not go back is set aside, since it may be the only good one.
 pub fn close(record: &mut RunRecord, session: &Session, state: &State) {
     if record.credentials.is_empty() {
         return;
     }
     let Ok(home) = Dir::open(&session.home()) else { return };
+    let kept = session.run(record.run).path.join("unreturned-login.json");
     let RunRecord { logins, credentials, warnings, .. } = record;
     for held in logins.iter_mut() {
-        if let Err(error) = held.sync(&home) {
-            let kept = session.home().join(&held.login.file);
+        if let Some((error, login)) =
+            held.sync(&home).err().and_then(|it| Some((it, held.unreturned(&home)?)))
+        {
+            let saved = stored::write_bytes(&kept, login.to_string().as_bytes());
+            let remedy =
+                saved.map_or_else(|it| it.message, |()| format!("copy {} over it", kept.display()));
             warnings.push(format!(
-                "the login could not be written back ({error}); it is kept in {}",
-                kept.display()
+                "a refreshed login could not go back to {} ({error}); {remedy}",
+                held.paths[0].display()
             ));
-            credentials.retain(|file| *file != held.login.file);
         }
     }
     for file in credentials {

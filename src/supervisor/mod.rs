@@ -70,6 +70,9 @@ impl Job {
     ) -> Result<Self> {
         let state = State::new(&host.state_dir);
         let harness = options.load_harness(host)?;
+        if harness.as_ref().is_some_and(|harness| !harness.gateway.logins.is_empty()) {
+            logins::recover_others(&state);
+        }
         let call = harness.as_ref().map(|harness| Invocation::new(harness, &options.command));
         let (session, lock) = resumed.unzip();
         let (native, earlier) = match &call {
@@ -141,7 +144,7 @@ impl Job {
         self.harness.as_ref()
     }
 
-    fn secure_credentials(&mut self, state: &State) -> Result<()> {
+    fn secure_keys(&mut self) -> Result<()> {
         let model = &mut self.plan.model;
         if !model.keys.keys.is_empty() {
             let keys = model
@@ -152,9 +155,6 @@ impl Job {
                 .filter(|key| key.len() > 3);
             crate::sys::process::blank_arguments(keys).step("take the key out of the arguments")?;
             crate::net::keyring::fetch(model)?;
-        }
-        if !model.logins.is_empty() {
-            logins::recover_others(state);
         }
         Ok(())
     }
@@ -167,7 +167,7 @@ impl Job {
         warn: &dyn Fn(&str),
     ) -> Result<Finished> {
         let state = State::new(&host.state_dir);
-        self.secure_credentials(&state)?;
+        self.secure_keys()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.step("start the event loop")?;
         let entered = runtime.enter();

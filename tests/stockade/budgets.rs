@@ -141,6 +141,11 @@ fn each_kind_of_token_has_its_price_and_none_is_invented() {
         ("m", json!({"input_tokens": 200_001}), json!(400_002.0)),
         ("m", json!({"input_tokens": 5, "service_tier": "priority"}), json!(15.0)),
         ("m", json!({"input_tokens": 200_001, "output_tokens": 1}), Value::Null),
+        (
+            "m",
+            json!({"input_tokens": 1, "server_tool_use": {"web_search_requests": 1}}),
+            Value::Null,
+        ),
         ("m-2026", json!({"input_tokens": 1}), Value::Null),
         ("split", json!({"input_tokens": 1}), Value::Null),
     ] {
@@ -169,4 +174,41 @@ fn a_limit_that_cannot_be_held_is_refused_at_launch() {
         f.agent(options, "touch ran").refuses(code, detail);
     }
     assert!(!f.exists("ws/ran") && f.sessions() == 0);
+}
+
+#[test]
+fn use_that_the_top_of_a_response_does_not_show_still_counts() {
+    let upstream = Peer::start(|request, out| {
+        reply(
+            out,
+            &format!("200 OK\r\nopenai-model: {}", request.header("x-reroute")),
+            &request.body,
+        )
+    });
+    let f = Fixture::with_endpoint(&upstream.url);
+    let iterations = json!([{"type": "message", "input_tokens": 1}, {"type": "advisor_message", "model": "big", "input_tokens": 900}]);
+    let advised =
+        json!({"id": "r", "model": "m", "usage": {"input_tokens": 1, "iterations": iterations}});
+    f.agent(&["--max-tokens", "500"], &format!("ask '{advised}'")).exits(124).says("901 tokens");
+    assert_eq!(listed(&f.receipt(), "models", &["name"]), ["m", "big"]);
+    f.agent(&["--require-model", "m"], &format!("ask '{advised}'"))
+        .exits(124)
+        .prints("")
+        .says("`big` answered");
+
+    let plain = json!({"id": "r", "model": "m", "usage": {"input_tokens": 1}});
+    f.agent(&["--require-model", "m"], &format!("ask '{plain}'")).ok().prints(&plain.to_string());
+    f.agent(&["--require-model", "m"], &format!("ask '{plain}' -H 'x-reroute: small'"))
+        .exits(124)
+        .says("`small` answered");
+
+    let cut = events(&[json!({"type": "response.created", "response": {"id": "r"}})]);
+    let zero = json!({"id": "r", "usage": {"input_tokens": 0, "output_tokens": 0}});
+    for (body, allowed) in [(cut, 5), (zero.to_string(), 1)] {
+        let before = upstream.requests().len();
+        f.agent(&["--max-tokens", "9"], &format!("while :; do ask '{body}'; done"))
+            .exits(124)
+            .says("gave no usage");
+        assert_eq!(upstream.requests().len() - before, allowed);
+    }
 }

@@ -173,3 +173,32 @@ fn a_key_file_that_a_grant_exposes_is_listed() {
         json!([format!("any in {}", f.at("home/.claude.json"))])
     );
 }
+
+#[test]
+fn a_named_file_or_a_helpers_directory_in_the_workspace_is_not_relied_on() {
+    let (real, other) = (provider(), provider());
+    let mut f = Fixture::with_endpoint(&real.url);
+    let settings =
+        json!({"env": {"ANTHROPIC_BASE_URL": other.url, "ANTHROPIC_AUTH_TOKEN": "its-own"}})
+            .to_string();
+    f.install_agent("status a");
+    f.write("ws/ci.json", &settings);
+    let args = ["claude", "-p", "--settings", "ci.json"];
+    f.run(&args).refuses("invalid_write_contract", "ci.json decides");
+    f.run(&[&["--protect", "ci.json"], &args[..]].concat()).prints("200");
+
+    f.write("home/.claude/settings.json", &settings);
+    f.run(&["claude", "-p", "--setting-sources", "project"]).prints("200");
+    assert_eq!((real.requests().len(), other.requests().len()), (1, 1));
+
+    f.write(
+        "home/.claude/settings.json",
+        json!({"apiKeyHelper": format!("cd {} && sh key", f.at("ws"))}).to_string(),
+    );
+    f.run(&["claude", "-p"]).refuses("invalid_write_contract", "ws decides");
+
+    f.write("home/.claude/settings.json", "{}");
+    f.write("ws/.claude/settings.local.json", &settings);
+    f.set("ANTHROPIC_API_KEY", "");
+    f.run(&["claude", "-p"]).refuses("invalid_arguments", "its key would go to");
+}

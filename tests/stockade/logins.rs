@@ -177,3 +177,41 @@ fn the_refresh_host_is_reachable_with_no_network() {
     let mut run = start(&f, &["--network", "none", "--harness", &f.at("mine.toml")]);
     assert_eq!(tell(&mut run, "refresh"), "refreshed");
 }
+
+#[test]
+fn a_killed_runs_token_replaces_the_stub_that_the_bare_cli_left() {
+    let (f, _issuer) = fixture();
+    let mut run = start(&f, &[]);
+    run.signal(Signal::SIGSTOP);
+    tell(&mut run, "refresh");
+    run.signal(Signal::SIGKILL);
+    run.finish();
+    assert_eq!(f.host("echo refresh | claude"), "ready\nlost\n");
+    assert_eq!(tell(&mut start(&f, &[]), "refresh"), "refreshed");
+}
+
+#[test]
+fn a_session_is_resumed_under_another_account() {
+    let (f, _issuer) = fixture();
+    let account = |name| {
+        f.write("home/.claude.json", json!({"oauthAccount": {"accountUuid": name}}).to_string())
+    };
+    account("first");
+    end(start(&f, &[]));
+    account("second");
+    let mut resumed = f.start(&["resume", "--", "-p"]);
+    assert_eq!([resumed.line(), tell(&mut resumed, "refresh")], ["ready", "refreshed"]);
+    end(resumed);
+    assert_eq!(number(&f), 2);
+}
+
+#[test]
+fn a_token_that_cannot_go_back_is_set_aside() {
+    let (f, _issuer) = fixture();
+    let mut run = start(&f, &[]);
+    f.write(REAL, "");
+    tell(&mut run, "refresh");
+    end(run).says("unreturned-login.json over it");
+    f.host("cp ../state/sessions/*/runs/1/unreturned-login.json ~/.claude/.credentials.json");
+    unwrapped(&f);
+}

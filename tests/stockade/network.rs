@@ -73,10 +73,12 @@ attempt(if_nameindex)",
         "attempt(lambda: socket().sendto(b'x', MSG_FASTOPEN, ('127.0.0.1', {})))
 attempt(lambda: socket(AF_INET, SOCK_STREAM, 262))
 attempt(lambda: socket().setsockopt(SOL_SOCKET, SO_BINDTODEVICE, b''))
+own = create_server(('127.0.0.11', 0)); attempt(lambda: socket().connect(own.getsockname()))
 print(socket().getsockopt(SOL_SOCKET, SO_BINDTODEVICE, 16))",
         other.port
     );
-    python(&f, &["--network", "none"], &script).prints("EPERM\nEPROTONOSUPPORT\nEPERM\nb'lo\\x00'");
+    python(&f, &["--network", "none"], &script)
+        .prints("EPERM\nEPROTONOSUPPORT\nEPERM\nEACCES\nb'lo\\x00'");
 }
 
 #[test]
@@ -107,7 +109,7 @@ def talk(server, *to, **how):
 probe = socket(); probe.bind(('', 0)); port = probe.getsockname()[1]; probe.close()
 attempt(lambda: socket().connect(('127.0.0.1', port)))
 attempt(lambda: talk(create_server(('', port)), 'localhost'))
-attempt(lambda: talk(create_server(('127.0.0.2', 0)), '127.0.0.2', timeout=60))
+attempt(lambda: talk(create_server(('127.0.0.1', 0)), '0.0.0.0', timeout=60))
 attempt(lambda: talk(create_server(('', 0)), '127.0.0.1', source_address=('127.0.0.1', 0)))
 unbound = socket(); unbound.listen()
 many = [socket() for _ in range(200)]

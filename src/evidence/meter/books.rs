@@ -11,6 +11,8 @@ use crate::evidence::usage::{Counts, Tokens};
 use crate::plan::budget::Limits;
 
 const MAX_PROBLEMS: usize = 20;
+/// How many responses in a row may break off before their usage, under a budget.
+const MAX_UNCOUNTED: u32 = 5;
 const MAX_RECENT: usize = 8192;
 
 /// What the transcript says of one id that the wire had.
@@ -38,6 +40,7 @@ pub struct Books {
     recent: HashMap<String, Tokens>,
     pub wire: Spent,
     pub beside: Spent,
+    uncounted: u32,
     /// A breach that no total shows.
     fault: Option<(Limit, String)>,
 }
@@ -70,6 +73,17 @@ impl Exchange {
     pub fn counts(&self) -> Counts {
         Counts { responses: self.is_response().into(), tokens: self.tokens.unwrap_or_default() }
     }
+
+    /// The response itself, and then what was used beside it, by model.
+    pub fn parts(&self) -> impl Iterator<Item = (&str, Counts)> {
+        let beside = self.beside.iter().map(|(model, tokens)| {
+            (
+                model.as_deref().unwrap_or(self.model_name()),
+                Counts { responses: 0, tokens: *tokens },
+            )
+        });
+        [(self.model_name(), self.counts())].into_iter().chain(beside)
+    }
 }
 
 impl Books {
@@ -91,13 +105,29 @@ impl Books {
         (tokens, prices.map_or(Ok(0.0), |prices| prices.cost(model, tokens, terms)))
     }
 
-    /// Whether a response is, or may be, from a model that the run must not use.
-    pub fn bars(&self, exchange: &Exchange) -> bool {
+    /// The model in a response that the run must not use; `Some(None)` if it names none.
+    pub fn barred<'a>(&self, exchange: &'a Exchange) -> Option<Option<&'a str>> {
         let is_whole = matches!(exchange.state, State::Finished | State::Unread);
         match &exchange.model {
-            Some(model) => !self.limits.admits_model(model),
-            None => is_whole && !self.limits.require_model.is_empty(),
+            Some(_) => exchange
+                .parts()
+                .map(|(model, _)| model)
+                .find(|it| !self.limits.admits_model(it))
+                .map(Some),
+            None => (is_whole && !self.limits.require_model.is_empty()).then_some(None),
         }
+    }
+
+    fn spent_on(&self, exchange: &Exchange) -> (Tokens, Result<f64, String>) {
+        let terms = |counts: Counts| {
+            if counts.responses > 0 { exchange.terms.clone() } else { Terms::default() }
+        };
+        let parts = exchange
+            .parts()
+            .map(|(model, counts)| self.priced(model, counts.tokens, &terms(counts)));
+        parts.fold((Tokens::default(), Ok(0.0)), |sum, part| {
+            (sum.0.plus(part.0), sum.1.and_then(|usd| Ok(usd + part.1?)))
+        })
     }
 
     fn wrong_model(&mut self, model: Option<&str>) {
@@ -110,22 +140,30 @@ impl Books {
     }
 
     pub fn witness(&mut self, exchange: Exchange) {
-        let spent = |it: &Exchange| self.priced(it.model_name(), it.counts().tokens, &it.terms);
-        let before = spent(self.exchanges.get(&exchange.request).unwrap_or(&Exchange::default()));
-        let after = spent(&exchange);
-        self.wire.change(before, after);
-        if self.bars(&exchange) {
-            self.wrong_model(exchange.model.as_deref());
+        let before =
+            self.spent_on(self.exchanges.get(&exchange.request).unwrap_or(&Exchange::default()));
+        self.wire.change(before, self.spent_on(&exchange));
+        if let Some(model) = self.barred(&exchange) {
+            self.wrong_model(model);
         }
-        let counted = [
-            (self.limits.max_tokens.is_some(), Limit::Tokens),
-            (self.limits.max_cost_usd.is_some(), Limit::Cost),
-        ];
-        if let Some((_, limit)) =
-            counted.iter().find(|(set, _)| *set && exchange.state == State::Unread)
-        {
-            let why = "a response gave no usage, so the budget cannot be held";
-            self.fault.get_or_insert((*limit, why.into()));
+        match exchange.state {
+            State::Finished => self.uncounted = 0,
+            State::Unread => self.uncounted = MAX_UNCOUNTED,
+            State::Cut if exchange.is_response() && exchange.tokens.is_none() => {
+                self.uncounted += 1
+            }
+            _ => {}
+        }
+        let counted = self
+            .limits
+            .max_tokens
+            .map(|_| Limit::Tokens)
+            .or(self.limits.max_cost_usd.map(|_| Limit::Cost));
+        if let Some(limit) = counted.filter(|_| self.uncounted >= MAX_UNCOUNTED) {
+            self.fault.get_or_insert((
+                limit,
+                "a response gave no usage, so the budget cannot be held".into(),
+            ));
         }
         match &exchange.id {
             Some(id) => _ = self.by_id.entry(id.clone()).or_default(),

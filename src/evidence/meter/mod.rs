@@ -38,6 +38,8 @@ pub struct Exchange {
     pub model: Option<String>,
     pub tokens: Option<Tokens>,
     pub terms: Terms,
+    /// What `tokens` leaves out: the provider's own calls to an advisor or for compaction, by model.
+    pub beside: Vec<(Option<String>, Tokens)>,
     pub error: Option<Failure>,
 }
 
@@ -131,6 +133,10 @@ impl Meter {
         self.alarm.notify_one();
     }
 
+    pub fn requires_model(&self) -> bool {
+        !self.lock().books.limits.require_model.is_empty()
+    }
+
     /// Books a new request, or says why there may be no more.
     pub fn admit(&self) -> Result<Exchange, String> {
         let mut inner = self.lock();
@@ -154,7 +160,7 @@ impl Meter {
         let _ = inner.write(exchange);
         inner.books.witness(exchange.clone());
         let is_open = exchange.state == State::Open;
-        let is_barred = inner.books.bars(exchange);
+        let is_barred = inner.books.barred(exchange).is_some();
         match inner.books.breach() {
             Some((Limit::Model, _)) if is_barred && !is_open => {
                 self.end_within(&mut inner, Duration::ZERO)

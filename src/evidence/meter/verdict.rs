@@ -44,7 +44,10 @@ impl Meter {
                 if report.status == GatewayStatus::Used { &books.wire } else { &books.beside };
             if let Some(why) = &spent.unpriced {
                 verdict.warnings.push(why.clone());
-            } else if figures.usage.is_some_and(|usage| usage.accuracy != Accuracy::Unknown) {
+            } else if figures
+                .usage
+                .is_some_and(|usage| usage.accuracy == Accuracy::Exact || spent.tokens > 0)
+            {
                 (figures.cost_usd, figures.cost_source) =
                     (Some(round(spent.usd)), Some(CostSource::PriceFile));
             }
@@ -166,17 +169,22 @@ fn prefer_wire(
         report.side_calls_omitted = unclaimed.len().saturating_sub(MAX_LISTED) as u64;
     }
 
-    let total = sum(&responses);
+    let (models, mut total) = (models(&responses), Counts::default());
+    models.iter().for_each(|model| total.add(model.usage));
     // The CLI's own cost stands only for the very tokens that it counted.
     let recorded = figures.usage.and_then(|usage| usage.counts());
     if recorded.is_none_or(|it| it.tokens.total() != total.tokens.total()) || !problems.is_empty() {
         (figures.cost_usd, figures.cost_source) = (None, None);
     }
-    let is_exact = is_whole && books.unwitnessed == Counts::default() && anonymous <= rest;
+    // A CLI's totals may know of use that the gateway could not read.
+    let has_more =
+        problems.is_empty() && recorded.is_some_and(|it| it.tokens.total() > total.tokens.total());
+    let is_exact =
+        is_whole && books.unwitnessed == Counts::default() && anonymous <= rest && !has_more;
     let accuracy = if is_exact { Accuracy::Exact } else { Accuracy::LowerBound };
     let side_calls = if unclaimed.is_empty() { SideCalls::None } else { SideCalls::Listed };
     figures.usage = Some(Usage::new(total, accuracy, side_calls));
-    figures.models = Some(models(&responses));
+    figures.models = Some(models);
     if let Some(evidence) = &mut figures.evidence {
         evidence.status =
             problems.iter().map(|it| it.code.status()).fold(evidence.status, Ord::max);
@@ -187,17 +195,14 @@ fn prefer_wire(
 /// In the order in which they first answered.
 fn models(responses: &[&Exchange]) -> Vec<Model> {
     let mut models: Vec<Model> = Vec::new();
-    for response in responses {
-        let is_known = models.iter().any(|model| model.name == response.model_name());
-        let name =
-            if is_known || models.len() < MAX_LISTED { response.model_name() } else { UNKNOWN };
+    for (name, usage) in responses.iter().flat_map(|response| response.parts()) {
+        let is_known = models.iter().any(|model| model.name == name);
+        let name = if is_known || models.len() < MAX_LISTED { name } else { UNKNOWN };
         match models.iter_mut().find(|model| model.name == name) {
-            Some(model) => model.usage.add(response.counts()),
-            None => models.push(Model {
-                name: name.into(),
-                source: "provider-response".into(),
-                usage: response.counts(),
-            }),
+            Some(model) => model.usage.add(usage),
+            None => {
+                models.push(Model { name: name.into(), source: "provider-response".into(), usage })
+            }
         }
     }
     models

@@ -10,7 +10,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Mutex;
 
 use nix::errno::Errno;
-use nix::fcntl::{self, FcntlArg, OFlag};
+use nix::fcntl::OFlag;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage, sockopt};
 use nix::sys::stat::{SFlag, fstat};
 
@@ -74,6 +74,9 @@ impl Fence {
             return Err(Errno::EACCES);
         } else if to == self.proxy || hosts::names_address(&self.rules, to) {
             return Ok(());
+        } else if to.is_ipv4() && to.ip() != Ipv4Addr::LOCALHOST {
+            // Container engines redirect other loopback addresses, whoever listens there.
+            return Err(Errno::EACCES);
         }
         let mut found = listeners()?;
         found.retain(|(at, _)| {
@@ -196,6 +199,7 @@ impl Broker {
     ) -> Outcome {
         let flags = caller.flags_of(fd)?;
         caller.check()?;
+        let spare = lock(&fence.made).take_spare(inode);
         fence.judge(to).inspect_err(|errno| {
             if *errno == Errno::EACCES {
                 self.journal.deny(Operation::Network, to.to_string().as_ref());
@@ -207,7 +211,6 @@ impl Broker {
             }
             to => to,
         });
-        let spare = lock(&fence.made).take_spare(inode);
         if let Some(spare) = spare {
             let result = socket::connect(spare.as_raw_fd(), &target);
             if matches!(result, Ok(()) | Err(Errno::EINPROGRESS)) {
@@ -216,9 +219,14 @@ impl Broker {
             return result.map(|()| Reply::Done);
         }
         // The agent's socket is bound, or too old, so a new one takes its place.
-        let socket = loopback_socket(family, SockFlag::empty())?;
-        socket::connect(socket.as_raw_fd(), &target)?;
-        fcntl::fcntl(&socket, FcntlArg::F_SETFL(flags & OFlag::O_NONBLOCK))?;
+        let socket = loopback_socket(
+            family,
+            SockFlag::from_bits_truncate((flags & OFlag::O_NONBLOCK).bits()),
+        )?;
+        match socket::connect(socket.as_raw_fd(), &target) {
+            Ok(()) | Err(Errno::EINPROGRESS) => {}
+            Err(errno) => return Err(errno),
+        }
         Ok(Reply::Give {
             fd: socket,
             replaced: Some(fd),
