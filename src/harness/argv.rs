@@ -23,8 +23,12 @@ pub struct Item {
 }
 
 impl Item {
+    /// A name such as `--mode=rpc` asks for that value too.
     pub fn is_flag(&self, names: &[String]) -> bool {
-        self.flag.as_ref().is_some_and(|flag| names.contains(flag))
+        let Some(flag) = self.flag.as_deref() else { return false };
+        let with_value = self.text().map(|value| (flag, value));
+        let has_value = |name: &str| with_value.is_some() && name.split_once('=') == with_value;
+        names.iter().any(|name| name == flag || has_value(name))
     }
 
     pub fn is_word(&self, names: &[String]) -> bool {
@@ -120,7 +124,8 @@ fn split_flags(syntax: &Syntax, arg: OsString) -> Vec<Item> {
         |letter: u8| valued.into_iter().flatten().any(|flag| flag.as_bytes() == [b'-', letter]);
     let last = (1..bytes.len()).find(|&at| takes_value(bytes[at])).unwrap_or(bytes.len() - 1);
     // A CLI whose grammar is unknown may have long flags with one dash.
-    if syntax.value_flags.is_empty() || !bytes[1..=last].iter().all(u8::is_ascii_alphabetic) {
+    let whole = syntax.whole_flags || syntax.value_flags.is_empty();
+    if whole || !bytes[1..=last].iter().all(u8::is_ascii_alphabetic) {
         let mut parts = bytes.splitn(2, |&byte| byte == b'=');
         return vec![item(parts.next().unwrap_or_default(), parts.next(), arg.clone())];
     }

@@ -66,7 +66,7 @@ impl Report {
         self.require(!store.files.is_empty(), &files, "needs at least one glob");
         for glob in &store.files {
             let otherwise = format!("the per-session glob `{glob}` must contain {{id}}");
-            self.require(store.shared || glob.contains("{id}"), &files, &otherwise);
+            self.require(store.shared || store.by_header || glob.contains("{id}"), &files, &otherwise);
         }
     }
 }
@@ -83,7 +83,8 @@ pub fn problems(harness: &Harness) -> Vec<String> {
 
     let identity = &harness.identity;
     let given = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.trim().is_empty());
-    report.one_of("identity.kind", &identity.kind, &["pre-minted", "api-created", "first-event"]);
+    let kinds = ["pre-minted", "api-created", "first-event", "in-store"];
+    report.one_of("identity.kind", &identity.kind, &kinds);
     match identity.kind.as_str() {
         "pre-minted" => report.names_id("identity.args", &identity.args),
         "api-created" => report.require(given(&identity.call), "identity.call", "is missing"),
@@ -106,8 +107,8 @@ pub fn problems(harness: &Harness) -> Vec<String> {
     report.one_of("evidence.usage", &evidence.usage, &usages);
     report.one_of("evidence.endingError", &evidence.ending_error, &["session-record", "none"]);
 
-    // `.` is a store variable that stands in for HOME.
-    for (name, path) in harness.store_env.iter().filter(|(_, path)| *path != ".") {
+    // A store variable may stand in for HOME.
+    for (name, path) in harness.store_env.iter().filter(|(_, path)| !matches!(&path[..], "" | ".")) {
         report.under_home(&format!("storeEnv.{name}"), path);
     }
     let carry = &harness.carry;
@@ -124,6 +125,12 @@ pub fn problems(harness: &Harness) -> Vec<String> {
     for seed in &harness.seeds {
         report.under_home("seeds.file", &seed.file);
     }
+    for file in harness.verify.files.keys() {
+        report.under_home("verify.files", file);
+    }
+    let args = &harness.verify.args;
+    let prompts = args.is_empty() || args.iter().any(|arg| arg.contains("{prompt}"));
+    report.require(prompts, "verify.args", "must contain {prompt}");
     let additions = [&harness.always, &harness.interactive, &harness.confined, &harness.unattended];
     if additions.iter().any(|additions| !additions.settings.is_empty()) {
         let otherwise = "is needed to pass the pinned settings";

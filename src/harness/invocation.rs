@@ -86,10 +86,12 @@ impl<'a> Invocation<'a> {
         let latest = items.iter().any(|item| item.is_flag(&resume.latest));
         // After a subcommand and its "latest" flag, the next word is the prompt.
         let named_by_flag = named.flatten().is_some_and(|item| item.flag.is_some());
-        Ok(match named.map(|item| item.and_then(|item| item.value.as_ref())) {
+        let is_latest = |id: &OsStr| resume.latest_ids.iter().any(|word| id == word.as_str());
+        Ok(match named.map(|item| item.and_then(|item| item.value.as_deref())) {
             _ if self.mode() == Mode::Utility => None,
             _ if latest && !named_by_flag => Some(Wanted::Latest),
             None => None,
+            Some(id) if is_latest(id.unwrap_or_default()) => Some(Wanted::Latest),
             Some(None) => Some(Wanted::Picker),
             Some(Some(id))
                 if id.as_bytes().contains(&b'/') || id.as_bytes().ends_with(b".jsonl") =>
@@ -112,7 +114,8 @@ impl<'a> Invocation<'a> {
         let Harness { resume, syntax, .. } = self.harness;
         let latest = !self.args.take(&resume.latest).is_empty();
         self.args.take(&resume.by_id);
-        let args = with_id(&resume.args, id);
+        let differs = self.mode() == Mode::Interactive && !resume.interactive_args.is_empty();
+        let args = with_id(if differs { &resume.interactive_args } else { &resume.args }, id);
         if let Some(word) = self.resume_word(&resume.by_id) {
             let given = self.args.words().find(|&at| at > word).filter(|_| !latest);
             if let Some(at) = given {
@@ -215,7 +218,7 @@ fn check_store_path(
         Some(declared) if normalise(&workspace.join(value)) != home.join(declared) => {
             let what =
                 format!("`{name}` in {origin} moves the session store to {}", value.display());
-            Err(disabled(&what, format!("Remove it; the store is {declared} in the private HOME.")))
+            Err(disabled(&what, format!("Remove it; it must be ~/{declared} in the private HOME.")))
         }
         _ => Ok(()),
     }

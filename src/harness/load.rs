@@ -8,10 +8,16 @@ use super::{Harness, problems};
 use crate::error::{Code, Error, Result};
 use crate::text;
 
-const BUILT_IN: &[(&str, &str)] = &[
-    ("claude", include_str!("../../harnesses/claude.toml")),
-    ("codex", include_str!("../../harnesses/codex.toml")),
-];
+macro_rules! embed {
+    ($($name:literal)*) => {
+        &[$(($name, include_str!(concat!("../../harnesses/", $name, ".toml")))),*]
+    };
+}
+
+const BUILT_IN: &[(&str, &str)] = embed!(
+    "amp" "claude" "codex" "droid" "forge" "gemini" "hermes" "kimi" "openclaw" "opencode"
+    "opencode2" "pi" "prime" "sidecar-message" "sidecar-session"
+);
 
 /// The contracts that can be chosen by name. The user's own replace built-in ones.
 pub struct Catalog {
@@ -75,7 +81,13 @@ impl Catalog {
     /// The name of the contract for a command, going by its file name.
     pub fn name_for(&self, command: &OsStr) -> Option<String> {
         let name = Path::new(command).file_name()?.to_str()?;
-        self.names().into_iter().find(|known| known == name)
+        let names = self.names();
+        let named = |name: &str| names.iter().find(|known| *known == name).cloned();
+        // `prime` installs `prime-agent`. Only this contract is parsed to see whether that is so.
+        let owns = |short: &String| {
+            self.parse(short.as_ref()).is_ok_and(|own| own.commands.iter().any(|own| own == name))
+        };
+        named(name).or_else(|| named(name.split_once('-')?.0).filter(owns))
     }
 }
 

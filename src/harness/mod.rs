@@ -8,6 +8,7 @@ pub mod glob;
 pub mod invocation;
 pub mod load;
 pub mod settings;
+pub mod verify;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -29,6 +30,8 @@ pub struct Harness {
     pub commands: Vec<String>,
     #[serde(alias = "cliVersion")]
     pub cli_version: String,
+    /// Why the CLI cannot be run under this contract, which then serves only `read`.
+    pub unavailable: Option<String>,
     pub stores: Vec<Store>,
     pub identity: Identity,
     pub resume: Resume,
@@ -51,6 +54,7 @@ pub struct Harness {
     pub gateway: gateway::Gateway,
     pub carry: Carry,
     pub seeds: Vec<Seed>,
+    pub verify: verify::Verify,
     pub workspace: Workspace,
 }
 
@@ -61,12 +65,18 @@ pub struct Store {
     pub files: Vec<String>,
     pub write: String,
     pub shared: bool,
+    /// A file's first record names its session, since its path does not.
+    pub by_header: bool,
     pub format: String,
 }
 
 impl Store {
     pub fn is_appended(&self) -> bool {
         self.write == "jsonl-append"
+    }
+
+    pub fn is_database(&self) -> bool {
+        self.write == "sqlite-wal"
     }
 
     /// Whether the store holds `path`, which is relative to HOME, for session `id` or for any.
@@ -82,6 +92,10 @@ impl Store {
 pub struct Identity {
     pub kind: String,
     pub args: Vec<String>,
+    /// What the CLI wants before a minted UUID.
+    pub prefix: String,
+    /// Only a headless run takes `args`; any other's id is found in the store.
+    pub headless_only: bool,
     pub call: Option<String>,
     pub event: Option<String>,
     #[serde(alias = "deadlineMs")]
@@ -99,9 +113,13 @@ impl Identity {
 pub struct Resume {
     pub kind: String,
     pub args: Vec<String>,
+    /// In place of `args`, where an interactive run needs others.
+    pub interactive_args: Vec<String>,
     /// The flags or subcommands with which a user names an earlier session.
     pub by_id: Vec<String>,
     pub latest: Vec<String>,
+    /// What stands for the latest session in place of an id. An empty one is an id left out.
+    pub latest_ids: Vec<String>,
     pub fork: Vec<String>,
     /// Added when the session began in another directory.
     pub elsewhere: Vec<String>,
@@ -124,6 +142,8 @@ pub struct Syntax {
     pub value_flags: Vec<String>,
     pub optional_value_flags: Vec<String>,
     pub list_flags: Vec<String>,
+    /// Whether `-ab` is one flag rather than two.
+    pub whole_flags: bool,
     pub headless: Vec<String>,
     /// Whether a headless run reads standard input to its end before it starts.
     pub reads_stdin: bool,

@@ -2,6 +2,8 @@
 //! keeps the true totals of what it served, and refuses everything when used as a proxy.
 
 mod anthropic;
+mod chat;
+mod gemini;
 mod openai;
 mod script;
 
@@ -46,8 +48,18 @@ struct Server {
 #[derive(Default)]
 struct Books {
     totals: Counts,
+    /// The part of the totals that answered requests with no tools, such as for a title.
+    side_calls: Counts,
     tool_calls: u64,
     attempts: HashMap<String, u32>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Api {
+    Anthropic,
+    Responses,
+    Chat,
+    Gemini { streams: bool },
 }
 
 /// One model response, before it is put in an API's form.
@@ -101,24 +113,30 @@ impl Server {
             return failure(426, "only HTTP is spoken here");
         } else if path == "/totals" {
             let books = self.books();
-            return whole(200, &json!({"usage": books.totals, "tool_calls": books.tool_calls}));
+            let Books { totals, side_calls, tool_calls, .. } = &*books;
+            let totals = json!({"usage": totals, "side_calls": side_calls, "tool_calls": tool_calls});
+            return whole(200, &totals);
         }
         let body = Limited::new(body, MAX_REQUEST).collect().await.map(|body| body.to_bytes());
         let body = body.ok().and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
-        match (head.method, path.rsplit('/').next(), body) {
-            (Method::POST, Some("count_tokens"), _) => whole(200, &json!({"input_tokens": 1000})),
-            (Method::POST, Some(api @ ("messages" | "responses")), Some(body)) => {
-                self.answer(api == "messages", &body).await
-            }
-            (Method::POST, Some("messages" | "responses"), None) => {
-                failure(400, "the body is not plain JSON")
-            }
-            _ => failure(404, "there is no such route"),
+        let api = match path.rsplit(['/', ':']).next().filter(|_| head.method == Method::POST) {
+            Some("count_tokens") => return whole(200, &json!({"input_tokens": 1000})),
+            Some("countTokens") => return whole(200, &json!({"totalTokens": 1000})),
+            Some("messages") => Api::Anthropic,
+            Some("responses") => Api::Responses,
+            Some("completions") => Api::Chat,
+            Some("generateContent") => Api::Gemini { streams: false },
+            Some("streamGenerateContent") => Api::Gemini { streams: true },
+            _ => return failure(404, "there is no such route"),
+        };
+        match body {
+            Some(body) => self.answer(api, &body).await,
+            None => failure(400, "the body is not plain JSON"),
         }
     }
 
-    async fn answer(&self, is_anthropic: bool, request: &Value) -> Response<Body> {
-        let tools = script::tool_names(request);
+    async fn answer(&self, api: Api, request: &Value) -> Response<Body> {
+        let tools = script::tools(request);
         let (step, key) = match tools.is_empty() {
             true => (Step::default(), String::new()),
             false => script::current(request, &self.default_steps),
@@ -133,36 +151,46 @@ impl Server {
             return failure(status, &format!("scripted error {status}"));
         }
         let cut = step.cut && attempt == 1;
-        let reply = self.book(step, is_anthropic);
-        let (whole_reply, events) =
-            if is_anthropic { anthropic::render(&reply) } else { openai::render(&reply, &tools) };
-        if request["stream"] != true {
+        let reply = self.book(step, api, tools.is_empty());
+        let (whole_reply, events) = match api {
+            Api::Anthropic => anthropic::render(&reply),
+            Api::Responses => openai::render(&reply, &tools),
+            Api::Chat => chat::render(&reply, &tools),
+            Api::Gemini { .. } => gemini::render(&reply, &tools),
+        };
+        if request["stream"] != true && api != (Api::Gemini { streams: true }) {
             return whole(200, &whole_reply);
         }
+        // Where events have no type, the first holds all of the content.
         let ends_content = |event: &Value| {
-            event["type"] == "content_block_stop" || event["type"] == "response.output_item.done"
+            let kind = event["type"].as_str();
+            matches!(kind, None | Some("content_block_stop" | "response.output_item.done"))
         };
         let kept =
             events.iter().position(ends_content).filter(|_| cut).map_or(events.len(), |at| at + 1);
-        let frames = events[..kept].iter().map(|event| {
-            format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default())
+        let frames = events[..kept].iter().map(|event| match (event["type"].as_str(), event) {
+            (Some(kind), _) => format!("event: {kind}\ndata: {event}\n\n"),
+            (None, Value::String(word)) => format!("data: {word}\n\n"),
+            (None, _) => format!("data: {event}\n\n"),
         });
         respond(200, "text/event-stream", frames.collect())
     }
 
     /// Each response's counts differ from every other's, so that one counted twice never adds up.
-    fn book(&self, step: Step, is_anthropic: bool) -> Reply {
+    fn book(&self, step: Step, api: Api, is_side_call: bool) -> Reply {
         let mut books = self.books();
         let n = books.totals.responses + 1;
-        let reasoning = if is_anthropic { 0 } else { 5 };
         let tokens = Tokens {
             input: 100 + n,
             cache_read: 1000 + n,
-            cache_write: 200 + n,
+            cache_write: if matches!(api, Api::Anthropic | Api::Responses) { 200 + n } else { 0 },
             output: 20 + n,
-            reasoning,
+            reasoning: if api == Api::Anthropic { 0 } else { 5 },
         };
         books.totals.add(Counts { responses: 1, tokens });
+        if is_side_call {
+            books.side_calls.add(Counts { responses: 1, tokens });
+        }
         books.tool_calls += u64::from(step.shell.is_some() || step.tool.is_some());
         let model = step.model.clone().unwrap_or(self.served_model.clone());
         let id = crate::text::hex(&crate::sys::random::<10>().unwrap_or_default());

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Reply;
 
 /// The whole response, and the events that stream it.
-pub fn render(reply: &Reply, tools: &[&str]) -> (Value, Vec<Value>) {
+pub fn render(reply: &Reply, tools: &[&Value]) -> (Value, Vec<Value>) {
     let Reply { id, model, tokens, .. } = reply;
     let mut item = item(reply, tools);
     item["status"] = json!("completed");
@@ -27,10 +27,10 @@ pub fn render(reply: &Reply, tools: &[&str]) -> (Value, Vec<Value>) {
     (completed, events)
 }
 
-fn item(Reply { id, step, .. }: &Reply, tools: &[&str]) -> Value {
+fn item(Reply { id, step, .. }: &Reply, tools: &[&Value]) -> Value {
     let shell = step.shell.as_ref().map(|command| {
         let arguments = json!({"cmd": command});
-        match tools.contains(&"exec_command") {
+        match tools.iter().any(|tool| tool["name"] == "exec_command") {
             true => ("exec_command", arguments),
             // For its own models, Codex offers one tool that runs JavaScript.
             false => ("exec", json!(format!("text(await tools.exec_command({arguments}))"))),

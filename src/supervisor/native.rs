@@ -40,10 +40,16 @@ pub fn choose(
     workspace: &Path,
     host: &Host,
 ) -> Result<(Native, Option<Earlier>)> {
-    if call.mode() == Mode::Utility {
+    let harness = call.harness;
+    if let Some(why) = &harness.unavailable {
+        let remedy = format!(
+            "`stockade run --harness none -- {}` confines it, with a receipt that has no usage.",
+            harness.name
+        );
+        return Err(Code::HarnessSessionContractMissing.error(why, remedy));
+    } else if call.mode() == Mode::Utility {
         return Ok((Native::default(), None));
     }
-    let harness = call.harness;
     let search = Search { harness, workspace, host, state: State::new(&host.state_dir) };
     let earlier = match (call.wanted()?, resumed) {
         (None, None) => None,
@@ -84,10 +90,16 @@ pub fn choose(
             Code::SessionExecutionIncompatible.error(what, "Unpack it with `zstd -d --rm`.")
         );
     }
-    let mints = harness.identity.is_pre_minted()
-        && (earlier.is_none() && resumed.is_none() || call.forks());
+    let identity = &harness.identity;
+    let takes_id = call.mode() == Mode::Headless
+        || call.mode() == Mode::Interactive && !identity.headless_only;
+    // Where one flag both creates and resumes, it cannot name a fork as well.
+    let forks = call.forks() && identity.args != harness.resume.args;
+    let mints =
+        identity.is_pre_minted() && takes_id && (earlier.is_none() && resumed.is_none() || forks);
     let uuid = || {
-        sys::random().map(|bytes| uuid::Builder::from_random_bytes(bytes).into_uuid().to_string())
+        let uuid = uuid::Builder::from_random_bytes(sys::random()?).into_uuid();
+        io::Result::Ok(format!("{}{uuid}", identity.prefix))
     };
     let native = Native {
         resumed: earlier.as_ref().map(|earlier| earlier.id.clone()),
