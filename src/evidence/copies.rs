@@ -1,20 +1,44 @@
 //! The evidence directory: append-only copies of the store's files, under their native names.
 //! When a file stops matching its copy, the copy stays and a new version starts beside it.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, Read};
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{Whence, lseek};
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use tempfile::NamedTempFile;
 
 use crate::text;
 
 /// Holds the later versions, as `<number>/<native name>`.
 pub const VERSIONS: &str = ".rewritten";
+/// Holds the documents that were left half-written, under their native names.
+pub const DAMAGED: &str = ".damaged";
 const CHUNK: usize = 256 << 10;
+const MAX_DOCUMENT: u64 = 256 << 20;
+const MAX_UNPACKED: u64 = 4 << 30;
+
+/// Changes whenever the file does. The agent cannot set a change time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub inode: u64,
+    length: u64,
+    pub changed: (i64, i64),
+}
+
+impl Stamp {
+    pub fn of(found: &Metadata) -> Self {
+        Self {
+            inode: found.ino(),
+            length: found.len(),
+            changed: (found.ctime(), found.ctime_nsec()),
+        }
+    }
+}
 
 pub struct Copies {
     pub root: PathBuf,
@@ -41,30 +65,73 @@ impl Copies {
                 .mode(0o600)
                 .open(&path)
         };
-        open().or_else(|_| {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(path.parent().unwrap_or(&self.root))?;
-            open()
-        })
+        open().or_else(|_| self.make_parent(&path).and_then(|()| open()))
+    }
+
+    fn make_parent(&self, path: &Path) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&self.root))
     }
 
     pub fn length(&self, name: &Path) -> Option<u64> {
         Some(fs::metadata(self.root.join(name)).ok()?.len())
     }
 
-    /// Replaces a copy with the whole of `source`, if that is complete JSON.
-    pub fn replace_json(&self, name: &Path, source: &File, length: u64) -> io::Result<bool> {
-        let mut bytes = Vec::new();
-        section(source, 0..length.min(16 << 20)).read_to_end(&mut bytes)?;
-        let whole = serde_json::from_slice::<serde::de::IgnoredAny>(&bytes).is_ok();
-        if whole {
-            let copy = self.open(name)?;
-            copy.write_all_at(&bytes, 0)?;
-            copy.set_len(bytes.len() as u64)?;
-        }
-        Ok(whole)
+    /// A directory for work in progress, as far out of the agent's reach as the copies are.
+    pub fn scratch(&self) -> PathBuf {
+        self.root.with_extension("scratch")
+    }
+
+    /// A file that becomes a copy only once it is whole.
+    pub fn stage(&self) -> io::Result<NamedTempFile> {
+        self.make_parent(&self.scratch().join("file"))?;
+        NamedTempFile::new_in(self.scratch())
+    }
+
+    pub fn keep(&self, staged: NamedTempFile, name: &Path) -> io::Result<()> {
+        let path = self.root.join(name);
+        self.make_parent(&path)?;
+        staged.persist(path).map(drop).map_err(|failure| failure.error)
+    }
+}
+
+/// Copies a document, and fails with `InvalidData` if the copy is not complete JSON.
+pub fn copy_json(source: &File, mut copy: &File) -> io::Result<()> {
+    let length = data_end(source, source.metadata()?.len());
+    if length > MAX_DOCUMENT {
+        return Err(io::Error::other("the document is too large"));
+    }
+    io::copy(&mut section(source, 0..length), &mut copy)?;
+    let parsed = serde_json::from_reader(BufReader::new(section(copy, 0..length)));
+    let invalid = |error| io::Error::new(ErrorKind::InvalidData, error);
+    parsed.map(|serde::de::IgnoredAny| ()).map_err(invalid)
+}
+
+/// A JSON document as one line.
+pub struct OneLine<R>(pub R);
+
+impl<R: Read> Read for OneLine<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.0.read(buffer)?;
+        buffer[..read].iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = b' ');
+        Ok(read)
+    }
+}
+
+pub fn is_packed(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "zst")
+}
+
+/// The content of zstd frames. The decoder's own limit on a window bounds its memory.
+pub fn unpacked(frames: impl Read) -> io::Result<impl Read> {
+    zstd::Decoder::new(frames)
+}
+
+/// Unpacks a file into one that has no name.
+pub fn unpack(packed: &File) -> io::Result<File> {
+    let mut plain = tempfile::tempfile()?;
+    match io::copy(&mut unpacked(packed)?.take(MAX_UNPACKED), &mut plain)? {
+        MAX_UNPACKED => Err(io::Error::other("the file is too large once unpacked")),
+        _ => Ok(plain),
     }
 }
 
@@ -104,12 +171,13 @@ pub fn chunks(
     }
 }
 
-/// Whether two files hold the same bytes in `range`.
-pub fn same(a: &File, b: &File, range: Range<u64>) -> io::Result<bool> {
+/// Whether the bytes that `a` has in `range` are in `b` too, `shift` further on.
+pub fn same(a: &File, b: &File, range: Range<u64>, shift: i64) -> io::Result<bool> {
     let (mut theirs, mut equal_to) = (Vec::new(), range.start);
     chunks(a, range.clone(), |offset, ours| {
         theirs.resize(ours.len(), 0);
-        if offset == equal_to && b.read_exact_at(&mut theirs, offset).is_ok() && ours == theirs {
+        let read = b.read_exact_at(&mut theirs, offset.saturating_add_signed(shift));
+        if offset == equal_to && read.is_ok() && ours == theirs {
             equal_to += ours.len() as u64;
         }
         Ok(())
@@ -117,9 +185,9 @@ pub fn same(a: &File, b: &File, range: Range<u64>) -> io::Result<bool> {
     Ok(equal_to == range.end)
 }
 
-pub fn digest(file: &File, length: u64) -> io::Result<String> {
+pub fn digest(file: &File, range: Range<u64>) -> io::Result<String> {
     let mut hasher = Sha256::new();
-    chunks(file, 0..length, |_, bytes| {
+    chunks(file, range, |_, bytes| {
         hasher.update(bytes);
         Ok(())
     })?;
@@ -129,6 +197,13 @@ pub fn digest(file: &File, length: u64) -> io::Result<String> {
 /// Where the file's data ends. One `truncate` can make a terabyte of holes, which is not copied.
 pub fn data_end(file: &File, length: u64) -> u64 {
     lseek(file, 0, Whence::SeekHole).map_or(length, |hole| length.min(hole as u64))
+}
+
+/// The end of the first line, or 0 if that is unfinished or very long.
+pub fn first_line_end(file: &File) -> io::Result<u64> {
+    let mut start = Vec::new();
+    section(file, 0..CHUNK as u64).read_to_end(&mut start)?;
+    Ok(memchr::memchr(b'\n', &start).map_or(0, |at| at as u64 + 1))
 }
 
 /// The end of the last complete line in `range`, or its start if there is none.

@@ -29,6 +29,8 @@ pub struct Ledger {
     checkpoints: HashMap<Key, Totals>,
     /// What the harness contract says that model names mean.
     source: String,
+    /// The tokens that the records state, new or not, since this was last reset.
+    pub stated: u64,
     pub tally: Tally,
     pub log: Option<Log>,
 }
@@ -40,13 +42,21 @@ pub struct Stream {
     /// Whether there were lines, and whether any of them was a known kind of record.
     fed: bool,
     understood: bool,
+    /// Whether any line was more than a preamble.
+    substantial: bool,
 }
 
 impl Stream {
     /// `inner` is the file's path within its store. `None` if it is not a transcript.
     pub fn open(format: &Format, inner: &Path, file: &Path) -> Option<Self> {
         let reader = (format.reader)(inner)?;
-        Some(Self { file: file.to_owned(), reader, fed: false, understood: false })
+        Some(Self {
+            file: file.to_owned(),
+            reader,
+            fed: false,
+            understood: false,
+            substantial: false,
+        })
     }
 }
 
@@ -66,8 +76,11 @@ impl Ledger {
             }
             (self.tally.found, stream.fed) = (true, true);
             let sub_agent = stream.reader.is_sub_agent();
-            let mut out = Out { ledger: self, file: &stream.file, offset, sub_agent, at: None };
-            match line.map(|line| stream.reader.line(line, &mut out)) {
+            let mut out = Out::new(self, &stream.file, offset, sub_agent);
+            let read = line.map(|line| stream.reader.line(line, &mut out));
+            stream.substantial |= !out.preamble;
+            match read {
+                Some(Ok(_)) if out.preamble => {}
                 Some(Ok(known)) => {
                     stream.understood |= known;
                     self.tally.understood |= known;
@@ -85,14 +98,10 @@ impl Ledger {
             return;
         }
         let sub_agent = stream.reader.is_sub_agent();
-        stream.reader.settle(&mut Out {
-            ledger: self,
-            file: &stream.file,
-            offset,
-            sub_agent,
-            at: None,
-        });
-        if !stream.understood && !sub_agent {
+        stream.reader.settle(&mut Out::new(self, &stream.file, offset, sub_agent));
+        if !stream.substantial {
+            self.tally.understood = true;
+        } else if !stream.understood && !sub_agent {
             self.problem(ProblemCode::UnsupportedFormat.in_file(&stream.file));
         }
     }
@@ -114,6 +123,8 @@ pub struct Out<'a> {
     pub sub_agent: bool,
     /// The record's own time.
     pub at: Option<String>,
+    /// The record is known, but is no proof that those with the usage in them will be.
+    pub preamble: bool,
 }
 
 pub struct Response<'a> {
@@ -123,13 +134,22 @@ pub struct Response<'a> {
     pub tokens: Tokens,
 }
 
-impl Out<'_> {
+impl<'a> Out<'a> {
+    fn new(ledger: &'a mut Ledger, file: &'a Path, offset: u64, sub_agent: bool) -> Self {
+        Self { ledger, file, offset, sub_agent, at: None, preamble: false }
+    }
+
     pub fn tally(&mut self) -> &mut Tally {
         &mut self.ledger.tally
     }
 
     pub fn key(&self, id: impl Hash) -> Key {
         self.ledger.seen.key(id)
+    }
+
+    /// Whether what is being read is what earlier runs left.
+    pub fn is_earlier(&self) -> bool {
+        self.ledger.log.as_ref().is_some_and(|log| log.muted)
     }
 
     pub fn has_seen(&self, key: Key) -> bool {
@@ -164,6 +184,7 @@ impl Out<'_> {
 
     /// Returns whether this is the first sight of the response.
     pub fn response(&mut self, key: Key, response: Response) -> bool {
+        self.states(response.tokens);
         let counts = if let Some(counted) = self.ledger.recent.get_mut(&key) {
             let more = response.tokens.beyond(*counted);
             *counted = counted.plus(more);
@@ -179,13 +200,35 @@ impl Out<'_> {
         } else {
             Counts::default()
         };
+        self.book(&response, counts);
+        counts.responses == 1
+    }
+
+    /// For a store that holds only totals: counts how far `now` is beyond what was `counted`.
+    pub fn growth(&mut self, model: &str, counted: &mut Counts, now: Counts) {
+        let responses = now.responses.saturating_sub(counted.responses);
+        let more = Counts { responses, tokens: now.tokens.beyond(counted.tokens) };
+        counted.add(more);
+        self.states(now.tokens);
+        self.book(&Response { id: "", model, requested: model, tokens: more.tokens }, more);
+    }
+
+    /// Replaces what the record has stated so far with its own total.
+    pub fn restate(&mut self, total: Tokens) {
+        self.ledger.stated = total.total();
+    }
+
+    fn states(&mut self, tokens: Tokens) {
+        self.ledger.stated = self.ledger.stated.saturating_add(tokens.total());
+    }
+
+    fn book(&mut self, response: &Response, counts: Counts) {
         if counts != Counts::default() {
             let Ledger { tally, source, .. } = &mut *self.ledger;
             tally.response(response.model, source, response.requested, counts);
             let (id, model, source) = (short(response.id), short(response.model), source.clone());
             self.emit(|| Event::ModelResponse { id, model, source, usage: counts });
         }
-        counts.responses == 1
     }
 
     pub fn tool_call(&mut self, key: Key, id: &str, name: &str, input: impl FnOnce() -> String) {
@@ -244,7 +287,7 @@ impl Out<'_> {
         self.ledger.problem(code.in_file(self.file).at(offset));
     }
 
-    fn problem_because(&mut self, code: ProblemCode, why: impl ToString) {
+    pub fn problem_because(&mut self, code: ProblemCode, why: impl ToString) {
         self.ledger.problem(code.in_file(self.file).at(self.offset).because(why));
     }
 }

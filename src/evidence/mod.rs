@@ -3,6 +3,7 @@
 
 pub mod capture;
 mod copies;
+mod database;
 pub mod event;
 pub mod formats;
 pub mod journal;

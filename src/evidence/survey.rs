@@ -1,19 +1,29 @@
 //! Reads native stores that are already on disk: the sessions in a HOME, and their figures.
 
 use std::collections::HashMap;
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::SystemTime;
 
 use serde::Serialize;
 
+use super::copies::{self, OneLine};
+use super::database::Database;
 use super::formats::{self, Format, Header};
 use super::ledger::{Ledger, Stream};
 use super::lines;
 use super::receipt::{Ending, EndingKind, Figures, Problem, ProblemCode};
 use super::usage::{Accuracy, Usage};
-use crate::harness::Harness;
+use crate::harness::{Harness, Store};
 use crate::sys::dir::Dir;
+
+const MAX_PARTS: usize = 1_000_000;
+const MAX_SESSIONS: usize = 100_000;
+/// How many parents a sub-agent's session is followed through.
+const MAX_NESTING: usize = 32;
 
 /// A user's own HOME, whose store directories may have been moved or linked elsewhere.
 pub struct Stores<'a> {
@@ -22,16 +32,29 @@ pub struct Stores<'a> {
     problems: Vec<Problem>,
 }
 
+/// A file, or one session of a database.
+#[derive(Clone)]
 pub struct StoreFile {
     /// Relative to HOME.
     pub path: PathBuf,
     /// Relative to the store's root.
     inner: PathBuf,
     root: usize,
-    format: Option<&'static Format>,
+    format: &'static Format,
+    is_document: bool,
+    /// The database's rows as lines, and where this session's are.
+    rows: Option<(Rc<File>, Vec<Range<u64>>)>,
+    /// Why it cannot be read, or not all of it.
+    fault: Option<Problem>,
     pub header: Header,
     pub modified: SystemTime,
     created: SystemTime,
+}
+
+impl StoreFile {
+    pub fn is_in_database(&self) -> bool {
+        self.rows.is_some()
+    }
 }
 
 #[derive(Serialize)]
@@ -67,60 +90,96 @@ impl<'a> Stores<'a> {
         stores
     }
 
-    /// Every file in the stores, with what its path says of it.
+    /// Every file in the stores, with what its path says of it, and every session in a database.
     pub fn files(&mut self) -> Vec<StoreFile> {
-        let mut files = Vec::new();
+        self.list(false)
+    }
+
+    /// Unless `whole` is set, a database gives only what is needed to name its sessions.
+    fn list(&mut self, whole: bool) -> Vec<StoreFile> {
+        let (mut files, mut problems) = (Vec::new(), Vec::new());
         for (index, (root, dir)) in self.roots.iter().enumerate() {
             dir.walk(Path::new(""), &mut |inner, listed| {
                 let path = root.join(&inner);
-                let store = self.harness.store_of(&path);
-                if listed.is_ok() && store.is_none() {
-                    return;
-                }
-                match listed.and_then(|()| dir.open_file(&inner)?.metadata()) {
-                    Err(error) => self
-                        .problems
-                        .push(ProblemCode::FileUnreadable.in_file(&path).because(error)),
-                    Ok(found) => {
-                        let format = store.and_then(|store| formats::by_id(&store.format));
-                        let session =
-                            inner.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-                        let unknown = Header { session, is_main: true, ..Header::default() };
-                        let header = format.map_or(unknown, |format| (format.header)(&inner));
-                        let modified = found.modified().unwrap_or(SystemTime::UNIX_EPOCH);
-                        let created = found.created().unwrap_or(modified).min(modified);
-                        files.push(StoreFile {
-                            path,
-                            inner,
-                            root: index,
-                            format,
-                            header,
-                            modified,
-                            created,
-                        });
+                let found = listed.and_then(|()| match self.harness.store_of(&path) {
+                    Some(store) => self.describe(store, index, inner, whole),
+                    None => Ok(Vec::new()),
+                });
+                match found {
+                    Ok(found) => files.extend(found),
+                    Err(error) => {
+                        problems.push(ProblemCode::FileUnreadable.in_file(&path).because(error))
                     }
                 }
             });
         }
+        self.problems.extend(problems);
         files
     }
 
-    pub fn open(&self, file: &StoreFile) -> io::Result<std::fs::File> {
+    fn describe(
+        &self,
+        store: &Store,
+        root: usize,
+        inner: PathBuf,
+        whole: bool,
+    ) -> io::Result<Vec<StoreFile>> {
+        let (name, dir) = &self.roots[root];
+        let found = dir.open_file(&inner)?.metadata()?;
+        let format = formats::by_id(&store.format).ok_or(io::ErrorKind::Unsupported)?;
+        let modified = found.modified().unwrap_or(SystemTime::UNIX_EPOCH);
+        let mut file = StoreFile {
+            path: name.join(&inner),
+            header: (format.header)(&inner),
+            inner,
+            root,
+            format,
+            is_document: !store.is_appended() && !store.is_database(),
+            rows: None,
+            fault: None,
+            modified,
+            created: found.created().unwrap_or(modified).min(modified),
+        };
+        if store.is_database() {
+            return sessions_in(dir, file, whole);
+        } else if store.by_header {
+            self.inspect(&mut file);
+        }
+        Ok(vec![file])
+    }
+
+    pub fn open(&self, file: &StoreFile) -> io::Result<File> {
         self.roots[file.root].1.open_file(&file.inner)
+    }
+
+    /// A file's records as lines, and their length if that is known.
+    fn lines(&self, file: &StoreFile) -> io::Result<(Box<dyn Read>, u64)> {
+        let input = self.open(file)?;
+        let length = input.metadata()?.len();
+        let lines: Box<dyn Read> = match input.take(length) {
+            input if copies::is_packed(&file.inner) => Box::new(copies::unpacked(input)?),
+            input if file.is_document => Box::new(OneLine(input)),
+            input => Box::new(input),
+        };
+        Ok((lines, length))
     }
 
     /// Completes a file's header from its first lines.
     pub fn inspect(&self, file: &mut StoreFile) {
-        let format = file.format.filter(|format| (format.reader)(&file.inner).is_some());
-        let (Some(format), Ok(input)) = (format, self.open(file)) else { return };
+        if file.rows.is_some() || (file.format.reader)(&file.inner).is_none() {
+            return;
+        }
         // A file that cannot be read keeps the header that its name gives.
-        let _ = lines::each(input.take(16 << 20), |_, line| {
-            line.is_none_or(|line| (format.refine)(&mut file.header, line))
+        let _ = self.lines(file).and_then(|(input, _)| {
+            lines::each(
+                input.take(if file.is_document { 256 << 20 } else { 16 << 20 }),
+                |_, line| line.is_none_or(|line| (file.format.refine)(&mut file.header, line)),
+            )
         });
     }
 
     pub fn survey(mut self) -> Survey {
-        let mut files = self.files();
+        let mut files = self.list(true);
         files.iter_mut().for_each(|file| self.inspect(file));
         // A response counts for the first session that holds it, and a fork is the younger file.
         files.sort_by(|a, b| (a.created, &a.path).cmp(&(b.created, &b.path)));
@@ -134,8 +193,17 @@ impl<'a> Stores<'a> {
         let mut ledger = Ledger::new(&self.harness.evidence.served_model);
         let mut sessions = Vec::new();
         for mut group in groups {
-            group.sort_by_key(|file| !file.header.is_main);
-            group.iter().for_each(|file| self.read(file, &mut ledger));
+            // A log and a document beside it each look for the other when they are settled.
+            group.sort_by_key(|file| (!file.is_document, !file.header.is_main));
+            let mut documents = Vec::new();
+            for file in &group {
+                match self.read(file, &mut ledger) {
+                    Some(read) if file.is_document => documents.push(read),
+                    Some((mut stream, length)) => ledger.settle(&mut stream, length),
+                    None => {}
+                }
+            }
+            documents.iter_mut().for_each(|(stream, length)| ledger.settle(stream, *length));
             let summary = std::mem::take(&mut ledger.tally).summarise();
             sessions.push(NativeSession {
                 native_session_id: group[0].header.session.clone(),
@@ -155,21 +223,75 @@ impl<'a> Stores<'a> {
         Survey { sessions, usage: Usage::sum(&usages), problems: self.problems }
     }
 
-    fn read(&self, file: &StoreFile, ledger: &mut Ledger) {
-        let Some(format) = file.format else {
+    /// Returns the stream and its length, if all of it was read.
+    fn read(&self, file: &StoreFile, ledger: &mut Ledger) -> Option<(Stream, u64)> {
+        if let Some(fault) = &file.fault {
             ledger.tally.found = true;
-            return ledger.problem(ProblemCode::UnsupportedFormat.in_file(&file.path));
-        };
-        let Some(mut stream) = Stream::open(format, &file.inner, &file.path) else { return };
-        let read = self.open(file).and_then(|input| {
-            let length = input.metadata()?.len();
-            ledger.read(&mut stream, input.take(length), 0).map(|()| length)
-        });
-        match read {
-            Ok(length) => ledger.settle(&mut stream, length),
-            Err(error) => {
-                ledger.problem(ProblemCode::FileUnreadable.in_file(&file.path).because(error))
-            }
+            ledger.problem(fault.clone());
         }
+        let mut stream = Stream::open(file.format, &file.inner, &file.path)?;
+        let read = match &file.rows {
+            Some((lines, parts)) => parts.iter().try_fold(0, |_, part| {
+                let input = copies::section(lines, part.clone());
+                ledger.read(&mut stream, input, part.start).map(|()| part.end)
+            }),
+            None => self
+                .lines(file)
+                .and_then(|(input, length)| ledger.read(&mut stream, input, 0).map(|()| length)),
+        };
+        let unreadable = |error| ProblemCode::FileUnreadable.in_file(&file.path).because(error);
+        Some((stream, read.map_err(|error| ledger.problem(unreadable(error))).ok()?))
     }
+}
+
+/// Splits a database into its sessions. One whose layout is unknown stands as a single session.
+fn sessions_in(dir: &Dir, mut file: StoreFile, whole: bool) -> io::Result<Vec<StoreFile>> {
+    let database = Database::open(dir, &file.inner, &std::env::temp_dir())?;
+    let mut tables = database.tables(file.format.layouts)?;
+    let lines = Rc::new(tempfile::tempfile()?);
+    file.rows = Some((Rc::clone(&lines), Vec::new()));
+    if tables.is_empty() {
+        file.header.is_main = false;
+        let fault = Some(ProblemCode::UnsupportedFormat.in_file(&file.path));
+        return Ok(vec![StoreFile { fault, ..file }]);
+    }
+    tables.retain(|table| whole || table.lists_sessions(file.format.layouts));
+    let (mut sessions, mut positions) = (Vec::<StoreFile>::new(), HashMap::new());
+    let (mut end, mut parts) = (0, 0);
+    let exported = database.export(&tables, |id, line| {
+        let position = *positions.entry(id.to_owned()).or_insert(sessions.len());
+        if position == sessions.len() {
+            let mut header = Header { session: id.to_owned(), is_main: true, ..Header::default() };
+            (file.format.refine)(&mut header, line);
+            sessions.push(StoreFile { header, ..file.clone() });
+        }
+        let start = end;
+        end += line.len() as u64;
+        if let Some((_, own)) = &mut sessions[position].rows {
+            let joined = own.pop_if(|last| last.end == start).map(|last| last.start);
+            own.push(joined.unwrap_or(start)..end);
+            parts += usize::from(joined.is_none());
+        }
+        (&*lines).write_all(line)?;
+        match parts <= MAX_PARTS && sessions.len() <= MAX_SESSIONS {
+            true => Ok(()),
+            false => Err(io::Error::other("there are too many sessions")),
+        }
+    });
+    let checked = exported.and_then(|()| if whole { database.check(&tables) } else { Ok(()) });
+    let fault = match checked {
+        Err(error) if sessions.is_empty() => return Err(error),
+        Err(error) => Some(ProblemCode::FileUnreadable.in_file(&file.path).because(error)),
+        Ok(()) => None,
+    };
+    for at in 0..sessions.len() {
+        let parent = |&at: &usize| {
+            let header = &sessions[at].header;
+            positions.get(&header.session).copied().filter(|_| !header.is_main)
+        };
+        let top = std::iter::successors(Some(at), parent).take(MAX_NESTING).last().unwrap_or(at);
+        sessions[at].header.session = sessions[top].header.session.clone();
+        sessions[at].fault.clone_from(&fault);
+    }
+    Ok(sessions)
 }

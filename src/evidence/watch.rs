@@ -147,6 +147,7 @@ fn follow(mut capture: Capture, shared: &Shared) -> Capture {
             roots.iter().for_each(|root| capture.scan(root, false));
         }
         capture.flush();
+        look_again |= std::mem::take(&mut capture.postponed);
 
         let mut inbox = shared.lock();
         inbox.polling |= watches_lost;

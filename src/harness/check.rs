@@ -66,7 +66,11 @@ impl Report {
         self.require(!store.files.is_empty(), &files, "needs at least one glob");
         for glob in &store.files {
             let otherwise = format!("the per-session glob `{glob}` must contain {{id}}");
-            self.require(store.shared || store.by_header || glob.contains("{id}"), &files, &otherwise);
+            self.require(
+                store.shared || store.by_header || glob.contains("{id}"),
+                &files,
+                &otherwise,
+            );
         }
     }
 }
@@ -108,7 +112,8 @@ pub fn problems(harness: &Harness) -> Vec<String> {
     report.one_of("evidence.endingError", &evidence.ending_error, &["session-record", "none"]);
 
     // A store variable may stand in for HOME.
-    for (name, path) in harness.store_env.iter().filter(|(_, path)| !matches!(&path[..], "" | ".")) {
+    for (name, path) in harness.store_env.iter().filter(|(_, path)| !matches!(&path[..], "" | "."))
+    {
         report.under_home(&format!("storeEnv.{name}"), path);
     }
     let carry = &harness.carry;
@@ -124,6 +129,11 @@ pub fn problems(harness: &Harness) -> Vec<String> {
     }
     for seed in &harness.seeds {
         report.under_home("seeds.file", &seed.file);
+    }
+    for path in &harness.fixed_temp_dirs {
+        let name = path.strip_prefix("/tmp/").filter(|name| !name.contains('/'));
+        let own = name.is_some_and(|name| name.ends_with("-{uid}"));
+        report.require(own, "fixed_temp_dirs", "each must have the form /tmp/NAME-{uid}");
     }
     for file in harness.verify.files.keys() {
         report.under_home("verify.files", file);

@@ -41,6 +41,8 @@ pub struct Harness {
     pub forbidden_env: Vec<String>,
     #[serde(alias = "storeEnv")]
     pub store_env: BTreeMap<String, String>,
+    /// Directories that the CLI must write and that no variable moves, as `/tmp/NAME-{uid}`.
+    pub fixed_temp_dirs: Vec<String>,
     pub evidence: Evidence,
     pub syntax: Syntax,
     pub settings: settings::Channel,
@@ -67,6 +69,8 @@ pub struct Store {
     pub shared: bool,
     /// A file's first record names its session, since its path does not.
     pub by_header: bool,
+    /// The CLI rewrites a log's first line, which is then no alteration.
+    pub revises_header: bool,
     pub format: String,
 }
 

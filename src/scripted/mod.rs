@@ -114,7 +114,8 @@ impl Server {
         } else if path == "/totals" {
             let books = self.books();
             let Books { totals, side_calls, tool_calls, .. } = &*books;
-            let totals = json!({"usage": totals, "side_calls": side_calls, "tool_calls": tool_calls});
+            let totals =
+                json!({"usage": totals, "side_calls": side_calls, "tool_calls": tool_calls});
             return whole(200, &totals);
         }
         let body = Limited::new(body, MAX_REQUEST).collect().await.map(|body| body.to_bytes());

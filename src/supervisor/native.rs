@@ -2,7 +2,7 @@
 //! that session, from an earlier run or from the real HOME, or with an error: never with a new one.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
 use super::recover;
@@ -17,13 +17,16 @@ use crate::session::state::State;
 use crate::session::{Session, home};
 use crate::sys::{self, dir::Dir};
 
+const IN_DATABASE: &str =
+    "in a database with other sessions and with credentials, which is not copied to another HOME";
+
 pub struct Earlier {
     pub id: String,
     /// The session whose HOME holds it, or `None` for the real HOME.
     pub holder: Option<Session>,
     elsewhere: bool,
     modified: SystemTime,
-    path: PathBuf,
+    in_database: bool,
 }
 
 struct Search<'a> {
@@ -79,16 +82,11 @@ pub fn choose(
             ));
         }
     };
-    if let Some(earlier) =
-        earlier.as_ref().filter(|earlier| earlier.path.extension().is_some_and(|end| end == "zst"))
-    {
-        let what = format!(
-            "{} is compressed, so its usage could not be told from this run's",
-            earlier.path.display()
-        );
-        return Err(
-            Code::SessionExecutionIncompatible.error(what, "Unpack it with `zstd -d --rm`.")
-        );
+    if let Some(earlier) = earlier.as_ref().filter(|it| it.in_database && it.holder.is_none()) {
+        return Err(Code::SessionExecutionIncompatible.error(
+            format!("`{}` is {IN_DATABASE}", earlier.id),
+            "Start a new session, or continue that one without stockade.",
+        ));
     }
     let identity = &harness.identity;
     let takes_id = call.mode() == Mode::Headless
@@ -131,7 +129,7 @@ impl Search<'_> {
     }
 
     fn describe(&self, file: StoreFile, holder: Option<&Session>) -> Option<Earlier> {
-        let id = file.header.session;
+        let (in_database, id) = (file.is_in_database(), file.header.session);
         // The id becomes an argument, and the agent chose the file's name and content.
         let plain = id.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.:".contains(&b))
             && !id.starts_with('-');
@@ -141,13 +139,14 @@ impl Search<'_> {
             holder: holder.cloned(),
             elsewhere,
             modified: file.modified,
-            path: file.path,
+            in_database,
         })
     }
 
     fn find(&self, mut stores: Stores, id: &str, holder: Option<&Session>) -> Option<Earlier> {
-        let named = |file: &StoreFile| {
-            self.harness.store_of(&file.path).is_some_and(|s| s.holds(&file.path, Some(id)))
+        let named = |file: &StoreFile| match self.harness.store_of(&file.path) {
+            Some(store) if store.by_header || store.is_database() => file.header.session == id,
+            store => store.is_some_and(|store| store.holds(&file.path, Some(id))),
         };
         let mut file = stores
             .files()
@@ -172,6 +171,9 @@ impl Search<'_> {
 
     fn by_id(&self, id: &str) -> Option<Earlier> {
         let held = self.state.holder_of(id).and_then(|session| self.held(&session, id));
+        if held.as_ref().is_some_and(|held| held.in_database) {
+            return held;
+        }
         let real = self.find(real_stores(self.harness, self.host), id, None);
         // A run that is live, or whose supervisor was killed, has not reached the index.
         let unindexed =
@@ -181,8 +183,14 @@ impl Search<'_> {
 
     fn latest(&self) -> Result<Earlier> {
         let held = self.state.history(self.workspace).find_map(|session| self.last_of(&session));
+        // A database's time says nothing of one session in it.
+        let held = match held {
+            Some(held) if held.in_database => return Ok(held),
+            held => held,
+        };
         let mut stores = real_stores(self.harness, self.host);
         let mut files = stores.files();
+        files.reverse();
         files.retain(|file| {
             file.header.is_main && held.as_ref().is_none_or(|held| file.modified > held.modified)
         });
@@ -205,6 +213,9 @@ impl Search<'_> {
 
 /// Copies a native session, and those that it builds on, into a new private HOME.
 pub fn import(harness: &Harness, earlier: &Earlier, host: &Host, into: &Dir) -> io::Result<()> {
+    if earlier.in_database {
+        return Err(io::Error::other(format!("it is {IN_DATABASE}")));
+    }
     let mut stores = match &earlier.holder {
         Some(session) => held_stores(harness, session)?,
         None => real_stores(harness, host),

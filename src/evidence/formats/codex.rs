@@ -13,7 +13,8 @@ use crate::evidence::receipt::{Ending, EndingKind, ProblemCode};
 use crate::evidence::tally::UNKNOWN;
 use crate::evidence::usage::{SideCalls, Tokens};
 
-pub static FORMAT: Format = Format { id: "codex.rollout-jsonl", reader, header, refine };
+pub static FORMAT: Format =
+    Format { id: "codex.rollout-jsonl", reader, header, refine, layouts: &[] };
 
 fn header(path: &Path) -> Header {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -32,7 +33,6 @@ fn refine(header: &mut Header, line: &[u8]) -> bool {
 }
 
 fn reader(path: &Path) -> Option<Box<dyn Reader>> {
-    // A compressed rollout is read too, so that it is reported rather than passed over.
     Some(Box::new(Codex { header: header(path), ..Codex::default() }))
 }
 

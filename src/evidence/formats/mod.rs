@@ -1,7 +1,19 @@
 //! One reader per native format. A reader turns a transcript's lines into calls on the ledger.
 
+mod amp;
 mod claude;
 mod codex;
+mod common;
+mod droid;
+mod fields;
+mod forge;
+mod gemini;
+mod hermes;
+mod kimi;
+mod opencode;
+mod pi;
+pub mod rows;
+mod sidecar;
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
@@ -23,6 +35,8 @@ pub struct Format {
     pub header: fn(&Path) -> Header,
     /// Adds what one of its first lines says. Returns whether to look at more.
     pub refine: fn(&mut Header, &[u8]) -> bool,
+    /// The sets of tables in which a database of this format may keep its sessions.
+    pub layouts: &'static [rows::Layout],
 }
 
 pub trait Reader: Send {
@@ -46,7 +60,23 @@ pub struct Header {
 }
 
 pub fn by_id(id: &str) -> Option<&'static Format> {
-    [&claude::FORMAT, &codex::FORMAT].into_iter().find(|format| format.id == id)
+    let formats = [
+        &amp::FORMAT,
+        &claude::FORMAT,
+        &codex::FORMAT,
+        &droid::FORMAT,
+        &forge::FORMAT,
+        &gemini::FORMAT,
+        &hermes::FORMAT,
+        &kimi::FORMAT,
+        &opencode::FORMAT,
+        &pi::OPENCLAW,
+        &pi::PI,
+        &pi::PRIME,
+        &sidecar::MESSAGES,
+        &sidecar::SESSION,
+    ];
+    formats.into_iter().find(|format| format.id == id)
 }
 
 /// A JSON string that borrows from the line unless it has escapes.

@@ -18,7 +18,8 @@ use crate::evidence::usage::{SideCalls, Tokens};
 use requests::Requests;
 use rows::{CostState, Message, ModelTotals, Row};
 
-pub static FORMAT: Format = Format { id: "claude-code.projects-jsonl", reader, header, refine };
+pub static FORMAT: Format =
+    Format { id: "claude-code.projects-jsonl", reader, header, refine, layouts: &[] };
 
 /// The model name on lines that the CLI wrote itself.
 const SYNTHETIC: &str = "<synthetic>";
