@@ -43,7 +43,7 @@ pub struct Stream {
     fed: bool,
     understood: bool,
     /// Whether any line was more than a preamble.
-    substantial: bool,
+    pub substantial: bool,
 }
 
 impl Stream {
@@ -78,7 +78,7 @@ impl Ledger {
             let sub_agent = stream.reader.is_sub_agent();
             let mut out = Out::new(self, &stream.file, offset, sub_agent);
             let read = line.map(|line| stream.reader.line(line, &mut out));
-            stream.substantial |= !out.preamble;
+            stream.substantial |= !out.preamble || !matches!(read, Some(Ok(_)));
             match read {
                 Some(Ok(_)) if out.preamble => {}
                 Some(Ok(known)) => {

@@ -438,8 +438,13 @@ impl Capture {
                 place.1 >= copied
                     && (place.0 == inode || namesake && same_bytes(other).unwrap_or(false))
             });
-            // The CLIs themselves expire old sessions, archive files and drop spilled results.
-            let routine = file.untouched.is_some() && !wanted || moved || file.stream.is_none();
+            // The CLIs themselves expire old sessions, archive files, and drop spilled results
+            // and transcripts that they began and never used.
+            let by_header = self.harness.store_of(&path).is_some_and(|store| store.by_header);
+            let unused = |stream: &Stream| by_header && !stream.substantial;
+            let routine = file.untouched.is_some() && !wanted
+                || moved
+                || file.stream.as_ref().is_none_or(unused);
             match code {
                 ProblemCode::FileDeleted if routine => {}
                 ProblemCode::FileDeleted => self.ledger.problem(code.in_file(&path)),

@@ -58,6 +58,12 @@ impl<'a> Fields<'a> {
         self.raw(key).is_some()
     }
 
+    /// Whether any value is a list of objects.
+    pub fn has_list(&self) -> bool {
+        let items = self.0.iter().filter_map(|(_, value)| value.get().strip_prefix('['));
+        items.into_iter().any(|items| items.trim_start().starts_with('{'))
+    }
+
     pub fn get<T: Deserialize<'a>>(&self, key: &str) -> Option<T> {
         serde_json::from_str(self.raw(key)?.get()).ok()
     }

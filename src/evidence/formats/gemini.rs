@@ -55,19 +55,18 @@ struct Gemini {
 impl Reader for Gemini {
     fn line(&mut self, line: &[u8], out: &mut Out) -> Result<bool> {
         let record = Fields::parse(line)?;
+        out.preamble = true;
         if record.has("sessionId") {
             describe(&mut self.header, &record);
             (self.chat, out.sub_agent) = (record.name("sessionId"), !self.header.is_main);
-            out.at = record.time("startTime");
-            out.turn(&self.header.session, None);
-            out.preamble = !record.has("messages");
+            // Another list than this one would be a new layout's messages.
+            out.preamble = record.has("messages") || !record.has_list();
             return self.messages(&record, out);
         } else if record.has("$set") || record.has("$patch") || record.has("$rewindTo") {
             // What these take out of the chat was paid for all the same.
             let (set, patch) = (record.inner("$set"), record.inner("$patch"));
             self.pay(&patch, out)?;
             patch.each("updates")?.try_for_each(|update| self.pay(&update?, out))?;
-            out.preamble = !set.has("messages");
             return self.messages(&set, out);
         }
         self.message(&record, out)
@@ -89,12 +88,11 @@ impl Reader for Gemini {
 
 impl Gemini {
     fn messages(&mut self, record: &Fields, out: &mut Out) -> Result<bool> {
-        let (mut any, mut known) = (false, false);
+        let mut known = false;
         for message in record.each("messages")? {
-            any = true;
             known |= self.message(&message?, out)?;
         }
-        Ok(known || !any)
+        Ok(known || out.preamble)
     }
 
     fn give_up(&mut self, out: &mut Out) {
@@ -144,14 +142,18 @@ impl Gemini {
             "gemini" => "assistant",
             kind => {
                 let is_notice = ["info", "warning", "error"].contains(&kind);
+                out.preamble &= is_notice;
                 return Ok(is_notice || common::unknown(message, out));
             }
         };
         let (id, text) = (message.name("id"), message.text("content"));
         out.at = message.time("timestamp");
-        // The CLI sends its own context in the user's name.
-        let is_context = text.starts_with("<session_context>");
-        if !is_context && common::wants_text(out, (&self.chat, &id)) {
+        // The CLI sends its own context in the user's name, also to a chat that it never uses.
+        if role == "user" && text.starts_with("<session_context>") {
+            return Ok(true);
+        }
+        out.preamble = false;
+        if common::wants_text(out, (&self.chat, &id)) {
             out.message(role, &text);
         }
         // A message that the CLI made up for the model names no model.
