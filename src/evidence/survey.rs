@@ -21,7 +21,7 @@ use crate::harness::{Harness, Store};
 use crate::sys::dir::Dir;
 
 const MAX_PARTS: usize = 1_000_000;
-const MAX_SESSIONS: usize = 100_000;
+const MAX_SESSIONS: usize = 50_000;
 /// How many parents a sub-agent's session is followed through.
 const MAX_NESTING: usize = 32;
 
@@ -142,7 +142,7 @@ impl<'a> Stores<'a> {
         };
         if store.is_database() {
             return sessions_in(dir, file, whole);
-        } else if store.by_header {
+        } else if store.by_header || store.shared {
             self.inspect(&mut file);
         }
         Ok(vec![file])

@@ -71,6 +71,8 @@ pub struct Store {
     pub by_header: bool,
     /// The CLI rewrites a log's first line, which is then no alteration.
     pub revises_header: bool,
+    /// In a private HOME the CLI looks only in the root, so that is where a session is copied to.
+    pub flat: bool,
     pub format: String,
 }
 

@@ -17,6 +17,8 @@ pub struct Verify {
     pub files: BTreeMap<String, String>,
     /// The steps that the CLI will not take without an account with its vendor.
     pub needs_account: Vec<Step>,
+    /// The store does not say how much of the output was reasoning.
+    pub omits_reasoning: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

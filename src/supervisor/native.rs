@@ -145,7 +145,9 @@ impl Search<'_> {
 
     fn find(&self, mut stores: Stores, id: &str, holder: Option<&Session>) -> Option<Earlier> {
         let named = |file: &StoreFile| match self.harness.store_of(&file.path) {
-            Some(store) if store.by_header || store.is_database() => file.header.session == id,
+            Some(store) if store.by_header || store.shared || store.is_database() => {
+                file.header.session == id
+            }
             store => store.is_some_and(|store| store.holds(&file.path, Some(id))),
         };
         let mut file = stores
@@ -225,7 +227,10 @@ pub fn import(harness: &Harness, earlier: &Earlier, host: &Host, into: &Dir) -> 
     while let Some(id) = next.take() {
         for mut file in files.extract_if(.., |file| file.header.session == id) {
             stores.inspect(&mut file);
-            home::copy_in(into, &file.path, stores.open(&file)?)?;
+            let flat = harness.store_of(&file.path).filter(|store| store.flat);
+            let flat =
+                flat.zip(file.path.file_name()).map(|(it, name)| Path::new(&it.root).join(name));
+            home::copy_in(into, flat.as_ref().unwrap_or(&file.path), stores.open(&file)?)?;
             next = next.or(file.header.builds_on);
         }
     }

@@ -163,7 +163,9 @@ fn a_version_1_contract_runs_and_its_store_flags_are_checked() {
         [&receipt["harness"]["name"], &receipt["models"][0]["source"]],
         ["mine", "provider-response"]
     );
-    assert_eq!(f.json(&["harness", "list"])[2]["formats"], json!(["claude-code.projects-jsonl"]));
+    let listed = f.json(&["harness", "list"]);
+    let mine = listed.as_array().unwrap().iter().find(|row| row["name"] == "mine").unwrap();
+    assert_eq!(mine["formats"], json!(["claude-code.projects-jsonl"]));
 
     let store = format!("{}/.claude/projects", text(&receipt["paths"]["home"]));
     f.run(&["resume", "--", "--store", &format!("{store}/../projects/")]).ok();

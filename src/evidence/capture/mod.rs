@@ -205,8 +205,12 @@ impl Capture {
                 let Some(mut file) = self.track(&path) else { continue };
                 let name = copies::name(&snapshots::copy_name(&path, &store), version);
                 let length = self.copies.length(&name).unwrap_or(0);
-                if version > 0 {
+                if version > 0 && store.is_appended() {
                     self.next_version(&path, &mut file, ProblemCode::FileRewritten);
+                } else if version > 0 {
+                    // A document's reader knows what its earlier versions counted.
+                    self.ledger.problem(ProblemCode::FileRewritten.in_file(&path));
+                    file.version = version;
                 }
                 if !store.is_appended() {
                     self.replay(&path, &store, &mut file, &name)?;
@@ -333,7 +337,10 @@ impl Capture {
                 (end, shift, copies::same(&copy, source, from.max(start)..file.copied, shift)?)
             }
         };
-        if !intact {
+        if length < known && !last && self.home.contains(&beside(path, ".zst")) {
+            // The CLI is still unpacking it.
+            return Ok(());
+        } else if !intact {
             let shorter = length < known;
             let code =
                 if shorter { ProblemCode::FileTruncated } else { ProblemCode::FileRewritten };

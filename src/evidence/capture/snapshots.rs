@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -192,16 +193,19 @@ impl Capture {
         file.snapshot.pass += 1;
         let mut log = None;
         database.export(&tables, |_, line| {
-            if self.take_row(path, store, file, line, file.copied)? {
-                let log = match &mut log {
-                    Some(log) => log,
-                    None => log.insert(self.copies.open(&copy_name(path, store))?),
-                };
-                std::os::unix::fs::FileExt::write_all_at(log, line, file.copied)?;
-                file.copied += line.len() as u64;
-                (file.untouched, file.parsed) = (None, file.copied);
-                self.growth += 1;
+            if !self.take_row(path, store, file, line, file.copied)? {
+                return Ok(());
             }
+            let copy = log.take().map_or_else(|| self.copies.open(&copy_name(path, store)), Ok);
+            // The row is known by now, so no later look would copy it.
+            match copy.and_then(|copy| log.insert(copy).write_all_at(line, file.copied)) {
+                Ok(()) => file.copied += line.len() as u64,
+                Err(error) => {
+                    self.ledger.problem(ProblemCode::CaptureFailed.in_file(path).because(error))
+                }
+            }
+            (file.untouched, file.parsed) = (None, file.copied);
+            self.growth += 1;
             Ok(())
         })?;
         let Snapshot { rows, pass, .. } = &file.snapshot;

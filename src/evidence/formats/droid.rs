@@ -26,7 +26,7 @@ fn header(path: &Path) -> Header {
 }
 
 fn refine(header: &mut Header, line: &[u8]) -> bool {
-    header.cwd = Fields::parse(line).ok().and_then(|record| record.get("cwd"));
+    header.cwd = Fields::parse(line).ok().and_then(|record| record.path("cwd"));
     false
 }
 
@@ -99,7 +99,7 @@ impl Reader for Log {
         let ending = match &*record.name("type") {
             "session_start" => {
                 self.is_sub_agent = record.has("callingSessionId");
-                (out.sub_agent, out.preamble) = (self.is_sub_agent, true);
+                out.sub_agent = self.is_sub_agent;
                 None
             }
             "agent_turn_outcome" => Some(match &*record.name("reason") {
@@ -115,6 +115,7 @@ impl Reader for Log {
             }
             _ => return Ok(common::unknown(&record, out)),
         };
+        out.preamble = true;
         out.turn(&self.session, ending);
         Ok(true)
     }

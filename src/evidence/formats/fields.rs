@@ -2,6 +2,7 @@
 //! that a record can take. A count that is asked for must be there, so none turns into zero.
 
 use std::fmt;
+use std::path::PathBuf;
 
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, Visitor};
 use serde_json::Result;
@@ -11,6 +12,7 @@ use super::{Text, list, readable};
 use crate::evidence::usage::Tokens;
 
 const MAX_FIELDS: usize = 1000;
+const MAX_PATH: usize = 1024;
 
 #[derive(Default)]
 pub struct Fields<'a>(Vec<(Text<'a>, &'a RawValue)>);
@@ -80,6 +82,10 @@ impl<'a> Fields<'a> {
     pub fn name_or(&self, keys: &[&str], fallback: &str) -> String {
         let mut names = keys.iter().map(|key| self.name(key));
         names.find(|name| !name.is_empty()).unwrap_or_else(|| fallback.to_owned())
+    }
+
+    pub fn path(&self, key: &str) -> Option<PathBuf> {
+        self.raw(key).filter(|value| value.get().len() <= MAX_PATH).and_then(|_| self.get(key))
     }
 
     pub fn text(&self, key: &str) -> String {

@@ -11,6 +11,7 @@ use super::{Format, Header, Reader};
 use crate::evidence::ledger::{Out, Response};
 use crate::evidence::receipt::{EndingKind, ProblemCode};
 use crate::evidence::tally::UNKNOWN;
+use crate::evidence::usage::SideCalls;
 
 pub static FORMAT: Format = Format { id: "gemini.chat-json", reader, header, refine, layouts: &[] };
 
@@ -153,6 +154,8 @@ impl Gemini {
             return Ok(true);
         }
         out.preamble = false;
+        // Unless a model was named, which the chat does not say, a call chooses one for each turn.
+        out.tally().side_calls = SideCalls::Unrecorded;
         if common::wants_text(out, (&self.chat, &id)) {
             out.message(role, &text);
         }

@@ -12,6 +12,7 @@ use super::rows::{self, SessionReader, Table};
 use super::{Format, Header, Reader};
 use crate::evidence::ledger::Out;
 use crate::evidence::receipt::EndingKind;
+use crate::evidence::seen::Key;
 use crate::evidence::tally::UNKNOWN;
 use crate::evidence::usage::Counts;
 
@@ -53,7 +54,7 @@ fn delegator(row: &Fields) -> String {
 
 fn refine(header: &mut Header, line: &[u8]) -> bool {
     let row = rows::columns(line);
-    header.cwd = row.get("cwd");
+    header.cwd = row.path("cwd");
     if let parent = delegator(&row)
         && !parent.is_empty()
     {
@@ -70,8 +71,9 @@ struct Session {
     total: Counts,
     /// For a schema that does not count its calls.
     answers: Option<u64>,
-    /// What has been counted for each model and task, and of the total beyond those.
-    routes: HashMap<Vec<String>, Counts>,
+    /// What has been counted for each route, and whether that is the conversation's own.
+    routes: HashMap<(Key, bool), Counts>,
+    /// What has been counted of the total beyond those.
     rest: Counts,
     latest_message: u64,
 }
@@ -107,7 +109,8 @@ impl SessionReader for Session {
                 return Err(damage("a session has too many models"));
             }
             "session_model_usage" => {
-                let route = ROUTE.iter().map(|column| row.name(column)).collect();
+                let names: Vec<_> = ROUTE.iter().map(|column| row.name(column)).collect();
+                let route = (out.key(names), row.name("task").is_empty());
                 out.growth(&row.name("model"), self.routes.entry(route).or_default(), counts(row)?);
             }
             // These hold no usage, so they do not show that the layout is known.
@@ -118,8 +121,7 @@ impl SessionReader for Session {
 
     fn settle(&mut self, out: &mut Out) {
         let mut itemised = Counts::default();
-        let own =
-            self.routes.iter().filter(|(route, _)| route.last().is_some_and(String::is_empty));
+        let own = self.routes.iter().filter(|((_, is_own), _)| *is_own);
         own.for_each(|(_, counts)| itemised.add(*counts));
         let responses = self.answers.unwrap_or(self.total.responses);
         let rest = Counts {

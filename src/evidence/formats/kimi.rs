@@ -9,7 +9,7 @@ use super::common::{self, provider_error};
 use super::fields::Fields;
 use super::{Format, Header, Reader};
 use crate::evidence::ledger::{Out, Response};
-use crate::evidence::receipt::{Ending, EndingKind, ProblemCode};
+use crate::evidence::receipt::{Ending, EndingKind};
 use crate::evidence::seen::Key;
 use crate::evidence::tally::UNKNOWN;
 use crate::evidence::usage::Tokens;
@@ -26,7 +26,7 @@ fn header(path: &Path) -> Header {
 /// The directory is in the third record or so.
 fn refine(header: &mut Header, line: &[u8]) -> bool {
     let Ok(record) = Fields::parse(line) else { return false };
-    header.cwd = record.inner("environmentDisclosure").get("cwd");
+    header.cwd = record.inner("environmentDisclosure").path("cwd");
     header.cwd.is_none() && record.name("type") != "turn.prompt" && !record.has("message")
 }
 
@@ -41,6 +41,8 @@ struct Kimi {
     model: String,
     /// Usage that waits for the end of its step, which has the provider's id.
     held: Option<(Key, Tokens)>,
+    /// Whether there has been usage since the last step ended, or in the old log the last turn.
+    paid: bool,
 }
 
 fn tokens(record: &Fields) -> Result<Tokens> {
@@ -79,6 +81,7 @@ impl Reader for Kimi {
                 let tokens = tokens(&record)?;
                 // A fork copies the records with their times.
                 let place = out.at.is_none().then_some((&self.header.session, out.offset));
+                self.paid = true;
                 self.held = Some((out.key((&out.at, place, tokens)), tokens));
             }
             "context.append_loop_event" => self.step(&record.object("event")?, out)?,
@@ -90,6 +93,8 @@ impl Reader for Kimi {
                 }
                 out.turn(&self.header.session, Some(ending));
             }
+            // The sub-agent's own log has its usage.
+            kind if kind.starts_with("subagent.") => {}
             "" if record.has("message") => return self.legacy(&record.object("message")?, out),
             _ => return Ok(common::unknown(&record, out)),
         }
@@ -135,9 +140,12 @@ impl Kimi {
     fn step(&mut self, event: &Fields, out: &mut Out) -> Result<()> {
         let id = event.name("toolCallId");
         match &*event.name("type") {
-            "step.end" if self.held.is_some() => self.release(&event.name("messageId"), out),
-            "step.end" if event.has("usage") && !tokens(event)?.is_zero() => {
-                out.problem_because(ProblemCode::DamagedLine, "a step's usage record is missing")
+            "step.end" => {
+                self.release(&event.name("messageId"), out);
+                let answered = ["tool_use", "end_turn"].contains(&&*event.name("finishReason"));
+                if !std::mem::take(&mut self.paid) && answered {
+                    common::unpaid(out);
+                }
             }
             "tool.call" => {
                 let key = out.key((event.name("uuid"), &id));
@@ -166,13 +174,19 @@ impl Kimi {
                 out.message("user", &payload.text("user_input"));
                 out.turn(session, None);
             }
-            "TurnEnd" => out.turn(session, Some(EndingKind::Completed.plain())),
+            "TurnEnd" => {
+                if !std::mem::take(&mut self.paid) {
+                    common::unpaid(out);
+                }
+                out.turn(session, Some(EndingKind::Completed.plain()));
+            }
             "StepInterrupted" => out.turn(session, Some(EndingKind::Interrupted.plain())),
             _ if payload.has("token_usage") => {
                 let keys =
                     ["input_other", "input_cache_read", "input_cache_creation", "output", "?"];
                 let tokens = payload.object("token_usage")?.tokens(keys)?;
                 let id = &payload.name("message_id");
+                self.paid = true;
                 out.response(key, Response { id, model: UNKNOWN, requested: UNKNOWN, tokens });
             }
             "ToolCall" => {

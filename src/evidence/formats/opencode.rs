@@ -50,7 +50,7 @@ fn reader(_: &Path) -> Option<Box<dyn Reader>> {
 fn refine(header: &mut Header, line: &[u8]) -> bool {
     let row = rows::columns(line);
     header.session = row.name_or(&["parent_id"], &header.session);
-    (header.is_main, header.cwd) = (!row.has("parent_id"), row.get("directory"));
+    (header.is_main, header.cwd) = (!row.has("parent_id"), row.path("directory"));
     false
 }
 

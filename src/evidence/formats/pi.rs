@@ -52,7 +52,7 @@ fn describe(header: &mut Header, entry: &Fields) {
         header.session = entry.name_or(&["id"], &header.session);
     }
     header.is_main &= entry.get::<u64>("rlmDepth").is_none_or(|depth| depth == 0);
-    header.cwd = entry.get("cwd");
+    header.cwd = entry.path("cwd");
 }
 
 fn reader(path: &Path) -> Option<Box<dyn Reader>> {
