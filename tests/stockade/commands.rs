@@ -133,10 +133,10 @@ fn doctor_agrees_with_a_real_run() {
     let checks = f.json(&["doctor"]);
     let failing = checks.as_array().unwrap().iter().filter(|check| check["ok"] == false);
     assert!(failing.clone().all(|check| check["remedy"].is_string()));
-    let mut names: Vec<_> = failing
-        .map(|check| text(&check["name"]))
-        .filter(|name| !["claude", "codex"].contains(name))
-        .collect();
+    let harnesses = f.json(&["harness", "list"]);
+    let is_harness = |name| harnesses.as_array().unwrap().iter().any(|row| row["name"] == name);
+    let mut names: Vec<_> =
+        failing.map(|check| text(&check["name"])).filter(|name| !is_harness(*name)).collect();
     let receipt = f.receipt();
     let mut gaps: Vec<_> =
         receipt["enforcement"]["not_enforced"].as_array().unwrap().iter().map(text).collect();
