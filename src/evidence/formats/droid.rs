@@ -1,5 +1,5 @@
 //! Droid's sessions: the messages in `<id>.jsonl`, and the running total in `<id>.settings.json`.
-//! The log gives the responses and their ids, and the growth of the total gives their tokens.
+//! The log gives the responses, and the growth of the total gives their tokens.
 
 use std::path::Path;
 
@@ -145,7 +145,8 @@ impl Log {
             }
             (_, "llm_only") => return Ok(true),
             ("assistant", _) => {
-                let (id, tokens) = (&message.name("openaiMessageId"), Tokens::default());
+                // With its id, this would claim that the response had no tokens.
+                let (id, tokens) = ("", Tokens::default());
                 let model = &message.name_or(&["modelId"], UNKNOWN);
                 let response = Response { id, model, requested: model, tokens };
                 self.answered |= out.response(out.key(&identity), response);
