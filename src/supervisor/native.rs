@@ -2,7 +2,7 @@
 //! that session, from an earlier run or from the real HOME, or with an error: never with a new one.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
 use super::recover;
@@ -17,13 +17,16 @@ use crate::session::state::State;
 use crate::session::{Session, home};
 use crate::sys::{self, dir::Dir};
 
+const IN_DATABASE: &str =
+    "in a database with other sessions and with credentials, which is not copied to another HOME";
+
 pub struct Earlier {
     pub id: String,
     /// The session whose HOME holds it, or `None` for the real HOME.
     pub holder: Option<Session>,
     elsewhere: bool,
     modified: SystemTime,
-    path: PathBuf,
+    in_database: bool,
 }
 
 struct Search<'a> {
@@ -40,10 +43,16 @@ pub fn choose(
     workspace: &Path,
     host: &Host,
 ) -> Result<(Native, Option<Earlier>)> {
-    if call.mode() == Mode::Utility {
+    let harness = call.harness;
+    if let Some(why) = &harness.unavailable {
+        let remedy = format!(
+            "`stockade run --harness none -- {}` confines it, with a receipt that has no usage.",
+            harness.name
+        );
+        return Err(Code::HarnessSessionContractMissing.error(why, remedy));
+    } else if call.mode() == Mode::Utility {
         return Ok((Native::default(), None));
     }
-    let harness = call.harness;
     let search = Search { harness, workspace, host, state: State::new(&host.state_dir) };
     let earlier = match (call.wanted()?, resumed) {
         (None, None) => None,
@@ -73,21 +82,22 @@ pub fn choose(
             ));
         }
     };
-    if let Some(earlier) =
-        earlier.as_ref().filter(|earlier| earlier.path.extension().is_some_and(|end| end == "zst"))
-    {
-        let what = format!(
-            "{} is compressed, so its usage could not be told from this run's",
-            earlier.path.display()
-        );
-        return Err(
-            Code::SessionExecutionIncompatible.error(what, "Unpack it with `zstd -d --rm`.")
-        );
+    if let Some(earlier) = earlier.as_ref().filter(|it| it.in_database && it.holder.is_none()) {
+        return Err(Code::SessionExecutionIncompatible.error(
+            format!("`{}` is {IN_DATABASE}", earlier.id),
+            "Start a new session, or continue that one without stockade.",
+        ));
     }
-    let mints = harness.identity.is_pre_minted()
-        && (earlier.is_none() && resumed.is_none() || call.forks());
+    let identity = &harness.identity;
+    let takes_id = call.mode() == Mode::Headless
+        || call.mode() == Mode::Interactive && !identity.headless_only;
+    // Where one flag both creates and resumes, it cannot name a fork as well.
+    let forks = call.forks() && identity.args != harness.resume.args;
+    let mints =
+        identity.is_pre_minted() && takes_id && (earlier.is_none() && resumed.is_none() || forks);
     let uuid = || {
-        sys::random().map(|bytes| uuid::Builder::from_random_bytes(bytes).into_uuid().to_string())
+        let uuid = uuid::Builder::from_random_bytes(sys::random()?).into_uuid();
+        io::Result::Ok(format!("{}{uuid}", identity.prefix))
     };
     let native = Native {
         resumed: earlier.as_ref().map(|earlier| earlier.id.clone()),
@@ -119,7 +129,7 @@ impl Search<'_> {
     }
 
     fn describe(&self, file: StoreFile, holder: Option<&Session>) -> Option<Earlier> {
-        let id = file.header.session;
+        let (in_database, id) = (file.is_in_database(), file.header.session);
         // The id becomes an argument, and the agent chose the file's name and content.
         let plain = id.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.:".contains(&b))
             && !id.starts_with('-');
@@ -129,13 +139,16 @@ impl Search<'_> {
             holder: holder.cloned(),
             elsewhere,
             modified: file.modified,
-            path: file.path,
+            in_database,
         })
     }
 
     fn find(&self, mut stores: Stores, id: &str, holder: Option<&Session>) -> Option<Earlier> {
-        let named = |file: &StoreFile| {
-            self.harness.store_of(&file.path).is_some_and(|s| s.holds(&file.path, Some(id)))
+        let named = |file: &StoreFile| match self.harness.store_of(&file.path) {
+            Some(store) if store.by_header || store.shared || store.is_database() => {
+                file.header.session == id
+            }
+            store => store.is_some_and(|store| store.holds(&file.path, Some(id))),
         };
         let mut file = stores
             .files()
@@ -160,6 +173,9 @@ impl Search<'_> {
 
     fn by_id(&self, id: &str) -> Option<Earlier> {
         let held = self.state.holder_of(id).and_then(|session| self.held(&session, id));
+        if held.as_ref().is_some_and(|held| held.in_database) {
+            return held;
+        }
         let real = self.find(real_stores(self.harness, self.host), id, None);
         // A run that is live, or whose supervisor was killed, has not reached the index.
         let unindexed =
@@ -169,8 +185,14 @@ impl Search<'_> {
 
     fn latest(&self) -> Result<Earlier> {
         let held = self.state.history(self.workspace).find_map(|session| self.last_of(&session));
+        // A database's time says nothing of one session in it.
+        let held = match held {
+            Some(held) if held.in_database => return Ok(held),
+            held => held,
+        };
         let mut stores = real_stores(self.harness, self.host);
         let mut files = stores.files();
+        files.reverse();
         files.retain(|file| {
             file.header.is_main && held.as_ref().is_none_or(|held| file.modified > held.modified)
         });
@@ -193,6 +215,9 @@ impl Search<'_> {
 
 /// Copies a native session, and those that it builds on, into a new private HOME.
 pub fn import(harness: &Harness, earlier: &Earlier, host: &Host, into: &Dir) -> io::Result<()> {
+    if earlier.in_database {
+        return Err(io::Error::other(format!("it is {IN_DATABASE}")));
+    }
     let mut stores = match &earlier.holder {
         Some(session) => held_stores(harness, session)?,
         None => real_stores(harness, host),
@@ -202,7 +227,10 @@ pub fn import(harness: &Harness, earlier: &Earlier, host: &Host, into: &Dir) -> 
     while let Some(id) = next.take() {
         for mut file in files.extract_if(.., |file| file.header.session == id) {
             stores.inspect(&mut file);
-            home::copy_in(into, &file.path, stores.open(&file)?)?;
+            let flat = harness.store_of(&file.path).filter(|store| store.flat);
+            let flat =
+                flat.zip(file.path.file_name()).map(|(it, name)| Path::new(&it.root).join(name));
+            home::copy_in(into, flat.as_ref().unwrap_or(&file.path), stores.open(&file)?)?;
             next = next.or(file.header.builds_on);
         }
     }
