@@ -30,6 +30,10 @@ pub enum Code {
     SessionNotFound,
     SessionBusy,
     SessionExecutionIncompatible,
+    SessionUnbound,
+    Unauthorized,
+    ContextQuota,
+    PayloadLineTooLong,
     StoreFailure,
 }
 

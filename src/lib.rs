@@ -1,9 +1,13 @@
 //! Runs agent CLIs under a write contract that the Linux kernel enforces, and hands back a receipt.
 //!
-//! The interface is the `stockade` command; see the manual in `docs/`.
+//! The interface is the `stockade` command; see the manual in `docs/`. [`Run`] starts a run from a
+//! Rust program.
 
 // Each layer imports only from the layers listed after it.
+mod api;
 mod cli;
+
+mod service;
 
 mod scripted;
 mod supervisor;
@@ -28,6 +32,8 @@ mod sys;
 mod error;
 mod os_text;
 mod text;
+
+pub use api::{Ended, Error, Run, Running};
 
 /// Runs the command line on this process's arguments and returns its exit code.
 pub fn main() -> std::process::ExitCode {

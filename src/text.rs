@@ -110,6 +110,25 @@ pub fn replace(bytes: &[u8], old: &[u8], new: &[u8]) -> Option<Vec<u8>> {
     (done > 0).then(|| [&out, &bytes[done..]].concat())
 }
 
+/// Refuses JSON that is nested deeper than `limit`, before anything recurses into it.
+pub fn check_depth(json: &[u8], limit: usize, origin: &str) -> Result<()> {
+    let (mut depth, mut in_string, mut bytes) = (0usize, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match (byte, in_string) {
+            (b'\\', true) => _ = bytes.next(),
+            (b'"', _) => in_string = !in_string,
+            (b'[' | b'{', false) if depth == limit => {
+                let what = format!("{origin} is nested more than {limit} levels deep");
+                return Err(Code::LimitExceeded.error(what, "Flatten it."));
+            }
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().fold(String::new(), |mut out, byte| {
         let _ = write!(out, "{byte:02x}");

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::plan::explain::{self, Answer};
 use crate::plan::host::Host;
 use crate::plan::options::Options;
-use crate::supervisor::Job;
+use crate::supervisor::{Job, Seat};
 
 const BASIS: &str = "These answers are inferred from the plan. A receipt lists the refused writes that were observed.";
 
@@ -29,10 +29,11 @@ impl Explain {
         // The plan needs a command, and this one adds nothing to it.
         let mut options = Options::new(vec!["/bin/sh".into()], host);
         let mut warnings = options.apply(self.flags.request(), host)?;
-        let plan = Job::plan(options, None, host)?.plan;
+        let plan = Job::plan(options, Seat::New, host)?.plan;
         warnings.extend(plan.warnings);
         warnings.iter().for_each(|warning| output::warning(warning));
-        let answers = self.paths.iter().map(|path| explain::explain(&plan.launch, path, host));
+        let answers =
+            self.paths.iter().map(|path| explain::explain(&plan.launch.terms(), path, host));
         let answers = answers.collect::<Result<Vec<_>>>()?;
         if self.json {
             output::json(&answers)

@@ -3,8 +3,6 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use nix::unistd;
-
 use crate::plan::enforcement::Mode;
 use crate::plan::options::{Request, User};
 use crate::plan::policy::{Network, Written};
@@ -90,11 +88,14 @@ pub struct Flags {
     /// Turn the CLI's own permission prompts off
     #[arg(long)]
     unattended: bool,
+    /// Give the CLI stockade's own MCP tools
+    #[arg(long)]
+    mcp: bool,
     /// Exit 123 if the CLI exits 0 without a completed run and complete evidence
     #[arg(long)]
     strict: bool,
     /// When started as root, run the agent as this user
-    #[arg(long, value_name = "UID[:GID]", value_parser = user)]
+    #[arg(long, value_name = "UID[:GID]")]
     user: Option<User>,
     /// Attach a label to the session and its receipts
     #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
@@ -115,6 +116,7 @@ impl Flags {
             allow_hosts: self.allow_host,
             login_writeback: self.login_writeback.map(|switch| switch == Switch::On),
             unattended: self.unattended.then_some(true),
+            mcp: self.mcp.then_some(true),
             strict: self.strict.then_some(true),
             timeout: self.timeout,
             idle_timeout: self.idle_timeout,
@@ -128,18 +130,18 @@ impl Flags {
         };
         let Self { workspace, harness, policy, contract, enforcement, user, label: labels, .. } =
             self;
-        Request { workspace, harness, policy, contract, rules, enforcement, user, labels }
+        Request {
+            workspace,
+            harness,
+            policy,
+            contract,
+            contract_text: None,
+            rules,
+            enforcement,
+            user,
+            labels,
+        }
     }
-}
-
-fn user(text: &str) -> Result<User, String> {
-    let id = |text: &str| {
-        text.parse::<u32>().ok().filter(|&id| id != u32::MAX).ok_or("expected numeric ids")
-    };
-    let (uid, gid) = text.split_once(':').map_or((text, None), |(uid, gid)| (uid, Some(gid)));
-    let uid = id(uid)?;
-    let account = || Some(unistd::User::from_uid(uid.into()).ok()??.gid.as_raw());
-    Ok(User { uid, gid: gid.map(id).transpose()?.or_else(account).unwrap_or(uid) })
 }
 
 fn label(text: &str) -> Result<(String, String), String> {

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use notify::{Config, EventKindMask, INotifyWatcher, RecursiveMode, Watcher};
 
-use super::{Target, output, show, summary};
+use super::{Target, output, summary};
 use crate::error::{Context, Result};
 use crate::evidence::event::{Entry, Event};
 use crate::plan::host::Host;
+use crate::service::history;
 use crate::supervisor::recover;
 use crate::text;
 
@@ -35,7 +36,7 @@ pub struct Logs {
 impl Logs {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, state) = self.target.find(host)?;
-        let run = show::choose_run(&session, &state, self.run)?;
+        let run = history::choose_run(&session, &state, self.run)?;
         let (changed, changes) = mpsc::sync_channel(1);
         let _watcher = self.follow.then(|| {
             let (changed, config) =

@@ -1,17 +1,22 @@
 //! The command line: arguments in, text and an exit code out. Each command has its own file.
 
+mod batch;
+mod context;
 mod doctor;
 mod dry_run;
 mod explain;
 mod flags;
+mod fork;
+mod gc;
 mod harness;
 mod list;
 mod logs;
+mod mcp;
 mod output;
-mod output_file;
 mod read;
 mod rm;
 mod run;
+mod serve;
 mod show;
 mod stop;
 mod suggest;
@@ -23,13 +28,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use nix::sys::signal::{SigSet, Signal};
 
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Context, Error, Result};
 use crate::plan::host::Host;
 use crate::sandbox::{keeper, protocol};
-use crate::scripted;
 use crate::session::Session;
 use crate::session::state::State;
+use crate::{scripted, service};
 
 /// Runs agent CLIs under a write contract that the kernel enforces, and hands back a receipt.
 #[derive(Parser)]
@@ -60,6 +66,21 @@ enum Command {
     Stop(stop::Stop),
     /// Remove sessions, with their HOME and evidence
     Rm(rm::Rm),
+    /// Copy a session, so that two branches go on independently
+    Fork(fork::Fork),
+    /// Remove old sessions, by age or to fit a size
+    Gc(gc::Gc),
+    /// Read and write a session's context, also from inside its run
+    Context(context::Context),
+    /// Run a file of jobs, some at a time
+    Batch(batch::Batch),
+    /// Serve JSON-RPC on a unix socket, or MCP over HTTP
+    Serve(serve::Serve),
+    /// Serve the agent's or the operator's MCP tools over standard input and output
+    Mcp(mcp::Mcp),
+    /// Supervise one run for the process that started this one
+    #[command(hide = true, name = service::runner::COMMAND)]
+    Job,
     /// Read the figures from a CLI's existing session stores, without running it
     Read(read::Read),
     /// Say whether a run could read and write each path, and what would allow it
@@ -132,6 +153,13 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Command::Run(run) => return run.execute(&host),
         Command::Resume(resume) => return resume.execute(&host),
         Command::Shorthand(command) => return run::Run::shorthand(command, &host)?.execute(&host),
+        Command::Batch(batch) => return batch.execute(&host),
+        Command::Context(context) => return context.execute(&host),
+        Command::Job => return service::job::main(&host),
+        Command::Fork(fork) => fork.execute(&host),
+        Command::Gc(gc) => gc.execute(&host),
+        Command::Serve(serve) => serve.execute(&host),
+        Command::Mcp(mcp) => mcp.execute(&host),
         Command::List(list) => list.execute(&host),
         Command::Show(show) => show.execute(&host),
         Command::Logs(logs) => logs.execute(&host),
@@ -155,4 +183,12 @@ fn usage_error(usage: &clap::Error) -> Error {
     };
     Code::InvalidArguments
         .error(what.split_whitespace().collect::<Vec<_>>().join(" "), remedy.trim_end())
+}
+
+/// Calls `act` on a thread when this process is told to end. No other thread may exist yet.
+fn on_signal(act: impl FnOnce(Signal) + Send + 'static) -> Result<()> {
+    let signals = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM].into_iter();
+    let set: SigSet = signals.filter(|signal| !crate::sys::process::is_ignored(*signal)).collect();
+    set.thread_block().step("block signals")?;
+    std::thread::Builder::new().spawn(move || set.wait().map(act)).step("start a thread").map(drop)
 }

@@ -5,11 +5,9 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{Target, output};
-use crate::error::{Code, Result};
-use crate::evidence::receipt::Receipt;
+use crate::error::Result;
 use crate::plan::host::Host;
-use crate::session::stored;
-use crate::supervisor::recover;
+use crate::service::sessions;
 
 #[derive(clap::Args)]
 pub struct Rm {
@@ -36,21 +34,7 @@ impl Rm {
         let mut found = targets.map(|target| target.find(host)).collect::<Result<Vec<_>>>()?;
         found.sort_by(|a, b| a.0.id.cmp(&b.0.id));
         found.dedup_by(|a, b| a.0.id == b.0.id);
-        for (session, state) in &found {
-            // Recovery clears up after a killed run. A session too damaged for it can still go.
-            let lock = match recover::lock(session, state) {
-                Err(error) if error.code != Code::SessionBusy => session.lock()?,
-                other => other?,
-            };
-            let receipts = session
-                .runs()
-                .into_iter()
-                .filter_map(|run| stored::read::<Receipt>(&run.receipt()).ok()?);
-            receipts
-                .flat_map(|receipt| receipt.native_session_ids)
-                .for_each(|id| state.forget_holder(&id, session));
-            session.remove(&lock)?;
-        }
+        found.iter().try_for_each(|(session, state)| sessions::remove(session, state))?;
         let ids: Vec<_> = found.iter().map(|(session, _)| &session.id).collect();
         if self.json {
             output::json(&json!({"removed": ids}))

@@ -7,14 +7,15 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::flags::Flags;
-use super::output_file::OutputFile;
 use super::{Target, dry_run, output, summary};
 use crate::error::{Code, Context, Error, Result};
 use crate::harness::argv;
 use crate::plan::host::Host;
 use crate::plan::options::Options;
-use crate::session::{Lock, Session, stored};
-use crate::supervisor::{Finished, Job, recover};
+use crate::service::output_file::OutputFile;
+use crate::service::rpc;
+use crate::session::stored;
+use crate::supervisor::{Finished, Job, Seat, recover};
 
 #[derive(clap::Args)]
 #[command(override_usage = "stockade run [OPTIONS] -- COMMAND [ARGS]...")]
@@ -61,8 +62,8 @@ struct Launch {
     quiet: bool,
 }
 
-/// The options that a run starts from, and the session if it is resumed.
-type Start = (Options, Option<(Session, Lock)>);
+/// The options that a run starts from, and its session.
+type Start = (Options, Seat);
 
 impl Run {
     pub fn shorthand(command: Vec<OsString>, host: &Host) -> Result<Self> {
@@ -88,7 +89,7 @@ impl Run {
             None => error,
         };
         self.launch
-            .execute(Ok((Options::new(self.command.clone(), host), None)), host)
+            .execute(Ok((Options::new(self.command.clone(), host), Seat::New)), host)
             .map_err(hint)
     }
 }
@@ -99,8 +100,14 @@ impl Resume {
             Target { session: self.session, workspace: self.launch.flags.workspace.clone() };
         let start = || {
             let (session, state) = target.find(host)?;
-            let mut options = session.record()?.options;
             let lock = recover::lock(&session, &state)?;
+            let mut options = session.record()?.options;
+            if options.command.is_empty() {
+                let what = format!("{} has had no run", session.id);
+                return Err(
+                    Code::SessionNotFound.error(what, "Start its first through the service.")
+                );
+            }
             let kept = match options.load_harness(host)? {
                 Some(harness) => argv::program_len(&harness, &options.command),
                 None if self.args.is_empty() => options.command.len(),
@@ -108,7 +115,7 @@ impl Resume {
             };
             options.command.truncate(kept);
             options.command.extend(self.args);
-            Ok((options, Some((session, lock))))
+            Ok((options, Seat::Resumed(session, lock)))
         };
         self.launch.execute(start(), host)
     }
@@ -131,7 +138,7 @@ impl Launch {
         let finished = job.and_then(|job| {
             let events = claim("--events", &self.events)?.map(|file| file.write("")).transpose()?;
             job.plan.warnings.iter().for_each(|warning| output::warning(warning));
-            job.run(host, events, &output::warning)
+            job.run(host, events, &output::warning, |started| rpc::serve_run(started, host))
         });
         let Finished { receipt, exit_code, unstored } = match finished {
             Ok(finished) => finished,
@@ -153,13 +160,7 @@ impl Launch {
     fn plan(&self, (mut options, resumed): Start, host: &Host) -> Result<Job> {
         let warnings = options.apply(self.flags.clone().request(), host)?;
         let mut job = Job::plan(options, resumed, host)?;
-        if self.require_conformance {
-            let name = job.harness().map_or("a command with no harness", |harness| &harness.name);
-            let what = format!("no conformance receipt covers {name}");
-            return Err(
-                Code::HarnessConformanceMissing.error(what, "Leave out --require-conformance.")
-            );
-        }
+        self.require_conformance.then(|| job.require_conformance(host)).transpose()?;
         job.plan.warnings.splice(0..0, warnings);
         Ok(job)
     }

@@ -1,14 +1,11 @@
 //! `show`: a run's receipt.
 
-use std::fs;
-
 use super::{Target, output, summary};
 use crate::error::{Code, Context, Result};
 use crate::evidence::receipt::Receipt;
 use crate::plan::host::Host;
-use crate::session::state::State;
+use crate::service::history::choose_run;
 use crate::session::{RunDir, Session, stored};
-use crate::supervisor::recover;
 
 #[derive(clap::Args)]
 pub struct Show {
@@ -29,19 +26,6 @@ pub struct EndedRun {
     run: Option<u32>,
 }
 
-/// The run with this number, or the latest.
-pub fn choose_run(session: &Session, state: &State, number: Option<u32>) -> Result<RunDir> {
-    let latest = recover::look(session, state)?;
-    match number {
-        None => Ok(latest),
-        Some(number) if (1..=latest.number).contains(&number) => Ok(session.run(number)),
-        Some(number) => {
-            let what = format!("{} has no run {number}", session.id);
-            Err(Code::InvalidArguments.error(what, format!("Its latest is run {}.", latest.number)))
-        }
-    }
-}
-
 impl EndedRun {
     pub fn find(&self, host: &Host) -> Result<(Session, RunDir)> {
         let (session, state) = self.target.find(host)?;
@@ -59,12 +43,20 @@ impl EndedRun {
 
 impl Show {
     pub fn execute(self, host: &Host) -> Result<()> {
-        let path = self.choice.find(host)?.1.receipt();
+        let (session, run) = self.choice.find(host)?;
+        let (path, compatibility) = (run.receipt(), session.compatibility());
         if self.json {
             // As it was stored, so that a receipt from any version comes out whole.
-            return output::json_text(&fs::read_to_string(&path).store("read", &path)?);
+            let stored = std::fs::read_to_string(&path).store("read", &path)?;
+            stored::read_history::<serde_json::Map<_, _>>(&path)?;
+            let added = stored::to_json(&serde_json::json!({"compatibility": compatibility}))
+                .step("write JSON")?;
+            let members = stored.trim_end().strip_suffix('}').unwrap_or_default().trim_end();
+            let comma = if members.ends_with('{') { "" } else { "," };
+            return output::json_text(&format!("{members}{comma}{}", &added[1..]));
         }
-        let Some(receipt) = stored::read::<Receipt>(&path)? else { return Ok(()) };
+        compatibility.conflicts.iter().for_each(|conflict| output::warning(&conflict.message));
+        let Some(receipt) = stored::read_history::<Receipt>(&path)? else { return Ok(()) };
         let mut lines = summary::lines(&receipt, "");
         let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
         add("started", receipt.started_at.clone());

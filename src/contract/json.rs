@@ -13,6 +13,8 @@ use super::{Access, Alias, Contract, Grant, Protection, Source};
 use crate::error::{Code, Error, Result};
 use crate::os_text;
 
+const MAX_DEPTH: usize = 32;
+
 const KEYS: &[&str] = &[
     "execution_root",
     "allowed_prefixes",
@@ -25,7 +27,7 @@ const KEYS: &[&str] = &[
 ];
 
 /// A Python interpreter, and the package whose dependencies it holds.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PythonEnvironment {
     #[serde(with = "os_text")]
     pub interpreter: PathBuf,
@@ -44,6 +46,7 @@ pub struct Document {
 
 /// Parses and resolves a contract. A relative root is taken from `base`'s workspace.
 pub fn parse(source: &str, origin: &str, base: Base) -> Result<Document> {
+    crate::text::check_depth(source.as_bytes(), MAX_DEPTH, origin)?;
     let mut parser = serde_json::Deserializer::from_str(source);
     let fields = parser.deserialize_map(UniqueKeys).and_then(|map| parser.end().map(|()| map));
     let fields = fields.map_err(|error| invalid(origin, error))?;
@@ -59,6 +62,30 @@ pub fn parse(source: &str, origin: &str, base: Base) -> Result<Document> {
         return Err(invalid(origin, why));
     }
     reader.document(Base { workspace: &root.real, ..base })
+}
+
+impl Document {
+    /// The contract in its own form again, with every path resolved.
+    pub fn resolved(&self) -> Value {
+        let text = |path: &PathBuf| path.to_string_lossy().into_owned();
+        let paths = |wanted: fn(Access) -> bool| -> Vec<_> {
+            self.contract
+                .grants
+                .iter()
+                .filter(|it| wanted(it.access))
+                .map(|it| text(&it.path))
+                .collect()
+        };
+        serde_json::json!({
+            "execution_root": text(&self.root),
+            "allowed_prefixes": paths(|access| access != Access::Read),
+            "markdown_only_prefixes": paths(|access| access == Access::Markdown),
+            "read_roots": paths(|access| access == Access::Read),
+            "read_path_aliases": self.contract.aliases,
+            "dependency_environments": self.environments,
+            "protected_paths": self.contract.protected.iter().map(|it| text(&it.path)).collect::<Vec<_>>(),
+        })
+    }
 }
 
 struct Reader<'a> {

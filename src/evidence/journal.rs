@@ -105,6 +105,18 @@ fn each_entry(journal: &Path, mut visit: impl FnMut(Entry) -> io::Result<()>) ->
     result
 }
 
+/// The refusals of a run that may still be going on, in which case each count is a lower bound.
+pub fn denials_so_far(journal: &Path) -> io::Result<Vec<Denial>> {
+    let mut denials = BTreeMap::new();
+    each_entry(journal, |entry| {
+        if let Entry::Denied(denial) = entry {
+            denials.insert((denial.target.clone(), denial.operation), denial);
+        }
+        Ok(())
+    })?;
+    Ok(denials.into_values().collect())
+}
+
 /// Removes any scratch file that the keeper did not, and accounts for the run.
 pub fn effects(
     journal: &Path,

@@ -141,7 +141,13 @@ pub fn problems(harness: &Harness) -> Vec<String> {
     let args = &harness.verify.args;
     let prompts = args.is_empty() || args.iter().any(|arg| arg.contains("{prompt}"));
     report.require(prompts, "verify.args", "must contain {prompt}");
-    let additions = [&harness.always, &harness.interactive, &harness.confined, &harness.unattended];
+    let additions = [
+        &harness.always,
+        &harness.interactive,
+        &harness.confined,
+        &harness.unattended,
+        &harness.mcp,
+    ];
     if additions.iter().any(|additions| !additions.settings.is_empty()) {
         let otherwise = "is needed to pass the pinned settings";
         report.require(!harness.settings.flags.is_empty(), "settings.flags", otherwise);

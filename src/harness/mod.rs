@@ -51,6 +51,8 @@ pub struct Harness {
     /// Turns the CLI's own sandbox off; applied only when ours is on.
     pub confined: Additions,
     pub unattended: Additions,
+    /// Registers the agent's MCP tools, for `--mcp`.
+    pub mcp: Additions,
     pub inner_sandbox: InnerSandbox,
     pub environment: Environment,
     pub gateway: gateway::Gateway,
@@ -129,6 +131,8 @@ pub struct Resume {
     pub fork: Vec<String>,
     /// Added when the session began in another directory.
     pub elsewhere: Vec<String>,
+    /// Globs of files in HOME that name that HOME's own path, and that the CLI can make again.
+    pub not_forked: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -123,7 +123,7 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
         }
         return Ok(Agent { argv: call.argv(), ..agent });
     }
-    let lookup = |name: &str| Some(host.var(name)?.to_string_lossy().into_owned());
+    let lookup = |name: &str| Some(context.env.get(name)?.to_string_lossy().into_owned());
     let placeholders = Placeholders { home: &place.home, workspace, env: &lookup };
     let fill =
         |args: &[String]| -> Vec<_> { args.iter().filter_map(|a| placeholders.fill(a)).collect() };
@@ -140,18 +140,20 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
         )?;
     }
 
-    let conditions: [(&Additions, bool); 4] = [
+    let conditions: [(&Additions, bool); 5] = [
         (&harness.always, true),
         (&harness.interactive, mode == Mode::Interactive),
         (&harness.confined, context.confined),
         (&harness.unattended, rules.unattended == Some(true)),
+        (&harness.mcp, rules.mcp == Some(true)),
     ];
     let applying =
         conditions.into_iter().filter_map(|(additions, applies)| applies.then_some(additions));
     for additions in applying.chain(&agent.model.pins) {
         let headless = if mode == Mode::Headless { &additions.headless_args[..] } else { &[] };
         for args in [&additions.args[..], headless] {
-            if call.args.find(args).is_none() {
+            // The user's own servers come beside ours.
+            if call.args.find(args).is_none() || std::ptr::eq(additions, &harness.mcp) {
                 call.args.push(syntax, &fill(args));
             }
         }

@@ -44,6 +44,8 @@ pub fn inherited(host: &Host, harness: Option<&Harness>, place: &Place, workspac
     env.insert("TMPDIR".into(), place.tmp.clone().into());
     env.insert("PWD".into(), workspace.into());
     env.insert("STOCKADE_SESSION".into(), place.session.clone().into());
+    env.insert("STOCKADE_SOCKET".into(), place.socket().into());
+    env.extend(std::env::current_exe().map(|own| ("STOCKADE_BIN".into(), own.into())));
     for (name, folder) in &DEFAULTS.caches {
         env.insert(name.clone(), place.cache.join(folder).into());
     }
@@ -77,8 +79,9 @@ pub fn requested(
             ),
         }
     }
-    if let Some(name) =
-        ["HOME", "STOCKADE_SESSION"].into_iter().find(|name| env.contains_key(*name))
+    if let Some(name) = ["HOME", "STOCKADE_SESSION", "STOCKADE_SOCKET", "STOCKADE_TOKEN"]
+        .into_iter()
+        .find(|name| env.contains_key(*name))
     {
         let moves_store = name == "HOME" && harness.is_some();
         let code = if moves_store {
@@ -102,10 +105,16 @@ pub fn requested(
 
 /// Whether a variable's value is safe to print: stockade's own, or passed to every command.
 pub fn is_public(name: &str, value: &OsStr) -> bool {
-    let own = ["HOME", "TMPDIR", "PWD", "STOCKADE_SESSION"].contains(&name)
+    let own = ["HOME", "TMPDIR", "PWD", "STOCKADE_SESSION", "STOCKADE_SOCKET", "STOCKADE_BIN"]
+        .contains(&name)
         || DEFAULTS.caches.contains_key(name)
         || DEFAULTS.managers.contains_key(name);
     let common = any_matches(&DEFAULTS.env, name) || any_matches(&DEFAULTS.path_env, name);
     let has_password = name.to_uppercase().ends_with("_PROXY") && value.as_bytes().contains(&b'@');
     own || common && !has_password
+}
+
+/// Whether the programs or files that a variable names are made readable.
+pub fn grants_reads(name: &str) -> bool {
+    name == "PATH" || any_matches(&DEFAULTS.path_env, name)
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Launch;
-use super::enforcement::Gap;
+use super::enforcement::{Enforcement, Gap};
 use super::host::Host;
 use crate::contract::decide::{Region, TERMINALS};
 use crate::contract::path::covers;
@@ -30,8 +30,25 @@ pub struct Answer {
     pub write_flag: Option<String>,
 }
 
-pub fn explain(launch: &Launch, path: &Path, host: &Host) -> Result<Answer> {
-    let base = host.base(&launch.workspace);
+/// What a run is held to.
+pub struct Terms<'a> {
+    pub workspace: &'a Path,
+    pub contract: &'a Contract,
+    pub enforcement: &'a Enforcement,
+}
+
+impl Launch {
+    pub fn terms(&self) -> Terms<'_> {
+        Terms {
+            workspace: &self.workspace,
+            contract: &self.contract,
+            enforcement: &self.enforcement,
+        }
+    }
+}
+
+pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
+    let base = host.base(launch.workspace);
     let path = base.resolve(&launch.contract.unalias(&base.absolute(path)), "the path")?.real;
     let mut contract = launch.contract.clone();
     if !launch.enforcement.enforces(Gap::ProtectedPaths) {
@@ -75,9 +92,9 @@ pub fn explain(launch: &Launch, path: &Path, host: &Host) -> Result<Answer> {
         (_, None) => "outside every grant".into(),
     };
     let hopeless = is_state || is_shared;
-    let read_flag = (!read && !is_state).then(|| flag("-r", &path, &launch.workspace));
+    let read_flag = (!read && !is_state).then(|| flag("-r", &path, launch.workspace));
     let write_flag = (!write && !hopeless)
-        .then(|| write_flag(&contract, &path, &launch.workspace, host))
+        .then(|| write_flag(&contract, &path, launch.workspace, host))
         .flatten();
     Ok(Answer { path, read, write, rule, read_flag, write_flag })
 }

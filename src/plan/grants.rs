@@ -49,6 +49,13 @@ pub fn check(contract: &mut Contract, workspace: &Path, host: &Host) -> Result<(
     Ok(())
 }
 
+/// Relative to the workspace, and without git's.
+pub fn default_protections(harness: Option<&Harness>) -> impl Iterator<Item = PathBuf> {
+    let own = harness.into_iter().flat_map(|harness| &harness.workspace.protect);
+    let listed = DEFAULTS.protect.iter().chain(own).cloned();
+    load::built_in_protections().into_iter().chain(listed).map(PathBuf::from)
+}
+
 pub fn add_defaults(
     contract: &mut Contract,
     workspace: &Path,
@@ -75,11 +82,8 @@ pub fn add_defaults(
         contract.sockets.extend(existing(&DEFAULTS.sockets));
     }
 
-    let mut protected = load::built_in_protections();
-    protected.extend(DEFAULTS.protect.iter().cloned());
-    protected.extend(harness.iter().flat_map(|harness| harness.workspace.protect.iter().cloned()));
-    for path in protected.iter().map(Path::new).chain([host.config_dir.as_path()]) {
-        protect_by_default(contract, host.base(workspace), path);
+    for path in default_protections(harness).chain([host.config_dir.clone()]) {
+        protect_by_default(contract, host.base(workspace), &path);
     }
 
     // Everything so far is kept clear of the state directory; the session's own parts lie in it.
@@ -89,6 +93,7 @@ pub fn add_defaults(
         parts.map(move |path| Grant::new(path, grant.access, grant.source))
     });
     contract.grants.extend(split);
+    contract.sockets.push(place.socket());
     contract.semaphores = Some(place.tmp.clone());
     let own = [&place.home, &place.tmp, &place.cache];
     contract.grants.extend(own.map(|path| Grant::new(path, Access::Write, Source::Session)));

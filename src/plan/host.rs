@@ -11,6 +11,7 @@ use crate::contract::path::{self, Base};
 use crate::error::{Code, Context, Result};
 use crate::harness::load::Catalog;
 
+#[derive(Clone)]
 pub struct Host {
     pub env: BTreeMap<String, OsString>,
     pub cwd: PathBuf,

@@ -36,6 +36,7 @@ use agent::{Agent, Native};
 use carry::{Carried, How};
 use enforcement::{Enforcement, Kernel, Mode};
 use environment::Env;
+pub use grants::default_protections;
 use host::Host;
 use model::Model;
 use options::{Options, User};
@@ -59,6 +60,13 @@ pub struct Place {
     /// The loopback port of the gateway and the egress proxy, or 0 if the run has neither.
     #[serde(default)]
     pub port: u16,
+}
+
+impl Place {
+    /// Where the agent reaches its supervisor: beside its TMPDIR, so that it cannot be replaced.
+    pub fn socket(&self) -> PathBuf {
+        self.tmp.with_extension("sock")
+    }
 }
 
 /// The part of a Plan that the keeper carries out.
@@ -189,6 +197,14 @@ pub fn build(
     grants::classify(&mut contract, workspace);
     enforcement::check(mode, &rules, &contract)?;
     model.check(&contract, &trust, mode != Mode::None)?;
+    if rules.mcp == Some(true)
+        && harness.is_none_or(|it| it.mcp.args.is_empty() && it.mcp.settings.is_empty())
+    {
+        let remedy =
+            "Register `$STOCKADE_BIN mcp --tools agent` in its own settings, and leave out --mcp.";
+        return Err(Code::InvalidArguments
+            .error("--mcp: this command's contract cannot register MCP tools", remedy));
+    }
     rules.limits.check(harness, model.outline.off.as_deref())?;
     let login_writeback = rules.login_writeback != Some(false);
     warnings.extend(carry::login_warnings(&model.logins, &carried, login_writeback));

@@ -226,6 +226,12 @@ impl Model {
         self.key_files = files.map(Path::to_owned).collect();
     }
 
+    /// Whether the command line named a key helper, which runs unconfined.
+    pub fn has_helper_in_arguments(&self) -> bool {
+        self.keys.keys.iter().any(|key| key.helper.is_some())
+            && self.keys.fields().any(|it| it.origin == Origin::Arguments)
+    }
+
     /// The paths that the helpers' commands may name.
     pub fn helper_files(&self, home: &Path) -> Vec<PathBuf> {
         let bound = self.routes.iter().flat_map(|route| &route.keys);

@@ -28,6 +28,8 @@ pub struct Request {
     pub harness: Option<OsString>,
     pub policy: Option<OsString>,
     pub contract: Option<PathBuf>,
+    /// A contract that is given whole, in place of a file.
+    pub contract_text: Option<String>,
     pub rules: Written,
     pub enforcement: Option<Mode>,
     pub user: Option<User>,
@@ -38,6 +40,20 @@ pub struct Request {
 pub struct User {
     pub uid: u32,
     pub gid: u32,
+}
+
+impl std::str::FromStr for User {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let id = |text: &str| {
+            text.parse::<u32>().ok().filter(|&id| id != u32::MAX).ok_or("expected numeric ids")
+        };
+        let (uid, gid) = text.split_once(':').map_or((text, None), |(uid, gid)| (uid, Some(gid)));
+        let uid = id(uid)?;
+        let account = || Some(nix::unistd::User::from_uid(uid.into()).ok()??.gid.as_raw());
+        Ok(Self { uid, gid: gid.map(id).transpose()?.or_else(account).unwrap_or(uid) })
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -96,6 +112,11 @@ impl Options {
         let fresh = self.policy.is_empty();
         let named =
             request.contract.as_deref().map(|path| read_contract(path, host)).transpose()?;
+        let given = request
+            .contract_text
+            .as_deref()
+            .map(|text| parse_contract(text.as_bytes(), "the contract", host));
+        let named = named.or(given.transpose()?);
         let inherited = inherited_contract(host)?;
         let earlier = (!fresh).then_some(self.workspace.as_path());
         let outer = match (&named, &request.workspace) {
@@ -105,7 +126,7 @@ impl Options {
         check_roots(&outer, earlier, named.as_ref(), inherited.as_ref())?;
         self.workspace = outer;
 
-        if request.policy.is_some() || request.contract.is_some() {
+        if request.policy.is_some() || named.is_some() {
             // Whoever asks for `read-only` on resume does not mean "but for that earlier -w".
             self.flag_rules.contract.grants.retain(|grant| !grant.writes());
         }
@@ -212,24 +233,23 @@ fn check_roots(
     }
 }
 
+pub fn parse_contract(input: impl io::Read, origin: &str, host: &Host) -> Result<Document> {
+    json::parse(
+        &text::read_input(input, origin, Code::InvalidWriteContract)?,
+        origin,
+        host.base(&host.cwd),
+    )
+}
+
 fn read_contract(path: &Path, host: &Host) -> Result<Document> {
-    let (origin, code) = (path.display().to_string(), Code::InvalidWriteContract);
-    if origin == "-" {
-        let origin = "the contract on standard input";
-        json::parse(&text::read_input(io::stdin(), origin, code)?, origin, host.base(&host.cwd))
-    } else {
-        json::parse(&text::read_file(path, code)?, &origin, host.base(&host.cwd))
+    if path == Path::new("-") {
+        return parse_contract(io::stdin(), "the contract on standard input", host);
     }
+    let source = text::read_file(path, Code::InvalidWriteContract)?;
+    json::parse(&source, &path.display().to_string(), host.base(&host.cwd))
 }
 
 fn inherited_contract(host: &Host) -> Result<Option<Document>> {
-    let parse = |value: &OsStr| {
-        let source = text::read_input(
-            value.as_encoded_bytes(),
-            CONTRACT_VARIABLE,
-            Code::InvalidWriteContract,
-        )?;
-        json::parse(&source, CONTRACT_VARIABLE, host.base(&host.cwd))
-    };
+    let parse = |value: &OsStr| parse_contract(value.as_encoded_bytes(), CONTRACT_VARIABLE, host);
     host.var(CONTRACT_VARIABLE).map(parse).transpose()
 }

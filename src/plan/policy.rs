@@ -53,6 +53,7 @@ pub struct Written {
     pub carry_settings: Option<bool>,
     pub login_writeback: Option<bool>,
     pub unattended: Option<bool>,
+    pub mcp: Option<bool>,
     pub strict: Option<bool>,
     pub timeout: Option<String>,
     pub idle_timeout: Option<String>,
@@ -80,6 +81,7 @@ pub struct Rules {
     pub carry_settings: Option<bool>,
     pub login_writeback: Option<bool>,
     pub unattended: Option<bool>,
+    pub mcp: Option<bool>,
     pub strict: Option<bool>,
     pub timeout_ms: Option<u64>,
     pub idle_timeout_ms: Option<u64>,
@@ -104,6 +106,7 @@ impl Rules {
         self.carry_settings = over.carry_settings.or(self.carry_settings);
         self.login_writeback = over.login_writeback.or(self.login_writeback);
         self.unattended = over.unattended.or(self.unattended);
+        self.mcp = over.mcp.or(self.mcp);
         self.strict = over.strict.or(self.strict);
         self.timeout_ms = over.timeout_ms.or(self.timeout_ms);
         self.idle_timeout_ms = over.idle_timeout_ms.or(self.idle_timeout_ms);
@@ -198,13 +201,14 @@ impl Written {
             carry_settings: self.carry_settings,
             login_writeback: self.login_writeback,
             unattended: self.unattended,
+            mcp: self.mcp,
             strict: self.strict,
         })
     }
 }
 
 /// `90s`, `1h30m`, or a number of seconds; at most ten years.
-fn milliseconds(text: &str) -> Option<u64> {
+pub fn milliseconds(text: &str) -> Option<u64> {
     let bare = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
     let span: jiff::Span = format!("{text}{}", if bare { "s" } else { "" }).parse().ok()?;
     let total = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.as_millis();

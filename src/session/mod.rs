@@ -1,14 +1,20 @@
 //! Sessions: a private HOME, the options it was started with, and a numbered series of runs.
 //! Each is a directory of plain files, locked with `flock` while a run is live.
 
+pub mod binding;
+mod canonical;
+pub mod compatibility;
+pub mod context;
 mod git_identity;
 pub mod home;
 pub mod id;
 pub mod login;
 pub mod state;
 pub mod stored;
+pub mod token;
 
 use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -31,6 +37,15 @@ pub struct Record {
     pub session: SessionId,
     pub created_at: Timestamp,
     pub options: Options,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forked_from: Option<Parent>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Parent {
+    pub session: SessionId,
+    /// The native session that the fork goes on with.
+    pub native_session_id: Option<String>,
 }
 
 /// The right to change a session, held until it is dropped or the process dies.
@@ -53,6 +68,17 @@ impl Session {
         self.dir.join("session.json")
     }
 
+    fn context_path(&self) -> PathBuf {
+        self.dir.join("context.json")
+    }
+
+    /// Waits for the right to change the context or the binding, which a live run does not hold.
+    fn take_turn(&self) -> Result<File> {
+        let path = self.dir.join("lock");
+        let file = File::options().create(true).append(true).mode(0o600).open(&path);
+        file.and_then(|file| file.lock().map(|()| file)).store("lock", &path)
+    }
+
     /// A session exists once its record does, which is written after its first run's.
     pub fn exists(&self) -> bool {
         self.record_path().exists()
@@ -64,6 +90,13 @@ impl Session {
 
     pub fn save(&self, record: &Record) -> Result<()> {
         stored::write(&self.record_path(), record)
+    }
+
+    /// Makes a session that has no run yet exist, for good.
+    pub fn establish(&self, record: &Record) -> Result<()> {
+        stored::write_synced(&self.record_path(), record)?;
+        let parent = self.dir.parent().unwrap_or(&self.dir);
+        File::open(parent).and_then(|dir| dir.sync_all()).store("sync", parent)
     }
 
     pub fn try_lock(&self) -> Result<Option<Lock>> {
@@ -133,6 +166,11 @@ impl RunDir {
     /// What the keeper writes down, for whoever makes the receipt.
     pub fn journal(&self) -> PathBuf {
         self.file("journal.jsonl")
+    }
+
+    /// An empty file that is there from the agent's start to the receipt.
+    pub fn started(&self) -> PathBuf {
+        self.file("started")
     }
 
     /// What the gateway saw of each model request.

@@ -35,6 +35,10 @@ impl State {
         Session { dir: self.root.join("sessions").join(id.as_str()), id }
     }
 
+    pub fn session_dirs(&self) -> Result<Vec<Session>> {
+        self.sessions_named_in("sessions")
+    }
+
     fn sessions_named_in(&self, dir: &str) -> Result<Vec<Session>> {
         let dir = self.root.join(dir);
         let entries = match fs::read_dir(&dir) {
@@ -46,14 +50,14 @@ impl State {
     }
 
     pub fn sessions(&self) -> Result<Vec<Session>> {
-        Ok(self.sessions_named_in("sessions")?.into_iter().filter(Session::exists).collect())
+        Ok(self.session_dirs()?.into_iter().filter(Session::exists).collect())
     }
 
     /// The session with this id, or with an id that starts so.
     pub fn find(&self, prefix: &str) -> Result<Session> {
         let mut found = match SessionId::try_from(prefix.to_owned()) {
             Ok(id) => vec![self.session(id)],
-            Err(_) => self.sessions_named_in("sessions")?,
+            Err(_) => self.session_dirs()?,
         };
         found.retain(|session| session.id.has_prefix(prefix) && session.dir.exists());
         if found.len() > 1 {
@@ -72,6 +76,12 @@ impl State {
         self.workspace_dir(workspace).join(format!("cache-{uid}-{}", text::name_of(&mode)))
     }
 
+    /// The folders of the workspaces in which no session is left.
+    pub fn unused_workspaces(&self) -> Vec<PathBuf> {
+        let dirs = fs::read_dir(self.root.join("workspaces")).into_iter().flatten().flatten();
+        dirs.map(|entry| entry.path()).filter(|dir| self.history_in(dir).next().is_none()).collect()
+    }
+
     /// Notes that a run of `session` starts in `workspace`.
     pub fn note_run(&self, workspace: &Path, session: &Session) -> Result<()> {
         let path = self.workspace_dir(workspace).join("history.jsonl");
@@ -83,7 +93,11 @@ impl State {
 
     /// The sessions that ran in `workspace`, latest first.
     pub fn history(&self, workspace: &Path) -> impl Iterator<Item = Session> {
-        let log = fs::read_to_string(self.workspace_dir(workspace).join("history.jsonl"));
+        self.history_in(&self.workspace_dir(workspace))
+    }
+
+    fn history_in<'a>(&'a self, dir: &Path) -> impl Iterator<Item = Session> + use<'a> {
+        let log = fs::read_to_string(dir.join("history.jsonl"));
         let log = log.unwrap_or_default();
         let pointers =
             log.lines().rev().filter_map(|line| serde_json::from_str::<Pointer>(line).ok());

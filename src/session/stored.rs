@@ -37,7 +37,11 @@ pub fn write(path: &Path, value: &impl Serialize) -> Result<()> {
     replace(path, to_json(&stamp(value)).store("write", path)?.as_bytes(), false)
 }
 
-/// For what has been promised to someone: it is on the disk when this returns.
+/// For what is promised to someone: it is on the disk when this returns.
+pub fn write_synced(path: &Path, value: &impl Serialize) -> Result<()> {
+    write_bytes(path, to_line(value).store("write", path)?.as_bytes())
+}
+
 pub fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
     replace(path, bytes, true)
 }
@@ -54,22 +58,38 @@ fn replace(path: &Path, bytes: &[u8], synced: bool) -> Result<()> {
     attempt().store("write", path)
 }
 
+fn read_with<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<Option<T>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        bytes => parse(&bytes.store("read", path)?).map(Some),
+    }
+}
+
 /// `None` if the file does not exist.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    read_with(path, |bytes| parse(path, bytes))
+}
+
+/// For looking only: a file of any version is taken if it has the fields that are needed.
+pub fn read_history<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    read_with(path, |bytes| serde_json::from_slice(bytes).or_else(|_| parse(path, bytes)))
+}
+
+pub fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T> {
     #[derive(Deserialize)]
     struct Stamp {
-        version: Option<u32>,
+        version: Option<serde_json::Value>,
     }
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        other => other.store("read", path)?,
-    };
     let damaged = |error| {
         let remedy = "Restore the file, or remove the session with `stockade rm`.";
         Code::StoreFailure.error(format!("{} is damaged: {error}", path.display()), remedy)
     };
-    match serde_json::from_slice::<Stamp>(&bytes).map_err(damaged)?.version {
-        None | Some(VERSION) => serde_json::from_slice(&bytes).map(Some).map_err(damaged),
+    match serde_json::from_slice::<Stamp>(bytes)
+        .map_err(damaged)?
+        .version
+        .filter(|it| *it != VERSION)
+    {
+        None => serde_json::from_slice(bytes).map_err(damaged),
         Some(version) => Err(Code::SessionExecutionIncompatible.error(
             format!("{} has version {version}, and this stockade knows {VERSION}", path.display()),
             "Use the newer stockade that wrote it.",

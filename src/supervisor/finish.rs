@@ -38,6 +38,8 @@ use crate::sys::dir::remove_tree;
 #[derive(Serialize, Deserialize)]
 pub struct RunRecord {
     pub session: SessionId,
+    /// The session's version when this run began.
+    pub session_version: Option<u32>,
     pub run: u32,
     pub started_at: String,
     pub place: Place,
@@ -203,7 +205,7 @@ pub fn store(
     state: &State,
 ) -> Result<()> {
     let run = session.run(record.run);
-    for path in [&record.place.tmp, &run.keeper(), &run.cli_settings()] {
+    for path in [&record.place.tmp, &record.place.socket(), &run.keeper(), &run.cli_settings()] {
         if let Err(error) = remove_tree(path) {
             receipt.warnings.push(format!("cannot remove {}: {error}", path.display()));
         }
@@ -222,5 +224,5 @@ pub fn store(
             .warnings
             .extend(log.failure.map(|error| format!("the event log is incomplete: {error}")));
     }
-    stored::write(&run.receipt(), receipt)
+    stored::write(&run.receipt(), receipt).inspect(|()| drop(std::fs::remove_file(run.started())))
 }

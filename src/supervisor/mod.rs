@@ -1,5 +1,6 @@
 //! One run, from its options to its receipt: plan, set up, launch, watch, and account.
 
+mod conformance;
 mod ending;
 pub mod finish;
 mod link;
@@ -13,8 +14,10 @@ mod stdin;
 mod terminal;
 mod watch;
 
+use crate::session::token::Token;
 use std::fs::File;
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::net::UnixListener;
 
 use crate::error::{Code, Context, Result};
 use crate::evidence::prices::Prices;
@@ -54,6 +57,24 @@ pub struct Job {
     prices: Option<Prices>,
 }
 
+/// Which session a run belongs to.
+pub enum Seat {
+    /// A new one, unless the command asks to continue an earlier one.
+    New,
+    /// This one, whose native session must be continued.
+    Resumed(Session, Lock),
+    /// This one, whose native session is continued if it has one.
+    Within(Session, Lock),
+}
+
+/// A run whose agent has started, and the way by which that reaches its supervisor.
+pub struct Started {
+    pub session: Session,
+    pub run: RunDir,
+    pub listener: UnixListener,
+    pub token: Token,
+}
+
 pub struct Finished {
     pub receipt: Receipt,
     pub exit_code: u8,
@@ -62,26 +83,30 @@ pub struct Finished {
 }
 
 impl Job {
-    /// Plans a run of `resumed`, or of the session that the command asks to continue, or of a new one.
-    pub fn plan(
-        mut options: Options,
-        resumed: Option<(Session, Lock)>,
-        host: &Host,
-    ) -> Result<Self> {
+    pub fn plan(mut options: Options, seat: Seat, host: &Host) -> Result<Self> {
         let state = State::new(&host.state_dir);
         let harness = options.load_harness(host)?;
         if harness.as_ref().is_some_and(|harness| !harness.gateway.logins.is_empty()) {
             logins::recover_others(&state);
         }
         let call = harness.as_ref().map(|harness| Invocation::new(harness, &options.command));
-        let (session, lock) = resumed.unzip();
+        let (session, lock, continues) = match seat {
+            Seat::New => (None, None, false),
+            Seat::Resumed(session, lock) => (Some(session), Some(lock), true),
+            Seat::Within(session, lock) => {
+                let continues = session.record()?.options.harness == options.harness
+                    && recover::left_off_in(&session).is_some();
+                (Some(session), Some(lock), continues)
+            }
+        };
+        let resumed = session.as_ref().filter(|_| continues);
         let (native, earlier) = match &call {
-            Some(call) => native::choose(call, session.as_ref(), &options.workspace, host)?,
+            Some(call) => native::choose(call, resumed, &options.workspace, host)?,
             None => (Native::default(), None),
         };
         let held_with = adoptable(&options, session.as_ref(), earlier.as_ref())?;
         let holder = held_with.as_ref().and_then(|_| earlier.as_ref()?.holder.clone());
-        let import = earlier.filter(|_| holder.is_none() && session.is_none());
+        let import = earlier.filter(|_| holder.is_none() && !continues);
         let lock = match (lock, &holder) {
             (None, Some(holder)) => Some(recover::lock(holder, &state)?),
             (lock, _) => lock,
@@ -165,9 +190,12 @@ impl Job {
         host: &Host,
         events: Option<File>,
         warn: &dyn Fn(&str),
+        on_start: impl FnOnce(Started),
     ) -> Result<Finished> {
         let state = State::new(&host.state_dir);
         self.secure_keys()?;
+        let token = Token::mint()?;
+        self.plan.launch.env.insert("STOCKADE_TOKEN".into(), token.0.clone().into());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.step("start the event loop")?;
         let entered = runtime.enter();
@@ -184,7 +212,8 @@ impl Job {
             warn(&warning);
             set_up.record.warnings.push(warning);
         }))?;
-        let (mut record, capture, services, _lock) = set_up.commit(&self, &state);
+        let (mut record, capture, services, listener, _lock) = set_up.commit(&self, &state);
+        on_start(Started { session: self.session.clone(), run: self.run.clone(), listener, token });
 
         let stdin = stdin.map(stdin::Relay::start);
         let watch = watch::Watch::new(
@@ -228,7 +257,7 @@ fn adoptable(
     };
     let old = session.record()?.options;
     let carries = |options: &Options| options.rules().carry_settings != Some(false);
-    let holds_too_much = carries(&old) && !carries(options);
+    let holds_too_much = !old.command.is_empty() && carries(&old) && !carries(options);
     if resumed.is_some() && holds_too_much {
         let what = "the session's HOME holds your CLI settings, which this policy leaves out";
         return Err(Code::InvalidArguments

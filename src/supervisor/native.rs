@@ -166,9 +166,8 @@ impl Search<'_> {
 
     fn last_of(&self, session: &Session) -> Option<Earlier> {
         let _ = recover::look(session, &self.state);
-        let mut ids =
-            session.runs().into_iter().rev().filter_map(|run| recover::native_id_of(&run));
-        ids.find_map(|id| self.held(session, &id))
+        let ids = session.runs().into_iter().rev().filter_map(|run| recover::native_id_of(&run));
+        ids.chain(recover::left_off_in(session)).find_map(|id| self.held(session, &id))
     }
 
     fn by_id(&self, id: &str) -> Option<Earlier> {

@@ -6,6 +6,7 @@ use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -26,11 +27,15 @@ use crate::session::state::{State, not_found};
 use crate::session::{Lock, RunDir, Session, stored};
 use crate::sys::{self, dir::Dir};
 
-/// The session's latest run. It has its receipt, unless it is live.
+/// The session's latest run. It has its receipt, unless it is live or another version's.
 pub fn look(session: &Session, state: &State) -> Result<RunDir> {
-    let run = session.runs().pop().ok_or_else(|| not_found(session.id.as_str()))?;
+    let run = session.runs().pop().ok_or_else(|| match session.exists() {
+        true => Code::SessionNotFound.error(format!("{} has had no run", session.id), "Start one."),
+        false => not_found(session.id.as_str()),
+    })?;
     if !run.receipt().exists()
         && let Some(lock) = session.try_lock()?
+        && session.compatibility().execution_allowed
     {
         settle(session, state, &lock)?;
     }
@@ -39,9 +44,17 @@ pub fn look(session: &Session, state: &State) -> Result<RunDir> {
 
 /// Takes a session for a new run.
 pub fn lock(session: &Session, state: &State) -> Result<Lock> {
-    let lock = session.lock()?;
-    settle(session, state, &lock)?;
-    Ok(lock)
+    // A supervisor holds on for a moment after it has written the receipt.
+    let (is_over, deadline) =
+        (|| session.runs().pop().is_some_and(|run| run.receipt().exists()), Instant::now() + GRACE);
+    let lock = loop {
+        match session.lock() {
+            Err(_) if is_over() && Instant::now() < deadline => std::thread::sleep(GRACE / 1000),
+            lock => break lock?,
+        }
+    };
+    session.check_compatible()?;
+    settle(session, state, &lock).map(|()| lock)
 }
 
 /// Ends the session's live run and waits for its receipt. Returns whether there was one.
@@ -66,6 +79,17 @@ pub fn native_id_of(run: &RunDir) -> Option<String> {
         }
         None => stored::read::<RunRecord>(&run.record()).ok()??.native.expected().map(Into::into),
     }
+}
+
+/// The latest native session that a session is known to have recorded, its own or its parent's.
+pub fn left_off_in(session: &Session) -> Option<String> {
+    let own = |run: RunDir| stored::read::<Receipt>(&run.receipt()).ok()??.last_native_session_id;
+    session
+        .runs()
+        .into_iter()
+        .rev()
+        .find_map(own)
+        .or_else(|| session.record().ok()?.forked_from?.native_session_id)
 }
 
 /// Waits for the keeper of a run whose supervisor is gone to finish killing the tree.

@@ -2,7 +2,8 @@
 //! if it does not.
 
 use std::fs::{self, DirBuilder, File};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode as FileMode;
@@ -61,6 +62,8 @@ pub struct SetUp {
     pub record: RunRecord,
     recording: Recording,
     services: Services,
+    listener: UnixListener,
+    is_new: bool,
     undo: Undo,
     /// Last, so that it is still held while `undo` works.
     lock: Lock,
@@ -89,6 +92,9 @@ impl SetUp {
         undo.0.push(plan.place.tmp.clone());
         unistd::mkfifo(&run.keeper(), FileMode::S_IRUSR | FileMode::S_IWUSR)
             .store("create", &run.keeper())?;
+        let socket = plan.place.socket();
+        let listener = UnixListener::bind(&socket).store("listen on", &socket)?;
+        undo.0.push(socket);
         let home = make_own_dirs(job, state)?;
 
         let harness = job.harness();
@@ -100,6 +106,7 @@ impl SetUp {
         let recorded = harness.filter(|_| job.mode != Some(Mode::Utility));
         let record = RunRecord {
             session: session.id.clone(),
+            session_version: Some(stored::VERSION),
             run: run.number,
             started_at: event::now(),
             place: plan.place.clone(),
@@ -135,7 +142,13 @@ impl SetUp {
         let mut log = Log::open(&run.events(), events).store("create", &run.events())?;
         stored::write(&run.record(), &record)?;
         if is_new {
-            session.save(&session_record(job, jiff::Timestamp::now()))?;
+            let (created_at, options) = (jiff::Timestamp::now(), job.options.clone());
+            session.save(&Record {
+                session: session.id.clone(),
+                created_at,
+                options,
+                forked_from: None,
+            })?;
         }
         // Before the launch, so that a run whose supervisor is killed at once can still be found.
         if job.mode != Some(Mode::Utility) {
@@ -158,36 +171,41 @@ impl SetUp {
                 Recording::Live(Live::start(capture, &record.place.home).step("start the capture")?)
             }
         };
-        Ok(Self { record, recording, services, undo, lock })
+        Ok(Self { record, recording, services, listener, is_new, undo, lock })
     }
 
     /// The agent is running, so what was made stays. Nothing here may stop the run any more.
-    pub fn commit(mut self, job: &Job, state: &State) -> (RunRecord, Recording, Services, Lock) {
+    pub fn commit(
+        mut self,
+        job: &Job,
+        state: &State,
+    ) -> (RunRecord, Recording, Services, UnixListener, Lock) {
         self.undo.0.clear();
         self.undo.1.clear();
         let session = &job.session;
         let known = job.import.iter().map(|earlier| &earlier.id).chain(&job.plan.native.minted);
         let mut results: Vec<_> = known.map(|id| state.set_holder(id, session)).collect();
-        if job.run.number > 1 && job.saves_options {
+        results.push(File::create(job.run.started()).map(drop).store("create", &job.run.started()));
+        if !self.is_new && job.saves_options {
             results.push(
-                session.record().and_then(|old| session.save(&session_record(job, old.created_at))),
+                session
+                    .record()
+                    .and_then(|old| session.save(&Record { options: job.options.clone(), ..old })),
             );
         }
         self.record
             .warnings
             .extend(results.into_iter().filter_map(|result| Some(result.err()?.message)));
-        (self.record, self.recording, self.services, self.lock)
+        (self.record, self.recording, self.services, self.listener, self.lock)
     }
-}
-
-fn session_record(job: &Job, created_at: jiff::Timestamp) -> Record {
-    Record { session: job.session.id.clone(), created_at, options: job.options.clone() }
 }
 
 /// Makes the places that the agent uses, gives them to its user, and returns its HOME.
 fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
     let (place, user) = (&job.plan.place, job.plan.launch.user);
-    let mut own = vec![&place.home, &place.cache, &place.tmp];
+    let socket = place.socket();
+    fs::set_permissions(&socket, PermissionsExt::from_mode(0o600)).store("protect", &socket)?;
+    let mut own = vec![&place.home, &place.cache, &place.tmp, &socket];
     stored::make_dirs(&place.home)?;
     stored::make_dirs(&place.cache)?;
     if let Some(settings) = &job.plan.settings_file {
@@ -207,7 +225,7 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
         }
     }
     // An earlier run may have changed the mode.
-    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    let private = PermissionsExt::from_mode(0o700);
     fs::set_permissions(&place.home, private).store("protect", &place.home)?;
     Ok(Dir::open(&place.home).store("open", &place.home)?.owned_by(owner))
 }

@@ -83,6 +83,17 @@ impl Dir {
         }
     }
 
+    pub fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
+        let link = self.beneath(path, OFlag::O_PATH | OFlag::O_NOFOLLOW, Mode::empty())?;
+        Ok(fcntl::readlinkat(&link, "")?.into())
+    }
+
+    /// The space that the entry at `path` takes, without what is beneath it.
+    pub fn space_of(&self, path: &Path) -> io::Result<u64> {
+        let entry = self.beneath(path, OFlag::O_PATH | OFlag::O_NOFOLLOW, Mode::empty())?;
+        Ok(512 * stat::fstat(&entry)?.st_blocks as u64)
+    }
+
     /// Whether anything, a dangling link included, has this name.
     pub fn contains(&self, path: &Path) -> bool {
         self.beneath(path, OFlag::O_PATH | OFlag::O_NOFOLLOW, Mode::empty()).is_ok()

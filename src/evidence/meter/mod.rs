@@ -133,6 +133,18 @@ impl Meter {
         self.alarm.notify_one();
     }
 
+    /// What the gateway has seen.
+    pub fn witnessed(&self) -> Counts {
+        let mut total = Counts::default();
+        self.lock()
+            .books
+            .exchanges
+            .values()
+            .flat_map(Exchange::parts)
+            .for_each(|(_, counts)| total.add(counts));
+        total
+    }
+
     pub fn requires_model(&self) -> bool {
         !self.lock().books.limits.require_model.is_empty()
     }

@@ -1,0 +1,152 @@
+//! `batch`: a file of jobs, with a progress bar and a closing table.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
+
+use super::{output, summary};
+use crate::error::Result;
+use crate::evidence::prices::round;
+use crate::evidence::usage::Usage;
+use crate::plan::host::Host;
+use crate::service::Service;
+use crate::service::batch::{self, Outcome, jobs};
+use crate::service::output_file::OutputFile;
+use crate::session::stored::VERSION;
+use crate::text::name_of;
+
+#[derive(clap::Args)]
+pub struct Batch {
+    /// JSON Lines, a job on each
+    file: PathBuf,
+    /// How many jobs run at once
+    #[arg(short, long, value_name = "N", default_value = "1")]
+    jobs: NonZeroUsize,
+    /// Run only this share of the jobs. I may count from 0 or from 1
+    #[arg(long, value_name = "I/N", value_parser = shard)]
+    shard: Option<(usize, usize)>,
+    /// Give each job a git worktree and a branch, unless it says otherwise
+    #[arg(long)]
+    worktrees: bool,
+    /// Where worktrees go [default: REPOSITORY.worktrees]
+    #[arg(long, value_name = "DIR")]
+    worktree_dir: Option<PathBuf>,
+    /// Run again the jobs that finished without success
+    #[arg(long)]
+    retry_failed: bool,
+    /// Write the JSON summary to FILE
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
+    /// Print the JSON summary in place of the table
+    #[arg(long)]
+    json: bool,
+}
+
+/// Shard N is shard 0, so that either way of counting covers each job once.
+fn shard(text: &str) -> Result<(usize, usize), &'static str> {
+    let numbers =
+        text.split_once('/').and_then(|(index, count)| index.parse().ok().zip(count.parse().ok()));
+    numbers
+        .filter(|&(index, count)| count > 0 && index <= count)
+        .ok_or("expected I/N, with I from 0 to N")
+}
+
+fn state(outcome: &Outcome) -> String {
+    let ending = outcome.ending.as_ref().map(|ending| name_of(&ending.kind));
+    let state = ending
+        .or(outcome.error.as_ref().map(|error| error.code.to_string()))
+        .unwrap_or("not started".into());
+    if outcome.skipped { format!("{state} (earlier)") } else { state }
+}
+
+impl Batch {
+    pub fn execute(self, host: &Host) -> Result<u8> {
+        let mut jobs = jobs::read(&self.file, self.worktrees, host)?;
+        if let Some((index, count)) = self.shard {
+            jobs = (1..)
+                .zip(jobs)
+                .filter(|(place, _)| place % count == index % count)
+                .map(|(_, job)| job)
+                .collect();
+        }
+        let file = self
+            .summary
+            .as_ref()
+            .map(|path| OutputFile::claim("--summary", path, &host.cwd, host))
+            .transpose()?;
+        let service = Service::new(host)?;
+        let mut batch = batch::Batch::open(&service, &self.file)?;
+        (batch.retry_failed, batch.worktree_dir) = (self.retry_failed, self.worktree_dir);
+        let signal = Arc::new(OnceLock::new());
+        let (runs, received) = (service.runs.clone(), Arc::clone(&signal));
+        super::on_signal(move |signal| {
+            received.get_or_init(|| signal);
+            runs.stop_all();
+        })?;
+
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} jobs, {elapsed}")
+            .unwrap_or(ProgressStyle::default_bar());
+        let bar = ProgressBar::new(jobs.len() as u64).with_style(style);
+        bar.enable_steady_tick(std::time::Duration::from_secs(1));
+        let outcomes = batch.run(&jobs, self.jobs.get(), &|outcome| {
+            bar.inc(1);
+            let why = outcome
+                .error
+                .as_ref()
+                .map(|error| format!(": {}", error.message))
+                .unwrap_or_default();
+            bar.suspend(|| {
+                output::note([format!(
+                    "stockade: [{}/{}] {} {}{why}",
+                    bar.position(),
+                    jobs.len(),
+                    outcome.id,
+                    state(outcome)
+                )])
+            });
+        });
+        bar.finish_and_clear();
+
+        let count = |holds: fn(&Outcome) -> bool| outcomes.iter().filter(|it| holds(it)).count();
+        let (succeeded, not_started) =
+            (count(Outcome::succeeded), count(|it| it.session.is_none() && it.error.is_none()));
+        let (failed, skipped) = (outcomes.len() - succeeded - not_started, count(|it| it.skipped));
+        let metered = outcomes.iter().filter(|it| it.usage.is_some());
+        let usages: Vec<_> = metered.clone().filter_map(|it| it.usage).collect();
+        let usage = (!usages.is_empty()).then(|| Usage::sum(&usages));
+        let cost_usd = usage.and(metered.map(|it| it.cost_usd).sum::<Option<f64>>()).map(round);
+        let summary = json!({
+            "version": VERSION, "total": outcomes.len(), "succeeded": succeeded, "failed": failed, "not_started": not_started,
+            "skipped": skipped, "usage": usage, "cost_usd": cost_usd, "jobs": outcomes,
+        });
+        file.map(|file| file.write(&format!("{summary:#}\n"))).transpose()?;
+        if self.json {
+            output::json(&summary)?;
+        } else {
+            let heading =
+                ["JOB", "ENDING", "EXIT", "TOKENS", "COST", "SESSION"].map(String::from).to_vec();
+            output::table(
+                &[heading].into_iter().chain(outcomes.iter().map(cells)).collect::<Vec<_>>(),
+            )?;
+            output::lines([format!(
+                "{succeeded} succeeded, {failed} failed, {not_started} not started; {skipped} of them ran earlier"
+            )])?;
+        }
+        Ok(signal.get().map_or(u8::from(succeeded < outcomes.len()), |signal| 128 + *signal as u8))
+    }
+}
+
+fn cells(outcome: &Outcome) -> Vec<String> {
+    let cells = [
+        Some(outcome.id.clone()),
+        Some(state(outcome)),
+        outcome.exit_code.map(|code| code.to_string()),
+        outcome.usage.as_ref().map(summary::total),
+        outcome.cost_usd.map(|usd| format!("${usd:.4}")),
+        outcome.session.as_ref().map(ToString::to_string),
+    ];
+    cells.into_iter().map(|cell| cell.unwrap_or("-".into())).collect()
+}

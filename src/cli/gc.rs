@@ -1,0 +1,76 @@
+//! `gc`: removes sessions by age and by size.
+
+use std::time::Duration;
+
+use super::output;
+use crate::error::Result;
+use crate::plan::host::Host;
+use crate::plan::policy::milliseconds;
+use crate::service::sessions;
+use crate::session::state::State;
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("limit").required(true).multiple(true)))]
+pub struct Gc {
+    /// Remove the sessions that have been idle for longer, such as 30d
+    #[arg(long, group = "limit", value_name = "DURATION", value_parser = age)]
+    older_than: Option<Duration>,
+    /// Remove the idlest sessions until the rest fit, such as 500M or 10G
+    #[arg(long, group = "limit", value_name = "SIZE", value_parser = size)]
+    max_size: Option<u64>,
+    /// Say what would be removed
+    #[arg(long)]
+    dry_run: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn age(text: &str) -> Result<Duration, &'static str> {
+    let is_zero = text.trim_end_matches(char::is_alphabetic) == "0";
+    milliseconds(text)
+        .or(is_zero.then_some(0))
+        .map(Duration::from_millis)
+        .ok_or("expected a duration such as 12h or 30d")
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    let text = text.to_uppercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let power = ["", "K", "M", "G", "T"]
+        .iter()
+        .position(|it| *it == unit.trim_end_matches("IB").trim_end_matches('B'));
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .filter(|it| *it >= 0.0)
+        .zip(power)
+        .map(|(it, power)| it * 1024f64.powi(power as i32));
+    bytes.map(|bytes| bytes as u64).ok_or("expected a size such as 500M or 10G")
+}
+
+impl Gc {
+    pub fn execute(self, host: &Host) -> Result<()> {
+        let collected = sessions::collect(
+            &State::new(&host.state_dir),
+            self.older_than,
+            self.max_size,
+            self.dry_run,
+        )?;
+        if self.json {
+            return output::json(&collected);
+        }
+        let (verb, mib) = (if self.dry_run { "would remove" } else { "removed" }, |bytes| {
+            bytes as f64 / f64::from(1 << 20)
+        });
+        let total = format!(
+            "{verb} {} ({:.1} MiB); {} kept ({:.1} MiB)",
+            collected.removed.len(),
+            mib(collected.freed_bytes),
+            collected.kept,
+            mib(collected.kept_bytes)
+        );
+        output::lines(collected.removed.iter().map(|id| format!("{verb} {id}")).chain([total]))
+    }
+}

@@ -1,0 +1,106 @@
+//! A file of jobs: one run a line, all of which are checked before any starts.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
+
+use crate::error::{Code, Error, Result};
+use crate::plan::host::Host;
+use crate::service::spec::Spec;
+use crate::supervisor::Seat;
+use crate::text;
+
+const MAX_FILE: u64 = 256 << 20;
+const MAX_LINE: usize = 4 << 20;
+const MAX_DEPTH: usize = 32;
+
+pub struct Job {
+    pub line: usize,
+    pub id: String,
+    /// Follows the job's content, and not its place or its spacing.
+    pub key: String,
+    pub worktree: bool,
+    pub spec: Map<String, Value>,
+}
+
+fn invalid(what: impl std::fmt::Display) -> Error {
+    Code::InvalidArguments.error(what, "docs/batches.md describes a job.")
+}
+
+pub fn digest(text: &str) -> String {
+    text::hex(&Sha256::digest(text)[..16])
+}
+
+pub fn read(path: &Path, worktrees: bool, host: &Host) -> Result<Vec<Job>> {
+    let source = text::read_file_up_to(path, Code::InvalidArguments, MAX_FILE)?;
+    let (mut jobs, mut ids, mut repeats) =
+        (Vec::new(), HashSet::new(), HashMap::<String, u32>::new());
+    for (line, text) in (1..).zip(source.split(['\n'])).filter(|(_, text)| !text.trim().is_empty())
+    {
+        let mut parse = || {
+            if text.len() > MAX_LINE {
+                return Err(Code::LimitExceeded
+                    .error("it is longer than 4 MiB", "Put long input in a file."));
+            }
+            text::check_depth(text.as_bytes(), MAX_DEPTH, "it")?;
+            let parsed = serde_json::from_str::<Map<String, Value>>(text);
+            let mut spec =
+                parsed.map_err(|error| invalid(error.to_string().replace("line 1 ", "")))?;
+            let content = digest(&Value::from(spec.clone()).to_string());
+            let key = digest(&format!(
+                "{content} {}",
+                repeats.entry(content.clone()).and_modify(|it| *it += 1).or_default()
+            ));
+            let id = match spec.remove("id") {
+                None | Some(Value::Null) => format!("job-{}", &key[..8]),
+                Some(id) => id.as_str().map_or_else(|| id.to_string(), Into::into),
+            };
+            let is_plain = id.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it))
+                && !id.starts_with(['.', '-']);
+            if !is_plain || !(1..=100).contains(&id.len()) {
+                return Err(invalid("`id` must be up to 100 letters, digits, `.`, `_` and `-`"));
+            } else if !ids.insert(id.clone()) {
+                return Err(invalid(format!("an earlier job has the id `{id}`")));
+            }
+            let worktree =
+                spec.remove("worktree").map(serde_json::from_value::<Option<bool>>).transpose();
+            let worktree = worktree
+                .map_err(|_| invalid("`worktree` must be true or false"))?
+                .flatten()
+                .unwrap_or(worktrees);
+            if worktree && spec.contains_key("contract") {
+                return Err(invalid("a contract names its own root, so it cannot have a worktree"));
+            }
+            Ok(Job { line, id, key, worktree, spec })
+        };
+        let job = parse().and_then(|job| check(&job, host).map(|()| job));
+        jobs.push(job.map_err(|error| Error {
+            message: format!("{}, line {line}: {}", path.display(), error.message),
+            ..error
+        })?);
+    }
+    Ok(jobs)
+}
+
+fn check(job: &Job, host: &Host) -> Result<()> {
+    match Spec::parse(job.spec.clone(), None, host)?.plan(Seat::New, host) {
+        // An earlier job may bring these about.
+        Err(error)
+            if matches!(
+                error.code,
+                Code::CommandNotFound
+                    | Code::CommandNotExecutable
+                    | Code::SessionNotFound
+                    | Code::SessionBusy
+            ) =>
+        {
+            Ok(())
+        }
+        Ok(planned) if job.worktree && !planned.plan.launch.workspace.join(".git").is_dir() => {
+            Err(invalid("a worktree needs a workspace that is a git repository's main checkout"))
+        }
+        planned => planned.map(drop),
+    }
+}

@@ -1,0 +1,201 @@
+//! Batches: many runs from one file, some at a time. What has finished is remembered, so that
+//! running the file again goes on where it stopped.
+
+pub mod jobs;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::job::Order;
+use super::runner::Ended;
+use super::{Service, lock, sessions};
+use crate::error::{Code, Context, Error, Result};
+use crate::evidence::receipt::{Ending, EndingKind, Receipt};
+use crate::evidence::usage::Usage;
+use crate::session::id::SessionId;
+use crate::session::stored;
+use crate::supervisor::recover;
+use jobs::Job;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outcome {
+    pub id: String,
+    pub line: usize,
+    /// It had finished in an earlier run of the batch.
+    pub skipped: bool,
+    pub session: Option<SessionId>,
+    pub run: Option<u32>,
+    pub workspace: Option<String>,
+    pub stdout: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub exit_code: Option<u8>,
+    pub ending: Option<Ending>,
+    pub usage: Option<Usage>,
+    pub cost_usd: Option<f64>,
+    /// Why it could not be started.
+    pub error: Option<Error>,
+}
+
+impl Outcome {
+    pub fn succeeded(&self) -> bool {
+        self.exit_code == Some(0)
+            && self
+                .ending
+                .as_ref()
+                .is_some_and(|it| matches!(it.kind, EndingKind::Completed | EndingKind::Unknown))
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.ending
+            .as_ref()
+            .is_some_and(|it| !matches!(it.kind, EndingKind::Interrupted | EndingKind::Killed))
+    }
+
+    fn take(&mut self, receipt: Receipt, exit_code: Option<u8>) {
+        (self.exit_code, self.ending, self.labels) =
+            (exit_code, Some(receipt.ending), receipt.labels);
+        (self.usage, self.cost_usd) = (receipt.figures.usage, receipt.figures.cost_usd);
+        self.workspace = Some(receipt.workspace.display().to_string());
+    }
+}
+
+pub struct Batch<'a> {
+    pub service: &'a Service,
+    /// Holds each job's outcome, under its key.
+    dir: PathBuf,
+    pub retry_failed: bool,
+    pub worktree_dir: Option<PathBuf>,
+    /// Git cannot add two worktrees at once.
+    git: Mutex<()>,
+}
+
+impl<'a> Batch<'a> {
+    /// A batch is known by its file and the directory that it is run in.
+    pub fn open(service: &'a Service, file: &Path) -> Result<Self> {
+        let Service { host, .. } = service;
+        let file = file.canonicalize().ok().filter(|it| it.is_file()).unwrap_or_default();
+        let dir =
+            host.state_dir.join("batches").join(jobs::digest(&format!("{file:?} {:?}", host.cwd)));
+        stored::make_dirs(&dir)?;
+        Ok(Self { service, dir, retry_failed: false, worktree_dir: None, git: Mutex::default() })
+    }
+
+    /// Runs the jobs, `width` at a time, and returns their outcomes in the file's order.
+    pub fn run(
+        &self,
+        jobs: &[Job],
+        width: usize,
+        on_end: &(dyn Fn(&Outcome) + Sync),
+    ) -> Vec<Outcome> {
+        let blank =
+            |job: &Job| Outcome { id: job.id.clone(), line: job.line, ..Outcome::default() };
+        let mut outcomes: Vec<_> = jobs.iter().map(blank).collect();
+        let queue = Mutex::new(jobs.iter().zip(&mut outcomes));
+        let next = || lock(&queue).next().filter(|_| !self.service.runs.is_stopping());
+        std::thread::scope(|scope| {
+            for _ in 0..width.min(jobs.len()) {
+                scope.spawn(|| {
+                    while let Some((job, outcome)) = next() {
+                        outcome.error = self.run_one(job, outcome).err();
+                        on_end(outcome);
+                    }
+                });
+            }
+        });
+        outcomes
+    }
+
+    fn run_one(&self, job: &Job, outcome: &mut Outcome) -> Result<()> {
+        let (path, claim) = (
+            self.dir.join(format!("{}.json", job.key)),
+            self.dir.join(format!("{}.lock", job.key)),
+        );
+        let claim = File::create(&claim).store("create", &claim)?;
+        claim.try_lock().map_err(|_| {
+            Code::SessionBusy.error("another batch is running this job", "Wait for it.")
+        })?;
+        if let Some(mut earlier) = stored::read::<Outcome>(&path)? {
+            self.catch_up(&mut earlier);
+            if earlier.is_finished() && (earlier.succeeded() || !self.retry_failed) {
+                *outcome = Outcome { line: job.line, skipped: true, ..earlier };
+                return Ok(());
+            }
+        }
+        let mut spec = job.spec.clone();
+        if job.worktree {
+            spec.insert("workspace".into(), self.worktree(job)?.into());
+        }
+        let mut noted = Ok(());
+        let ended = self.service.runs.run(&Order { spec, ..Order::default() }, |ticket| {
+            (outcome.session, outcome.run) = (Some(ticket.session), Some(ticket.run));
+            outcome.stdout = Some(ticket.stdout.display().to_string());
+            noted = stored::write(&path, outcome);
+        });
+        let Ended { exit_code, receipt } = ended.inspect_err(|_| self.catch_up(outcome))?;
+        outcome.take(serde_json::from_value(receipt).step("read the receipt")?, Some(exit_code));
+        noted.and(stored::write(&path, outcome))
+    }
+
+    /// A job may have ended without the batch hearing of it.
+    fn catch_up(&self, outcome: &mut Outcome) {
+        let Some((id, run)) =
+            outcome.session.clone().zip(outcome.run).filter(|_| outcome.ending.is_none())
+        else {
+            return;
+        };
+        let session = self.service.state.session(id);
+        let _ = recover::look(&session, &self.service.state);
+        if let Ok(Some(receipt)) = stored::read::<Receipt>(&session.run(run).receipt()) {
+            let exit_code = receipt.exit.code.map(|code| code as u8);
+            outcome.take(receipt, exit_code);
+        }
+    }
+
+    /// The job's worktree, on a branch of its own. Git runs the repository's hooks and filters,
+    /// so it runs confined; the broker's protections would keep it from making the pointers.
+    fn worktree(&self, job: &Job) -> Result<String> {
+        let Service { host, state, runs, .. } = self.service;
+        let repository =
+            host.workspace(job.spec.get("workspace").and_then(Value::as_str).map(Path::new))?;
+        let beside = PathBuf::from(format!("{}.worktrees", repository.display()));
+        let tree = host.cwd.join(self.worktree_dir.as_ref().unwrap_or(&beside)).join(&job.id);
+        let _turn = lock(&self.git);
+        let name = tree.to_string_lossy().into_owned();
+        if tree.join(".git").is_file() {
+            return Ok(name);
+        }
+        std::fs::create_dir_all(&tree).store("create", &tree)?;
+        let add = r#"git worktree add -q -b "$2" "$1" 2>/dev/null || { git worktree prune && git worktree add -q "$1" "$2"; }"#;
+        let spec = json!({
+            "command": ["sh", "-c", add, "sh", name, format!("stockade/{}", job.id)], "workspace": repository.to_string_lossy(),
+            "policy": "read-only", "write": [name, ".git"], "enforcement": "landlock",
+        });
+        let mut ticket = None;
+        let ended = runs.run(
+            &Order {
+                spec: serde_json::from_value(spec).step("order a worktree")?,
+                ..Order::default()
+            },
+            |it| ticket = Some(it),
+        )?;
+        let said = ticket
+            .as_ref()
+            .and_then(|it| crate::text::read_regular(&it.stderr))
+            .unwrap_or_default();
+        ticket.map(|it| sessions::remove(&state.session(it.session), state)).transpose()?;
+        if ended.exit_code != 0 {
+            let _ = std::fs::remove_dir(&tree);
+            return Err(Code::LaunchFailed.error(
+                format!("git cannot add the worktree: {}", said.trim()),
+                "Check the repository.",
+            ));
+        }
+        Ok(name)
+    }
+}

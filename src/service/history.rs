@@ -1,0 +1,249 @@
+//! Reading what sessions have done, from their files alone, so that no reader can hold a run up.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, ErrorKind};
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::Json;
+use crate::error::{Code, Context, Error, Result};
+use crate::evidence::event::{Entry, Event};
+use crate::evidence::journal::denials_so_far;
+use crate::evidence::meter::Meter;
+use crate::evidence::receipt::{Denial, Ending, Receipt};
+use crate::evidence::usage::{Accuracy, Counts, SideCalls, Usage};
+use crate::session::compatibility::Report;
+use crate::session::id::SessionId;
+use crate::session::state::State;
+use crate::session::{RunDir, Session, stored};
+use crate::supervisor::finish::RunRecord;
+use crate::supervisor::recover;
+
+/// Readers poll, which leaves the user's few inotify instances to the runs' captures.
+pub const POLL: Duration = Duration::from_millis(25);
+
+#[derive(Default, Serialize)]
+pub struct Latest {
+    pub runs: u32,
+    pub running: bool,
+    pub started_at: Option<String>,
+    pub harness: Option<String>,
+    pub workspace: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub native_session_ids: Vec<String>,
+    pub ending: Option<Ending>,
+    pub usage: Option<Usage>,
+    /// Why the session cannot be read.
+    pub error: Option<Error>,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub session: SessionId,
+    #[serde(flatten)]
+    pub latest: Latest,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    compatibility: Option<Report>,
+}
+
+fn row(session: Session, state: &State) -> Row {
+    let latest = latest(&session, state)
+        .unwrap_or_else(|error| Latest { error: Some(error), ..Latest::default() });
+    Row { latest, session: session.id, compatibility: None }
+}
+
+pub fn describe(session: Session, state: &State) -> Row {
+    Row { compatibility: Some(session.compatibility()), ..row(session, state) }
+}
+
+/// Every session, latest first.
+pub fn list(state: &State) -> Result<Vec<Row>> {
+    let mut rows: Vec<_> =
+        state.sessions()?.into_iter().map(|session| row(session, state)).collect();
+    rows.sort_by(|a, b| b.latest.started_at.cmp(&a.latest.started_at));
+    Ok(rows)
+}
+
+fn latest(session: &Session, state: &State) -> Result<Latest> {
+    if session.runs().is_empty() {
+        return Ok(Latest::default());
+    }
+    let run = recover::look(session, state)?;
+    let known = Latest { runs: run.number, ..Latest::default() };
+    if let Some(receipt) = stored::read_history::<Receipt>(&run.receipt())? {
+        return Ok(Latest {
+            started_at: Some(receipt.started_at),
+            harness: receipt.harness.map(|harness| harness.name),
+            workspace: Some(receipt.workspace.display().to_string()),
+            labels: receipt.labels,
+            native_session_ids: receipt.native_session_ids,
+            ending: Some(receipt.ending),
+            usage: receipt.figures.usage,
+            ..known
+        });
+    }
+    let Some(record) = stored::read::<RunRecord>(&run.record())? else { return Ok(known) };
+    Ok(Latest {
+        running: true,
+        started_at: Some(record.started_at),
+        harness: record.harness.map(|harness| harness.name),
+        workspace: Some(record.workspace.display().to_string()),
+        labels: record.labels,
+        native_session_ids: record.native.expected().map(Into::into).into_iter().collect(),
+        ..known
+    })
+}
+
+/// The run with this number, or the latest.
+pub fn choose_run(session: &Session, state: &State, number: Option<u32>) -> Result<RunDir> {
+    let latest = recover::look(session, state)?;
+    match number {
+        None => Ok(latest),
+        Some(number) if (1..=latest.number).contains(&number) => Ok(session.run(number)),
+        Some(number) => {
+            let what = format!("{} has no run {number}", session.id);
+            Err(Code::InvalidArguments.error(what, format!("Its latest is run {}.", latest.number)))
+        }
+    }
+}
+
+/// A receipt as it was stored, whatever its version, on one line.
+pub fn receipt(run: &RunDir) -> Result<Option<Json>> {
+    stored::read_history::<serde_json::Value>(&run.receipt())?.as_ref().map(super::json).transpose()
+}
+
+#[derive(Serialize)]
+pub struct Progress {
+    run: u32,
+    running: bool,
+    usage: Option<Usage>,
+    denials: Option<Vec<Denial>>,
+    receipt: Option<Json>,
+}
+
+/// What a run has used and been refused: so far, or in all.
+pub fn progress(run: &RunDir) -> Result<Progress> {
+    if let Some(Receipt { figures, effects, .. }) = stored::read_history(&run.receipt())? {
+        return Ok(Progress {
+            run: run.number,
+            running: false,
+            usage: figures.usage,
+            denials: effects.denials,
+            receipt: receipt(run)?,
+        });
+    }
+    let record = stored::read::<RunRecord>(&run.record())?;
+    let mut counts =
+        Meter::open(&run.wire(), Default::default(), None).store("read", &run.wire())?.witnessed();
+    if counts == Counts::default() {
+        let mut log = Lines::open(&run.events())?;
+        while let Some(line) = log.next()? {
+            if let Ok(Entry { event: Event::ModelResponse { usage, .. }, .. }) =
+                serde_json::from_str(line.get())
+            {
+                counts.add(usage);
+            }
+        }
+    }
+    let denials =
+        [run.journal(), run.egress()].map(|path| denials_so_far(&path).store("read", &path));
+    let denials = denials.into_iter().collect::<Result<Vec<_>>>()?.concat();
+    let (has_harness, is_brokered) = record.map_or((false, false), |it| {
+        (it.harness.is_some(), it.enforcement.mode == crate::plan::enforcement::Mode::Full)
+    });
+    let usage = has_harness.then(|| Usage::new(counts, Accuracy::LowerBound, SideCalls::None));
+    Ok(Progress {
+        run: run.number,
+        running: true,
+        usage,
+        denials: is_brokered.then_some(denials),
+        receipt: None,
+    })
+}
+
+/// One run's event log, which may still be growing.
+pub struct Lines {
+    path: std::path::PathBuf,
+    log: Option<BufReader<File>>,
+    /// A line that is still being written waits here.
+    line: Vec<u8>,
+}
+
+impl Lines {
+    pub fn open(path: &Path) -> Result<Self> {
+        let log = match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            file => Some(BufReader::new(file.store("open", path)?)),
+        };
+        Ok(Self { path: path.to_owned(), log, line: Vec::new() })
+    }
+
+    /// The next event that is there now. A line that a crash tore is passed over.
+    pub fn next(&mut self) -> Result<Option<Json>> {
+        let Some(log) = &mut self.log else { return Ok(None) };
+        while log.read_until(b'\n', &mut self.line).store("read", &self.path)? > 0
+            && self.line.ends_with(b"\n")
+        {
+            if let Ok(event) = serde_json::from_slice(&std::mem::take(&mut self.line)) {
+                return Ok(Some(event));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// A session's events, through all of its runs. A position is how many have gone before.
+pub struct Tail {
+    pub session: Session,
+    pub position: u64,
+    skip: u64,
+    run: u32,
+    lines: Option<Lines>,
+}
+
+#[derive(Serialize)]
+pub struct Positioned {
+    session: SessionId,
+    run: u32,
+    /// Where to go on from, after this event.
+    position: u64,
+    event: Json,
+}
+
+impl Tail {
+    pub fn new(session: Session, position: u64) -> Self {
+        Self { session, position: 0, skip: position, run: 1, lines: None }
+    }
+
+    pub fn next(&mut self) -> Result<Option<Positioned>> {
+        loop {
+            let run = self.session.run(self.run);
+            let is_over = run.receipt().exists();
+            let lines = match &mut self.lines {
+                Some(lines) => lines,
+                // A launch that fails takes its events with it.
+                None if is_over || run.started().exists() => {
+                    self.lines.insert(Lines::open(&run.events())?)
+                }
+                None => return Ok(None),
+            };
+            match lines.next()? {
+                Some(_) if self.position < self.skip => self.position += 1,
+                Some(event) => {
+                    self.position += 1;
+                    return Ok(Some(Positioned {
+                        session: self.session.id.clone(),
+                        run: self.run,
+                        position: self.position,
+                        event,
+                    }));
+                }
+                None if is_over => (self.run, self.lines) = (self.run + 1, None),
+                None => return Ok(None),
+            }
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! A supervisor that another process drives. It reads one [`Order`] from the socket that is its
+//! standard input and answers there. A further byte stops the run, and the socket's end kills it.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use tempfile::NamedTempFile;
+
+use super::output_file::OutputFile;
+use super::rpc;
+use super::spec::Spec;
+use crate::error::{Context, Error, Result};
+use crate::os_text;
+use crate::plan::host::Host;
+use crate::sandbox::protocol::send;
+use crate::session::id::SessionId;
+use crate::session::state::State;
+use crate::session::stored;
+use crate::supervisor::{Finished, Seat, Started, recover};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Order {
+    pub spec: Map<String, Value>,
+    /// Without one, the run gets a new session.
+    pub session: Option<SessionId>,
+    pub ceiling: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ticket {
+    pub session: SessionId,
+    pub run: u32,
+    #[serde(with = "os_text")]
+    pub stdout: PathBuf,
+    #[serde(with = "os_text")]
+    pub stderr: PathBuf,
+    #[serde(with = "os_text")]
+    pub events: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum News {
+    Started(Ticket),
+    Ended { exit_code: u8, receipt: Value },
+    Failed(Error),
+}
+
+pub fn main(host: &Host) -> Result<u8> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().step("take the order")?);
+    // The run is no part of the caller's terminal, whose signals reach it through the caller.
+    let _ = (unistd::setsid(), nix::sys::prctl::set_name(c"stockade"));
+    let news = carry_out(&socket, host).unwrap_or_else(News::Failed);
+    send(&socket, &news).step("report the run").map(|()| 0)
+}
+
+fn carry_out(socket: &UnixStream, host: &Host) -> Result<News> {
+    let (mut orders, mut line) =
+        (BufReader::new(socket.try_clone().step("take the order")?), Vec::new());
+    orders.read_until(b'\n', &mut line).step("take the order")?;
+    let Order { spec, session, ceiling } = serde_json::from_slice(&line).step("take the order")?;
+    let (spec, state) = (Spec::parse(spec, ceiling.as_deref(), host)?, State::new(&host.state_dir));
+    let seat = match session.map(|id| state.session(id)) {
+        Some(session) => recover::lock(&session, &state).map(|lock| Seat::Within(session, lock))?,
+        None => Seat::New,
+    };
+    let job = spec.plan(seat, host)?;
+
+    let claim = |flag, at: usize| {
+        spec.files[at]
+            .as_ref()
+            .map(|path| OutputFile::claim(flag, path, &job.plan.launch.workspace, host))
+            .transpose()
+    };
+    let (events, receipt_file) =
+        (claim("events", 2)?.map(|it| it.write("")).transpose()?, claim("receipt", 3)?);
+    // A stream that has no file of its own is kept with the run, whose directory comes later.
+    stored::make_dirs(&host.state_dir)?;
+    let stream = |flag, at| match claim(flag, at)? {
+        Some(named) => Ok((named.write("")?, None)),
+        None => NamedTempFile::new_in(&host.state_dir)
+            .map(|it| it.into_parts())
+            .map(|(file, path)| (file, Some(path)))
+            .store("write in", &host.state_dir),
+    };
+    let (stdout, kept_stdout) = stream("stdout", 0)?;
+    let is_shared = spec.files[0].is_some() && spec.files[0] == spec.files[1];
+    let (stderr, kept_stderr) = if is_shared {
+        (stdout.try_clone().step("share the output")?, None)
+    } else {
+        stream("stderr", 1)?
+    };
+    redirect(&spec.stdin, &stdout, &stderr).step("set up the standard streams")?;
+
+    let on_start = |started: Started| {
+        let place = |kept: Option<tempfile::TempPath>, name, at: usize| match kept {
+            Some(kept) => kept
+                .persist(started.run.path.join(name))
+                .map(|()| started.run.path.join(name))
+                .unwrap_or_default(),
+            None => host.cwd.join(spec.files[at].clone().unwrap_or_default()),
+        };
+        let (stdout, stderr) = (place(kept_stdout, "stdout", 0), place(kept_stderr, "stderr", 1));
+        let ticket = Ticket {
+            session: started.session.id.clone(),
+            run: started.run.number,
+            stdout,
+            stderr,
+            events: started.run.events(),
+        };
+        let _ = send(socket, &News::Started(ticket));
+        rpc::serve_run(started, host);
+        std::thread::spawn(move || {
+            while let Ok(1) = orders.read(&mut [0]) {
+                let _ = kill(unistd::getpid(), Signal::SIGTERM);
+            }
+            kill(unistd::getpid(), Signal::SIGKILL)
+        });
+    };
+    let Finished { receipt, exit_code, unstored } = job.run(host, events, &|_| (), on_start)?;
+    let receipt = serde_json::to_value(stored::stamp(&receipt)).step("write the receipt")?;
+    receipt_file.map(|file| file.write(&format!("{receipt:#}\n"))).transpose()?;
+    unstored.map_or(Ok(News::Ended { exit_code, receipt }), Err)
+}
+
+fn redirect(input: &str, stdout: &File, stderr: &File) -> io::Result<()> {
+    let mut stdin = if input.is_empty() { File::open("/dev/null")? } else { tempfile::tempfile()? };
+    stdin.write_all(input.as_bytes()).and_then(|()| stdin.rewind())?;
+    Ok(unistd::dup2_stdin(stdin)
+        .and(unistd::dup2_stdout(stdout))
+        .and(unistd::dup2_stderr(stderr))?)
+}

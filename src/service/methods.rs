@@ -1,0 +1,259 @@
+//! Every method, and who may call it. `docs/service.md` describes them.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Map, Value, json};
+
+use super::history::{self, Tail};
+use super::job::Order;
+use super::{Caller, Json, Params, Service, invalid, json as raw, sessions};
+use crate::error::{Code, Result};
+use crate::plan::explain::{Terms, explain};
+use crate::plan::options::{Options, Request, parse_contract};
+use crate::session::binding::{Binding, DEFAULT_TTL};
+use crate::session::context::{self, Entries, Entry};
+use crate::session::{RunDir, Session, stored};
+use crate::supervisor::finish::RunRecord;
+use crate::supervisor::{Job, Seat, recover};
+
+const PAGE: usize = 200;
+
+#[derive(Clone, Copy)]
+pub enum Who {
+    Operator,
+    /// The session's own token too.
+    Session,
+}
+
+pub struct Call<'a> {
+    pub service: &'a Service,
+    pub caller: &'a Caller,
+    pub params: &'a Params,
+}
+
+type Handler = fn(&Call) -> Result<Json>;
+
+pub fn find(name: &str) -> Option<(Who, Handler)> {
+    let operator = |handler: Handler| Some((Who::Operator, handler));
+    let own = |handler: Handler| Some((Who::Session, handler));
+    match name {
+        "session.create" => operator(|call| with_token(&sessions::create(&call.service.state)?)),
+        "session.get" => own(|call| raw(&history::describe(call.session()?, &call.service.state))),
+        "session.list" => operator(|call| raw(&history::list(&call.service.state)?)),
+        "session.fork" => operator(|call| with_token(&call.service.fork(&call.session()?)?)),
+        "session.remove" => operator(|call| {
+            let session = call.service.state.find(&call.params.required::<String>("session")?)?;
+            sessions::remove(&session, &call.service.state)
+                .and_then(|()| raw(&json!({"removed": true})))
+        }),
+        "session.rotate_token" => operator(|call| with_token(&call.session()?)),
+        "contract.bind" => operator(bind),
+        "contract.resolve" => own(|call| bound(call.session()?.binding(Timestamp::now())?, &[])),
+        "contract.release" => {
+            operator(|call| raw(&json!({"released": call.session()?.release()?})))
+        }
+        "contract.purge" => operator(purge),
+        "contract.check" => own(check),
+        "run.start" => operator(start),
+        "run.launch" => operator(|call| launch(call, None)),
+        "run.wait" => own(wait),
+        "run.cancel" => operator(cancel),
+        "run.get" => own(|call| raw(&history::progress(&call.run()?.1)?)),
+        "events.list" => own(events),
+        // The connection does the rest.
+        "events.subscribe" => {
+            own(|call| call.session().and(raw(&json!({"position": call.position()?}))))
+        }
+        "context.set" => own(|call| {
+            let value = call.params.0.get("value").ok_or_else(|| invalid("`value` is missing"))?;
+            raw(&call.service.contexts.set(&call.session()?, call.name()?, value)?)
+        }),
+        "context.get" => {
+            own(|call| raw(&call.service.contexts.load(&call.session()?)?.get(&call.name()?)))
+        }
+        "context.delete" => own(|call| {
+            raw(&json!({"existed": call.service.contexts.delete(&call.session()?, &call.name()?)?}))
+        }),
+        "context.list" => own(list_context),
+        "context.snapshot" => own(|call| {
+            let entries = call.service.contexts.load(&call.session()?)?;
+            let snapshot =
+                Params::default().with("entries", &entries.values().collect::<Vec<_>>())?;
+            raw(&snapshot.with("bytes", &context::total_bytes(&entries))?)
+        }),
+        "context.clear" => own(|call| {
+            call.service
+                .contexts
+                .replace(&call.session()?, &Entries::new())
+                .and(raw(&json!({"cleared": true})))
+        }),
+        "context.fork" => operator(|call| {
+            let onto = call.service.state.find(&call.params.required::<String>("target")?)?;
+            call.service
+                .contexts
+                .fork(&call.session()?, &onto)
+                .and(raw(&json!({"session": onto.id})))
+        }),
+        _ => None,
+    }
+}
+
+impl Call<'_> {
+    pub fn session(&self) -> Result<Session> {
+        self.service.session(self.caller, self.params)
+    }
+
+    pub fn position(&self) -> Result<u64> {
+        Ok(self.params.optional("position")?.unwrap_or(0))
+    }
+
+    fn run(&self) -> Result<(Session, RunDir)> {
+        let session = self.session()?;
+        let run = history::choose_run(&session, &self.service.state, self.params.optional("run")?)?;
+        Ok((session, run))
+    }
+
+    fn name(&self) -> Result<(String, String)> {
+        let (namespace, key): (String, String) =
+            (self.params.required("namespace")?, self.params.required("key")?);
+        context::check_name(&namespace).and(context::check_name(&key)).map(|()| (namespace, key))
+    }
+
+    fn seconds(&self, name: &str) -> Result<Option<SignedDuration>> {
+        let parse = |seconds| {
+            let duration =
+                SignedDuration::try_from_secs_f64(seconds).ok().filter(|it| !it.is_negative());
+            duration.ok_or_else(|| invalid(format!("`{name}` is not a number of seconds")))
+        };
+        self.params.optional(name)?.map(parse).transpose()
+    }
+}
+
+fn with_token(session: &Session) -> Result<Json> {
+    raw(&json!({"session": session.id, "token": session.rotate_token()?}))
+}
+
+fn bound(
+    Binding { mut contract, bound_at, expires_at }: Binding,
+    warnings: &[String],
+) -> Result<Json> {
+    let more = json!({"bound_at": bound_at, "expires_at": expires_at, "warnings": warnings});
+    contract
+        .as_object_mut()
+        .zip(more.as_object())
+        .into_iter()
+        .for_each(|(own, more)| own.extend(more.clone()));
+    raw(&contract)
+}
+
+fn bind(call: &Call) -> Result<Json> {
+    let (session, ttl) = (call.session()?, call.seconds("ttl_seconds")?.unwrap_or(DEFAULT_TTL));
+    let given = call.params.0.get("contract").ok_or_else(|| invalid("`contract` is missing"))?;
+    let document = parse_contract(given.get().as_bytes(), "the contract", &call.service.host)?;
+    bound(session.bind(document.resolved(), ttl, Timestamp::now())?, &document.warnings)
+}
+
+fn purge(call: &Call) -> Result<Json> {
+    let age = call.seconds("older_than_seconds")?.unwrap_or(SignedDuration::MAX);
+    let purge = |session: Session| session.purge_binding(age, Timestamp::now()).map(u64::from);
+    raw(
+        &json!({"purged": call.service.state.sessions()?.into_iter().map(purge).sum::<Result<u64>>()?}),
+    )
+}
+
+/// An agent is answered by the terms of its own run, and anyone else by the binding.
+fn check(call: &Call) -> Result<Json> {
+    let (session, host) = (call.session()?, &call.service.host);
+    let path: PathBuf = call.params.required("path")?;
+    let live = session.runs().pop().filter(|_| call.service.own.is_some());
+    if let Some(run) =
+        live.map(|run| stored::read::<RunRecord>(&run.record())).transpose()?.flatten()
+    {
+        let terms = Terms {
+            workspace: &run.workspace,
+            contract: &run.contract,
+            enforcement: &run.enforcement,
+        };
+        return raw(&explain(&terms, &path, host)?);
+    }
+    let contract_text = Some(session.binding(Timestamp::now())?.contract.to_string());
+    // The plan needs a command, and this one adds nothing to it.
+    let mut options = Options::new(vec!["/bin/sh".into()], host);
+    options.apply(Request { contract_text, ..Request::default() }, host)?;
+    raw(&explain(&Job::plan(options, Seat::New, host)?.plan.launch.terms(), &path, host)?)
+}
+
+fn start(call: &Call) -> Result<Json> {
+    let session = call.session()?;
+    let binding = session.binding(Timestamp::now())?;
+    if call.params.0.contains_key("contract") {
+        return Err(invalid("a run takes its contract from contract.bind"));
+    }
+    launch(call, Some((session, binding)))
+}
+
+fn launch(call: &Call, bound: Option<(Session, Binding)>) -> Result<Json> {
+    let mut spec = Map::new();
+    for name in call.params.0.keys().filter(|name| *name != "token" && *name != "session") {
+        spec.extend(call.params.optional::<Value>(name)?.map(|value| (name.clone(), value)));
+    }
+    let named = call.params.optional::<String>("session")?.map(|_| call.session()).transpose()?;
+    spec.extend(bound.map(|(_, binding)| ("contract".into(), binding.contract)));
+    let Caller::Operator(ceiling) = call.caller else { return Err(super::unauthorized()) };
+    let order = Order { spec, session: named.map(|session| session.id), ceiling: ceiling.clone() };
+    raw(&call.service.runs.start(order)?)
+}
+
+fn wait(call: &Call) -> Result<Json> {
+    let (session, run) = call.run()?;
+    let deadline = call
+        .seconds("timeout_seconds")?
+        .and_then(|it| Instant::now().checked_add(it.unsigned_abs()));
+    if !run.receipt().exists() {
+        // Another version's run would never get its receipt here.
+        session.check_compatible()?;
+    }
+    let mut pause = Duration::from_millis(1);
+    loop {
+        if let Some(receipt) = history::receipt(&run)? {
+            return Ok(receipt);
+        } else if deadline.is_some_and(|at| at <= Instant::now()) {
+            return Err(Code::SessionBusy.error(
+                format!("run {} is still going on", run.number),
+                "Wait again, or cancel it.",
+            ));
+        }
+        std::thread::sleep(pause);
+        pause = history::POLL.min(2 * pause);
+        recover::look(&session, &call.service.state)?;
+    }
+}
+
+fn cancel(call: &Call) -> Result<Json> {
+    let (session, run) = call.run()?;
+    if !run.receipt().exists() {
+        recover::stop(&session, &call.service.state)?;
+    }
+    history::receipt(&run)?
+        .ok_or_else(|| Code::SessionBusy.error("the run has not ended yet", "Wait for it."))
+}
+
+fn events(call: &Call) -> Result<Json> {
+    let mut tail = Tail::new(call.session()?, call.position()?);
+    let limit = call.params.optional("limit")?.unwrap_or(PAGE).min(10 * PAGE);
+    let events =
+        std::iter::from_fn(|| tail.next().transpose()).take(limit).collect::<Result<Vec<_>>>()?;
+    let next = (events.len() == limit).then_some(tail.position);
+    raw(&Params::default().with("events", &events)?.with("next_position", &next)?)
+}
+
+fn list_context(call: &Call) -> Result<Json> {
+    let namespace = call.params.optional::<String>("namespace")?;
+    namespace.as_deref().map(context::check_name).transpose()?;
+    let entries = call.service.contexts.load(&call.session()?)?;
+    let is_wanted =
+        |entry: &&Entry| namespace.as_ref().is_none_or(|wanted| *wanted == entry.namespace);
+    raw(&entries.values().filter(is_wanted).collect::<Vec<_>>())
+}

@@ -1,0 +1,142 @@
+//! Starts runs from a process that has threads. Each run's supervisor is a process of its own,
+//! since it takes over signals and children, and it dies with the process that started it.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use serde_json::Value;
+
+use super::job::{News, Order, Ticket};
+use super::lock;
+use crate::error::{Code, Context, Result};
+use crate::sandbox::protocol::send;
+
+/// The hidden command that takes an order.
+pub const COMMAND: &str = "job";
+
+pub struct Runner {
+    child: Child,
+    news: BufReader<UnixStream>,
+}
+
+pub struct Ended {
+    pub exit_code: u8,
+    pub receipt: Value,
+}
+
+impl Runner {
+    /// Returns once the agent is running. `stockade` is the program, with no arguments yet.
+    pub fn start(mut stockade: Command, order: &Order) -> Result<(Self, Ticket)> {
+        let (ours, theirs) = UnixStream::pair().step("create a socket pair")?;
+        stockade.arg(COMMAND).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        let child = stockade.spawn().step("start stockade")?;
+        drop(stockade);
+        let _ = send(&ours, order);
+        let mut runner = Self { child, news: BufReader::new(ours) };
+        match runner.next()? {
+            News::Started(ticket) => Ok((runner, ticket)),
+            _ => Err(std::io::Error::other("it answered out of turn")).step("start stockade"),
+        }
+    }
+
+    fn next(&mut self) -> Result<News> {
+        let mut line = Vec::new();
+        let _ = self.news.read_until(b'\n', &mut line);
+        match serde_json::from_slice(&line) {
+            Ok(News::Failed(error)) => Err(error),
+            Ok(news) => Ok(news),
+            Err(_) => Err(Code::LaunchFailed.error(
+                "the run's supervisor died",
+                "`stockade show` has the receipt, if the run began.",
+            )),
+        }
+    }
+
+    pub fn socket(&self) -> &UnixStream {
+        self.news.get_ref()
+    }
+
+    pub fn has_news(&self) -> bool {
+        !self.news.buffer().is_empty()
+    }
+
+    pub fn wait(mut self) -> Result<Ended> {
+        match self.next()? {
+            News::Ended { exit_code, receipt } => Ok(Ended { exit_code, receipt }),
+            _ => Err(std::io::Error::other("it answered out of turn")).step("wait for stockade"),
+        }
+    }
+}
+
+/// Asks a run to end. One that has ended needs no telling.
+pub fn stop(mut socket: &UnixStream) {
+    let _ = socket.write_all(&[0]);
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        let _ = self.socket().shutdown(std::net::Shutdown::Both);
+        let _ = self.child.wait();
+    }
+}
+
+/// The runs that this process has going.
+#[derive(Clone, Default)]
+pub struct Runs(Arc<(Mutex<Table>, Condvar)>);
+
+#[derive(Default)]
+struct Table {
+    sockets: BTreeMap<u32, UnixStream>,
+    stopping: bool,
+}
+
+impl Runs {
+    /// Runs an order to its end.
+    pub fn run(&self, order: &Order, on_start: impl FnOnce(Ticket)) -> Result<Ended> {
+        let (runner, ticket) = Runner::start(Command::new("/proc/self/exe"), order)?;
+        let (id, socket) = (runner.child.id(), runner.socket().try_clone().step("keep the run")?);
+        {
+            let mut table = lock(&self.0.0);
+            table.stopping.then(|| stop(&socket));
+            table.sockets.insert(id, socket);
+        }
+        on_start(ticket);
+        let ended = runner.wait();
+        lock(&self.0.0).sockets.remove(&id);
+        self.0.1.notify_all();
+        ended
+    }
+
+    /// Starts an order, and leaves it to a thread.
+    pub fn start(&self, order: Order) -> Result<Ticket> {
+        let ((started, ticket), runs) = (std::sync::mpsc::channel(), self.clone());
+        let run = move || {
+            runs.run(&order, |ticket| drop(started.send(Ok(ticket))))
+                .map_err(|error| started.send(Err(error)))
+                .is_ok()
+        };
+        std::thread::Builder::new().spawn(run).step("start a thread")?;
+        ticket.recv().map_err(std::io::Error::other).step("start the run")?
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        lock(&self.0.0).stopping
+    }
+
+    /// Ends every run, and waits for their receipts.
+    pub fn stop_all(&self) {
+        let mut table = lock(&self.0.0);
+        table.stopping = true;
+        table.sockets.values().for_each(stop);
+        drop(
+            self.0
+                .1
+                .wait_while(table, |table| !table.sockets.is_empty())
+                .unwrap_or_else(PoisonError::into_inner),
+        );
+    }
+}

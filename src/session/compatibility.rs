@@ -1,0 +1,101 @@
+//! Whether this stockade can continue a stored session. Assessing changes nothing on disk, and a
+//! version that is not known is a diagnosis, never a failure to parse.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Session;
+use super::stored::VERSION;
+use crate::error::{Code, Result};
+
+#[derive(Serialize)]
+pub struct Report {
+    session_version: Value,
+    current_session_version: u32,
+    status: &'static str,
+    history_readable: bool,
+    pub execution_allowed: bool,
+    pub conflicts: Vec<Conflict>,
+}
+
+#[derive(Serialize)]
+pub struct Conflict {
+    code: &'static str,
+    pub message: String,
+}
+
+#[derive(Default, Deserialize)]
+struct Stamps {
+    version: Option<Value>,
+    /// In a run's record, the session's version when it ran.
+    session_version: Option<Value>,
+}
+
+/// A file that is damaged has no stamp, and is reported by whatever needs it.
+fn stamps(path: &Path) -> Stamps {
+    std::fs::read(path)
+        .ok()
+        .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+        .unwrap_or_default()
+}
+
+impl Session {
+    pub fn compatibility(&self) -> Report {
+        let stamped = stamps(&self.record_path()).version;
+        let status = if stamped.is_some() { "compatible" } else { "legacy_compatible" };
+        let or_first = |version: Option<Value>| version.unwrap_or(1.into());
+        let session_version = or_first(stamped);
+        let run = self.runs().pop().map(|run| stamps(&run.record()));
+        let (state, ran_under) =
+            run.map(|run| (or_first(run.version), or_first(run.session_version))).unzip();
+        let unknown = |code, part: &str, version: &Value| {
+            let message =
+                format!("{part} has version {version}, and this stockade knows {VERSION}");
+            (*version != VERSION).then_some(Conflict { code, message })
+        };
+        let mismatch = |version| Conflict {
+            code: "session_version_mismatch",
+            message: format!(
+                "the session has version {session_version}, and its latest run had {version}"
+            ),
+        };
+        let conflicts = [
+            unknown("unsupported_session_version", "the session", &session_version),
+            ran_under
+                .as_ref()
+                .and_then(|it| {
+                    unknown("unsupported_session_version", "the latest run's session", it)
+                })
+                .filter(|_| session_version == VERSION),
+            ran_under.filter(|version| *version != session_version).map(mismatch),
+            state.and_then(|version| {
+                unknown("unsupported_runtime_state_version", "the latest run's record", &version)
+            }),
+            unknown(
+                "unsupported_model_context_version",
+                "the context",
+                &or_first(stamps(&self.context_path()).version),
+            ),
+        ];
+        let conflicts: Vec<_> = conflicts.into_iter().flatten().collect();
+        Report {
+            session_version,
+            current_session_version: VERSION,
+            status: if conflicts.is_empty() { status } else { "conflict" },
+            history_readable: true,
+            execution_allowed: conflicts.is_empty(),
+            conflicts,
+        }
+    }
+
+    pub fn check_compatible(&self) -> Result<()> {
+        let why: Vec<_> = self.compatibility().conflicts.into_iter().map(|it| it.message).collect();
+        if why.is_empty() {
+            return Ok(());
+        }
+        let remedy = "Continue it with the stockade that wrote it, or start a new run. `show` and `logs` still read it.";
+        Err(Code::SessionExecutionIncompatible.error(why.join("; "), remedy))
+    }
+}
