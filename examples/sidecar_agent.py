@@ -6,6 +6,7 @@
 
 It talks to the chat-completions API at OPENAI_BASE_URL, with OPENAI_API_KEY and OPENAI_MODEL.
 """
+
 import json
 import os
 import subprocess

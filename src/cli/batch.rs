@@ -98,15 +98,14 @@ impl Batch {
                 .as_ref()
                 .map(|error| format!(": {}", error.message))
                 .unwrap_or_default();
-            bar.suspend(|| {
-                output::note([format!(
-                    "stockade: [{}/{}] {} {}{why}",
-                    bar.position(),
-                    jobs.len(),
-                    outcome.id,
-                    state(outcome)
-                )])
-            });
+            let line = format!(
+                "stockade: [{}/{}] {} {}{why}",
+                bar.position(),
+                jobs.len(),
+                outcome.id,
+                state(outcome)
+            );
+            bar.suspend(|| output::note([line]));
         });
         bar.finish_and_clear();
 

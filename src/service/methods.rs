@@ -188,6 +188,7 @@ fn check(call: &Call) -> Result<Json> {
 fn start(call: &Call) -> Result<Json> {
     let session = call.session()?;
     let binding = session.binding(Timestamp::now())?;
+    super::spec::parse_bound(&binding.contract.to_string(), &call.service.host)?;
     if call.params.0.contains_key("contract") {
         return Err(invalid("a run takes its contract from contract.bind"));
     }

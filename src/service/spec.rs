@@ -78,6 +78,24 @@ fn exceeds(what: impl std::fmt::Display) -> crate::error::Error {
     )
 }
 
+/// Parses a contract that was resolved when it was bound. An agent may have run since, so a path
+/// that now leads elsewhere is refused.
+pub fn parse_bound(text: &str, host: &Host) -> Result<Document> {
+    let document = parse_contract(text.as_bytes(), "the bound contract", host)?;
+    let (then, now) =
+        (serde_json::from_str::<Value>(text).unwrap_or_default(), document.resolved());
+    match ["execution_root", "allowed_prefixes", "read_roots"]
+        .into_iter()
+        .find(|key| then[key] != now[key])
+    {
+        Some(key) => Err(Code::InvalidWriteContract.error(
+            format!("a path in the bound contract's {key} now goes through a link"),
+            "Remove the link, or bind again.",
+        )),
+        None => Ok(document),
+    }
+}
+
 impl Spec {
     pub fn parse(fields: Map<String, Value>, ceiling: Option<&str>, host: &Host) -> Result<Self> {
         let fields = &mut fields
@@ -144,9 +162,7 @@ impl Spec {
         Ok(Self {
             command: command.into_iter().map(Into::into).collect(),
             request,
-            ceiling: ceiling
-                .map(|text| parse_contract(text.as_bytes(), "the session's contract", host))
-                .transpose()?,
+            ceiling: ceiling.map(|text| parse_bound(text, host)).transpose()?,
             require_conformance: require_conformance == Some(true),
             stdin: stdin.unwrap_or_default(),
             files,

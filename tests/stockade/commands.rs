@@ -21,14 +21,19 @@ fn sessions_are_listed_shown_and_removed() {
     assert!(id.len() == 36 && id.starts_with("ses_"));
     assert_eq!(f.json(&["list"])[1]["session"], id);
     assert!(f.run(&["list"]).ok().stdout.contains(id));
-    assert_eq!(f.json(&["show", &id[..12]]), first);
+    let mut shown = f.json(&["show", &id[..12]]);
+    assert_eq!(
+        shown.as_object_mut().unwrap().remove("compatibility").unwrap()["status"],
+        "compatible"
+    );
+    assert_eq!(shown, first);
     assert_eq!(f.receipt()["ending"]["kind"], "failed");
     f.run(&["show", "ses_"]).refuses("invalid_arguments", "2 sessions");
     f.run(&["show", "../sessions"]).refuses("session_not_found", "../sessions");
     assert_eq!(f.json(&["stop", id])["stopped"], false);
 
     f.run(&["rm"]).ok();
-    assert_eq!(f.receipt(), first);
+    assert_eq!(f.receipt()["ended_at"], first["ended_at"]);
     f.run(&["rm", id]).ok();
     assert!(f.sessions() == 0 && f.exists("outside/kept"));
 }

@@ -2,12 +2,14 @@
 #![allow(clippy::unwrap_used)]
 
 mod bad_input;
+mod batch;
 mod broker;
 mod budgets;
 mod call_table;
 mod capture;
 mod commands;
 mod confinement;
+mod context;
 mod contracts;
 mod effects;
 mod explain;
@@ -21,6 +23,7 @@ mod keys;
 mod lifetime;
 mod logins;
 mod markdown;
+mod mcp;
 mod network;
 mod projects;
 mod readers;
@@ -28,7 +31,9 @@ mod real_clis;
 mod real_gateway;
 mod real_interactive;
 mod resume;
+mod service;
 mod sockets;
+mod stored_sessions;
 mod stores;
 mod support;
 mod terminal;

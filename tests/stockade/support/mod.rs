@@ -4,6 +4,7 @@ pub mod model;
 pub mod peer;
 pub mod pty;
 pub mod records;
+pub mod service;
 pub mod tools;
 
 use std::ffi::OsStr;

@@ -1,0 +1,143 @@
+"""A client for `stockade serve`. Results are the service's JSON, as dicts and lists."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import subprocess
+import tempfile
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, Union
+
+__all__ = ["Client", "Session", "StockadeError", "serve"]
+
+_Path = Union[str, "os.PathLike[str]"]
+
+
+class StockadeError(Exception):
+    """A call was refused or failed. `code` is one of stockade's error codes."""
+
+    def __init__(self, code: str, message: str = "") -> None:
+        super().__init__(f"{code}: {message}" if message else code)
+        self.code = code
+
+
+def _operator_token(env: Mapping[str, str]) -> str:
+    states = env.get("XDG_STATE_HOME") or Path(env.get("HOME") or Path.home(), ".local/state")
+    return Path(env.get("STOCKADE_HOME") or Path(states, "stockade"), "operator.token").read_text().strip()
+
+
+class Client:
+    """Each call has a connection of its own, so threads may share a client.
+
+    The token defaults to the operator's, from the state directory.
+    """
+
+    def __init__(self, socket_path: _Path, token: str | None = None) -> None:
+        self._path = os.fspath(socket_path)
+        self._token = _operator_token(os.environ) if token is None else token
+
+    def _exchange(self, method: str, params: Mapping[str, Any]) -> Generator[Any, None, None]:
+        """Yields the result, and then each notification."""
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": {**params, "token": self._token}}
+        line = json.dumps(request, allow_nan=False, default=os.fspath) + "\n"
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
+            connection.connect(self._path)
+            connection.sendall(line.encode())
+            for message in map(json.loads, lines):
+                if "error" in message:
+                    error = message["error"]
+                    raise StockadeError(error["message"], error.get("data", {}).get("message", ""))
+                yield message.get("result", message)
+        raise ConnectionError("the service closed the connection")
+
+    def call(self, method: str, **params: Any) -> Any:
+        """Calls any method of the service."""
+        with closing(self._exchange(method, params)) as messages:
+            return next(messages)
+
+    def create_session(self) -> Session:
+        created = self.call("session.create")
+        return Session(self, created["session"], created["token"])
+
+    def session(self, session_id: str) -> Session:
+        return Session(self, session_id)
+
+
+class Session:
+    """One session. `token` is known only to the object that created or forked it."""
+
+    def __init__(self, client: Client, session_id: str, token: str | None = None) -> None:
+        self._client = client
+        self.id = session_id
+        self.token = token
+
+    @classmethod
+    def current(cls) -> Session:
+        """The session of the run that this program is in."""
+        return cls(Client(os.environ["STOCKADE_SOCKET"], os.environ["STOCKADE_TOKEN"]), os.environ["STOCKADE_SESSION"])
+
+    def call(self, method: str, **params: Any) -> Any:
+        """Calls any method on this session."""
+        return self._client.call(method, session=self.id, **params)
+
+    def bind(self, contract: Mapping[str, Any], ttl_seconds: float | None = None) -> None:
+        self.call("contract.bind", contract=dict(contract), ttl_seconds=ttl_seconds)
+
+    def start(self, command: Sequence[_Path], **options: Any) -> int:
+        """Starts a run under the bound contract, and returns its number."""
+        if isinstance(command, str):
+            raise TypeError("the command is a list: the program, then its arguments")
+        return int(self.call("run.start", command=list(command), **options)["run"])
+
+    def wait(self, run: int | None = None) -> dict[str, Any]:
+        """Returns a run's receipt, by default the latest run's."""
+        return dict(self.call("run.wait", run=run))
+
+    def cancel(self, run: int | None = None) -> dict[str, Any]:
+        return dict(self.call("run.cancel", run=run))
+
+    def events(self, position: int = 0) -> Iterator[dict[str, Any]]:
+        """Yields `{session, run, position, event}` as events happen, in this run and in later ones."""
+        with closing(
+            self._client._exchange("events.subscribe", {"session": self.id, "position": position})
+        ) as messages:
+            next(messages)
+            for message in messages:
+                if message["method"] == "events.closed":
+                    raise StockadeError(message["params"]["reason"])
+                yield message["params"]
+
+    def get(self, namespace: str, key: str, default: Any = None) -> Any:
+        entry = self.call("context.get", namespace=namespace, key=key)
+        return default if entry is None else entry["value"]
+
+    def set(self, namespace: str, key: str, value: Any) -> None:
+        self.call("context.set", namespace=namespace, key=key, value=value)
+
+    def fork(self) -> Session:
+        forked = self.call("session.fork")
+        return Session(self._client, forked["session"], forked["token"])
+
+    def remove(self) -> None:
+        self.call("session.remove")
+
+
+@contextmanager
+def serve(program: _Path = "stockade", env: Mapping[str, str] | None = None) -> Iterator[Client]:
+    """Runs a service for the length of a `with` block. Runs that are still going then are ended."""
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "socket")
+        command = [os.fspath(program), "serve", "--socket", str(path)]
+        with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as service:
+            try:
+                said = service.stderr.readline() if service.stderr else ""
+                if "listening" not in said:
+                    raise StockadeError("launch_failed", said.strip())
+                yield Client(path, _operator_token(os.environ if env is None else env))
+            finally:
+                service.terminate()
+                service.communicate()

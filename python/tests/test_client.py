@@ -1,0 +1,45 @@
+import itertools
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import stockade
+
+PROJECT = Path(__file__).resolve().parents[2]
+
+
+def test_a_run_and_its_orchestrator_pass_state(root, env):
+    library = Path(stockade.__file__).parents[1]
+    agent = "import stockade; own = stockade.Session.current(); own.set('out', 'sum', sum(own.get('in', 'numbers')))"
+    with stockade.serve(env=env) as client:
+        session = client.create_session()
+        with pytest.raises(stockade.StockadeError) as refusal:
+            session.start(["true"])
+        assert refusal.value.code == "session_unbound"
+        session.bind({"execution_root": root / "ws"})
+        session.set("in", "numbers", [1, 2.5])
+        run = session.start(["/usr/bin/python3", "-Bc", agent], read=[library], env={"PYTHONPATH": library})
+        kinds = [item["event"]["type"] for item in itertools.islice(session.events(), 2)]
+        assert kinds == ["run_started", "run_ended"]
+        assert session.wait(run)["ending"]["kind"] == "completed"
+        assert (session.fork().get("out", "sum"), session.get("out", "other", "none")) == (3.5, "none")
+
+
+def test_threads_share_a_client(root, env):
+    def one(number):
+        session = client.create_session()
+        session.bind({"execution_root": root / "ws", "allowed_prefixes": [f"{number}"]})
+        session.start(["touch", "0", "1", "2", "3"])
+        return [change["path"] for change in session.wait()["changes"]]
+
+    with stockade.serve(env=env) as client, ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(one, range(4))) == [["0"], ["1"], ["2"], ["3"]]
+
+
+def test_the_example_compares_the_real_clis(model_env):
+    command = [sys.executable, PROJECT / "examples/compare.py", "RUN: touch made"]
+    table = subprocess.run(command, env=model_env, check=True, stdout=subprocess.PIPE, text=True).stdout
+    rows = {line.split()[0]: line.split()[1:] for line in table.splitlines()}
+    assert (rows["models"], rows["changed"]) == (["scripted-model"] * 2, ["made"] * 2)
