@@ -49,10 +49,9 @@ def main() -> int:
             session.bind({"execution_root": root / name, "allowed_prefixes": ["."]})
             session.start([*AGENTS[name], args.task], unattended=True, timeout="30m")
         columns = {name: describe(session.wait()) for name, session in sessions.items()}
-    for label, cells in [
-        ("", list(columns)),
-        *((row, [it[row] for it in columns.values()]) for row in columns["claude"]),
-    ]:
+    rows: dict[str, list[object]] = {"": list(columns)}
+    rows.update({row: [column[row] for column in columns.values()] for row in columns["claude"]})
+    for label, cells in rows.items():
         print(f"{label:<12}" + "".join(f"{cell!s:<38}  " for cell in cells).rstrip())
     return 0 if all(column["ending"] == "completed" for column in columns.values()) else 1
 

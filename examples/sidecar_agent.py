@@ -7,6 +7,8 @@
 It talks to the chat-completions API at OPENAI_BASE_URL, with OPENAI_API_KEY and OPENAI_MODEL.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import subprocess
@@ -15,6 +17,7 @@ import urllib.error
 import urllib.request
 import uuid
 from pathlib import Path
+from typing import Any
 
 HEADER = {"version": 1, "agent_version": "1.0"}
 SHELL = {
@@ -30,11 +33,11 @@ SHELL = {
 class Log:
     """sidecar.message-json: a header, then one record on each line."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.path = new_file("messages", ".jsonl")
         self.add(**HEADER)
 
-    def add(self, **record):
+    def add(self, **record: object) -> None:
         with self.path.open("a") as log:
             log.write(json.dumps(record) + "\n")
 
@@ -42,23 +45,24 @@ class Log:
 class Document:
     """sidecar.session-json: the header and every record, written again each time."""
 
-    def __init__(self):
-        self.path, self.records = new_file("sessions", ".json"), []
+    def __init__(self) -> None:
+        self.path = new_file("sessions", ".json")
+        self.records: list[object] = []
 
-    def add(self, **record):
+    def add(self, **record: object) -> None:
         self.records.append(record)
         scratch = self.path.with_suffix(".new")
         scratch.write_text(json.dumps({**HEADER, "records": self.records}))
         scratch.replace(self.path)
 
 
-def new_file(folder, suffix):
+def new_file(folder: str, suffix: str) -> Path:
     path = Path.home() / ".sidecar" / folder / f"{uuid.uuid4()}{suffix}"
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
 
-def ask(messages):
+def ask(messages: list[Any]) -> Any:
     request = urllib.request.Request(
         os.environ["OPENAI_BASE_URL"] + "/chat/completions",
         json.dumps({"model": os.environ["OPENAI_MODEL"], "messages": messages, "tools": [SHELL]}).encode(),
@@ -68,7 +72,7 @@ def ask(messages):
         return json.load(reply)
 
 
-def usage_of(reply):
+def usage_of(reply: Any) -> dict[str, int]:
     usage = reply["usage"]
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
     return {
@@ -79,7 +83,7 @@ def usage_of(reply):
     }
 
 
-def main(store, prompt):
+def main(store: Log | Document, prompt: str) -> int:
     messages = [{"role": "user", "content": prompt}]
     store.add(type="message", role="user", text=prompt)
     while True:

@@ -72,9 +72,7 @@ def main() -> None:
             sessions[0].get("full", str(turn % 255))
             times.append(time.perf_counter() - began)
         size = sessions[0].call("context.snapshot")["bytes"]
-        print(
-            f"A read from a context of {size} bytes, on a new connection: median {statistics.median(times) * 1e6:.0f} us"
-        )
+        print(f"A read from a context of {size} bytes, connecting included: {statistics.median(times) * 1e6:.0f} us")
     if whole != RUNS:
         raise SystemExit("evidence was lost or mixed")
 
