@@ -87,12 +87,20 @@ def test_no_run_exceeds_the_contract_in_the_header(root, served, mode):
             {"contract": {**bound, "allowed_prefixes": ["."]}},
             {"contract": {"execution_root": str(root / "tmp")}},
             {"workspace": str(root / "tmp")},
+            {"contract": {"execution_root": str(root / "ws/docs")}},
             {"enforcement": "none"},
             {"allow-socket": [str(root)]},
             {"stdout": str(root / "ws/top")},
             {"env": {"SSL_CERT_DIR": str(root / "tmp")}},
         ]:
             assert await changes(client, **wider) == "invalid_write_contract", wider
+        assert await changes(client, policy="read-only") == []
+        subprocess.run(["git", "init", "-q", root / "ws/docs"], check=True)
+        hook = {"command": ["touch", "docs/.git/hooks/new"], "contract": {**bound, "allowed_prefixes": ["docs/.git"]}}
+        receipt = await call(client, "run_wait", session=(await call(client, "run_start", **hook))["session"])
+        assert (receipt["changes"], receipt["exit"]["code"]) == ([], 1)
+        foreign = ["true", "-p", "--settings", str(root / "home/other.json")]
+        assert "settings file" in await call(client, "run_start", command=foreign, harness="claude")
         helper = ["true", "-p", "--settings", json.dumps({"apiKeyHelper": "touch helped"})]
         assert "key helper" in await call(client, "run_start", command=helper, harness="claude")
         if mode == "legacy":

@@ -64,7 +64,11 @@ fn state(outcome: &Outcome) -> String {
 
 impl Batch {
     pub fn execute(self, host: &Host) -> Result<u8> {
-        let mut jobs = jobs::read(&self.file, self.worktrees, host)?;
+        let mut jobs = jobs::read(&self.file, self.worktrees)?;
+        let service = Service::new(host)?;
+        let mut batch = batch::Batch::open(&service, &self.file)?;
+        (batch.retry_failed, batch.worktree_dir) = (self.retry_failed, self.worktree_dir);
+        batch.check(&jobs)?;
         if let Some((index, count)) = self.shard {
             jobs = (1..)
                 .zip(jobs)
@@ -77,9 +81,6 @@ impl Batch {
             .as_ref()
             .map(|path| OutputFile::claim("--summary", path, &host.cwd, host))
             .transpose()?;
-        let service = Service::new(host)?;
-        let mut batch = batch::Batch::open(&service, &self.file)?;
-        (batch.retry_failed, batch.worktree_dir) = (self.retry_failed, self.worktree_dir);
         let signal = Arc::new(OnceLock::new());
         let (runs, received) = (service.runs.clone(), Arc::clone(&signal));
         super::on_signal(move |signal| {

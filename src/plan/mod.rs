@@ -36,7 +36,6 @@ use agent::{Agent, Native};
 use carry::{Carried, How};
 use enforcement::{Enforcement, Kernel, Mode};
 use environment::Env;
-pub use grants::default_protections;
 use host::Host;
 use model::Model;
 use options::{Options, User};

@@ -167,7 +167,7 @@ impl Options {
         Ok(warnings)
     }
 
-    fn protect(&mut self, file: &Path, host: &Host) {
+    pub fn protect(&mut self, file: &Path, host: &Host) {
         super::protect_by_default(&mut self.flag_rules.contract, host.base(&self.workspace), file);
     }
 

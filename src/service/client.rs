@@ -35,7 +35,7 @@ impl Client {
     pub fn call(&self, method: &str, params: Params, ceiling: Option<String>) -> Result<Json> {
         let (service, socket, params) = match self {
             Self::Operator(service) => {
-                return service.call(&Caller::Operator(ceiling), method, &params);
+                return service.call(&Caller::Operator(ceiling), method, &params, &|| true);
             }
             Self::Holder { service, socket, credentials } => (
                 service,
@@ -47,7 +47,7 @@ impl Client {
             Some(socket) => remote(socket, method, &params),
             None => service
                 .authenticate(&params)
-                .and_then(|caller| service.call(&caller, method, &params))
+                .and_then(|caller| service.call(&caller, method, &params, &|| true))
                 .map_err(|error| bare(error.code)),
         }
     }

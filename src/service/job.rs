@@ -26,11 +26,18 @@ use crate::session::stored;
 use crate::supervisor::{Finished, Seat, Started, recover};
 
 #[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Order {
     pub spec: Map<String, Value>,
     /// Without one, the run gets a new session.
     pub session: Option<SessionId>,
+    /// The session's bound contract, which stands in for one in the spec.
+    pub binding: Option<String>,
+    /// The same, and a limit on one in the spec.
     pub ceiling: Option<String>,
+    /// Files that configure other runs.
+    #[serde(with = "os_text")]
+    pub protect: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,9 +72,9 @@ fn carry_out(socket: &UnixStream, host: &Host) -> Result<News> {
     let (mut orders, mut line) =
         (BufReader::new(socket.try_clone().step("take the order")?), Vec::new());
     orders.read_until(b'\n', &mut line).step("take the order")?;
-    let Order { spec, session, ceiling } = serde_json::from_slice(&line).step("take the order")?;
-    let (spec, state) = (Spec::parse(spec, ceiling.as_deref(), host)?, State::new(&host.state_dir));
-    let seat = match session.map(|id| state.session(id)) {
+    let order: Order = serde_json::from_slice(&line).step("take the order")?;
+    let (spec, state) = (Spec::parse(&order, host)?, State::new(&host.state_dir));
+    let seat = match order.session.map(|id| state.session(id)) {
         Some(session) => recover::lock(&session, &state).map(|lock| Seat::Within(session, lock))?,
         None => Seat::New,
     };

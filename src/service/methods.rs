@@ -8,15 +8,16 @@ use serde_json::{Map, Value, json};
 
 use super::history::{self, Tail};
 use super::job::Order;
+use super::spec::plan_of;
 use super::{Caller, Json, Params, Service, invalid, json as raw, sessions};
 use crate::error::{Code, Result};
-use crate::plan::explain::{Terms, explain};
-use crate::plan::options::{Options, Request, parse_contract};
+use crate::plan::explain::{Answer, Terms, explain};
+use crate::plan::options::parse_contract;
 use crate::session::binding::{Binding, DEFAULT_TTL};
 use crate::session::context::{self, Entries, Entry};
 use crate::session::{RunDir, Session, stored};
 use crate::supervisor::finish::RunRecord;
-use crate::supervisor::{Job, Seat, recover};
+use crate::supervisor::recover;
 
 const PAGE: usize = 200;
 
@@ -31,6 +32,8 @@ pub struct Call<'a> {
     pub service: &'a Service,
     pub caller: &'a Caller,
     pub params: &'a Params,
+    /// Whether anyone still waits for the answer.
+    pub is_wanted: &'a dyn Fn() -> bool,
 }
 
 type Handler = fn(&Call) -> Result<Json>;
@@ -40,7 +43,7 @@ pub fn find(name: &str) -> Option<(Who, Handler)> {
     let own = |handler: Handler| Some((Who::Session, handler));
     match name {
         "session.create" => operator(|call| with_token(&sessions::create(&call.service.state)?)),
-        "session.get" => own(|call| raw(&history::describe(call.session()?, &call.service.state))),
+        "session.get" => own(describe),
         "session.list" => operator(|call| raw(&history::list(&call.service.state)?)),
         "session.fork" => operator(|call| with_token(&call.service.fork(&call.session()?)?)),
         "session.remove" => operator(|call| {
@@ -58,7 +61,7 @@ pub fn find(name: &str) -> Option<(Who, Handler)> {
         "contract.check" => own(check),
         "run.start" => operator(start),
         "run.launch" => operator(|call| launch(call, None)),
-        "run.wait" => own(wait),
+        "run.wait" => own(|call| wait(call, call.run()?)),
         "run.cancel" => operator(cancel),
         "run.get" => own(|call| raw(&history::progress(&call.run()?.1)?)),
         "events.list" => own(events),
@@ -131,6 +134,14 @@ impl Call<'_> {
     }
 }
 
+fn describe(call: &Call) -> Result<Json> {
+    let row = history::describe(call.session()?, &call.service.state);
+    match (call.caller, &row.latest.error) {
+        (Caller::Session(_), Some(error)) => Err(error.clone()),
+        _ => raw(&row),
+    }
+}
+
 fn with_token(session: &Session) -> Result<Json> {
     raw(&json!({"session": session.id, "token": session.rotate_token()?}))
 }
@@ -168,47 +179,65 @@ fn check(call: &Call) -> Result<Json> {
     let (session, host) = (call.session()?, &call.service.host);
     let path: PathBuf = call.params.required("path")?;
     let live = session.runs().pop().filter(|_| call.service.own.is_some());
-    if let Some(run) =
-        live.map(|run| stored::read::<RunRecord>(&run.record())).transpose()?.flatten()
-    {
-        let terms = Terms {
-            workspace: &run.workspace,
-            contract: &run.contract,
-            enforcement: &run.enforcement,
+    let answer =
+        match live.map(|run| stored::read::<RunRecord>(&run.record())).transpose()?.flatten() {
+            Some(run) => explain(
+                &Terms {
+                    workspace: &run.workspace,
+                    contract: &run.contract,
+                    enforcement: &run.enforcement,
+                },
+                &path,
+                host,
+            )?,
+            None => explain(
+                &plan_of(&session.binding(Timestamp::now())?.contract.to_string(), host)?
+                    .launch
+                    .terms(),
+                &path,
+                host,
+            )?,
         };
-        return raw(&explain(&terms, &path, host)?);
+    match call.caller {
+        // Where a link leads is the host's business, unless the session may read there.
+        Caller::Session(_) if !answer.read => raw(&Answer {
+            path,
+            rule: "outside every grant".into(),
+            read_flag: None,
+            write_flag: None,
+            ..answer
+        }),
+        _ => raw(&answer),
     }
-    let contract_text = Some(session.binding(Timestamp::now())?.contract.to_string());
-    // The plan needs a command, and this one adds nothing to it.
-    let mut options = Options::new(vec!["/bin/sh".into()], host);
-    options.apply(Request { contract_text, ..Request::default() }, host)?;
-    raw(&explain(&Job::plan(options, Seat::New, host)?.plan.launch.terms(), &path, host)?)
 }
 
 fn start(call: &Call) -> Result<Json> {
     let session = call.session()?;
     let binding = session.binding(Timestamp::now())?;
-    super::spec::parse_bound(&binding.contract.to_string(), &call.service.host)?;
     if call.params.0.contains_key("contract") {
         return Err(invalid("a run takes its contract from contract.bind"));
     }
-    launch(call, Some((session, binding)))
+    launch(call, Some(binding.contract.to_string()))
 }
 
-fn launch(call: &Call, bound: Option<(Session, Binding)>) -> Result<Json> {
+fn launch(call: &Call, binding: Option<String>) -> Result<Json> {
     let mut spec = Map::new();
     for name in call.params.0.keys().filter(|name| *name != "token" && *name != "session") {
         spec.extend(call.params.optional::<Value>(name)?.map(|value| (name.clone(), value)));
     }
     let named = call.params.optional::<String>("session")?.map(|_| call.session()).transpose()?;
-    spec.extend(bound.map(|(_, binding)| ("contract".into(), binding.contract)));
     let Caller::Operator(ceiling) = call.caller else { return Err(super::unauthorized()) };
-    let order = Order { spec, session: named.map(|session| session.id), ceiling: ceiling.clone() };
+    let order = Order {
+        spec,
+        session: named.map(|session| session.id),
+        binding,
+        ceiling: ceiling.clone(),
+        protect: Vec::new(),
+    };
     raw(&call.service.runs.start(order)?)
 }
 
-fn wait(call: &Call) -> Result<Json> {
-    let (session, run) = call.run()?;
+fn wait(call: &Call, (session, run): (Session, RunDir)) -> Result<Json> {
     let deadline = call
         .seconds("timeout_seconds")?
         .and_then(|it| Instant::now().checked_add(it.unsigned_abs()));
@@ -220,7 +249,12 @@ fn wait(call: &Call) -> Result<Json> {
     loop {
         if let Some(receipt) = history::receipt(&run)? {
             return Ok(receipt);
-        } else if deadline.is_some_and(|at| at <= Instant::now()) {
+        } else if !run.record().exists() {
+            return Err(Code::SessionNotFound.error(
+                format!("run {} could not start", run.number),
+                "Its caller has the error.",
+            ));
+        } else if deadline.is_some_and(|at| at <= Instant::now()) || !(call.is_wanted)() {
             return Err(Code::SessionBusy.error(
                 format!("run {} is still going on", run.number),
                 "Wait again, or cancel it.",
@@ -234,11 +268,8 @@ fn wait(call: &Call) -> Result<Json> {
 
 fn cancel(call: &Call) -> Result<Json> {
     let (session, run) = call.run()?;
-    if !run.receipt().exists() {
-        recover::stop(&session, &call.service.state)?;
-    }
-    history::receipt(&run)?
-        .ok_or_else(|| Code::SessionBusy.error("the run has not ended yet", "Wait for it."))
+    let _held = recover::ask_to_stop(&run);
+    wait(call, (session, run))
 }
 
 fn events(call: &Call) -> Result<Json> {

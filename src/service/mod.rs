@@ -2,6 +2,7 @@
 //! the MCP servers and the command line all come through [`Service::call`].
 
 pub mod batch;
+mod ceiling;
 pub mod client;
 pub mod history;
 pub mod job;
@@ -130,11 +131,19 @@ impl Service {
         if session.exists() { Ok(session) } else { Err(not_found(session.id.as_str())) }
     }
 
-    pub fn call(&self, caller: &Caller, method: &str, params: &Params) -> Result<Json> {
+    pub fn call(
+        &self,
+        caller: &Caller,
+        method: &str,
+        params: &Params,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<Json> {
         match (methods::find(method), caller) {
             (None, _) => Err(invalid(format!("there is no method `{method}`"))),
             (Some((Who::Operator, _)), Caller::Session(_)) => Err(unauthorized()),
-            (Some((_, handle)), _) => handle(&methods::Call { service: self, caller, params }),
+            (Some((_, handle)), _) => {
+                handle(&methods::Call { service: self, caller, params, is_wanted })
+            }
         }
     }
 }

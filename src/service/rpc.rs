@@ -136,6 +136,12 @@ impl Connection {
         sent.inspect_err(|_| drop(self.socket.shutdown(std::net::Shutdown::Both))).is_ok()
     }
 
+    /// Waits, and returns whether the client is still there. It may have finished writing.
+    fn stays(&self, time: Duration) -> bool {
+        let pause = PollTimeout::try_from(time).unwrap_or(PollTimeout::ZERO);
+        poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::empty())], pause) != Ok(1)
+    }
+
     fn read<'scope>(&'scope self, scope: &'scope thread::Scope<'scope, '_>) {
         let (mut input, pending) = (BufReader::new(&self.socket), Arc::new(()));
         let refuse =
@@ -168,7 +174,7 @@ impl Connection {
                 (Err(error), _, request) => {
                     _ = refuse(request.ok().and_then(|it| it.id), FAILED, error)
                 }
-                (_, Some(batch), _) if batch.len() > MAX_BATCH => {
+                (_, Some(batch), _) if batch.len() > MAX_BATCH || self.service.own.is_some() => {
                     _ = refuse(None, FAILED, Code::LimitExceeded.error("", ""))
                 }
                 (_, Some(batch), _) => self.answer_batch(&batch),
@@ -204,7 +210,9 @@ impl Connection {
                 detailed,
             );
         }
-        match caller.and_then(|caller| self.service.call(&caller, method, params)) {
+        match caller.and_then(|caller| {
+            self.service.call(&caller, method, params, &|| self.stays(Duration::ZERO))
+        }) {
             Ok(result) => {
                 Response { jsonrpc: "2.0", id: id.clone(), result: Some(result), error: None }
             }
@@ -251,7 +259,6 @@ impl Connection {
         let service = &*self.service;
         let session = || service.session(&service.authenticate(params)?, params);
         let mut tail = Tail::new(session()?, params.optional("position")?.unwrap_or(0));
-        let pause = PollTimeout::try_from(POLL).unwrap_or(PollTimeout::ZERO);
         loop {
             let event = tail.next()?;
             session()?;
@@ -262,8 +269,7 @@ impl Connection {
                 None => {
                     // A run whose supervisor was killed gets its last event here.
                     let _ = recover::look(&tail.session, &service.state);
-                    poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::empty())], pause)
-                        != Ok(1)
+                    self.stays(POLL)
                 }
             };
             if !is_there {

@@ -1,6 +1,5 @@
 //! The life of sessions: creating, forking and removing them.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -11,11 +10,11 @@ use serde::Serialize;
 use super::Service;
 use crate::error::{Code, Context, Result};
 use crate::evidence::receipt::Receipt;
-use crate::harness::glob;
 use crate::plan::options::Options;
+use crate::session::copy::copy_home;
 use crate::session::id::SessionId;
 use crate::session::state::State;
-use crate::session::{Parent, Record, Session, home, stored};
+use crate::session::{Parent, Record, Session, stored};
 use crate::supervisor::recover;
 use crate::sys::dir::{Dir, remove_tree};
 
@@ -55,40 +54,14 @@ impl Service {
         let origin =
             Parent { session: parent.id.clone(), native_session_id: recover::left_off_in(parent) };
         make(&self.state, options, Some(origin), |child| {
-            let copy = || {
-                copy_home(
-                    &Dir::open(&parent.home())?,
-                    &Dir::open(&child.home())?.owned_by(owner),
-                    &left_out,
-                )
-            };
-            copy().store("copy", &parent.home())?;
+            copy_home(&parent.home(), &child.home(), owner, &left_out)
+                .store("copy", &parent.home())?;
             if let Ok(it) = parent.binding(Timestamp::now()) {
                 child.bind(it.contract, it.expires_at.duration_since(it.bound_at), it.bound_at)?;
             }
             self.contexts.fork(parent, child)
         })
     }
-}
-
-/// Copies files and links, following none. Sockets and the like mean nothing without their process.
-fn copy_home(from: &Dir, into: &Dir, left_out: &[String]) -> io::Result<()> {
-    let mut failure = Ok(());
-    from.walk(Path::new(""), &mut |path, listed| {
-        let copy = |()| match (from.read_link(&path), from.open_file(&path)) {
-            _ if left_out.iter().any(|glob| glob::matches(glob, &path, None)) => Ok(()),
-            (Ok(target), _) => into.create_link(&path, &target),
-            (_, Ok(file)) => home::copy_in(into, &path, file),
-            (_, Err(error)) if error.kind() == io::ErrorKind::PermissionDenied => Err(error),
-            _ => Ok(()),
-        };
-        if failure.is_ok() {
-            failure = listed
-                .and_then(copy)
-                .map_err(|error| io::Error::other(format!("{}: {error}", path.display())));
-        }
-    });
-    failure
 }
 
 pub fn remove(session: &Session, state: &State) -> Result<()> {
@@ -136,13 +109,10 @@ pub fn collect(
     size: Option<u64>,
     dry_run: bool,
 ) -> Result<Collected> {
-    let measure = |it: Session| {
-        (
-            idle_for(it.runs().pop().map(|run| run.path).into_iter().chain([it.dir.clone()])),
-            space(&it.dir),
-            it,
-        )
+    let idle_time = |it: &Session| {
+        idle_for(it.runs().pop().map(|run| run.path).into_iter().chain([it.dir.clone()]))
     };
+    let measure = |it: Session| (idle_time(&it), space(&it.dir), it);
     let mut sessions: Vec<_> = state.session_dirs()?.into_iter().map(measure).collect();
     sessions.sort_by_key(|(idle, ..)| std::cmp::Reverse(*idle));
     let mut total = Collected {
@@ -161,9 +131,18 @@ pub fn collect(
         let removed = match (is_due, dry_run) {
             (false, true) => continue,
             (false, false) => {
-                session.purge_binding(SignedDuration::MAX, Timestamp::now())?;
+                // Tidying is no use of the session, so its time stays.
+                let used = session.dir.metadata().and_then(|it| it.modified());
+                if let (Ok(used), Ok(true)) =
+                    (used, session.purge_binding(SignedDuration::MAX, Timestamp::now()))
+                {
+                    let _ =
+                        std::fs::File::open(&session.dir).and_then(|dir| dir.set_modified(used));
+                }
                 continue;
             }
+            // It was used, or removed, while the others were measured.
+            _ if idle_time(&session) < idle => continue,
             (true, true) => session.lock().map(drop),
             (true, false) => remove(&session, state),
         };

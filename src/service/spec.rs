@@ -2,36 +2,30 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::ceiling::Ceiling;
 use super::invalid;
+use super::job::Order;
 use crate::contract::json::Document;
 use crate::contract::path::covers;
+use crate::contract::{Access, Grant, Source};
 use crate::error::{Code, Result};
 use crate::plan::host::Host;
 use crate::plan::options::{Options, Request, parse_contract};
+use crate::plan::{Plan, policy};
 use crate::supervisor::{Job, Seat};
-
-/// The keys through which a run could reach past a contract.
-const BEYOND_A_CONTRACT: [&str; 9] = [
-    "allow_sockets",
-    "enforcement",
-    "events",
-    "prices",
-    "receipt",
-    "stderr",
-    "stdout",
-    "unprotect",
-    "user",
-];
 
 pub struct Spec {
     command: Vec<OsString>,
     request: Request,
-    ceiling: Option<Document>,
+    ceiling: Option<Ceiling>,
+    /// The contract is not the caller's choice for this run, so a policy that it names still narrows.
+    is_bound: bool,
+    protect: Vec<PathBuf>,
     require_conformance: bool,
     pub stdin: String,
     /// Standard output, standard error, the events and the receipt.
@@ -71,11 +65,12 @@ fn normalise((name, value): (String, Value)) -> (String, Value) {
     (name, value)
 }
 
-fn exceeds(what: impl std::fmt::Display) -> crate::error::Error {
-    Code::InvalidWriteContract.error(
-        format!("{what} would exceed the contract that this MCP session is bound to"),
-        "Leave it out.",
-    )
+/// The plan of a run that has this contract and nothing else.
+pub fn plan_of(contract: &str, host: &Host) -> Result<Plan> {
+    // The plan needs a command, and this one adds nothing to it.
+    let mut options = Options::new(vec!["/bin/sh".into()], host);
+    options.apply(Request { contract_text: Some(contract.into()), ..Request::default() }, host)?;
+    Ok(Job::plan(options, Seat::New, host)?.plan)
 }
 
 /// Parses a contract that was resolved when it was bound. An agent may have run since, so a path
@@ -97,28 +92,24 @@ pub fn parse_bound(text: &str, host: &Host) -> Result<Document> {
 }
 
 impl Spec {
-    pub fn parse(fields: Map<String, Value>, ceiling: Option<&str>, host: &Host) -> Result<Self> {
-        let fields = &mut fields
-            .into_iter()
-            .filter(|(_, value)| !value.is_null())
-            .map(normalise)
-            .collect::<Map<_, _>>();
-        if ceiling.is_some() {
-            let names_file = |key: &&str| {
-                fields.get(*key).and_then(Value::as_str).is_some_and(|it| it.contains(['/', '.']))
-            };
-            let beyond = BEYOND_A_CONTRACT.into_iter().find(|key| fields.contains_key(*key));
-            beyond
-                .or(["harness", "policy"].into_iter().find(names_file))
-                .map_or(Ok(()), |key| Err(exceeds(format!("`{key}`"))))?;
-        }
+    pub fn parse(order: &Order, host: &Host) -> Result<Self> {
+        let given = order.spec.clone().into_iter().filter(|(_, value)| !value.is_null());
+        let fields = &mut given.map(normalise).collect::<Map<_, _>>();
+        let ceiling =
+            order.ceiling.as_ref().map(|text| Ceiling::new(text, fields, host)).transpose()?;
+        let bound = order
+            .binding
+            .as_ref()
+            .or(order.ceiling.as_ref())
+            .filter(|_| !fields.contains_key("contract"));
+        order.binding.iter().try_for_each(|text| parse_bound(text, host).map(drop))?;
         let command: Vec<String> = take(fields, "command")?.unwrap_or_default();
         if command.is_empty() {
             return Err(invalid("`command` must be a list of strings, the program first"));
         }
         let (contract, contract_text) = match fields.remove("contract") {
             Some(Value::String(file)) if file != "-" => (Some(file.into()), None),
-            given => (None, given.map(|it| it.to_string()).or(ceiling.map(Into::into))),
+            given => (None, given.map(|it| it.to_string()).or(bound.cloned())),
         };
         let user = take::<String>(fields, "user")?.map(|it| it.parse()).transpose();
         let mut request = Request {
@@ -142,7 +133,7 @@ impl Spec {
             (take(fields, "stdin")?, take(fields, "require_conformance")?);
         // One at a time first, so that an error names its key.
         for (name, value) in fields.iter() {
-            let alone = serde_json::from_value::<crate::plan::policy::Written>(
+            let alone = serde_json::from_value::<policy::Written>(
                 Map::from_iter([(name.clone(), value.clone())]).into(),
             );
             match alone {
@@ -162,64 +153,60 @@ impl Spec {
         Ok(Self {
             command: command.into_iter().map(Into::into).collect(),
             request,
-            ceiling: ceiling.map(|text| parse_bound(text, host)).transpose()?,
+            ceiling,
+            is_bound: bound.is_some(),
+            protect: order.protect.clone(),
             require_conformance: require_conformance == Some(true),
             stdin: stdin.unwrap_or_default(),
             files,
         })
     }
 
-    pub fn plan(&self, seat: Seat, host: &Host) -> Result<Job> {
+    /// The run's options, and their warnings.
+    pub fn options(&self, host: &Host) -> Result<(Options, Vec<String>)> {
         let mut options = Options::new(self.command.clone(), host);
         let warnings = options.apply(self.request.clone(), host)?;
-        self.ceiling.iter().try_for_each(|ceiling| hold_to(ceiling, &mut options))?;
+        if let Some(name) = self.request.policy.as_ref().filter(|_| self.is_bound) {
+            let contract = &mut options.policy_rules.contract;
+            let mut limit = policy::load(name, host, &options.workspace)?.contract.grants;
+            limit.extend(
+                contract
+                    .grants
+                    .iter()
+                    .filter(|it| {
+                        !covers(&options.workspace, &it.path) && !it.covers(&options.workspace)
+                    })
+                    .cloned(),
+            );
+            limit.push(Grant::new("/", Access::Read, Source::Contract));
+            contract.narrow(&limit);
+        }
+        self.protect.iter().for_each(|file| options.protect(file, host));
+        self.ceiling.iter().try_for_each(|ceiling| ceiling.hold(&mut options, host))?;
+        Ok((options, warnings))
+    }
+
+    pub fn plan(&self, seat: Seat, host: &Host) -> Result<Job> {
+        let (options, warnings) = self.options(host)?;
         let mut job = Job::plan(options, seat, host)?;
-        if self.ceiling.is_some() && job.plan.model.has_helper_in_arguments() {
-            return Err(exceeds("a key helper in the arguments"));
+        self.ceiling.iter().try_for_each(|ceiling| ceiling.check(&job))?;
+        // These often lie where another run works, which may have left a link there.
+        for file in self
+            .files
+            .iter()
+            .flatten()
+            .filter(|file| !file.starts_with("/dev") && !file.starts_with("/proc"))
+        {
+            let real = host.base(&host.cwd).grant(file, "an output file")?;
+            if host.cwd.join(file).is_symlink() || !real.parent().is_some_and(Path::is_dir) {
+                return Err(invalid(format!(
+                    "the output file {} is a link, or its directory is missing",
+                    file.display()
+                )));
+            }
         }
         self.require_conformance.then(|| job.require_conformance(host)).transpose()?;
         job.plan.warnings.splice(0..0, warnings);
         Ok(job)
     }
-}
-
-fn hold_to(ceiling: &Document, options: &mut Options) -> Result<()> {
-    let rules = options.rules();
-    if !covers(&ceiling.root, &options.workspace) {
-        return Err(exceeds(format!("the workspace {}", options.workspace.display())));
-    }
-    for grant in &rules.contract.grants {
-        if ceiling.contract.grant_for(&grant.path).is_none_or(|limit| limit.access < grant.access) {
-            return Err(exceeds(format!("the grant on {}", grant.path.display())));
-        }
-    }
-    let known = |it: &&crate::contract::json::PythonEnvironment| ceiling.environments.contains(it);
-    // What these variables name becomes readable.
-    let widens = |rule: &OsString| {
-        crate::plan::environment::split(rule).is_some_and(|(name, value)| {
-            value.is_some() && crate::plan::environment::grants_reads(name)
-        })
-    };
-    if !rules.unprotect.is_empty()
-        || !rules.contract.sockets.is_empty()
-        || !options.environments.iter().all(|it| known(&it))
-        || rules.env.iter().any(widens)
-    {
-        return Err(exceeds(
-            "a socket, a lifted protection, a Python environment or a search path",
-        ));
-    }
-    // A root further in would otherwise shed the outer one's default protections.
-    let defaults = crate::plan::default_protections(None)
-        .map(|path| ceiling.root.join(path))
-        .chain([ceiling.root.join(".git")]);
-    let inherited = defaults
-        .filter(|_| options.workspace != ceiling.root)
-        .map(|path| crate::contract::Protection { path, source: crate::contract::Source::Default });
-    options
-        .flag_rules
-        .contract
-        .protected
-        .extend(ceiling.contract.protected.iter().cloned().chain(inherited));
-    Ok(())
 }

@@ -5,6 +5,7 @@ pub mod binding;
 mod canonical;
 pub mod compatibility;
 pub mod context;
+pub mod copy;
 mod git_identity;
 pub mod home;
 pub mod id;

@@ -94,8 +94,14 @@ impl Job {
             Seat::New => (None, None, false),
             Seat::Resumed(session, lock) => (Some(session), Some(lock), true),
             Seat::Within(session, lock) => {
-                let continues = session.record()?.options.harness == options.harness
-                    && recover::left_off_in(&session).is_some();
+                let old = session.record()?.options;
+                if !old.command.is_empty() && old.workspace != options.workspace {
+                    let what = format!("the session's workspace is {}", old.workspace.display());
+                    return Err(Code::InvalidWriteContract
+                        .error(what, "A session keeps its workspace; create another."));
+                }
+                let continues =
+                    old.harness == options.harness && recover::left_off_in(&session).is_some();
                 (Some(session), Some(lock), continues)
             }
         };

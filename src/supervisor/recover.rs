@@ -57,15 +57,19 @@ pub fn lock(session: &Session, state: &State) -> Result<Lock> {
     settle(session, state, &lock).map(|()| lock)
 }
 
+/// While the result is held, the FIFO keeps the byte for a keeper that is still starting.
+pub fn ask_to_stop(run: &RunDir) -> Option<File> {
+    let mut fifo = OpenOptions::new().read(true).write(true).open(run.keeper()).ok()?;
+    fifo.write_all(&[0]).ok().map(|()| fifo)
+}
+
 /// Ends the session's live run and waits for its receipt. Returns whether there was one.
 pub fn stop(session: &Session, state: &State) -> Result<bool> {
     let run = look(session, state)?;
     if run.receipt().exists() {
         return Ok(false);
     }
-    // Opened for reading too, the FIFO keeps the byte for a keeper that is still starting.
-    let fifo = OpenOptions::new().read(true).write(true).open(run.keeper());
-    let _held = fifo.and_then(|mut fifo| fifo.write_all(&[0]).map(|()| fifo));
+    let _held = ask_to_stop(&run);
     let lock = session.wait_for_lock()?;
     drop(_held);
     settle(session, state, &lock).map(|()| true)

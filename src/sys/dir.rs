@@ -165,7 +165,10 @@ impl Dir {
     }
 
     /// Calls `visit` with each entry's name and whether it is a directory.
-    fn each_entry(&self, mut visit: impl FnMut(&OsStr, bool) -> io::Result<()>) -> io::Result<()> {
+    pub fn each_entry(
+        &self,
+        mut visit: impl FnMut(&OsStr, bool) -> io::Result<()>,
+    ) -> io::Result<()> {
         let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
         for entry in nix::dir::Dir::openat(self, ".", flags, Mode::empty())? {
             let entry = entry?;

@@ -170,3 +170,22 @@ fn threads_start_runs_through_the_rust_api() {
     );
     assert_eq!(run("true").option("policy", "none").start().err().unwrap().code, "invalid_policy");
 }
+
+#[test]
+fn no_job_changes_what_configures_another() {
+    let f = Fixture::new();
+    f.write("ws/contract.json", r#"{"execution_root": "."}"#);
+    f.write("outside/victim", "kept");
+    let plant =
+        format!("tee -a jobs.jsonl contract.json own <<<x; ln -s {} log", f.at("outside/victim"));
+    let later =
+        with(job("later", "echo output"), json!({"contract": "contract.json", "stdout": "log"}));
+    let jobs = lines(&[job("first", &plant), later]);
+    f.write("ws/jobs.jsonl", &jobs);
+    f.run(&["batch", "jobs.jsonl"]).exits(1).says("later invalid_write_contract: an output file");
+    assert_eq!(
+        [f.read("ws/jobs.jsonl"), f.read("ws/own"), f.read("outside/victim")],
+        [&jobs, "x\n", "kept"]
+    );
+    assert!(!f.read("ws/contract.json").ends_with("x\n"));
+}

@@ -325,3 +325,40 @@ fn a_kill_at_any_point_loses_no_acknowledged_write() {
         }
     }
 }
+
+#[test]
+fn a_policy_narrows_the_binding_and_a_session_keeps_its_workspace() {
+    let f = Fixture::new();
+    f.link("ws/link", &f.at("outside/hidden"));
+    let (_service, mut rpc) = f.serve();
+    let (own, token) = rpc.bound_session(&f);
+    for (policy, made) in
+        [("read-only", &[][..]), ("docs", &["created a.md"]), ("workspace", &["created b"])]
+    {
+        rpc.call(
+            "run.start",
+            and(&and(&own, shell("[ -e a.md ] || echo >a.md; echo >b")), json!({"policy": policy})),
+        );
+        assert_eq!(changes(&rpc.call("run.wait", own.clone())), made);
+    }
+    let elsewhere = and(&and(&own, shell("true")), json!({"workspace": f.at("outside")}));
+    assert_eq!(rpc.fails("run.launch", elsewhere), "invalid_write_contract");
+    let answer = f.connect(&token).call("contract.check", and(&own, json!({"path": "link"})));
+    assert!(answer["read"] == false && !answer.to_string().contains("hidden"));
+}
+
+#[test]
+fn a_wait_that_is_abandoned_gives_its_place_back() {
+    let f = Fixture::new();
+    let (service, mut rpc) = f.serve();
+    let (own, token) = rpc.bound_session(&f);
+    rpc.call("run.start", and(&own, shell("sleep 100")));
+    let threads = || std::fs::read_dir(format!("/proc/{}/task", service.pid())).unwrap().count();
+    let (before, holder) = (threads(), f.connect(&token));
+    (0..8).for_each(|_| {
+        writeln!(holder.socket.get_ref(), "{}", holder.request("run.wait", own.clone())).unwrap()
+    });
+    eventually("the waits begin", || threads() >= before + 8);
+    drop(holder);
+    eventually("the waits end", || threads() <= before);
+}

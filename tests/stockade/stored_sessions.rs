@@ -165,3 +165,12 @@ fn an_unknown_version_is_a_diagnosis_and_the_history_stays_readable() {
         f.run(&["rm", id]).ok();
     }
 }
+
+#[test]
+fn a_fork_has_the_same_home_and_no_larger() {
+    let f = Fixture::of(Who::User);
+    f.sh(&[], "cd; mkdir empty; truncate -s 1G sparse; echo end >>sparse; ln -s ~/empty link").ok();
+    let fork = f.run(&["fork"]).ok().stdout;
+    let look = "cd; touch link/made; ls empty; tail -c4 sparse; [ $(du -sk | cut -f1) -lt 999 ]";
+    f.run(&["resume", fork.trim(), "--", "-c", look]).ok().prints("made\nend");
+}

@@ -1,13 +1,14 @@
 //! A file of jobs: one run a line, all of which are checked before any starts.
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Code, Error, Result};
 use crate::plan::host::Host;
+use crate::service::job::Order;
 use crate::service::spec::Spec;
 use crate::supervisor::Seat;
 use crate::text;
@@ -33,7 +34,7 @@ pub fn digest(text: &str) -> String {
     text::hex(&Sha256::digest(text)[..16])
 }
 
-pub fn read(path: &Path, worktrees: bool, host: &Host) -> Result<Vec<Job>> {
+pub fn read(path: &Path, worktrees: bool) -> Result<Vec<Job>> {
     let source = text::read_file_up_to(path, Code::InvalidArguments, MAX_FILE)?;
     let (mut jobs, mut ids, mut repeats) =
         (Vec::new(), HashSet::new(), HashMap::<String, u32>::new());
@@ -48,7 +49,7 @@ pub fn read(path: &Path, worktrees: bool, host: &Host) -> Result<Vec<Job>> {
             let parsed = serde_json::from_str::<Map<String, Value>>(text);
             let mut spec =
                 parsed.map_err(|error| invalid(error.to_string().replace("line 1 ", "")))?;
-            let content = digest(&Value::from(spec.clone()).to_string());
+            let content = digest(&format!("{} {worktrees}", Value::from(spec.clone())));
             let key = digest(&format!(
                 "{content} {}",
                 repeats.entry(content.clone()).and_modify(|it| *it += 1).or_default()
@@ -75,17 +76,21 @@ pub fn read(path: &Path, worktrees: bool, host: &Host) -> Result<Vec<Job>> {
             }
             Ok(Job { line, id, key, worktree, spec })
         };
-        let job = parse().and_then(|job| check(&job, host).map(|()| job));
-        jobs.push(job.map_err(|error| Error {
-            message: format!("{}, line {line}: {}", path.display(), error.message),
-            ..error
-        })?);
+        jobs.push(parse().map_err(|error| on_line(path, line, error))?);
     }
     Ok(jobs)
 }
 
-fn check(job: &Job, host: &Host) -> Result<()> {
-    match Spec::parse(job.spec.clone(), None, host)?.plan(Seat::New, host) {
+pub fn on_line(path: &Path, line: usize, error: Error) -> Error {
+    Error { message: format!("{}, line {line}: {}", path.display(), error.message), ..error }
+}
+
+/// Plans a job, and returns the files that configure it.
+pub fn check(job: &Job, host: &Host) -> Result<Vec<PathBuf>> {
+    let spec = Spec::parse(&Order { spec: job.spec.clone(), ..Order::default() }, host)?;
+    let protected = spec.options(host)?.0.rules().contract.protected.into_iter();
+    let files = protected.filter(|rule| !rule.source.is_explicit()).map(|rule| rule.path).collect();
+    match spec.plan(Seat::New, host) {
         // An earlier job may bring these about.
         Err(error)
             if matches!(
@@ -96,11 +101,11 @@ fn check(job: &Job, host: &Host) -> Result<()> {
                     | Code::SessionBusy
             ) =>
         {
-            Ok(())
+            Ok(files)
         }
         Ok(planned) if job.worktree && !planned.plan.launch.workspace.join(".git").is_dir() => {
             Err(invalid("a worktree needs a workspace that is a git repository's main checkout"))
         }
-        planned => planned.map(drop),
+        planned => planned.map(|_| files),
     }
 }

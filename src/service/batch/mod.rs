@@ -3,7 +3,7 @@
 
 pub mod jobs;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -15,7 +15,7 @@ use super::job::Order;
 use super::runner::Ended;
 use super::{Service, lock, sessions};
 use crate::error::{Code, Context, Error, Result};
-use crate::evidence::receipt::{Ending, EndingKind, Receipt};
+use crate::evidence::receipt::{Ending, EndingKind, Receipt, Status};
 use crate::evidence::usage::Usage;
 use crate::session::id::SessionId;
 use crate::session::stored;
@@ -69,6 +69,9 @@ pub struct Batch<'a> {
     pub service: &'a Service,
     /// Holds each job's outcome, under its key.
     dir: PathBuf,
+    file: PathBuf,
+    /// The jobs file and the files that it names, which no job may change for a later one.
+    protect: BTreeSet<PathBuf>,
     pub retry_failed: bool,
     pub worktree_dir: Option<PathBuf>,
     /// Git cannot add two worktrees at once.
@@ -79,11 +82,44 @@ impl<'a> Batch<'a> {
     /// A batch is known by its file and the directory that it is run in.
     pub fn open(service: &'a Service, file: &Path) -> Result<Self> {
         let Service { host, .. } = service;
-        let file = file.canonicalize().ok().filter(|it| it.is_file()).unwrap_or_default();
+        let real = file.canonicalize().ok().filter(|it| it.is_file());
         let dir =
-            host.state_dir.join("batches").join(jobs::digest(&format!("{file:?} {:?}", host.cwd)));
+            host.state_dir.join("batches").join(jobs::digest(&format!("{real:?} {:?}", host.cwd)));
         stored::make_dirs(&dir)?;
-        Ok(Self { service, dir, retry_failed: false, worktree_dir: None, git: Mutex::default() })
+        let (file, protect) =
+            (file.to_owned(), real.map(|_| host.cwd.join(file)).into_iter().collect());
+        Ok(Self {
+            service,
+            dir,
+            file,
+            protect,
+            retry_failed: false,
+            worktree_dir: None,
+            git: Mutex::default(),
+        })
+    }
+
+    /// Checks every job but those that are done with, whose workspace may be gone by now.
+    pub fn check(&mut self, jobs: &[Job]) -> Result<()> {
+        for job in jobs {
+            match jobs::check(job, &self.service.host) {
+                Ok(files) => self.protect.extend(files),
+                Err(_) if self.finished(job)?.is_some() => {}
+                Err(error) => return Err(jobs::on_line(&self.file, job.line, error)),
+            }
+        }
+        Ok(())
+    }
+
+    fn record(&self, job: &Job) -> PathBuf {
+        self.dir.join(format!("{}.json", job.key))
+    }
+
+    /// The job's earlier outcome, if that stands.
+    fn finished(&self, job: &Job) -> Result<Option<Outcome>> {
+        let mut earlier = stored::read::<Outcome>(&self.record(job))?;
+        earlier.iter_mut().for_each(|earlier| self.catch_up(earlier));
+        Ok(earlier.filter(|it| it.is_finished() && (it.succeeded() || !self.retry_failed)))
     }
 
     /// Runs the jobs, `width` at a time, and returns their outcomes in the file's order.
@@ -112,27 +148,23 @@ impl<'a> Batch<'a> {
     }
 
     fn run_one(&self, job: &Job, outcome: &mut Outcome) -> Result<()> {
-        let (path, claim) = (
-            self.dir.join(format!("{}.json", job.key)),
-            self.dir.join(format!("{}.lock", job.key)),
-        );
+        let (path, claim) = (self.record(job), self.record(job).with_extension("lock"));
         let claim = File::create(&claim).store("create", &claim)?;
         claim.try_lock().map_err(|_| {
             Code::SessionBusy.error("another batch is running this job", "Wait for it.")
         })?;
-        if let Some(mut earlier) = stored::read::<Outcome>(&path)? {
-            self.catch_up(&mut earlier);
-            if earlier.is_finished() && (earlier.succeeded() || !self.retry_failed) {
-                *outcome = Outcome { line: job.line, skipped: true, ..earlier };
-                return Ok(());
-            }
+        if let Some(earlier) = self.finished(job)? {
+            *outcome = Outcome { line: job.line, skipped: true, ..earlier };
+            return Ok(());
         }
         let mut spec = job.spec.clone();
         if job.worktree {
             spec.insert("workspace".into(), self.worktree(job)?.into());
         }
         let mut noted = Ok(());
-        let ended = self.service.runs.run(&Order { spec, ..Order::default() }, |ticket| {
+        let order =
+            Order { spec, protect: self.protect.iter().cloned().collect(), ..Order::default() };
+        let ended = self.service.runs.run(&order, |ticket| {
             (outcome.session, outcome.run) = (Some(ticket.session), Some(ticket.run));
             outcome.stdout = Some(ticket.stdout.display().to_string());
             noted = stored::write(&path, outcome);
@@ -152,7 +184,10 @@ impl<'a> Batch<'a> {
         let session = self.service.state.session(id);
         let _ = recover::look(&session, &self.service.state);
         if let Ok(Some(receipt)) = stored::read::<Receipt>(&session.run(run).receipt()) {
-            let exit_code = receipt.exit.code.map(|code| code as u8);
+            // Unless all went well, stockade's own exit code may not have been the agent's.
+            let is_whole =
+                receipt.figures.evidence.as_ref().is_none_or(|it| it.status == Status::Complete);
+            let exit_code = (is_whole && receipt.ending.kind == EndingKind::Completed).then_some(0);
             outcome.take(receipt, exit_code);
         }
     }
@@ -167,8 +202,16 @@ impl<'a> Batch<'a> {
         let tree = host.cwd.join(self.worktree_dir.as_ref().unwrap_or(&beside)).join(&job.id);
         let _turn = lock(&self.git);
         let name = tree.to_string_lossy().into_owned();
-        if tree.join(".git").is_file() {
-            return Ok(name);
+        if let Some(pointer) = crate::text::read_regular(&tree.join(".git")) {
+            let leads_to = pointer
+                .strip_prefix("gitdir:")
+                .and_then(|it| tree.join(it.trim()).canonicalize().ok());
+            let is_ours = leads_to.is_some_and(|it| it.starts_with(repository.join(".git")));
+            let taken = Code::InvalidArguments.error(
+                format!("{name} belongs to another repository"),
+                "Change the id or --worktree-dir.",
+            );
+            return if is_ours { Ok(name) } else { Err(taken) };
         }
         std::fs::create_dir_all(&tree).store("create", &tree)?;
         let add = r#"git worktree add -q -b "$2" "$1" 2>/dev/null || { git worktree prune && git worktree add -q "$1" "$2"; }"#;

@@ -9,7 +9,7 @@ use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{self, HeaderValue};
-use hyper::{Method, Request, Response, StatusCode};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
@@ -27,7 +27,6 @@ use crate::text;
 
 const CONTRACT: &str = "x-axm-write-contract";
 const SESSION: &str = "mcp-session-id";
-const MAX_BOUND: usize = 10_000;
 
 type Body = BoxBody<Bytes, Infallible>;
 
@@ -43,6 +42,7 @@ struct Door {
     service: Arc<Service>,
     address: SocketAddr,
     mcp: StreamableHttpService<Server, LocalSessionManager>,
+    sessions: Arc<LocalSessionManager>,
     /// By MCP session: the header as it was first sent, and its contract.
     bound: Mutex<HashMap<HeaderValue, (HeaderValue, Ceiling)>>,
 }
@@ -62,12 +62,17 @@ pub fn serve(listener: TcpListener, service: Arc<Service>) -> Result<()> {
         .with_max_request_body_bytes(MAX_MESSAGE);
     let served: std::io::Result<()> =
         runtime.block_on(async {
-            let mcp =
-                StreamableHttpService::new(move || Ok(server.clone()), Arc::default(), config);
+            let sessions = Arc::<LocalSessionManager>::default();
+            let mcp = StreamableHttpService::new(
+                move || Ok(server.clone()),
+                Arc::clone(&sessions),
+                config,
+            );
             let door = Arc::new(Door {
                 service,
                 address: listener.local_addr()?,
                 mcp,
+                sessions,
                 bound: Mutex::default(),
             });
             let listener = listener
@@ -136,19 +141,20 @@ impl Door {
             .map_err(|_| too_large(Code::LimitExceeded.error("a message is at most 16 MiB", "")))?;
         text::check_depth(&bytes, MAX_DEPTH, "the message").map_err(too_large)?;
 
-        let (session, is_end) = (head.headers.get(SESSION).cloned(), head.method == Method::DELETE);
+        let session = head.headers.get(SESSION).cloned();
         let binding = self
             .binding(session.as_ref(), &head.headers)
             .map_err(|error| (StatusCode::BAD_REQUEST, error))?;
         binding.iter().for_each(|(_, ceiling)| drop(head.extensions.insert(ceiling.clone())));
         let response = self.mcp.handle(Request::from_parts(head, Full::new(bytes))).await;
-        match (session.or(response.headers().get(SESSION).cloned()), binding) {
-            _ if !response.status().is_success() => {}
-            (Some(session), _) if is_end => drop(lock(&self.bound).remove(&session)),
-            (Some(session), Some(binding)) => {
-                _ = lock(&self.bound).entry(session).or_insert(binding)
+        let session = session.or(response.headers().get(SESSION).cloned());
+        if let Some((session, binding)) = session.zip(binding) {
+            let open = self.sessions.sessions.read().await;
+            let mut bound = lock(&self.bound);
+            bound.entry(session).or_insert(binding);
+            if bound.len() > open.len() {
+                bound.retain(|id, _| id.to_str().is_ok_and(|id| open.contains_key(id)));
             }
-            _ => {}
         }
         Ok(response)
     }
@@ -168,9 +174,6 @@ impl Door {
             (known, []) => Ok(known.cloned()),
             (Some(known), [sent]) if known.0 == **sent => Ok(Some(known.clone())),
             (Some(_), _) => refuse("this MCP session is bound to another contract"),
-            (None, [_]) if bound.len() >= MAX_BOUND => {
-                Err(Code::LimitExceeded.error("too many MCP sessions are open", ""))
-            }
             (None, [sent]) => {
                 let document =
                     parse_contract(sent.as_bytes(), "X-AXM-Write-Contract", &self.service.host)?;
