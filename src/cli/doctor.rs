@@ -27,6 +27,8 @@ struct Check {
     remedy: Option<String>,
 }
 
+/// Any other CLI is listed only if it is installed.
+const ALWAYS_LISTED: [&str; 2] = ["claude", "codex"];
 const LANDLOCK: &str = "Use Linux 5.13 or later, with Landlock enabled.";
 const BROKER: &str = "It needs `full` enforcement.";
 
@@ -103,8 +105,10 @@ impl Doctor {
                 host.var("PATH").unwrap_or_default(),
                 &host.cwd,
             );
-            checks
-                .push(Check::of(&name, &found.map(|path| format!("found at {}", path.display()))));
+            if found.is_ok() || ALWAYS_LISTED.contains(&&*name) {
+                let found = found.map(|path| format!("found at {}", path.display()));
+                checks.push(Check::of(&name, &found));
+            }
         }
         if self.json {
             output::json(&checks)?;

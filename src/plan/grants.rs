@@ -2,10 +2,12 @@
 //! and the real HOME out of it.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::base::DEFAULTS;
 use super::host::Host;
+use super::options::User;
 use super::policy::Network;
 use super::{Place, protect_by_default};
 use crate::contract::decide::TERMINALS;
@@ -97,6 +99,21 @@ pub fn add_defaults(
     contract.semaphores = Some(place.tmp.clone());
     let own = [&place.home, &place.tmp, &place.cache];
     contract.grants.extend(own.map(|path| Grant::new(path, Access::Write, Source::Session)));
+}
+
+/// Grants the CLI's directories in /tmp, but none that another user could have prepared.
+pub fn add_fixed_temp_dirs(contract: &mut Contract, harness: &Harness, user: Option<User>) {
+    let uid = user.map_or_else(|| nix::unistd::geteuid().as_raw(), |user| user.uid);
+    for name in &harness.fixed_temp_dirs {
+        let dir = PathBuf::from(name.replace("{uid}", &uid.to_string()));
+        let is_own = match dir.symlink_metadata() {
+            Ok(found) => found.is_dir() && found.uid() == uid,
+            Err(error) => error.kind() == std::io::ErrorKind::NotFound,
+        };
+        if is_own && resolve(&dir).is_ok_and(|found| found.real == dir) {
+            contract.grants.push(Grant::new(dir, Access::Write, Source::Settings));
+        }
+    }
 }
 
 /// A protected directory often holds links into the workspace, as hooks do.

@@ -185,6 +185,9 @@ pub fn build(
         contract.grants.extend(reads.map(|path| Grant::new(path, Access::Read, Source::Toolchain)));
     }
     git::add(&mut contract, workspace, host, mode == Mode::Full);
+    if let Some(harness) = harness {
+        grants::add_fixed_temp_dirs(&mut contract, harness, options.user);
+    }
     grants::add_defaults(&mut contract, workspace, harness, &place, network, host);
     grants::protect_link_targets(&mut contract, host.base(workspace));
     contract
