@@ -1,4 +1,8 @@
-//! `harness list`, `show` and `check`.
+//! `harness list`, `show`, `check` and `verify`.
+
+mod judge;
+mod trial;
+mod verify;
 
 use std::ffi::OsString;
 
@@ -6,7 +10,7 @@ use serde_json::json;
 
 use super::output;
 use crate::error::{Code, Result};
-use crate::harness::problems;
+use crate::harness::{conformance, problems};
 use crate::plan::host::Host;
 
 #[derive(clap::Subcommand)]
@@ -21,6 +25,8 @@ pub enum Harness {
     Show(Choice),
     /// Report every problem in a harness contract
     Check(Choice),
+    /// Run the installed CLI against a scripted model, and write a conformance receipt
+    Verify(verify::Verify),
 }
 
 #[derive(clap::Args)]
@@ -45,8 +51,18 @@ impl Harness {
                 output::lines(host.catalog().source(&harness)?.0.lines())
             }
             Self::Check(choice) => check(&choice, host),
+            Self::Verify(verify) => verify.execute(host),
         }
     }
+}
+
+#[derive(serde::Serialize)]
+struct Row {
+    name: String,
+    formats: Vec<String>,
+    cli_version: String,
+    conformance: &'static str,
+    verified_versions: Vec<String>,
 }
 
 fn list(json: bool, host: &Host) -> Result<()> {
@@ -54,16 +70,29 @@ fn list(json: bool, host: &Host) -> Result<()> {
     let loaded = catalog.names().into_iter().filter_map(|name| {
         let harness =
             catalog.load(name.as_ref()).inspect_err(|error| output::warning(&error.message));
-        Some((name, harness.ok()?))
+        let harness = harness.ok()?;
+        let versions = conformance::covered_versions(&harness, &host.config_dir);
+        Some(Row {
+            name,
+            formats: harness.formats().into_iter().map(Into::into).collect(),
+            conformance: conformance::label(!versions.is_empty()),
+            verified_versions: versions,
+            cli_version: harness.cli_version,
+        })
     });
     if json {
-        let row = |(name, harness): (String, crate::harness::Harness)| json!({"name": name, "formats": harness.formats(), "cli_version": harness.cli_version, "conformance": "unverified"});
-        return output::json(&loaded.map(row).collect::<Vec<_>>());
+        return output::json(&loaded.collect::<Vec<_>>());
     }
     let mut rows =
         vec![["NAME", "CLI VERSION", "CONFORMANCE", "FORMATS"].map(String::from).to_vec()];
-    rows.extend(loaded.map(|(name, harness)| {
-        vec![name, harness.cli_version.clone(), "unverified".into(), harness.formats().join(", ")]
+    rows.extend(loaded.map(|row| {
+        let versions = Some(row.verified_versions.join(", ")).filter(|it| !it.is_empty());
+        vec![
+            row.name,
+            versions.unwrap_or(row.cli_version),
+            row.conformance.into(),
+            row.formats.join(", "),
+        ]
     }));
     output::table(&rows)
 }

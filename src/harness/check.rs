@@ -1,5 +1,7 @@
 //! Validates a harness contract, collecting every problem rather than stopping at the first.
 
+use super::gateway::{Providers, Route};
+use super::glob::matches_name;
 use super::{Harness, Store};
 
 const FORMATS: &[&str] = &[
@@ -55,6 +57,111 @@ impl Report {
             _ => return,
         };
         self.0.push(format!("{field}: `{path}` {fault}"));
+    }
+
+    /// A reference must name a place that is searched, and a path within it.
+    fn reference(&mut self, field: &str, reference: &str, harness: &Harness) {
+        let mut files = harness.carry.copy.iter().chain(&harness.carry.login);
+        let is_known = reference.split_once(':').is_some_and(|(place, path)| {
+            !path.is_empty()
+                && (["env", "process", "settings", "flag", "run"].contains(&place)
+                    || place.starts_with('/')
+                    || place.starts_with("workspace/")
+                    || files.any(|file| matches_name(place, file) || matches_name(file, place)))
+        });
+        let otherwise =
+            format!("`{reference}` names no variable, setting, flag or carried-in file");
+        self.require(is_known, field, &otherwise);
+    }
+
+    fn conditions(&mut self, field: &str, conditions: &[String], harness: &Harness) {
+        for test in conditions.iter().flat_map(|condition| condition.split('|')) {
+            let test = test.trim().trim_start_matches('!');
+            self.reference(field, test.split_once('=').map_or(test, |(it, _)| it), harness);
+        }
+    }
+
+    fn templates(&mut self, field: &str, templates: &[String], harness: &Harness) {
+        for part in templates.iter().flat_map(|template| template.split('{').skip(1)) {
+            match part.split_once('}') {
+                Some((reference, _)) => self.reference(field, reference, harness),
+                None => self.require(false, field, "has a `{` that is not closed"),
+            }
+        }
+    }
+
+    fn route(&mut self, field: &str, route: &Route, harness: &Harness) {
+        self.conditions(&format!("{field}.when"), &route.when, harness);
+        self.templates(&format!("{field}.url"), &route.url, harness);
+        let keys = [
+            &route.keys,
+            &route.key_variables,
+            &route.headers,
+            &route.header_variables,
+            &route.helpers,
+        ];
+        keys.into_iter().flatten().for_each(|key| self.reference(field, key, harness));
+        if route.direct.is_none() {
+            self.require(!route.url.is_empty(), &format!("{field}.url"), "is missing");
+            let pins = serde_json::to_string(&route.pin).is_ok_and(|pin| pin.contains("{gateway}"));
+            self.require(pins, &format!("{field}.pin"), "must contain {gateway}");
+        }
+    }
+
+    fn providers(&mut self, field: &str, table: &Providers, harness: &Harness) {
+        self.conditions(&format!("{field}.when"), &table.when, harness);
+        for (name, reference) in [("each", &table.each), ("url", &table.url), ("key", &table.key)] {
+            let place = reference.split_once(':').map_or("", |(place, _)| place);
+            let is_copied = harness.carry.copy.iter().any(|file| matches_name(place, file));
+            self.require(
+                is_copied,
+                &format!("{field}.{name}"),
+                "must be FILE:path, with a file of carry.copy",
+            );
+        }
+        let named = table.variable_forms.iter().all(|form| form.contains("NAME"));
+        self.require(named, &format!("{field}.variable_forms"), "each must contain NAME");
+        self.require(
+            harness.gateway.partial,
+            field,
+            "needs gateway.partial, since an entry may get no route",
+        );
+    }
+
+    fn gateway(&mut self, harness: &Harness) {
+        let gateway = &harness.gateway;
+        self.templates("gateway.provider", &gateway.provider, harness);
+        for reference in
+            [&gateway.env_in, &gateway.readable, &gateway.overridden].into_iter().flatten()
+        {
+            self.reference("gateway", reference, harness);
+        }
+        for (index, route) in gateway.routes.iter().enumerate() {
+            self.route(&format!("gateway.routes[{index}]"), route, harness);
+        }
+        for (index, table) in gateway.providers.iter().enumerate() {
+            self.providers(&format!("gateway.providers[{index}]"), table, harness);
+        }
+        let is_route =
+            |it: &String| it.split_once(" /").is_some_and(|(method, _)| !method.is_empty());
+        self.require(
+            gateway.also.iter().all(is_route),
+            "gateway.also",
+            "each must be `METHOD /path`",
+        );
+        for (index, login) in gateway.logins.iter().enumerate() {
+            let field = format!("gateway.logins[{index}]");
+            self.require(
+                harness.carry.login.contains(&login.file),
+                &field,
+                "its file is not in carry.login",
+            );
+            self.require(
+                !login.tokens.is_empty() && !login.age.is_empty(),
+                &field,
+                "needs tokens and age",
+            );
+        }
     }
 
     fn store(&mut self, field: &str, store: &Store) {
@@ -127,6 +234,7 @@ pub fn problems(harness: &Harness) -> Vec<String> {
             "is not in store_env",
         );
     }
+    report.gateway(harness);
     for seed in &harness.seeds {
         report.under_home("seeds.file", &seed.file);
     }
@@ -148,7 +256,9 @@ pub fn problems(harness: &Harness) -> Vec<String> {
         &harness.unattended,
         &harness.mcp,
     ];
-    if additions.iter().any(|additions| !additions.settings.is_empty()) {
+    let pins =
+        harness.gateway.routes.iter().map(|route| &route.pin).chain([&harness.gateway.offline]);
+    if additions.into_iter().chain(pins).any(|additions| !additions.settings.is_empty()) {
         let otherwise = "is needed to pass the pinned settings";
         report.require(!harness.settings.flags.is_empty(), "settings.flags", otherwise);
     }

@@ -16,6 +16,10 @@ pub struct Gateway {
     pub provider: Vec<String>,
     /// The first whose conditions hold is used.
     pub routes: Vec<Route>,
+    /// Tables of providers, each of which gets a route of its own.
+    pub providers: Vec<Providers>,
+    /// The CLI can also reach providers that have no route, and needs their keys whole.
+    pub partial: bool,
     /// Further model routes, as `METHOD /path`, whose responses have no usage.
     pub also: Vec<String>,
     /// Variables that name certificates which the CLI trusts beside the system's.
@@ -51,6 +55,25 @@ pub struct Route {
     pub helpers: Vec<String>,
     /// What points the CLI at `{gateway}`.
     pub pin: Additions,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Providers {
+    /// A reference to the entries, in a carried-in file. The name of each is `$provider` in the rest.
+    pub each: String,
+    pub when: Vec<String>,
+    /// References to the endpoint and the key, which are rewritten in the agent's copy.
+    pub url: String,
+    pub key: String,
+    /// How a key names a variable, such as `${NAME}`.
+    pub variable_forms: Vec<String>,
+}
+
+impl Gateway {
+    pub fn has_routes(&self) -> bool {
+        !self.routes.is_empty() || !self.providers.is_empty()
+    }
 }
 
 /// A subscription login, which the CLI refreshes by rewriting a JSON file.

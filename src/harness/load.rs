@@ -4,6 +4,8 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use sha2::{Digest, Sha256};
+
 use super::{Harness, problems};
 use crate::error::{Code, Error, Result};
 use crate::text;
@@ -49,7 +51,11 @@ impl Catalog {
     /// A contract that is well-formed but not yet checked.
     pub fn parse(&self, choice: &OsStr) -> Result<Harness> {
         let (source, path) = self.source(choice)?;
-        parse(&source, &stem(&path)).map_err(|why| invalid(path.as_os_str(), &why))
+        let harness =
+            parse(&source, &stem(&path)).map_err(|why| invalid(path.as_os_str(), &why))?;
+        let is_built_in = BUILT_IN.iter().any(|(_, own)| *own == source);
+        let digest = (!is_built_in).then(|| text::hex(&Sha256::digest(&source)));
+        Ok(Harness { digest, ..harness })
     }
 
     /// A contract's text, and where it came from.

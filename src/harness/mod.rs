@@ -3,12 +3,14 @@
 
 pub mod argv;
 mod check;
+pub mod conformance;
 pub mod gateway;
 pub mod glob;
 pub mod invocation;
 pub mod load;
 pub mod settings;
 pub mod verify;
+pub mod version;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -26,6 +28,9 @@ pub type Object = Map<String, Value>;
 pub struct Harness {
     pub version: i64,
     pub name: String,
+    /// The SHA-256 of the contract's text, unless it is built in.
+    #[serde(skip)]
+    pub digest: Option<String>,
     /// File and package names that mean this CLI.
     pub commands: Vec<String>,
     #[serde(alias = "cliVersion")]
@@ -143,6 +148,8 @@ pub struct Evidence {
     pub usage: String,
     #[serde(alias = "endingError")]
     pub ending_error: String,
+    /// A resumed session's records name the CLI version that wrote them.
+    pub restates_version: bool,
 }
 
 /// Enough of the CLI's grammar to tell a flag from a value, and a subcommand from a prompt.

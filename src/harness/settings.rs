@@ -41,15 +41,18 @@ fn is_toml(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "toml")
 }
 
-/// Parses a settings file, as TOML or JSON according to its name.
+/// Parses a settings file, as TOML, YAML or JSON according to its name.
 pub fn parse(path: &Path, source: &str) -> Result<Object, String> {
     if is_toml(path) {
         toml::from_str(source).map_err(|error| crate::text::toml_problem(source, &error))
+    } else if path.extension().is_some_and(|extension| extension == "yaml") {
+        serde_saphyr::from_str(source).map_err(|error| error.to_string())
     } else {
         serde_json::from_str(source).map_err(|error| error.to_string())
     }
 }
 
+/// JSON serves as YAML too.
 pub fn render(path: &Path, settings: &Object) -> Result<String, String> {
     if is_toml(path) {
         toml::to_string(settings).map_err(|error| error.to_string())

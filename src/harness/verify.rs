@@ -29,3 +29,7 @@ pub enum Step {
     ProviderError,
     Kill,
 }
+
+impl Step {
+    pub const ALL: [Self; 4] = [Self::ToolCall, Self::Resume, Self::ProviderError, Self::Kill];
+}

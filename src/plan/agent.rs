@@ -17,12 +17,13 @@ use super::upstream::Upstream;
 use super::{Place, enforcement};
 use crate::error::{Code, Result};
 use crate::harness::argv::Item;
+use crate::harness::conformance::Coverage;
 use crate::harness::invocation::{Invocation, Mode};
 use crate::harness::settings::{self, Placeholders, Style};
 use crate::harness::{Additions, Harness, Object};
 use crate::text;
 
-/// The native sessions that a run is known to use before it starts.
+/// What is known of the CLI and of its native sessions before a run starts.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Native {
@@ -32,6 +33,7 @@ pub struct Native {
     pub minted: Option<String>,
     /// Whether the run branches off the resumed session rather than adding to it.
     pub forked: bool,
+    pub coverage: Coverage,
 }
 
 pub struct Context<'a> {

@@ -35,7 +35,7 @@ pub struct Carried {
 }
 
 impl Carried {
-    /// The original's content, if it is JSON or TOML.
+    /// The original's content, if it is JSON, TOML or YAML.
     pub fn parse(&self) -> Option<serde_json::Value> {
         let source = crate::text::decode(&fs::read(&self.from).ok()?)?;
         crate::harness::settings::parse(&self.path, &source).ok().map(Into::into)
@@ -105,4 +105,24 @@ pub fn login_warnings(logins: &[Login], carried: &[Carried], writes_back: bool) 
         })
     };
     logins.iter().filter_map(warning).collect()
+}
+
+/// The carried-in login files whose content no `[[gateway.logins]]` entry describes.
+pub fn undescribed_logins<'a>(harness: &Harness, carried: &'a [Carried]) -> Vec<&'a Carried> {
+    let is_described =
+        |file: &Carried| harness.gateway.logins.iter().any(|it| file.path == Path::new(&it.file));
+    carried.iter().filter(|file| file.how == How::Login && !is_described(file)).collect()
+}
+
+/// Those never go back. Only a file of variables, or one that names no refresh token, cannot rotate.
+pub fn rotation_warning(undescribed: &[&Carried]) -> Option<String> {
+    let may_rotate = |file: &&&Carried| {
+        !file.path.ends_with(".env")
+            && file.parse().is_none_or(|it| it.to_string().to_lowercase().contains("refresh"))
+    };
+    let files: Vec<_> =
+        undescribed.iter().filter(may_rotate).map(|it| it.from.to_string_lossy()).collect();
+    (!files.is_empty()).then(|| {
+        format!("a login that this run refreshes will not go back to {}, which may log you out; an API key does not rotate", files.join(" or "))
+    })
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::environment::Env;
 use super::sources::{EVERY, Field, Found, Origin, Sources};
-use crate::harness::gateway::Route;
+use crate::harness::gateway::{Gateway, Route};
 use crate::harness::settings;
 use crate::text;
 
@@ -47,6 +47,8 @@ pub struct Keys {
     edits: Vec<(Field, Value)>,
     seed: [u8; 32],
     tail: usize,
+    /// Only the edited fields get a token, since a provider with no route may need the same key.
+    edits_only: bool,
 }
 
 pub fn looks_secret(name: &str) -> bool {
@@ -72,8 +74,8 @@ pub fn split_scheme(value: &str) -> (&str, &str) {
 }
 
 impl Keys {
-    pub fn new(seed: [u8; 32], tail: usize) -> Self {
-        Self { seed, tail, ..Self::default() }
+    pub fn new(seed: [u8; 32], gateway: &Gateway) -> Self {
+        Self { seed, tail: gateway.key_tail, edits_only: gateway.partial, ..Self::default() }
     }
 
     fn add(&mut self, value: &str, helper: Option<Vec<Secret>>) -> usize {
@@ -86,6 +88,11 @@ impl Keys {
             self.keys.push(Key { token, value: Secret(value.into()), helper });
             self.keys.len() - 1
         })
+    }
+
+    /// The same keys, for finding every copy of them.
+    pub fn everywhere(&self) -> Self {
+        Self { edits_only: false, ..self.clone() }
     }
 
     pub fn edit(&mut self, field: Field, value: Value) {
@@ -257,7 +264,9 @@ impl Keys {
             let path: Vec<_> = field.path.iter().map(String::as_str).collect();
             settings::set(document, &path, value.clone());
         }
-        self.scrub_value(document);
+        if !self.edits_only {
+            self.scrub_value(document);
+        }
         *document != before
     }
 
@@ -265,7 +274,7 @@ impl Keys {
         for (field, value) in self.edits.iter().filter(|it| it.0.origin == Origin::Environment) {
             env.insert(field.name().into(), value.as_str().unwrap_or_default().into());
         }
-        env.values_mut().for_each(|value| self.scrub_os(value));
+        env.values_mut().filter(|_| !self.edits_only).for_each(|value| self.scrub_os(value));
     }
 
     /// The agent's copy of a file under HOME, if that differs from the original.
@@ -279,7 +288,7 @@ impl Keys {
             (true, Value::Object(masked)) => settings::render(path, &masked)
                 .map(|text| Some(text.into()))
                 .map_err(std::io::Error::other),
-            _ => Ok(self.scrub(bytes)),
+            _ => Ok(self.scrub(bytes).filter(|_| !self.edits_only)),
         }
     }
 }

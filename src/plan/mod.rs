@@ -16,6 +16,7 @@ pub mod keys;
 pub mod model;
 pub mod options;
 pub mod policy;
+mod providers;
 mod python;
 mod sources;
 pub mod toolchains;
@@ -211,6 +212,8 @@ pub fn build(
     rules.limits.check(harness, model.outline.off.as_deref())?;
     let login_writeback = rules.login_writeback != Some(false);
     warnings.extend(carry::login_warnings(&model.logins, &carried, login_writeback));
+    let undescribed = harness.map(|it| carry::undescribed_logins(it, &carried)).unwrap_or_default();
+    warnings.extend(carry::rotation_warning(&undescribed));
     if model.upstream.has_proxy()
         && network != Network::Open
         && rules.allow_hosts.iter().any(hosts::Rule::is_by_name)

@@ -23,6 +23,8 @@ use crate::harness::glob::matches_name;
 use crate::harness::{Additions, Harness};
 use crate::plan::trust::Trust;
 
+const TURNED_OFF: &str = "it was turned off";
+
 #[derive(Clone, Debug)]
 pub struct Route {
     pub url: Url,
@@ -46,8 +48,8 @@ pub struct Model {
     pub outline: Outline,
     pub routes: Vec<Route>,
     pub keys: Keys,
-    /// The keys of a run with no gateway, which the agent gets as they are.
-    exposed: Keys,
+    /// Those keys and the ones that the agent gets as they are, none of which may be stored.
+    found: Keys,
     pub upstream: Upstream,
     pub pins: Vec<Additions>,
     /// The carried-in logins that the CLI may refresh.
@@ -59,6 +61,8 @@ pub struct Model {
     /// The directory and the PATH of a key helper, neither of which an agent can write.
     pub helper_place: (PathBuf, std::ffi::OsString),
     pub warnings: Vec<String>,
+    /// The carried-in files whose keys are not known, by their paths under HOME.
+    pub unparsed: Vec<PathBuf>,
     /// The real files that chose the endpoint or a helper, and those that hold a key.
     decisive: BTreeSet<PathBuf>,
     key_files: BTreeSet<PathBuf>,
@@ -72,7 +76,7 @@ pub fn plan(harness: &Harness, sources: Sources, context: &Context) -> Result<Mo
     let seed = crate::sys::random().step("get random bytes")?;
     let mut model = Model {
         upstream: Upstream::new(var, ca_files),
-        keys: Keys::new(seed, gateway.key_tail),
+        keys: Keys::new(seed, gateway),
         also: gateway.also.clone(),
         ..Model::default()
     };
@@ -87,10 +91,18 @@ pub fn plan(harness: &Harness, sources: Sources, context: &Context) -> Result<Mo
 
     let provider = sources.fill(&gateway.provider, "").unwrap_or_default();
     let holds = |route: &&gateway::Route| route.when.iter().all(|it| sources.holds(it, &provider));
-    match gateway.routes.iter().find(holds) {
-        Some(route) => model.follow(route, &provider, &sources, context)?,
-        None => model.outline.off = Some("the harness contract has no route for it".into()),
+    if let Some(route) = gateway.routes.iter().find(holds) {
+        model.follow(route, &provider, &sources, context)?;
     }
+    gateway.providers.iter().for_each(|table| model.route_providers(table, &sources, context));
+    model.outline.off = model.routes.is_empty().then(|| {
+        model.outline.off.take().unwrap_or_else(|| match sources.unparsed().next() {
+            _ if gateway.providers.is_empty() => "the harness contract has no route for it".into(),
+            _ if context.rules.gateway == Some(false) => TURNED_OFF.into(),
+            Some(file) => format!("~/{} does not parse", file.display()),
+            None => "the CLI's settings name no provider that it can stand in front of".into(),
+        })
+    });
     if context.rules.network.is_some_and(|mode| mode != Network::Open) {
         model.pins.push(gateway.offline.clone());
     }
@@ -128,7 +140,12 @@ impl Model {
     }
 
     pub fn found_keys(&self) -> &Keys {
-        if self.routes.is_empty() { &self.exposed } else { &self.keys }
+        &self.found
+    }
+
+    /// Where the agent will reach the route that is added next.
+    pub(super) fn next_address(&self, context: &Context) -> String {
+        format!("http://127.0.0.1:{}/{}", context.place.port, self.routes.len())
     }
 
     fn follow(
@@ -141,7 +158,7 @@ impl Model {
         let url = sources.fill(&route.url, provider).map(|text| Url::parse(&text));
         self.outline.endpoints.extend(url.iter().flatten().map(Url::to_string));
         let off = match &route.direct {
-            _ if context.rules.gateway == Some(false) => Some("it was turned off".into()),
+            _ if context.rules.gateway == Some(false) => Some(TURNED_OFF.into()),
             // The pins are dotted keys.
             None if provider.contains(['.', '*']) => Some(format!("`{provider}` cannot be pinned")),
             None if url.is_none() => Some(format!("the endpoint of `{provider}` is not known")),
@@ -164,7 +181,7 @@ impl Model {
         self.upstream.proxy_for(&url).map_err(unusable)?;
 
         let keys = self.keys.take(route, sources, provider, &|_| false);
-        let address = format!("http://127.0.0.1:{}/{}", context.place.port, self.routes.len());
+        let address = self.next_address(context);
         let pin = serde_json::to_string(&route.pin).step("pin the gateway")?;
         let quoted = Value::from(provider).to_string();
         let pin =
@@ -182,12 +199,19 @@ impl Model {
             field.origin == Origin::Environment
                 && asked_for.iter().any(|pattern| matches_name(pattern, field.name()))
         };
-        let mut others = self.keys.clone();
+        let (mut others, mut readable) = (self.keys.clone(), Vec::new());
         for route in &harness.gateway.routes {
             others.take(route, sources, EVERY, &spares);
         }
+        for table in &harness.gateway.providers {
+            let edited: Vec<_> = others.fields().cloned().collect();
+            let unrouted = sources.all(&table.key, EVERY).into_iter();
+            for found in unrouted.filter(|found| !edited.contains(&found.field)) {
+                readable.push(found.field.clone());
+                others.hide(found);
+            }
+        }
         let variables = sources.all("env:*", "").into_iter();
-        let mut readable = Vec::new();
         for found in variables.filter(|found| looks_secret(found.field.name())) {
             if found.field.origin == Origin::Environment && !spares(&found.field) {
                 others.hide(found);
@@ -195,9 +219,12 @@ impl Model {
                 readable.push(found.field);
             }
         }
-        if self.routes.is_empty() {
+        self.found = others.everywhere();
+        let passed = harness.environment.pass.iter();
+        let passed = passed.flat_map(|name| sources.all(&format!("process:{name}"), ""));
+        passed.filter(|it| looks_secret(it.field.name())).for_each(|key| _ = self.found.hide(key));
+        if self.routes.is_empty() || harness.gateway.partial {
             readable.extend(others.fields().cloned());
-            self.exposed = others;
         } else {
             self.keys = others;
         }
@@ -207,6 +234,7 @@ impl Model {
             named
                 .filter(|found| match found.field.origin {
                     Origin::Uncopied(_) => true,
+                    _ if harness.gateway.partial => true,
                     _ => !found.text().is_some_and(is_a_key),
                 })
                 .map(|found| found.field),
@@ -217,11 +245,14 @@ impl Model {
         readable.extend(uncopied.into_iter().cloned());
         let listed = &mut self.outline.readable_secrets;
         listed.extend(readable.iter().map(Field::describe));
+        let logins = super::carry::undescribed_logins(harness, context.carried);
+        listed.extend(logins.iter().map(|file| format!("any in ~/{}", file.path.display())));
         listed.extend(
             sources
                 .unparsed()
                 .map(|file| format!("any in ~/{}, which does not parse", file.display())),
         );
+        self.unparsed = sources.unparsed().map(Path::to_owned).collect();
         let files = self.keys.fields().filter_map(|field| sources.real_file(field));
         self.key_files = files.map(Path::to_owned).collect();
     }

@@ -63,8 +63,8 @@ impl Field {
     pub fn describe(&self) -> String {
         let path = self.path.join(".");
         match &self.origin {
-            Origin::Environment | Origin::Run => format!("${path}"),
-            Origin::Arguments => format!("{path} in the arguments"),
+            Origin::Environment => format!("${path}"),
+            Origin::Arguments | Origin::Run => format!("{path} in the arguments"),
             Origin::Home(file) => format!("{path} in ~/{}", file.display()),
             Origin::Uncopied(file) => format!("{path} in {}", file.display()),
         }

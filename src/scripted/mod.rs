@@ -9,7 +9,8 @@ mod script;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::io::Write;
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ use crate::error::{Context, Result};
 use crate::evidence::usage::{Counts, Tokens};
 use script::Step;
 
+pub const SERVED_MODEL: &str = "scripted-model";
 const MAX_REQUEST: usize = 64 << 20;
 
 #[derive(clap::Args)]
@@ -32,14 +34,16 @@ pub struct Options {
     #[arg(long, default_value_t = 0)]
     port: u16,
     /// The model that answers, whichever was requested
-    #[arg(long, default_value = "scripted-model")]
+    #[arg(long, default_value = SERVED_MODEL)]
     served_model: String,
     /// A JSON list of steps, for prompts that hold no script of their own
     #[arg(long, default_value = "[]")]
     script: String,
 }
 
+#[derive(Default)]
 struct Server {
+    key: Option<&'static str>,
     served_model: String,
     default_steps: Vec<Step>,
     books: Mutex<Books>,
@@ -47,11 +51,18 @@ struct Server {
 
 #[derive(Default)]
 struct Books {
-    totals: Counts,
-    /// The part of the totals that answered requests with no tools, such as for a title.
-    side_calls: Counts,
-    tool_calls: u64,
+    served: Served,
+    responses: u64,
     attempts: HashMap<String, u32>,
+    is_delaying: bool,
+}
+
+#[derive(Clone, Copy, Default, serde::Serialize)]
+pub struct Served {
+    pub usage: Counts,
+    /// The part of the usage that answered requests with no tools, such as for a title.
+    pub side_calls: Counts,
+    pub tool_calls: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,15 +86,18 @@ type Body = Channel<Bytes>;
 /// Prints the server's address, then serves until the process is ended.
 pub fn serve(options: Options) -> Result<()> {
     let default_steps = serde_json::from_str(&options.script).step("read --script")?;
-    let server = Arc::new(Server {
-        served_model: options.served_model,
-        default_steps,
-        books: Mutex::default(),
+    let server = Server { served_model: options.served_model, default_steps, ..Server::default() };
+    let served = TcpListener::bind(("127.0.0.1", options.port)).and_then(|listener| {
+        writeln!(io::stdout(), "http://{}", listener.local_addr()?)?;
+        accept(listener, Arc::new(server))
     });
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let served: std::io::Result<()> = runtime.step("start the event loop")?.block_on(async {
-        let listener = tokio::net::TcpListener::bind(("127.0.0.1", options.port)).await?;
-        writeln!(std::io::stdout(), "http://{}", listener.local_addr()?)?;
+    served.step("serve the scripted model")
+}
+
+fn accept(listener: TcpListener, server: Arc<Server>) -> io::Result<()> {
+    listener.set_nonblocking(true)?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let listener = tokio::net::TcpListener::from_std(listener)?;
         loop {
             let (socket, _) = listener.accept().await?;
             socket.set_nodelay(true)?;
@@ -95,8 +109,43 @@ pub fn serve(options: Options) -> Result<()> {
             let mut http = hyper::server::conn::http1::Builder::new();
             tokio::spawn(http.keep_alive(false).serve_connection(TokioIo::new(socket), service));
         }
-    });
-    served.step("serve the scripted model")
+    })
+}
+
+/// The model on a thread of this process, where it answers only requests that hold its key.
+pub struct Background {
+    pub address: SocketAddr,
+    server: Arc<Server>,
+}
+
+impl Background {
+    pub fn start(key: &'static str) -> io::Result<Self> {
+        let listener = TcpListener::bind(("127.0.0.1", 0))?;
+        let server =
+            Server { served_model: SERVED_MODEL.into(), key: Some(key), ..Server::default() };
+        let (address, server) = (listener.local_addr()?, Arc::new(server));
+        let shared = Arc::clone(&server);
+        std::thread::Builder::new().spawn(move || accept(listener, shared))?;
+        Ok(Self { address, server })
+    }
+
+    /// What was served since the last call.
+    pub fn take_served(&self) -> Served {
+        std::mem::take(&mut self.server.books().served)
+    }
+
+    /// Whether a request has come to a step with a delay.
+    pub fn is_delaying(&self) -> bool {
+        self.server.books().is_delaying
+    }
+}
+
+impl Served {
+    pub fn plus(mut self, more: Self) -> Self {
+        self.usage.add(more.usage);
+        self.side_calls.add(more.side_calls);
+        Self { tool_calls: self.tool_calls + more.tool_calls, ..self }
+    }
 }
 
 impl Server {
@@ -112,11 +161,7 @@ impl Server {
         } else if head.headers.contains_key("upgrade") {
             return failure(426, "only HTTP is spoken here");
         } else if path == "/totals" {
-            let books = self.books();
-            let Books { totals, side_calls, tool_calls, .. } = &*books;
-            let totals =
-                json!({"usage": totals, "side_calls": side_calls, "tool_calls": tool_calls});
-            return whole(200, &totals);
+            return whole(200, &json!(self.books().served));
         }
         let body = Limited::new(body, MAX_REQUEST).collect().await.map(|body| body.to_bytes());
         let body = body.ok().and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
@@ -130,7 +175,10 @@ impl Server {
             Some("streamGenerateContent") => Api::Gemini { streams: true },
             _ => return failure(404, "there is no such route"),
         };
+        let holds =
+            |key: &str| head.headers.values().any(|it| it.as_bytes().ends_with(key.as_bytes()));
         match body {
+            _ if !self.key.is_none_or(holds) => failure(401, "the request does not hold the key"),
             Some(body) => self.answer(api, &body).await,
             None => failure(400, "the body is not plain JSON"),
         }
@@ -145,6 +193,7 @@ impl Server {
         let attempt =
             *self.books().attempts.entry(key).and_modify(|count| *count += 1).or_insert(1);
         let step = if step.once && attempt > 1 { Step::default() } else { step };
+        self.books().is_delaying |= step.delay_ms > 0;
         tokio::time::sleep(Duration::from_millis(step.delay_ms)).await;
         if let Some(status) =
             step.http_error.filter(|_| step.times.is_none_or(|times| attempt <= times))
@@ -180,7 +229,8 @@ impl Server {
     /// Each response's counts differ from every other's, so that one counted twice never adds up.
     fn book(&self, step: Step, api: Api, is_side_call: bool) -> Reply {
         let mut books = self.books();
-        let n = books.totals.responses + 1;
+        books.responses += 1;
+        let n = books.responses;
         let tokens = Tokens {
             input: 100 + n,
             cache_read: 1000 + n,
@@ -188,11 +238,11 @@ impl Server {
             output: 20 + n,
             reasoning: if api == Api::Anthropic { 0 } else { 5 },
         };
-        books.totals.add(Counts { responses: 1, tokens });
+        books.served.usage.add(Counts { responses: 1, tokens });
         if is_side_call {
-            books.side_calls.add(Counts { responses: 1, tokens });
+            books.served.side_calls.add(Counts { responses: 1, tokens });
         }
-        books.tool_calls += u64::from(step.shell.is_some() || step.tool.is_some());
+        books.served.tool_calls += u64::from(step.shell.is_some() || step.tool.is_some());
         let model = step.model.clone().unwrap_or(self.served_model.clone());
         let id = crate::text::hex(&crate::sys::random::<10>().unwrap_or_default());
         Reply { id, model, tokens, step }

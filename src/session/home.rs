@@ -74,12 +74,13 @@ fn carry(home: &Dir, file: &Carried, model: &Model) -> io::Result<bool> {
     }
     let (mut source, mut bytes) = (File::open(&file.from)?, Vec::new());
     source.read_to_end(&mut bytes)?;
-    let masked = model.found_keys().mask_file(&file.path, &bytes)?;
+    let has_key = model.found_keys().mask_file(&file.path, &bytes)?.is_some()
+        || model.unparsed.contains(&file.path);
     let names_account =
         model.logins.iter().any(|login| login.account().is_some_and(|(it, _)| it == file.path));
-    let has_credential = masked.is_some() || file.how == How::Login || names_account;
+    let has_credential = has_key || file.how == How::Login || names_account;
     if has_credential || !home.contains(&file.path) {
-        let content = masked.filter(|_| !model.routes.is_empty()).unwrap_or(bytes);
+        let content = model.keys.mask_file(&file.path, &bytes)?.unwrap_or(bytes);
         create_like(home, &file.path, &source)?.write_all(&content)?;
     }
     Ok(has_credential)

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::ending;
 use super::watch::Seen;
+use super::{conformance, ending};
 use crate::contract::Contract;
 use crate::error::Result;
 use crate::evidence::capture::Baseline;
@@ -16,7 +16,7 @@ use crate::evidence::event::Event;
 use crate::evidence::journal;
 use crate::evidence::log::Log;
 use crate::evidence::meter::Meter;
-use crate::evidence::receipt::{Effects, HarnessUsed, NetworkUsed, Paths, ProblemCode, Receipt};
+use crate::evidence::receipt::{Effects, NetworkUsed, Paths, ProblemCode, Receipt};
 use crate::evidence::tally::{Summary, Tally};
 use crate::evidence::watch::Live;
 use crate::harness::Harness;
@@ -109,8 +109,9 @@ pub fn receipt(
     meter: Option<&Meter>,
     log: &mut Option<Log>,
 ) -> Receipt {
-    let verdict =
-        meter.map(|meter| meter.close(&mut summary.figures, &record.gateway)).unwrap_or_default();
+    let is_partial = record.harness.as_ref().is_some_and(|harness| harness.gateway.partial);
+    let verdict = meter.map(|meter| meter.close(&mut summary.figures, &record.gateway, is_partial));
+    let verdict = verdict.unwrap_or_default();
     let (ending, error) = ending::decide(&summary, seen, &verdict);
     if let Some(log) = log {
         verdict
@@ -118,11 +119,9 @@ pub fn receipt(
             .into_iter()
             .for_each(|problem| log.write(Event::Problem { problem }, None, None));
     }
-    let harness = record.harness.as_ref().map(|harness| HarnessUsed {
-        name: harness.name.clone(),
-        cli_version: summary.cli_version,
-        conformance: "unverified".into(),
-    });
+    let harness = record.harness.as_ref();
+    let harness =
+        harness.map(|it| conformance::harness_used(it, &record.native, summary.cli_version));
     let mut native_session_ids = summary.sessions;
     if native_session_ids.is_empty() {
         native_session_ids.extend(record.native.expected().map(Into::into));

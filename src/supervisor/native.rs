@@ -9,6 +9,7 @@ use super::recover;
 use crate::error::{Code, Context, Error, Result};
 use crate::evidence::survey::{StoreFile, Stores};
 use crate::harness::Harness;
+use crate::harness::conformance::{Coverage, covered_versions};
 use crate::harness::invocation::{Invocation, Mode, Wanted};
 use crate::plan::agent::Native;
 use crate::plan::carry;
@@ -44,6 +45,8 @@ pub fn choose(
     host: &Host,
 ) -> Result<(Native, Option<Earlier>)> {
     let harness = call.harness;
+    let coverage =
+        Coverage { versions: covered_versions(harness, &host.config_dir), reported: None };
     if let Some(why) = &harness.unavailable {
         let remedy = format!(
             "`stockade run --harness none -- {}` confines it, with a receipt that has no usage.",
@@ -51,7 +54,7 @@ pub fn choose(
         );
         return Err(Code::HarnessSessionContractMissing.error(why, remedy));
     } else if call.mode() == Mode::Utility {
-        return Ok((Native::default(), None));
+        return Ok((Native { coverage, ..Native::default() }, None));
     }
     let search = Search { harness, workspace, host, state: State::new(&host.state_dir) };
     let earlier = match (call.wanted()?, resumed) {
@@ -104,6 +107,7 @@ pub fn choose(
         elsewhere: earlier.as_ref().is_some_and(|earlier| earlier.elsewhere),
         minted: mints.then(uuid).transpose().step("get random bytes")?,
         forked: call.forks(),
+        coverage,
     };
     Ok((native, earlier))
 }

@@ -1,5 +1,8 @@
 //! Harness contracts: their checks before a launch, their pins, and `harness check`.
 
+mod conformance;
+mod providers;
+
 use serde_json::{Value, json};
 
 use crate::support::records::{append, claude, codex};

@@ -32,6 +32,12 @@ pub struct Books {
     pub by_id: HashMap<String, Claimed>,
     /// Claims that can be compared only in total, since one witness has no id for them.
     pub anonymous: Counts,
+    /// How many of their tokens the wire's total had room for.
+    covered: u64,
+    /// The tokens in and out of the wire's responses that none of those claims has equalled yet.
+    unmatched: HashMap<(u64, u64), u32>,
+    /// Whether one of those claims equalled no response.
+    pub has_stray_claim: bool,
     wire_lacks_ids: bool,
     /// Claims of responses that never passed the gateway.
     pub unwitnessed: Counts,
@@ -171,6 +177,13 @@ impl Books {
                 self.wire_lacks_ids |= exchange.is_response() || exchange.state == State::Unread
             }
         }
+        let was_finished =
+            self.exchanges.get(&exchange.request).is_some_and(|it| it.state == State::Finished);
+        if let Some(tokens) =
+            exchange.tokens.filter(|_| exchange.state == State::Finished && !was_finished)
+        {
+            *self.unmatched.entry((tokens.prompt(), tokens.output)).or_default() += 1;
+        }
         self.exchanges.insert(exchange.request, exchange);
     }
 
@@ -184,8 +197,15 @@ impl Books {
             return true;
         } else if self.requests() > 0 && (claim.id.is_empty() || self.wire_lacks_ids) {
             self.anonymous.add(claim.counts);
-            // What the gateway could not read is still priced from the transcript.
-            if self.wire.tokens > 0 {
+            let tokens = claim.counts.tokens;
+            match self.unmatched.get_mut(&(tokens.prompt(), tokens.output)) {
+                Some(left @ 1..) => *left -= 1,
+                _ => self.has_stray_claim |= !tokens.is_zero(),
+            }
+            // What the gateway could not read, or never saw, is still priced from the transcript.
+            let covered = self.covered.saturating_add(tokens.total());
+            if self.wire.tokens > 0 && covered <= self.wire.tokens {
+                self.covered = covered;
                 return true;
             }
         } else {

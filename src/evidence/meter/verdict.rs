@@ -29,17 +29,22 @@ pub struct Verdict {
 }
 
 impl Meter {
-    /// Corrects `figures`, which are the transcript's.
-    pub fn close(&self, figures: &mut Figures, outline: &Outline) -> Verdict {
+    /// Corrects `figures`, which are the transcript's. A gateway that `is_partial` may be passed by.
+    pub fn close(&self, figures: &mut Figures, outline: &Outline, is_partial: bool) -> Verdict {
         let books = &mut self.lock().books;
         let mut verdict = Verdict::default();
         let mut report = report(books, outline);
-        if report.status == GatewayStatus::Used {
+        let is_mixed = is_partial && report.status == GatewayStatus::Used && has_unrouted(books);
+        if is_mixed {
+            report.reason =
+                Some("some responses may have come from a provider that has no route".into());
+            take_larger(books, figures);
+        } else if report.status == GatewayStatus::Used {
             prefer_wire(books, figures, &mut report, &mut verdict.problems);
         } else {
             spend_side_calls(books, figures);
         }
-        if books.prices.is_some() {
+        if books.prices.is_some() && !is_mixed {
             let spent =
                 if report.status == GatewayStatus::Used { &books.wire } else { &books.beside };
             if let Some(why) = &spent.unpriced {
@@ -133,6 +138,27 @@ fn sum<'a>(exchanges: impl IntoIterator<Item = &'a &'a Exchange>) -> Counts {
     let mut total = Counts::default();
     exchanges.into_iter().for_each(|exchange| total.add(exchange.counts()));
     total
+}
+
+/// Whether the transcript has use that the wire's responses do not explain.
+fn has_unrouted(books: &Books) -> bool {
+    let is_explained =
+        !books.has_stray_claim || books.anonymous.tokens.total() == books.wire.tokens;
+    books.unwitnessed != Counts::default() || !is_explained
+}
+
+/// Each witness may have missed some responses, so neither gives more than a lower bound.
+fn take_larger(books: &Books, figures: &mut Figures) {
+    let recorded = figures.usage.and_then(|usage| usage.counts()).unwrap_or_default();
+    let mut total = recorded;
+    if recorded.tokens.total() < books.wire.tokens {
+        let responses: Vec<_> = books.exchanges.values().filter(|it| it.is_response()).collect();
+        let models = figures.models.insert(models(&responses));
+        total = Counts::default();
+        models.iter().for_each(|model| total.add(model.usage));
+    }
+    figures.usage = Some(Usage::new(total, Accuracy::LowerBound, SideCalls::Unrecorded));
+    (figures.cost_usd, figures.cost_source) = (None, None);
 }
 
 fn prefer_wire(

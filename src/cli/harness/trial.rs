@@ -1,0 +1,174 @@
+//! The throwaway world of `harness verify`, and one run of the real CLI in it.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::json;
+
+use crate::error::{Context, Error, Result};
+use crate::evidence::receipt::Receipt;
+use crate::harness::verify::Step;
+use crate::harness::{Harness, version};
+use crate::plan::host::Host;
+use crate::plan::toolchains;
+use crate::scripted::{Background, Served};
+use crate::session::stored;
+use crate::sys::dir::Dir;
+use crate::text::{self, name_of};
+
+pub const KEY: &str = "dummy-key-for-conformance-0123456789";
+/// How long a CLI has to store its last response before it is killed.
+const SETTLE: Duration = Duration::from_secs(2);
+
+pub struct World<'a> {
+    harness: &'a Harness,
+    /// The harness's name or file, as a run takes it.
+    choice: PathBuf,
+    program: PathBuf,
+    search: std::ffi::OsString,
+    model: Background,
+    root: PathBuf,
+    _scratch: tempfile::TempDir,
+}
+
+pub struct Trial {
+    pub receipt: Result<Receipt>,
+    pub served: Served,
+    /// What the tool call saw of its variables and settings, if it ran.
+    pub seen: Option<String>,
+    /// The end of what the run printed.
+    pub output: Vec<String>,
+}
+
+impl<'a> World<'a> {
+    pub fn new(harness: &'a Harness, choice: PathBuf, host: &Host) -> Result<Self> {
+        let search = host.var("PATH").unwrap_or(toolchains::DEFAULT_PATH.as_ref()).to_owned();
+        let find = |name: &String| toolchains::find_program(name.as_ref(), &search, &host.cwd);
+        let program = harness.commands.first().map_or_else(|| find(&harness.name), find)?;
+        let scratch = tempfile::tempdir().step("create a temporary directory")?;
+        let root = scratch.path().canonicalize().store("reach", scratch.path())?;
+        let model = Background::start(KEY).step("start the scripted model")?;
+        let world = Self { harness, choice, program, search, model, root, _scratch: scratch };
+        stored::make_dirs(&world.root.join("workspace"))?;
+        stored::make_dirs(&world.root.join("home"))?;
+        for (name, content) in &harness.verify.files {
+            let file = world.root.join("home").join(name);
+            stored::make_dirs(file.parent().unwrap_or(&file))?;
+            fs::write(&file, world.fill(content)).store("write", &file)?;
+        }
+        Ok(world)
+    }
+
+    fn fill(&self, text: &str) -> String {
+        let workspace = self.root.join("workspace");
+        let text = text.replace("{url}", &format!("http://{}", self.model.address));
+        text.replace("{key}", KEY).replace("{workspace}", &workspace.to_string_lossy())
+    }
+
+    fn stockade(&self, action: &str) -> Command {
+        let mut command = Command::new("/proc/self/exe");
+        command.env_clear().env("PATH", &self.search).env("HOME", self.root.join("home"));
+        command.env("STOCKADE_HOME", self.root.join("state"));
+        command.current_dir(self.root.join("workspace")).args([action, "--network"]);
+        // Where the gateway cannot stand in front, the contract may not know the endpoint either.
+        match self.harness.gateway.has_routes() {
+            true => command.arg("none"),
+            false => command.args(["allowlist", "--allow-host", &self.model.address.to_string()]),
+        };
+        command
+    }
+
+    pub fn version(&self) -> Result<Option<String>> {
+        version::ask(self.stockade("run"), &[self.program.clone().into()])
+    }
+
+    fn prompt(&self, step: Step, dump: &str) -> String {
+        let files =
+            self.harness.verify.files.keys().map(|it| format!(" ~/{}", text::shell_quote(it)));
+        let tool = json!({"shell": format!("env | cat -{} > {dump}", files.collect::<String>())});
+        let script = match step {
+            Step::ToolCall | Step::Resume => json!([tool]),
+            Step::ProviderError => json!([tool, {"http_error": 400}]),
+            Step::Kill => json!([tool, {"delay_ms": 600_000}]),
+        };
+        format!("SCRIPT: {script}")
+    }
+
+    pub fn run(&self, step: Step) -> Result<Trial> {
+        let [dump, receipt, log] =
+            ["txt", "json", "log"].map(|it| format!("{}.{it}", name_of(&step)));
+        let (receipt, log) = (self.root.join(receipt), self.root.join(log));
+        let mut command = self.stockade(if step == Step::Resume { "resume" } else { "run" });
+        command.args(["-q", "--unattended", "--timeout", "5m", "--receipt"]).arg(&receipt);
+        match step {
+            Step::Resume => command.arg("--"),
+            _ => command.arg("--harness").arg(&self.choice).arg("--").arg(&self.program),
+        };
+        let (verify, prompt) = (&self.harness.verify, self.prompt(step, &dump));
+        command.args(verify.args.iter().map(|arg| self.fill(arg).replace("{prompt}", &prompt)));
+        command.envs(verify.env.iter().map(|(name, value)| (name, self.fill(value))));
+        let out = File::create(&log).store("create", &log)?;
+        command.stdin(Stdio::null()).stderr(out.try_clone().store("open", &log)?).stdout(out);
+
+        let mut child = command.spawn().step("start a run")?;
+        if step == Step::Kill {
+            self.kill_in_mid_request(&mut child).step("wait for a run")?;
+        }
+        child.wait().step("wait for a run")?;
+        let workspace = Dir::open(&self.root.join("workspace"));
+        let seen = workspace.and_then(|dir| dir.open_file(dump.as_ref())).ok();
+        let seen = seen
+            .and_then(|file| text::read_input(file, &dump, crate::error::Code::LaunchFailed).ok());
+        let printed = text::read_regular(&log).unwrap_or_default();
+        let mut output: Vec<_> =
+            printed.lines().rev().take(10).map(|it| text::clip(it, 300)).collect();
+        output.reverse();
+        Ok(Trial {
+            receipt: read_receipt(&receipt),
+            served: self.model.take_served(),
+            seen,
+            output,
+        })
+    }
+
+    /// Kills everything below the run's keeper, and leaves stockade to give its account.
+    fn kill_in_mid_request(&self, run: &mut Child) -> std::io::Result<()> {
+        while !self.model.is_delaying() && run.try_wait()?.is_none() {
+            sleep(Duration::from_millis(50));
+        }
+        sleep(SETTLE);
+        if run.try_wait()?.is_none() {
+            let keepers = children(run.id() as i32).into_iter();
+            let mut doomed: Vec<_> = keepers.flat_map(children).collect();
+            let mut at = 0;
+            while let Some(&pid) = doomed.get(at) {
+                doomed.extend(children(pid));
+                at += 1;
+            }
+            doomed.into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+        }
+        Ok(())
+    }
+}
+
+fn children(pid: i32) -> Vec<i32> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists = tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok());
+    lists.collect::<String>().split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+}
+
+/// The receipt, or the refusal that was written in its place.
+fn read_receipt(path: &std::path::Path) -> Result<Receipt> {
+    #[derive(serde::Deserialize)]
+    struct Refusal {
+        error: Error,
+    }
+    let bytes = fs::read(path).store("read", path)?;
+    stored::parse(path, &bytes)
+        .map_err(|damage| stored::parse::<Refusal>(path, &bytes).map_or(damage, |it| it.error))
+}
