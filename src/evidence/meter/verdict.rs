@@ -34,7 +34,8 @@ impl Meter {
         let books = &mut self.lock().books;
         let mut verdict = Verdict::default();
         let mut report = report(books, outline);
-        let is_mixed = is_partial && report.status == GatewayStatus::Used && has_unrouted(books);
+        let is_mixed =
+            is_partial && report.status == GatewayStatus::Used && has_unrouted(books, figures);
         if is_mixed {
             report.reason =
                 Some("some responses may have come from a provider that has no route".into());
@@ -140,11 +141,15 @@ fn sum<'a>(exchanges: impl IntoIterator<Item = &'a &'a Exchange>) -> Counts {
     total
 }
 
-/// Whether the transcript has use that the wire's responses do not explain.
-fn has_unrouted(books: &Books) -> bool {
+/// Whether the transcript has use, or tells of side calls, that the wire does not explain.
+fn has_unrouted(books: &Books, figures: &Figures) -> bool {
+    let lacks_side_calls = figures.usage.is_some_and(|usage| {
+        usage.side_calls == SideCalls::Unrecorded
+            && usage.counts().is_some_and(|it| it.tokens.total() >= books.wire.tokens)
+    });
     let is_explained =
         !books.has_stray_claim || books.anonymous.tokens.total() == books.wire.tokens;
-    books.unwitnessed != Counts::default() || !is_explained
+    books.unwitnessed != Counts::default() || !is_explained || lacks_side_calls
 }
 
 /// Each witness may have missed some responses, so neither gives more than a lower bound.
