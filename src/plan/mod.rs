@@ -16,6 +16,7 @@ pub mod keys;
 pub mod model;
 pub mod options;
 pub mod policy;
+mod providers;
 mod python;
 mod sources;
 pub mod toolchains;
@@ -184,6 +185,9 @@ pub fn build(
         contract.grants.extend(reads.map(|path| Grant::new(path, Access::Read, Source::Toolchain)));
     }
     git::add(&mut contract, workspace, host, mode == Mode::Full);
+    if let Some(harness) = harness {
+        grants::add_fixed_temp_dirs(&mut contract, harness, options.user);
+    }
     grants::add_defaults(&mut contract, workspace, harness, &place, network, host);
     grants::protect_link_targets(&mut contract, host.base(workspace));
     contract
@@ -207,6 +211,8 @@ pub fn build(
     rules.limits.check(harness, model.outline.off.as_deref())?;
     let login_writeback = rules.login_writeback != Some(false);
     warnings.extend(carry::login_warnings(&model.logins, &carried, login_writeback));
+    let undescribed = harness.map(|it| carry::undescribed_logins(it, &carried)).unwrap_or_default();
+    warnings.extend(carry::rotation_warning(&undescribed));
     if model.upstream.has_proxy()
         && network != Network::Open
         && rules.allow_hosts.iter().any(hosts::Rule::is_by_name)
