@@ -87,7 +87,7 @@ enum Command {
     Explain(explain::Explain),
     /// Print a policy that would allow what a run was refused
     Suggest(suggest::Suggest),
-    /// List, show and check harness contracts
+    /// List, show, check and verify harness contracts
     #[command(subcommand)]
     Harness(harness::Harness),
     /// Say which guarantees hold on this host

@@ -38,6 +38,7 @@ struct Keeper {
     stop_fifo: File,
     journal: Arc<Journal>,
     broker: Option<Arc<Broker>>,
+    parent: Pid,
     agent: Pid,
     exit: Option<Exit>,
     timeout_at: Option<Instant>,
@@ -63,7 +64,7 @@ pub fn main() -> std::io::Result<()> {
 impl Keeper {
     /// The launch. Each step gives something up, so their order matters.
     fn start(mut supervisor: BufReader<UnixStream>) -> Result<Self> {
-        let mut line = Vec::new();
+        let (parent, mut line) = (unistd::getppid(), Vec::new());
         supervisor.read_until(b'\n', &mut line).step("receive the plan")?;
         let Assignment { launch, stop_fifo, journal } =
             serde_json::from_slice(&line).step("receive the plan")?;
@@ -111,6 +112,7 @@ impl Keeper {
             stop_fifo,
             journal,
             broker,
+            parent,
             agent,
             exit: None,
             timeout_at,
@@ -131,6 +133,11 @@ impl Keeper {
             self.signalled.insert(pid);
             self.exit = self.exit.or(exit_of(change).filter(|_| pid == self.agent));
         });
+        // A dying supervisor's gateway can close, and so fail the agent, before its socket here does.
+        let has_failed = self.cause.is_none() && self.exit.is_some_and(|exit| exit.code != Some(0));
+        if has_failed && (unistd::getppid() != self.parent || tree::is_exiting(self.parent)) {
+            self.cause = Some(Cause::SupervisorLost);
+        }
         self.signalled.remove(&self.agent);
         let processes_ended = Some(self.signalled.len() as u64);
         let outcome = Outcome {

@@ -56,11 +56,16 @@ pub fn kill_all(spared: &BTreeSet<Pid>, mut reaped: impl FnMut(Pid, Change)) {
 fn stat(pid: i32) -> Option<Vec<String>> {
     let line = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let rest = &line[memchr::memrchr(b')', &line)? + 1..];
-    Some(String::from_utf8_lossy(rest).split_whitespace().take(2).map(Into::into).collect())
+    Some(String::from_utf8_lossy(rest).split_whitespace().take(7).map(Into::into).collect())
 }
 
 pub fn is_stopped(pid: i32) -> bool {
     stat(pid).is_some_and(|fields| fields.first().is_some_and(|state| state == "T"))
+}
+
+pub fn is_exiting(pid: Pid) -> bool {
+    let flags = stat(pid.as_raw()).and_then(|fields| fields.get(6)?.parse::<i64>().ok());
+    flags.is_some_and(|flags| flags & i64::from(libc::PF_EXITING) != 0)
 }
 
 /// How many bytes the descendants of `root` have written, to anything.
