@@ -113,6 +113,8 @@ fn a_bad_line_is_named_before_any_job_starts() {
         f.write("jobs.jsonl", format!("{}\n\n{line}\n", job("first", "true")));
         f.run(&["batch", "../jobs.jsonl"]).says("jobs.jsonl, line 3: ").refuses(code, detail);
     }
+    f.write("jobs.jsonl", "\n");
+    f.run(&["batch", "../jobs.jsonl"]).refuses("invalid_arguments", "holds no job");
     assert_eq!(f.sessions(), 0);
 }
 

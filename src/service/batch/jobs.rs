@@ -78,6 +78,9 @@ pub fn read(path: &Path, worktrees: bool) -> Result<Vec<Job>> {
         };
         jobs.push(parse().map_err(|error| on_line(path, line, error))?);
     }
+    if jobs.is_empty() {
+        return Err(invalid(format!("{} holds no job", path.display())));
+    }
     Ok(jobs)
 }
 
