@@ -33,7 +33,7 @@ struct Shared {
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, Inbox> {
-        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sys::lock(&self.inbox)
     }
 
     fn post(&self, change: impl FnOnce(&mut Inbox)) {

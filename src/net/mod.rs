@@ -11,7 +11,7 @@ mod tls;
 
 use std::convert::Infallible;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::combinators::UnsyncBoxBody;
@@ -27,6 +27,7 @@ use crate::error::{Context, Result};
 use crate::evidence::meter::Meter;
 use crate::plan::Plan;
 use crate::plan::policy::Network;
+use crate::sys::lock;
 use dial::Dialer;
 use egress::Egress;
 use gateway::Gateway;
@@ -118,10 +119,6 @@ impl Server {
             _ => refuse(request, plain(StatusCode::NOT_FOUND, "nothing is served here")).await,
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn whole(bytes: impl Into<Bytes>) -> Body {

@@ -186,7 +186,7 @@ fn name_session(call: &mut Invocation, context: &Context, from_policy: &[String]
 /// Pins the variables that lead to the gateway and the proxy. Returns them as settings too,
 /// where the CLI lets a settings file override its environment.
 fn pin_model(harness: &Harness, context: &Context, agent: &mut Agent) -> Object {
-    let restricted = context.rules.network.is_some_and(|mode| mode != Network::Open);
+    let restricted = context.rules.restricts_network();
     let mut variables = agent.model.proxy_variables(restricted, context.place.port);
     variables.extend(agent.model.pins.iter().flat_map(|pin| pin.env.clone()));
     agent.pinned_env.extend(variables.iter().map(|(name, value)| (name.clone(), value.into())));

@@ -7,7 +7,7 @@ use landlock::{CompatLevel, Compatible, Ruleset, RulesetAttr, Scope};
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::policy::{Network, Rules};
+use super::policy::Rules;
 use crate::contract::{Access, Contract};
 use crate::error::{Code, Error, Result};
 use crate::sys::security;
@@ -136,7 +136,7 @@ pub fn check(mode: Mode, rules: &Rules, contract: &Contract) -> Result<()> {
     };
     if mode == Mode::Full {
         return Ok(());
-    } else if rules.network.unwrap_or_default() != Network::Open {
+    } else if rules.restricts_network() {
         return refuse("restrict the network".into(), "Add `--network open`.");
     }
     let writable = contract.grants.iter().filter(|grant| grant.writes());

@@ -52,7 +52,7 @@ pub fn check(contract: &mut Contract, workspace: &Path, host: &Host) -> Result<(
 }
 
 /// Relative to the workspace, and without git's.
-pub fn default_protections(harness: Option<&Harness>) -> impl Iterator<Item = PathBuf> {
+fn default_protections(harness: Option<&Harness>) -> impl Iterator<Item = PathBuf> {
     let own = harness.into_iter().flat_map(|harness| &harness.workspace.protect);
     let listed = DEFAULTS.protect.iter().chain(own).cloned();
     load::built_in_protections().into_iter().chain(listed).map(PathBuf::from)

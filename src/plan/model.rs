@@ -11,7 +11,6 @@ use super::agent::Context;
 use super::environment;
 use super::hosts::Rule;
 use super::keys::{Binding, Keys, looks_secret};
-use super::policy::Network;
 use super::sources::{EVERY, Field, Origin, Sources};
 use super::upstream::{Upstream, Url};
 use crate::contract::Contract;
@@ -103,7 +102,7 @@ pub fn plan(harness: &Harness, sources: Sources, context: &Context) -> Result<Mo
             None => "the CLI's settings name no provider that it can stand in front of".into(),
         })
     });
-    if context.rules.network.is_some_and(|mode| mode != Network::Open) {
+    if context.rules.restricts_network() {
         model.pins.push(gateway.offline.clone());
     }
     model.account_for_secrets(harness, &sources, context);

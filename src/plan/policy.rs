@@ -91,6 +91,10 @@ pub struct Rules {
 }
 
 impl Rules {
+    pub fn restricts_network(&self) -> bool {
+        self.network.unwrap_or_default() != Network::Open
+    }
+
     pub fn layer(&mut self, over: Self) {
         self.contract.extend(over.contract);
         self.unprotect.extend(over.unprotect);

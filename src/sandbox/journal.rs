@@ -6,7 +6,7 @@ use std::fs::File;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use nix::errno::Errno;
 use nix::sys::stat::FileStat;
@@ -64,7 +64,7 @@ impl Journal {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sys::lock(&self.state)
     }
 
     fn once(&self, key: impl Hash, entry: impl FnOnce() -> Entry) -> nix::Result<()> {

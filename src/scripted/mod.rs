@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpListener};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http_body_util::channel::Channel;
@@ -150,7 +150,7 @@ impl Served {
 
 impl Server {
     fn books(&self) -> std::sync::MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sys::lock(&self.books)
     }
 
     async fn route(&self, request: Request<Incoming>) -> Response<Body> {

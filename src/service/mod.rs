@@ -15,7 +15,6 @@ pub mod sessions;
 mod spec;
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -28,6 +27,7 @@ use crate::session::context::Contexts;
 use crate::session::id::SessionId;
 use crate::session::state::{State, not_found};
 use crate::session::token::Token;
+use crate::sys::lock;
 use methods::Who;
 
 /// JSON as text, so that a stored value passes without being parsed and printed again.
@@ -55,10 +55,6 @@ pub struct Params(pub BTreeMap<String, Json>);
 
 pub fn json(value: &impl Serialize) -> Result<Json> {
     serde_json::value::to_raw_value(value).step("write JSON")
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn invalid(what: impl std::fmt::Display) -> Error {

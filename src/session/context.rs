@@ -6,7 +6,7 @@ use std::fs::{File, Metadata};
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -114,7 +114,7 @@ impl Contexts {
             file => file.store("read", &path)?,
         };
         let now = stamp(&file.metadata().store("read", &path)?);
-        let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let cache = || crate::sys::lock(&self.cache);
         if let Some((_, _, entries)) = cache().get(&path).filter(|(_, known, _)| *known == now) {
             return Ok(Arc::clone(entries));
         }

@@ -123,8 +123,7 @@ impl Job {
         };
         let run = session.run(session.runs().len() as u32 + 1);
         let uid = options.user.map_or_else(|| nix::unistd::geteuid().as_raw(), |user| user.uid);
-        let listens =
-            harness.is_some() || options.rules().network.is_some_and(|mode| mode != Network::Open);
+        let listens = harness.is_some() || options.rules().restricts_network();
         let listener = listens.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
         let address =
             listener.as_ref().ok().and_then(|listener| listener.as_ref()?.local_addr().ok());

@@ -8,6 +8,8 @@ pub mod notify;
 pub mod process;
 pub mod security;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use nix::errno::Errno;
 
 /// Bytes from the system's random source.
@@ -15,6 +17,11 @@ pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string()))?;
     Ok(bytes)
+}
+
+/// A thread's panic leaves these locks usable, so that one fault does not spread.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Repeats a call that a signal interrupted.

@@ -17,7 +17,7 @@ mod terminals;
 use std::collections::HashSet;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::time::Duration;
 use std::{io, thread};
 
@@ -29,6 +29,7 @@ use crate::contract::Contract;
 use crate::evidence::receipt::Operation;
 use crate::plan::Launch;
 use crate::plan::policy::Network;
+use crate::sys::lock;
 use crate::sys::notify::{Listener, Notification};
 use call::Call;
 use caller::Caller;
@@ -76,10 +77,6 @@ pub struct Broker {
     threads: AtomicUsize,
     idle: AtomicUsize,
     waiting: AtomicUsize,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Broker {
