@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::support::service::and;
 use crate::support::{Fixture, Who, listed, text};
 
 fn session() -> (Fixture, String) {
@@ -103,4 +104,25 @@ fn writers_in_many_processes_lose_nothing() {
         (0..24).map(|n| f.start(&["context", "set", "n", &n.to_string(), "1"])).collect();
     writers.into_iter().for_each(|writer| drop(writer.finish().ok()));
     assert_eq!(names(&f).len(), 24);
+}
+
+#[test]
+fn a_forked_context_replaces_the_targets_and_is_independent() {
+    let f = Fixture::new();
+    let (_service, mut rpc) = f.serve();
+    let [(from, _), (onto, _)] = [(); 2].map(|()| rpc.bound_session(&f));
+    let entry = |key| json!({"namespace": "n", "key": key, "value": [1]});
+    rpc.call("context.set", and(&from, entry("copied")));
+    rpc.call("context.set", and(&onto, entry("replaced")));
+    assert_eq!(
+        rpc.fails("context.fork", and(&from, json!({"target": from["session"]}))),
+        "invalid_arguments"
+    );
+    rpc.call("context.fork", and(&from, json!({"target": onto["session"]})));
+    rpc.call("context.clear", from);
+    let snapshot = rpc.call("context.snapshot", onto);
+    assert_eq!(
+        (listed(&snapshot, "entries", &["key"]), &snapshot["bytes"]),
+        (vec!["copied".into()], &json!(3))
+    );
 }

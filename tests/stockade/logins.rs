@@ -98,8 +98,12 @@ fn a_run_and_the_bare_cli_take_turns_and_no_copy_remains() {
     assert!(!files_in(text(&home)).iter().any(|file| file.contains("credentials")));
     assert_eq!(f.host("grep -rl refresh- ../state || ls ../state/logins"), "");
 
-    let mut resumed = f.start(&["resume", "--", "-p"]);
-    assert_eq!([resumed.line(), tell(&mut resumed, "refresh")], ["ready", "refreshed"]);
+    let fork = f.json(&["fork"])["session"].clone();
+    for session in [f.receipt()["session"].clone(), fork] {
+        let mut resumed = f.start(&["resume", text(&session), "--", "-p"]);
+        assert_eq!([resumed.line(), tell(&mut resumed, "refresh")], ["ready", "refreshed"]);
+        end(resumed);
+    }
 }
 
 #[test]

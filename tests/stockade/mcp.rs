@@ -193,3 +193,14 @@ fn codex_calls_the_tools() {
     completed(&f, &mut model);
     f.run(&["context", "get", "n", "k"]).prints("true");
 }
+
+#[test]
+fn a_spill_that_cannot_be_written_leaves_nothing() {
+    let mut f = Fixture::new();
+    f.sh(&[], "true").ok();
+    f.through =
+        ["bash", "-c", "trap '' XFSZ; ulimit -f 0; exec \"$@\"", "bash"].map(Into::into).into();
+    let mut mcp = Mcp::start(&f, &["mcp", "--tools", "operator", "--spill-over", "1"]);
+    assert!(text(&mcp.call("session_list", json!({}))).starts_with("store_failure: cannot write"));
+    assert_eq!(files_in(f.path("state/spill")), [""; 0]);
+}
