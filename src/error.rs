@@ -35,6 +35,10 @@ pub enum Code {
     ContextQuota,
     PayloadLineTooLong,
     StoreFailure,
+    UndoUnavailable,
+    UndoConflict,
+    InvalidBundle,
+    SigningFailed,
 }
 
 impl Code {

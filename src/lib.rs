@@ -9,6 +9,9 @@ mod cli;
 
 mod service;
 
+mod bundle;
+mod export;
+
 mod scripted;
 mod supervisor;
 

@@ -153,3 +153,13 @@ pub fn name_of(value: &impl serde::Serialize) -> String {
         _ => String::new(),
     }
 }
+
+/// A number of bytes, such as `500M` or `1.5GiB`.
+pub fn parse_size(text: &str) -> Option<u64> {
+    let text = text.to_uppercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.trim_end_matches("IB").trim_end_matches('B');
+    let power = ["", "K", "M", "G", "T"].iter().position(|it| *it == unit)?;
+    let number = number.trim().parse::<f64>().ok().filter(|it| *it >= 0.0)?;
+    Some((number * 1024f64.powi(power as i32)) as u64)
+}

@@ -85,6 +85,12 @@ pub struct Flags {
     /// Prices per token, in LiteLLM's JSON form
     #[arg(long, value_name = "FILE")]
     prices: Option<PathBuf>,
+    /// The most space that `diff` and `undo` may use, such as 500M [default: 1G]
+    #[arg(long, value_name = "SIZE")]
+    undo_limit: Option<String>,
+    /// Let `diff` and `undo` cover .git and ignored files too
+    #[arg(long)]
+    undo_all: bool,
     /// Turn the CLI's own permission prompts off
     #[arg(long)]
     unattended: bool,
@@ -126,6 +132,8 @@ impl Flags {
             max_cost: self.max_cost,
             require_model: self.require_model,
             prices: self.prices,
+            undo_limit: self.undo_limit,
+            undo_all: self.undo_all.then_some(true),
             ..Written::default()
         };
         let Self { workspace, harness, policy, contract, enforcement, user, label: labels, .. } =

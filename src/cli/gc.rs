@@ -8,6 +8,7 @@ use crate::plan::host::Host;
 use crate::plan::policy::milliseconds;
 use crate::service::sessions;
 use crate::session::state::State;
+use crate::text;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("limit").required(true).multiple(true)))]
@@ -35,19 +36,7 @@ fn age(text: &str) -> Result<Duration, &'static str> {
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
-    let text = text.to_uppercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power = ["", "K", "M", "G", "T"]
-        .iter()
-        .position(|it| *it == unit.trim_end_matches("IB").trim_end_matches('B'));
-    let bytes = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .filter(|it| *it >= 0.0)
-        .zip(power)
-        .map(|(it, power)| it * 1024f64.powi(power as i32));
-    bytes.map(|bytes| bytes as u64).ok_or("expected a size such as 500M or 10G")
+    text::parse_size(text).ok_or("expected a size such as 500M or 10G")
 }
 
 impl Gc {

@@ -2,13 +2,16 @@
 
 mod batch;
 mod context;
+mod diff;
 mod doctor;
 mod dry_run;
 mod explain;
+mod export;
 mod flags;
 mod fork;
 mod gc;
 mod harness;
+mod import;
 mod list;
 mod logs;
 mod mcp;
@@ -21,6 +24,8 @@ mod show;
 mod stop;
 mod suggest;
 mod summary;
+mod undo;
+mod verify;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -62,6 +67,16 @@ enum Command {
     Show(show::Show),
     /// Show a run's events
     Logs(logs::Logs),
+    /// Show what a run changed in the workspace
+    Diff(diff::Diff),
+    /// Take a run's changes back
+    Undo(undo::Undo),
+    /// Check that a session's or a bundle's evidence is intact
+    Verify(verify::Verify),
+    /// Write a run as a page, a summary, a trajectory, spans or a bundle
+    Export(export::Export),
+    /// Add the sessions in bundles to those here
+    Import(import::Import),
     /// End a session's live run
     Stop(stop::Stop),
     /// Remove sessions, with their HOME and evidence
@@ -155,6 +170,11 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Command::Shorthand(command) => return run::Run::shorthand(command, &host)?.execute(&host),
         Command::Batch(batch) => return batch.execute(&host),
         Command::Context(context) => return context.execute(&host),
+        Command::Verify(verify) => return verify.execute(&host),
+        Command::Diff(diff) => diff.execute(&host),
+        Command::Undo(undo) => undo.execute(&host),
+        Command::Export(export) => export.execute(&host),
+        Command::Import(import) => import.execute(&host),
         Command::Job => return service::job::main(&host),
         Command::Fork(fork) => fork.execute(&host),
         Command::Gc(gc) => gc.execute(&host),

@@ -189,6 +189,7 @@ pub fn effects(
         changes: Some(changes.into_iter().map(|((_, path), kind)| Change { path, kind }).collect()),
         changes_omitted: Some(changes_omitted),
         scratch_removed: Some(swept.iter().map(|path| relative(path)).collect()),
+        undo_left_out: None,
         new_repositories: Some(repositories.into_iter().map(or_dot).collect()),
     })
 }

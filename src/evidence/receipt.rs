@@ -155,6 +155,8 @@ pub struct Effects {
     /// Repositories that the agent made, whose hooks and config are therefore its own.
     #[serde(with = "os_text")]
     pub new_repositories: Option<Vec<PathBuf>>,
+    /// The changes that `undo` cannot take back.
+    pub undo_left_out: Option<Vec<super::undo::LeftOut>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -163,6 +165,9 @@ pub struct Denial {
     #[serde(with = "os_text")]
     pub target: PathBuf,
     pub count: u64,
+    /// When it was first refused.
+    #[serde(default)]
+    pub first_at: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -63,6 +63,8 @@ pub struct Written {
     pub max_cost: Option<f64>,
     pub require_model: Vec<String>,
     pub prices: Option<PathBuf>,
+    pub undo_limit: Option<String>,
+    pub undo_all: Option<bool>,
 }
 
 /// Rules with their paths resolved. Layers add to lists and replace single values.
@@ -88,6 +90,8 @@ pub struct Rules {
     pub model_timeout_ms: Option<u64>,
     pub gateway: Option<bool>,
     pub limits: Limits,
+    pub undo_limit_bytes: Option<u64>,
+    pub undo_all: Option<bool>,
 }
 
 impl Rules {
@@ -117,6 +121,8 @@ impl Rules {
         self.model_timeout_ms = over.model_timeout_ms.or(self.model_timeout_ms);
         self.gateway = over.gateway.or(self.gateway);
         self.limits.layer(over.limits);
+        self.undo_limit_bytes = over.undo_limit_bytes.or(self.undo_limit_bytes);
+        self.undo_all = over.undo_all.or(self.undo_all);
     }
 }
 
@@ -187,6 +193,12 @@ impl Written {
             let what = format!("{} has a value that cannot be used", field(key));
             return Err(code.error(what, format!("Give {wanted}.")));
         }
+        let size = |text: String| {
+            text::parse_size(&text).ok_or_else(|| {
+                let what = format!("{}: `{text}` is not a size", field("undo_limit"));
+                code.error(what, "Write it like 500M or 2G.")
+            })
+        };
         limits.prices.iter().for_each(|file| super::protect_by_default(&mut contract, base, file));
         let unprotect =
             self.unprotect.iter().map(|path| base.protection(path, &field("unprotect")));
@@ -196,6 +208,8 @@ impl Written {
             timeout_ms: duration("timeout", self.timeout)?,
             idle_timeout_ms: duration("idle_timeout", self.idle_timeout)?,
             network: self.network.or(hosts_imply),
+            undo_limit_bytes: self.undo_limit.map(size).transpose()?,
+            undo_all: self.undo_all,
             env: self.env,
             args: self.args,
             allow_hosts: self.allow_hosts.iter().map(host_rule).collect::<Result<_>>()?,

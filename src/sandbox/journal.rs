@@ -11,6 +11,7 @@ use std::sync::{Mutex, MutexGuard};
 use nix::errno::Errno;
 use nix::sys::stat::FileStat;
 
+use crate::evidence::event;
 use crate::evidence::journal::{self, Entry, Stamp};
 use crate::evidence::receipt::{Denial, Operation};
 use crate::session::stored;
@@ -31,7 +32,7 @@ struct State {
     torn: bool,
     written: HashSet<u64>,
     scratch: HashSet<PathBuf>,
-    denials: BTreeMap<(Operation, PathBuf), u64>,
+    denials: BTreeMap<(Operation, PathBuf), Denial>,
     denials_omitted: u64,
 }
 
@@ -44,9 +45,9 @@ impl State {
         written.map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno::from_raw))
     }
 
-    fn write_denial(&mut self, operation: Operation, target: &Path, count: u64) {
+    fn write_denial(&mut self, denial: Denial) {
         // The call is refused whether or not that can be written down.
-        let _ = self.write(&Entry::Denied(Denial { operation, target: target.to_owned(), count }));
+        let _ = self.write(&Entry::Denied(denial));
     }
 
     fn forget_scratch(&mut self, path: &Path) {
@@ -97,9 +98,16 @@ impl Journal {
         let key = (operation, target.to_owned());
         // Counts go down each time they double, and exactly at the end.
         if state.denials.len() < MAX_DENIALS || state.denials.contains_key(&key) {
-            let count = *state.denials.entry(key).and_modify(|count| *count += 1).or_insert(1);
-            if count.is_power_of_two() {
-                state.write_denial(operation, target, count);
+            let denial = state.denials.entry(key).or_insert_with(|| Denial {
+                operation,
+                target: target.to_owned(),
+                count: 0,
+                first_at: Some(event::now()),
+            });
+            denial.count += 1;
+            if denial.count.is_power_of_two() {
+                let denial = denial.clone();
+                state.write_denial(denial);
             }
         } else {
             state.denials_omitted += 1;
@@ -168,9 +176,9 @@ impl Journal {
                 });
             }
         }
-        for ((operation, target), count) in std::mem::take(&mut state.denials) {
-            if !count.is_power_of_two() {
-                state.write_denial(operation, &target, count);
+        for denial in std::mem::take(&mut state.denials).into_values() {
+            if !denial.count.is_power_of_two() {
+                state.write_denial(denial);
             }
         }
         if state.denials_omitted > 0 {

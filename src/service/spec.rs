@@ -45,9 +45,10 @@ fn normalise((name, value): (String, Value)) -> (String, Value) {
     let name =
         if ["allow_host", "allow_socket", "label"].contains(&&*name) { name + "s" } else { name };
     let value = match (&*name, value) {
-        ("timeout" | "idle_timeout" | "model_timeout" | "user", Value::Number(number)) => {
-            number.to_string().into()
-        }
+        (
+            "timeout" | "idle_timeout" | "model_timeout" | "user" | "undo_limit",
+            Value::Number(number),
+        ) => number.to_string().into(),
         ("gateway" | "login_writeback", Value::String(word)) if word == "on" || word == "off" => {
             (word == "on").into()
         }

@@ -1,10 +1,12 @@
 //! Black-box tests of the real binary, on the real kernel, with the real CLIs.
 #![allow(clippy::unwrap_used)]
 
+mod action;
 mod bad_input;
 mod batch;
 mod broker;
 mod budgets;
+mod bundles;
 mod call_table;
 mod capture;
 mod commands;
@@ -13,6 +15,7 @@ mod context;
 mod contracts;
 mod effects;
 mod explain;
+mod exports;
 mod formats;
 mod gateway;
 mod git;
@@ -21,6 +24,7 @@ mod home;
 mod identities;
 mod keys;
 mod lifetime;
+mod listing;
 mod logins;
 mod markdown;
 mod mcp;
@@ -30,11 +34,15 @@ mod readers;
 mod real_clis;
 mod real_gateway;
 mod real_interactive;
+mod redaction;
 mod resume;
+mod reviewed;
 mod service;
 mod sockets;
 mod stored_sessions;
 mod stores;
 mod support;
 mod terminal;
+mod undo;
+mod verify;
 mod witness;

@@ -1,0 +1,1 @@
+//! The digests that tie a run's files to its receipt.
