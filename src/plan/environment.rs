@@ -118,3 +118,18 @@ pub fn is_public(name: &str, value: &OsStr) -> bool {
 pub fn grants_reads(name: &str) -> bool {
     name == "PATH" || any_matches(&DEFAULTS.path_env, name)
 }
+
+/// Whether a variable is likely to hold a secret itself, and not the name or the place of one.
+pub fn holds_secret(name: &str, value: &OsStr) -> bool {
+    let name = name.to_lowercase();
+    let words: Vec<_> = name.split('_').collect();
+    let says_so = |word: &&str| {
+        ["password", "passwd", "secret", "token", "apikey"].iter().any(|it| word.ends_with(it))
+    };
+    let pointers = ["file", "path", "dir", "url", "name", "id", "arn", "type", "source", "limit"];
+    let last = words.last().unwrap_or(&"");
+    let is_named = super::keys::looks_secret(&name)
+        || words.iter().any(says_so) && !pointers.contains(last)
+        || words.len() > 1 && ["pass", "pwd"].contains(last);
+    is_named && !(Path::new(value).is_absolute() && Path::new(value).exists())
+}

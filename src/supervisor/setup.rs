@@ -18,8 +18,11 @@ use crate::evidence::capture::Capture;
 use crate::evidence::event::{self, Event};
 use crate::evidence::log::Log;
 use crate::evidence::receipt::NetworkUsed;
+use crate::evidence::redact::known::Known;
 use crate::evidence::watch::Live;
 use crate::harness::invocation::Mode;
+use crate::harness::settings;
+use crate::plan::environment::holds_secret;
 use crate::plan::host::Host;
 use crate::plan::policy::Network;
 use crate::session::login::Held;
@@ -139,6 +142,7 @@ impl SetUp {
             limits: plan.limits.clone(),
             warnings: plan.warnings.clone(),
         };
+        note_secrets(job, state, host, &home)?;
         let mut log = Log::open(&run.events(), events).store("create", &run.events())?;
         stored::write(&run.record(), &record)?;
         if is_new {
@@ -198,6 +202,36 @@ impl SetUp {
             .extend(results.into_iter().filter_map(|result| Some(result.err()?.message)));
         (self.record, self.recording, self.services, self.listener, self.lock)
     }
+}
+
+/// Stores the fingerprints of the run's secrets, with those of the runs whose transcript it
+/// continues. A variable that the agent does not get counts too: its value may be in a file.
+fn note_secrets(job: &Job, state: &State, host: &Host, home: &Dir) -> Result<()> {
+    let Job { plan, session, run, .. } = job;
+    let mut known = Known::default();
+    let is_fork = run.number == 1 && session.exists();
+    let parent = is_fork.then(|| session.record()).transpose()?.and_then(|it| it.forked_from);
+    let holder = job.import.as_ref().and_then(|earlier| earlier.holder.clone());
+    let sources = parent.map(|it| state.session(it.session)).into_iter().chain(holder);
+    for source in sources.chain([session.clone()]) {
+        source.runs().last().map(|latest| known.load(latest)).transpose()?;
+    }
+    for key in plan.model.keys.keys.iter().chain(&plan.model.found_keys().keys) {
+        known.add(key.value.0.as_bytes())?;
+    }
+    // The run's own token dies with it, and would cost every run this file.
+    let passed = plan.launch.env.iter().filter(|(name, _)| *name != "STOCKADE_TOKEN");
+    for (_, value) in host.env.iter().chain(passed).filter(|it| holds_secret(it.0, it.1)) {
+        known.add(value.as_encoded_bytes())?;
+    }
+    for login in &plan.model.logins {
+        let file = home.open_file(login.file.as_ref()).ok();
+        let text = file.and_then(|it| text::read_input(it, &login.file, Code::StoreFailure).ok());
+        let file = text.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+        let mut tokens = login.tokens.iter().filter_map(|it| settings::get(&file, it)?.as_str());
+        tokens.try_for_each(|token| known.add(token.as_bytes()))?;
+    }
+    known.save(run)
 }
 
 /// Makes the places that the agent uses, gives them to its user, and returns its HOME.

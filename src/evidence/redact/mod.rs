@@ -1,33 +1,128 @@
-//! Takes secrets out of what is shown or exported.
+//! Takes secrets out of what is shown or exported: the values that a session is known to have
+//! had, and anything in the shape of a token.
+
+mod assignments;
+pub mod known;
+mod shapes;
+mod splice;
+#[cfg(test)]
+mod tests;
+mod unescaped;
 
 use std::borrow::Cow;
-use std::io::{self, BufRead, Write};
+use std::io::{self, BufRead, Read, Write};
+use std::ops::Range;
+
+use serde_json::Value;
 
 use crate::error::Result;
 use crate::session::{RunDir, Session};
+use known::Known;
+use splice::Splice;
+use unescaped::Unescaped;
 
-pub struct Redactor {}
+const MARK: &str = "[redacted]";
+/// What `text::clip` leaves where it cut a text, perhaps in the middle of a secret.
+const CUT: &[u8] = "…".as_bytes();
+/// The longest secret that is taken out whole.
+const LONGEST: usize = 16 << 10;
+/// How far `copy` sees on both sides of what it writes. Escapes make a secret longer.
+const MARGIN: usize = 4 * LONGEST;
+const WINDOW: usize = 16 * MARGIN;
+
+type Span = Range<usize>;
+
+pub struct Redactor {
+    /// `None` changes nothing.
+    known: Option<Known>,
+}
 
 impl Redactor {
-    /// Knows the run's secret values and the common shapes of tokens.
-    pub fn of(_session: &Session, _run: &RunDir) -> Result<Self> {
-        Ok(Self {})
+    /// Knows the common shapes of tokens and the secret values of all the session's runs, since
+    /// one run's transcript holds the text of others.
+    pub fn of(session: &Session, run: &RunDir) -> Result<Self> {
+        let mut known = Known::default();
+        session.runs().iter().chain([run]).try_for_each(|run| known.load(run))?;
+        Ok(Self { known: Some(known) })
     }
 
     /// Changes nothing, for `--unredacted`.
     pub fn none() -> Self {
-        Self {}
+        Self { known: None }
     }
 
     pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        Cow::Borrowed(text)
+        self.whole(text, false).map_or(Cow::Borrowed(text), Cow::Owned)
     }
 
     /// Redacts every string in `value`.
-    pub fn json(&self, _value: &mut serde_json::Value) {}
+    pub fn json(&self, value: &mut Value) {
+        // As one text, so that a value is judged with its name, and a key block with all its lines.
+        if let Some(redacted) = self.whole(&value.to_string(), true) {
+            *value = serde_json::from_str(&redacted).unwrap_or_else(|_| MARK.into());
+        }
+    }
 
     /// Copies a file in bounded memory, and returns how many secrets it took out. JSON stays JSON.
     pub fn copy(&self, mut from: impl BufRead, to: &mut dyn Write) -> io::Result<u64> {
-        io::copy(&mut from, to).map(|_| 0)
+        let (mut window, mut out, mut splice) = (Vec::new(), Vec::new(), None);
+        let mut written = 0;
+        loop {
+            (&mut from).take((WINDOW - window.len()) as u64).read_to_end(&mut window)?;
+            let is_last = window.len() < WINDOW;
+            let splice = splice.get_or_insert_with(|| Splice::new(splice::is_json(&window)));
+            let part = written..if is_last { window.len() } else { WINDOW - MARGIN };
+            written = splice.write(&window, part, &self.find(&window), &mut out);
+            to.write_all(&out)?;
+            if is_last {
+                return Ok(splice.count);
+            }
+            out.clear();
+            window.drain(..written - MARGIN);
+            written = MARGIN;
+        }
     }
+
+    /// `None` if `text` holds no secret.
+    fn whole(&self, text: &str, is_json: bool) -> Option<String> {
+        let spans = Some(self.find(text.as_bytes())).filter(|spans| !spans.is_empty())?;
+        let mut out = Vec::new();
+        Splice::new(is_json).write(text.as_bytes(), 0..text.len(), &spans, &mut out);
+        Some(String::from_utf8_lossy(&out).into_owned())
+    }
+
+    /// Where the secrets are, in order and apart.
+    fn find(&self, raw: &[u8]) -> Vec<Span> {
+        let Some(known) = &self.known else { return Vec::new() };
+        let (plain, mut spans) = (Unescaped::new(raw), Vec::new());
+        known.find(&plain.text, &mut spans);
+        shapes::find(&plain.text, &mut spans);
+        assignments::find(&plain.text, &mut spans);
+        spans.sort_by_key(|span| span.start);
+        spans.dedup_by(|next, last| {
+            let touches = next.start <= last.end;
+            last.end = if touches { last.end.max(next.end) } else { last.end };
+            touches
+        });
+        spans.into_iter().map(|span| plain.source(span.start)..plain.source(span.end)).collect()
+    }
+}
+
+/// The bytes from `start` that `belongs` accepts, up to the longest secret or a cut.
+fn run_of(text: &[u8], start: usize, belongs: impl Fn(u8) -> bool) -> Span {
+    let goes_on = |&at: &usize| {
+        // Past the limit, only the rest of a character.
+        let has_room =
+            at - start < LONGEST || is_continuation(text[at]) && at - start < LONGEST + 3;
+        has_room && belongs(text[at]) && !is_cut(text, at)
+    };
+    start..start + (start..text.len()).take_while(goes_on).count()
+}
+
+fn is_cut(text: &[u8], at: usize) -> bool {
+    text.get(at) == CUT.first() && text[at..].starts_with(CUT)
+}
+
+fn is_continuation(byte: u8) -> bool {
+    byte & 0xc0 == 0x80
 }

@@ -1,0 +1,143 @@
+//! The secret values that a session has had, as salted fingerprints: enough to recognise one in a
+//! text, long after the launch, and not enough to work it out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::unescaped::Unescaped;
+use super::{CUT, Span, is_continuation, run_of};
+use crate::error::{Context, Result};
+use crate::session::{RunDir, stored};
+use crate::{sys, text};
+
+/// The shortest value that can be told from other text, and the part by which a search finds one.
+const HEAD: usize = 8;
+
+/// The content of `secrets.json`: fingerprints by their salt.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Known {
+    fingerprints: BTreeMap<String, BTreeSet<Fingerprint>>,
+}
+
+/// The two short hashes only spare the search most digests. They are kept to 16 bits, since a
+/// full hash of a part would let a value be guessed part by part.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Fingerprint {
+    head: u16,
+    whole: u16,
+    length: u16,
+    digest: String,
+}
+
+fn file(run: &RunDir) -> PathBuf {
+    run.path.join("secrets.json")
+}
+
+impl Known {
+    /// Adds what a run knew.
+    pub fn load(&mut self, run: &RunDir) -> Result<()> {
+        for (salt, more) in stored::read::<Self>(&file(run))?.unwrap_or_default().fingerprints {
+            self.fingerprints.entry(salt).or_default().extend(more);
+        }
+        Ok(())
+    }
+
+    pub fn save(&self, run: &RunDir) -> Result<()> {
+        if self.fingerprints.is_empty() { Ok(()) } else { stored::write(&file(run), self) }
+    }
+
+    pub fn add(&mut self, value: &[u8]) -> Result<()> {
+        let plain = Unescaped::new(value.trim_ascii()).text;
+        let value = &plain[run_of(&plain, 0, |_| true)];
+        // A password such as `postgres` is also an ordinary word, and its fingerprint no secret.
+        let is_a_word = value.len() < 12 && value.iter().all(u8::is_ascii_lowercase);
+        if value.len() < HEAD || is_a_word {
+            return Ok(());
+        }
+        // A session keeps its salt, since each salt costs a pass over the text.
+        let salt = match self.fingerprints.keys().next() {
+            Some(salt) => salt.clone(),
+            None => text::hex(&sys::random::<16>().step("get random bytes")?),
+        };
+        let hashes = Hashes::new(&salt, value);
+        let fingerprint = Fingerprint {
+            head: hashes.of(0..HEAD, hashes.shift(HEAD)),
+            whole: hashes.of(0..value.len(), hashes.shift(value.len())),
+            length: value.len() as u16,
+            digest: digest(&salt, value),
+        };
+        self.fingerprints.entry(salt).or_default().insert(fingerprint);
+        Ok(())
+    }
+
+    pub(super) fn find(&self, text: &[u8], found: &mut Vec<Span>) {
+        self.fingerprints.iter().for_each(|(salt, set)| search(salt, set, text, found));
+    }
+}
+
+fn search(salt: &str, set: &BTreeSet<Fingerprint>, text: &[u8], found: &mut Vec<Span>) {
+    let (hashes, mut heads) = (Hashes::new(salt, text), [false; 1 << 12]);
+    let slot = |head: u16| usize::from(head >> 4);
+    set.iter().for_each(|print| heads[slot(print.head)] = true);
+    // With each, where its last match ended.
+    let mut prints: Vec<_> = set.iter().map(|it| (it, hashes.shift(it.length.into()), 0)).collect();
+    let mut cuts = memchr::memmem::find_iter(text, CUT).peekable();
+    let head_shift = hashes.shift(HEAD);
+    for start in 0..text.len().saturating_sub(HEAD - 1) {
+        let head = hashes.of(start..start + HEAD, head_shift);
+        if !heads[slot(head)] || is_continuation(text[start]) {
+            continue;
+        }
+        while cuts.next_if(|&cut| cut < start).is_some() {}
+        for (print, shift, done) in
+            prints.iter_mut().filter(|it| it.0.head == head && it.2 <= start)
+        {
+            let end = start + usize::from(print.length);
+            let is_whole = end <= text.len()
+                && hashes.of(start..end, *shift) == print.whole
+                && digest(salt, &text[start..end]) == print.digest;
+            // Nothing can confirm a value that was cut short, so its beginning is taken as enough.
+            let cut = cuts.peek().copied().filter(|cut| (start + HEAD..end).contains(cut));
+            if let Some(end) = is_whole.then_some(end).or(cut).filter(|&end| end > start) {
+                found.push(start..end);
+                *done = end;
+            }
+        }
+    }
+}
+
+fn digest(salt: &str, value: &[u8]) -> String {
+    text::hex(&Sha256::new().chain_update(salt).chain_update(value).finalize())
+}
+
+/// A polynomial hash of every prefix of a text, from which any part's follows in constant time.
+struct Hashes {
+    base: u64,
+    prefixes: Vec<u64>,
+}
+
+impl Hashes {
+    fn new(salt: &str, text: &[u8]) -> Self {
+        let base =
+            Sha256::digest(salt).iter().fold(0, |base, &byte| base << 8 | u64::from(byte)) | 1;
+        let (mut prefixes, mut hash) = (vec![0; text.len() + 1], 0u64);
+        for (prefix, &byte) in prefixes[1..].iter_mut().zip(text) {
+            hash = hash.wrapping_add(byte.into()).wrapping_mul(base);
+            *prefix = hash;
+        }
+        Self { base, prefixes }
+    }
+
+    fn shift(&self, length: usize) -> u64 {
+        self.base.wrapping_pow(length as u32)
+    }
+
+    /// `shift` is that of the part's length.
+    fn of(&self, part: Span, shift: u64) -> u16 {
+        let before = self.prefixes[part.start].wrapping_mul(shift);
+        (self.prefixes[part.end].wrapping_sub(before) >> 48) as u16
+    }
+}
