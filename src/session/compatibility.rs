@@ -44,7 +44,12 @@ fn stamps(path: &Path) -> Stamps {
 impl Session {
     pub fn compatibility(&self) -> Report {
         let stamped = stamps(&self.record_path()).version;
-        let status = if stamped.is_some() { "compatible" } else { "legacy_compatible" };
+        let is_imported = self.is_imported();
+        let status = match stamped {
+            _ if is_imported => "imported",
+            Some(_) => "compatible",
+            None => "legacy_compatible",
+        };
         let or_first = |version: Option<Value>| version.unwrap_or(1.into());
         let session_version = or_first(stamped);
         let run = self.runs().pop().map(|run| stamps(&run.record()));
@@ -85,12 +90,18 @@ impl Session {
             current_session_version: VERSION,
             status: if conflicts.is_empty() { status } else { "conflict" },
             history_readable: true,
-            execution_allowed: conflicts.is_empty(),
+            execution_allowed: conflicts.is_empty() && !is_imported,
             conflicts,
         }
     }
 
     pub fn check_compatible(&self) -> Result<()> {
+        if self.is_imported() {
+            return Err(Code::SessionExecutionIncompatible.error(
+                format!("{} was imported, and can only be read", self.id),
+                "Continue it on the machine that ran it, or start a new run.",
+            ));
+        }
         let why: Vec<_> = self.compatibility().conflicts.into_iter().map(|it| it.message).collect();
         if why.is_empty() {
             return Ok(());

@@ -85,6 +85,15 @@ impl Session {
         self.record_path().exists()
     }
 
+    pub fn import_mark(&self) -> PathBuf {
+        self.dir.join("imported.json")
+    }
+
+    /// It came from a bundle, so its paths and options are a stranger's and must never be acted on.
+    pub fn is_imported(&self) -> bool {
+        self.import_mark().symlink_metadata().is_ok()
+    }
+
     pub fn record(&self) -> Result<Record> {
         stored::read(&self.record_path())?.ok_or_else(|| state::not_found(self.id.as_str()))
     }

@@ -104,7 +104,7 @@ impl State {
         let mut seen = HashSet::new();
         let ids: Vec<_> =
             pointers.map(|p| p.session).filter(|id| seen.insert(id.clone())).collect();
-        ids.into_iter().map(|id| self.session(id)).filter(Session::exists)
+        ids.into_iter().map(|id| self.session(id)).filter(ran_here)
     }
 
     pub fn latest(&self, workspace: &Path) -> Result<Session> {
@@ -121,7 +121,7 @@ impl State {
     /// The session whose HOME holds this native session.
     pub fn holder_of(&self, native_id: &str) -> Option<Session> {
         let pointer: Pointer = stored::read(&self.native_path(native_id)).ok()??;
-        Some(self.session(pointer.session)).filter(Session::exists)
+        Some(self.session(pointer.session)).filter(ran_here)
     }
 
     pub fn set_holder(&self, native_id: &str, session: &Session) -> Result<()> {
@@ -153,6 +153,11 @@ impl State {
         }
         Ok(())
     }
+}
+
+/// A pointer outlives its session, whose id an import may then take.
+fn ran_here(session: &Session) -> bool {
+    session.exists() && !session.is_imported()
 }
 
 fn digest(bytes: &[u8]) -> String {

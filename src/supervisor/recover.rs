@@ -112,9 +112,8 @@ fn await_keeper(session: &Session, run: &RunDir) -> Result<()> {
 }
 
 fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
-    let Some(run) = session.runs().pop().filter(|run| !run.receipt().exists()) else {
-        return Ok(());
-    };
+    let is_due = |run: &RunDir| !run.receipt().exists() && !session.is_imported();
+    let Some(run) = session.runs().pop().filter(is_due) else { return Ok(()) };
     let Some(mut record) = stored::read::<RunRecord>(&run.record())? else { return Ok(()) };
     await_keeper(session, &run)?;
     logins::close(&mut record, session, state);
