@@ -85,17 +85,18 @@ fn assignment(text: &[u8], sign: usize, found: &mut Vec<Span>) -> Option<usize> 
     let has = |is: fn(&u8) -> bool| value.iter().any(is);
     let is_mixed = has(u8::is_ascii_digit) && has(u8::is_ascii_alphabetic);
     let is_call = matches!(text.get(end), Some(b'(' | b'[' | b'<'));
+    let is_code = is_call || ["PrivateKey", "private_key"].iter().any(|it| mentions(value, it));
     let is_secret = match kind {
-        _ if is_placeholder(value) || is_call => false,
+        _ if is_placeholder(value) || is_code => false,
         _ if is_cut(text, end) => value.len() >= 4 && (is_literal || is_mixed),
         Kind::Password if is_literal => {
-            value.len() >= 6 && (is_mixed || value.len() >= 12 && !mentions_password(value))
+            value.len() >= 6 && (is_mixed || value.len() >= 12 && !mentions(value, "password"))
         }
         Kind::Password if is_mixed && !value.iter().any(|byte| b"._:".contains(byte)) => {
             value.len() >= 6
         }
-        _ if is_variable && is_mixed => value.len() >= 12,
-        _ => value.len() >= 12 && has(u8::is_ascii_alphabetic) && !is_words(value),
+        _ if is_variable && (is_mixed || has(u8::is_ascii_lowercase)) => value.len() >= 12,
+        _ => value.len() >= 12 && has(u8::is_ascii_alphabetic) && !is_words(value, !is_literal),
     };
     found.extend(is_secret.then_some(span));
     Some(end)
@@ -122,15 +123,15 @@ fn is_capitals(name: &[u8]) -> bool {
     !name.iter().any(u8::is_ascii_lowercase)
 }
 
-fn mentions_password(value: &[u8]) -> bool {
-    value.windows(8).any(|word| word.eq_ignore_ascii_case(b"password"))
+fn mentions(value: &[u8], word: &str) -> bool {
+    value.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
 }
 
 /// A reference to a secret, the path of one, or a blank to fill in.
 fn is_placeholder(value: &[u8]) -> bool {
     match value {
         [] | [b'{' | b'<' | b'[', ..] | [b'$', b'{' | b'(', ..] | [b'%', b's' | b'(', ..] => true,
-        [b'$' | b'%' | b'/' | b'~' | b'.' | b':', rest @ ..] => is_words(rest),
+        [b'$' | b'%' | b'/' | b'~' | b'.' | b':', rest @ ..] => is_words(rest, true),
         [first, rest @ ..] => rest.iter().all(|byte| byte == first),
     }
 }

@@ -29,6 +29,8 @@ struct Fingerprint {
     head: u16,
     whole: u16,
     length: u16,
+    #[serde(default)]
+    has_spaces: bool,
     digest: String,
 }
 
@@ -67,6 +69,7 @@ impl Known {
             head: hashes.of(0..HEAD, hashes.shift(HEAD)),
             whole: hashes.of(0..value.len(), hashes.shift(value.len())),
             length: value.len() as u16,
+            has_spaces: value.iter().any(u8::is_ascii_whitespace),
             digest: digest(&salt, value),
         };
         self.fingerprints.entry(salt).or_default().insert(fingerprint);
@@ -84,14 +87,14 @@ fn search(salt: &str, set: &BTreeSet<Fingerprint>, text: &[u8], found: &mut Vec<
     set.iter().for_each(|print| heads[slot(print.head)] = true);
     // With each, where its last match ended.
     let mut prints: Vec<_> = set.iter().map(|it| (it, hashes.shift(it.length.into()), 0)).collect();
-    let mut cuts = memchr::memmem::find_iter(text, CUT).peekable();
+    let mut cuts = cut_words(text).peekable();
     let head_shift = hashes.shift(HEAD);
     for start in 0..text.len().saturating_sub(HEAD - 1) {
         let head = hashes.of(start..start + HEAD, head_shift);
         if !heads[slot(head)] || is_continuation(text[start]) {
             continue;
         }
-        while cuts.next_if(|&cut| cut < start).is_some() {}
+        while cuts.next_if(|word| word.end < start).is_some() {}
         for (print, shift, done) in
             prints.iter_mut().filter(|it| it.0.head == head && it.2 <= start)
         {
@@ -100,13 +103,22 @@ fn search(salt: &str, set: &BTreeSet<Fingerprint>, text: &[u8], found: &mut Vec<
                 && hashes.of(start..end, *shift) == print.whole
                 && digest(salt, &text[start..end]) == print.digest;
             // Nothing can confirm a value that was cut short, so its beginning is taken as enough.
-            let cut = cuts.peek().copied().filter(|cut| (start + HEAD..end).contains(cut));
+            let cut = cuts.peek().filter(|word| print.has_spaces || word.start <= start);
+            let cut = cut.map(|word| word.end).filter(|cut| (start + HEAD..end).contains(cut));
             if let Some(end) = is_whole.then_some(end).or(cut).filter(|&end| end > start) {
                 found.push(start..end);
                 *done = end;
             }
         }
     }
+}
+
+/// The word before each cut.
+fn cut_words(text: &[u8]) -> impl Iterator<Item = Span> {
+    memchr::memmem::find_iter(text, CUT).scan(0, |previous, cut| {
+        let before = &text[std::mem::replace(previous, cut)..cut];
+        Some(cut - before.iter().rev().take_while(|byte| !byte.is_ascii_whitespace()).count()..cut)
+    })
 }
 
 fn digest(salt: &str, value: &[u8]) -> String {

@@ -42,7 +42,8 @@ impl Redactor {
     /// one run's transcript holds the text of others.
     pub fn of(session: &Session, run: &RunDir) -> Result<Self> {
         let mut known = Known::default();
-        session.runs().iter().chain([run]).try_for_each(|run| known.load(run))?;
+        let others = session.runs().into_iter().filter(|other| other.number != run.number);
+        others.chain([run.clone()]).try_for_each(|run| known.load(&run))?;
         Ok(Self { known: Some(known) })
     }
 

@@ -86,7 +86,7 @@ fn token(text: &[u8], prefix: Span, shape: Shape, found: &mut Vec<Span>) -> usiz
         Shape::Capitals(count) => body.len() <= count && !body.iter().any(u8::is_ascii_lowercase),
         Shape::Hex(_) => body.iter().all(u8::is_ascii_hexdigit),
         Shape::Jwt => is_cut || body.iter().filter(|&&byte| byte == b'.').count() >= 2,
-        _ => is_cut || !is_words(body),
+        _ => is_cut || !is_words(body, false),
     };
     if fits && body.len() >= if is_cut { 4 } else { least } {
         let start = if matches!(shape, Shape::After) { prefix.end } else { prefix.start };
@@ -95,20 +95,22 @@ fn token(text: &[u8], prefix: Span, shape: Shape, found: &mut Vec<Span>) -> usiz
     run.end
 }
 
-/// Whether this is a name such as `config_user_agent`, `learn-model-v2` or `YOUR_TOKEN_HERE`.
-pub fn is_words(text: &[u8]) -> bool {
+/// Whether this is a name such as `config_user_agent`, `learn-model-v2` or `YOUR_TOKEN_HERE`, or
+/// with `in_any_case` one such as `nextToken`, for which a random token can very rarely pass.
+pub fn is_words(text: &[u8], in_any_case: bool) -> bool {
     text.split(|byte| !byte.is_ascii_alphanumeric()).all(|word| {
         let count = |is: fn(&u8) -> bool| word.iter().filter(|byte| is(byte)).count();
         let changes = |from: fn(&u8) -> bool, to: fn(&u8) -> bool| {
             word.windows(2).filter(|pair| from(&pair[0]) && to(&pair[1])).count()
         };
-        let humps = changes(u8::is_ascii_lowercase, u8::is_ascii_uppercase);
-        let (capitals, small) = (count(u8::is_ascii_uppercase), count(u8::is_ascii_lowercase));
-        let is_camel_case = humps > 0 && capitals * 3 <= word.len();
-        let is_one_case = word.len() < 20 && (small == 0 || capitals <= 1 || word.len() < 8);
-        count(u8::is_ascii_digit) <= 4
+        let capitals = count(u8::is_ascii_uppercase);
+        let is_spelled = match changes(u8::is_ascii_lowercase, u8::is_ascii_uppercase) {
+            0 => word.len() <= 20,
+            _ => in_any_case && (capitals * 3 <= word.len() || word.len() < 8),
+        };
+        is_spelled
+            && count(u8::is_ascii_digit) <= 4
             && changes(u8::is_ascii_digit, u8::is_ascii_alphabetic) <= 1
-            && (is_camel_case || is_one_case)
     })
 }
 

@@ -64,6 +64,7 @@ fn code_hashes_ids_and_counts_stay() {
         "prompt_cache_key":"cbdd5b92-53ac-4053-82ec-3dc81270997f" "apiKeySource":"ANTHROPIC_API_KEY"
         sha256:9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08
         let token = base64url_token; password = sha256(input); secret: Option<String>, Token::Utf8Error
+        private_key: ed25519.Ed25519PrivateKey, token = nextRefreshToken
         API_KEY=$OPENAI_API_KEY TOKEN=${{ secrets.TOKEN }} PASSWORD=******** SSH_KEY=~/.ssh/id_rsa
         "password": "Password", api_key="your-api-key-here", token: process.env.GITHUB_TOKEN
         task-9f86d081884c7d659a2feaa0c55ad015 sk-learn-model-selection-v2 npm_config_user_agent_string_of_the_client
@@ -134,6 +135,12 @@ fn a_number_is_a_secret_in_text_and_a_count_in_json() {
     redactor.json(&mut value);
     assert_eq!(value, json!({"n": 20261225, "s": MARK}));
     assert_eq!(copied(&redactor, "[card]\npin = 20261225").0, format!("[card]\npin = {MARK}"));
+}
+
+#[test]
+fn a_cut_takes_no_more_than_a_word_for_a_value_that_is_one() {
+    let redactor = knowing(&["orchard-plum-at-dusk"]);
+    assert_eq!(redactor.text("orchard-x y… orchard-pl…"), format!("orchard-x y… {MARK}…"));
 }
 
 proptest! {
