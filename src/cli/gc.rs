@@ -27,7 +27,7 @@ pub struct Gc {
     json: bool,
 }
 
-fn age(text: &str) -> Result<Duration, &'static str> {
+pub fn age(text: &str) -> Result<Duration, &'static str> {
     let is_zero = text.trim_end_matches(char::is_alphabetic) == "0";
     milliseconds(text)
         .or(is_zero.then_some(0))

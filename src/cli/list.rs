@@ -1,7 +1,11 @@
-//! `list`: every session, with the state of its latest run.
+//! `list`: the sessions, with the state of each one's latest run, or what they used.
+
+mod filter;
+mod usage;
 
 use super::{output, summary};
 use crate::error::Result;
+use crate::evidence::redact::Redactor;
 use crate::plan::host::Host;
 use crate::service::history::{self, Row};
 use crate::session::state::State;
@@ -9,6 +13,11 @@ use crate::text::name_of;
 
 #[derive(clap::Args)]
 pub struct List {
+    #[command(flatten)]
+    filter: filter::Filter,
+    /// Total the tokens of all the chosen sessions' runs, by UTC day and model
+    #[arg(long)]
+    usage: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -16,8 +25,13 @@ pub struct List {
 
 impl List {
     pub fn execute(self, host: &Host) -> Result<()> {
-        let rows = history::list(&State::new(&host.state_dir))?;
-        if self.json {
+        let state = State::new(&host.state_dir);
+        let mut rows = history::list(&state)?;
+        // Nothing says that a session which cannot be read is not one of those asked for.
+        rows.retain(|row| row.latest.error.is_some() || self.filter.admits(&row.latest));
+        if self.usage {
+            return usage::print(&rows, &state, self.json);
+        } else if self.json {
             return output::json(&rows);
         }
         let heading = [
@@ -32,13 +46,18 @@ impl List {
         ];
         let table: Vec<_> = [heading.map(String::from).to_vec()]
             .into_iter()
-            .chain(rows.into_iter().map(cells))
+            .chain(history::in_parallel(&rows, |row| cells(row, &state)))
             .collect();
         output::table(&table)
     }
 }
 
-fn cells(Row { session, mut latest, .. }: Row) -> Vec<String> {
+fn cells(Row { session, latest, .. }: &Row, state: &State) -> Vec<String> {
+    // It is the one cell that the agent can choose.
+    let native_id = latest.native_session_ids.last().and_then(|id| {
+        let session = state.session(session.clone());
+        Some(Redactor::of(&session, &session.run(latest.runs)).ok()?.text(id).into_owned())
+    });
     let state = match (&latest.error, &latest.ending) {
         (Some(error), _) => error.code.to_string(),
         (_, Some(ending)) => name_of(&ending.kind),
@@ -47,13 +66,13 @@ fn cells(Row { session, mut latest, .. }: Row) -> Vec<String> {
     };
     let cells = [
         Some(session.to_string()),
-        latest.started_at.and_then(|time| Some(time.get(..16)?.replace('T', " "))),
-        latest.harness,
+        latest.started_at.as_ref().and_then(|time| Some(time.get(..16)?.replace('T', " "))),
+        latest.harness.clone(),
         Some(latest.runs.to_string()),
         Some(state),
         latest.usage.as_ref().map(summary::total),
-        latest.native_session_ids.pop(),
-        latest.workspace,
+        native_id,
+        latest.workspace.clone(),
     ];
     cells.into_iter().map(|cell| cell.unwrap_or("-".into())).collect()
 }

@@ -1,22 +1,27 @@
 //! `logs`: a run's events, as they were recorded or as they happen.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+mod page;
+mod refusals;
+
 use std::sync::mpsc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use notify::{Config, EventKindMask, INotifyWatcher, RecursiveMode, Watcher};
 
-use super::{Target, output, summary};
+use super::{Target, output, show};
 use crate::error::{Context, Result};
 use crate::evidence::event::{Entry, Event};
 use crate::plan::host::Host;
-use crate::service::history;
+use crate::service::history::{self, Lines};
 use crate::supervisor::recover;
-use crate::text;
+use page::Page;
+use refusals::Refusals;
 
 /// A killed supervisor writes nothing to say so, and inotify may be unavailable.
-const RECHECK: Duration = Duration::from_millis(500);
+const RECHECK: Duration = Duration::from_millis(250);
+/// A CLI records a call a little after it starts it. A refusal waits this long to come after it.
+const TRANSCRIPT_LAG: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Logs {
@@ -28,9 +33,14 @@ pub struct Logs {
     /// Which run [default: the latest]
     #[arg(long, value_name = "N")]
     run: Option<u32>,
+    /// Print all the text that each event holds
+    #[arg(long)]
+    full: bool,
     /// Print JSON Lines
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    secrets: show::Secrets,
 }
 
 impl Logs {
@@ -45,18 +55,25 @@ impl Logs {
                 INotifyWatcher::new(move |_| changed.try_send(()).unwrap_or(()), config).ok()?;
             watcher.watch(&run.path, RecursiveMode::NonRecursive).ok().map(|()| watcher)
         });
+        let page = Page {
+            redactor: self.secrets.redactor(&session, &run)?,
+            is_full: self.full,
+            has_colour: output::has_colour(host),
+        };
         let path = run.events();
-        let mut log = BufReader::new(File::open(&path).store("open", &path)?);
-        let mut line = Vec::new();
+        let mut events = Lines::open(&path)?;
+        let mut refusals = if self.json { Refusals::default() } else { Refusals::of(&run)? };
         loop {
-            let over = !self.follow || run.receipt().exists();
-            // A line that is still being written stays in `line` for the next round.
-            while log.read_until(b'\n', &mut line).store("read", &path)? > 0
-                && line.ends_with(b"\n")
-            {
-                self.print(&std::mem::take(&mut line))?;
+            let is_over = !self.follow || run.receipt().exists();
+            // Following a launch that failed, or a session that was removed, would never end.
+            path.metadata().store("open", &path)?;
+            refusals.read()?;
+            while let Some(line) = events.next_line()? {
+                self.print(&line, &page, &mut refusals)?;
             }
-            if over {
+            let due = if is_over { Timestamp::MAX } else { Timestamp::now() - TRANSCRIPT_LAG };
+            refusals.until(due).iter().try_for_each(|refusal| page.print(refusal))?;
+            if is_over {
                 return Ok(());
             } else if changes.recv_timeout(RECHECK).is_err() {
                 recover::look(&session, &state)?;
@@ -64,41 +81,27 @@ impl Logs {
         }
     }
 
-    fn print(&self, line: &[u8]) -> Result<()> {
-        match serde_json::from_slice::<Entry>(line) {
-            Ok(_) if self.json => output::json_text(&String::from_utf8_lossy(line)),
-            Ok(entry) => output::lines([describe(&entry)]),
+    fn print(&self, line: &[u8], page: &Page, refusals: &mut Refusals) -> Result<()> {
+        let entry = match serde_json::from_slice::<Entry>(line) {
+            Ok(entry) => entry,
             Err(error) => {
-                output::warning(&format!("an event cannot be read: {error}"));
-                Ok(())
+                output::warning(&page.redactor.text(&format!("an event cannot be read: {error}")));
+                return Ok(());
             }
+        };
+        if self.json {
+            let mut redacted = Vec::new();
+            page.redactor.copy(line, &mut redacted).step("redact an event")?;
+            return output::json_text(&String::from_utf8_lossy(&redacted));
+        }
+        let due = match entry.event {
+            Event::Denial { .. } | Event::RunEnded { .. } => Timestamp::MAX,
+            _ => entry.at.parse().unwrap_or(Timestamp::MIN),
+        };
+        refusals.until(due).iter().try_for_each(|refusal| page.print(refusal))?;
+        match &entry.event {
+            Event::Denial { denial } if refusals.was_shown(denial) => Ok(()),
+            _ => page.print(&entry),
         }
     }
-}
-
-fn describe(entry: &Entry) -> String {
-    let (label, detail) = match &entry.event {
-        Event::RunStarted { session, run } => ("started", format!("{session}, run {run}")),
-        Event::Message { role, text } => (role.as_str(), text.clone()),
-        Event::ModelResponse { model, usage, .. } => {
-            ("response", format!("{model}, {} tokens", usage.tokens.total()))
-        }
-        Event::ToolCall { name, input, .. } => ("tool call", format!("{name} {input}")),
-        Event::ToolResult { is_error: Some(true), text, .. } => ("tool error", text.clone()),
-        Event::ToolResult { text, .. } => ("tool result", text.clone()),
-        Event::Ending { ending } => ("turn ended", summary::ending(ending)),
-        Event::Problem { problem } => ("problem", summary::problem(problem)),
-        Event::Denial { denial } => ("refused", summary::denial(denial)),
-        Event::RunEnded { ending } => ("ended", summary::ending(ending)),
-    };
-    let nested = if entry.origin.as_ref().is_some_and(|origin| origin.sub_agent) {
-        "[sub-agent] "
-    } else {
-        ""
-    };
-    format!(
-        "{}  {label:<11}  {nested}{}",
-        entry.at.get(11..19).unwrap_or_default(),
-        text::clip(&detail, 300)
-    )
 }

@@ -1,11 +1,12 @@
 //! Writes to standard output and standard error. Text may come from the agent, so each line is
 //! made printable here, and a reader that has gone away is not an error.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use serde::Serialize;
 
 use crate::error::{Code, Error, Result};
+use crate::plan::host::Host;
 use crate::session::stored;
 use crate::text::printable;
 
@@ -25,6 +26,35 @@ fn unwritten(error: &io::Error) -> Error {
 
 pub fn lines<S: AsRef<str>>(lines: impl IntoIterator<Item = S>) -> Result<()> {
     print(&lines.into_iter().map(|line| printable(line.as_ref()) + "\n").collect::<String>())
+}
+
+/// The values are a terminal's codes for them.
+#[derive(Clone, Copy)]
+pub enum Colour {
+    Plain = 0,
+    Bold = 1,
+    Dim = 2,
+    Red = 31,
+    Green = 32,
+    Yellow = 33,
+    Cyan = 36,
+}
+
+pub fn has_colour(host: &Host) -> bool {
+    let is_wanted =
+        host.var("NO_COLOR").is_none() && host.var("TERM").is_none_or(|it| it != "dumb");
+    is_wanted && io::stdout().is_terminal()
+}
+
+/// Prints one line, each part in its colour.
+pub fn coloured(parts: &[(Colour, &str)], has_colour: bool) -> Result<()> {
+    if !has_colour {
+        return lines([parts.iter().map(|part| part.1).collect::<String>().trim_end()]);
+    }
+    let paint = |&(colour, text): &(Colour, &str)| {
+        format!("\x1b[{}m{}\x1b[0m", colour as u8, printable(text))
+    };
+    print(&(parts.iter().map(paint).collect::<String>() + "\n"))
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {

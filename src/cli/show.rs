@@ -3,6 +3,7 @@
 use super::{Target, output, summary};
 use crate::error::{Code, Context, Result};
 use crate::evidence::receipt::Receipt;
+use crate::evidence::redact::Redactor;
 use crate::plan::host::Host;
 use crate::service::history::choose_run;
 use crate::session::{RunDir, Session, stored};
@@ -11,9 +12,24 @@ use crate::session::{RunDir, Session, stored};
 pub struct Show {
     #[command(flatten)]
     choice: EndedRun,
-    /// Print the receipt as JSON
+    /// Print the receipt as it is stored: JSON, unredacted
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    secrets: Secrets,
+}
+
+#[derive(clap::Args)]
+pub struct Secrets {
+    /// Leave secrets in
+    #[arg(long)]
+    unredacted: bool,
+}
+
+impl Secrets {
+    pub fn redactor(&self, session: &Session, run: &RunDir) -> Result<Redactor> {
+        if self.unredacted { Ok(Redactor::none()) } else { Redactor::of(session, run) }
+    }
 }
 
 // Chooses a run that has its receipt.
@@ -57,7 +73,8 @@ impl Show {
         }
         compatibility.conflicts.iter().for_each(|conflict| output::warning(&conflict.message));
         let Some(receipt) = stored::read_history::<Receipt>(&path)? else { return Ok(()) };
-        let mut lines = summary::lines(&receipt, "");
+        let is_current = session.home().exists() && !session.run(run.number + 1).record().exists();
+        let mut lines = summary::unredacted(&receipt, "", is_current);
         let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
         add("started", receipt.started_at.clone());
         add("workspace", receipt.workspace.display().to_string());
@@ -66,13 +83,13 @@ impl Show {
                 "harness",
                 format!("{} {}", harness.name, harness.cli_version.as_deref().unwrap_or_default()),
             );
-            add("captured in", receipt.paths.evidence.display().to_string());
+            add("captured in", format!("{} (unredacted)", receipt.paths.evidence.display()));
         }
         receipt.native_session_ids.iter().for_each(|id| add("native id", id.clone()));
         receipt.labels.iter().for_each(|(key, value)| add("label", format!("{key}={value}")));
         let problems = receipt.figures.evidence.iter().flat_map(|evidence| &evidence.problems);
         problems.for_each(|problem| add("problem", summary::problem(problem)));
         receipt.warnings.iter().for_each(|warning| add("warning", warning.clone()));
-        output::lines(lines)
+        output::lines(summary::redacted(lines, &self.secrets.redactor(&session, &run)?))
     }
 }

@@ -1,17 +1,38 @@
 //! A receipt in a few lines, for the end of a run and for `show`.
 
 use crate::evidence::receipt::{
-    CostSource, Denial, Effects, Ending, Evidence, Figures, Model, Problem, REQUESTED, Receipt,
-    Status,
+    Change, CostSource, Denial, Effects, Ending, Evidence, Figures, Model, Problem, REQUESTED,
+    Receipt, Status,
 };
+use crate::evidence::redact::Redactor;
+use crate::evidence::undo::{LeftOut, Reason};
 use crate::evidence::usage::{Accuracy, Usage};
 use crate::plan::enforcement::Enforcement;
 use crate::plan::policy::Network;
+use crate::session::Session;
 use crate::text::{clip, name_of};
 
 const SHOWN: usize = 4;
 
+/// For a run that has just ended here, with its secrets taken out.
 pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
+    let above = |levels| receipt.paths.events.ancestors().nth(levels).unwrap_or("".as_ref());
+    let session = Session { id: receipt.session.clone(), dir: above(3).into() };
+    match Redactor::of(&session, &session.run(receipt.run)) {
+        Ok(redactor) => redacted(unredacted(receipt, prefix, true), &redactor),
+        Err(error) => {
+            let kind = name_of(&receipt.ending.kind);
+            vec![format!("{prefix}{kind}; the rest cannot be redacted: {}", error.message)]
+        }
+    }
+}
+
+pub fn redacted(lines: Vec<String>, redactor: &Redactor) -> Vec<String> {
+    lines.iter().map(|line| redactor.text(line).into_owned()).collect()
+}
+
+/// `is_current` is false for a run that the commands which continue a session would not act on.
+pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<String> {
     let times =
         receipt.started_at.parse::<jiff::Timestamp>().ok().zip(receipt.ended_at.parse().ok());
     let seconds =
@@ -44,7 +65,9 @@ pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
     if !receipt.readable_secrets.is_empty() {
         add("readable", some_of(receipt.readable_secrets.iter().cloned(), 0));
     }
-    effects(&receipt.effects, &mut add);
+    let id = &receipt.session.as_str()[..12];
+    changes(&receipt.effects, is_current.then_some(id), &mut add);
+    other_effects(&receipt.effects, &mut add);
     if let Some(count @ 1..) = receipt.processes_ended {
         add("ended", format!("{count} leftover process{}", if count == 1 { "" } else { "es" }));
     }
@@ -53,8 +76,8 @@ pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
         add("network", name_of(&receipt.network.mode));
     }
     add("session", format!("{} (run {})", receipt.session, receipt.run));
-    if receipt.last_native_session_id.is_some() {
-        add("resume", format!("stockade resume {}", &receipt.session.as_str()[..12]));
+    if is_current && receipt.last_native_session_id.is_some() {
+        add("resume", format!("stockade resume {id}"));
     }
     lines
 }
@@ -66,14 +89,29 @@ fn some_of(items: impl ExactSizeIterator<Item = String>, omitted: u64) -> String
     items.chain((more > 0).then(|| format!("and {more} more"))).collect::<Vec<_>>().join(", ")
 }
 
-fn effects(effects: &Effects, add: &mut impl FnMut(&str, String)) {
-    if let Some(changes) = &effects.changes {
-        let listed = changes
-            .iter()
-            .map(|change| format!("{} ({})", change.path.display(), name_of(&change.kind)));
-        let text = some_of(listed, effects.changes_omitted.unwrap_or(0));
-        add("changed", if changes.is_empty() { "nothing".into() } else { text });
+fn changes(effects: &Effects, id: Option<&str>, add: &mut impl FnMut(&str, String)) {
+    let Some(changes) = &effects.changes else { return };
+    let describe = |it: &Change| format!("{} ({})", it.path.display(), name_of(&it.kind));
+    let text = some_of(changes.iter().map(describe), effects.changes_omitted.unwrap_or(0));
+    add("changed", if changes.is_empty() { "nothing".into() } else { text });
+    // A run that kept no earlier content has no such list.
+    let Some(left_out) = &effects.undo_left_out else { return };
+    if let Some(id) = id.filter(|_| changes.iter().any(|change| change.path.is_relative())) {
+        add(
+            "",
+            format!(
+                "`stockade diff {id}` shows the changes; `stockade undo {id}` takes them back."
+            ),
+        );
     }
+    let is_unexpected = |it: &&LeftOut| matches!(it.reason, Reason::OverLimit | Reason::Unreadable);
+    let lost: Vec<_> = left_out.iter().filter(is_unexpected).map(LeftOut::describe).collect();
+    if !lost.is_empty() {
+        add("no undo", some_of(lost.into_iter(), 0));
+    }
+}
+
+fn other_effects(effects: &Effects, add: &mut impl FnMut(&str, String)) {
     if let Some(denials) = effects.denials.as_ref().filter(|denials| !denials.is_empty()) {
         add("refused", some_of(denials.iter().map(denial), effects.denials_omitted.unwrap_or(0)));
         add("", "`stockade suggest` would allow these. Refused reads are not observed: ask `stockade explain`.".into());

@@ -3,18 +3,19 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Json;
 use crate::error::{Code, Context, Error, Result};
 use crate::evidence::event::{Entry, Event};
 use crate::evidence::journal::denials_so_far;
 use crate::evidence::meter::Meter;
-use crate::evidence::receipt::{Denial, Ending, Receipt};
+use crate::evidence::receipt::{Denial, Ending, HarnessUsed, Model, Receipt};
 use crate::evidence::usage::{Accuracy, Counts, SideCalls, Usage};
+use crate::os_text;
 use crate::session::compatibility::Report;
 use crate::session::id::SessionId;
 use crate::session::state::State;
@@ -61,19 +62,48 @@ pub fn describe(session: Session, state: &State) -> Row {
 
 /// Every session, latest first.
 pub fn list(state: &State) -> Result<Vec<Row>> {
-    let mut rows: Vec<_> =
-        state.sessions()?.into_iter().map(|session| row(session, state)).collect();
+    let row = |session: &Session| session.exists().then(|| row(session.clone(), state));
+    let mut rows: Vec<_> = in_parallel(&state.session_dirs()?, row).into_iter().flatten().collect();
     rows.sort_by(|a, b| b.latest.started_at.cmp(&a.latest.started_at));
     Ok(rows)
 }
 
+/// Reading thousands of sessions is mostly system calls, which every core can make at once.
+pub fn in_parallel<T: Sync, R: Send>(items: &[T], read: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let read = |share: &[T]| share.iter().map(&read).collect::<Vec<_>>();
+    std::thread::scope(|scope| {
+        let shares = items.chunks(items.len().div_ceil(cores).max(256));
+        let threads: Vec<_> = shares.map(|share| scope.spawn(move || read(share))).collect();
+        let results = threads.into_iter().map(|thread| thread.join());
+        results.flat_map(|it| it.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    })
+}
+
+/// The part of a receipt that a listing needs, which is several times quicker to read.
+#[derive(Deserialize)]
+pub struct Brief {
+    pub started_at: String,
+    pub harness: Option<HarnessUsed>,
+    #[serde(with = "os_text")]
+    workspace: PathBuf,
+    labels: BTreeMap<String, String>,
+    native_session_ids: Vec<String>,
+    ending: Ending,
+    pub models: Option<Vec<Model>>,
+    pub usage: Option<Usage>,
+    pub cost_usd: Option<f64>,
+}
+
 fn latest(session: &Session, state: &State) -> Result<Latest> {
-    if session.runs().is_empty() {
-        return Ok(Latest::default());
+    let Some(mut run) = session.runs().pop() else { return Ok(Latest::default()) };
+    let mut receipt = stored::read_history::<Brief>(&run.receipt())?;
+    if receipt.is_none() {
+        run = recover::look(session, state)?;
+        receipt = stored::read_history(&run.receipt())?;
     }
-    let run = recover::look(session, state)?;
     let known = Latest { runs: run.number, ..Latest::default() };
-    if let Some(receipt) = stored::read_history::<Receipt>(&run.receipt())? {
+    if let Some(receipt) = receipt {
         return Ok(Latest {
             started_at: Some(receipt.started_at),
             harness: receipt.harness.map(|harness| harness.name),
@@ -81,7 +111,7 @@ fn latest(session: &Session, state: &State) -> Result<Latest> {
             labels: receipt.labels,
             native_session_ids: receipt.native_session_ids,
             ending: Some(receipt.ending),
-            usage: receipt.figures.usage,
+            usage: receipt.usage,
             ..known
         });
     }
@@ -164,9 +194,9 @@ pub fn progress(run: &RunDir) -> Result<Progress> {
     })
 }
 
-/// One run's event log, which may still be growing.
+/// One of a run's logs, which may still be growing, or not be there yet.
 pub struct Lines {
-    path: std::path::PathBuf,
+    path: PathBuf,
     log: Option<BufReader<File>>,
     /// A line that is still being written waits here.
     line: Vec<u8>,
@@ -181,13 +211,20 @@ impl Lines {
         Ok(Self { path: path.to_owned(), log, line: Vec::new() })
     }
 
+    /// The next whole line that is there now.
+    pub fn next_line(&mut self) -> Result<Option<Vec<u8>>> {
+        if self.log.is_none() {
+            *self = Self::open(&self.path)?;
+        }
+        let Some(log) = &mut self.log else { return Ok(None) };
+        log.read_until(b'\n', &mut self.line).store("read", &self.path)?;
+        Ok(self.line.ends_with(b"\n").then(|| std::mem::take(&mut self.line)))
+    }
+
     /// The next event that is there now. A line that a crash tore is passed over.
     pub fn next(&mut self) -> Result<Option<Json>> {
-        let Some(log) = &mut self.log else { return Ok(None) };
-        while log.read_until(b'\n', &mut self.line).store("read", &self.path)? > 0
-            && self.line.ends_with(b"\n")
-        {
-            if let Ok(event) = serde_json::from_slice(&std::mem::take(&mut self.line)) {
+        while let Some(line) = self.next_line()? {
+            if let Ok(event) = serde_json::from_slice(&line) {
                 return Ok(Some(event));
             }
         }
