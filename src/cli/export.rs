@@ -1,13 +1,153 @@
-//! `export`.
+//! `export`: a run as a page, a summary, a trajectory or spans, or a session as a bundle.
 
+use std::fs::Permissions;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use super::show::EndedRun;
+use super::{output, summary};
+use crate::bundle;
 use crate::error::{Code, Result};
+use crate::evidence::receipt::Receipt;
+use crate::export::{Run, Texts, Wording, atif, html, markdown, otlp};
 use crate::plan::host::Host;
 
 #[derive(clap::Args)]
-pub struct Export {}
+pub struct Export {
+    #[command(flatten)]
+    choice: EndedRun,
+    /// The format [default: what the name of the output file says]
+    #[arg(long)]
+    format: Option<Format>,
+    /// Write this file [default: standard output]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Leave secrets in
+    #[arg(long)]
+    unredacted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    /// An ATIF 1.8 trajectory (.atif.json)
+    Atif,
+    /// OpenTelemetry spans as JSON (.otlp.json)
+    Otlp,
+    /// One page that needs nothing else (.html)
+    Html,
+    /// A summary for a CI job (.md)
+    Markdown,
+    /// All of the session's runs, for `import` and `verify` (.bundle, .tar.zst)
+    Bundle,
+}
+
+const ENDINGS: [(&str, Format); 9] = [
+    ("atif.json", Format::Atif),
+    ("trajectory.json", Format::Atif),
+    ("otlp.json", Format::Otlp),
+    (".html", Format::Html),
+    (".htm", Format::Html),
+    (".md", Format::Markdown),
+    (".markdown", Format::Markdown),
+    (".bundle", Format::Bundle),
+    (".tar.zst", Format::Bundle),
+];
 
 impl Export {
-    pub fn execute(self, _host: &Host) -> Result<()> {
-        Err(Code::InvalidArguments.error("`export` is not built yet", ""))
+    pub fn execute(self, host: &Host) -> Result<()> {
+        let path = self.output.as_deref().filter(|path| *path != Path::new("-"));
+        let (format, redacted) = (self.format(path)?, !self.unredacted);
+        let (session, dir) = self.choice.find(host)?;
+        let load = |texts| Run::load(&session, &dir, redacted, texts);
+        let worded =
+            |run: Run, render: fn(&Run, &Wording) -> String| render(&run, &wording(&run.receipt));
+        let text = match format {
+            Format::Atif => format!("{:#}\n", atif::render(&load(Texts::Whole)?)),
+            // On one line, as a collector reads it from a file.
+            Format::Otlp => format!("{}\n", otlp::render(&load(Texts::None)?)),
+            Format::Html => worded(load(Texts::ForReading)?, html::render),
+            Format::Markdown => worded(load(Texts::FinalMessage)?, markdown::render),
+            Format::Bundle => {
+                let write = |out: &mut dyn Write| bundle::write(&session, redacted, out);
+                return match path {
+                    Some(path) => save(path, redacted, write),
+                    None => buffered(io::stdout().lock(), Path::new("the output"), write),
+                };
+            }
+        };
+        match (path, format) {
+            (Some(path), _) => {
+                save(path, redacted, |out| written(out.write_all(text.as_bytes()), path))
+            }
+            (None, Format::Atif | Format::Otlp) => output::json_text(&text),
+            (None, _) => output::print(&text),
+        }
     }
+
+    fn format(&self, path: Option<&Path>) -> Result<Format> {
+        let name = path.map(|path| path.to_string_lossy().to_lowercase()).unwrap_or_default();
+        let implied = ENDINGS.iter().find(|(ending, _)| name.ends_with(ending)).map(|it| it.1);
+        let refuse = |what, remedy| Err(Code::InvalidArguments.error(what, remedy));
+        let names_run =
+            || std::env::args_os().any(|it| it.as_encoded_bytes().starts_with(b"--run"));
+        match self.format.or(implied) {
+            None => {
+                refuse("no format is named", "Add --format atif, otlp, html, markdown or bundle.")
+            }
+            Some(Format::Bundle) if names_run() => {
+                refuse("a bundle holds all of a session's runs", "Leave --run out.")
+            }
+            Some(Format::Bundle) if path.is_none() && io::stdout().is_terminal() => {
+                refuse("a bundle is not text, and the output is a terminal", "Name a file with -o.")
+            }
+            Some(format) => Ok(format),
+        }
+    }
+}
+
+fn wording(receipt: &Receipt) -> Wording {
+    let problems = receipt.figures.evidence.iter().flat_map(|evidence| &evidence.problems);
+    Wording {
+        ending: summary::ending(&receipt.ending),
+        tokens: receipt.figures.usage.as_ref().map(summary::tokens),
+        enforcement: summary::enforcement(&receipt.enforcement),
+        problems: problems.map(summary::problem).collect(),
+        denials: receipt.effects.denials.iter().flatten().map(summary::denial).collect(),
+    }
+}
+
+/// The file appears whole or not at all.
+fn save(
+    path: &Path,
+    redacted: bool,
+    write: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<()> {
+    // A link may be the agent's, and a device must not be replaced.
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        let what = format!("{} is there, and is not a regular file", path.display());
+        return Err(Code::InvalidArguments.error(what, "Name another file, or leave -o out."));
+    }
+    let dir = path.parent().filter(|dir| *dir != Path::new("")).unwrap_or(Path::new("."));
+    let mode = Permissions::from_mode(if redacted { 0o666 } else { 0o600 });
+    let file = written(tempfile::Builder::new().permissions(mode).tempfile_in(dir), path)?;
+    buffered(file.as_file(), path, write)?;
+    written(file.persist(path).map(drop).map_err(|failure| failure.error), path)
+}
+
+fn buffered(
+    out: impl Write,
+    name: &Path,
+    write: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<()> {
+    let mut out = BufWriter::new(out);
+    write(&mut out)?;
+    written(out.flush(), name)
+}
+
+fn written<T>(result: io::Result<T>, path: &Path) -> Result<T> {
+    result.map_err(|error| {
+        let what = format!("cannot write {}: {}", path.display(), error.kind());
+        Code::StoreFailure.error(what, "Check the directory, its permissions and its free space.")
+    })
 }

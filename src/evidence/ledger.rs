@@ -6,7 +6,7 @@ use std::hash::Hash;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use super::event::{Event, MAX_TEXT, Origin};
+use super::event::{self, Event, MAX_TEXT, Origin};
 use super::formats::{Format, Reader};
 use super::lines;
 use super::log::Log;
@@ -33,6 +33,8 @@ pub struct Ledger {
     pub stated: u64,
     pub tally: Tally,
     pub log: Option<Log>,
+    /// If set, it gets the events in place of a log, with their texts whole.
+    pub uncut: Option<Vec<Event>>,
 }
 
 /// One transcript that is being read.
@@ -68,28 +70,31 @@ impl Ledger {
     /// Reads lines that start at `offset` in the stream's file.
     pub fn read(&mut self, stream: &mut Stream, input: impl Read, offset: u64) -> io::Result<()> {
         lines::each(input, |at, line| {
-            let offset = offset + at;
-            let line =
-                line.map(|line| line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii());
-            if line.is_some_and(<[u8]>::is_empty) {
-                return true;
-            }
-            (self.tally.found, stream.fed) = (true, true);
-            let sub_agent = stream.reader.is_sub_agent();
-            let mut out = Out::new(self, &stream.file, offset, sub_agent);
-            let read = line.map(|line| stream.reader.line(line, &mut out));
-            stream.substantial |= !out.preamble || !matches!(read, Some(Ok(_)));
-            match read {
-                Some(Ok(_)) if out.preamble => {}
-                Some(Ok(known)) => {
-                    stream.understood |= known;
-                    self.tally.understood |= known;
-                }
-                Some(Err(error)) => out.problem_because(ProblemCode::DamagedLine, error),
-                None => out.problem_because(ProblemCode::LimitExceeded, "the line is too long"),
-            }
+            self.read_line(stream, line, offset + at);
             true
         })
+    }
+
+    /// `line` is `None` if it was too long to hold.
+    pub fn read_line(&mut self, stream: &mut Stream, line: Option<&[u8]>, offset: u64) {
+        let line = line.map(|line| line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii());
+        if line.is_some_and(<[u8]>::is_empty) {
+            return;
+        }
+        (self.tally.found, stream.fed) = (true, true);
+        let sub_agent = stream.reader.is_sub_agent();
+        let mut out = Out::new(self, &stream.file, offset, sub_agent);
+        let read = line.map(|line| stream.reader.line(line, &mut out));
+        stream.substantial |= !out.preamble || !matches!(read, Some(Ok(_)));
+        match read {
+            Some(Ok(_)) if out.preamble => {}
+            Some(Ok(known)) => {
+                stream.understood |= known;
+                self.tally.understood |= known;
+            }
+            Some(Err(error)) => out.problem_because(ProblemCode::DamagedLine, error),
+            None => out.problem_because(ProblemCode::LimitExceeded, "the line is too long"),
+        }
     }
 
     /// Ends a stretch of reading. What is still open at this point was never finished.
@@ -121,6 +126,8 @@ pub struct Out<'a> {
     file: &'a Path,
     pub offset: u64,
     pub sub_agent: bool,
+    pub thread: Option<String>,
+    pub delegated_to: Option<String>,
     /// The record's own time.
     pub at: Option<String>,
     /// The record is known, but is no proof that those with the usage in them will be.
@@ -136,7 +143,8 @@ pub struct Response<'a> {
 
 impl<'a> Out<'a> {
     fn new(ledger: &'a mut Ledger, file: &'a Path, offset: u64, sub_agent: bool) -> Self {
-        Self { ledger, file, offset, sub_agent, at: None, preamble: false }
+        let (thread, delegated_to) = (None, None);
+        Self { ledger, file, offset, sub_agent, thread, delegated_to, at: None, preamble: false }
     }
 
     pub fn tally(&mut self) -> &mut Tally {
@@ -169,16 +177,26 @@ impl<'a> Out<'a> {
     }
 
     fn emit(&mut self, event: impl FnOnce() -> Event) {
-        if let Some(log) = &mut self.ledger.log {
-            let file = self.file.to_string_lossy().into_owned();
-            let origin = Origin { file, offset: self.offset, sub_agent: self.sub_agent };
-            log.write(event(), self.at.as_deref(), Some(origin));
+        if let Some(events) = &mut self.ledger.uncut {
+            events.push(event());
+        } else if let Some(log) = &mut self.ledger.log {
+            let mut event = event();
+            let long = event.text_mut().map(|(_, text)| text).filter(|text| text.len() > MAX_TEXT);
+            let origin = Origin {
+                file: self.file.to_string_lossy().into_owned(),
+                offset: self.offset,
+                sub_agent: self.sub_agent,
+                thread: self.thread.clone(),
+                delegated_to: self.delegated_to.take().as_deref().map(short),
+                cut: long.map(|text| *text = format!("{}…", event::opening(text))).is_some(),
+            };
+            log.write(event, self.at.as_deref(), Some(origin));
         }
     }
 
     /// Whether the record's texts belong in the event log: there is one, and this is no replay.
     pub fn wants_text(&mut self, record: Option<&str>) -> bool {
-        let logged = self.ledger.log.is_some();
+        let logged = self.ledger.log.is_some() || self.ledger.uncut.is_some();
         logged && record.is_none_or(|id| self.is_new(self.key(("record", id))))
     }
 
@@ -234,21 +252,17 @@ impl<'a> Out<'a> {
     pub fn tool_call(&mut self, key: Key, id: &str, name: &str, input: impl FnOnce() -> String) {
         if self.is_new(key) {
             self.tally().tool_calls += 1;
-            self.emit(|| Event::ToolCall {
-                id: short(id),
-                name: short(name),
-                input: long(&input()),
-            });
+            self.emit(|| Event::ToolCall { id: short(id), name: short(name), input: input() });
         }
     }
 
     pub fn tool_result(&mut self, id: &str, is_error: Option<bool>, text: &str) {
-        self.emit(|| Event::ToolResult { id: short(id), is_error, text: long(text) });
+        self.emit(|| Event::ToolResult { id: short(id), is_error, text: text.to_owned() });
     }
 
     pub fn message(&mut self, role: &str, text: &str) {
         if !text.is_empty() {
-            self.emit(|| Event::Message { role: short(role), text: long(text) });
+            self.emit(|| Event::Message { role: short(role), text: text.to_owned() });
         }
     }
 
@@ -294,8 +308,4 @@ impl<'a> Out<'a> {
 
 fn short(name: &str) -> String {
     text::clip(name, 200)
-}
-
-fn long(content: &str) -> String {
-    text::clip(content, MAX_TEXT)
 }

@@ -1,1 +1,216 @@
-//! A run in the forms that other tools and people read.
+//! A run in the forms that other tools and people read. It is loaded and redacted once, into
+//! [`Run`], so that no format can show what another hides.
+
+pub mod atif;
+mod conversation;
+mod entries;
+pub mod html;
+pub mod markdown;
+mod metering;
+pub mod otlp;
+mod refusals;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::error::{Code, Context, Result};
+use crate::evidence::receipt::{CostSource, Denial, REQUESTED, Receipt};
+use crate::evidence::redact::Redactor;
+use crate::evidence::undo::diff::Diff;
+use crate::evidence::usage::Accuracy;
+use crate::harness::Store;
+use crate::os_text;
+use crate::session::{RunDir, Session, stored};
+use crate::text;
+use conversation::{Source, Step, Thread};
+pub use entries::Texts;
+use metering::Rest;
+use refusals::Cause;
+
+const UNREDACTED: &str = "Unredacted: this export may hold secrets.";
+
+pub struct Run {
+    pub receipt: Receipt,
+    redacted: bool,
+    command: String,
+    /// The main conversation, and then each sub-agent's, after its parent's.
+    threads: Vec<Thread>,
+    /// For each of the receipt's denials, the call that seems to have caused it.
+    causes: Vec<Option<Cause>>,
+    rest: Rest,
+    diff: Option<Diff>,
+    /// What the export lacks.
+    notes: Vec<String>,
+}
+
+/// Parts of a receipt in the words that `show` has for them.
+pub struct Wording {
+    pub ending: String,
+    pub tokens: Option<String>,
+    pub enforcement: String,
+    pub problems: Vec<String>,
+    pub denials: Vec<String>,
+}
+
+/// What is needed of `run.json`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Launch {
+    #[serde(with = "os_text")]
+    command: Vec<OsString>,
+    harness: Option<Stores>,
+}
+
+#[derive(Deserialize)]
+struct Stores {
+    stores: Vec<Store>,
+}
+
+impl Run {
+    pub fn load(session: &Session, dir: &RunDir, redacted: bool, texts: Texts) -> Result<Self> {
+        let redactor = if redacted { Redactor::of(session, dir)? } else { Redactor::none() };
+        let path = dir.receipt();
+        let mut receipt: Value = stored::read_history(&path)?.unwrap_or_default();
+        spell_out_paths(&mut receipt);
+        redactor.json(&mut receipt);
+        let receipt: Receipt = stored::parse(&path, receipt.to_string().as_bytes())?;
+        let launch: Launch = stored::read_history(&dir.record())?.unwrap_or_default();
+        let word = |word: &OsString| text::shell_quote(&redactor.text(&word.to_string_lossy()));
+        let command = launch.command.iter().map(word).collect::<Vec<_>>().join(" ");
+
+        let mut notes = Vec::new();
+        let stores = launch.harness.map(|harness| harness.stores).unwrap_or_default();
+        let entries = entries::load(dir, &stores, &redactor, texts, &mut notes)?;
+        let mut threads = conversation::threads(entries);
+        let rest = metering::reconcile(&mut threads, &receipt, dir, &redactor, &mut notes)?;
+        let causes = refusals::causes(&mut threads, &receipt);
+        let command = redactor.text(&command).into_owned();
+        let mut run = Self { receipt, redacted, command, threads, causes, rest, diff: None, notes };
+        if matches!(texts, Texts::FinalMessage | Texts::ForReading) {
+            run.load_diff(dir, &redactor)?;
+        }
+        Ok(run)
+    }
+
+    fn load_diff(&mut self, dir: &RunDir, redactor: &Redactor) -> Result<()> {
+        match Diff::of(dir) {
+            Ok(diff) => {
+                let mut diff = serde_json::to_value(diff).store("read", &dir.path)?;
+                spell_out_paths(&mut diff);
+                redactor.json(&mut diff);
+                self.diff = serde_json::from_value(diff).store("read", &dir.path)?;
+            }
+            // The receipt still names the files.
+            Err(error) if error.code == Code::UndoUnavailable => {}
+            Err(error) => self.notes.push(format!("No diff: {}.", redactor.text(&error.message))),
+        }
+        Ok(())
+    }
+
+    fn started(&self) -> Timestamp {
+        conversation::time(&self.receipt.started_at).unwrap_or_default()
+    }
+
+    fn ended(&self) -> Timestamp {
+        conversation::time(&self.receipt.ended_at).unwrap_or_default().max(self.started())
+    }
+
+    fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.threads.iter().flat_map(|thread| &thread.steps)
+    }
+
+    fn denials(&self) -> &[Denial] {
+        self.receipt.effects.denials.as_deref().unwrap_or_default()
+    }
+
+    fn final_message(&self) -> Option<&Step> {
+        let is_answer = |step: &&Step| step.source == Source::Agent && !step.text.text.is_empty();
+        self.threads[0].steps.iter().rfind(is_answer)
+    }
+
+    /// The harness and its version.
+    fn agent(&self) -> Option<String> {
+        let harness = self.receipt.harness.as_ref()?;
+        Some(
+            [Some(&*harness.name), harness.cli_version.as_deref()]
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
+                .join(" "),
+        )
+    }
+
+    /// Each model's name, and a caveat if it is not known to have answered.
+    fn models(&self) -> impl Iterator<Item = (&str, &'static str)> {
+        let caveat = |source: &str| if source == REQUESTED { " (requested)" } else { "" };
+        let models = self.receipt.figures.models.iter().flatten();
+        models.map(move |model| (model.name.as_str(), caveat(&model.source)))
+    }
+
+    fn is_lower_bound(&self) -> bool {
+        self.receipt.figures.usage.is_some_and(|usage| usage.accuracy == Accuracy::LowerBound)
+    }
+
+    /// The cost and where it comes from.
+    fn cost(&self) -> Option<(String, &'static str)> {
+        let figures = &self.receipt.figures;
+        let source = match figures.cost_source {
+            Some(CostSource::PriceFile) => "by the price file",
+            _ => "by the CLI's own record",
+        };
+        let bound = if self.is_lower_bound() { "≥ " } else { "" };
+        figures.cost_usd.map(|usd| (format!("{bound}${usd:.4}"), source))
+    }
+
+    /// What a reader should know of besides the evidence's problems.
+    fn cautions(&self) -> impl Iterator<Item = String> {
+        let receipt = &self.receipt;
+        let omitted = receipt.figures.evidence.as_ref().map_or(0, |it| it.problems_omitted);
+        let more = (omitted > 0).then(|| format!("{omitted} more problems are not listed"));
+        let error = receipt.error.as_ref().map(ToString::to_string);
+        more.into_iter().chain(error).chain(receipt.warnings.clone()).chain(self.notes.clone())
+    }
+
+    /// The changes that the diff does not show, which are all of them if there is none.
+    fn changes_beyond_diff(&self) -> impl Iterator<Item = &crate::evidence::receipt::Change> {
+        let files = self.diff.iter().flat_map(|diff| &diff.files);
+        let paths = files.flat_map(|file| file.renamed_from.iter().chain([&file.path]));
+        let shown: std::collections::HashSet<&PathBuf> = paths.collect();
+        self.receipt.effects.changes.iter().flatten().filter(move |it| !shown.contains(&it.path))
+    }
+}
+
+/// A path that is not UTF-8 is stored as a list of bytes, where redaction would not look.
+fn spell_out_paths(value: &mut Value) {
+    match value {
+        Value::Object(fields) if fields.get("bytes").is_some_and(Value::is_array) => {
+            if let Ok(bytes) = Vec::<u8>::deserialize(&fields["bytes"]) {
+                *value = String::from_utf8_lossy(&bytes).into();
+            }
+        }
+        Value::Object(fields) => fields.values_mut().for_each(spell_out_paths),
+        Value::Array(items) => items.iter_mut().for_each(spell_out_paths),
+        _ => {}
+    }
+}
+
+fn duration(from: Timestamp, to: Timestamp) -> String {
+    match from.duration_until(to).as_millis().max(0) {
+        ms @ ..1000 => format!("{ms} ms"),
+        ms @ ..60_000 => format!("{:.1} s", ms as f64 / 1000.0),
+        ms @ ..3_600_000 => format!("{} min {} s", ms / 60_000, ms / 1000 % 60),
+        ms => format!("{} h {} min", ms / 3_600_000, ms / 60_000 % 60),
+    }
+}
+
+/// With commas between the thousands.
+fn grouped(number: u64) -> String {
+    match number {
+        ..1000 => number.to_string(),
+        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
+    }
+}

@@ -10,7 +10,8 @@ pub fn render(reply: &Reply) -> (Value, Vec<Value>) {
     let shell = step.shell.as_ref().map(|command| ("Bash", json!({"command": command})));
     let call = shell.or(step.tool.as_deref().map(|name| (name, step.input.clone())));
     // A call comes after some text, so that its response has two blocks, as real ones often do.
-    let text = if call.is_some() { "Calling a tool." } else { step.final_text() };
+    let preface = step.text.as_deref().unwrap_or("Calling a tool.");
+    let text = if call.is_some() { preface } else { step.final_text() };
     let stop_reason = if call.is_some() { "tool_use" } else { "end_turn" };
     let mut blocks = vec![json!({"type": "text", "text": text})];
     blocks.extend(call.map(|(name, input)| json!({"type": "tool_use", "id": format!("toolu_{id}"), "name": name, "input": input})));

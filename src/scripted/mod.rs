@@ -231,13 +231,13 @@ impl Server {
         let mut books = self.books();
         books.responses += 1;
         let n = books.responses;
-        let tokens = Tokens {
+        let tokens = step.tokens.unwrap_or(Tokens {
             input: 100 + n,
             cache_read: 1000 + n,
             cache_write: if matches!(api, Api::Anthropic | Api::Responses) { 200 + n } else { 0 },
             output: 20 + n,
             reasoning: if api == Api::Anthropic { 0 } else { 5 },
-        };
+        });
         books.served.usage.add(Counts { responses: 1, tokens });
         if is_side_call {
             books.served.side_calls.add(Counts { responses: 1, tokens });

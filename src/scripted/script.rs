@@ -4,6 +4,8 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::evidence::usage::Tokens;
+
 /// What the CLIs call their shell tools, in lower case.
 const SHELLS: &[&str] = &["bash", "run_shell_command", "shell", "terminal", "exec", "execute"];
 
@@ -11,6 +13,7 @@ const SHELLS: &[&str] = &["bash", "run_shell_command", "shell", "terminal", "exe
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Step {
+    /// With a call, what Anthropic's API says before it.
     pub text: Option<String>,
     /// Call the CLI's shell tool.
     pub shell: Option<String>,
@@ -22,6 +25,8 @@ pub struct Step {
     pub http_error: Option<u16>,
     pub times: Option<u32>,
     pub model: Option<String>,
+    /// The counts to state, in place of made-up ones.
+    pub tokens: Option<Tokens>,
     pub delay_ms: u64,
     /// Break the stream off after its first block, once.
     pub cut: bool,

@@ -102,6 +102,15 @@ struct Payload<'a> {
     usage: Option<&'a RawValue>,
     info: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
+    item: Option<&'a RawValue>,
+}
+
+/// What a sub-agent did. When it starts, `id` is the call's.
+#[derive(Deserialize)]
+struct Activity {
+    id: String,
+    kind: String,
+    agent_thread_id: String,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -146,6 +155,8 @@ struct Codex {
     overdue: bool,
     /// The model was asked and has not finished answering.
     awaiting: bool,
+    /// The latest sub-agents to start, whose calls have their results a little later.
+    started: Vec<Activity>,
 }
 
 impl Reader for Codex {
@@ -281,6 +292,9 @@ impl Codex {
                     }
                 }
             }
+            ("agent_message", _) if out.wants_text(text(&item.id)) => {
+                out.message("agent", &readable(item.content));
+            }
             _ if kind.ends_with("_call") => {
                 self.model_output(out.offset);
                 let key = if id.is_empty() {
@@ -295,6 +309,8 @@ impl Codex {
                 self.overdue = self.unpaid.is_some();
                 self.awaiting = true;
                 if out.wants_text(text(&item.id)) {
+                    let started = self.started.iter().find(|it| it.id == id);
+                    out.delegated_to = started.map(|it| it.agent_thread_id.clone());
                     out.tool_result(id, None, &readable(item.output));
                 }
             }
@@ -310,6 +326,13 @@ impl Codex {
             }
             "token_count" => {
                 self.stream_closed = self.unpaid.is_some();
+                return Ok(());
+            }
+            "item_completed" => {
+                let item = event.item.map(RawValue::get).filter(|json| json.len() < 2048);
+                let activity = item.and_then(|json| record::<Activity>(json.as_bytes()).ok());
+                self.started.splice(..0, activity.filter(|it| it.kind == "started"));
+                self.started.truncate(16);
                 return Ok(());
             }
             "task_started" | "turn_started" => {

@@ -12,6 +12,7 @@ mod hermes;
 mod kimi;
 mod opencode;
 mod pi;
+pub mod replay;
 pub mod rows;
 mod sidecar;
 

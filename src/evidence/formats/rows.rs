@@ -83,6 +83,7 @@ impl<R: SessionReader> Reader for Sessions<R> {
         if self.0.len() >= MAX_SESSIONS && !self.0.contains_key(&session) {
             return Err(damage("there are too many sessions"));
         }
+        out.thread = Some(session.clone());
         let (reader, fed) = self.0.entry(session).or_insert_with_key(|id| (R::new(id), false));
         (*fed, out.sub_agent) = (true, reader.is_sub_agent());
         reader.row(&line.name("table"), &line.object("row")?, out)

@@ -16,7 +16,7 @@ use crate::evidence::seen::Key;
 use crate::evidence::tally::{Totals, UNKNOWN};
 use crate::evidence::usage::{SideCalls, Tokens};
 use requests::Requests;
-use rows::{CostState, Message, ModelTotals, Row};
+use rows::{CostState, Delegation, Message, ModelTotals, Row};
 
 pub static FORMAT: Format =
     Format { id: "claude-code.projects-jsonl", reader, header, refine, layouts: &[] };
@@ -212,6 +212,7 @@ impl Claude {
         let blocks = message.blocks()?;
         let from_cli = row.is_meta == Some(true) || row.is_compact_summary == Some(true);
         if out.wants_text(text(&row.uuid)) && !from_cli {
+            out.delegated_to = part(row.tool_use_result).ok().map(|it: Delegation| it.agent_id);
             for block in blocks.iter().filter(|block| block.kind.0 == "tool_result") {
                 let id = text(&block.tool_use_id).unwrap_or_default();
                 out.tool_result(id, block.is_error, &readable(block.content));

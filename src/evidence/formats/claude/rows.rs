@@ -31,6 +31,14 @@ pub struct Row<'a> {
     pub is_meta: Option<bool>,
     pub is_compact_summary: Option<bool>,
     pub tool_ends_turn: Option<bool>,
+    pub tool_use_result: Option<&'a RawValue>,
+}
+
+/// The result of a call that started a sub-agent.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Delegation {
+    pub agent_id: String,
 }
 
 #[derive(Deserialize)]

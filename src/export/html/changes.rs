@@ -1,0 +1,88 @@
+//! The page's diff, and the changes that it does not show.
+
+use super::{Safe, counted, put};
+use crate::evidence::undo::diff::FileDiff;
+use crate::export::{Run, grouped};
+use crate::text::{clip, name_of};
+
+const MAX_LINES: usize = 30_000;
+const MAX_FILE_LINES: usize = 3000;
+/// Files are open until this many lines are on show.
+const OPEN_LINES: usize = 600;
+const MAX_NAMES: usize = 1000;
+
+fn tally(added: u64, removed: u64) -> String {
+    format!("<ins>+{}</ins> <del>−{}</del>", grouped(added), grouped(removed))
+}
+
+/// The lines added and removed, if any file's are known.
+pub fn total(run: &Run) -> String {
+    let files = run.diff.as_ref().map_or(&[][..], |diff| &diff.files);
+    let sum = |count: fn(&FileDiff) -> u64| files.iter().map(count).fold(0, u64::saturating_add);
+    if files.is_empty() {
+        String::new()
+    } else {
+        tally(sum(|it| it.lines_added), sum(|it| it.lines_removed))
+    }
+}
+
+pub fn render(out: &mut String, run: &Run) {
+    *out += "<section id=changes><h2>Changes</h2>";
+    let mut shown = 0;
+    run.diff.iter().flat_map(|diff| &diff.files).for_each(|it| file(out, it, &mut shown));
+    let (mut rows, mut rest, effects) =
+        (String::new(), run.changes_beyond_diff(), &run.receipt.effects);
+    for change in rest.by_ref().take(MAX_NAMES) {
+        let (kind, path) = (name_of(&change.kind), Safe(change.path.display()));
+        put!(rows, "<li><span>{kind} <code>{path}</code></span><small>no diff</small>\n");
+    }
+    if let more @ 1.. = rest.count() as u64 + effects.changes_omitted.unwrap_or(0) {
+        put!(rows, "<li class=quiet>And {}.", counted(more, "more file"));
+    }
+    for left_out in run.diff.iter().flat_map(|diff| &diff.left_out) {
+        put!(rows, "<li class=quiet>Left out of the diff: {}\n", Safe(left_out.describe()));
+    }
+    match &effects.changes {
+        None => rows += "<li class=quiet>Unknown: they were not observed in this run.",
+        Some(changes) if changes.is_empty() => rows += "<li class=quiet>None.",
+        Some(_) => {}
+    }
+    if !rows.is_empty() {
+        put!(out, "<ul class='card rows'>{rows}</ul>");
+    }
+    *out += "</section>\n";
+}
+
+fn file(out: &mut String, file: &FileDiff, shown: &mut usize) {
+    let mut lines = file.patch.lines().skip_while(|line| !line.starts_with("@@"));
+    let count = lines.clone().count().min(MAX_FILE_LINES).min(MAX_LINES - *shown);
+    *shown += count;
+    let from = file.renamed_from.as_ref().map(|from| format!("{} → ", Safe(from.display())));
+    put!(
+        out,
+        "<details class='card file'{}><summary><code>{}{}</code><em>{}</em><small>{}</small></summary><div class=patch>",
+        if *shown <= OPEN_LINES { " open" } else { "" },
+        from.unwrap_or_default(),
+        Safe(file.path.display()),
+        name_of(&file.kind),
+        tally(file.lines_added, file.lines_removed),
+    );
+    file.note.iter().for_each(|note| put!(out, "<p class=hunk>{}</p>", Safe(note)));
+    for line in lines.by_ref().take(count) {
+        let class = match line.bytes().next() {
+            Some(b'+') => " class=added",
+            Some(b'-') => " class=removed",
+            Some(b'@' | b'\\') => " class=hunk",
+            _ => "",
+        };
+        put!(out, "<p{class}>{}</p>", Safe(clip(line, 2000)));
+    }
+    if let more @ 1.. = lines.count() as u64 {
+        put!(
+            out,
+            "<p class=hunk>And {}, which stockade diff shows.</p>",
+            counted(more, "more line")
+        );
+    }
+    *out += "</div></details>\n";
+}
