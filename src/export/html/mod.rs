@@ -158,13 +158,15 @@ fn refusal(run: &Run, at: usize) -> String {
     let denial = &run.denials()[at];
     let times =
         if denial.count > 1 { format!(" ×{}", grouped(denial.count)) } else { String::new() };
-    format!("{} <code>{}</code>{times}", name_of(&denial.operation), Safe(denial.target.display()))
+    let inner = denial.target.strip_prefix(&run.receipt.workspace).ok();
+    let target = inner.filter(|it| it.iter().next().is_some()).unwrap_or(&denial.target);
+    format!("{} <code>{}</code>{times}", name_of(&denial.operation), Safe(target.display()))
 }
 
 fn refusals(out: &mut String, run: &Run) {
     *out += "<section id=refusals><h2>Refusals</h2><ul class='card rows'>";
     for (at, cause) in run.causes.iter().enumerate() {
-        let cause = cause.map_or("matches no one call".into(), |cause| {
+        let cause = cause.map_or("not matched to a call".into(), |cause| {
             format!(
                 "<a href=#{}>see the call</a>, inferred from {}",
                 talk::anchor(cause.place),

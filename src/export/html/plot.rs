@@ -19,6 +19,8 @@ fn parts(tokens: Tokens) -> [u64; 4] {
 }
 
 struct Point {
+    /// Where the request was sent, and where its response ended.
+    from: f64,
     x: f64,
     at: Timestamp,
     total: Tokens,
@@ -58,12 +60,13 @@ pub fn render(out: &mut String, run: &Run) {
         put!(out, "<path class=k{kind} d='M0 {HEIGHT}");
         for point in &points {
             let height = parts(point.total)[..=kind].iter().map(|&count| count as f64).sum();
-            put!(out, "H{:.1}V{:.1}", point.x, y(height));
+            put!(out, "H{:.1}L{:.1} {:.1}", point.from, point.x, y(height));
         }
         put!(out, "H{WIDTH}V{HEIGHT}Z'/>\n");
     }
-    for (index, Point { x, at, total, step: (thread, step) }) in points.iter().enumerate() {
-        let width = points.get(index + 1).map_or(WIDTH, |next| next.x) - x;
+    for (index, Point { from: x, at, total, step: (thread, step), .. }) in points.iter().enumerate()
+    {
+        let width = points.get(index + 1).map_or(WIDTH, |next| next.from) - x;
         put!(
             out,
             "<a href=#s{thread}-{step} tabindex=-1><rect x={x:.1} width={width:.1} height={HEIGHT} /><title>{} after {}</title></a>",
@@ -112,16 +115,18 @@ fn points(run: &Run, x: impl Fn(Timestamp) -> f64) -> Vec<Point> {
     for (thread, steps) in run.threads.iter().map(|thread| &thread.steps).enumerate() {
         responses.extend(steps.iter().enumerate().filter_map(|(index, step)| {
             let response = step.response.as_ref()?;
-            Some((response.at?, response.tokens?, (thread, index)))
+            Some((response.at?, step.asked_at, response.tokens?, (thread, index)))
         }));
     }
     responses.sort_by_key(|(at, ..)| *at);
     let (mut points, mut total) = (Vec::<Point>::new(), Tokens::default());
-    for (at, tokens, step) in responses {
+    for (at, asked_at, tokens, step) in responses {
         total = total.plus(tokens);
+        let earliest = points.last().map_or(0.0, |last| last.x);
+        let from = x(asked_at.unwrap_or(at).min(at)).max(earliest);
         match points.last_mut().filter(|last| x(at) - last.x < GRAIN) {
             Some(last) => (last.at, last.total) = (at, total),
-            None => points.push(Point { x: x(at), at, total, step }),
+            None => points.push(Point { from, x: x(at), at, total, step }),
         }
     }
     points
