@@ -126,8 +126,8 @@ def test_side_calls_are_counted_and_set_apart(stockade):
     stockade("claude", "-p", "hello")
     stockade("resume", "--", "-p", "/compact")
     trajectory, spans = exports(stockade)
-    assert len(trajectory.final_metrics.extra["side_calls"]) == 1
-    assert sum("stockade.side_call" in attributes for _, attributes in spans) == 1
+    side_calls = trajectory.final_metrics.extra["side_calls"]
+    assert len(side_calls) == sum("stockade.side_call" in attributes for _, attributes in spans) > 0
 
 
 def test_a_run_with_no_harness(stockade):

@@ -5,7 +5,8 @@ use std::io::{self, BufRead, BufReader, Read};
 
 /// Lines up to this size are passed on as they are.
 const VERBATIM: usize = 1 << 20;
-/// How much of each string a longer line keeps.
+/// How much of each string a longer line keeps. An escape counts as one byte, so that what is
+/// kept is more than an event holds, and the event says that it is cut.
 const STRING: usize = 4096;
 /// A line that is still longer than this once its strings are cut is given up.
 const LIMIT: usize = 8 << 20;
@@ -89,7 +90,7 @@ impl Line {
                 Some(kept) => {
                     let starts_character = self.escape == Escape::None && byte & 0xc0 != 0x80;
                     self.cut |= kept >= STRING && starts_character;
-                    self.string = Some(kept + 1);
+                    self.string = Some(kept + usize::from(self.escape == Escape::None));
                     self.escape = match (self.escape, byte) {
                         (Escape::None, b'\\') => Escape::Started,
                         (Escape::Started, b'u') => Escape::Digits(4),

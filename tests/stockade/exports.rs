@@ -292,7 +292,7 @@ fn a_session_of_the_first_format_exports() {
 #[test]
 fn a_huge_run_stays_within_the_stated_limits() {
     let f = Fixture::new();
-    let script = r#"name=$(printf '\001%.0s' {1..240}); mkdir $name; touch {$name,../outside}/$name{1..600}"#;
+    let script = r#"name=$(printf '\001%.0s' {1..240}); mkdir $name; touch {$name,../outside}/${name}{1..600}"#;
     run(&f, &[], script, &[says("a", &"\u{1}\u{1}\u{1} ".repeat(300_000))]);
     let summary = export(&f, "markdown", &[]);
     assert!(summary.len() < 1 << 20 && summary.matches("which are not shown").count() == 3);

@@ -123,7 +123,7 @@ fn call(out: &mut String, run: &Run, place: Place, call: &Call) {
         put!(out, "<dt>{}<dd><pre>{}</pre>{}", Safe(name), Safe(value), cut_mark(&call.input));
     }
     if let Some(result) = &call.result {
-        put!(out, "<dt>Result<dd><pre>{}</pre>{}", Safe(&result.text), cut_mark(result));
+        put!(out, "<dt>→ result<dd><pre>{}</pre>{}", Safe(&result.text), cut_mark(result));
     }
     *out += "</dl></details>";
     for &at in &call.refusals {
