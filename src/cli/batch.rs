@@ -37,6 +37,9 @@ pub struct Batch {
     /// Run again the jobs that finished without success
     #[arg(long)]
     retry_failed: bool,
+    /// Sign every job's receipt with this SSH key
+    #[arg(long, value_name = "FILE")]
+    sign_key: Option<String>,
     /// Write the JSON summary to FILE
     #[arg(long, value_name = "FILE")]
     summary: Option<PathBuf>,
@@ -65,6 +68,9 @@ fn state(outcome: &Outcome) -> String {
 impl Batch {
     pub fn execute(self, host: &Host) -> Result<u8> {
         let mut jobs = jobs::read(&self.file, self.worktrees)?;
+        if let Some(key) = &self.sign_key {
+            jobs.iter_mut().for_each(|job| drop(job.spec.insert("sign_key".into(), json!(key))));
+        }
         let service = Service::new(host)?;
         let mut batch = batch::Batch::open(&service, &self.file)?;
         (batch.retry_failed, batch.worktree_dir) = (self.retry_failed, self.worktree_dir);

@@ -148,6 +148,7 @@ impl Flags {
             enforcement,
             user,
             labels,
+            sign_key: None,
         }
     }
 }

@@ -8,11 +8,11 @@ use serde_json::json;
 
 use super::flags::Flags;
 use super::{Target, dry_run, output, summary};
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::harness::argv;
 use crate::plan::host::Host;
-use crate::plan::options::Options;
-use crate::service::output_file::OutputFile;
+use crate::plan::options::{Options, Request};
+use crate::service::output_file::{self, OutputFile};
 use crate::service::rpc;
 use crate::session::stored;
 use crate::supervisor::{Finished, Job, Seat, recover};
@@ -48,6 +48,9 @@ struct Launch {
     /// Write the receipt to FILE as JSON
     #[arg(long, value_name = "FILE")]
     receipt: Option<PathBuf>,
+    /// Sign the receipt with this SSH key, which the agent must not be able to read
+    #[arg(long, value_name = "FILE|none")]
+    sign_key: Option<PathBuf>,
     /// Write events to FILE as JSON Lines, as they happen
     #[arg(long, value_name = "FILE")]
     events: Option<PathBuf>,
@@ -135,12 +138,16 @@ impl Launch {
             path.as_ref().map(|path| OutputFile::claim(flag, path, &workspace, host)).transpose()
         };
         let receipt_file = claim("--receipt", &self.receipt)?;
+        let mut signature_file = None;
         let finished = job.and_then(|job| {
+            if let Some(file) = receipt_file.as_ref().filter(|_| job.signs()) {
+                signature_file = file.claim_signature(&workspace, host)?;
+            }
             let events = claim("--events", &self.events)?.map(|file| file.write("")).transpose()?;
             job.plan.warnings.iter().for_each(|warning| output::warning(warning));
             job.run(host, events, &output::warning, |started| rpc::serve_run(started, host))
         });
-        let Finished { receipt, exit_code, unstored } = match finished {
+        let Finished { receipt, exit_code, sealed } = match finished {
             Ok(finished) => finished,
             Err(error) => return Err(write_refusal(error, receipt_file)),
         };
@@ -148,17 +155,12 @@ impl Launch {
             output::note(summary::lines(&receipt, "stockade: "));
         }
         receipt.error.iter().for_each(output::error);
-        if let Some(file) = receipt_file {
-            file.write(
-                &stored::to_json(&stored::stamp(&receipt))
-                    .store("write", Path::new("the receipt"))?,
-            )?;
-        }
-        unstored.map_or(Ok(exit_code), Err)
+        output_file::hand_over(sealed, receipt_file, signature_file).map(|()| exit_code)
     }
 
     fn plan(&self, (mut options, resumed): Start, host: &Host) -> Result<Job> {
-        let warnings = options.apply(self.flags.clone().request(), host)?;
+        let request = Request { sign_key: self.sign_key.clone(), ..self.flags.clone().request() };
+        let warnings = options.apply(request, host)?;
         let mut job = Job::plan(options, resumed, host)?;
         self.require_conformance.then(|| job.require_conformance(host)).transpose()?;
         job.plan.warnings.splice(0..0, warnings);

@@ -1,13 +1,189 @@
-//! `verify`.
+//! `verify`: whether a session's or a bundle's evidence is as its runs left it.
 
-use crate::error::{Code, Result};
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Target, output};
+use crate::bundle::verify::{self, Checked, Report, Unpacked};
+use crate::error::{Code, Context, Error, Result};
+use crate::evidence::seal::report::{Files, RunReport, Signature, Status};
 use crate::plan::host::Host;
+use crate::session::stored::{self, VERSION};
+use crate::supervisor::recover;
+use crate::text::{self, name_of};
 
 #[derive(clap::Args)]
-pub struct Verify {}
+pub struct Verify {
+    /// A session's id or a unique prefix of one, or a bundle's file [default: this workspace's latest]
+    #[arg(value_name = "SESSION|BUNDLE")]
+    subject: Option<PathBuf>,
+    /// The workspace [default: the current directory]
+    #[arg(short = 'C', value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    #[command(flatten)]
+    demands: Demands,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+// What `verify` and `import` ask of the evidence.
+#[derive(clap::Args)]
+pub struct Demands {
+    /// Demand that a key in this allowed-signers file has signed every run
+    #[arg(long, value_name = "FILE")]
+    signers: Option<PathBuf>,
+    /// The most that a bundle may hold once unpacked
+    #[arg(long, value_name = "SIZE", default_value = crate::bundle::MAX_SIZE, value_parser = size)]
+    pub max_size: u64,
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    text::parse_size(text).ok_or("expected a size such as 500M or 10G")
+}
+
+impl Demands {
+    pub fn signers(&self) -> Result<Option<String>> {
+        self.signers.as_ref().map(|file| text::read_file(file, Code::InvalidArguments)).transpose()
+    }
+}
+
+pub fn open(bundle: &Path) -> Result<File> {
+    let file = if bundle.is_dir() {
+        Err(std::io::ErrorKind::IsADirectory.into())
+    } else {
+        File::open(bundle)
+    };
+    file.map_err(|error| {
+        let what = format!("cannot read {}: {error}", bundle.display());
+        Code::InvalidArguments.error(what, "Name a file from `stockade export --format bundle`.")
+    })
+}
+
+pub fn about(bundle: &Path, error: Error) -> Error {
+    Error { message: format!("{}: {}", bundle.display(), error.message), ..error }
+}
+
+/// Told by its form alone, or a file that an agent named after a session would stand in for it.
+fn as_session(subject: &Path) -> Option<&str> {
+    let is_hex = |digits: &str| digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+    subject.to_str().filter(|name| is_hex(name.strip_prefix("ses_").unwrap_or(name)))
+}
+
+/// The exit code is the verdict, so a reader that has gone must not turn it into 0, as it does for
+/// the other commands.
+fn conclude(text: String) {
+    let _ = std::io::stdout().write_all(text.as_bytes());
+}
+
+fn conclude_in_json(report: &impl Serialize) -> Result<()> {
+    // Outside strings JSON has none of these, and inside one an escape is equivalent.
+    let escape = |c: char| match c {
+        '#' | '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", c as u32),
+        _ => c.into(),
+    };
+    stored::to_json(report).step("write JSON").map(|it| conclude(it.chars().map(escape).collect()))
+}
 
 impl Verify {
-    pub fn execute(self, _host: &Host) -> Result<u8> {
-        Err(Code::InvalidArguments.error("`verify` is not built yet", ""))
+    pub fn execute(self, host: &Host) -> Result<u8> {
+        let signers = self.demands.signers()?;
+        let report = match self.subject.as_deref().filter(|it| as_session(it).is_none()) {
+            None => self.of_session(signers.as_deref(), host)?,
+            Some(path) => {
+                match Unpacked::read(open(path)?, &std::env::temp_dir(), self.demands.max_size) {
+                    Ok(unpacked) => verify::session(&unpacked.session, signers.as_deref())?,
+                    Err(error) if error.code == Code::StoreFailure => return Err(error),
+                    Err(error) => {
+                        let error = about(path, error);
+                        output::error(&error);
+                        let report =
+                            json!({"version": VERSION, "status": "invalid", "error": error});
+                        return self.json.then(|| conclude_in_json(&report)).transpose().map(|_| 1);
+                    }
+                }
+            }
+        };
+        match self.json {
+            true => conclude_in_json(&stored::stamp(&report))?,
+            false => conclude(lines(&report).iter().map(|it| text::printable(it) + "\n").collect()),
+        }
+        Ok(u8::from(report.status != Status::Intact))
     }
+
+    fn of_session(&self, signers: Option<&str>, host: &Host) -> Result<Report> {
+        let session = self.subject.as_deref().and_then(as_session).map(Into::into);
+        let (session, state) = Target { session, workspace: self.workspace.clone() }.find(host)?;
+        // A run that is too damaged to be recovered shows in the report.
+        let recovered = recover::look(&session, &state);
+        match (verify::session(&session, signers)?, recovered) {
+            (_, Err(error)) if error.code == Code::SessionBusy => Err(error),
+            (report, _) if report.runs.is_empty() => Err(Code::SessionBusy.error(
+                format!("{} is running and has no receipt yet", session.id),
+                "Verify it once it has ended.",
+            )),
+            (report, _) => Ok(report),
+        }
+    }
+}
+
+fn lines(report: &Report) -> Vec<String> {
+    let checked = match report.checked {
+        Checked::Originals => "the original files",
+        Checked::Redacted => "redacted files, against the bundle's manifest",
+    };
+    let mut lines =
+        vec![format!("{}: {}; checked {checked}", report.session, name_of(&report.status))];
+    lines.extend(report.runs.iter().flat_map(run_lines));
+    lines
+        .extend(report.running.map(|number| format!("  run {number}  still running, not checked")));
+    if report.status != Status::Intact {
+        return lines;
+    }
+    let all = |holds: fn(&Signature) -> bool| {
+        report.runs.iter().all(|run| run.signature.as_ref().is_some_and(holds))
+    };
+    lines.push(if all(|it| it.principal.is_some()) {
+        "The unchanged files are as they were when a key that you trust signed for them."
+    } else if all(|_| true) {
+        "Anyone can sign with a key of their own: compare the fingerprint, or pass --signers."
+    } else {
+        "An unsigned chain shows damage and partial edits; it does not show who wrote it, and whoever can write these files can forge all of it."
+    }.into());
+    if report.checked == Checked::Redacted {
+        lines.push("The original digests, and any signature, hold for the unchanged files; redacted ones and the diff rest on the unsigned manifest.".into());
+    }
+    lines
+}
+
+fn run_lines(run: &RunReport) -> Vec<String> {
+    let signed = match &run.signature {
+        Some(Signature { key, principal: Some(name) }) => format!("signed by {name} ({key})"),
+        Some(Signature { key, principal: None }) => format!("signed with {key}"),
+        None => "no signature checked".into(),
+    };
+    let recovered = if run.recovered { ", sealed after a crash" } else { "" };
+    let mut lines = vec![match run.status {
+        Status::Intact => format!(
+            "  run {}  intact: {} files unchanged, {signed}{recovered}",
+            run.run, run.originals
+        ),
+        status => format!("  run {}  {}", run.run, name_of(&status)),
+    }];
+    let mut add = |label: &str, text: &str| lines.push(format!("    {label:<11} {text}"));
+    for (label, Files { count, names }) in
+        [("redacted", &run.redacted), ("left out", &run.left_out)]
+    {
+        names.iter().take(10).for_each(|name| add(label, name));
+        (*count > 10).then(|| add(label, &format!("and {} more", count - 10)));
+    }
+    run.not_sealed.iter().for_each(|name| add("not sealed", name));
+    run.problems.iter().for_each(|problem| add("problem", &problem.message));
+    (run.problems_omitted > 0)
+        .then(|| add("problem", &format!("and {} more", run.problems_omitted)));
+    lines
 }

@@ -1,17 +1,19 @@
-//! A run's event log: JSON Lines in the run's directory, and in the file that `--events` names.
+//! A run's event log: chained JSON Lines in the run's directory, and in the file that `--events` names.
 
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
 use nix::poll::{PollFd, PollFlags, poll};
 
+use super::copies::section;
 use super::event::{self, Entry, Event, Origin};
 use super::lines;
+use super::seal::chain::Chain;
 use crate::evidence::meter::{Claim, Meter};
 use crate::session::stored;
 use crate::text;
@@ -19,7 +21,11 @@ use crate::text;
 const PATIENCE_MS: u16 = 2000;
 
 pub struct Log {
-    files: Vec<BufWriter<Sink>>,
+    /// The run's own file and the one that `--events` names, each until it fails.
+    files: [Option<BufWriter<Sink>>; 2],
+    chain: Chain,
+    /// It held the run's end when it was opened.
+    pub had_ended: bool,
     /// For each captured file, the last offset that an earlier supervisor logged.
     logged: HashMap<String, u64>,
     /// While set, events are dropped: what is being read belongs to earlier runs.
@@ -69,20 +75,28 @@ impl Log {
         let mut file =
             OpenOptions::new().create(true).read(true).append(true).mode(0o600).open(path)?;
         let mut logged = HashMap::new();
-        let mut torn = false;
-        if file.metadata()?.len() > 0 {
+        let (mut chain, mut had_ended) = (Chain::default(), false);
+        if let Some(last) = file.metadata()?.len().checked_sub(1) {
             lines::each(&file, |_, line| {
                 let entry = line.and_then(|line| serde_json::from_slice::<Entry>(line).ok());
-                torn = entry.is_none();
+                had_ended |= matches!(entry, Some(Entry { event: Event::RunEnded { .. }, .. }));
                 logged.extend(entry.and_then(|entry| entry.origin).map(|at| (at.file, at.offset)));
                 true
             })?;
+            let mut end = [0];
+            file.read_exact_at(&mut end, last)?;
+            if end != *b"\n" {
+                file.write_all(b"\n")?;
+            }
+            chain = Chain::follow(section(&file, 0..u64::MAX))?.0;
         }
-        if torn {
-            file.write_all(b"\n")?;
-        }
-        let files = [file].into_iter().chain(mirror).map(Sink::new).map(BufWriter::new).collect();
-        Ok(Self { files, logged, muted: false, failure: None, meter: None })
+        let files = [Some(file), mirror].map(|file| file.map(Sink::new).map(BufWriter::new));
+        Ok(Self { files, chain, had_ended, logged, muted: false, failure: None, meter: None })
+    }
+
+    /// The head of the chain, unless the run's own file lacks some of it.
+    pub fn head(&self) -> Option<String> {
+        self.files[0].as_ref().map(|_| self.chain.head())
     }
 
     pub fn write(&mut self, event: Event, at: Option<&str>, origin: Option<Origin>) {
@@ -96,7 +110,7 @@ impl Log {
             return;
         }
         let at = at.map_or_else(event::now, |at| text::clip(at, 40));
-        match stored::to_line(&Entry { at, event, origin }) {
+        match stored::to_line(&Entry { at, event, origin }).map(|line| self.chain.link(&line)) {
             Ok(line) => self.each_file(|file| file.write_all(line.as_bytes())),
             Err(error) => drop(self.failure.get_or_insert(error)),
         }
@@ -107,8 +121,11 @@ impl Log {
     }
 
     fn each_file(&mut self, act: impl Fn(&mut BufWriter<Sink>) -> io::Result<()>) {
-        self.files.retain_mut(|file| {
-            act(file).map_err(|error| self.failure.get_or_insert(error)).is_ok()
-        });
+        for slot in &mut self.files {
+            if let Some(Err(error)) = slot.as_mut().map(&act) {
+                self.failure.get_or_insert(error);
+                *slot = None;
+            }
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::seal::Seal;
 use super::usage::{Counts, Usage};
 use crate::error::Error;
 use crate::os_text;
@@ -50,6 +51,19 @@ pub struct Receipt {
     pub carried_in: Vec<String>,
     pub warnings: Vec<String>,
     pub paths: Paths,
+    #[serde(default)]
+    pub raw_captures: RawCaptures,
+    /// The digests of the run's files.
+    #[serde(default)]
+    pub seal: Option<Seal>,
+}
+
+/// How the files that the run itself stored are kept. Redaction is for what is shown or exported.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RawCaptures {
+    #[default]
+    Unredacted,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

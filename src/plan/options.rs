@@ -12,6 +12,7 @@ use super::environment;
 use super::host::Host;
 use super::keys::Keys;
 use super::policy::{self, Rules, Written};
+pub use super::trust::Trust;
 use crate::contract::json::{self, Document, PythonEnvironment};
 use crate::contract::path::covers;
 use crate::contract::{Contract, Source};
@@ -34,6 +35,8 @@ pub struct Request {
     pub enforcement: Option<Mode>,
     pub user: Option<User>,
     pub labels: Vec<(String, String)>,
+    /// A key's file, or `none`. No policy can name one.
+    pub sign_key: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +78,8 @@ pub struct Options {
     pub enforcement: Option<Mode>,
     pub user: Option<User>,
     pub labels: BTreeMap<String, String>,
+    #[serde(with = "os_text")]
+    pub sign_key: Option<PathBuf>,
 }
 
 impl Options {
@@ -164,6 +169,9 @@ impl Options {
         self.enforcement = request.enforcement.or(self.enforcement);
         self.user = request.user.or(self.user);
         self.labels.extend(request.labels);
+        if let Some(key) = request.sign_key {
+            self.sign_key = (key != Path::new("none")).then(|| host.base(&host.cwd).absolute(&key));
+        }
         Ok(warnings)
     }
 

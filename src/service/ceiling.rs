@@ -17,13 +17,14 @@ use crate::plan::options::Options;
 use crate::supervisor::Job;
 
 /// The keys through which a run could reach past a contract.
-const BEYOND: [&str; 10] = [
+const BEYOND: [&str; 11] = [
     "allow_sockets",
     "args",
     "enforcement",
     "events",
     "prices",
     "receipt",
+    "sign_key",
     "stderr",
     "stdout",
     "unprotect",

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tempfile::NamedTempFile;
 
-use super::output_file::OutputFile;
+use super::output_file::{self, OutputFile};
 use super::rpc;
 use super::spec::Spec;
 use crate::error::{Context, Error, Result};
@@ -88,6 +88,10 @@ fn carry_out(socket: &UnixStream, host: &Host) -> Result<News> {
     };
     let (events, receipt_file) =
         (claim("events", 2)?.map(|it| it.write("")).transpose()?, claim("receipt", 3)?);
+    let signature_file = match receipt_file.as_ref().filter(|_| job.signs()) {
+        Some(file) => file.claim_signature(&job.plan.launch.workspace, host)?,
+        None => None,
+    };
     // A stream that has no file of its own is kept with the run, whose directory comes later.
     stored::make_dirs(&host.state_dir)?;
     let stream = |flag, at| match claim(flag, at)? {
@@ -131,10 +135,12 @@ fn carry_out(socket: &UnixStream, host: &Host) -> Result<News> {
             kill(unistd::getpid(), Signal::SIGKILL)
         });
     };
-    let Finished { receipt, exit_code, unstored } = job.run(host, events, &|_| (), on_start)?;
+    let Finished { receipt, exit_code, sealed } = job.run(host, events, &|_| (), on_start)?;
+    // The streams are sealed, so this process may add nothing to them.
+    let _ = File::create("/dev/null").map(unistd::dup2_stderr);
     let receipt = serde_json::to_value(stored::stamp(&receipt)).step("write the receipt")?;
-    receipt_file.map(|file| file.write(&format!("{receipt:#}\n"))).transpose()?;
-    unstored.map_or(Ok(News::Ended { exit_code, receipt }), Err)
+    output_file::hand_over(sealed, receipt_file, signature_file)?;
+    Ok(News::Ended { exit_code, receipt })
 }
 
 fn redirect(input: &str, stdout: &File, stderr: &File) -> io::Result<()> {

@@ -11,6 +11,7 @@ use nix::sys::stat::{Mode, mkdirat};
 use crate::contract::path::covers;
 use crate::error::{Code, Error, Result};
 use crate::plan::host::Host;
+use crate::supervisor::sealing::Sealed;
 use crate::sys::dir::Dir;
 use crate::{sys, text};
 
@@ -21,13 +22,28 @@ pub struct OutputFile {
     stream: Option<File>,
 }
 
+fn is_descriptor(path: &Path) -> bool {
+    path.starts_with("/dev/fd")
+        || path.starts_with("/proc")
+        || path.parent() == Some(Path::new("/dev"))
+}
+
+/// Writes the receipt's very bytes, so that its signature holds for the copy too.
+pub fn hand_over(
+    sealed: Sealed,
+    receipt: Option<OutputFile>,
+    signature: Option<OutputFile>,
+) -> Result<()> {
+    receipt.map(|file| file.write(&sealed.text)).transpose()?;
+    signature.zip(sealed.signature).map(|(file, text)| file.write(&text)).transpose()?;
+    sealed.unstored.map_or(Ok(()), Err)
+}
+
 impl OutputFile {
     /// Checks that the file can be written, and removes an earlier one.
     pub fn claim(flag: &'static str, path: &Path, workspace: &Path, host: &Host) -> Result<Self> {
         let path = host.cwd.join(path);
-        let is_descriptor = path.starts_with("/dev/fd")
-            || path.starts_with("/proc")
-            || path.parent() == Some(Path::new("/dev"));
+        let is_descriptor = is_descriptor(&path);
         let path = if is_descriptor { path } else { host.base(workspace).grant(&path, flag)? };
         let mut file = Self { path, flag, stream: None };
         let existing = file.path.metadata().ok();
@@ -44,6 +60,15 @@ impl OutputFile {
             dir.remove(name.as_os_str()).map_err(|error| file.failure(&error))?;
         }
         Ok(file)
+    }
+
+    /// Claims `FILE.sig`, unless this is a device or a pipe, which has nothing beside it.
+    pub fn claim_signature(&self, workspace: &Path, host: &Host) -> Result<Option<Self>> {
+        let has_place =
+            !is_descriptor(&self.path) && (self.stream.is_none() || self.path.is_file());
+        let mut beside = self.path.clone().into_os_string();
+        beside.push(".sig");
+        has_place.then(|| Self::claim(self.flag, beside.as_ref(), workspace, host)).transpose()
     }
 
     fn failure(&self, error: &io::Error) -> Error {

@@ -122,6 +122,7 @@ impl Spec {
             enforcement: take(fields, "enforcement")?,
             user: user.map_err(|why| invalid(format!("`user`: {why}")))?,
             labels: take::<BTreeMap<_, _>>(fields, "labels")?.into_iter().flatten().collect(),
+            sign_key: take(fields, "sign_key")?,
             ..Request::default()
         };
         let files = [

@@ -14,6 +14,7 @@ pub mod state;
 pub mod stored;
 pub mod token;
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -139,6 +140,13 @@ impl Session {
     /// The runs that were started, oldest first.
     pub fn runs(&self) -> Vec<RunDir> {
         (1..).map(|number| self.run(number)).take_while(|run| run.record().exists()).collect()
+    }
+
+    /// Whatever is numbered like a run, in order, also past a gap.
+    pub fn run_dirs(&self) -> Vec<RunDir> {
+        let entries = fs::read_dir(self.dir.join("runs")).into_iter().flatten().flatten();
+        let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        numbers.collect::<BTreeSet<u32>>().into_iter().map(|number| self.run(number)).collect()
     }
 
     pub fn remove(&self, _lock: &Lock) -> Result<()> {

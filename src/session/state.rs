@@ -35,6 +35,11 @@ impl State {
         Session { dir: self.root.join("sessions").join(id.as_str()), id }
     }
 
+    /// Where a bundle is unpacked before it becomes a session.
+    pub fn incoming(&self) -> PathBuf {
+        self.root.join("incoming")
+    }
+
     pub fn session_dirs(&self) -> Result<Vec<Session>> {
         self.sessions_named_in("sessions")
     }

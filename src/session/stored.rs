@@ -34,7 +34,11 @@ pub fn to_line(value: &impl Serialize) -> io::Result<String> {
 }
 
 pub fn write(path: &Path, value: &impl Serialize) -> Result<()> {
-    replace(path, to_json(&stamp(value)).store("write", path)?.as_bytes(), false)
+    write_text(path, &to_json(&stamp(value)).store("write", path)?)
+}
+
+pub fn write_text(path: &Path, text: &str) -> Result<()> {
+    replace(path, text.as_bytes(), false)
 }
 
 /// For what is promised to someone: it is on the disk when this returns.

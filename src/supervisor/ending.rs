@@ -123,5 +123,6 @@ pub fn exit_code(receipt: &Receipt, seen: &Seen, mode: Option<Mode>, strict: boo
         },
         (None, Exit { code, .. }) => code.unwrap_or(125),
     };
-    code as u8
+    // A signature that could not be made is no success.
+    if code == 0 && receipt.error.is_some() { 125 } else { code as u8 }
 }

@@ -7,16 +7,16 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::sealing::{self, Closer, Sealed};
 use super::watch::Seen;
 use super::{conformance, ending};
 use crate::contract::Contract;
-use crate::error::Result;
 use crate::evidence::capture::Baseline;
 use crate::evidence::event::Event;
 use crate::evidence::journal;
 use crate::evidence::log::Log;
 use crate::evidence::meter::Meter;
-use crate::evidence::receipt::{Effects, NetworkUsed, Paths, ProblemCode, Receipt};
+use crate::evidence::receipt::{Effects, NetworkUsed, Paths, ProblemCode, RawCaptures, Receipt};
 use crate::evidence::tally::{Summary, Tally};
 use crate::evidence::watch::Live;
 use crate::harness::Harness;
@@ -31,7 +31,7 @@ use crate::plan::policy::Network;
 use crate::session::id::SessionId;
 use crate::session::login::Held;
 use crate::session::state::State;
-use crate::session::{RunDir, Session, stored};
+use crate::session::{RunDir, Session};
 use crate::sys::dir::remove_tree;
 
 /// The content of `run.json`. It holds no environment, and so no key.
@@ -168,6 +168,8 @@ pub fn receipt(
             evidence: run.evidence(),
             events: run.events(),
         },
+        raw_captures: RawCaptures::Unredacted,
+        seal: None,
     }
 }
 
@@ -202,7 +204,8 @@ pub fn store(
     log: Option<Log>,
     session: &Session,
     state: &State,
-) -> Result<()> {
+    closer: Closer,
+) -> Sealed {
     let run = session.run(record.run);
     for path in [&record.place.tmp, &record.place.socket(), &run.keeper(), &run.cli_settings()] {
         if let Err(error) = remove_tree(path) {
@@ -213,15 +216,17 @@ pub fn store(
     for id in receipt.native_session_ids.iter().filter(|id| state.holder_of(id).is_none()) {
         receipt.warnings.extend(state.set_holder(id, session).err().map(|error| error.message));
     }
+    let mut head = None;
     if let Some(mut log) = log {
         for denial in receipt.effects.denials.iter().flatten() {
             log.write(Event::Denial { denial: denial.clone() }, None, None);
         }
         log.write(Event::RunEnded { ending: receipt.ending.clone() }, None, None);
         log.flush();
+        head = log.head();
         receipt
             .warnings
             .extend(log.failure.map(|error| format!("the event log is incomplete: {error}")));
     }
-    stored::write(&run.receipt(), receipt).inspect(|()| drop(std::fs::remove_file(run.started())))
+    sealing::store(receipt, head, session, closer)
 }

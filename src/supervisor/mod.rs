@@ -7,9 +7,11 @@ mod link;
 mod logins;
 mod native;
 pub mod recover;
+pub mod sealing;
 mod services;
 mod setup;
 mod signals;
+mod signing;
 mod stdin;
 mod terminal;
 mod watch;
@@ -34,6 +36,7 @@ use crate::session::state::State;
 use crate::session::{Lock, RunDir, Session};
 use link::Link;
 use native::Earlier;
+use sealing::{Closer, Sealed};
 use setup::SetUp;
 use signals::Signals;
 use terminal::Terminal;
@@ -55,6 +58,7 @@ pub struct Job {
     /// For the gateway and the egress proxy, whose port the plan names.
     listener: Option<TcpListener>,
     prices: Option<Prices>,
+    sign_key: Option<signing::Key>,
 }
 
 /// Which session a run belongs to.
@@ -78,8 +82,7 @@ pub struct Started {
 pub struct Finished {
     pub receipt: Receipt,
     pub exit_code: u8,
-    /// Set if the receipt could not be stored with its session.
-    pub unstored: Option<crate::error::Error>,
+    pub sealed: Sealed,
 }
 
 impl Job {
@@ -150,6 +153,9 @@ impl Job {
         let needs_listener = !plan.model.routes.is_empty() || plan.launch.network != Network::Open;
         let listener = if needs_listener { listener.step("listen on 127.0.0.1")? } else { None };
         let prices = plan.limits.prices.as_deref().map(Prices::load).transpose()?;
+        let sign_key = options.sign_key.as_deref();
+        let sign_key =
+            sign_key.map(|key| signing::Key::plan(key, &plan.launch, host)).transpose()?;
         options.forget(plan.model.found_keys());
         if plan.read_only {
             options.policy_rules.contract.make_read_only();
@@ -167,7 +173,12 @@ impl Job {
             import,
             listener,
             prices,
+            sign_key,
         })
+    }
+
+    pub fn signs(&self) -> bool {
+        self.sign_key.is_some()
     }
 
     pub fn harness(&self) -> Option<&Harness> {
@@ -199,6 +210,7 @@ impl Job {
     ) -> Result<Finished> {
         let state = State::new(&host.state_dir);
         self.secure_keys()?;
+        let signer = self.sign_key.take().map(signing::Key::prove).transpose()?;
         let token = Token::mint()?;
         self.plan.launch.env.insert("STOCKADE_TOKEN".into(), token.0.clone().into());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -242,10 +254,13 @@ impl Job {
         let (summary, mut log) = capture.finish(&record);
         let mut receipt =
             finish::receipt(&record, &self.run, summary, &seen, meter.as_deref(), &mut log);
-        let unstored = finish::store(&mut receipt, &record, log, &self.session, &state).err();
+        // Only once the keeper is gone can nothing more reach the journal.
+        drop(link);
+        let closer = Closer::Supervisor(signer.as_ref());
+        let sealed = finish::store(&mut receipt, &record, log, &self.session, &state, closer);
         receipt.warnings[warned..].iter().for_each(|warning| warn(warning));
         let exit_code = ending::exit_code(&receipt, &seen, self.mode, self.plan.strict);
-        Ok(Finished { receipt, exit_code, unstored })
+        Ok(Finished { receipt, exit_code, sealed })
     }
 }
 

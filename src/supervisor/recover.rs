@@ -12,6 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::finish::{self, RunRecord};
 use super::logins;
+use super::sealing::Closer;
 use super::watch::Seen;
 use crate::error::{Code, Context, Result};
 use crate::evidence::capture::Capture;
@@ -20,6 +21,7 @@ use crate::evidence::log::Log;
 use crate::evidence::meter::Meter;
 use crate::evidence::prices::Prices;
 use crate::evidence::receipt::{Exit, Receipt};
+use crate::evidence::seal::CHECKSUM;
 use crate::evidence::tally::Summary;
 use crate::harness::invocation::Mode;
 use crate::sandbox::protocol::{Cause, GRACE, Outcome};
@@ -119,6 +121,16 @@ fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
     logins::close(&mut record, session, state);
     let outcome = last_outcome(&run);
     let mut log = Log::open(&run.events(), None).store("open", &run.events())?;
+    // The mark goes only once the receipt is there. Without this, removing a receipt would have
+    // the run sealed anew, whatever was done to it.
+    let had_ended = log.had_ended || run.path.join(CHECKSUM).exists();
+    let replaces_receipt = had_ended && !run.started().exists();
+    if !had_ended {
+        File::create(run.started()).store("create", &run.started())?;
+    }
+    if session.record().is_ok_and(|it| it.options.sign_key.is_some()) {
+        record.warnings.push("the receipt is not signed, since it was made after a crash".into());
+    }
     let prices = record.limits.prices.as_deref().map(Prices::load).transpose();
     let prices = prices.inspect_err(|error| record.warnings.push(error.message.clone()));
     let meter = record
@@ -142,7 +154,8 @@ fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
         };
     let seen = Seen { outcome, interrupted: None, awaited_stdin: false };
     let mut receipt = finish::receipt(&record, &run, summary, &seen, meter.as_deref(), &mut log);
-    finish::store(&mut receipt, &record, log, session, state)
+    let closer = Closer::Recovery { replaces_receipt };
+    finish::store(&mut receipt, &record, log, session, state, closer).unstored.map_or(Ok(()), Err)
 }
 
 /// What the keeper wrote down, or else the last time that the run is known to have lived.

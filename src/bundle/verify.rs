@@ -1,0 +1,167 @@
+//! Verifies a session, its own or imported. A bundle is verified as the session that it unpacks to.
+
+use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::path::Path;
+
+use serde::Serialize;
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::manifest::{self, Manifest, in_run};
+use super::{archive, invalid};
+use crate::error::{Context, Result};
+use crate::evidence::event;
+use crate::evidence::seal::check::{Check, Originals};
+use crate::evidence::seal::report::{Fault, Form, RunReport, Status};
+use crate::evidence::seal::{self, files};
+use crate::session::id::SessionId;
+use crate::session::{RunDir, Session, stored};
+use crate::sys::dir::Dir;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Checked {
+    Originals,
+    Redacted,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    pub session: SessionId,
+    pub status: Status,
+    pub checked: Checked,
+    pub runs: Vec<RunReport>,
+    /// The run that has not ended, and so was not checked.
+    pub running: Option<u32>,
+}
+
+pub(super) struct Stock {
+    dir: Dir,
+    pub originals: Originals,
+    pub is_redacted: bool,
+}
+
+/// Digests a run's files. An imported run's stand for the originals that its manifest gives, as
+/// far as they agree with it.
+pub(super) fn take_stock(session: &Session, report: &mut RunReport) -> io::Result<Stock> {
+    let (number, mut originals) = (report.run, Originals::new());
+    let dir = Dir::open(&session.dir)?.subdir(&in_run(number, ""))?;
+    for path in files::list(&dir)? {
+        match dir.open_file(&path).and_then(|file| files::digest(&file)) {
+            Ok(sha256) => drop(originals.insert(path, (sha256, Form::Original))),
+            Err(error) if error.raw_os_error() == Some(libc::ELOOP) => {
+                report.fault(Fault::Replaced, path, "is a link")
+            }
+            Err(error) => report.fault(Fault::Unreadable, path, format!("is unreadable: {error}")),
+        }
+    }
+    if !session.is_imported() {
+        return Ok(Stock { dir, originals, is_redacted: false });
+    }
+    let list = BufReader::new(dir.open_file(manifest::NAME.as_ref())?);
+    let list = Manifest::read(list).map_err(|error| io::Error::other(error.message))?;
+    let mut found = std::mem::take(&mut originals);
+    found.remove(Path::new(manifest::NAME));
+    for (path, entry) in list.entries {
+        let path = path.strip_prefix(in_run(number, "")).unwrap_or(&path);
+        let form = match (found.remove(path).map(|it| it.0), entry.sha256) {
+            (None, None) => Form::LeftOut,
+            (found, listed) if found != listed => {
+                let fault = if found.is_some() { Fault::Changed } else { Fault::Missing };
+                report.fault(fault, path, "is not as it was imported");
+                continue;
+            }
+            (found, _) if found == entry.original_sha256 => Form::Original,
+            _ => Form::Redacted,
+        };
+        originals.extend(entry.original_sha256.map(|sha256| (path.to_owned(), (sha256, form))));
+    }
+    found.into_keys().for_each(|path| report.fault(Fault::Added, path, "was not imported"));
+    // The header is only a claim.
+    let is_redacted = list.header.redacted || originals.values().any(|it| it.1 == Form::Redacted);
+    Ok(Stock { dir, originals, is_redacted })
+}
+
+/// Whether a run with no receipt may yet get one, or is a launch that was killed halfway.
+fn is_unfinished(session: &Session, run: &RunDir) -> Result<bool> {
+    let is_leftover = !run.record().exists() && !run.path.join(seal::CHECKSUM).exists();
+    Ok(!session.is_imported()
+        && !run.receipt().exists()
+        && (is_leftover || session.try_lock()?.is_none()))
+}
+
+/// `signers` is the text of an allowed-signers file, one of whose keys must have signed each run.
+pub fn session(session: &Session, signers: Option<&str>) -> Result<Report> {
+    let (mut dirs, mut running) = (session.run_dirs(), None);
+    if dirs.last().map(|run| is_unfinished(session, run)).transpose()? == Some(true) {
+        running = dirs.pop().filter(|run| run.record().exists()).map(|run| run.number);
+    }
+    let (mut runs, mut checked, mut previous) = (Vec::new(), Checked::Originals, None);
+    for run in dirs {
+        let next = runs.last().map_or(1, |last: &RunReport| last.run + 1);
+        if run.number > next {
+            runs.push(gone(next));
+        }
+        let mut report = RunReport { run: run.number, ..RunReport::default() };
+        match take_stock(session, &mut report) {
+            Ok(Stock { dir, originals, is_redacted }) => {
+                originals.iter().for_each(|(path, (_, form))| report.count(path, *form));
+                let mut check = Check { dir: &dir, originals: &originals, report: &mut report };
+                check.run(&session.id, previous.as_deref(), signers)?;
+                previous = originals.get(Path::new(seal::RECEIPT)).map(|it| it.0.clone());
+                checked = if is_redacted { Checked::Redacted } else { checked };
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => report = gone(run.number),
+            Err(error) => report.fault(Fault::Unreadable, ".", format!("is unreadable: {error}")),
+        }
+        runs.push(report);
+    }
+    let next = runs.last().map_or(1, |last| last.run + 1);
+    if running.map_or(runs.is_empty(), |number| number > next) {
+        runs.push(gone(next));
+    }
+    let status = runs.iter().map(|run| run.status).max().unwrap_or(Status::Unsealed);
+    Ok(Report { session: session.id.clone(), status, checked, runs, running })
+}
+
+fn gone(run: u32) -> RunReport {
+    let mut report = RunReport { run, ..RunReport::default() };
+    report.fault(Fault::Missing, seal::RECEIPT, "is not there, nor is the run");
+    report
+}
+
+/// A bundle as an imported session, in a directory that goes when this is dropped.
+pub struct Unpacked {
+    pub session: Session,
+    _scratch: TempDir,
+}
+
+impl Unpacked {
+    /// Reads a bundle of at most `limit` bytes into a private directory under `parent`.
+    pub fn read(input: impl Read, parent: &Path, limit: u64) -> Result<Self> {
+        let scratch = tempfile::Builder::new().prefix(".bundle-").tempdir_in(parent);
+        let scratch = scratch.store("write in", parent)?;
+        let dir = scratch.path().join("session");
+        stored::make_dirs(&dir)?;
+        let list = archive::unpack(input, &dir, limit)?;
+        let session = Session { id: list.header.session.clone(), dir };
+        let note = |number| {
+            let file = in_run(number, manifest::NAME);
+            let mut file = Dir::open(&session.dir)?.create_file(&file, 0o600)?;
+            file.write_all(list.text(&in_run(number, ""))?.as_bytes())
+        };
+        (1..=list.header.runs).try_for_each(note).store("write in", parent)?;
+        stored::write(&session.import_mark(), &json!({"imported_at": event::now()}))?;
+        match stored::read_history::<Named>(&session.dir.join(manifest::SESSION)) {
+            Ok(Some(named)) if named.session == session.id => {
+                Ok(Self { session, _scratch: scratch })
+            }
+            _ => Err(invalid("its session.json is not that of its session")),
+        }
+    }
+}
+
+#[derive(serde::Deserialize)]
+struct Named {
+    session: SessionId,
+}
