@@ -1,7 +1,7 @@
 //! Verifies a session, its own or imported. A bundle is verified as the session that it unpacks to.
 
 use std::io::{self, BufReader, ErrorKind, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde_json::json;
@@ -11,6 +11,7 @@ use super::manifest::{self, Manifest, in_run};
 use super::{archive, invalid};
 use crate::error::{Context, Result};
 use crate::evidence::event;
+use crate::evidence::receipt::Receipt;
 use crate::evidence::seal::check::{Check, Originals};
 use crate::evidence::seal::report::{Fault, Form, RunReport, Status};
 use crate::evidence::seal::{self, files};
@@ -46,7 +47,12 @@ pub(super) struct Stock {
 pub(super) fn take_stock(session: &Session, report: &mut RunReport) -> io::Result<Stock> {
     let (number, mut originals) = (report.run, Originals::new());
     let dir = Dir::open(&session.dir)?.subdir(&in_run(number, ""))?;
-    for path in files::list(&dir)? {
+    // A bundle has no file that is not sealed, and its receipt is not to be believed.
+    let own = (!session.is_imported()).then(|| dir.open_file(seal::RECEIPT.as_ref()).ok());
+    let receipt = own.flatten().and_then(|it| serde_json::from_reader(BufReader::new(it)).ok());
+    let not_sealed = receipt.and_then(|it: Receipt| it.seal).unwrap_or_default().not_sealed;
+    let is_sealed = |path: &PathBuf| !not_sealed.iter().any(|name| path == Path::new(name));
+    for path in files::list(&dir)?.into_iter().filter(is_sealed) {
         match dir.open_file(&path).and_then(|file| files::digest(&file)) {
             Ok(sha256) => drop(originals.insert(path, (sha256, Form::Original))),
             Err(error) if error.raw_os_error() == Some(libc::ELOOP) => {

@@ -76,7 +76,7 @@ fn gc_removes_by_age_and_size_and_leaves_a_live_session() {
 }
 
 /// Puts the session that the first release stored in place.
-fn first_release() -> Fixture {
+pub fn first_release() -> Fixture {
     let f = Fixture::new();
     let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/1");
     for file in files_in(stored) {

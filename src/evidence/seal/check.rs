@@ -55,6 +55,7 @@ impl Check<'_> {
         self.checksum(seal.is_some());
         if let Some(seal) = &seal {
             self.report.recovered = seal.recovered;
+            self.report.not_sealed.clone_from(&seal.not_sealed);
             if seal.replaces_receipt {
                 self.report.fault(Fault::Replaced, RECEIPT, "was made anew: the first was removed");
             }
@@ -151,10 +152,7 @@ impl Check<'_> {
             }
         }
         for path in unclaimed.into_iter().filter(|path| !super::is_among(&AROUND, path)) {
-            match seal.not_sealed.iter().find(|name| path == Path::new(name)) {
-                Some(name) => self.report.not_sealed.push(name.clone()),
-                None => self.report.fault(Fault::Added, path, "is not in the seal"),
-            }
+            self.report.fault(Fault::Added, path, "is not in the seal");
         }
     }
 
