@@ -47,9 +47,9 @@ impl Check<'_> {
         previous: Option<&str>,
         signers: Option<&str>,
     ) -> Result<()> {
-        let receipt = match self.read(RECEIPT, u64::MAX) {
-            Ok(receipt) => receipt,
-            Err(_) => return Ok(self.report.fault(Fault::Missing, RECEIPT, "is gone")),
+        let Ok(receipt) = self.read(RECEIPT, u64::MAX) else {
+            self.report.fault(Fault::Missing, RECEIPT, "is gone");
+            return Ok(());
         };
         let seal = self.seal(&receipt, session);
         self.checksum(seal.is_some());
@@ -196,11 +196,12 @@ impl Check<'_> {
         let key = match key.and_then(|key| keygen.check(&signature, receipt).map(|()| key)) {
             Ok(key) => key,
             Err(error) => {
-                return Ok(self.report.fault(
+                self.report.fault(
                     Fault::BadSignature,
                     SIGNATURE,
                     format!("does not hold: {error}"),
-                ));
+                );
+                return Ok(());
             }
         };
         let principal =
