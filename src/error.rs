@@ -37,6 +37,7 @@ pub enum Code {
     StoreFailure,
     UndoUnavailable,
     UndoConflict,
+    UndoIncomplete,
     InvalidBundle,
     SigningFailed,
 }

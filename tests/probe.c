@@ -4,6 +4,7 @@
 //   probe connect|listen|send ADDRESS   a unix socket; "@name" is abstract
 //   probe deny NAME=ERRNO... -- CMD     runs CMD with these calls failing; "listener" installs one
 //   probe abi N -- CMD                  runs CMD with Landlock reporting ABI N
+//   probe cut N -- CMD                  kills CMD at its Nth call that changes a file; exits 99 if so
 //   probe hop FILE                      forks and exits without end, holding a lock on FILE
 //   probe race KIND GOOD BAD            50,000 tries at BAD while a thread keeps swapping it with GOOD
 //   probe terminal                      allocates a terminal and uses it
@@ -29,6 +30,7 @@
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -225,6 +227,40 @@ static int own_terminal(void) {
     return report(write(slave, "x", 1) < 0 ? -1 : read(master, &byte, 1));
 }
 
+static int changes_a_file(long number) {
+    static const long calls[] = {
+        SYS_mkdirat, SYS_unlinkat, SYS_renameat, SYS_renameat2, SYS_linkat, SYS_symlinkat,
+        SYS_mknodat, SYS_fchownat, SYS_fchmodat, SYS_copy_file_range,
+#ifdef __x86_64__
+        SYS_chmod,
+#endif
+    };
+    for (size_t i = 0; i < sizeof calls / sizeof *calls; i++)
+        if (calls[i] == number) return 1;
+    return 0;
+}
+
+static int cut(int left, char **command) {
+    int child = fork(), status;
+    if (!child) {
+        ptrace(PTRACE_TRACEME, 0, 0, 0);
+        execvp(*command, command);
+        fail("exec");
+    }
+    waitpid(child, &status, 0);
+    if (ptrace(PTRACE_SETOPTIONS, child, 0, PTRACE_O_TRACESYSGOOD | PTRACE_O_EXITKILL)) fail("ptrace");
+    while (!ptrace(PTRACE_SYSCALL, child, 0, 0) && waitpid(child, &status, 0) > 0 && WIFSTOPPED(status)) {
+        struct __ptrace_syscall_info call;
+        ptrace(PTRACE_GET_SYSCALL_INFO, child, sizeof call, &call);
+        if (call.op == PTRACE_SYSCALL_INFO_ENTRY && changes_a_file(call.entry.nr) && !--left) {
+            kill(child, SIGKILL);
+            waitpid(child, &status, 0);
+            return 99;
+        }
+    }
+    return WEXITSTATUS(status);
+}
+
 int main(int count, char **args) {
     if (count < 2) return 98;
     const char *mode = args[1];
@@ -240,6 +276,7 @@ int main(int count, char **args) {
         return ioctl(socket(AF_INET, SOCK_STREAM, 0), SIOCSIFFLAGS, &device);
     }
     if (!strcmp(mode, "send")) return send_datagram(*args);
+    if (!strcmp(mode, "cut")) return cut(atoi(*args), args + 2);
     if (!strcmp(mode, "hop")) return hop(*args);
     if (!strcmp(mode, "race")) return race(*args, args + 1);
     if (!strcmp(mode, "terminal")) return own_terminal();

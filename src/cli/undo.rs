@@ -1,13 +1,94 @@
-//! `undo`.
+//! `undo`: takes a run's changes back.
 
+use std::path::PathBuf;
+
+use super::show::EndedRun;
+use super::{diff, output};
 use crate::error::{Code, Result};
+use crate::evidence::undo::restore::{self, Report};
 use crate::plan::host::Host;
+use crate::session::state::State;
+use crate::supervisor::recover;
+use crate::text::printable;
+
+const MAX_LISTED: usize = 20;
 
 #[derive(clap::Args)]
-pub struct Undo {}
+pub struct Undo {
+    #[command(flatten)]
+    choice: EndedRun,
+    /// Overwrite what changed after the run, too
+    #[arg(short, long)]
+    force: bool,
+    /// Say what would be done
+    #[arg(long)]
+    dry_run: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
 
 impl Undo {
-    pub fn execute(self, _host: &Host) -> Result<()> {
-        Err(Code::InvalidArguments.error("`undo` is not built yet", ""))
+    pub fn execute(self, host: &Host) -> Result<()> {
+        let (session, run) = self.choice.find(host)?;
+        if session.is_imported() {
+            let what = format!("{} was imported, so its workspace is elsewhere", session.id);
+            return Err(Code::UndoUnavailable.error(what, "Undo it where it ran."));
+        }
+        let _lock = recover::lock(&session, &State::new(&host.state_dir))?;
+        let undo = restore::Undo::plan(&run)?.ok_or_else(|| diff::unobserved(&run))?;
+        let conflicts = &undo.report.conflicts;
+        if !conflicts.is_empty() && !self.force && !self.dry_run {
+            let what =
+                format!("{} changed after the run, so nothing was undone", count(conflicts.len()));
+            let mut remedy: Vec<_> =
+                listed("changed", conflicts).map(|line| printable(&line)).collect();
+            remedy.push("Undo any later run first. --force overwrites them.".into());
+            return Err(Code::UndoConflict.error(what, remedy.join("\n")));
+        }
+        let report = if self.dry_run { undo.report } else { undo.apply()? };
+        if self.json {
+            return output::json(&report);
+        }
+        let mut lines = self.describe(&report);
+        if report.restored.is_empty() && report.removed.is_empty() && run.number > 1 {
+            lines.push(format!("For the run before it, add --run {}.", run.number - 1));
+        }
+        output::lines(lines)
     }
+
+    fn describe(&self, report: &Report) -> Vec<String> {
+        let [restored, removed, conflict] = match self.dry_run {
+            true => ["would restore", "would remove", "needs --force"],
+            false => ["restored", "removed", "overwrote"],
+        };
+        let lists = [
+            (restored, &report.restored),
+            (removed, &report.removed),
+            (conflict, &report.conflicts),
+            ("not empty", &report.not_empty),
+        ];
+        let mut lines: Vec<_> =
+            lists.into_iter().flat_map(|(label, paths)| listed(label, paths)).collect();
+        lines.extend(
+            report.left_out.iter().map(|it| format!("  {:<14}{}", "left out", it.describe())),
+        );
+        lines.push(match (report.restored.len(), report.removed.len()) {
+            (0, 0) => "Nothing to undo.".into(),
+            (back, gone) => {
+                format!("In all: {restored} {}, {removed} {}.", count(back), count(gone))
+            }
+        });
+        lines
+    }
+}
+
+fn count(paths: usize) -> String {
+    format!("{paths} path{}", if paths == 1 { "" } else { "s" })
+}
+
+fn listed<'a>(label: &'a str, paths: &'a [PathBuf]) -> impl Iterator<Item = String> + 'a {
+    let more = paths.len().checked_sub(MAX_LISTED + 1).map(|more| format!("and {} more", more + 1));
+    let names = paths.iter().take(MAX_LISTED).map(|path| path.display().to_string());
+    names.chain(more).map(move |name| format!("  {label:<14}{name}"))
 }

@@ -16,6 +16,8 @@ use serde::{Deserialize, Serialize};
 use super::lines;
 use super::receipt::{Change, ChangeKind, Denial, Effects};
 use super::seen::Seen;
+use super::undo::index::Index;
+use super::undo::{self, Saved};
 use crate::os_text;
 use crate::session::stored::Stamped;
 use crate::sys::dir::{Dir, file_type};
@@ -30,7 +32,11 @@ pub enum Entry {
         #[serde(with = "os_text")]
         path: PathBuf,
         before: Option<Stamp>,
+        #[serde(default)]
+        saved: Saved,
     },
+    /// How many bytes may be saved for `undo`.
+    UndoLimit(u64),
     /// An inode that was open to being written.
     Soiled(u64),
     Denied(Denial),
@@ -42,10 +48,10 @@ pub enum Entry {
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
-    inode: u64,
-    length: i64,
-    mode: u32,
-    modified: (i64, i64),
+    pub inode: u64,
+    pub length: i64,
+    pub mode: u32,
+    pub modified: (i64, i64),
     changed: (i64, i64),
 }
 
@@ -123,12 +129,14 @@ pub fn effects(
     workspace: &Path,
     warnings: &mut Vec<String>,
 ) -> io::Result<Effects> {
-    let relative = |path: &Path| path.strip_prefix(workspace).unwrap_or(path).to_owned();
+    let relative = |path: &Path| undo::relative(path, workspace);
+    let (mut undo_limit, mut has_changes) = (None, false);
     let (mut seen, mut denials, mut denials_omitted) = (Seen::default(), BTreeMap::new(), 0);
     let (mut scratch, mut swept) = (BTreeSet::new(), BTreeSet::new());
     each_entry(journal, |entry| {
         match entry {
-            Entry::Touched { .. } => {}
+            Entry::Touched { .. } => has_changes = true,
+            Entry::UndoLimit(limit) => undo_limit = Some(limit),
             Entry::Soiled(inode) => _ = seen.insert(seen.key(inode))?,
             Entry::Denied(denial) => {
                 _ = denials.insert((denial.target.clone(), denial.operation), denial)
@@ -158,19 +166,29 @@ pub fn effects(
     // Git's own files sort last, so that they are the first to be left out.
     let mut changes = BTreeMap::new();
     let (mut changes_omitted, mut repositories) = (0, BTreeSet::new());
+    let mut index =
+        undo_limit.filter(|_| has_changes).map(|limit| Index::new(journal, workspace, limit));
     each_entry(journal, |entry| {
-        let Entry::Touched { path, before } = entry else { return Ok(()) };
+        let Entry::Touched { path, before, saved } = entry else { return Ok(()) };
         if !seen.insert(seen.key(path.as_os_str()))? {
             return Ok(());
         }
-        let kind = match (before, stamp_now(&path)) {
-            (None, Ok(None)) => return Ok(()),
+        let file = before.filter(|it| it.mode & libc::S_IFMT != libc::S_IFDIR);
+        let kind = match (file, stamp_now(&path)) {
+            (None, Ok(None)) => None,
             // What the agent has hidden behind a closed directory is taken to have changed.
-            (None, _) => ChangeKind::Created,
-            (Some(_), Ok(None)) => ChangeKind::Deleted,
-            (Some(before), Ok(Some(now))) if is_unchanged(before, now, &seen)? => return Ok(()),
-            (Some(_), _) => ChangeKind::Modified,
+            (None, _) => Some(ChangeKind::Created),
+            (Some(_), Ok(None)) => Some(ChangeKind::Deleted),
+            (Some(before), Ok(Some(now))) if is_unchanged(before, now, &seen)? => None,
+            (Some(_), _) => Some(ChangeKind::Modified),
         };
+        if let Some(Ok(Err(error))) = index
+            .as_mut()
+            .map(|index| index.as_mut().map(|it| it.add(&path, before, saved, kind.is_some())))
+        {
+            index = Some(Err(error));
+        }
+        let Some(kind) = kind else { return Ok(()) };
         if kind == ChangeKind::Created && repositories.len() < MAX_REPOSITORIES {
             repositories.extend(repository_of(&path).map(relative));
         }
@@ -182,15 +200,26 @@ pub fn effects(
         }
         Ok(())
     })?;
-    let or_dot = |path: PathBuf| if path.as_os_str().is_empty() { ".".into() } else { path };
+    // Where the set cannot be read, the answer is the one that saves less.
+    let has = |key| seen.contains(key).unwrap_or(true);
+    let finish = |index: Index| {
+        index.finish(|path| has(seen.key(path.as_os_str())), |inode| has(seen.key(inode)))
+    };
+    let undo_left_out = match index.map(|index| index.and_then(finish)).transpose() {
+        Ok(left_out) => left_out.or((!has_changes).then(Vec::new)),
+        Err(error) => {
+            warnings.push(format!("`diff` and `undo` cannot be used for this run: {error}"));
+            None
+        }
+    };
     Ok(Effects {
         denials: Some(denials.into_values().collect()),
         denials_omitted: Some(denials_omitted),
         changes: Some(changes.into_iter().map(|((_, path), kind)| Change { path, kind }).collect()),
         changes_omitted: Some(changes_omitted),
         scratch_removed: Some(swept.iter().map(|path| relative(path)).collect()),
-        undo_left_out: None,
-        new_repositories: Some(repositories.into_iter().map(or_dot).collect()),
+        undo_left_out,
+        new_repositories: Some(repositories.into_iter().collect()),
     })
 }
 

@@ -44,6 +44,8 @@ use policy::Network;
 use toolchains::Toolchains;
 use trust::Trust;
 
+const DEFAULT_UNDO_LIMIT: u64 = 1 << 30;
+
 /// Where a run's own files are, or will be.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Place {
@@ -88,6 +90,8 @@ pub struct Launch {
     pub port: u16,
     pub user: Option<User>,
     pub timeout_ms: Option<u64>,
+    pub undo_limit: u64,
+    pub undo_all: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -242,6 +246,8 @@ pub fn build(
         port: place.port,
         user: options.user,
         timeout_ms: rules.timeout_ms,
+        undo_limit: rules.undo_limit_bytes.unwrap_or(DEFAULT_UNDO_LIMIT),
+        undo_all: rules.undo_all == Some(true),
     };
     Ok(Plan {
         launch,

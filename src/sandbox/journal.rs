@@ -11,8 +11,9 @@ use std::sync::{Mutex, MutexGuard};
 use nix::errno::Errno;
 use nix::sys::stat::FileStat;
 
+use super::originals::{Held, Originals};
 use crate::evidence::event;
-use crate::evidence::journal::{self, Entry, Stamp};
+use crate::evidence::journal::{self, Entry};
 use crate::evidence::receipt::{Denial, Operation};
 use crate::session::stored;
 
@@ -34,6 +35,7 @@ struct State {
     scratch: HashSet<PathBuf>,
     denials: BTreeMap<(Operation, PathBuf), Denial>,
     denials_omitted: u64,
+    originals: Option<Originals>,
 }
 
 impl State {
@@ -58,9 +60,14 @@ impl State {
 }
 
 impl Journal {
-    pub fn new(file: File) -> Self {
+    pub fn new(file: File, originals: Option<Originals>) -> Self {
         let (written, scratch, denials) = Default::default();
-        let state = State { file, torn: false, written, scratch, denials, denials_omitted: 0 };
+        let mut state =
+            State { file, torn: false, written, scratch, denials, denials_omitted: 0, originals };
+        // If this fails, so will the first entry that matters.
+        if let Some(limit) = state.originals.as_ref().map(Originals::limit) {
+            let _ = state.write(&Entry::UndoLimit(limit));
+        }
         Self { hasher: RandomState::new(), state: Mutex::new(state) }
     }
 
@@ -68,10 +75,11 @@ impl Journal {
         crate::sys::lock(&self.state)
     }
 
-    fn once(&self, key: impl Hash, entry: impl FnOnce() -> Entry) -> nix::Result<()> {
+    fn once(&self, key: impl Hash, entry: impl FnOnce(&mut State) -> Entry) -> nix::Result<()> {
         let (key, mut state) = (self.hasher.hash_one(key), self.state());
         if !state.written.contains(&key) {
-            state.write(&entry())?;
+            let entry = entry(&mut state);
+            state.write(&entry)?;
             if state.written.len() >= MAX_REMEMBERED {
                 state.written.clear();
             }
@@ -80,17 +88,19 @@ impl Journal {
         Ok(())
     }
 
-    /// Notes what `path` held before the run first changed it.
-    pub fn touch(&self, path: &Path, before: Option<&FileStat>) -> nix::Result<()> {
-        self.once(path.as_os_str(), || Entry::Touched {
-            path: path.to_owned(),
-            before: before.map(Stamp::of),
+    /// Notes and saves what `path` held before the run first changed it. The lock is held
+    /// meanwhile, so no other call changes a file that is still being copied.
+    pub fn touch(&self, path: &Path, before: Option<Held>, becomes_dir: bool) -> nix::Result<()> {
+        self.once(path.as_os_str(), |state| {
+            let saved = state.originals.as_mut().map(|it| it.save(path, before, becomes_dir));
+            let (before, saved) = saved.unwrap_or_default();
+            Entry::Touched { path: path.to_owned(), before, saved }
         })
     }
 
     /// Notes that a file could be written, and so may differ whatever its size and times say.
     pub fn soil(&self, file: &FileStat) -> nix::Result<()> {
-        self.once((file.st_dev, file.st_ino), || Entry::Soiled(file.st_ino))
+        self.once((file.st_dev, file.st_ino), |_| Entry::Soiled(file.st_ino))
     }
 
     pub fn deny(&self, operation: Operation, target: &Path) {

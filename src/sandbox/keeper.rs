@@ -19,6 +19,7 @@ use nix::unistd::{self, AccessFlags, Pid};
 use super::broker::Broker;
 use super::journal::Journal;
 use super::landlock::Layers;
+use super::originals::Originals;
 use super::protocol::{self, Assignment, Cause, GRACE, Order, Outcome, Report};
 use super::{agent, privileges, tree};
 use crate::contract::Source;
@@ -26,6 +27,7 @@ use crate::error::{Code, Context, Result};
 use crate::evidence::event;
 use crate::evidence::receipt::Exit;
 use crate::plan::Launch;
+use crate::plan::enforcement::Mode;
 use crate::sys::process::{self, Change};
 use crate::sys::{self, fd};
 
@@ -71,8 +73,12 @@ impl Keeper {
         let open =
             |path, options: &mut OpenOptions| options.mode(0o600).open(path).store("open", path);
         let stop_fifo = open(&stop_fifo, OpenOptions::new().read(true).write(true))?;
-        let journal =
-            Arc::new(Journal::new(open(&journal, OpenOptions::new().create(true).append(true))?));
+        let run = journal.parent().unwrap_or(&journal);
+        let originals =
+            (launch.enforcement.mode == Mode::Full).then(|| Originals::new(run, &launch));
+        let originals = originals.transpose().store("write in", run)?;
+        let journal = open(&journal, OpenOptions::new().create(true).append(true))?;
+        let journal = Arc::new(Journal::new(journal, originals));
         let watched = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
         let signals =
             SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).step("create a signalfd")?;

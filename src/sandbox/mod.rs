@@ -3,9 +3,11 @@
 
 mod agent;
 mod broker;
+mod ignored;
 pub mod journal;
 pub mod keeper;
 mod landlock;
+mod originals;
 mod privileges;
 pub mod protocol;
 mod seccomp;

@@ -36,7 +36,7 @@ impl Services {
             .then(open)
             .transpose()
             .store("create", &egress)?;
-        let refusals = refusals.map(|file| Arc::new(Journal::new(file)));
+        let refusals = refusals.map(|file| Arc::new(Journal::new(file, None)));
         if let Some(listener) = job.listener.take() {
             let journal = refusals.clone();
             let note = move |target: &str| {

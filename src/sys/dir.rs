@@ -189,16 +189,30 @@ impl Dir {
     /// Calls `visit` with the path of everything under `path` but directories, and with the
     /// error of each directory that exists and cannot be listed.
     pub fn walk(&self, path: &Path, visit: &mut impl FnMut(PathBuf, io::Result<()>)) {
+        self.descend(path, false, visit);
+    }
+
+    /// As [`Self::walk`], with each directory under `path` before what it holds.
+    pub fn walk_all(&self, path: &Path, visit: &mut impl FnMut(PathBuf, io::Result<()>)) {
+        self.descend(path, true, visit);
+    }
+
+    fn descend(
+        &self,
+        path: &Path,
+        dirs_too: bool,
+        visit: &mut impl FnMut(PathBuf, io::Result<()>),
+    ) {
         let listed = self.subdir(path).and_then(|dir| {
             if path.iter().count() > MAX_DEPTH {
                 return Err(io::Error::other("nested too deeply"));
             }
             dir.each_entry(|name, is_dir| {
-                let child = path.join(name);
+                if dirs_too || !is_dir {
+                    visit(path.join(name), Ok(()));
+                }
                 if is_dir {
-                    self.walk(&child, visit)
-                } else {
-                    visit(child, Ok(()))
+                    self.descend(&path.join(name), dirs_too, visit);
                 }
                 Ok(())
             })

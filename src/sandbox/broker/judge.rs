@@ -1,7 +1,7 @@
 //! The checks that the broker's calls share: the contract's answer, what it takes of a file's
 //! type and history, and the journal entry that must precede the act.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use nix::errno::Errno;
@@ -96,23 +96,25 @@ impl Broker {
     }
 
     /// Writes down what is at `path` before its first change. If that fails, so does the call.
-    pub(super) fn record(&self, path: &Path, before: Option<&Object>) -> nix::Result<()> {
+    pub(super) fn record(
+        &self,
+        path: &Path,
+        before: Option<&Object>,
+        becomes_dir: bool,
+    ) -> nix::Result<()> {
         if self.contract.region(path) == Region::Own {
             return Ok(());
         }
-        self.journal.touch(
-            path,
-            before.filter(|object| !object.is(SFlag::S_IFDIR)).map(|object| &object.stat),
-        )
+        self.journal.touch(path, before.map(|it| (it.fd.as_fd(), &it.stat)), becomes_dir)
     }
 
     /// As [`Self::record`], for a file whose content or attributes are about to be exposed to change.
     pub(super) fn record_altered(&self, place: &Place, object: &Object) -> nix::Result<()> {
-        if self.is_own(place) || object.is(SFlag::S_IFDIR) || place.is_nameless() {
+        if self.is_own(place) || place.is_nameless() {
             return Ok(());
         }
-        self.record(&place.path, Some(object))?;
-        self.journal.soil(&object.stat)
+        self.record(&place.path, Some(object), false)?;
+        if object.is(SFlag::S_IFDIR) { Ok(()) } else { self.journal.soil(&object.stat) }
     }
 
     /// Gives something a name that is free, if the contract allows it.
@@ -130,7 +132,7 @@ impl Broker {
         let Some(terms) = self.terms(&place.path, kind, exclusive) else {
             return self.refuse(Operation::Write, &place.path);
         };
-        self.record(&place.path, None)?;
+        self.record(&place.path, None, false)?;
         self.journal.making(&place.path, terms == Terms::Scratch, || make(dir, name))
     }
 }

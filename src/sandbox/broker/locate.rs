@@ -116,8 +116,10 @@ fn open(dir: impl AsFd, name: &Path, flags: OFlag) -> nix::Result<OwnedFd> {
     fcntl::openat(dir, name, OFlag::O_PATH | OFlag::O_CLOEXEC | flags, Mode::empty())
 }
 
+/// Follows no link, on the way or at the end.
 pub fn look_up(dir: impl AsFd, name: &Path) -> nix::Result<Option<Object>> {
-    match open(dir, name, OFlag::O_NOFOLLOW) {
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC);
+    match fcntl::openat2(dir, name, how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS)) {
         Err(Errno::ENOENT) => Ok(None),
         found => Object::new(found?).map(Some),
     }

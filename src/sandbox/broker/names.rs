@@ -28,6 +28,7 @@ impl Broker {
         if !self.contract.admits_directory(&place.path) {
             return self.refuse(Operation::Write, &place.path);
         }
+        self.record(&place.path, None, true)?;
         stat::mkdirat(dir, name, new_mode(caller, dir, mode)?)?;
         if self.contract.region(&place.path) == Region::Markdown {
             let (made, mut known) = (look_up(dir, name)?, lock(&self.made_directories));
@@ -75,7 +76,7 @@ impl Broker {
             // This errno makes tools copy instead.
             return Err(Errno::EXDEV);
         } else if !source.is_nameless() {
-            self.record(&source.path, Some(object))?;
+            self.record(&source.path, Some(object), false)?;
         }
         self.create(&place, file_type(&object.stat), false, |dir, name| {
             unistd::linkat(AT_FDCWD, &proc_path(&object.fd), dir, name, AtFlags::AT_SYMLINK_FOLLOW)
@@ -95,9 +96,8 @@ impl Broker {
         };
         if !self.may_unname(&place, object) {
             return self.refuse(Operation::Delete, &place.path);
-        } else if !directory {
-            self.record(&place.path, Some(object))?;
         }
+        self.record(&place.path, Some(object), false)?;
         self.journal.removing(&place.path, || unistd::unlinkat(dir, name, how))?;
         Ok(Reply::Done)
     }

@@ -79,7 +79,10 @@ impl Broker {
             return Ok(());
         }
         let record = |old: &Path, new: &Path, moved: &Object, replaced: Option<&Object>| {
-            if from_own != to_own && moved.stat.st_nlink > 1 {
+            let is_dir = moved.is(SFlag::S_IFDIR);
+            if is_dir {
+                // Its link count and its set-group bit mean something else.
+            } else if from_own != to_own && moved.stat.st_nlink > 1 {
                 // As with a new link: no file has a name on each side.
                 return Err(Errno::EXDEV);
             } else if from_own && moved.stat.st_mode & set_id_bits() != 0 {
@@ -89,16 +92,16 @@ impl Broker {
                 // There it can be written unseen, and be brought back.
                 self.journal.soil(&moved.stat)?;
             }
-            self.record(old, Some(moved))?;
-            self.record(new, replaced)
+            self.record(old, Some(moved), is_dir)?;
+            self.record(new, replaced, is_dir)
         };
+        record(&from.path, &to.path, object, to.object.as_ref())?;
         if !object.is(SFlag::S_IFDIR) {
-            return record(&from.path, &to.path, object, to.object.as_ref());
+            return Ok(());
         }
-        self.record(&to.path, to.object.as_ref())?;
         let tree = Dir::open(&proc_path(&object.fd)).map_err(|_| Errno::EXDEV)?;
         let mut result = Ok(());
-        tree.walk(Path::new(""), &mut |inner, listed| {
+        tree.walk_all(Path::new(""), &mut |inner, listed| {
             let each = || {
                 // What cannot be listed cannot be accounted for, so it does not move in one piece.
                 listed.as_ref().map_err(|_| Errno::EXDEV)?;

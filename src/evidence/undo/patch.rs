@@ -1,0 +1,120 @@
+//! One change as a patch, in the form that `git apply` takes.
+
+use std::fmt::Write as _;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use similar::{ChangeTag, TextDiff};
+
+use super::diff::FileDiff;
+use super::index::MAX_SHOWN;
+use super::pack::Pack;
+use super::version::Version;
+
+/// After this long the patch is still right, though no longer the shortest.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub fn as_text(bytes: &[u8]) -> Option<&str> {
+    str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
+}
+
+/// A name after `prefix`, quoted as git does if it needs that.
+fn name(prefix: &str, path: &Path) -> String {
+    let bytes = path.as_os_str().as_bytes();
+    let bytes = if prefix.is_empty() { bytes } else { bytes.strip_prefix(b"/").unwrap_or(bytes) };
+    let is_plain = |c: char| !c.is_control() && c != '"' && c != '\\';
+    if let Some(plain) = str::from_utf8(bytes).ok().filter(|text| text.chars().all(is_plain)) {
+        return format!("{prefix}{plain}");
+    }
+    let escape = |&byte: &u8| match byte {
+        _ if byte.is_ascii() && is_plain(byte.into()) => char::from(byte).to_string(),
+        _ => format!("\\{byte:03o}"),
+    };
+    format!("\"{prefix}{}\"", bytes.iter().map(escape).collect::<String>())
+}
+
+/// Git knows three modes.
+fn git_mode(version: &Version) -> &'static str {
+    match version.mode & libc::S_IXUSR {
+        _ if version.is(libc::S_IFLNK) => "120000",
+        0 => "100644",
+        _ => "100755",
+    }
+}
+
+fn text_of(version: Option<&Version>, pack: &Pack) -> io::Result<Option<String>> {
+    let Some(version) = version else { return Ok(Some(String::new())) };
+    let Some(span) = version.content.filter(|span| span.length <= MAX_SHOWN) else {
+        return Ok(None);
+    };
+    Ok(as_text(&pack.bytes(span)?).map(Into::into))
+}
+
+impl FileDiff {
+    /// Adds the patch between two files or links. Returns false if their lines cannot be shown.
+    pub(super) fn add_patch(
+        &mut self,
+        before: Option<&Version>,
+        after: Option<&Version>,
+        pack: Option<&Pack>,
+    ) -> io::Result<bool> {
+        let both = before.zip(after);
+        if both.is_some_and(|(old, new)| old.is(libc::S_IFLNK) != new.is(libc::S_IFLNK)) {
+            return Ok(self.add_patch(before, None, pack)? & self.add_patch(None, after, pack)?);
+        }
+        let from = self.renamed_from.as_ref().unwrap_or(&self.path);
+        let (old_name, new_name) = (name("a/", from), name("b/", &self.path));
+        let mut head = match (before.map(git_mode), after.map(git_mode)) {
+            (None, Some(new)) => format!("new file mode {new}\n"),
+            (Some(old), None) => format!("deleted file mode {old}\n"),
+            (Some(old), Some(new)) if old != new => format!("old mode {old}\nnew mode {new}\n"),
+            _ => String::new(),
+        };
+        if self.renamed_from.is_some() {
+            let (from, to) = (name("", from), name("", &self.path));
+            let _ = write!(head, "similarity index 100%\nrename from {from}\nrename to {to}\n");
+        }
+        if !both.is_some_and(|(old, new)| old.has_content_of(new)) {
+            let texts =
+                pack.map(|pack| io::Result::Ok(text_of(before, pack)?.zip(text_of(after, pack)?)));
+            let Some((old, new)) = texts.transpose()?.flatten() else { return Ok(false) };
+            let side = |name: &str, version: Option<&Version>| match version {
+                None => "/dev/null".to_owned(),
+                Some(_) if name.contains(' ') => format!("{name}\t"),
+                Some(_) => name.to_owned(),
+            };
+            if old != new {
+                let _ = write!(
+                    head,
+                    "--- {}\n+++ {}\n",
+                    side(&old_name, before),
+                    side(&new_name, after)
+                );
+                self.add_hunks(&old, &new, &mut head);
+            }
+        }
+        if !head.is_empty() {
+            let _ = write!(self.patch, "diff --git {old_name} {new_name}\n{head}");
+        }
+        Ok(true)
+    }
+
+    fn add_hunks(&mut self, old: &str, new: &str, out: &mut String) {
+        // Only a line feed ends a line, as in git.
+        let [old, new] = [old, new].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
+        let diff = TextDiff::configure().timeout(PATIENCE).diff_slices(&old, &new);
+        for hunk in diff.unified_diff().iter_hunks() {
+            let _ = writeln!(out, "{}", hunk.header());
+            for line in hunk.iter_changes() {
+                self.lines_added += u64::from(line.tag() == ChangeTag::Insert);
+                self.lines_removed += u64::from(line.tag() == ChangeTag::Delete);
+                let _ = write!(out, "{}{}", line.tag(), line.value());
+                if !line.value().ends_with('\n') {
+                    out.push_str("\n\\ No newline at end of file\n");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Undo restores the tree exactly: after random operations, and however often it is killed.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use crate::support::{Fixture, OutputOf, Who, tools};
+
+const TREE: &str = "mkdir -p a/a a/b b/c; for f in a/a/a a/a/b a/c b/a b/b b/c/a c; do echo $f >$f; done
+    head -c 40000 /dev/urandom >a/a/c; ln b/a a/b/a; ln b/a b/c/b; ln -s ../b a/b/b; ln -s c d; mkfifo a/d
+    chmod 751 b/b; chmod 444 a/c; chmod 555 b/c; mkdir -m 700 b/d";
+
+/// Performs each `VERB:PATH:PATH` in its arguments. Most of a random list fail, which is in order.
+const PERFORM: &str = r#"
+import ctypes, os, shutil, sys
+def write(path, how, n):
+    with open(path, how, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK, 0o666)) as file:
+        file.write(f"step {n}\n")
+def save(path, n):
+    write(path + ".new", "x", n); os.rename(path + ".new", path)
+def abroad(path, to):
+    os.rename(path, away); os.rename(away, to)
+def close(path, n):
+    os.chmod(path, [0o755, 0o555, 0o700, 0o2750][n % 4] if os.path.isdir(path) else [0o600, 0o444, 0o755, 0o666][n % 4])
+for n, step in enumerate(sys.argv[1:]):
+    verb, one, two = step.split(":")
+    away = os.path.expanduser(f"~/{n}")
+    try:
+        {
+            "write": lambda: write(one, "w", n), "append": lambda: write(one, "a", n), "save": lambda: save(one, n),
+            "truncate": lambda: os.truncate(one, 1), "unlink": lambda: os.unlink(one), "rmtree": lambda: os.path.isdir(one) and shutil.rmtree(one),
+            "mkdir": lambda: os.makedirs(one), "chmod": lambda: close(one, n), "rename": lambda: os.rename(one, two),
+            "link": lambda: os.link(one, two, follow_symlinks=False), "symlink": lambda: os.symlink(two, one),
+            "exchange": lambda: ctypes.CDLL(None).renameat2(-100, one.encode(), -100, two.encode(), 2),
+            "abroad": lambda: abroad(one, two), "touch": lambda: os.utime(one),
+        }[verb]()
+    except OSError:
+        pass
+"#;
+
+const VERBS: &str = "(write|append|save|truncate|unlink|rmtree|mkdir|chmod|rename|rename|link|symlink|exchange|abroad|touch)";
+
+/// Each path's type, mode and content, and the first name of the same file.
+pub fn tree(f: &Fixture, root: &str) -> BTreeMap<String, String> {
+    let listing = f.host(&format!(r"cd ../{root}; find . -print0 | LC_ALL=C sort -z"));
+    let mut first_names = BTreeMap::new();
+    let describe = |name: &str| {
+        let path = f.path(root).join(name);
+        let found = path.symlink_metadata().unwrap();
+        let content = found
+            .is_file()
+            .then(|| String::from_utf8_lossy(&fs::read(&path).unwrap()).into_owned());
+        let first = first_names.entry(found.ino()).or_insert(name.to_owned());
+        (
+            name.to_owned(),
+            format!("{:o} {first} {content:?} {:?}", found.mode(), path.read_link().ok()),
+        )
+    };
+    listing.split_terminator('\0').map(describe).collect()
+}
+
+fn perform(f: &Fixture, steps: &[&str]) {
+    f.run(
+        &[&["run", "-q", "--timeout", "60s", "--", "/usr/bin/python3", "-Sc", PERFORM], steps]
+            .concat(),
+    )
+    .ok();
+}
+
+/// Returns whether undo was killed before it finished.
+fn undo_cut_at(f: &Fixture, call: usize) -> bool {
+    let (call, stockade) = (call.to_string(), tools::stockade().display().to_string());
+    let out = f.program(&["probe", "cut", &call, "--", &stockade, "undo"]).output_of();
+    out.code == 99 || out.ok().code != 0
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(7), max_shrink_time: 30_000, failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn after_random_operations(
+        steps in prop::collection::vec(
+            prop::string::string_regex(&format!("{VERBS}(:[a-e](/[a-e]){{0,2}}){{2}}")).unwrap(),
+            1..120,
+        ),
+        cut in 1..60usize,
+    ) {
+        let f = Fixture::of(Who::User);
+        f.host(TREE);
+        let before = tree(&f, "ws");
+        perform(&f, &steps.iter().map(String::as_str).collect::<Vec<_>>());
+        f.run(&["diff"]).ok();
+        if undo_cut_at(&f, cut) {
+            f.run(&["undo"]).ok();
+        }
+        prop_assert_eq!(tree(&f, "ws"), before);
+        f.host("chmod -R u+rwX ..");
+    }
+}
+
+#[test]
+fn when_killed_at_each_of_its_calls() {
+    let f = Fixture::of(Who::User);
+    f.host(TREE);
+    let before = tree(&f, "ws");
+    let steps = "append:b/a: exchange:a/a:c rmtree:a/b: symlink:a/b:c chmod:b/c: unlink:b/c/a: chmod:b/c: \
+        unlink:a/d: mkdir:e/e: rename:b/b:e/e/e chmod:e/e: write:d:";
+    let steps: Vec<_> = steps.split(' ').collect();
+    let kills = (1..).take_while(|&call| {
+        perform(&f, &steps);
+        assert_ne!(tree(&f, "ws"), before);
+        let was_killed = undo_cut_at(&f, call);
+        f.run(&["undo"]).ok();
+        assert_eq!(tree(&f, "ws"), before, "killed at call {call}");
+        was_killed
+    });
+    assert!(kills.count() > 30);
+    f.host("chmod -R u+rwX ..");
+}
