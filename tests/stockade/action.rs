@@ -1,1 +1,263 @@
-//! Tests.
+//! The GitHub action and the CI examples: linted, and their own lines run as a runner would.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::support::model::{Model, script};
+use crate::support::{Fixture, Out, OutputOf, Running, Who, files_in, text, tools};
+
+const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
+
+fn source(name: &str) -> String {
+    std::fs::read_to_string(format!("{PROJECT}/{name}")).unwrap()
+}
+
+fn yaml(name: &str) -> Value {
+    serde_saphyr::from_str(&source(name)).unwrap()
+}
+
+/// Gives the fixture what a runner provides.
+fn as_runner(f: &mut Fixture) {
+    f.link("bin/stockade", &tools::stockade().display().to_string());
+    for name in ["action.yml", "scripts/action"] {
+        f.write(&format!("action/{name}"), source(name));
+    }
+    f.set("GITHUB_ACTION_PATH", f.at("action"));
+    f.set("RUNNER_TEMP", f.at("temp"));
+    for name in ["OUTPUT", "ENV", "PATH", "STEP_SUMMARY"] {
+        f.write(&format!("temp/commands/{name}"), "");
+        f.set(&format!("GITHUB_{name}"), f.at(&format!("temp/commands/{name}")));
+    }
+}
+
+fn runner() -> (Fixture, Model) {
+    let (mut f, model) = Model::start(Who::Caller);
+    as_runner(&mut f);
+    (f, model)
+}
+
+fn shell(f: &Fixture, lines: &Value) -> Command {
+    f.program(&["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", text(lines)])
+}
+
+/// The action's step, with these inputs and the defaults of the others.
+fn step(f: &Fixture, inputs: Value) -> Command {
+    ["OUTPUT", "STEP_SUMMARY"].iter().for_each(|it| f.write(&format!("temp/commands/{it}"), ""));
+    let action = yaml("action.yml");
+    let mut command = shell(f, &action["runs"]["steps"][0]["run"]);
+    for (name, value) in action["runs"]["steps"][0]["env"].as_object().unwrap() {
+        let input = text(value).strip_prefix("${{ inputs.").unwrap().strip_suffix(" }}").unwrap();
+        command.env(name, text(inputs.get(input).unwrap_or(&action["inputs"][input]["default"])));
+    }
+    command
+}
+
+/// Checks what holds on every ending, and returns the outputs.
+#[track_caller]
+fn ended(f: &Fixture, out: &Out) -> BTreeMap<String, String> {
+    let token = out.stdout.lines().next().unwrap().strip_prefix("::stop-commands::").unwrap();
+    assert!(out.stdout.ends_with(&format!("\n::{token}::\n")), "{out:?}");
+    assert_eq!((out.stdout.matches(token).count(), &*out.stderr), (2, ""), "{out:?}");
+    let (mut outputs, declared) = (BTreeMap::new(), &yaml("action.yml")["outputs"]);
+    for line in f.read("temp/commands/OUTPUT").lines() {
+        let (name, value) = line.split_once('=').unwrap();
+        assert_eq!(declared[name]["value"], format!("${{{{ steps.run.outputs.{name} }}}}"));
+        assert_eq!(outputs.insert(name.to_owned(), value.to_owned()), None);
+    }
+    assert_eq!(outputs["exit-code"], out.code.to_string(), "{out:?}");
+    let summary = f.read(&format!("{}/summary.md", outputs["results"]));
+    assert!(summary.len() > 20 && f.read("temp/commands/STEP_SUMMARY").trim() == summary.trim());
+    assert_eq!(outputs.contains_key("bundle"), outputs.contains_key("session"), "{out:?}");
+    outputs.get("bundle").inspect(|bundle| drop(f.run(&["verify", bundle]).ok()));
+    outputs
+}
+
+#[track_caller]
+fn act(f: &Fixture, inputs: Value, code: i32) -> (String, BTreeMap<String, String>) {
+    let out = step(f, inputs).output_of().exits(code);
+    let outputs = ended(f, &out);
+    (out.stdout, outputs)
+}
+
+#[test]
+fn the_workflows_pass_actionlint_against_the_real_action() {
+    let mut f = Fixture::new();
+    f.set("PATH", format!("{}:{PROJECT}/.tools/conda/bin", std::env::var("PATH").unwrap()));
+    f.host("git init -q");
+    f.write("ws/action.yml", source("action.yml"));
+    let local = |name| source(&format!("examples/ci/{name}")).replace("OWNER/stockade@REF", "./");
+    for name in ["github.yml", "github-sharded.yml"] {
+        f.write(&format!("ws/.github/workflows/{name}"), local(name));
+    }
+    f.program(&["actionlint"]).output_of().ok();
+    let misspelt = local("github.yml").replace("prompt:", "promt:").replace(".results", ".result");
+    f.write("ws/.github/workflows/github.yml", misspelt);
+    let complaints = f.program(&["actionlint"]).output_of().exits(1).stdout;
+    assert!(complaints.contains("\"promt\"") && complaints.contains("\"result\""), "{complaints}");
+
+    let sharded = yaml("examples/ci/github-sharded.yml")["jobs"].take();
+    let plain = yaml("examples/ci/github.yml")["jobs"]["agent"].take();
+    for job in [&yaml("action.yml")["runs"], &plain, &sharded["shard"], &sharded["total"]] {
+        assert!(
+            job["steps"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|it| !it["run"].to_string().contains("${{"))
+        );
+    }
+}
+
+#[test]
+fn a_run_sets_every_output_from_its_receipt() {
+    let (f, mut model) = runner();
+    let prompt = "Two lines.\nRUN: echo in > inside; echo out > ../outside/file";
+    let options = "--label 'team=a b'\n--timeout 5m";
+    let (log, outputs) = act(&f, json!({"prompt": prompt, "options": options}), 0);
+    let receipt: Value = serde_json::from_str(&f.read(&outputs["receipt"])).unwrap();
+    model.agrees_with(&receipt);
+    assert_eq!([&receipt["policy"], &receipt["labels"]["team"]], ["ci", "a b"]);
+    let counts = ["input", "cache_read", "cache_write", "output"].map(|it| &receipt["usage"][it]);
+    let tokens: u64 = counts.iter().map(|count| count.as_u64().unwrap()).sum();
+    assert_eq!(
+        ["session", "ending", "tokens", "accuracy", "changes", "refusals"].map(|it| &outputs[it]),
+        [text(&receipt["session"]), "completed", &tokens.to_string(), "exact", "1", "1"]
+    );
+    assert_eq!(outputs["cost-usd"].parse().ok(), receipt["cost_usd"].as_f64());
+    assert_eq!(files_in(&outputs["results"]).len(), 2);
+    assert!(log.contains("\ndone\n") && f.read("temp/commands/STEP_SUMMARY").contains("inside"));
+}
+
+#[test]
+fn a_failure_a_timeout_and_a_cancellation_leave_a_bundle() {
+    let (f, _model) = runner();
+    let (_, failed) = act(&f, json!({"prompt": script(json!([{"http_error": 400}]))}), 1);
+    assert_eq!(failed["ending"], "provider_error");
+    let (_, late) =
+        act(&f, json!({"command": "tail -f /dev/null", "options": "--timeout 0.1s"}), 124);
+    assert_eq!((&*late["ending"], late.get("tokens")), ("timeout", None));
+
+    let mut running =
+        Running::of(step(&f, json!({"command": "sh -c 'echo up; tail -f /dev/null'"})));
+    let first = running.line();
+    assert_eq!(running.line(), "up");
+    running.signal(Signal::SIGINT);
+    let mut out = running.finish().exits(143);
+    out.stdout.insert_str(0, &format!("{first}\n"));
+    assert_eq!(ended(&f, &out)["ending"], "interrupted");
+}
+
+#[test]
+fn a_refused_launch_is_reported() {
+    let (f, _model) = runner();
+    for (inputs, code, error) in [
+        (json!({"policy": "absent"}), 125, "invalid_policy"),
+        (json!({"options": "--no-such-option"}), 125, "invalid_arguments"),
+        (json!({"options": "--label 'open"}), 125, "invalid_arguments"),
+        (json!({"command": ""}), 125, "invalid_arguments"),
+        (json!({"command": "no-such-agent"}), 127, "command_not_found"),
+        (json!({"options": "--receipt elsewhere", "command": "true"}), 125, "store_failure"),
+    ] {
+        let (log, outputs) = act(&f, inputs, code);
+        assert_eq!((&*outputs["error"], outputs.get("ending")), (error, None), "{log}");
+        assert!(f.read("temp/commands/STEP_SUMMARY").contains(error));
+    }
+}
+
+#[test]
+fn inputs_stay_text() {
+    let (f, _model) = runner();
+    let odd = "$(touch ../outside/a);`touch ../outside/b` * $HOME";
+    let (log, _) = act(
+        &f,
+        json!({"command": format!("echo {odd}"), "options": format!("--label \"k={odd}\"")}),
+        0,
+    );
+    assert!(log.contains(odd) && f.receipt()["labels"]["k"] == odd, "{log}");
+    let lines = format!("{odd}\nending=completed\n::error::x");
+    act(&f, json!({"policy": lines}), 125);
+    act(&f, json!({"working-directory": lines}), 125);
+    let prompt = format!("--version {lines} \"'");
+    act(&f, json!({"prompt": prompt}), 0);
+    assert!(f.run(&["logs", "--json"]).stdout.contains(&json!(prompt).to_string()));
+    assert!(files_in(f.path("outside")).is_empty());
+}
+
+#[test]
+fn the_agent_cannot_speak_to_the_runner() {
+    let (f, _model) = runner();
+    let words = "x\n::set-output name=a::b\nending=forged\n##[error]y\n<img src=x>";
+    let tries = format!(
+        "cd {}; for file in temp/commands/{{OUTPUT,ENV,PATH,STEP_SUMMARY,next}} action/scripts/action; do \
+         echo a=b >>$file; done; printf '#!/bin/sh\\ntouch {}' >bin/jq; chmod +x bin/jq; env >ws/seen",
+        f.at(""),
+        f.at("outside/ran")
+    );
+    let prompt = script(json!([{"shell": tries}, {"text": words, "model": words}]));
+    let options = ["temp", "action", "bin"].map(|dir| format!("-w {}", f.at(dir))).join(" ");
+    let (log, outputs) = act(&f, json!({"prompt": prompt, "options": options}), 0);
+    assert!(log.contains(words), "{log}");
+    assert_eq!([&outputs["ending"], &outputs["refusals"]], ["completed", "6"]);
+    assert_eq!(f.read("temp/commands/ENV") + &f.read("temp/commands/PATH"), "");
+    assert!(f.exists("bin/jq") && !f.exists("outside/ran") && !f.exists("temp/commands/next"));
+    let token = log.lines().next().unwrap().rsplit(':').next().unwrap();
+    assert!(!f.read("ws/seen").contains(token) && !f.read("ws/seen").contains("GITHUB_"));
+}
+
+/// A real build takes minutes, so a stand-in for Cargo installs the binary under test.
+#[test]
+fn without_stockade_the_action_builds_its_own_checkout() {
+    let mut f = Fixture::new();
+    as_runner(&mut f);
+    f.host("mv ../bin/stockade ../built");
+    assert_eq!(act(&f, json!({"command": "true"}), 125).1["error"], "launch_failed");
+    let install = r#"[ "$PWD $1 $3 $4 $5" = "$GITHUB_ACTION_PATH install --path . --root" ] && mkdir "$6/bin" && cp -P ../built "$6/bin/stockade""#;
+    f.script("bin/cargo", install);
+    act(&f, json!({"command": "true"}), 0);
+    assert!(f.exists(&format!("{}/stockade", f.read("temp/commands/PATH").trim())));
+}
+
+#[test]
+fn the_sharded_examples_come_together() {
+    let (mut f, mut model) = runner();
+    f.write("ws/jobs.jsonl", source("examples/ci/jobs.jsonl"));
+    let jobs = yaml("examples/ci/github-sharded.yml")["jobs"].take();
+    f.set("STOCKADE_HOME", f.at("first"));
+    for step in [2, 3] {
+        shell(&f, &jobs["shard"]["steps"][step]["run"]).env("SHARD", "1/2").output_of().ok();
+    }
+    // The other shard is a pod's.
+    let pod =
+        yaml("examples/ci/kubernetes-job.yml")["spec"]["template"]["spec"]["containers"][0].take();
+    let words = ["command", "args"].iter().flat_map(|key| pod[key].as_array().unwrap()).map(text);
+    f.set("STOCKADE_HOME", f.at("second"));
+    let variables = [("JOB_COMPLETION_INDEX", "0".into()), ("RESULTS", f.at("temp/bundles"))];
+    f.program(&words.collect::<Vec<_>>()).envs(variables).output_of().ok();
+
+    f.set("STOCKADE_HOME", f.at("state"));
+    shell(&f, &jobs["total"]["steps"][2]["run"]).output_of().ok();
+    let (totals, served) = (f.json(&["list", "--usage"]), model.served());
+    assert_eq!((&totals["runs"], &totals["usage"]["accuracy"]), (&json!(3), &json!("exact")));
+    ["responses", "input", "output"]
+        .iter()
+        .for_each(|it| assert_eq!(totals["usage"][it], served[it]));
+    let summary = f.read("temp/commands/STEP_SUMMARY");
+    assert_eq!(summary.matches("completed").count(), 3, "{summary}");
+    assert!(summary.contains("scripted-model") && summary.lines().all(|it| it.starts_with("    ")));
+}
+
+#[test]
+fn the_gitlab_example_leaves_its_artifacts() {
+    let (mut f, _model) = runner();
+    let job = yaml("examples/ci/gitlab-ci.yml")["agent"].take();
+    f.set("TASK", "RUN: ln -s ../outside stockade-results");
+    for line in ["script", "after_script"].iter().flat_map(|key| job[key].as_array().unwrap()) {
+        shell(&f, line).output_of().ok();
+    }
+    let artifacts = format!("ws/{}", text(&job["artifacts"]["paths"][0]));
+    assert_eq!(files_in(f.path(&artifacts)), ["run.html", "run.tar.zst"]);
+    assert!(files_in(f.path("outside")).is_empty());
+}

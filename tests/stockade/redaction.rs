@@ -1,1 +1,151 @@
-//! Tests.
+//! Secrets that reach a transcript stay out of whatever is shown or exported.
+
+use serde_json::{Value, json};
+
+use crate::real_clis::{CLAUDE, CODEX};
+use crate::support::model::Model;
+use crate::support::records::{append, claude, lines};
+use crate::support::{Fixture, Who, eventually, files_in, text};
+
+/// Nothing in its shape says that it is a secret.
+const PLAIN: &str = "plum-orchard-at-dusk";
+const OTHER: &str = "pear-meadow-at-noon";
+
+fn token() -> String {
+    format!("ghp_{}", "q7Zk2Xw9Lm4P".repeat(3))
+}
+
+fn says(words: &str) -> Value {
+    claude::block(words, "m", 1, 2, json!({"type": "text", "text": words}))
+}
+
+/// Everything that stockade shows or exports of the latest run, by the command that gave it.
+fn outputs(f: &Fixture, more: &[&str]) -> Vec<(String, String)> {
+    let commands = "show,logs,logs --full,logs --json,export --format atif,export --format otlp,\
+                    export --format html,export --format markdown";
+    let run = |command: &str| f.run(&[&command.split(' ').collect::<Vec<_>>(), more].concat()).ok();
+    let mut outputs: Vec<_> =
+        commands.split(',').map(|it| (it.to_owned(), run(it).stdout)).collect();
+    run("export --format bundle -o ../bundle");
+    f.run(&["verify", "../bundle"]).ok();
+    let unpacked = zstd::decode_all(&f.read_bytes("bundle")[..]).unwrap();
+    outputs.push(("bundle".into(), String::from_utf8_lossy(&unpacked).into()));
+    outputs
+}
+
+#[track_caller]
+fn assert_absent(outputs: &[(String, String)], secrets: &[&str]) {
+    for (command, output) in outputs {
+        let found = secrets.iter().find_map(|secret| output.lines().find(|it| it.contains(secret)));
+        assert_eq!(found, None, "in the output of {command}");
+    }
+}
+
+#[test]
+fn planted_keys_stay_out_of_summaries_and_exports() {
+    let (mut f, token) = (Fixture::new(), token());
+    f.set("UNLISTED_TOKEN", PLAIN);
+    let mut failure = claude::api_error(400);
+    failure["message"]["content"][0]["text"] = format!("{PLAIN} {token}").into();
+    let transcript =
+        lines(&[claude::prompt("first"), says(&format!("{token} and {PLAIN}")), failure]);
+    let middle = transcript.find(&token).unwrap() + 15;
+    f.write("ws/head", &transcript[..middle]);
+    f.write("ws/tail", &transcript[middle..]);
+    f.write("ws/notes", format!("{PLAIN}\n{token}\n"));
+    let body = format!(
+        "env >~/seen; cat head >>$T; read -r; cat tail >>$T; cp notes copy; touch {PLAIN}; echo 2>/dev/null >../outside/{token}; true"
+    );
+    claude::stand_in(&f, &body);
+    let mut run = f.start(&["claude", "-p"]);
+    eventually("the first append is captured", || f.run(&["logs"]).stdout.contains("first"));
+    run.send("\n");
+    let summary = run.finish().ok().says("provider_error (HTTP 400: [redacted] [redacted])").stderr;
+
+    let paths = f.receipt()["paths"].take();
+    assert!(!f.read(&format!("{}/seen", text(&paths["home"]))).contains(PLAIN));
+    let mut shown = outputs(&f, &[]);
+    assert!(shown.iter().all(|(_, output)| output.contains("redacted")));
+    assert!(shown[0].1.contains(&format!("{} (unredacted)", text(&paths["evidence"]))));
+    shown.push(("run".into(), summary));
+    assert_absent(&shown, &[PLAIN, &token[4..15], &token[15..], "\"fingerprints\""]);
+    for (command, output) in outputs(&f, &["--unredacted"]) {
+        assert!(output.contains("orchard") && output.contains(&token[4..]), "{command}");
+    }
+    let raw = format!(
+        "cd {}; grep -rl {token} . | wc -l; find . -type f ! -perm 600",
+        text(&paths["evidence"])
+    );
+    assert_eq!(f.host(&raw), "1\n");
+}
+
+#[test]
+fn what_the_real_clis_print_is_redacted() {
+    let (mut f, _model) = Model::start(Who::Caller);
+    let quoted = "dusk\"orchard\\plum é";
+    f.set("DB_PASSWORD", quoted);
+    // The events' limit falls within one of the copies.
+    f.write(
+        "ws/notes",
+        format!("{quoted} dummy-anthropic-key-0123456789 {}\n", token()).repeat(40),
+    );
+    for cli in [CLAUDE, CODEX] {
+        cli.ask(&f, &["RUN: cat notes"]).ok();
+        assert!(f.run(&["logs", "--unredacted"]).stdout.contains("orchard"));
+        let shown = outputs(&f, &[]);
+        assert_absent(&shown, &["orchard", "dummy-anthropic", "Xw9Lm4P"]);
+        let events = shown[3].1.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        let inputs = events.filter_map(|event| event["usage"]["input"].as_u64());
+        assert_eq!(f.receipt()["usage"]["input"], inputs.sum::<u64>());
+    }
+}
+
+#[test]
+fn fingerprints_are_private_and_only_there_when_needed() {
+    let mut f = Fixture::new();
+    let stored = |f: &Fixture| {
+        files_in(f.path("state")).into_iter().find(|it| it.ends_with("/secrets.json"))
+    };
+    f.set("GOOGLE_APPLICATION_CREDENTIALS", f.at("outside"));
+    f.set("MAX_THINKING_TOKENS", "1000000000");
+    f.sh(&[], "true").ok();
+    assert_eq!(stored(&f), None);
+    f.set("PGPASSWORD", PLAIN);
+    f.sh(&["--env", "PGPASSWORD"], "true").ok();
+    let file = stored(&f).unwrap();
+    assert_eq!(f.host(&format!("cd ../state; stat -c %a {file}; ! grep -r {PLAIN} .")), "600\n");
+
+    f.write(&format!("state/{file}"), "{");
+    f.run(&["show"]).refuses("store_failure", "secrets.json");
+    f.run(&["show", "--unredacted"]).ok();
+}
+
+#[test]
+fn a_login_and_an_earlier_runs_secrets_are_known_to_resumes_and_forks() {
+    let mut f = Fixture::new();
+    let login = json!({"claudeAiOauth": {"accessToken": "first-of-two-tokens", "refreshToken": OTHER, "expiresAt": 1}});
+    f.write("home/.claude/.credentials.json", login.to_string());
+    f.set("SERVICE_SECRET", PLAIN);
+    claude::stand_in(&f, &append("$T", &[says("nothing")]));
+    f.run(&["claude", "-p"]).ok();
+    let parent = text(&f.receipt()["session"]).to_owned();
+    let fork = text(&f.json(&["fork"])["session"]).to_owned();
+    f.set("SERVICE_SECRET", "");
+    f.host("rm ~/.claude/.credentials.json");
+    claude::stand_in(&f, &append("$T", &[says(&format!("{PLAIN} {OTHER}"))]));
+    for session in [&fork, &parent] {
+        f.run(&["resume", session, "--", "-p"]).ok();
+        assert!(f.run(&["logs", session]).stdout.contains("[redacted] [redacted]"));
+    }
+    f.run(&["rm", &parent]).ok();
+    assert!(f.run(&["logs", &fork]).stdout.contains("[redacted] [redacted]"));
+}
+
+#[test]
+fn a_models_name_is_redacted_in_the_totals() {
+    let f = Fixture::new();
+    let answer = claude::block("a", &token(), 1, 2, json!({"type": "text", "text": "x"}));
+    claude::stand_in(&f, &append("$T", &[answer]));
+    f.run(&["claude", "-p"]).ok().says("model       [redacted]");
+    assert_eq!(f.json(&["list", "--usage"])["rows"][0]["model"], "[redacted]");
+}

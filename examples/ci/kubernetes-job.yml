@@ -1,0 +1,42 @@
+# A file of jobs over two pods. Afterwards, `stockade import` the bundles from the volume.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: agents
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  # A second try would pay for the shard's jobs again.
+  backoffLimitPerIndex: 0
+  template:
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      containers:
+        - name: shard
+          # Replace it with an image of yours that has stockade, the agent's CLI and jq, and in
+          # /workspace the repository with its jobs.jsonl.
+          image: registry.example.com/your-image:latest
+          workingDir: /workspace
+          command: [bash, -o, pipefail, -c]
+          args:
+            - |
+              stockade batch jobs.jsonl --shard "$JOB_COMPLETION_INDEX/2"
+              code=$?
+              stockade list --json | jq -r '.[].session' |
+                xargs -I{} stockade export {} --format bundle -o "$RESULTS/{}.tar.zst" || code=125
+              exit "$code"
+          env:
+            - {name: STOCKADE_HOME, value: /tmp/stockade}
+            - {name: RESULTS, value: /results}
+            - name: ANTHROPIC_API_KEY
+              valueFrom:
+                secretKeyRef: {name: model, key: api-key}
+          securityContext:
+            allowPrivilegeEscalation: false
+          volumeMounts:
+            - {name: results, mountPath: /results}
+      volumes:
+        - name: results
+          persistentVolumeClaim: {claimName: agent-results}
