@@ -73,7 +73,7 @@ impl Show {
         }
         compatibility.conflicts.iter().for_each(|conflict| output::warning(&conflict.message));
         let Some(receipt) = stored::read_history::<Receipt>(&path)? else { return Ok(()) };
-        let is_current = session.home().exists() && !session.run(run.number + 1).record().exists();
+        let is_current = !session.is_imported() && !session.run(run.number + 1).record().exists();
         let mut lines = summary::unredacted(&receipt, "", is_current);
         let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
         add("started", receipt.started_at.clone());
@@ -83,7 +83,8 @@ impl Show {
                 "harness",
                 format!("{} {}", harness.name, harness.cli_version.as_deref().unwrap_or_default()),
             );
-            add("captured in", format!("{} (unredacted)", receipt.paths.evidence.display()));
+            let note = if session.is_imported() { "as its bundle had it" } else { "unredacted" };
+            add("captured in", format!("{} ({note})", run.evidence().display()));
         }
         receipt.native_session_ids.iter().for_each(|id| add("native id", id.clone()));
         receipt.labels.iter().for_each(|(key, value)| add("label", format!("{key}={value}")));
