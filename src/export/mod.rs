@@ -10,6 +10,7 @@ mod metering;
 pub mod otlp;
 mod refusals;
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -18,7 +19,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::{Code, Context, Result};
-use crate::evidence::receipt::{CostSource, Denial, REQUESTED, Receipt};
+use crate::evidence::receipt::{Change, CostSource, Denial, REQUESTED, Receipt};
 use crate::evidence::redact::Redactor;
 use crate::evidence::undo::diff::Diff;
 use crate::evidence::usage::Accuracy;
@@ -127,6 +128,22 @@ impl Run {
         self.receipt.effects.denials.as_deref().unwrap_or_default()
     }
 
+    fn changed_files(&self) -> Option<u64> {
+        let effects = &self.receipt.effects;
+        Some(
+            effects
+                .changes_omitted
+                .unwrap_or(0)
+                .saturating_add(effects.changes.as_ref()?.len() as u64),
+        )
+    }
+
+    fn refused_calls(&self) -> Option<u64> {
+        let effects = &self.receipt.effects;
+        let counts = effects.denials.as_ref()?.iter().map(|denial| denial.count);
+        Some(counts.fold(effects.denials_omitted.unwrap_or(0), u64::saturating_add))
+    }
+
     fn final_message(&self) -> Option<&Step> {
         let is_answer = |step: &&Step| step.source == Source::Agent && !step.text.text.is_empty();
         self.threads[0].steps.iter().rfind(is_answer)
@@ -176,10 +193,10 @@ impl Run {
     }
 
     /// The changes that the diff does not show, which are all of them if there is none.
-    fn changes_beyond_diff(&self) -> impl Iterator<Item = &crate::evidence::receipt::Change> {
+    fn changes_beyond_diff(&self) -> impl Iterator<Item = &Change> {
         let files = self.diff.iter().flat_map(|diff| &diff.files);
         let paths = files.flat_map(|file| file.renamed_from.iter().chain([&file.path]));
-        let shown: std::collections::HashSet<&PathBuf> = paths.collect();
+        let shown: HashSet<&PathBuf> = paths.collect();
         self.receipt.effects.changes.iter().flatten().filter(move |it| !shown.contains(&it.path))
     }
 }

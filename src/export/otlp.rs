@@ -152,11 +152,9 @@ impl Trace<'_> {
 
     fn root(&mut self) {
         let (run, receipt, mut attributes) = (self.run, &self.run.receipt, Attributes::default());
-        let (harness, figures, effects) =
-            (receipt.harness.as_ref(), &receipt.figures, &receipt.effects);
+        let (harness, figures) = (receipt.harness.as_ref(), &receipt.figures);
         let (name, ending) = (harness.map_or("", |it| &it.name), name_of(&receipt.ending.kind));
         let failed = receipt.ending.kind != EndingKind::Completed;
-        let total = |listed: usize, omitted: Option<u64>| listed as u64 + omitted.unwrap_or(0);
         attributes
             .add("gen_ai.provider.name", provider(run.steps().find_map(|it| it.response.as_ref())))
             .add("gen_ai.agent.name", name)
@@ -170,14 +168,8 @@ impl Trace<'_> {
             .add("stockade.cost_usd", figures.cost_usd)
             .add("stockade.evidence", figures.evidence.as_ref().map(|it| name_of(&it.status)))
             .add("stockade.enforcement", name_of(&receipt.enforcement.mode))
-            .add(
-                "stockade.changes",
-                effects.changes.as_ref().map(|it| total(it.len(), effects.changes_omitted)),
-            )
-            .add(
-                "stockade.denials",
-                effects.denials.as_ref().map(|it| total(it.len(), effects.denials_omitted)),
-            )
+            .add("stockade.changes", run.changed_files())
+            .add("stockade.denials", run.refused_calls())
             .add("stockade.notes", run.notes.join("\n"));
         for (key, value) in &receipt.labels {
             attributes.add(&format!("stockade.label.{key}"), value.as_str());

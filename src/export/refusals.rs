@@ -8,7 +8,8 @@ use crate::evidence::receipt::{Denial, Receipt};
 
 /// What programs print when they are refused.
 const COMPLAINTS: [&str; 5] = ["denied", "not permitted", "EACCES", "EPERM", "403"];
-const MAX_COMPLAINTS: usize = 1000;
+/// Among more calls than this, no match is looked for.
+const MAX_CANDIDATES: usize = 1000;
 
 #[derive(Clone, Copy)]
 pub struct Cause {
@@ -37,21 +38,24 @@ pub fn causes(threads: &mut [Thread], receipt: &Receipt) -> Vec<Option<Cause>> {
     let complains = |(_, call): &&(Place, &Call)| {
         call.result.as_ref().is_some_and(|it| COMPLAINTS.iter().any(|word| it.text.contains(word)))
     };
-    let complaining: Vec<_> = calls.iter().filter(complains).take(MAX_COMPLAINTS + 1).collect();
+    let complaining: Vec<_> = calls.iter().filter(complains).take(MAX_CANDIDATES + 1).collect();
     let cause = |denial: &Denial| {
         let at = denial.first_at.as_deref().and_then(conversation::time);
         let name = denial.target.file_name().unwrap_or_default().to_string_lossy();
         let name = name.split(':').next().unwrap_or_default();
         let named = |(_, call): &&(Place, &Call)| {
             let mut texts = call.result.iter().chain([&call.input]);
-            !name.is_empty() && texts.any(|it| it.text.contains(name))
+            !name.is_empty() && texts.any(|it| mentions(&it.text, name))
         };
         let running: Vec<_> = calls.iter().filter(|(_, call)| was_running(call, at)).collect();
+        if running.len() > MAX_CANDIDATES {
+            return None;
+        }
         let among = |calls: &[&(Place, &Call)]| only(calls.iter().copied().filter(named));
         let (place, by_time, by_name) = match among(&running) {
             Some(place) => (place, true, true),
             None if !running.is_empty() => (only(running.into_iter())?, true, false),
-            None if complaining.len() > MAX_COMPLAINTS => return None,
+            None if complaining.len() > MAX_CANDIDATES => return None,
             None => (among(&complaining)?, false, true),
         };
         Some(Cause { place, by_time, by_name })
@@ -61,6 +65,13 @@ pub fn causes(threads: &mut [Thread], receipt: &Receipt) -> Vec<Option<Cause>> {
         cause.iter().for_each(|cause| cause.place.call_in(threads).refusals.push(denial));
     }
     causes
+}
+
+fn mentions(text: &str, name: &str) -> bool {
+    text.match_indices(name).any(|(at, _)| {
+        let (before, after) = (&text[..at], &text[at + name.len()..]);
+        !before.ends_with(char::is_alphanumeric) && !after.starts_with(char::is_alphanumeric)
+    })
 }
 
 fn was_running(call: &Call, at: Option<Timestamp>) -> bool {

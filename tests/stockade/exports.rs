@@ -175,7 +175,7 @@ fn a_refusal_goes_to_the_one_call_that_fits_it() {
         with(record, json!({"timestamp": format!("{year}-01-01T00:00:00Z")}))
     };
     let mut records = Vec::new();
-    for (id, end, result) in [("early", 2001, "one"), ("one", 2200, ""), ("two", 2200, "")] {
+    for (id, end, result) in [("early", 2001, "one"), ("one", 2200, ""), ("two", 2200, "done")] {
         records.push(timed(calls(id, "Bash", json!({"command": format!("touch {id}")})), 2000));
         records.push(timed(returns(id, result), end));
     }

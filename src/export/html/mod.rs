@@ -103,7 +103,7 @@ fn heading(out: &mut String, run: &Run, wording: &Wording) {
 }
 
 fn tiles(out: &mut String, run: &Run) {
-    let (figures, effects) = (&run.receipt.figures, &run.receipt.effects);
+    let figures = &run.receipt.figures;
     *out += "<dl class=tiles>";
     let mut tile = |class: &str, label: &str, known: Option<(String, String)>| match known {
         Some((value, note)) => {
@@ -134,14 +134,10 @@ fn tiles(out: &mut String, run: &Run) {
         let agents = if agents > 0 { counted(agents, "sub-agent") } else { String::new() };
         tile("", "Tool calls", figures.tool_calls.map(|calls| (grouped(calls), agents)));
     }
-    let files =
-        effects.changes.as_ref().map(|it| it.len() as u64 + effects.changes_omitted.unwrap_or(0));
+    let (files, refused) = (run.changed_files(), run.refused_calls());
     tile("", "Changed", files.map(|files| (counted(files, "file"), changes::total(run))));
-    let refused = effects.denials.as_ref().map(|denials| {
-        let calls = denials.iter().map(|denial| denial.count);
-        calls.fold(effects.denials_omitted.unwrap_or(0), u64::saturating_add)
-    });
-    let targets = counted(run.denials().len() as u64, "target");
+    let more = if run.receipt.effects.denials_omitted > Some(0) { "over " } else { "" };
+    let targets = more.to_owned() + &counted(run.denials().len() as u64, "target");
     match refused {
         Some(1..) => tile("alarm", "Refused", refused.map(|calls| (grouped(calls), targets))),
         _ => tile("", "Refused", refused.map(|_| ("0".into(), String::new()))),
