@@ -64,8 +64,7 @@ impl Export {
             |run: Run, render: fn(&Run, &Wording) -> String| render(&run, &wording(&run.receipt));
         let text = match format {
             Format::Atif => format!("{:#}\n", atif::render(&load(Texts::Whole)?)),
-            // On one line, as a collector reads it from a file.
-            Format::Otlp => format!("{}\n", otlp::render(&load(Texts::None)?)),
+            Format::Otlp => otlp::render(&load(Texts::None)?),
             Format::Html => worded(load(Texts::ForReading)?, html::render),
             Format::Markdown => worded(load(Texts::FinalMessage)?, markdown::render),
             Format::Bundle => {

@@ -56,10 +56,12 @@ impl Attributes {
 
 struct Trace<'a> {
     run: &'a Run,
-    spans: Vec<Value>,
+    /// As text, which takes a twentieth of the memory.
+    spans: Vec<String>,
 }
 
-pub fn render(run: &Run) -> Value {
+/// On one line, as a collector reads it from a file.
+pub fn render(run: &Run) -> String {
     let mut trace = Trace { run, spans: Vec::new() };
     for (thread, steps) in run.threads.iter().map(|thread| &thread.steps).enumerate() {
         if thread == 0 {
@@ -87,12 +89,9 @@ pub fn render(run: &Run) -> Value {
     let mut resource = Attributes::default();
     resource.add("service.name", "stockade").add("stockade.redacted", run.redacted);
     let scope = json!({"name": "stockade", "version": env!("CARGO_PKG_VERSION")});
-    let mut out = json!({"resourceSpans": [{
-        "resource": {"attributes": resource.0},
-        "scopeSpans": [{"scope": scope}],
-    }]});
-    out["resourceSpans"][0]["scopeSpans"][0]["spans"] = trace.spans.into();
-    out
+    let (resource, spans) = (json!({"attributes": resource.0}), trace.spans.join(","));
+    let scoped = format!(r#"{{"scope":{scope},"spans":[{spans}]}}"#);
+    format!(r#"{{"resourceSpans":[{{"resource":{resource},"scopeSpans":[{scoped}]}}]}}"#) + "\n"
 }
 
 fn agent_key(thread: usize) -> String {
@@ -120,14 +119,14 @@ impl Trace<'_> {
         text::hex(&Sha256::digest(seed)[..bytes])
     }
 
-    /// `keys` are the span's own and its parent's. The caller may add to the span that is returned.
+    /// `keys` are the span's own and its parent's.
     fn span(
-        &mut self,
+        &self,
         keys: (&str, Option<String>),
         [operation, subject]: [&str; 2],
         [start, end]: [Option<Timestamp>; 2],
         mut attributes: Attributes,
-    ) -> &mut Value {
+    ) -> Value {
         let start = start.or(end).unwrap_or(self.run.started());
         let end = end.unwrap_or(self.run.ended()).max(start);
         attributes
@@ -145,9 +144,7 @@ impl Trace<'_> {
         if let Some(parent) = keys.1 {
             span["parentSpanId"] = self.id(&parent, 8).into();
         }
-        let position = self.spans.len();
-        self.spans.push(span);
-        &mut self.spans[position]
+        span
     }
 
     fn root(&mut self) {
@@ -176,11 +173,12 @@ impl Trace<'_> {
         }
         let unmatched = self.refusals((0..run.causes.len()).filter(|&at| run.causes[at].is_none()));
         let times = [Some(run.started()), Some(run.ended())];
-        let span = self.span((&agent_key(0), None), ["invoke_agent", name], times, attributes);
+        let mut span = self.span((&agent_key(0), None), ["invoke_agent", name], times, attributes);
         span["events"] = unmatched;
         if failed {
             span["status"] = json!({"code": ERROR, "message": receipt.ending.message.as_ref().unwrap_or(&ending)});
         }
+        self.spans.push(span.to_string());
     }
 
     /// It states no usage, which would be counted again from its own spans and the root's.
@@ -197,12 +195,9 @@ impl Trace<'_> {
         });
         let times = [times.clone().min(), times.max()];
         let parent = thread.parent.map_or(agent_key(0), call_key);
-        self.span(
-            (&agent_key(index), Some(parent)),
-            ["invoke_agent", "sub-agent"],
-            times,
-            attributes,
-        );
+        let keys = (&*agent_key(index), Some(parent));
+        let span = self.span(keys, ["invoke_agent", "sub-agent"], times, attributes);
+        self.spans.push(span.to_string());
     }
 
     fn chat(
@@ -222,7 +217,9 @@ impl Trace<'_> {
             .add("gen_ai.response.id", &*response.id)
             .usage(response.tokens)
             .add("stockade.side_call", is_side_call.then_some(true));
-        self.span((key, Some(agent_key(thread))), ["chat", &response.model], times, attributes);
+        let keys = (key, Some(agent_key(thread)));
+        let span = self.span(keys, ["chat", &response.model], times, attributes);
+        self.spans.push(span.to_string());
     }
 
     fn tool(&mut self, place: Place, call: &Call) {
@@ -234,12 +231,13 @@ impl Trace<'_> {
             .add("stockade.unfinished", call.result.is_none().then_some(true));
         let refusals = self.refusals(call.refusals.iter().copied());
         let keys = (&*call_key(place), Some(agent_key(place.thread)));
-        let span =
+        let mut span =
             self.span(keys, ["execute_tool", &call.name], [call.at, call.ended_at], attributes);
         span["events"] = refusals;
         if failed {
             span["status"] = json!({"code": ERROR});
         }
+        self.spans.push(span.to_string());
     }
 
     fn refusals(&self, positions: impl Iterator<Item = usize>) -> Value {
