@@ -88,11 +88,13 @@ fn table(run: &Run, wording: &Wording) -> String {
 }
 
 fn changes(run: &Run) -> Vec<String> {
-    let shown = run.diff.iter().flat_map(|diff| &diff.files).map(|file| {
+    let shown = run.diffed().iter().map(|file| {
         let from = file.renamed_from.as_ref().map(|from| format!("{} -> ", from.display()));
-        let lines = format!("+{} -{}", file.lines_added, file.lines_removed);
-        let (kind, note) = (name_of(&file.kind), file.note.as_ref().unwrap_or(&lines));
-        format!("{kind:<9}{}{}  ({note})", from.unwrap_or_default(), file.path.display())
+        let lines = Some((file.lines_added, file.lines_removed)).filter(|lines| *lines != (0, 0));
+        let lines = lines.map(|(added, removed)| format!("  +{added} -{removed}"));
+        let note = file.note.as_ref().map(|note| format!("  ({note})"));
+        let parts = [from, Some(file.path.display().to_string()), lines, note];
+        format!("{:<9}{}", name_of(&file.kind), parts.into_iter().flatten().collect::<String>())
     });
     let rest = run.changes_beyond_diff();
     shown.chain(rest.map(|it| format!("{:<9}{}", name_of(&it.kind), it.path.display()))).collect()

@@ -21,7 +21,7 @@ use serde_json::Value;
 use crate::error::{Code, Context, Result};
 use crate::evidence::receipt::{Change, CostSource, Denial, REQUESTED, Receipt};
 use crate::evidence::redact::Redactor;
-use crate::evidence::undo::diff::Diff;
+use crate::evidence::undo::diff::{Diff, FileDiff};
 use crate::evidence::usage::Accuracy;
 use crate::harness::Store;
 use crate::os_text;
@@ -192,9 +192,13 @@ impl Run {
         more.into_iter().chain(error).chain(receipt.warnings.clone()).chain(self.notes.clone())
     }
 
+    fn diffed(&self) -> &[FileDiff] {
+        self.diff.as_ref().map_or(&[], |diff| &diff.files)
+    }
+
     /// The changes that the diff does not show, which are all of them if there is none.
     fn changes_beyond_diff(&self) -> impl Iterator<Item = &Change> {
-        let files = self.diff.iter().flat_map(|diff| &diff.files);
+        let files = self.diffed().iter();
         let paths = files.flat_map(|file| file.renamed_from.iter().chain([&file.path]));
         let shown: HashSet<&PathBuf> = paths.collect();
         self.receipt.effects.changes.iter().flatten().filter(move |it| !shown.contains(&it.path))

@@ -115,6 +115,27 @@ fn secrets_are_taken_out_everywhere_and_before_any_cut() {
 }
 
 #[test]
+fn an_imported_run_exports_as_it_did_where_it_ran() {
+    let upstream = provider();
+    let (f, elsewhere) = (Fixture::with_endpoint(&upstream.url), Fixture::new());
+    // Redaction moves every later record, and one secret lies where the log cuts.
+    let long = |end: &str| format!("{KEY} {} {} {end}", "word ".repeat(390), token());
+    run(&f, &[], "ask one", &[claude::prompt(KEY), says("one", &long("first"))]);
+    let call = calls("c", "Bash", json!({"command": long("call")}));
+    let records = [call, returns("c", &long("result")), says("two", &long("second"))];
+    install_agent(&f, "ask c; ask two; echo new > file", &records);
+    f.run(&["resume", "--", "-p"]).ok();
+    f.run(&["export", "-o", "../run.tar.zst"]).ok();
+    elsewhere.run(&["import", &f.at("run.tar.zst")]).ok();
+    let session = f.receipt()["session"].take();
+    for format in TEXT_FORMATS {
+        assert_eq!(export(&elsewhere, format, &[text(&session)]), export(&f, format, &[]));
+    }
+    let answer = atif(&elsewhere, &[text(&session)])["steps"][1]["message"].take();
+    assert!(text(&answer).ends_with("word  [redacted] second"), "{answer}");
+}
+
+#[test]
 fn the_agents_text_stays_text() {
     let f = Fixture::new();
     let hostile = "<img src=x>|`@team\u{1b}[2J\u{9b}\u{202e}##[error]x\n::error::x\r::warning::x\n```\n````\n# [a](b)";

@@ -11,25 +11,25 @@ const MAX_FILE_LINES: usize = 3000;
 const OPEN_LINES: usize = 600;
 const MAX_NAMES: usize = 1000;
 
+/// Nothing where there are no lines, as for a binary file.
 fn tally(added: u64, removed: u64) -> String {
-    format!("<ins>+{}</ins> <del>−{}</del>", grouped(added), grouped(removed))
+    match (added, removed) {
+        (0, 0) => String::new(),
+        _ => format!("<ins>+{}</ins> <del>−{}</del>", grouped(added), grouped(removed)),
+    }
 }
 
-/// The lines added and removed, if any file's are known.
+/// The lines that the diff adds and removes.
 pub fn total(run: &Run) -> String {
-    let files = run.diff.as_ref().map_or(&[][..], |diff| &diff.files);
+    let files = run.diffed();
     let sum = |count: fn(&FileDiff) -> u64| files.iter().map(count).fold(0, u64::saturating_add);
-    if files.is_empty() {
-        String::new()
-    } else {
-        tally(sum(|it| it.lines_added), sum(|it| it.lines_removed))
-    }
+    tally(sum(|it| it.lines_added), sum(|it| it.lines_removed))
 }
 
 pub fn render(out: &mut String, run: &Run) {
     *out += "<section id=changes><h2>Changes</h2>";
-    let mut shown = 0;
-    run.diff.iter().flat_map(|diff| &diff.files).for_each(|it| file(out, it, &mut shown));
+    let (files, mut shown) = (run.diffed(), 0);
+    files.iter().for_each(|it| file(out, it, &mut shown));
     let (mut rows, mut rest, effects) =
         (String::new(), run.changes_beyond_diff(), &run.receipt.effects);
     for change in rest.by_ref().take(MAX_NAMES) {
@@ -44,7 +44,7 @@ pub fn render(out: &mut String, run: &Run) {
     }
     match &effects.changes {
         None => rows += "<li class=quiet>Unknown: they were not observed in this run.",
-        Some(changes) if changes.is_empty() => rows += "<li class=quiet>None.",
+        Some(_) if rows.is_empty() && files.is_empty() => rows += "<li class=quiet>None.",
         Some(_) => {}
     }
     if !rows.is_empty() {
