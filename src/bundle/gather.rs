@@ -132,9 +132,7 @@ impl Gathered {
         let (mut path, name) = (in_run(run, inner), inner.to_string_lossy());
         let open = |path: &Path| self.session.open_file(path);
         let left_out = match (admission(inner), redactor) {
-            _ if redactor.is_some_and(|it| it.text(&name) != name)
-                || path.as_os_str().len() > manifest::MAX_NAME =>
-            {
+            _ if redactor.is_some_and(|it| it.text(&name) != name) || !manifest::fits(&path) => {
                 path = in_run(run, seal::withheld_name(&original));
                 Some("name")
             }

@@ -23,6 +23,8 @@ const MAX_ENTRIES: usize = 200_000;
 /// For a manifest, and for each file that is read whole.
 pub const MAX_DOCUMENT: u64 = 64 << 20;
 pub const MAX_NAME: usize = 4000;
+/// Deeper than a capture goes.
+const MAX_DEPTH: usize = 80;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Header {
@@ -76,6 +78,10 @@ pub fn admission(path: &Path) -> Admission {
     }
 }
 
+pub fn fits(path: &Path) -> bool {
+    path.as_os_str().len() <= MAX_NAME && path.iter().count() <= MAX_DEPTH
+}
+
 pub fn in_run(number: u32, path: impl AsRef<Path>) -> PathBuf {
     Path::new("runs").join(number.to_string()).join(path)
 }
@@ -116,9 +122,8 @@ impl Manifest {
     fn admit(&self, entry: &Entry) -> Result<()> {
         let (path, name) = (&entry.path, entry.path.as_os_str().as_bytes());
         let is_plain = |part: &[u8]| !matches!(part, b"" | b"." | b"..") && part.len() <= 255;
-        let is_inside = name.len() <= MAX_NAME
-            && !name.contains(&0)
-            && name.split(|&byte| byte == b'/').all(is_plain);
+        let is_inside =
+            fits(path) && !name.contains(&0) && name.split(|&byte| byte == b'/').all(is_plain);
         if !is_inside {
             return Err(invalid(format!("{} is no plain path inside the bundle", path.display())));
         }

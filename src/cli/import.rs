@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::output;
-use super::verify::{Demands, about, open};
+use super::verify::{Demands, about, conclude, open};
 use crate::bundle::import::{Imported, import};
 use crate::error::Result;
 use crate::evidence::seal::report::Status;
@@ -39,11 +39,8 @@ impl Import {
         for one in imported.iter().filter(|one| one.status != Status::Intact) {
             output::warning(&format!("{} has runs whose evidence cannot be checked", one.session));
         }
-        if self.json {
-            output::json(&json!({"imported": imported, "refused": refused}))?;
-        } else {
-            output::lines(imported.iter().map(describe))?;
-        }
+        let lines: Vec<_> = imported.iter().map(describe).collect();
+        conclude(self.json, &json!({"imported": imported, "refused": refused}), &lines)?;
         let last = refused.pop();
         refused.iter().for_each(output::error);
         last.map_or(Ok(()), Err)

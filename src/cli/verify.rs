@@ -1,7 +1,7 @@
 //! `verify`: whether a session's or a bundle's evidence is as its runs left it.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -53,11 +53,8 @@ impl Demands {
 }
 
 pub fn open(bundle: &Path) -> Result<File> {
-    let file = if bundle.is_dir() {
-        Err(std::io::ErrorKind::IsADirectory.into())
-    } else {
-        File::open(bundle)
-    };
+    let file =
+        if bundle.is_dir() { Err(ErrorKind::IsADirectory.into()) } else { File::open(bundle) };
     file.map_err(|error| {
         let what = format!("cannot read {}: {error}", bundle.display());
         Code::InvalidArguments.error(what, "Name a file from `stockade export --format bundle`.")
@@ -76,17 +73,20 @@ fn as_session(subject: &Path) -> Option<&str> {
 
 /// The exit code is the verdict, so a reader that has gone must not turn it into 0, as it does for
 /// the other commands.
-fn conclude(text: String) {
-    let _ = std::io::stdout().write_all(text.as_bytes());
-}
-
-fn conclude_in_json(report: &impl Serialize) -> Result<()> {
+pub fn conclude(as_json: bool, report: &impl Serialize, lines: &[String]) -> Result<()> {
     // Outside strings JSON has none of these, and inside one an escape is equivalent.
     let escape = |c: char| match c {
         '#' | '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", c as u32),
         _ => c.into(),
     };
-    stored::to_json(report).step("write JSON").map(|it| conclude(it.chars().map(escape).collect()))
+    let text: String = match as_json {
+        true => stored::to_json(report).step("write JSON")?.chars().map(escape).collect(),
+        false => lines.iter().map(|line| text::printable(line) + "\n").collect(),
+    };
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.store("write", Path::new("the output")),
+    }
 }
 
 impl Verify {
@@ -103,15 +103,12 @@ impl Verify {
                         output::error(&error);
                         let report =
                             json!({"version": VERSION, "status": "invalid", "error": error});
-                        return self.json.then(|| conclude_in_json(&report)).transpose().map(|_| 1);
+                        return conclude(self.json, &report, &[]).map(|()| 1);
                     }
                 }
             }
         };
-        match self.json {
-            true => conclude_in_json(&stored::stamp(&report))?,
-            false => conclude(lines(&report).iter().map(|it| text::printable(it) + "\n").collect()),
-        }
+        conclude(self.json, &stored::stamp(&report), &lines(&report))?;
         Ok(u8::from(report.status != Status::Intact))
     }
 
