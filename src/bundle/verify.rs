@@ -84,7 +84,7 @@ pub(super) fn take_stock(session: &Session, report: &mut RunReport) -> io::Resul
     }
     found.into_keys().for_each(|path| report.fault(Fault::Added, path, "was not imported"));
     // The header is only a claim.
-    let is_redacted = list.header.redacted || originals.values().any(|it| it.1 == Form::Redacted);
+    let is_redacted = list.header.redacted || originals.values().any(|it| it.1 != Form::Original);
     Ok(Stock { dir, originals, is_redacted })
 }
 

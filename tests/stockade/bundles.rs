@@ -1,5 +1,7 @@
 //! Bundles: what they hold, `import`, and archives that are damaged or hostile.
 
+use std::io::{Read, repeat};
+
 use proptest::prelude::*;
 use proptest::sample::Index;
 use serde_json::{Value, json};
@@ -47,7 +49,7 @@ fn tar_of(entries: &Entries) -> Vec<u8> {
     tar.into_inner().unwrap()
 }
 
-fn bundle_of(tar: impl std::io::Read) -> Vec<u8> {
+fn bundle_of(tar: impl Read) -> Vec<u8> {
     let frame = zstd::encode_all(tar, 1).unwrap();
     [&frame[..], &[0x50, 0x2a, 0x4d, 0x18, 32, 0, 0, 0], &Sha256::digest(&frame)].concat()
 }
@@ -206,6 +208,42 @@ fn any_change_to_a_bundle_fails() {
 }
 
 #[test]
+fn a_forged_manifest_cannot_pass_a_file_off_as_signed() {
+    let f = Fixture::new();
+    let many = "mkdir -p $P/$id/subagents; for n in {1..120}; do echo {} >$P/$id/subagents/agent-$n.jsonl; done";
+    claude::stand_in(&f, many);
+    f.run(&["--sign-key", &key(&f, "ci"), "claude", "-p"]).ok();
+    let good = entries(&export(&f, "bundle", &["--unredacted"]));
+    // Adds a space to a file, and its new digest to these fields of the manifest.
+    let forge = |name: &str, fields: &[&str]| {
+        let mut entries = good.clone();
+        let file = entries.iter_mut().find(|it| it.0 == format!("runs/1/{name}")).unwrap();
+        file.2.insert(file.2.len() - 1, b' ');
+        let (path, content) = (file.0.clone(), file.2.clone());
+        let list = serde_json::Deserializer::from_slice(&good[0].2).into_iter::<Value>();
+        let mut list: Vec<_> = list.map(Result::unwrap).collect();
+        let line = list.iter_mut().find(|line| line["path"] == path).unwrap();
+        line["size"] = content.len().into();
+        fields.iter().for_each(|field| line[field] = hex(&content).into());
+        entries[0].2 = lines(&list).into();
+        f.write("forged", bundle_of(&tar_of(&entries)[..]));
+        ["../forged", "--signers", "../ci.signers"]
+    };
+    assert_eq!(
+        problems(&f, &forge("run.json", &["sha256", "original_sha256"])),
+        ["1 changed run.json"]
+    );
+    for name in ["receipt.json", "digests.jsonl"] {
+        assert_eq!(problems(&f, &forge(name, &["sha256"])), [format!("1 unsigned {name}")]);
+    }
+    let report = f.json(&[&["verify"], &forge("run.json", &["sha256"])[..]].concat());
+    assert_eq!(
+        (&report["checked"], &report["runs"][0]["redacted"]["names"]),
+        (&json!("redacted"), &json!(["run.json"]))
+    );
+}
+
+#[test]
 fn a_hostile_archive_is_refused_and_leaves_nothing() {
     let (there, f) = (Fixture::new(), Fixture::new());
     there.sh(&[], "true").ok();
@@ -246,7 +284,6 @@ fn a_hostile_archive_is_refused_and_leaves_nothing() {
     refused(with(&(0..3000).map(deep).collect::<Vec<_>>(), &[]), "limit_exceeded", "200000");
     refused(bundle_of(&tar_of(&good[..2].to_vec())[..]), "invalid_bundle", "it lacks");
 
-    use std::io::{Read, repeat};
     let padded = tar_of(&good);
     refused(bundle_of(padded.chain(repeat(0).take(20 << 20))), "invalid_bundle", "more after");
     for (kind, code, why) in

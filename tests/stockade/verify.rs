@@ -9,8 +9,8 @@ use proptest::sample::Index;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::{Value, json};
 
-use crate::support::records::{append, claude};
-use crate::support::{Fixture, Who, files_in, listed, text};
+use crate::support::records::{append, claude, lines};
+use crate::support::{Fixture, OutputOf, Running, Who, files_in, listed, text, tools};
 
 pub fn seeded(cases: u32) -> TestRunner {
     let rng_seed = RngSeed::Fixed(7);
@@ -90,6 +90,10 @@ fn what_is_added_removed_swapped_or_relinked_is_named() {
         ("touch 2/evidence/more", "2 added evidence/more"),
         ("echo '{}' >1/diff.json", "1 added diff.json"),
         ("rm 1/journal.jsonl", "1 missing journal.jsonl"),
+        (
+            "cd 1; mkdir withheld; mv run.json withheld/$(sha256sum <run.json | cut -c-64)",
+            "1 missing run.json",
+        ),
         ("rm 2/run.json", "2 missing run.json"),
         ("rm 2/receipt.sha256", "2 missing receipt.sha256"),
         ("rm 1/receipt.json", "1 missing receipt.json"),
@@ -117,14 +121,9 @@ fn what_is_added_removed_swapped_or_relinked_is_named() {
     f.run(&["verify", "ses_0"]).refuses("session_not_found", "ses_0");
     f.run(&["verify", "no.bundle"]).refuses("invalid_arguments", "no.bundle");
     f.run(&["verify", "--signers", "nowhere"]).refuses("invalid_arguments", "nowhere");
-    let closed = format!(
-        "exec > >(true); wait $!; {} verify || echo $? >&2",
-        crate::support::tools::stockade().display()
-    );
-    assert_eq!(
-        crate::support::OutputOf::output_of(&mut f.program(&["bash", "-c", &closed])).stderr,
-        "1\n"
-    );
+    let closed =
+        format!("exec > >(true); wait $!; {} verify || echo $? >&2", tools::stockade().display());
+    assert_eq!(f.program(&["bash", "-c", &closed]).output_of().stderr, "1\n");
 }
 
 #[test]
@@ -194,10 +193,9 @@ fn the_receipt_stays_small_with_thousands_of_files() {
 
 #[test]
 fn ssh_keygen_accepts_the_signature_and_verify_says_whose_it_is() {
-    let f = Fixture::of(Who::User);
+    let mut f = Fixture::of(Who::User);
     let (ci, other) = (key(&f, "ci"), key(&f, "other"));
     f.script("ws/bin/ssh-keygen", "touch ~/ran; exit 1");
-    let mut f = f;
     f.prepend_path(&f.at("ws/bin"));
     f.sh(&["--sign-key", &ci, "--receipt", "r.json"], "true").ok();
     let check =
@@ -257,7 +255,7 @@ fn a_key_that_is_bad_or_within_reach_is_refused_before_the_agent_starts() {
 fn an_ssh_agent_signs_unless_the_agent_could_ask_it_too() {
     let mut f = Fixture::new();
     let (key, socket) = (key(&f, "ci"), f.at("outside/agent"));
-    let mut agent = crate::support::Running::of(f.program(&["ssh-agent", "-D", "-a", &socket]));
+    let mut agent = Running::of(f.program(&["ssh-agent", "-D", "-a", &socket]));
     agent.line();
     f.set("SSH_AUTH_SOCK", &socket);
     f.sh(&["--sign-key", &key, "--allow-socket", &socket], "true").ok();
@@ -290,7 +288,7 @@ fn a_batch_signs_each_job_and_seals_its_streams() {
         json!({"command": ["sh", "-c", "echo out; echo err >&2"], "receipt": f.at("outside/r")}),
         json!({"command": ["perl", "-e", "truncate STDOUT, 1 << 40"]}),
     ];
-    f.write("jobs", crate::support::records::lines(&jobs));
+    f.write("jobs", lines(&jobs));
     let summary = f.json(&["batch", "../jobs", "--sign-key", &key(&f, "ci")]);
     let [plain, sparse] = [0, 1].map(|job| text(&summary["jobs"][job]["session"]));
     let trusted = |id| f.json(&["verify", id, "--signers", "../ci.signers"])["runs"][0].clone();

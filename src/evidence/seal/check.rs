@@ -124,7 +124,10 @@ impl Check<'_> {
         let originals = self.originals;
         let mut unclaimed: BTreeSet<&Path> = originals.keys().map(PathBuf::as_path).collect();
         let mut compare = |report: &mut RunReport, FileDigest { path, sha256 }: &FileDigest| {
-            let withheld = || originals.get_key_value(&super::withheld_name(sha256));
+            let withheld = || {
+                let found = originals.get_key_value(&super::withheld_name(sha256));
+                found.filter(|(_, (_, form))| *form == Form::LeftOut)
+            };
             let Some((name, (found, _))) = originals.get_key_value(path).or_else(withheld) else {
                 return report.fault(Fault::Missing, path, "is gone");
             };
@@ -187,6 +190,10 @@ impl Check<'_> {
             let what = "was changed by redaction, so its signature cannot be checked";
             signers.inspect(|_| self.report.fault(Fault::Unsigned, RECEIPT, what));
             return Ok(());
+        }
+        if signers.is_some() && self.digest(OVERFLOW).is_some() && !self.is_original(OVERFLOW) {
+            let what = "was changed by redaction, so nothing that it lists is signed";
+            self.report.fault(Fault::Unsigned, OVERFLOW, what);
         }
         let (keygen, signature) = (Keygen::find()?, String::from_utf8_lossy(&signature));
         let key = PublicKey::of(&signature).map(|key| key.fingerprint());
