@@ -83,6 +83,8 @@ fn what_is_added_removed_swapped_or_relinked_is_named() {
     let f = Fixture::new();
     let dir = two_runs(&f, &[]);
     let id = dir.rsplit('/').next().unwrap();
+    // Neither of these may leave a trace among the evidence.
+    ["diff", "undo"].iter().for_each(|command| drop(f.run(&[command]).ok()));
     assert!(f.run(&["verify"]).ok().stdout.contains("can forge all of it"));
     f.host(&format!("cp -a {dir} ../kept"));
     let reseal = "sha256sum receipt.json >receipt.sha256";
