@@ -64,6 +64,7 @@ def test_nothing_from_the_agent_takes_effect(report, root):
     page.locator(".call summary").click()
     assert page.locator("img, script, body style, [onerror]").count() == 0
     assert page.locator("pre, .what > p").all_text_contents() == [HOSTILE] * 4
+    assert page.locator(".added").all_text_contents() == ["+" + HOSTILE]
     for section in (".tiles", "#refusals", "#changes"):
         expect(page.locator(section)).to_contain_text("<img src=x onerror=alert(1)><script>")
 

@@ -280,6 +280,22 @@ fn every_other_format_of_store_gives_its_call_and_its_tokens() {
 }
 
 #[test]
+fn changes_come_with_their_lines() {
+    let f = Fixture::new();
+    f.write("ws/edited", "one\ntwo\n");
+    f.write("ws/old", "moved\n");
+    f.sh(&[], "sed -i s/two/three/ edited; mv old new; printf '\\0' >binary; seq 3005 >long").ok();
+    let summary = export(&f, "markdown", &[]);
+    for line in ["modified edited  +1 -1", "renamed  old -> new", "created  long  +3005 -0"] {
+        assert!(summary.lines().any(|it| it == line), "{summary}");
+    }
+    let page = export(&f, "html", &[]);
+    for part in ["removed>-two</p><p class=added>+three<", "And 6 more lines", "binary or large"] {
+        assert!(page.contains(part), "{part}");
+    }
+}
+
+#[test]
 fn what_is_not_known_is_not_zero() {
     let f = Fixture::new();
     f.sh(&["--enforcement", "landlock"], "touch file; exit 3").exits(3);
