@@ -190,3 +190,21 @@ fn logs_shortens_marks_and_colours() {
     assert!(on_terminal("TERM=xterm").contains("\x1b[32mended"));
     assert_eq!(on_terminal("TERM=xterm NO_COLOR=1").replace('\r', ""), short);
 }
+
+#[test]
+fn the_summary_points_to_diff_and_undo_and_names_what_they_lack() {
+    let f = Fixture::new();
+    f.host("git init -q; echo ignored >.gitignore; head -c 50000 /dev/urandom >large");
+    let summary = |script| f.run(&["run", "--undo-limit", "10K", "sh", "-c", script]).ok().stderr;
+    assert!(!summary("true").contains("undo"));
+    let changed = summary("touch new ignored; echo >large");
+    let lacking = changed.lines().find(|line| line.starts_with("  no undo")).unwrap();
+    assert!(lacking.contains("large") && !lacking.contains("ignored"), "{changed}");
+    let command = |name| {
+        let quoted = changed.split('`').find(|it| it.starts_with(&format!("stockade {name} ")));
+        f.run(&quoted.unwrap().split(' ').skip(1).collect::<Vec<_>>())
+    };
+    assert!(command("diff").ok().stdout.contains("new"));
+    command("undo");
+    assert!(!f.exists("ws/new"));
+}

@@ -52,7 +52,8 @@ fn planted_keys_stay_out_of_summaries_and_exports() {
     let middle = transcript.find(&token).unwrap() + 15;
     f.write("ws/head", &transcript[..middle]);
     f.write("ws/tail", &transcript[middle..]);
-    f.write("ws/notes", format!("{PLAIN}\n{token}\n"));
+    let (edge, key) = (|word| format!("-----{word} PRIVATE KEY-----"), "Hd5Jf0Gs".repeat(8));
+    f.write("ws/notes", format!("{PLAIN}\n{token}\n{}\n{key}\n{}\n", edge("BEGIN"), edge("END")));
     let body = format!(
         "env >~/seen; cat head >>$T; read -r; cat tail >>$T; cp notes copy; touch {PLAIN}; echo 2>/dev/null >../outside/{token}; true"
     );
@@ -68,7 +69,7 @@ fn planted_keys_stay_out_of_summaries_and_exports() {
     assert!(shown.iter().all(|(_, output)| output.contains("redacted")));
     assert!(shown[0].1.contains(&format!("{} (unredacted)", text(&paths["evidence"]))));
     shown.push(("run".into(), summary));
-    assert_absent(&shown, &[PLAIN, &token[4..15], &token[15..], "\"fingerprints\""]);
+    assert_absent(&shown, &[PLAIN, &key, &token[4..15], &token[15..], "\"fingerprints\""]);
     for (command, output) in outputs(&f, &["--unredacted"]) {
         assert!(output.contains("orchard") && output.contains(&token[4..]), "{command}");
     }
