@@ -128,7 +128,7 @@ impl Running {
         &self.ticket.stderr
     }
 
-    /// The run's events from its first, as `stockade logs --json` prints them. This waits for each,
+    /// The run's events from its first, as `stockade logs --json --unredacted` prints them. This waits for each,
     /// and ends with the run. Reading slowly, or not at all, does not hold the run up.
     pub fn events(&self) -> impl Iterator<Item = Result<Value, Error>> + '_ {
         let (mut log, mut is_over) = (None, self.runner.has_news());

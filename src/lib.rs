@@ -6,6 +6,8 @@
 // Each layer imports only from the layers listed after it.
 mod api;
 mod cli;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 
 mod service;
 

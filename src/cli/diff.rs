@@ -1,9 +1,10 @@
 //! `diff`: what a run changed, as a patch.
 
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use super::output;
+use super::save::{save, written};
 use super::show::EndedRun;
 use crate::error::{Code, Context, Error, Result};
 use crate::evidence::redact::Redactor;
@@ -22,7 +23,7 @@ pub struct Diff {
     /// Print JSON
     #[arg(long, group = "form")]
     json: bool,
-    /// Write the exact patch, unredacted, for `git apply`
+    /// Write the patch unredacted and unescaped, for `git apply`
     #[arg(short, long, group = "form", value_name = "FILE")]
     output: Option<PathBuf>,
     /// Show secrets too
@@ -47,34 +48,37 @@ impl Diff {
             redactor.json(&mut json);
             return output::json(&json);
         }
-        let path = self.output.as_ref().map(|path| host.cwd.join(path));
-        let unwritable = |error| {
-            Code::InvalidArguments
-                .error(format!("cannot write the patch: {error}"), "Check the path after -o.")
+        let (mut files, mut unpatched) = (0, Vec::new());
+        let mut each = |write: &mut dyn FnMut(&FileDiff, String) -> Result<()>| {
+            let rest = diff::Diff::each(&run, |file| {
+                files += 1;
+                let note = file.note.iter().map(|_| format!("# {}\n", printable(&headline(&file))));
+                write(&file, note.collect::<String>() + &file.patch)
+            });
+            rest?.ok_or_else(|| unobserved(&run))
         };
-        let beside =
-            |path: &PathBuf| tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path));
-        let mut exact = path.as_ref().map(beside).transpose().map_err(unwritable)?;
-        let coloured = std::io::stdout().is_terminal() && host.var("NO_COLOR").is_none();
-        let mut files = 0;
-        let rest = diff::Diff::each(&run, |file| {
-            files += 1;
-            let note = file.note.iter().map(|_| format!("# {}\n", printable(&headline(&file))));
-            let text = note.collect::<String>() + &file.patch;
-            match &mut exact {
-                Some(exact) => exact.write_all(text.as_bytes()).map_err(unwritable),
-                None if self.stat => output::lines([redactor.text(&headline(&file))]),
-                None => output::print(&safe(&redactor.text(&text), coloured)),
-            }
-        })?;
-        let rest = rest.ok_or_else(|| unobserved(&run))?;
-        exact
-            .zip(path)
-            .map(|(file, path)| file.persist(path))
-            .transpose()
-            .map_err(|it| unwritable(it.error))?;
+        let mut rest = diff::Diff::default();
+        if let Some(path) = &self.output {
+            save(path, false, |out| {
+                rest = each(&mut |file, text| {
+                    // Git would take a path outside the workspace for one inside it.
+                    let is_outside =
+                        file.renamed_from.iter().chain([&file.path]).any(|it| it.is_absolute());
+                    unpatched.extend((is_outside || file.patch.is_empty()).then(|| headline(file)));
+                    if is_outside { Ok(()) } else { written(out.write_all(text.as_bytes()), path) }
+                })?;
+                Ok(())
+            })?;
+        } else {
+            let coloured = std::io::stdout().is_terminal() && host.var("NO_COLOR").is_none();
+            rest = each(&mut |file, text| match self.stat {
+                true => output::lines([redactor.text(&headline(file))]),
+                false => output::print(&safe(&redactor.text(&text), coloured)),
+            })?;
+        }
         let mut notes: Vec<_> =
             rest.left_out.iter().map(|it| format!("left out: {}", it.describe())).collect();
+        notes.extend(unpatched.iter().map(|line| format!("not in the patch: {line}")));
         if rest.files_omitted > 0 {
             notes.push(format!("{} more files are not in the bundle", rest.files_omitted));
         } else if files == 0 && notes.is_empty() {

@@ -1,10 +1,9 @@
 //! `export`: a run as a page, a summary, a trajectory or spans, or a session as a bundle.
 
-use std::fs::Permissions;
-use std::io::{self, BufWriter, IsTerminal, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
+use super::save::{buffered, save, written};
 use super::show::EndedRun;
 use super::{output, summary};
 use crate::bundle;
@@ -88,13 +87,11 @@ impl Export {
         let name = path.map(|path| path.to_string_lossy().to_lowercase()).unwrap_or_default();
         let implied = ENDINGS.iter().find(|(ending, _)| name.ends_with(ending)).map(|it| it.1);
         let refuse = |what, remedy| Err(Code::InvalidArguments.error(what, remedy));
-        let names_run =
-            || std::env::args_os().any(|it| it.as_encoded_bytes().starts_with(b"--run"));
         match self.format.or(implied) {
             None => {
                 refuse("no format is named", "Add --format atif, otlp, html, markdown or bundle.")
             }
-            Some(Format::Bundle) if names_run() => {
+            Some(Format::Bundle) if self.choice.run.is_some() => {
                 refuse("a bundle holds all of a session's runs", "Leave --run out.")
             }
             Some(Format::Bundle) if path.is_none() && io::stdout().is_terminal() => {
@@ -114,39 +111,4 @@ fn wording(receipt: &Receipt) -> Wording {
         problems: problems.map(summary::problem).collect(),
         denials: receipt.effects.denials.iter().flatten().map(summary::denial).collect(),
     }
-}
-
-/// The file appears whole or not at all.
-fn save(
-    path: &Path,
-    redacted: bool,
-    write: impl FnOnce(&mut dyn Write) -> Result<()>,
-) -> Result<()> {
-    // A link may be the agent's, and a device must not be replaced.
-    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-        let what = format!("{} is there, and is not a regular file", path.display());
-        return Err(Code::InvalidArguments.error(what, "Name another file, or leave -o out."));
-    }
-    let dir = path.parent().filter(|dir| *dir != Path::new("")).unwrap_or(Path::new("."));
-    let mode = Permissions::from_mode(if redacted { 0o666 } else { 0o600 });
-    let file = written(tempfile::Builder::new().permissions(mode).tempfile_in(dir), path)?;
-    buffered(file.as_file(), path, write)?;
-    written(file.persist(path).map(drop).map_err(|failure| failure.error), path)
-}
-
-fn buffered(
-    out: impl Write,
-    name: &Path,
-    write: impl FnOnce(&mut dyn Write) -> Result<()>,
-) -> Result<()> {
-    let mut out = BufWriter::new(out);
-    write(&mut out)?;
-    written(out.flush(), name)
-}
-
-fn written<T>(result: io::Result<T>, path: &Path) -> Result<T> {
-    result.map_err(|error| {
-        let what = format!("cannot write {}: {}", path.display(), error.kind());
-        Code::StoreFailure.error(what, "Check the directory, its permissions and its free space.")
-    })
 }

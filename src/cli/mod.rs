@@ -1,6 +1,7 @@
 //! The command line: arguments in, text and an exit code out. Each command has its own file.
 
 mod batch;
+mod completions;
 mod context;
 mod diff;
 mod doctor;
@@ -14,11 +15,14 @@ mod harness;
 mod import;
 mod list;
 mod logs;
+mod man;
 mod mcp;
 mod output;
 mod read;
 mod rm;
 mod run;
+mod save;
+mod schema;
 mod serve;
 mod show;
 mod stop;
@@ -107,6 +111,12 @@ enum Command {
     Harness(harness::Harness),
     /// Say which guarantees hold on this host
     Doctor(doctor::Doctor),
+    /// Print the JSON Schema of a receipt, an event, a policy or a contract
+    Schema(schema::Schema),
+    /// Print a shell's completions
+    Completions(completions::Completions),
+    /// Print the manual page
+    Man(man::Man),
     /// Serve a scripted model on loopback, for the demo and the tests
     #[command(hide = true)]
     ScriptedModel(scripted::Options),
@@ -190,6 +200,9 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Command::Suggest(suggest) => suggest.execute(&host),
         Command::Harness(harness) => harness.execute(&host),
         Command::Doctor(doctor) => doctor.execute(&host),
+        Command::Schema(schema) => schema.execute(),
+        Command::Completions(completions) => completions.execute(),
+        Command::Man(man) => man.execute(),
         Command::ScriptedModel(options) => scripted::serve(options),
     }
     .map(|()| 0)

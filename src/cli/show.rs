@@ -39,7 +39,7 @@ pub struct EndedRun {
     target: Target,
     /// Which run [default: the latest that has ended]
     #[arg(long, value_name = "N")]
-    run: Option<u32>,
+    pub run: Option<u32>,
 }
 
 impl EndedRun {

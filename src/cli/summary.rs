@@ -104,7 +104,7 @@ fn changes(effects: &Effects, id: Option<&str>, add: &mut impl FnMut(&str, Strin
             ),
         );
     }
-    let is_unexpected = |it: &&LeftOut| !matches!(it.reason, Reason::Git | Reason::Ignored);
+    let is_unexpected = |it: &&LeftOut| it.is_loss() || it.reason == Reason::OverLimit;
     let lost: Vec<_> = left_out.iter().filter(is_unexpected).map(LeftOut::describe).collect();
     if !lost.is_empty() {
         add("no undo", some_of(lost.into_iter(), 0));

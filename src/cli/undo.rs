@@ -43,10 +43,17 @@ impl Undo {
                 format!("{} changed after the run, so nothing was undone", count(conflicts.len()));
             let mut remedy: Vec<_> =
                 listed("changed", conflicts).map(|line| printable(&line)).collect();
-            remedy.push("Undo any later run first. --force overwrites them.".into());
+            remedy.push(
+                "Undo any later run first. --force overwrites them, and keeps a copy.".into(),
+            );
             return Err(Code::UndoConflict.error(what, remedy.join("\n")));
         }
-        let report = if self.dry_run { undo.report } else { undo.apply()? };
+        let aside = session.dir.join(format!(
+            "undone/{}-{}",
+            run.number,
+            jiff::Timestamp::now().as_millisecond()
+        ));
+        let report = if self.dry_run { undo.report } else { undo.apply(&aside)? };
         if self.json {
             return output::json(&report);
         }
@@ -72,6 +79,12 @@ impl Undo {
             lists.into_iter().flat_map(|(label, paths)| listed(label, paths)).collect();
         lines.extend(
             report.left_out.iter().map(|it| format!("  {:<14}{}", "left out", it.describe())),
+        );
+        lines.extend(
+            report
+                .set_aside
+                .iter()
+                .map(|dir| format!("  {:<14}{}", "copies are in", dir.display())),
         );
         lines.push(match (report.restored.len(), report.removed.len()) {
             (0, 0) => "Nothing to undo.".into(),

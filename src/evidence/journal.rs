@@ -49,13 +49,17 @@ pub enum Entry {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub inode: u64,
-    pub length: i64,
+    length: i64,
     pub mode: u32,
-    pub modified: (i64, i64),
+    modified: (i64, i64),
     changed: (i64, i64),
 }
 
 impl Stamp {
+    pub fn is_dir(&self) -> bool {
+        self.mode & libc::S_IFMT == libc::S_IFDIR
+    }
+
     pub fn of(stat: &FileStat) -> Self {
         let (modified, changed) =
             ((stat.st_mtime, stat.st_mtime_nsec), (stat.st_ctime, stat.st_ctime_nsec));
@@ -173,7 +177,7 @@ pub fn effects(
         if !seen.insert(seen.key(path.as_os_str()))? {
             return Ok(());
         }
-        let file = before.filter(|it| it.mode & libc::S_IFMT != libc::S_IFDIR);
+        let file = before.filter(|it| !it.is_dir());
         let kind = match (file, stamp_now(&path)) {
             (None, Ok(None)) => None,
             // What the agent has hidden behind a closed directory is taken to have changed.

@@ -93,7 +93,10 @@ impl Ignored {
             let has_room = self.directories.len() < MAX_DIRECTORIES;
             scope = match self.verdict(outer, dir, true) {
                 Verdict::Skipped(reason, depth) => Scope::Skipped(reason, depth),
-                _ => match has_room.then(|| self.read_rules(dir)).flatten() {
+                _ => match (has_room && dir.starts_with(&self.workspace))
+                    .then(|| self.read_rules(dir))
+                    .flatten()
+                {
                     Some(own) => {
                         Scope::Rules(outer.iter().cloned().chain([Arc::new(own)]).collect())
                     }

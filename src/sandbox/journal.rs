@@ -4,14 +4,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::hash::{BuildHasher, Hash, RandomState};
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
 use nix::errno::Errno;
 use nix::sys::stat::FileStat;
 
-use super::originals::{Held, Originals};
+use super::originals::{Act, Held, Originals};
 use crate::evidence::event;
 use crate::evidence::journal::{self, Entry};
 use crate::evidence::receipt::{Denial, Operation};
@@ -32,10 +32,15 @@ struct State {
     /// A failed write may have left half a line.
     torn: bool,
     written: HashSet<u64>,
+    has_forgotten: bool,
     scratch: HashSet<PathBuf>,
     denials: BTreeMap<(Operation, PathBuf), Denial>,
     denials_omitted: u64,
     originals: Option<Originals>,
+}
+
+fn errno_of(error: io::Error) -> Errno {
+    error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)
 }
 
 impl State {
@@ -44,7 +49,7 @@ impl State {
             stored::to_line(entry).map(|line| if self.torn { format!("\n{line}") } else { line });
         let written = line.and_then(|line| self.file.write_all(line.as_bytes()));
         self.torn = written.is_err();
-        written.map_err(|error| error.raw_os_error().map_or(Errno::EIO, Errno::from_raw))
+        written.map_err(errno_of)
     }
 
     fn write_denial(&mut self, denial: Denial) {
@@ -62,8 +67,16 @@ impl State {
 impl Journal {
     pub fn new(file: File, originals: Option<Originals>) -> Self {
         let (written, scratch, denials) = Default::default();
-        let mut state =
-            State { file, torn: false, written, scratch, denials, denials_omitted: 0, originals };
+        let mut state = State {
+            file,
+            torn: false,
+            written,
+            has_forgotten: false,
+            scratch,
+            denials,
+            denials_omitted: 0,
+            originals,
+        };
         // If this fails, so will the first entry that matters.
         if let Some(limit) = state.originals.as_ref().map(Originals::limit) {
             let _ = state.write(&Entry::UndoLimit(limit));
@@ -75,13 +88,18 @@ impl Journal {
         crate::sys::lock(&self.state)
     }
 
-    fn once(&self, key: impl Hash, entry: impl FnOnce(&mut State) -> Entry) -> nix::Result<()> {
+    fn once(
+        &self,
+        key: impl Hash,
+        entry: impl FnOnce(&mut State) -> io::Result<Entry>,
+    ) -> nix::Result<()> {
         let (key, mut state) = (self.hasher.hash_one(key), self.state());
         if !state.written.contains(&key) {
-            let entry = entry(&mut state);
+            let entry = entry(&mut state).map_err(errno_of)?;
             state.write(&entry)?;
             if state.written.len() >= MAX_REMEMBERED {
                 state.written.clear();
+                state.has_forgotten = true;
             }
             state.written.insert(key);
         }
@@ -90,17 +108,28 @@ impl Journal {
 
     /// Notes and saves what `path` held before the run first changed it. The lock is held
     /// meanwhile, so no other call changes a file that is still being copied.
-    pub fn touch(&self, path: &Path, before: Option<Held>, becomes_dir: bool) -> nix::Result<()> {
+    pub fn touch(&self, path: &Path, before: Option<Held>, act: Act) -> nix::Result<()> {
         self.once(path.as_os_str(), |state| {
-            let saved = state.originals.as_mut().map(|it| it.save(path, before, becomes_dir));
-            let (before, saved) = saved.unwrap_or_default();
-            Entry::Touched { path: path.to_owned(), before, saved }
+            state.written.extend(before.map(|(_, file)| self.original(file)));
+            let saved = state.originals.as_mut().map(|it| it.save(path, before, act));
+            let (before, saved) = saved.transpose()?.unwrap_or_default();
+            Ok(Entry::Touched { path: path.to_owned(), before, saved })
         })
     }
 
+    fn original(&self, file: &FileStat) -> u64 {
+        self.hasher.hash_one(("original", file.st_dev, file.st_ino))
+    }
+
     /// Notes that a file could be written, and so may differ whatever its size and times say.
+    /// That is of no interest for one that the run made.
     pub fn soil(&self, file: &FileStat) -> nix::Result<()> {
-        self.once((file.st_dev, file.st_ino), |_| Entry::Soiled(file.st_ino))
+        let is_new =
+            |state: &State| !state.has_forgotten && !state.written.contains(&self.original(file));
+        if is_new(&self.state()) {
+            return Ok(());
+        }
+        self.once((file.st_dev, file.st_ino), |_| Ok(Entry::Soiled(file.st_ino)))
     }
 
     pub fn deny(&self, operation: Operation, target: &Path) {

@@ -1,11 +1,10 @@
 //! Saves what a path held before the run first changed it, for `diff` and `undo`.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::DirBuilder;
 use std::io::{self, ErrorKind};
 use std::os::fd::BorrowedFd;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use nix::sys::stat::{FileStat, SFlag};
@@ -13,15 +12,26 @@ use nix::sys::stat::{FileStat, SFlag};
 use super::ignored::{Ignored, Verdict};
 use crate::evidence::journal::Stamp;
 use crate::evidence::undo::pack::{self, Pack, Span};
+use crate::evidence::undo::version::{self, Found};
 use crate::evidence::undo::{Original, Reason, Saved};
 use crate::plan::Launch;
 use crate::sys::dir::file_type;
-use crate::sys::fd::proc_path;
 
 const MAX_SHARED: usize = 100_000;
 
 /// A held file, and its status.
 pub type Held<'a> = (BorrowedFd<'a>, &'a FileStat);
+
+/// What is about to be done at a path.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Act {
+    /// The name is made, removed or given to another file.
+    Name,
+    NameDirectory,
+    /// The file gets another name, and lives on.
+    Move,
+    Alter,
+}
 
 pub struct Originals {
     pack: Pack,
@@ -37,10 +47,7 @@ impl Originals {
     pub fn new(run: &Path, launch: &Launch) -> io::Result<Self> {
         pack::path(run)
             .parent()
-            .map(|dir| {
-                std::os::unix::fs::DirBuilderExt::mode(&mut std::fs::DirBuilder::new(), 0o700)
-                    .create(dir)
-            })
+            .map(|dir| DirBuilder::new().mode(0o700).create(dir))
             .transpose()?;
         Ok(Self {
             pack: Pack::open_to_add(run, launch.undo_limit)?,
@@ -49,69 +56,77 @@ impl Originals {
         })
     }
 
-    /// `becomes_dir` says what is about to be made at a path that is free.
+    pub fn limit(&self) -> u64 {
+        self.pack.limit()
+    }
+
     pub fn save(
         &mut self,
         path: &Path,
         before: Option<Held>,
-        becomes_dir: bool,
-    ) -> (Option<Stamp>, Saved) {
-        let kind = before.map(|(_, stat)| file_type(stat));
-        let is_dir = kind.map_or(becomes_dir, |kind| kind == SFlag::S_IFDIR);
+        act: Act,
+    ) -> io::Result<(Option<Stamp>, Saved)> {
+        let is_dir =
+            before.map_or(act == Act::NameDirectory, |(_, stat)| file_type(stat) == SFlag::S_IFDIR);
         let verdict = self.ignored.as_mut().map_or(Verdict::Covered, |it| it.judge(path, is_dir));
         let stamp = before.map(|(_, stat)| Stamp::of(stat));
-        let ignored = matches!(verdict, Verdict::IgnoredFile);
+        let is_shared = !is_dir && before.is_some_and(|(_, stat)| stat.st_nlink > 1);
+        let ignored = !matches!(verdict, Verdict::Covered);
         let (fd, stat) = match (verdict, before) {
+            // Another of its names may be covered.
+            (Verdict::Skipped(Reason::Ignored, _), Some(held))
+                if is_shared && act == Act::Alter =>
+            {
+                held
+            }
             (Verdict::Skipped(reason, depth), _) => {
-                return (stamp, Saved::Skipped { reason, depth });
+                return Ok((stamp, Saved::Skipped { reason, depth }));
             }
-            (Verdict::Covered, None) => return (None, Saved::Nothing),
             (Verdict::IgnoredFile, None) => {
-                return (
-                    None,
-                    Saved::Skipped { reason: Reason::Ignored, depth: path.iter().count() },
-                );
+                let (reason, depth) = (Reason::Ignored, path.iter().count());
+                return Ok((None, Saved::Skipped { reason, depth }));
             }
+            (Verdict::Covered, None) => return Ok((None, Saved::Nothing)),
             // An ignored file that was there already may be a `.env`, which git cannot bring back.
             (_, Some(held)) => held,
         };
         let id = (stat.st_dev, stat.st_ino);
-        if let Some(&(stamp, original)) = self.shared.get(&id) {
-            return (Some(stamp), Saved::Original(Original { ignored, ..original }));
+        if let Some((stamp, original)) = self.shared.get(&id) {
+            return Ok((
+                Some(*stamp),
+                Saved::Original(Original { ignored, ..original.clone() }.into()),
+            ));
         }
-        let content = self.copy(fd, stat);
-        let failure = content.as_ref().err().map(|error| match error.kind() {
-            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Reason::OverLimit,
-            _ => Reason::Unreadable,
-        });
-        // The field is narrower on some architectures.
-        #[allow(clippy::useless_conversion)]
-        let (names, owner) = (stat.st_nlink.into(), (stat.st_uid, stat.st_gid));
-        let original = Original { content: content.ok().flatten(), failure, names, owner, ignored };
-        if !is_dir && names > 1 && self.shared.len() < MAX_SHARED {
-            self.shared.insert(id, (Stamp::of(stat), original));
+        let file = Found::of(fd.try_clone_to_owned()?)?;
+        let mut original = Original { version: file.version(), failure: None, ignored };
+        match original.version.has_content().then(|| self.copy(&file, act)) {
+            None => {}
+            Some(Ok((span, sha256))) => {
+                (original.version.content, original.version.sha256) = (Some(span), Some(sha256));
+            }
+            Some(Err(error)) => {
+                let is_full =
+                    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+                original.failure =
+                    Some(if is_full { Reason::OverLimit } else { Reason::Unreadable });
+            }
         }
-        (stamp, Saved::Original(original))
+        if is_shared && self.shared.len() < MAX_SHARED {
+            self.shared.insert(id, (Stamp::of(stat), original.clone()));
+        }
+        Ok((stamp, Saved::Original(original.into())))
     }
 
-    fn copy(&mut self, fd: BorrowedFd, stat: &FileStat) -> io::Result<Option<Span>> {
-        match file_type(stat) {
-            SFlag::S_IFREG => {
-                let file = File::options()
-                    .read(true)
-                    .custom_flags(libc::O_NONBLOCK)
-                    .open(proc_path(&fd))?;
-                self.pack.add(file, stat.st_size as u64).map(Some)
-            }
-            SFlag::S_IFLNK => {
-                let target = nix::fcntl::readlinkat(fd, "")?;
-                self.pack.add(target.as_bytes(), target.len() as u64).map(Some)
-            }
-            _ => Ok(None),
+    fn copy(&mut self, file: &Found, act: Act) -> io::Result<(Span, String)> {
+        let length = file.metadata.len();
+        // What was only moved can be moved back, so half of the room is kept for the rest.
+        if act == Act::Move && length > self.pack.room().saturating_sub(self.pack.limit() / 2) {
+            return Err(ErrorKind::StorageFull.into());
         }
-    }
-
-    pub fn limit(&self) -> u64 {
-        self.pack.limit()
+        let span = match file.metadata.is_file() {
+            true => self.pack.add(file.open()?, length)?,
+            false => self.pack.add(file.content()?, length)?,
+        };
+        Ok((span, version::digest(self.pack.read(span)?)?))
     }
 }

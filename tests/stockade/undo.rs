@@ -5,7 +5,7 @@ mod exactly;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::support::{Fixture, Who, files_in, listed};
+use crate::support::{Fixture, Who, files_in, listed, text};
 use exactly::tree;
 
 fn left_out(f: &Fixture) -> Vec<String> {
@@ -82,7 +82,9 @@ fn a_file_that_changed_after_the_run_needs_force() {
         f.run(&["undo"]).refuses("undo_conflict", path);
         assert_eq!(f.json(&["undo", "--dry-run"])["conflicts"], json!([path]));
         assert_eq!(tree(&f, "ws"), edited);
-        f.run(&["undo", "--force"]).ok();
+        let mine = std::fs::read(f.path("ws").join(path)).ok();
+        let aside = f.json(&["undo", "--force"])["set_aside"].clone();
+        assert_eq!(aside.as_str().map(|dir| f.read_bytes(&format!("{dir}/{path}"))), mine);
         assert_eq!(tree(&f, "ws"), before);
     }
     f.sh(&[], script).ok();
@@ -228,9 +230,64 @@ fn a_damaged_copy_or_an_unwatched_run_changes_nothing() {
         "printf X | dd of=$(echo ../state/sessions/*/runs/1/undo/content) bs=1 seek=2 conv=notrunc",
     );
     f.run(&["undo"]).refuses("undo_incomplete", "damaged");
+    f.run(&["diff"]).refuses("store_failure", "damaged");
+    f.host("sed -i '$d' ../state/sessions/*/runs/1/undo/index.jsonl");
+    f.run(&["undo"]).refuses("store_failure", "not as the run left it");
     assert_eq!(tree(&f, "ws"), after);
     f.sh(&["--enforcement", "landlock"], "echo 3 >a").ok();
     for command in ["diff", "undo"] {
         f.run(&[command]).refuses("undo_unavailable", "--enforcement full");
     }
+}
+
+#[test]
+fn what_may_be_all_that_is_left_of_an_unsaved_file_is_set_aside() {
+    let f = Fixture::new();
+    f.host("echo data/ >.gitignore; mkdir -p data/{db/empty,tree}; echo one | tee data/{x,y,tree/z} config; ln -s x out");
+    let script = "cp data/x x; rm data/x; mv data/y config; mv data/db db";
+    f.run(&["run", "bash", "-c", script]).ok().says("no undo     data (");
+    let aside = f.json(&["undo"])["set_aside"].clone();
+    assert_eq!(files_in(text(&aside)), ["config", "x"]);
+    assert!(!f.exists("ws/x") && f.exists("ws/db/empty"));
+
+    f.sh(&[], "rm out; mv data/tree out").ok();
+    f.run(&["undo", "--force"]).refuses("undo_incomplete", "out: Directory not empty");
+    f.host("mv out data/tree");
+    f.run(&["undo"]).ok();
+    assert_eq!(
+        f.host("readlink out; cat data/tree/z; ls -A"),
+        "x\none\n.gitignore\nconfig\ndata\ndb\nout\n"
+    );
+}
+
+#[test]
+fn a_large_rename_leaves_room_and_its_later_edit_blocks_nothing() {
+    let f = Fixture::new();
+    f.host("mkdir assets; for f in assets/{1..4} main; do head -c 30K /dev/urandom >$f; done");
+    let before = tree(&f, "ws");
+    f.sh(&["--undo-limit", "120K"], "mv assets media; echo x >main").ok();
+    f.run(&["undo"]).ok();
+    assert_eq!(tree(&f, "ws"), before);
+    f.sh(&["--undo-limit", "40K"], "mv assets/1 away; echo x >main").ok();
+    f.host("echo mine >>away");
+    let report = f.json(&["undo", "--force"]);
+    assert_eq!(
+        (listed(&report, "left_out", &["path"]), &report["restored"]),
+        (vec!["assets/1".into()], &json!(["main"]))
+    );
+    assert_eq!(files_in(text(&report["set_aside"])), ["away", "main"]);
+}
+
+#[test]
+fn indirect_changes_are_taken_back_and_build_tools_notice() {
+    let f = Fixture::of(Who::Root);
+    f.host("echo vendor/ >.gitignore; mkdir vendor dir; echo good | tee source in; ln source vendor/source; touch -d 2020-01-01 in");
+    let before = tree(&f, "ws");
+    f.sh(&[], "echo bad >>vendor/source; sed -i.bak s/good/bad/ in; chmod 775 dir").ok();
+    assert!(f.run(&["diff", "--stat"]).ok().stdout.contains("modified source"));
+    f.host("chmod 700 dir");
+    assert_eq!(f.json(&["undo", "--dry-run"])["conflicts"], json!(["dir"]));
+    f.run(&["undo", "--force"]).ok();
+    assert_eq!(tree(&f, "ws"), before);
+    f.host("[ ! in -ot .gitignore ]");
 }

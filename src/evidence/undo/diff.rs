@@ -97,7 +97,8 @@ impl Diff {
                     && sides.iter().any(|it| it.is_none())
                     && sides.iter().any(|it| version::is_dir(it.as_ref()));
                 let is_same = change.is_certain
-                    && version::same(change.before.as_ref(), change.after.as_ref());
+                    && version::same(change.before.as_ref(), change.after.as_ref())
+                    && !change.has_new_owner();
                 if !is_implied && !is_same && !sources.contains(&change.path) {
                     let from = renames.get(change.path.as_path()).copied();
                     visit(describe(change, from, &record.workspace, &pack).store("read", &path)?)?;
@@ -157,7 +158,8 @@ fn describe(
         && !file.add_patch(old, new, (!change.ignored).then_some(pack))?
     {
         let sizes: Vec<_> = old.iter().chain(&new).map(|it| it.length.to_string()).collect();
-        let why = if change.ignored { "ignored by git" } else { "binary or large" };
+        let why =
+            if change.ignored { "ignored by git" } else { "binary, large or past --undo-limit" };
         notes.push(format!("{why}, so not shown: {} bytes", sizes.join(" to ")));
     }
     let other = |side: Option<&Version>, when: &str| {
@@ -170,6 +172,9 @@ fn describe(
             notes.push(format!("mode {:o} to {:o}", old & 0o7777, new & 0o7777));
         }
         _ => notes.extend(other(before, "was").into_iter().chain(other(after, "is"))),
+    }
+    if change.has_new_owner() {
+        notes.push("its owner or group changed".into());
     }
     if !change.is_certain && !is_unknown {
         notes.push("it changed again after the run".into());

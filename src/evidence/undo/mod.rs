@@ -3,22 +3,24 @@
 
 pub mod diff;
 pub mod index;
+mod links;
 pub mod pack;
 mod patch;
 pub mod restore;
-mod version;
+mod stage;
+pub mod version;
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, ErrorKind};
+use std::io::{self, BufReader, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::receipt::Receipt;
-use crate::error::{Context, Result};
+use super::seal::{self, Seal, files};
+use crate::error::{Code, Context, Result};
 use crate::os_text;
 use crate::session::{RunDir, stored};
-use pack::Span;
 use version::Version;
 
 /// Changes that cannot be shown or taken back.
@@ -29,6 +31,8 @@ pub struct LeftOut {
     pub path: PathBuf,
     pub reason: Reason,
     pub files: u64,
+    /// How many of them were there before the run, in a form that is now lost.
+    pub originals: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -45,6 +49,12 @@ pub enum Reason {
 }
 
 impl LeftOut {
+    /// Whether something that was there before the run cannot be brought back. Git's own files
+    /// come and go with every command, and git has its own history.
+    pub fn is_loss(&self) -> bool {
+        self.originals > 0 && self.reason != Reason::Git
+    }
+
     pub fn describe(&self) -> String {
         let why = match self.reason {
             Reason::Git => "git's own",
@@ -60,13 +70,13 @@ impl LeftOut {
 }
 
 /// What the keeper did about a path when it was first changed.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Saved {
     /// Nothing was there.
     #[default]
     Nothing,
-    Original(Original),
+    Original(Box<Original>),
     /// It is out of scope, with all else under the first `depth` components of its path.
     Skipped {
         reason: Reason,
@@ -74,13 +84,11 @@ pub enum Saved {
     },
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Original {
-    /// `None` for what has no content, and for what could not be saved.
-    pub content: Option<Span>,
+    pub version: Version,
+    /// Why its content was not saved.
     pub failure: Option<Reason>,
-    pub names: u64,
-    pub owner: (u32, u32),
     /// Such a file is often private, so its lines are not shown.
     pub ignored: bool,
 }
@@ -100,40 +108,72 @@ struct Change {
     found_at: Option<PathBuf>,
 }
 
-fn index_path(run: &Path) -> PathBuf {
-    run.join("undo/index.jsonl")
+impl Change {
+    fn sides(&self) -> Option<(&Version, &Version)> {
+        self.before.as_ref().zip(self.after.as_ref())
+    }
+
+    fn has_new_owner(&self) -> bool {
+        self.sides().is_some_and(|(before, after)| before.owner != after.owner)
+    }
+
+    /// Whether the path is no longer a name of the file that its hard links name.
+    fn is_split(&self) -> bool {
+        self.sides()
+            .is_some_and(|(old, new)| old.has_content() && old.names > 1 && old.inode != new.inode)
+    }
 }
+
+const INDEX: &str = "undo/index.jsonl";
 
 /// A run's index, in the order of its paths.
 struct Record {
     workspace: PathBuf,
     changes: Vec<Change>,
+    digest: String,
     left_out: Vec<LeftOut>,
 }
 
 impl Record {
     /// `None` if the run's changes were not observed.
     fn of(run: &RunDir) -> Result<Option<Self>> {
-        let receipt = stored::read_history::<Receipt>(&run.receipt())?;
-        let found = receipt.and_then(|it| Some((it.workspace, it.effects.undo_left_out?)));
-        let Some((workspace, left_out)) = found else { return Ok(None) };
-        let path = index_path(&run.path);
-        let parse =
-            |line: io::Result<String>| stored::parse(&path, line.store("read", &path)?.as_bytes());
-        let changes = match File::open(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-            file => {
-                let lines = BufReader::new(file.store("read", &path)?).lines();
-                lines.map(parse).collect::<Result<_>>()?
-            }
+        let Some(receipt) = stored::read_history::<Receipt>(&run.receipt())? else {
+            return Ok(None);
         };
-        Ok(Some(Self { workspace, changes, left_out }))
+        let Some(left_out) = receipt.effects.undo_left_out else { return Ok(None) };
+        let path = run.path.join(INDEX);
+        let index = match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            index => Some(index.store("read", &path)?),
+        };
+        let sealed = receipt.seal.map(|seal| sealed_digest(seal, run)).transpose();
+        let digest = index.as_ref().map(files::digest_of);
+        // Acting on half of a rename would lose the file.
+        if sealed.store("read", &run.path)?.flatten() != digest {
+            let what = format!("{} is not as the run left it", path.display());
+            return Err(Code::StoreFailure.error(what, "Restore it; `stockade verify` says more."));
+        }
+        let lines = index.iter().flat_map(|index| index.split_inclusive(|&byte| byte == b'\n'));
+        let changes = lines.map(|line| stored::parse(&path, line)).collect::<Result<_>>()?;
+        let digest = digest.unwrap_or_default();
+        Ok(Some(Self { workspace: receipt.workspace, changes, digest, left_out }))
     }
 
     fn change_at(&self, path: &Path) -> Option<&Change> {
         let found = self.changes.binary_search_by(|change| change.path.as_path().cmp(path));
         found.ok().map(|at| &self.changes[at])
     }
+}
+
+fn sealed_digest(seal: Seal, run: &RunDir) -> io::Result<Option<String>> {
+    let mut listed = seal.files;
+    if seal.files_omitted > 0 {
+        let mut rest = BufReader::new(File::open(run.path.join(seal::OVERFLOW))?);
+        while let Some(file) = files::next_line(&mut rest)? {
+            listed.push(file);
+        }
+    }
+    Ok(listed.into_iter().find(|file| file.path == Path::new(INDEX)).map(|file| file.sha256))
 }
 
 /// `path` as receipts give it: relative to the workspace, or absolute outside it.

@@ -41,6 +41,10 @@ impl Pack {
         self.limit
     }
 
+    pub fn room(&self) -> u64 {
+        self.limit.saturating_sub(self.end)
+    }
+
     /// Adds up to `length` bytes. Past the limit, the error is `StorageFull`.
     pub fn add(&mut self, content: impl Read, length: u64) -> io::Result<Span> {
         let offset = if length >= 4 * BLOCK { self.end.next_multiple_of(BLOCK) } else { self.end };

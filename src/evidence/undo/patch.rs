@@ -49,7 +49,11 @@ fn text_of(version: Option<&Version>, pack: &Pack) -> io::Result<Option<String>>
     let Some(span) = version.content.filter(|span| span.length <= MAX_SHOWN) else {
         return Ok(None);
     };
-    Ok(as_text(&pack.bytes(span)?).map(Into::into))
+    let bytes = pack.bytes(span)?;
+    if version.sha256 != Some(super::version::digest(&*bytes)?) {
+        return Err(io::Error::other("a saved copy is damaged"));
+    }
+    Ok(as_text(&bytes).map(Into::into))
 }
 
 impl FileDiff {

@@ -2,8 +2,9 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use nix::errno::Errno;
@@ -31,6 +32,19 @@ pub struct Version {
 }
 
 impl Version {
+    pub fn of(found: &Metadata) -> Self {
+        Self {
+            mode: found.mode(),
+            length: found.len(),
+            modified: (found.mtime(), found.mtime_nsec()),
+            inode: found.ino(),
+            names: found.nlink(),
+            owner: (found.uid(), found.gid()),
+            sha256: None,
+            content: None,
+        }
+    }
+
     pub fn is(&self, kind: u32) -> bool {
         self.mode & libc::S_IFMT == kind
     }
@@ -84,26 +98,38 @@ pub struct Found {
 
 impl Found {
     pub fn at(path: &Path) -> io::Result<Option<Self>> {
-        let handle = match open_exactly(path, OFlag::O_NOFOLLOW) {
-            Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => return Ok(None),
-            fd => File::from(fd?),
-        };
-        Ok(Some(Self { metadata: handle.metadata()?, handle }))
+        match open_exactly(path, OFlag::O_NOFOLLOW) {
+            Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => Ok(None),
+            fd => Self::of(fd?).map(Some),
+        }
+    }
+
+    pub fn of(fd: OwnedFd) -> io::Result<Self> {
+        let handle = File::from(fd);
+        Ok(Self { metadata: handle.metadata()?, handle })
+    }
+
+    pub fn directory_at(path: &Path) -> Option<Self> {
+        Self::at(path).ok()?.filter(|found| found.metadata.is_dir())
+    }
+
+    /// What is at `path`, if it is `wanted`.
+    pub fn matching(path: &Path, wanted: &Version) -> Option<Self> {
+        Self::at(path).ok()?.filter(|found| found.version_beside(&[Some(wanted)]).matches(wanted))
+    }
+
+    pub fn set_mode(&self, mode: u32) -> io::Result<()> {
+        std::fs::set_permissions(proc_path(&self.handle), PermissionsExt::from_mode(mode & 0o7777))
+    }
+
+    /// Fails, rather than waits, if someone has a lease on it.
+    pub fn open(&self) -> io::Result<File> {
+        File::options().read(true).custom_flags(libc::O_NONBLOCK).open(proc_path(&self.handle))
     }
 
     /// Without a digest.
     pub fn version(&self) -> Version {
-        let found = &self.metadata;
-        Version {
-            mode: found.mode(),
-            length: found.len(),
-            modified: (found.mtime(), found.mtime_nsec()),
-            inode: found.ino(),
-            names: found.nlink(),
-            owner: (found.uid(), found.gid()),
-            sha256: None,
-            content: None,
-        }
+        Version::of(&self.metadata)
     }
 
     /// A file's content, or a link's target.
@@ -111,7 +137,7 @@ impl Found {
         if self.metadata.is_symlink() {
             Ok(Box::new(io::Cursor::new(readlinkat(&self.handle, "")?.into_vec())))
         } else if self.metadata.is_file() {
-            Ok(Box::new(File::open(proc_path(&self.handle))?.take(self.metadata.len())))
+            Ok(Box::new(self.open()?.take(self.metadata.len())))
         } else {
             Err(io::ErrorKind::InvalidInput.into())
         }

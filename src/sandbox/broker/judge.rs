@@ -14,6 +14,7 @@ use super::{Broker, lock};
 use crate::contract::decide::Region;
 use crate::contract::links;
 use crate::evidence::receipt::Operation;
+use crate::sandbox::originals::Act;
 use crate::sys::dir::Dir;
 use crate::sys::fd::proc_path;
 use crate::sys::files;
@@ -96,16 +97,11 @@ impl Broker {
     }
 
     /// Writes down what is at `path` before its first change. If that fails, so does the call.
-    pub(super) fn record(
-        &self,
-        path: &Path,
-        before: Option<&Object>,
-        becomes_dir: bool,
-    ) -> nix::Result<()> {
+    pub(super) fn record(&self, path: &Path, before: Option<&Object>, act: Act) -> nix::Result<()> {
         if self.contract.region(path) == Region::Own {
             return Ok(());
         }
-        self.journal.touch(path, before.map(|it| (it.fd.as_fd(), &it.stat)), becomes_dir)
+        self.journal.touch(path, before.map(|it| (it.fd.as_fd(), &it.stat)), act)
     }
 
     /// As [`Self::record`], for a file whose content or attributes are about to be exposed to change.
@@ -113,7 +109,7 @@ impl Broker {
         if self.is_own(place) || place.is_nameless() {
             return Ok(());
         }
-        self.record(&place.path, Some(object), false)?;
+        self.record(&place.path, Some(object), Act::Alter)?;
         if object.is(SFlag::S_IFDIR) { Ok(()) } else { self.journal.soil(&object.stat) }
     }
 
@@ -132,7 +128,7 @@ impl Broker {
         let Some(terms) = self.terms(&place.path, kind, exclusive) else {
             return self.refuse(Operation::Write, &place.path);
         };
-        self.record(&place.path, None, false)?;
+        self.record(&place.path, None, Act::Name)?;
         self.journal.making(&place.path, terms == Terms::Scratch, || make(dir, name))
     }
 }
@@ -140,8 +136,9 @@ impl Broker {
 /// The mode that the kernel would give a new file in `dir`.
 pub fn new_mode(caller: &Caller, dir: &OwnedFd, requested: u32) -> nix::Result<Mode> {
     // A default ACL takes the umask's place.
-    let has_acl = files::has_attribute(&proc_path(dir), c"system.posix_acl_default");
-    let mask = if has_acl { 0 } else { caller.umask()? };
+    let has_acl = || files::has_attribute(&proc_path(dir), c"system.posix_acl_default");
+    let mask =
+        Some(caller.umask()? & requested).filter(|&mask| mask != 0 && !has_acl()).unwrap_or(0);
     Ok(Mode::from_bits_truncate(requested & 0o7777 & !mask & !set_id_bits()))
 }
 

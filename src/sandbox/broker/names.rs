@@ -15,6 +15,7 @@ use super::locate::look_up;
 use super::{Broker, Outcome, Reply, lock};
 use crate::contract::decide::Region;
 use crate::evidence::receipt::Operation;
+use crate::sandbox::originals::Act;
 use crate::sys::dir::file_type;
 use crate::sys::fd::proc_path;
 
@@ -28,7 +29,7 @@ impl Broker {
         if !self.contract.admits_directory(&place.path) {
             return self.refuse(Operation::Write, &place.path);
         }
-        self.record(&place.path, None, true)?;
+        self.record(&place.path, None, Act::NameDirectory)?;
         stat::mkdirat(dir, name, new_mode(caller, dir, mode)?)?;
         if self.contract.region(&place.path) == Region::Markdown {
             let (made, mut known) = (look_up(dir, name)?, lock(&self.made_directories));
@@ -76,7 +77,7 @@ impl Broker {
             // This errno makes tools copy instead.
             return Err(Errno::EXDEV);
         } else if !source.is_nameless() {
-            self.record(&source.path, Some(object), false)?;
+            self.record(&source.path, Some(object), Act::Move)?;
         }
         self.create(&place, file_type(&object.stat), false, |dir, name| {
             unistd::linkat(AT_FDCWD, &proc_path(&object.fd), dir, name, AtFlags::AT_SYMLINK_FOLLOW)
@@ -97,7 +98,7 @@ impl Broker {
         if !self.may_unname(&place, object) {
             return self.refuse(Operation::Delete, &place.path);
         }
-        self.record(&place.path, Some(object), false)?;
+        self.record(&place.path, Some(object), Act::Name)?;
         self.journal.removing(&place.path, || unistd::unlinkat(dir, name, how))?;
         Ok(Reply::Done)
     }

@@ -12,6 +12,7 @@ use super::locate::{self, Object, Place};
 use super::{Broker, Outcome, Reply};
 use crate::contract::decide::Region;
 use crate::evidence::receipt::Operation;
+use crate::sandbox::originals::Act;
 use crate::sys::dir::{Dir, file_type};
 use crate::sys::fd::proc_path;
 use crate::sys::files;
@@ -88,12 +89,13 @@ impl Broker {
             } else if from_own && moved.stat.st_mode & set_id_bits() != 0 {
                 // The kernel made it, without the broker's check on its mode.
                 return Err(Errno::EXDEV);
-            } else if to_own {
+            }
+            self.record(old, Some(moved), if to_own { Act::Name } else { Act::Move })?;
+            if to_own && !is_dir {
                 // There it can be written unseen, and be brought back.
                 self.journal.soil(&moved.stat)?;
             }
-            self.record(old, Some(moved), is_dir)?;
-            self.record(new, replaced, is_dir)
+            self.record(new, replaced, if is_dir { Act::NameDirectory } else { Act::Name })
         };
         record(&from.path, &to.path, object, to.object.as_ref())?;
         if !object.is(SFlag::S_IFDIR) {

@@ -1,0 +1,1 @@
+//! The fuzz targets' way in. It exists only under `cargo fuzz`.
