@@ -243,7 +243,7 @@ fn a_damaged_copy_or_an_unwatched_run_changes_nothing() {
 #[test]
 fn what_may_be_all_that_is_left_of_an_unsaved_file_is_set_aside() {
     let f = Fixture::new();
-    f.host("echo data/ >.gitignore; mkdir -p data/{db/empty,tree}; echo one | tee data/{x,y,tree/z} config; ln -s x out");
+    f.host("echo data/ >.gitignore; mkdir -p data/{db/empty,tree}; echo one | tee data/{x,y,tree/z}; echo two >config; ln -s x out");
     let script = "cp data/x x; rm data/x; mv data/y config; mv data/db db";
     f.run(&["run", "bash", "-c", script]).ok().says("no undo     data (");
     let aside = f.json(&["undo"])["set_aside"].clone();
