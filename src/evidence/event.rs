@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -17,10 +18,11 @@ pub const MAX_TEXT: usize = 2000;
 /// How far back a cut goes to fall between two words.
 const MAX_WORD: usize = 512;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Event {
     RunStarted {
+        #[schemars(with = "String")]
         session: SessionId,
         run: u32,
     },
@@ -74,8 +76,9 @@ impl Event {
 }
 
 /// One line of a run's event log.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Entry {
+    /// The time that the CLI's record gives, or else when the event was logged.
     pub at: String,
     #[serde(flatten)]
     pub event: Event,
@@ -84,11 +87,13 @@ pub struct Entry {
 }
 
 /// The record that an event was read from.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Origin {
-    /// Relative to the evidence directory.
+    /// The captured file that the event was read from, relative to the evidence directory.
     pub file: String,
+    /// Where its record starts in that file.
     pub offset: u64,
+    /// It is part of a sub-agent's conversation.
     pub sub_agent: bool,
     /// Which conversation it is part of, in a file that holds several.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -1,9 +1,10 @@
 //! Token counts in one form for every provider: `input` excludes cached tokens,
 //! and `output` includes reasoning.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Tokens {
     pub input: u64,
@@ -49,7 +50,8 @@ impl Tokens {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// Responses and their tokens. `input` excludes cached tokens, and `output` includes reasoning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Counts {
     pub responses: u64,
     #[serde(flatten)]
@@ -63,7 +65,10 @@ impl Counts {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// How far the counts can be relied on.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Accuracy {
     #[default]
@@ -73,7 +78,9 @@ pub enum Accuracy {
 }
 
 /// Calls that the CLI makes for itself, such as titles and compaction.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum SideCalls {
     #[default]
@@ -86,8 +93,9 @@ pub enum SideCalls {
     Unrecorded,
 }
 
-/// Usage as a receipt states it. A count that is not known is `null`, never 0.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+/// The run's responses and tokens. `input` excludes cached tokens, and `output` includes reasoning.
+/// A count that is not known is `null`, never 0.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Usage {
     pub responses: Option<u64>,
     pub input: Option<u64>,

@@ -3,11 +3,14 @@
 
 use std::path::Path;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Additions;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// How the CLI reaches its model. A reference such as `env:NAME` or `FILE:dotted.path` names a
+/// value, and a template holds references in braces.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Gateway {
     /// Tables of variables that the CLI lays over its environment, strongest first.
@@ -35,7 +38,8 @@ pub struct Gateway {
     pub logins: Vec<Login>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// One way for the CLI to reach a model.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Route {
     /// Each is `REFERENCE`, `REFERENCE=value`, one of those after `!`, or several joined by `|`.
@@ -44,6 +48,7 @@ pub struct Route {
     pub url: Vec<String>,
     /// Why the gateway cannot stand in front of this endpoint, if it cannot.
     pub direct: Option<String>,
+    /// References to the keys.
     pub keys: Vec<String>,
     /// Settings that name a variable which holds a key.
     pub key_variables: Vec<String>,
@@ -57,7 +62,8 @@ pub struct Route {
     pub pin: Additions,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// A table of providers in the CLI's settings.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Providers {
     /// A reference to the entries, in a carried-in file. The name of each is `$provider` in the rest.
@@ -77,7 +83,7 @@ impl Gateway {
 }
 
 /// A subscription login, which the CLI refreshes by rewriting a JSON file.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Login {
     pub file: String,

@@ -15,6 +15,7 @@ pub mod version;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -22,28 +23,39 @@ pub use check::problems;
 
 pub type Object = Map<String, Value>;
 
-/// The aliases are the names in the version 1 JSON form.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// What a CLI promises about its native session. The keys in camel case are those of the version 1
+/// JSON form. `stockade harness check` also checks the values.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(extend("required" = ["version", "stores", "identity", "resume", "evidence"]))]
 pub struct Harness {
+    #[schemars(range(min = 1, max = 1))]
     pub version: i64,
+    /// By default, the name of the contract's file.
     pub name: String,
     /// The SHA-256 of the contract's text, unless it is built in.
     #[serde(skip)]
     pub digest: Option<String>,
     /// File and package names that mean this CLI.
     pub commands: Vec<String>,
+    /// The CLI version that the contract was checked against.
     #[serde(alias = "cliVersion")]
     pub cli_version: String,
     /// Why the CLI cannot be run under this contract, which then serves only `read`.
     pub unavailable: Option<String>,
+    #[schemars(length(min = 1))]
     pub stores: Vec<Store>,
     pub identity: Identity,
     pub resume: Resume,
+    /// Tokens to refuse, also as `TOKEN=value`.
     #[serde(alias = "forbiddenArgs")]
     pub forbidden_args: Vec<String>,
+    /// Subcommands to refuse.
     pub forbidden_commands: Vec<String>,
+    /// Variables to refuse.
     pub forbidden_env: Vec<String>,
+    /// Variables and `--flags` that move the store, each with the one path under HOME that it may
+    /// take.
     #[serde(alias = "storeEnv")]
     pub store_env: BTreeMap<String, String>,
     /// Directories that the CLI must write and that no variable moves, as `/tmp/NAME-{uid}`.
@@ -51,10 +63,13 @@ pub struct Harness {
     pub evidence: Evidence,
     pub syntax: Syntax,
     pub settings: settings::Channel,
+    /// Added to every run.
     pub always: Additions,
+    /// Added to an interactive run.
     pub interactive: Additions,
-    /// Turns the CLI's own sandbox off; applied only when ours is on.
+    /// Turns the CLI's own sandbox off; added only when stockade's is on.
     pub confined: Additions,
+    /// Turns the CLI's permission prompts off, for `--unattended`.
     pub unattended: Additions,
     /// Registers the agent's MCP tools, for `--mcp`.
     pub mcp: Additions,
@@ -67,12 +82,18 @@ pub struct Harness {
     pub workspace: Workspace,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// Where and how the CLI keeps its sessions.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(extend("required" = ["root", "files", "write", "format"]))]
 pub struct Store {
+    /// A normalised path under HOME.
     pub root: String,
+    /// Globs under the root, in which `{id}` is the native id.
     pub files: Vec<String>,
+    /// `jsonl-append`, `json-rewrite` or `sqlite-wal`.
     pub write: String,
+    /// One store holds every session.
     pub shared: bool,
     /// A file's first record names its session, since its path does not.
     pub by_header: bool,
@@ -80,6 +101,7 @@ pub struct Store {
     pub revises_header: bool,
     /// In a private HOME the CLI looks only in the root, so that is where a session is copied to.
     pub flat: bool,
+    /// The reader for its files. `stockade harness list` shows the formats.
     pub format: String,
 }
 
@@ -100,10 +122,15 @@ impl Store {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// How a session gets its native id.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(extend("required" = ["kind"]))]
 pub struct Identity {
+    /// `pre-minted` with `args`, `first-event` with `event` and a deadline, `api-created` with
+    /// `call`, or `in-store`.
     pub kind: String,
+    /// What gives the CLI the `{id}` that stockade minted.
     pub args: Vec<String>,
     /// What the CLI wants before a minted UUID.
     pub prefix: String,
@@ -111,6 +138,7 @@ pub struct Identity {
     pub headless_only: bool,
     pub call: Option<String>,
     pub event: Option<String>,
+    /// How long a headless run may take to record its session.
     #[serde(alias = "deadlineMs")]
     pub deadline_ms: Option<i64>,
 }
@@ -121,10 +149,14 @@ impl Identity {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// How a session is continued.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(extend("required" = ["kind"]))]
 pub struct Resume {
+    /// `args` or `api`.
     pub kind: String,
+    /// What continues the session `{id}`.
     pub args: Vec<String>,
     /// In place of `args`, where an interactive run needs others.
     pub interactive_args: Vec<String>,
@@ -140,12 +172,16 @@ pub struct Resume {
     pub not_forked: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// What the store records.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Evidence {
+    /// `provider-response`, `session-record`, or `turn-context` for only the requested model.
     #[serde(alias = "servedModel")]
     pub served_model: String,
+    /// `per-response`, `cumulative` or `session-total`.
     pub usage: String,
+    /// `session-record` or `none`.
     #[serde(alias = "endingError")]
     pub ending_error: String,
     /// A resumed session's records name the CLI version that wrote them.
@@ -153,7 +189,7 @@ pub struct Evidence {
 }
 
 /// Enough of the CLI's grammar to tell a flag from a value, and a subcommand from a prompt.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Syntax {
     pub value_flags: Vec<String>,
@@ -161,15 +197,18 @@ pub struct Syntax {
     pub list_flags: Vec<String>,
     /// Whether `-ab` is one flag rather than two.
     pub whole_flags: bool,
+    /// The flags or subcommands of a run that takes no input from a person.
     pub headless: Vec<String>,
     /// Whether a headless run reads standard input to its end before it starts.
     pub reads_stdin: bool,
+    /// Those of a run that a client drives.
     pub served: Vec<String>,
+    /// Those of a run that has no session.
     pub utility: Vec<String>,
 }
 
 /// What stockade adds to a launch under some condition.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Additions {
     pub args: Vec<String>,
@@ -179,7 +218,7 @@ pub struct Additions {
 }
 
 /// How a user asks for the CLI's own sandbox.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct InnerSandbox {
     pub flags: Vec<String>,
@@ -189,7 +228,8 @@ pub struct InnerSandbox {
     pub needed_by: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// The variables that the CLI gets from the caller, and those that it must not.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Environment {
     pub pass: Vec<String>,
@@ -198,7 +238,9 @@ pub struct Environment {
     pub named_by: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// What comes from the user's HOME: files to `copy`, directories whose entries to `link`, and
+/// `login` files.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Carry {
     /// The store variable that, in the caller's environment, says where the real files are.
@@ -209,7 +251,7 @@ pub struct Carry {
 }
 
 /// An edit to a JSON or TOML file in the private HOME, which skips a first-run dialog.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Seed {
     pub file: String,
@@ -222,7 +264,8 @@ pub struct Seed {
     pub create: Object,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// The CLI's files in and above the workspace.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Workspace {
     /// Project files from which the CLI would later run commands outside the sandbox.

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Every text may hold `{url}`, the model's address with no path, `{key}`, a dummy key, and
-/// `{workspace}`. A contract with no `args` cannot be verified.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// How to point the CLI at a scripted model. Every text may hold `{url}`, the model's address with
+/// no path, `{key}`, a dummy key, and `{workspace}`. A contract with no `args` cannot be verified.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Verify {
     /// What follows the command in a headless, unattended run of `{prompt}`, new or resumed.
@@ -21,7 +22,7 @@ pub struct Verify {
     pub omits_reasoning: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Step {
     ToolCall,

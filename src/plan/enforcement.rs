@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use landlock::{CompatLevel, Compatible, Ruleset, RulesetAttr, Scope};
 use nix::errno::Errno;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::policy::Rules;
@@ -12,7 +13,9 @@ use crate::contract::{Access, Contract};
 use crate::error::{Code, Error, Result};
 use crate::sys::security;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
     /// Landlock and the broker: the whole write contract
@@ -46,7 +49,7 @@ impl Kernel {
 }
 
 /// A guarantee that a run may lack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Gap {
     FileWrites,
@@ -62,10 +65,11 @@ pub enum Gap {
     HostUnixSockets,
 }
 
-/// What is enforced, as the receipt states it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// What was enforced, and what was not.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Enforcement {
     pub mode: Mode,
+    /// The kernel's Landlock version; `null` if Landlock was not used.
     pub landlock_abi: Option<u32>,
     pub not_enforced: Vec<Gap>,
     /// `off` where stockade turned the CLI's own sandbox off.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::budget::Limits;
@@ -23,7 +24,10 @@ const BUILT_IN: &[(&str, &str)] = &[
 
 const MAX_EXTENDS: usize = 16;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+/// What the agent may reach: anything, its model and the allowed hosts, or its model alone.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Network {
     #[default]
@@ -32,38 +36,68 @@ pub enum Network {
     None,
 }
 
-/// Rules as a policy file or the command line states them, with paths as they were written.
-#[derive(Clone, Debug, Default, Deserialize)]
+/// A policy's rules, as written. Paths are relative to the workspace, and `~` is the user's HOME.
+/// Lists add to those of the extended policy, and single values replace.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Written {
+    #[schemars(range(min = 1, max = 1))]
     pub version: Option<i64>,
+    /// A policy's name or file. Without it, nothing in the workspace is writable.
     pub extends: Option<String>,
+    /// Prefixes that may be written.
     pub write: Vec<PathBuf>,
+    /// Prefixes under which only Markdown files may be written.
     pub write_markdown: Vec<PathBuf>,
+    /// Prefixes that may be read.
     pub read: Vec<PathBuf>,
+    /// Paths that are never writable.
     pub protect: Vec<PathBuf>,
+    /// Default protections to lift.
     pub unprotect: Vec<PathBuf>,
+    /// Unix sockets of the host's, or directories of them.
     pub allow_sockets: Vec<PathBuf>,
+    /// `NAME` passes a variable on, and may hold one `*`. `NAME=VALUE` sets one.
     #[serde(with = "os_text")]
+    #[schemars(with = "Vec<os_text::Text>")]
     pub env: Vec<OsString>,
     /// Arguments for a harness, by its name.
     pub args: BTreeMap<String, Vec<String>>,
     pub network: Option<Network>,
+    /// Such as `example.com`, `*.example.com:443` or `10.0.0.0/8`. They imply `allowlist`.
     pub allow_hosts: Vec<String>,
+    /// Bring the user's CLI settings into the private HOME.
     pub carry_settings: Option<bool>,
+    /// Return a refreshed subscription login to the user's HOME.
     pub login_writeback: Option<bool>,
+    /// Turn the CLI's own permission prompts off.
     pub unattended: Option<bool>,
+    /// Give the CLI stockade's own MCP tools.
     pub mcp: Option<bool>,
+    /// Exit 123 if the CLI exits 0 without a completed run and complete evidence.
     pub strict: Option<bool>,
+    /// End the run after this long, such as `90s` or `1h30m`.
     pub timeout: Option<String>,
+    /// End the run after this long without activity.
     pub idle_timeout: Option<String>,
+    /// Give a model request up after this long without a byte.
     pub model_timeout: Option<String>,
+    /// Keep the model key outside, and read usage from the wire.
     pub gateway: Option<bool>,
+    /// End the run past this many tokens: input, cache reads, cache writes and output.
+    #[schemars(range(min = 1))]
     pub max_tokens: Option<u64>,
+    /// End the run past this many US dollars. It needs `prices`.
+    #[schemars(extend("exclusiveMinimum" = 0))]
     pub max_cost: Option<f64>,
+    /// End the run if a model answers that matches none of these globs. They replace those of the
+    /// extended policy.
     pub require_model: Vec<String>,
+    /// A file of prices per token, in LiteLLM's JSON form.
     pub prices: Option<PathBuf>,
+    /// The most space that `diff` and `undo` may use, such as `500M`.
     pub undo_limit: Option<String>,
+    /// Let `diff` and `undo` cover `.git` and ignored files too.
     pub undo_all: Option<bool>,
 }
 

@@ -11,6 +11,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::copies;
@@ -32,7 +33,7 @@ const STREAMS: [&str; 2] = ["stdout", "stderr"];
 const MAX_LISTED: usize = 100;
 const MAX_LISTED_NAME: usize = 512;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Seal {
     /// The head of the event log's hash chain, which is the SHA-256 of the whole log.
@@ -52,10 +53,11 @@ pub struct Seal {
     pub signer: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct FileDigest {
     /// Relative to the run's directory.
     #[serde(with = "os_text")]
+    #[schemars(with = "os_text::Text")]
     pub path: PathBuf,
     pub sha256: String,
 }

@@ -14,6 +14,7 @@ use std::fs::File;
 use std::io::{self, BufReader, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::receipt::Receipt;
@@ -24,10 +25,11 @@ use crate::session::{RunDir, stored};
 use version::Version;
 
 /// Changes that cannot be shown or taken back.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct LeftOut {
     /// A file, or the directory that holds them.
     #[serde(with = "os_text")]
+    #[schemars(with = "os_text::Text")]
     pub path: PathBuf,
     pub reason: Reason,
     pub files: u64,
@@ -35,7 +37,10 @@ pub struct LeftOut {
     pub originals: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// Why a change is left out of `diff` and `undo`.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     Git,
