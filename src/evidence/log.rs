@@ -1,6 +1,6 @@
 //! A run's event log: chained JSON Lines in the run's directory, and in the file that `--events` names.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
@@ -13,6 +13,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use super::copies::section;
 use super::event::{self, Entry, Event, Origin};
 use super::lines;
+use super::receipt::Ending;
 use super::seal::chain::Chain;
 use crate::evidence::meter::{Claim, Meter};
 use crate::session::stored;
@@ -24,16 +25,49 @@ pub struct Log {
     /// The run's own file and the one that `--events` names, each until it fails.
     files: [Option<BufWriter<Sink>>; 2],
     chain: Chain,
-    /// It held the run's end when it was opened.
-    pub had_ended: bool,
-    /// For each captured file, the last offset that an earlier supervisor logged.
-    logged: HashMap<String, u64>,
+    /// The run's end, if the log held that when it was opened.
+    pub ending: Option<Ending>,
+    logged: Box<Logged>,
     /// While set, events are dropped: what is being read belongs to earlier runs.
     pub muted: bool,
     /// The first failure to write. The run goes on, and its receipt says so.
     pub failure: Option<io::Error>,
     /// Is told of each of this run's responses.
     pub meter: Option<Arc<Meter>>,
+}
+
+/// What an earlier supervisor logged, which a recovery comes upon again.
+#[derive(Default)]
+struct Logged {
+    /// For each captured file, the offset of the last record and how many of its events are there.
+    records: HashMap<String, (u64, u64)>,
+    /// The events that come from no record, as JSON.
+    others: HashSet<String>,
+}
+
+impl Logged {
+    fn note(&mut self, entry: Entry) {
+        let Some(Origin { file, offset, .. }) = entry.origin else {
+            return self.others.extend(serde_json::to_string(&entry.event).ok());
+        };
+        let (last, events) = self.records.entry(file).or_default();
+        (*last, *events) = (offset, if *last == offset { *events + 1 } else { 1 });
+    }
+
+    /// Whether the event is there already. Each that is there answers for one.
+    fn take(&mut self, event: &Event, origin: Option<&Origin>) -> bool {
+        let Some(origin) = origin else {
+            return !self.others.is_empty()
+                && serde_json::to_string(event).is_ok_and(|it| self.others.remove(&it));
+        };
+        match self.records.get_mut(&origin.file) {
+            Some((last, events @ 1..)) if *last == origin.offset => {
+                *events -= 1;
+                true
+            }
+            record => record.is_some_and(|(last, _)| origin.offset < *last),
+        }
+    }
 }
 
 /// A file, or a pipe whose reader must not be able to stall the capture.
@@ -74,13 +108,15 @@ impl Log {
     pub fn open(path: &Path, mirror: Option<File>) -> io::Result<Self> {
         let mut file =
             OpenOptions::new().create(true).read(true).append(true).mode(0o600).open(path)?;
-        let mut logged = HashMap::new();
-        let (mut chain, mut had_ended) = (Chain::default(), false);
+        let mut logged = Box::<Logged>::default();
+        let (mut chain, mut ending) = (Chain::default(), None);
         if let Some(last) = file.metadata()?.len().checked_sub(1) {
             lines::each(&file, |_, line| {
                 let entry = line.and_then(|line| serde_json::from_slice::<Entry>(line).ok());
-                had_ended |= matches!(entry, Some(Entry { event: Event::RunEnded { .. }, .. }));
-                logged.extend(entry.and_then(|entry| entry.origin).map(|at| (at.file, at.offset)));
+                if let Some(Entry { event: Event::RunEnded { ending: found }, .. }) = &entry {
+                    ending = Some(found.clone());
+                }
+                entry.into_iter().for_each(|entry| logged.note(entry));
                 true
             })?;
             let mut end = [0];
@@ -91,7 +127,7 @@ impl Log {
             chain = Chain::follow(section(&file, 0..u64::MAX))?.0;
         }
         let files = [Some(file), mirror].map(|file| file.map(Sink::new).map(BufWriter::new));
-        Ok(Self { files, chain, had_ended, logged, muted: false, failure: None, meter: None })
+        Ok(Self { files, chain, ending, logged, muted: false, failure: None, meter: None })
     }
 
     /// The head of the chain, unless the run's own file lacks some of it.
@@ -105,8 +141,7 @@ impl Log {
         {
             meter.claim(&Claim { id, model, source, counts: *usage, origin: origin.as_ref() });
         }
-        let logged = |at: &Origin| self.logged.get(&at.file).is_some_and(|&last| at.offset <= last);
-        if self.muted || origin.as_ref().is_some_and(logged) {
+        if self.muted || self.logged.take(&event, origin.as_ref()) {
             return;
         }
         let at = at.map_or_else(event::now, |at| text::clip(at, 40));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader, ErrorKind};
+use std::io::{BufRead, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -25,6 +25,8 @@ use crate::supervisor::recover;
 
 /// Readers poll, which leaves the user's few inotify instances to the runs' captures.
 pub const POLL: Duration = Duration::from_millis(25);
+/// Far more than any line that stockade writes. An imported log may hold anything.
+const MAX_LINE: usize = 1 << 20;
 
 #[derive(Default, Serialize)]
 pub struct Latest {
@@ -211,14 +213,22 @@ impl Lines {
         Ok(Self { path: path.to_owned(), log, line: Vec::new() })
     }
 
-    /// The next whole line that is there now.
+    /// The next whole line that is there now. Of one that is too long, it is only the start.
     pub fn next_line(&mut self) -> Result<Option<Vec<u8>>> {
         if self.log.is_none() {
             *self = Self::open(&self.path)?;
         }
         let Some(log) = &mut self.log else { return Ok(None) };
-        log.read_until(b'\n', &mut self.line).store("read", &self.path)?;
-        Ok(self.line.ends_with(b"\n").then(|| std::mem::take(&mut self.line)))
+        loop {
+            self.line.truncate(MAX_LINE);
+            let read = log.take(MAX_LINE as u64).read_until(b'\n', &mut self.line);
+            if read.store("read", &self.path)? == 0 {
+                return Ok(None);
+            } else if self.line.ends_with(b"\n") {
+                self.line.truncate(MAX_LINE);
+                return Ok(Some(std::mem::take(&mut self.line)));
+            }
+        }
     }
 
     /// The next event that is there now. A line that a crash tore is passed over.

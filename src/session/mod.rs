@@ -186,7 +186,8 @@ impl RunDir {
         self.file("journal.jsonl")
     }
 
-    /// An empty file that is there from the agent's start to the receipt.
+    /// A file that is there from the agent's start to the receipt. It is empty, unless the
+    /// supervisor saw the run end and could not store that.
     pub fn started(&self) -> PathBuf {
         self.file("started")
     }

@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -28,11 +30,15 @@ use crate::plan::budget::Limits;
 use crate::plan::enforcement::{self, Enforcement};
 use crate::plan::model::Outline;
 use crate::plan::policy::Network;
+use crate::sandbox::protocol::Outcome;
 use crate::session::id::SessionId;
 use crate::session::login::Held;
 use crate::session::state::State;
-use crate::session::{RunDir, Session};
+use crate::session::{RunDir, Session, stored};
 use crate::sys::dir::remove_tree;
+
+/// More than the comparison of a changed file holds open at once.
+const SPARE_DESCRIPTORS: usize = 8;
 
 /// The content of `run.json`. It holds no environment, and so no key.
 #[derive(Serialize, Deserialize)]
@@ -68,6 +74,42 @@ pub struct RunRecord {
     /// The files in HOME that do not outlast the run.
     #[serde(default)]
     pub credentials: Vec<String>,
+}
+
+/// The journal's last line.
+#[derive(Serialize, Deserialize)]
+pub struct Closing {
+    #[serde(flatten)]
+    pub outcome: Outcome,
+    /// The supervisor wrote it, so the keeper's final counts are missing.
+    #[serde(default)]
+    for_keeper: bool,
+}
+
+impl Closing {
+    pub fn of(run: &RunDir) -> Option<Self> {
+        let mut journal = File::open(run.journal()).ok()?;
+        let mut tail = Vec::new();
+        journal.seek(SeekFrom::Start(journal.metadata().ok()?.len().saturating_sub(1024))).ok()?;
+        journal.read_to_end(&mut tail).ok()?;
+        serde_json::from_slice(tail.trim_ascii_end().rsplit(|&byte| byte == b'\n').next()?).ok()
+    }
+}
+
+/// Closes a journal that the keeper left open, and returns whether it holds the final counts.
+/// Undo takes the journal's last change for the run's end, and whatever is newer for someone
+/// else's work; so it is closed only by one who saw the last process die.
+fn close_journal(run: &RunDir, outcome: &Outcome) -> bool {
+    if let Some(closing) = Closing::of(run) {
+        return !closing.for_keeper;
+    } else if outcome.processes_ended.is_some() {
+        // If this fails, undo asks for --force. The keeper may have left half a line.
+        let _ = File::options().append(true).open(run.journal()).and_then(|mut journal| {
+            let line = stored::to_line(&Closing { outcome: outcome.clone(), for_keeper: true })?;
+            journal.write_all(format!("\n{line}").as_bytes())
+        });
+    }
+    !run.journal().exists()
 }
 
 pub enum Recording {
@@ -127,11 +169,10 @@ pub fn receipt(
         native_session_ids.extend(record.native.expected().map(Into::into));
     }
     let mut warnings = [record.warnings.clone(), verdict.warnings].concat();
-    if seen.outcome.processes_ended.is_none() {
-        warnings
-            .push("the keeper died with stockade, so detached processes may have survived".into());
-    }
     let brokered = record.enforcement.mode == enforcement::Mode::Full;
+    if !close_journal(run, &seen.outcome) && brokered {
+        warnings.push("the refusals are a lower bound, since their final counts were lost".into());
+    }
     let effects = brokered.then(|| effects(record, run, &mut warnings));
     let effects = effects.transpose().unwrap_or_else(|error| {
         warnings.push(format!(
@@ -179,6 +220,9 @@ fn effects(
     run: &RunDir,
     warnings: &mut Vec<String>,
 ) -> std::io::Result<Effects> {
+    // A file that could not be opened for want of a descriptor would be taken to have changed.
+    let spare = (0..SPARE_DESCRIPTORS).map(|_| File::open(&run.path));
+    drop(spare.collect::<std::io::Result<Vec<_>>>()?);
     let mut effects = journal::effects(&run.journal(), &record.workspace, warnings)?;
     if record.network.mode != Network::Open {
         let proxied = journal::effects(&run.egress(), &record.workspace, warnings)?;
@@ -228,5 +272,10 @@ pub fn store(
             .warnings
             .extend(log.failure.map(|error| format!("the event log is incomplete: {error}")));
     }
-    sealing::store(receipt, head, session, closer)
+    let sealed = sealing::store(receipt, head, session, closer);
+    if sealed.unstored.is_some() && matches!(closer, Closer::Supervisor(_)) {
+        // A length takes no room on a full disk. Without it, the run would pass for a killed one.
+        let _ = File::create(run.started()).and_then(|mark| mark.set_len(1));
+    }
+    sealed
 }

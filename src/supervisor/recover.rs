@@ -1,8 +1,8 @@
 //! Looks at a session from outside a run: whether one is live, stopping it, and giving a run
 //! whose supervisor was killed the receipt that it never got.
 
-use std::fs::{File, OpenOptions};
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::fs::{self, File, OpenOptions};
+use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::finish::{self, RunRecord};
+use super::finish::{self, Closing, RunRecord};
 use super::logins;
 use super::sealing::Closer;
 use super::watch::Seen;
@@ -24,10 +24,12 @@ use crate::evidence::receipt::{Exit, Receipt};
 use crate::evidence::seal::CHECKSUM;
 use crate::evidence::tally::Summary;
 use crate::harness::invocation::Mode;
+use crate::plan::policy::Network;
 use crate::sandbox::protocol::{Cause, GRACE, Outcome};
 use crate::session::state::{State, not_found};
 use crate::session::{Lock, RunDir, Session, stored};
-use crate::sys::{self, dir::Dir};
+use crate::sys;
+use crate::sys::dir::{Dir, remove_tree};
 
 /// The session's latest run. It has its receipt, unless it is live or another version's.
 pub fn look(session: &Session, state: &State) -> Result<RunDir> {
@@ -100,17 +102,23 @@ pub fn left_off_in(session: &Session) -> Option<String> {
 
 /// Waits for the keeper of a run whose supervisor is gone to finish killing the tree.
 fn await_keeper(session: &Session, run: &RunDir) -> Result<()> {
-    // Opening fails if nobody reads the FIFO, and it reports an error when the reader goes.
-    let Ok(fifo) = OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK).open(run.keeper())
-    else {
-        return Ok(());
-    };
+    // A keeper that is still starting must not find the FIFO after this, or it would launch the
+    // agent of a run that is being sealed. An earlier look may have moved it already.
+    let moved = run.keeper().with_extension("awaited");
+    let _ = fs::rename(run.keeper(), &moved);
     let patience = PollTimeout::try_from(3 * GRACE).unwrap_or(PollTimeout::MAX);
-    match sys::retry(|| poll(&mut [PollFd::new(fifo.as_fd(), PollFlags::empty())], patience)) {
-        Ok(1..) => Ok(()),
-        _ => Err(Code::SessionBusy
-            .error(format!("the processes of {} are still being ended", session.id), "Try again.")),
+    // Opening fails if nobody reads the FIFO, and it reports an error when the reader goes.
+    let waited =
+        OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK).open(&moved).map(|fifo| {
+            sys::retry(|| poll(&mut [PollFd::new(fifo.as_fd(), PollFlags::empty())], patience))
+        });
+    if let Ok(Ok(0) | Err(_)) = waited {
+        return Err(Code::SessionBusy.error(
+            format!("the processes of {} are still being ended", session.id),
+            "Try again.",
+        ));
     }
+    remove_tree(&moved).store("remove", &moved)
 }
 
 fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
@@ -119,13 +127,14 @@ fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
     let Some(mut record) = stored::read::<RunRecord>(&run.record())? else { return Ok(()) };
     await_keeper(session, &run)?;
     logins::close(&mut record, session, state);
-    let outcome = last_outcome(&run);
+    let outcome = last_outcome(&run, &mut record);
     let mut log = Log::open(&run.events(), None).store("open", &run.events())?;
     // The mark goes only once the receipt is there. Without this, removing a receipt would have
     // the run sealed anew, whatever was done to it.
-    let had_ended = log.had_ended || run.path.join(CHECKSUM).exists();
+    let logged_ending = log.ending.take();
+    let had_ended = logged_ending.is_some() || run.path.join(CHECKSUM).exists();
     let replaces_receipt = had_ended && !run.started().exists();
-    if !had_ended {
+    if !had_ended && !run.started().exists() {
         File::create(run.started()).store("create", &run.started())?;
     }
     if session.record().is_ok_and(|it| it.options.sign_key.is_some()) {
@@ -154,28 +163,37 @@ fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
         };
     let seen = Seen { outcome, interrupted: None, awaited_stdin: false };
     let mut receipt = finish::receipt(&record, &run, summary, &seen, meter.as_deref(), &mut log);
+    // A supervisor that got so far knew more than is known now.
+    receipt.ending = logged_ending.unwrap_or(receipt.ending);
     let closer = Closer::Recovery { replaces_receipt };
     finish::store(&mut receipt, &record, log, session, state, closer).unstored.map_or(Ok(()), Err)
 }
 
-/// What the keeper wrote down, or else the last time that the run is known to have lived.
-fn last_outcome(run: &RunDir) -> Outcome {
-    let last_line = || {
-        let mut journal = File::open(run.journal()).ok()?;
-        let mut tail = Vec::new();
-        journal.seek(SeekFrom::Start(journal.metadata().ok()?.len().saturating_sub(1024))).ok()?;
-        journal.read_to_end(&mut tail).ok()?;
-        serde_json::from_slice(tail.trim_ascii_end().rsplit(|&byte| byte == b'\n').next()?).ok()
-    };
-    last_line().unwrap_or_else(|| {
-        let modified = File::open(run.events()).and_then(|log| log.metadata()?.modified()).ok();
-        let at = modified.and_then(|time| jiff::Timestamp::try_from(time).ok());
-        let at = at.map_or_else(event::now, |at| format!("{at:.3}"));
-        Outcome {
-            exit: Exit::default(),
-            cause: Some(Cause::SupervisorLost),
-            processes_ended: None,
-            at,
-        }
-    })
+/// What was written down of the run's end, or else the last time that it is known to have lived.
+/// Warns of what was lost.
+fn last_outcome(run: &RunDir, record: &mut RunRecord) -> Outcome {
+    let mut warn = |warning: &str| record.warnings.push(warning.into());
+    let was_unstored = run.started().metadata().is_ok_and(|mark| mark.len() > 0);
+    if was_unstored {
+        warn("the receipt could not be stored when the run ended, and was made again later");
+    }
+    if record.network.mode != Network::Open {
+        warn("the network refusals are a lower bound, since the receipt was made later");
+    }
+    if let Some(closing) = Closing::of(run) {
+        return closing.outcome;
+    }
+    // The keeper makes the journal before it starts the agent.
+    let was_launched = run.journal().exists();
+    if was_launched && !was_unstored {
+        warn("the keeper died with stockade, so detached processes may have survived");
+    }
+    let modified = File::open(run.events()).and_then(|log| log.metadata()?.modified()).ok();
+    let at = modified.and_then(|time| jiff::Timestamp::try_from(time).ok());
+    Outcome {
+        exit: Exit::default(),
+        cause: (!was_unstored).then_some(Cause::SupervisorLost),
+        processes_ended: (!was_launched).then_some(0),
+        at: at.map_or_else(event::now, |at| format!("{at:.3}")),
+    }
 }

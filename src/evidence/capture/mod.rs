@@ -118,6 +118,15 @@ impl Capture {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 Some((ProblemCode::FileDeleted, error))
             }
+            // These say nothing about the file, so they must not make it look altered.
+            Err(error)
+                if matches!(
+                    error.raw_os_error(),
+                    Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)
+                ) =>
+            {
+                Some((ProblemCode::CaptureFailed, error))
+            }
             Err(error) => Some((ProblemCode::FileUnreadable, error)),
             Ok(source) => {
                 let copied = if store.is_appended() {
