@@ -1,0 +1,1 @@
+"""The scenarios of docs/faults.md. `scripts/faults` runs them."""
