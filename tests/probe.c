@@ -200,8 +200,10 @@ static int storm(void) {
 
 static int rerun(const char *path) {
     for (int try = 0, status; try < 300; try++) {
-        int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0755);
-        if (write(fd, "#!/bin/true\n", 12) != 12 || close(fd)) return report(-1);
+        // Every other time it is a new file, which is made executable afterwards.
+        if (try % 2) unlink(path);
+        int fd = try % 2 ? open(path, O_WRONLY | O_CREAT | O_EXCL, 0644) : open(path, O_WRONLY | O_CREAT | O_TRUNC, 0755);
+        if (write(fd, "#!/bin/true\n", 12) != 12 || (try % 2 && fchmod(fd, 0755)) || close(fd)) return report(-1);
         if (!vfork()) {
             execl(path, path, NULL);
             _exit(errno);

@@ -44,6 +44,8 @@ use crate::plan::host::Host;
 use crate::sandbox::{keeper, protocol};
 use crate::session::Session;
 use crate::session::state::State;
+use crate::supervisor::Spare;
+use crate::sys::process;
 use crate::{scripted, service};
 
 /// Runs agent CLIs under a write contract that the kernel enforces, and hands back a receipt.
@@ -60,6 +62,7 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a command confined, in a new session
     Run(run::Run),
@@ -146,6 +149,7 @@ impl Target {
 }
 
 pub fn main() -> ExitCode {
+    let _spare = process::first_argument_is(&["run", "resume"]).then(Spare::fork);
     let args: Vec<OsString> = std::env::args_os().collect();
     if args.first().is_some_and(|name| name.as_bytes() == protocol::KEEPER.to_bytes()) {
         return keeper::main().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
@@ -221,7 +225,7 @@ fn usage_error(usage: &clap::Error) -> Error {
 /// Calls `act` on a thread when this process is told to end. No other thread may exist yet.
 fn on_signal(act: impl FnOnce(Signal) + Send + 'static) -> Result<()> {
     let signals = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM].into_iter();
-    let set: SigSet = signals.filter(|signal| !crate::sys::process::is_ignored(*signal)).collect();
+    let set: SigSet = signals.filter(|signal| !process::is_ignored(*signal)).collect();
     set.thread_block().step("block signals")?;
     std::thread::Builder::new().spawn(move || set.wait().map(act)).step("start a thread").map(drop)
 }

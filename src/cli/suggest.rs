@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{output, show};
 use crate::contract::decide::Region;
 use crate::contract::{Access, Source};
-use crate::error::{Context, Result};
+use crate::error::{Code, Context, Result};
 use crate::evidence::receipt::{Denial, Operation, Receipt};
 use crate::plan::enforcement::unavailable;
 use crate::plan::explain::{shortest, write_flag};
@@ -59,6 +59,13 @@ struct Suggestion {
 impl Suggest {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, run) = self.choice.find(host)?;
+        if session.is_imported() {
+            let what = format!(
+                "{} was imported, so its paths and its policy are another machine's",
+                session.id
+            );
+            return Err(Code::SessionExecutionIncompatible.error(what, "Ask where it ran."));
+        }
         let stored =
             stored::read::<Receipt>(&run.receipt())?.zip(stored::read::<RunRecord>(&run.record())?);
         let (receipt, record) = stored.ok_or_else(|| not_found(session.id.as_str()))?;

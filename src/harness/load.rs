@@ -99,15 +99,10 @@ impl Catalog {
 
 /// The project files that the built-in harnesses protect, whichever of them runs.
 pub fn built_in_protections() -> Vec<String> {
-    #[derive(serde::Deserialize)]
-    struct Part {
-        workspace: super::Workspace,
-    }
-    // Only each file's last table is parsed, since this is on the path of every launch.
-    let tails =
-        BUILT_IN.iter().filter_map(|(_, source)| source.get(source.rfind("[workspace]")?..));
-    let parts = tails.filter_map(|tail| toml::from_str::<Part>(tail).ok());
-    parts.flat_map(|part| part.workspace.protect).collect()
+    // This is on the path of every launch, so it parses no TOML. A test holds it to the parser's answer.
+    let list = |source: &'static str| source.rsplit_once("\nprotect = [")?.1.split(']').next();
+    let lists = BUILT_IN.iter().filter_map(|(_, source)| list(source));
+    lists.flat_map(|list| list.split('"').skip(1).step_by(2)).map(Into::into).collect()
 }
 
 fn parse(source: &str, name: &str) -> Result<Harness, String> {

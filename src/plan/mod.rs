@@ -40,7 +40,7 @@ use environment::Env;
 use host::Host;
 use model::Model;
 use options::{Options, User};
-use policy::Network;
+use policy::{Network, Rules};
 use toolchains::Toolchains;
 use trust::Trust;
 
@@ -177,17 +177,15 @@ pub fn build(
     let mut argv = agent.argv;
     argv.iter_mut().for_each(|arg| model.keys.scrub_os(arg));
 
-    let links = carried.iter().filter(|file| file.how == How::Link).map(|file| file.from.clone());
-    let settings =
-        links.chain(harness.map(|harness| instructions(harness, &trust)).unwrap_or_default());
-    contract.grants.extend(settings.map(|path| Grant::new(path, Access::Read, Source::Settings)));
-    let tools = tools.reads.into_iter();
-    contract.grants.extend(tools.map(|path| Grant::new(path, Access::Read, Source::Toolchain)));
+    let reads = settings_reads(&carried, harness, &trust);
+    contract.grants.extend(reads.map(|path| Grant::new(path, Access::Read, Source::Settings)));
     let this_run = Trust::of_this_run(host, workspace, &rules.contract);
     for environment in &options.environments {
-        let reads = python::reads(environment, &this_run, &mut warnings)?.into_iter();
-        contract.grants.extend(reads.map(|path| Grant::new(path, Access::Read, Source::Toolchain)));
+        tools.reads.extend(python::reads(environment, &this_run, &mut warnings)?);
     }
+    contract.grants.extend(
+        tools.reads.into_iter().map(|path| Grant::new(path, Access::Read, Source::Toolchain)),
+    );
     git::add(&mut contract, workspace, host, mode == Mode::Full);
     if let Some(harness) = harness {
         grants::add_fixed_temp_dirs(&mut contract, harness, options.user);
@@ -204,31 +202,13 @@ pub fn build(
     grants::classify(&mut contract, workspace);
     enforcement::check(mode, &rules, &contract)?;
     model.check(&contract, &trust, mode != Mode::None)?;
-    if rules.mcp == Some(true)
-        && harness.is_none_or(|it| it.mcp.args.is_empty() && it.mcp.settings.is_empty())
-    {
-        let remedy =
-            "Register `$STOCKADE_BIN mcp --tools agent` in its own settings, and leave out --mcp.";
-        return Err(Code::InvalidArguments
-            .error("--mcp: this command's contract cannot register MCP tools", remedy));
-    }
+    check_mcp(&rules, harness)?;
     rules.limits.check(harness, model.outline.off.as_deref())?;
     let login_writeback = rules.login_writeback != Some(false);
     warnings.extend(carry::login_warnings(&model.logins, &carried, login_writeback));
     let undescribed = harness.map(|it| carry::undescribed_logins(it, &carried)).unwrap_or_default();
     warnings.extend(carry::rotation_warning(&undescribed));
-    if model.upstream.has_proxy()
-        && network != Network::Open
-        && rules.allow_hosts.iter().any(hosts::Rule::is_by_name)
-    {
-        warnings.push(
-            "your proxy resolves allowed names itself, so it must keep them from private addresses"
-                .into(),
-        );
-    }
-    if rules.allow_hosts.iter().any(hosts::Rule::is_localhost) {
-        warnings.push("`localhost` leads to a loopback address; allow 127.0.0.1 instead".into());
-    }
+    warnings.extend(network_warnings(&rules, &model).map(Into::into));
 
     let mut enforcement = Enforcement::of(mode, kernel);
     if mode != Mode::None && harness.is_some_and(|harness| !harness.confined.settings.is_empty()) {
@@ -265,6 +245,45 @@ pub fn build(
         warnings,
         settings_file: agent.settings_file,
     })
+}
+
+fn check_mcp(rules: &Rules, harness: Option<&Harness>) -> Result<()> {
+    let registers =
+        harness.is_some_and(|it| !it.mcp.args.is_empty() || !it.mcp.settings.is_empty());
+    if rules.mcp == Some(true) && !registers {
+        let what = "--mcp: this command's contract cannot register MCP tools";
+        let remedy =
+            "Register `$STOCKADE_BIN mcp --tools agent` in its own settings, and leave out --mcp.";
+        return Err(Code::InvalidArguments.error(what, remedy));
+    }
+    Ok(())
+}
+
+fn network_warnings(rules: &Rules, model: &Model) -> impl Iterator<Item = &'static str> + use<> {
+    let any = |test: fn(&hosts::Rule) -> bool| rules.allow_hosts.iter().any(test);
+    let resolves =
+        model.upstream.has_proxy() && rules.restricts_network() && any(hosts::Rule::is_by_name);
+    let warnings = [
+        (
+            resolves,
+            "your proxy resolves allowed names itself, so it must keep them from private addresses",
+        ),
+        (
+            any(hosts::Rule::is_localhost),
+            "`localhost` leads to a loopback address; allow 127.0.0.1 instead",
+        ),
+    ];
+    warnings.into_iter().filter_map(|(applies, warning)| applies.then_some(warning))
+}
+
+/// The user's settings that the CLI reads where they are.
+fn settings_reads<'a>(
+    carried: &'a [Carried],
+    harness: Option<&Harness>,
+    trust: &Trust,
+) -> impl Iterator<Item = PathBuf> + use<'a> {
+    let links = carried.iter().filter(|file| file.how == How::Link).map(|file| file.from.clone());
+    links.chain(harness.map(|harness| instructions(harness, trust)).unwrap_or_default())
 }
 
 fn check_user(user: Option<User>) -> Result<()> {

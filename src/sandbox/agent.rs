@@ -23,11 +23,12 @@ use crate::sys::notify::Listener;
 use crate::sys::{fd, process, security};
 
 /// Returns once the command is running, with its broker if it has one.
-/// `layer` is `None` for an unconfined run.
+/// `layer` is `None` for an unconfined run. The command waits until `go` returns.
 pub fn start(
     launch: &Launch,
     layer: Option<Layer>,
     journal: &Arc<Journal>,
+    go: impl FnOnce() -> Result<()>,
 ) -> Result<(Pid, Option<Arc<Broker>>)> {
     let (mut ours, theirs) = UnixStream::pair().step("create a socket pair")?;
     let child = move || {
@@ -50,6 +51,7 @@ pub fn start(
             Err(start_of_error) => failure = start_of_error,
         }
     }
+    go()?;
     let _ = ours.write_all(&[0]);
     // The socket closes on exec, and holds an error otherwise.
     let _ = ours.read_to_end(&mut failure);

@@ -199,7 +199,10 @@ impl Journal {
 
     pub fn close(&self, outcome: &impl serde::Serialize) {
         self.settle();
-        let _ = self.state().write(outcome);
+        let mut state = self.state();
+        let _ = state.write(outcome);
+        // The journal is about to be sealed, so a thread that is still at work may add nothing.
+        std::mem::forget(state);
     }
 
     /// Removes the scratch files that are left, and writes the final counts.

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{File, OpenOptions};
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
@@ -20,7 +20,7 @@ use super::broker::Broker;
 use super::journal::Journal;
 use super::landlock::Layers;
 use super::originals::Originals;
-use super::protocol::{self, Assignment, Cause, GRACE, Order, Outcome, Report};
+use super::protocol::{self, Assignment, Cause, GRACE, Go, Order, Outcome, Report};
 use super::{agent, privileges, tree};
 use crate::contract::Source;
 use crate::error::{Code, Context, Result};
@@ -54,6 +54,7 @@ pub fn main() -> std::io::Result<()> {
     let socket = UnixStream::from(fd::take_inherited()?);
     SigSet::all().thread_block()?;
     prctl::set_name(protocol::KEEPER)?;
+    process::restore_default(Signal::SIGCHLD)?;
     match Keeper::start(BufReader::new(socket.try_clone()?)) {
         Ok(keeper) => keeper.keep(),
         Err(error) => {
@@ -66,10 +67,15 @@ pub fn main() -> std::io::Result<()> {
 impl Keeper {
     /// The launch. Each step gives something up, so their order matters.
     fn start(mut supervisor: BufReader<UnixStream>) -> Result<Self> {
-        let (parent, mut line) = (unistd::getppid(), Vec::new());
-        supervisor.read_until(b'\n', &mut line).step("receive the plan")?;
+        let watched = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
+        let signals =
+            SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).step("create a signalfd")?;
+        prctl::set_child_subreaper(true).step("become a subreaper")?;
+        privileges::drop_bounding_set()?;
+
+        let parent = unistd::getppid();
         let Assignment { launch, stop_fifo, journal } =
-            serde_json::from_slice(&line).step("receive the plan")?;
+            protocol::receive(&mut supervisor).step("receive the plan")?;
         let open =
             |path, options: &mut OpenOptions| options.mode(0o600).open(path).store("open", path);
         let stop_fifo = open(&stop_fifo, OpenOptions::new().read(true).write(true))?;
@@ -79,15 +85,10 @@ impl Keeper {
         let originals = originals.transpose().store("write in", run)?;
         let journal = open(&journal, OpenOptions::new().create(true).append(true))?;
         let journal = Arc::new(Journal::new(journal, originals));
-        let watched = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
-        let signals =
-            SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).step("create a signalfd")?;
-        prctl::set_child_subreaper(true).step("become a subreaper")?;
 
         // The grants are opened while root can still reach them all.
         let layers =
             launch.enforcement.landlock_abi.map(|abi| Layers::build(&launch, abi)).transpose()?;
-        privileges::drop_bounding_set()?;
         launch.user.map(privileges::switch_to).transpose()?;
         privileges::drop_capabilities()?;
         for warning in check_access(&launch)? {
@@ -100,7 +101,9 @@ impl Keeper {
             .map(|layer| layer.enforce())
             .transpose()
             .step("enforce the keeper's Landlock rules")?;
-        let (agent, broker) = agent::start(&launch, agent_layer, &journal)?;
+        let go =
+            || protocol::receive::<Go>(&mut supervisor).step("wait for the supervisor").map(drop);
+        let (agent, broker) = agent::start(&launch, agent_layer, &journal, go)?;
         let timeout_at = launch.timeout_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
 
         // The caller's pipes must close when the agent's tree and the supervisor are gone.
@@ -175,9 +178,7 @@ impl Keeper {
         let [ordered, signalled, stopped] = fds.map(|fd| fd.any().unwrap_or(true));
 
         if ordered || buffered {
-            let mut line = Vec::new();
-            self.supervisor.read_until(b'\n', &mut line)?;
-            match serde_json::from_slice(&line)? {
+            match protocol::receive(&mut self.supervisor)? {
                 Order::End(cause) => self.end(Some(cause), GRACE),
                 Order::Signal(number) if self.exit.is_none() => {
                     let _ = kill(self.agent, Signal::try_from(number).ok());

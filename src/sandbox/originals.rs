@@ -49,8 +49,12 @@ impl Originals {
             .parent()
             .map(|dir| DirBuilder::new().mode(0o700).create(dir))
             .transpose()?;
+        // Copies must not take the room that the journal and the receipt need.
+        let disk = nix::sys::statvfs::statvfs(run).ok().filter(|disk| disk.blocks() > 0);
+        let spare = disk
+            .map_or(u64::MAX, |it| it.blocks_available().saturating_mul(it.fragment_size()) / 2);
         Ok(Self {
-            pack: Pack::open_to_add(run, launch.undo_limit)?,
+            pack: Pack::open_to_add(run, launch.undo_limit.min(spare))?,
             ignored: (!launch.undo_all).then(|| Ignored::new(launch)),
             shared: HashMap::new(),
         })

@@ -1,9 +1,10 @@
 //! What the supervisor and the keeper say to each other: JSON Lines on a socket pair.
 
-use std::io::{self, Write};
+use std::io::{self, BufRead, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
@@ -26,6 +27,10 @@ pub struct Assignment {
     #[serde(with = "os_text")]
     pub journal: PathBuf,
 }
+
+/// Follows the assignment once the run is on record. Until then the command is not executed.
+#[derive(Serialize, Deserialize)]
+pub struct Go;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
@@ -70,4 +75,10 @@ pub fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     to.write_all(&line)
+}
+
+pub fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<T> {
+    let mut line = Vec::new();
+    from.read_until(b'\n', &mut line)?;
+    Ok(serde_json::from_slice(&line)?)
 }

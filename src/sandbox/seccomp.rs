@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::mem::offset_of;
 
 use libc::c_long;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
@@ -23,15 +24,16 @@ const ARCH: (TargetArch, u32) = (TargetArch::aarch64, 0xc000_00b7);
 /// `mseal`. Later calls have not been reviewed, and some of them change file attributes.
 const LAST_KNOWN: u32 = 462;
 
-const NAMESPACES: [i32; 7] = [
-    libc::CLONE_NEWUSER,
-    libc::CLONE_NEWNS,
-    libc::CLONE_NEWPID,
-    libc::CLONE_NEWNET,
-    libc::CLONE_NEWIPC,
-    libc::CLONE_NEWUTS,
-    libc::CLONE_NEWCGROUP,
-];
+const NUMBER: usize = offset_of!(libc::seccomp_data, nr);
+const ARGUMENTS: usize = offset_of!(libc::seccomp_data, args);
+
+const NAMESPACES: i32 = libc::CLONE_NEWUSER
+    | libc::CLONE_NEWNS
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWNET
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUTS
+    | libc::CLONE_NEWCGROUP;
 
 const REFUSED: &[c_long] = &[
     // These would give the agent a file system of its own making.
@@ -73,55 +75,87 @@ const FILE_IOCTLS: [u64; 14] = [
 /// An argument's index, a comparison, and a value.
 type Test = (u8, SeccompCmpOp, u64);
 
-/// The calls that get one action: each always, or if all the tests of any one rule hold.
+/// The calls that get one action.
 #[derive(Default)]
-struct Stage(BTreeMap<c_long, Vec<Vec<Test>>>);
+struct Stage {
+    always: Vec<c_long>,
+    /// A call, an argument's index, and bits of which any one is enough.
+    flagged: Vec<(c_long, u8, i32)>,
+    /// If all the tests of any one rule hold.
+    rules: BTreeMap<c_long, Vec<Vec<Test>>>,
+}
 
 impl Stage {
     fn always(&mut self, calls: &[c_long]) {
-        self.0.extend(calls.iter().map(|&call| (call, Vec::new())));
+        self.always.extend(calls);
+    }
+
+    fn with_any(&mut self, call: c_long, index: u8, bits: i32) {
+        self.flagged.push((call, index, bits));
     }
 
     fn when(&mut self, call: c_long, tests: impl Into<Vec<Test>>) {
-        self.0.entry(call).or_default().push(tests.into());
+        self.rules.entry(call).or_default().push(tests.into());
     }
 
     /// Code that returns `action` for these calls and runs on past its end for the others.
-    /// seccompiler has one action a filter and no way to notify, so it gets placeholders.
+    /// The kernel compiles it at every launch, so the two simple kinds take few instructions.
     fn compile(self, action: u32) -> Result<BpfProgram, seccompiler::BackendError> {
-        let condition = |(index, op, value): Test| {
-            // The kernel reads most arguments as 32 bits; `Ne` is used where more must not pass.
-            let width = if op == Ne { SeccompCmpArgLen::Qword } else { SeccompCmpArgLen::Dword };
-            SeccompCondition::new(index, width, op, value)
-        };
-        let rule = |tests: Vec<Test>| {
-            SeccompRule::new(tests.into_iter().map(condition).collect::<Result<_, _>>()?)
-        };
-        let rules = self.0.into_iter().map(|(call, rules)| {
-            Ok((call, rules.into_iter().map(rule).collect::<Result<_, _>>()?))
-        });
-        let (miss, hit) = (SeccompAction::Trace(0), SeccompAction::Trace(1));
-        let filter = SeccompFilter::new(
-            rules.collect::<Result<_, _>>()?,
-            miss.clone(),
-            hit.clone(),
-            ARCH.0,
-        )?;
-        let mut program = BpfProgram::try_from(filter)?;
-        let length = program.len();
-        for (at, instruction) in program.iter_mut().enumerate() {
-            if *instruction == ret(miss.clone().into()) {
-                *instruction = op(libc::BPF_JMP | libc::BPF_JA, (length - at - 1) as u32, 0, 0);
-            } else if *instruction == ret(hit.clone().into()) {
-                *instruction = ret(action);
-            }
+        let is = |call: c_long, then, or| op(libc::BPF_JMP | libc::BPF_JEQ, call as u32, then, or);
+        let mut program = vec![load(NUMBER)];
+        for calls in self.always.chunks(u8::MAX.into()) {
+            let left = (1..=calls.len() as u8).rev();
+            program.extend(
+                calls.iter().zip(left).map(|(&call, left)| is(call, left - 1, u8::from(left == 1))),
+            );
+            program.push(ret(action));
+        }
+        for (call, index, bits) in self.flagged {
+            let has_any = op(libc::BPF_JMP | libc::BPF_JSET, bits as u32, 0, 1);
+            // Both architectures put an argument's low half first.
+            let argument = load(ARGUMENTS + 8 * usize::from(index));
+            program.extend([is(call, 0, 4), argument, has_any, ret(action), load(NUMBER)]);
+        }
+        if !self.rules.is_empty() {
+            program.extend(compile_rules(self.rules, action)?);
         }
         Ok(program)
     }
 }
 
-fn has(index: u8, bits: u64) -> Test {
-    (index, MaskedEq(bits), bits)
+/// seccompiler has one action a filter and no way to notify, so it gets placeholders.
+fn compile_rules(
+    rules: BTreeMap<c_long, Vec<Vec<Test>>>,
+    action: u32,
+) -> Result<BpfProgram, seccompiler::BackendError> {
+    let condition = |(index, op, value): Test| {
+        // The kernel reads most arguments as 32 bits; `Ne` is used where more must not pass.
+        let width = if op == Ne { SeccompCmpArgLen::Qword } else { SeccompCmpArgLen::Dword };
+        SeccompCondition::new(index, width, op, value)
+    };
+    let rule = |tests: Vec<Test>| {
+        SeccompRule::new(tests.into_iter().map(condition).collect::<Result<_, _>>()?)
+    };
+    let rules = rules
+        .into_iter()
+        .map(|(call, rules)| Ok((call, rules.into_iter().map(rule).collect::<Result<_, _>>()?)));
+    let (miss, hit) = (SeccompAction::Trace(0), SeccompAction::Trace(1));
+    let filter =
+        SeccompFilter::new(rules.collect::<Result<_, _>>()?, miss.clone(), hit.clone(), ARCH.0)?;
+    let mut program = BpfProgram::try_from(filter)?;
+    let length = program.len();
+    for (at, instruction) in program.iter_mut().enumerate() {
+        if *instruction == ret(miss.clone().into()) {
+            *instruction = op(libc::BPF_JMP | libc::BPF_JA, (length - at - 1) as u32, 0, 0);
+        } else if *instruction == ret(hit.clone().into()) {
+            *instruction = ret(action);
+        }
+    }
+    Ok(program)
+}
+
+fn load(offset: usize) -> sock_filter {
+    op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset as u32, 0, 0)
 }
 
 fn op(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
@@ -138,11 +172,10 @@ fn errno(number: i32) -> u32 {
 
 /// Other architectures, x32 and unknown calls have numbers that the stages would not recognise.
 fn prelude() -> BpfProgram {
-    let load = |offset| op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0, 0);
     vec![
-        load(std::mem::offset_of!(libc::seccomp_data, arch) as u32),
+        load(offset_of!(libc::seccomp_data, arch)),
         op(libc::BPF_JMP | libc::BPF_JEQ, ARCH.1, 0, 2),
-        load(std::mem::offset_of!(libc::seccomp_data, nr) as u32),
+        load(NUMBER),
         op(libc::BPF_JMP | libc::BPF_JGT, LAST_KNOWN, 0, 1),
         ret(errno(libc::ENOSYS)),
     ]
@@ -153,10 +186,8 @@ pub fn program(broker: Option<(&Launch, u32)>) -> io::Result<BpfProgram> {
     let [mut absent, mut refused, mut disabled, mut trapped] = [(); 4].map(|()| Stage::default());
     absent.always(ABSENT);
     refused.always(REFUSED);
-    for flag in NAMESPACES {
-        refused.when(libc::SYS_clone, [has(0, flag as u64)]);
-        refused.when(libc::SYS_unshare, [has(0, flag as u64)]);
-    }
+    refused.with_any(libc::SYS_clone, 0, NAMESPACES);
+    refused.with_any(libc::SYS_unshare, 0, NAMESPACES);
     // These type into the user's shell.
     for request in [libc::TIOCSTI, libc::TIOCLINUX] {
         refused.when(libc::SYS_ioctl, [(1, Eq, request as _)]);
@@ -193,7 +224,7 @@ fn unix_socket(kind: i32) -> [Test; 2] {
 
 fn refuse_around_broker(refused: &mut Stage, abi: u32) {
     // If the broker died, a listener of the agent's own could approve its calls.
-    refused.when(libc::SYS_seccomp, [has(1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)]);
+    refused.with_any(libc::SYS_seccomp, 1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as i32);
     for request in FILE_IOCTLS {
         refused.when(libc::SYS_ioctl, [(1, MaskedEq(0xffff), request)]);
     }
@@ -214,7 +245,7 @@ fn fence(refused: &mut Stage, trapped: &mut Stage) {
     refused.when(libc::SYS_socketpair, [(0, Ne, libc::AF_UNIX as u64)]);
     // With this flag, sending connects.
     for (call, flags) in [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)] {
-        refused.when(call, [has(flags, libc::MSG_FASTOPEN as u64)]);
+        refused.with_any(call, flags, libc::MSG_FASTOPEN);
     }
 }
 
@@ -222,9 +253,11 @@ fn trap(trapped: &mut Stage, reads_too: bool) {
     trapped.always(call::TRAPPED);
     trapped.always(call::LEGACY);
     for &(open, flags) in call::OPENS {
-        for flag in [libc::O_WRONLY, libc::O_RDWR, libc::O_CREAT, libc::O_TRUNC] {
-            trapped.when(open, [has(flags, flag as u64)]);
-        }
+        trapped.with_any(
+            open,
+            flags,
+            libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC,
+        );
         if reads_too {
             trapped.always(&[open]);
         }

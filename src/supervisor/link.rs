@@ -6,6 +6,7 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
 
 use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, posix_spawn};
 use nix::unistd::Pid;
@@ -15,10 +16,10 @@ use crate::error::{Context, Result};
 use crate::evidence::event;
 use crate::evidence::receipt::Exit;
 use crate::plan::Launch;
-use crate::sandbox::protocol::{self, Assignment, Cause, Outcome, Report};
-use crate::sandbox::tree;
+use crate::sandbox::protocol::{self, Assignment, Cause, Go, Outcome, Report};
+use crate::sandbox::{keeper, tree};
 use crate::session::RunDir;
-use crate::sys::{fd, process};
+use crate::sys::{fd, lock, process};
 
 pub struct Link {
     pub keeper: Pid,
@@ -27,39 +28,83 @@ pub struct Link {
     inherited: BTreeSet<Pid>,
 }
 
-impl Link {
-    /// Starts the keeper as a new program, so that it shares no thread, lock or secret with this one.
-    pub fn spawn(stdin: Option<BorrowedFd>) -> Result<Self> {
+/// A keeper that has no plan yet.
+struct Idle {
+    keeper: Pid,
+    socket: UnixStream,
+    inherited: BTreeSet<Pid>,
+}
+
+static SPARE: Mutex<Option<Idle>> = Mutex::new(None);
+
+/// Holds a keeper ready for the first run, and ends it if there was none.
+pub struct Spare(());
+
+impl Spare {
+    /// Forking saves loading the program again. Call this before the process has read its
+    /// arguments or its environment, so that the keeper has no copy of a secret.
+    pub fn fork() -> Self {
         let inherited = tree::children().collect();
+        let forked = process::fork_helper(protocol::KEEPER, || drop(keeper::main()));
+        *lock(&SPARE) = forked.ok().map(|(keeper, socket)| Idle { keeper, socket, inherited });
+        Self(())
+    }
+}
+
+impl Drop for Spare {
+    fn drop(&mut self) {
+        lock(&SPARE).take().into_iter().for_each(Idle::dismiss);
+    }
+}
+
+impl Idle {
+    /// Starts the keeper as a new program, which shares no thread, lock or secret with this one.
+    fn execute(stdin: Option<BorrowedFd>) -> io::Result<Self> {
+        let inherited = tree::children().collect();
+        let (socket, theirs) = UnixStream::pair()?;
+        let mut actions = PosixSpawnFileActions::init()?;
+        stdin.map(|stdin| actions.add_dup2(stdin.as_raw_fd(), 0)).transpose()?;
+        actions.add_dup2(theirs.as_raw_fd(), fd::INHERITED)?;
+        let (argv, env): (_, [&CStr; 0]) = ([protocol::KEEPER], []);
+        let keeper =
+            posix_spawn("/proc/self/exe", &actions, &PosixSpawnAttr::init()?, &argv, &env)?;
+        Ok(Self { keeper, socket, inherited })
+    }
+
+    fn dismiss(self) {
+        drop(self.socket);
+        let _ = process::wait(Some(self.keeper), 0);
+    }
+}
+
+impl Link {
+    /// `stdin` is what the agent gets in place of this process's.
+    pub fn spawn(stdin: Option<BorrowedFd>) -> Result<Self> {
         nix::sys::prctl::set_child_subreaper(true).step("become a subreaper")?;
         let spawn = || -> io::Result<Self> {
-            let (ours, theirs) = UnixStream::pair()?;
-            let mut actions = PosixSpawnFileActions::init()?;
-            stdin.map(|stdin| actions.add_dup2(stdin.as_raw_fd(), 0)).transpose()?;
-            actions.add_dup2(theirs.as_raw_fd(), fd::INHERITED)?;
-            ours.set_nonblocking(true)?;
-            let socket = BufReader::new(tokio::net::UnixStream::from_std(ours)?).lines();
-            let (argv, env): (_, [&CStr; 0]) = ([protocol::KEEPER], []);
-            let keeper =
-                posix_spawn("/proc/self/exe", &actions, &PosixSpawnAttr::init()?, &argv, &env)?;
+            let Idle { keeper, socket, inherited } = match (lock(&SPARE).take(), stdin) {
+                (Some(spare), None) => spare,
+                (spare, _) => {
+                    spare.into_iter().for_each(Idle::dismiss);
+                    Idle::execute(stdin)?
+                }
+            };
+            socket.set_nonblocking(true)?;
+            let socket = BufReader::new(tokio::net::UnixStream::from_std(socket)?).lines();
             Ok(Self { keeper, socket, inherited })
         };
         spawn().step("start the keeper")
     }
 
-    /// Hands over the plan, and returns the agent's pid once it runs.
-    pub async fn start(
-        &mut self,
-        launch: &Launch,
-        run: &RunDir,
-        mut warn: impl FnMut(String),
-    ) -> Result<i32> {
-        self.send(&Assignment {
-            launch: launch.clone(),
-            stop_fifo: run.keeper(),
-            journal: run.journal(),
-        })
-        .await;
+    /// Hands over the plan, for the keeper to build the sandbox.
+    pub async fn assign(&mut self, launch: &Launch, run: &RunDir) {
+        let (launch, stop_fifo, journal) = (launch.clone(), run.keeper(), run.journal());
+        self.send(&Assignment { launch, stop_fifo, journal }).await;
+    }
+
+    /// Lets the command run, and returns its pid once it does.
+    pub async fn start(&mut self, mut warn: impl FnMut(String)) -> Result<i32> {
+        self.send(&Go).await;
         loop {
             match self.receive().await {
                 Some(Report::Warning(warning)) => warn(warning),

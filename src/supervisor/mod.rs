@@ -35,9 +35,10 @@ use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::{Lock, RunDir, Session};
 use link::Link;
+pub use link::Spare;
 use native::Earlier;
 use sealing::{Closer, Sealed};
-use setup::SetUp;
+use setup::{Places, SetUp};
 use signals::Signals;
 use terminal::Terminal;
 
@@ -221,11 +222,13 @@ impl Job {
         let terminal = Terminal::current();
         let stdin = stdin::Relay::if_needed(self.harness.as_ref(), self.mode)
             .step("relay standard input")?;
-        // The keeper loads while the session is set up, and does nothing until it gets the plan.
         let mut link = Link::spawn(stdin.as_ref().map(stdin::Relay::agent_end))?;
 
-        let mut set_up = SetUp::new(&mut self, &state, host, events)?;
-        let agent = runtime.block_on(link.start(&self.plan.launch, &self.run, |warning| {
+        let places = Places::make(&mut self, &state)?;
+        // The keeper builds the sandbox while the HOME is filled and the run is put on record.
+        runtime.block_on(link.assign(&self.plan.launch, &self.run));
+        let mut set_up = SetUp::new(places, &mut self, &state, host, events)?;
+        let agent = runtime.block_on(link.start(|warning| {
             warn(&warning);
             set_up.record.warnings.push(warning);
         }))?;
@@ -254,10 +257,9 @@ impl Job {
         let (summary, mut log) = capture.finish(&record);
         let mut receipt =
             finish::receipt(&record, &self.run, summary, &seen, meter.as_deref(), &mut log);
-        // Only once the keeper is gone can nothing more reach the journal.
-        drop(link);
         let closer = Closer::Supervisor(signer.as_ref());
         let sealed = finish::store(&mut receipt, &record, log, &self.session, &state, closer);
+        drop(link);
         receipt.warnings[warned..].iter().for_each(|warning| warn(warning));
         let exit_code = ending::exit_code(&receipt, &seen, self.mode, self.plan.strict);
         Ok(Finished { receipt, exit_code, sealed })

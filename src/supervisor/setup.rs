@@ -50,9 +50,9 @@ pub fn temp_dir(host: &Host, workspace: &Path) -> Result<PathBuf> {
 
 /// What to remove unless the launch succeeds: directories, and files within a HOME.
 #[derive(Default)]
-struct Undo(Vec<PathBuf>, Vec<(PathBuf, PathBuf)>);
+struct CleanUp(Vec<PathBuf>, Vec<(PathBuf, PathBuf)>);
 
-impl Drop for Undo {
+impl Drop for CleanUp {
     fn drop(&mut self) {
         self.1
             .iter()
@@ -67,39 +67,62 @@ pub struct SetUp {
     services: Services,
     listener: UnixListener,
     is_new: bool,
-    undo: Undo,
-    /// Last, so that it is still held while `undo` works.
+    clean_up: CleanUp,
+    /// Last, so that it is still held while `clean_up` works.
     lock: Lock,
 }
 
-impl SetUp {
-    pub fn new(job: &mut Job, state: &State, host: &Host, events: Option<File>) -> Result<Self> {
-        let mut undo = Undo::default();
+/// The directories and the socket that the sandbox has rules for.
+pub struct Places {
+    home: Dir,
+    listener: UnixListener,
+    is_new: bool,
+    clean_up: CleanUp,
+    lock: Lock,
+}
+
+impl Places {
+    pub fn make(job: &mut Job, state: &State) -> Result<Self> {
+        let mut clean_up = CleanUp::default();
         let is_new = job.lock.is_none();
         let lock = match job.lock.take() {
             Some(lock) => lock,
             None => {
                 stored::make_dirs(&job.session.dir)?;
-                undo.0.push(job.session.dir.clone());
+                clean_up.0.push(job.session.dir.clone());
                 job.session.lock()?
             }
         };
-        let Job { plan, session, run, .. } = &*job;
+        let Job { plan, run, .. } = &*job;
         // A launch that was killed halfway may have left this run's directory.
         remove_tree(&run.path).store("remove", &run.path)?;
-        undo.0.push(run.path.clone());
+        clean_up.0.push(run.path.clone());
         stored::make_dirs(&run.evidence())?;
         let logins = job.harness.iter().flat_map(|harness| &harness.carry.login);
-        undo.1.extend(logins.map(|file| (plan.place.home.clone(), file.into())));
+        clean_up.1.extend(logins.map(|file| (plan.place.home.clone(), file.into())));
         DirBuilder::new().mode(0o700).create(&plan.place.tmp).store("create", &plan.place.tmp)?;
-        undo.0.push(plan.place.tmp.clone());
+        clean_up.0.push(plan.place.tmp.clone());
         unistd::mkfifo(&run.keeper(), FileMode::S_IRUSR | FileMode::S_IWUSR)
             .store("create", &run.keeper())?;
         let socket = plan.place.socket();
         let listener = UnixListener::bind(&socket).store("listen on", &socket)?;
-        undo.0.push(socket);
+        clean_up.0.push(socket);
         let home = make_own_dirs(job, state)?;
+        Ok(Self { home, listener, is_new, clean_up, lock })
+    }
+}
 
+impl SetUp {
+    pub fn new(
+        places: Places,
+        job: &mut Job,
+        state: &State,
+        host: &Host,
+        events: Option<File>,
+    ) -> Result<Self> {
+        // In this order, so that a failure lets go of the lock last.
+        let Places { lock, clean_up, is_new, listener, home } = places;
+        let Job { plan, session, run, .. } = &*job;
         let harness = job.harness();
         let filled = home::fill(&home, plan, harness, job.mode == Some(Mode::Interactive), host)?;
         if let Some((harness, earlier)) = harness.zip(job.import.as_ref()) {
@@ -175,7 +198,7 @@ impl SetUp {
                 Recording::Live(Live::start(capture, &record.place.home).step("start the capture")?)
             }
         };
-        Ok(Self { record, recording, services, listener, is_new, undo, lock })
+        Ok(Self { record, recording, services, listener, is_new, clean_up, lock })
     }
 
     /// The agent is running, so what was made stays. Nothing here may stop the run any more.
@@ -184,8 +207,8 @@ impl SetUp {
         job: &Job,
         state: &State,
     ) -> (RunRecord, Recording, Services, UnixListener, Lock) {
-        self.undo.0.clear();
-        self.undo.1.clear();
+        self.clean_up.0.clear();
+        self.clean_up.1.clear();
         let session = &job.session;
         let known = job.import.iter().map(|earlier| &earlier.id).chain(&job.plan.native.minted);
         let mut results: Vec<_> = known.map(|id| state.set_holder(id, session)).collect();

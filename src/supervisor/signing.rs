@@ -1,8 +1,9 @@
 //! The key of `--sign-key`. A signature means something only if the agent could not have made it,
 //! so a key within its reach is refused.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -44,10 +45,13 @@ impl Key {
         let trust = Trust::new(host, &launch.workspace, &launch.contract);
         let path = trust.follow(named).filter(|real| !trust.is_writable(real));
         let path = path.ok_or_else(|| exposed("an agent could read or replace it"))?;
-        // Given a public key, ssh-keygen turns to the private one beside it.
+        // Given a public key or a certificate, ssh-keygen turns to the private one beside it.
         let is_public = path.extension().is_some_and(|it| it == "pub")
             && crate::text::read_regular(&path).is_some_and(|it| !it.contains("PRIVATE KEY"));
-        let private = if is_public { path.with_extension("") } else { path.clone() };
+        let name = path.as_os_str().as_bytes();
+        let stem =
+            name.strip_suffix(b"-cert.pub").or(name.strip_suffix(b".pub")).filter(|_| is_public);
+        let private = stem.map_or(path.clone(), |stem| OsStr::from_bytes(stem).into());
         if !found.is_file() {
             return Err(failure(named, "it is not a file", CHECK_KEY));
         } else if private.exists() && explain(&launch.terms(), &private, host)?.read {

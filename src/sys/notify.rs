@@ -100,11 +100,31 @@ impl Listener {
         replaced: Option<RawFd>,
         cloexec: bool,
     ) -> nix::Result<i32> {
+        let flags = replaced.map_or(0, |_| libc::SECCOMP_ADDFD_FLAG_SETFD);
+        self.add(id, fd, flags, replaced.unwrap_or(0), cloexec)
+    }
+
+    /// Gives the caller `fd` as the call's result, which saves two switches between the processes.
+    /// The caller resumes before ours is closed.
+    pub fn answer_with(&self, id: u64, fd: OwnedFd, cloexec: bool) {
+        if let Err(errno) = self.add(id, fd, libc::SECCOMP_ADDFD_FLAG_SEND, 0, cloexec) {
+            self.answer(id, Err(errno));
+        }
+    }
+
+    fn add(
+        &self,
+        id: u64,
+        fd: OwnedFd,
+        flags: libc::c_ulong,
+        number: RawFd,
+        cloexec: bool,
+    ) -> nix::Result<i32> {
         let mut request = libc::seccomp_notif_addfd {
             id,
-            flags: replaced.map_or(0, |_| libc::SECCOMP_ADDFD_FLAG_SETFD as u32),
+            flags: flags as u32,
             srcfd: fd.as_raw_fd() as u32,
-            newfd: replaced.unwrap_or(0) as u32,
+            newfd: number as u32,
             newfd_flags: if cloexec { libc::O_CLOEXEC as u32 } else { 0 },
         };
         // SAFETY: ADDFD reads a `seccomp_notif_addfd`.

@@ -1,11 +1,18 @@
 //! Processes and signals.
 
+use std::ffi::CStr;
+use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{ForkResult, Pid};
+
+use super::fd::INHERITED;
 
 /// Runs `child` in a new process. The calling process must have no other thread.
 pub fn fork(child: impl FnOnce()) -> io::Result<Pid> {
@@ -61,21 +68,67 @@ pub fn wait(pid: Option<Pid>, flags: i32) -> nix::Result<Option<(Pid, Change)>> 
     Ok((pid != 0).then_some((Pid::from_raw(pid), change)))
 }
 
-/// Overwrites these byte strings in this process's arguments, which every process can read.
-pub fn blank_arguments<'a>(secrets: impl Iterator<Item = &'a [u8]>) -> std::io::Result<()> {
-    use std::os::unix::fs::FileExt;
+/// Where this process's arguments lie, and after them its environment.
+fn argument_area() -> io::Result<[u64; 4]> {
     const ARG_START: usize = 48;
+    let stat = std::fs::read_to_string("/proc/self/stat")?;
+    // The second field is a name, which may hold spaces.
+    let (_, rest) = stat.rsplit_once(')').ok_or(Errno::EINVAL)?;
+    let fields = rest.split(' ').skip(ARG_START - 2).take(4).map_while(|it| it.parse().ok());
+    fields.collect::<Vec<_>>().try_into().map_err(|_| Errno::EINVAL.into())
+}
+
+/// Overwrites these byte strings in this process's arguments, which every process can read.
+pub fn blank_arguments<'a>(secrets: impl Iterator<Item = &'a [u8]>) -> io::Result<()> {
     let arguments = std::fs::read("/proc/self/cmdline")?;
     for secret in secrets.filter(|secret| !secret.is_empty()) {
         for offset in memchr::memmem::find_iter(&arguments, secret) {
-            let stat = std::fs::read_to_string("/proc/self/stat")?;
-            // The second field is a name, which may hold spaces.
-            let field =
-                stat.rsplit_once(')').and_then(|(_, rest)| rest.split(' ').nth(ARG_START - 2));
-            let start: u64 = field.and_then(|it| it.parse().ok()).ok_or(Errno::EINVAL)?;
-            let memory = std::fs::OpenOptions::new().write(true).open("/proc/self/mem")?;
+            let [start, ..] = argument_area()?;
+            let memory = File::options().write(true).open("/proc/self/mem")?;
             memory.write_all_at(&vec![b'*'; secret.len()], start + offset as u64)?;
         }
     }
     Ok(())
+}
+
+/// Unlike `std::env::args`, this leaves no copy of the other arguments in memory.
+pub fn first_argument_is(words: &[&str]) -> bool {
+    let mut start = [0; 512];
+    let read = File::open("/proc/self/cmdline").and_then(|file| file.read_at(&mut start, 0));
+    let first = start[..read.unwrap_or(0)].split(|&byte| byte == 0).nth(1);
+    let is_one = words.iter().any(|word| first == Some(word.as_bytes()));
+    start.fill(0);
+    std::hint::black_box(&start);
+    is_one
+}
+
+/// Erases this process's arguments and environment, and leaves as much of `name` as fits.
+fn forget_arguments(name: &CStr) -> io::Result<()> {
+    let [start, arguments_end, _, end] = argument_area()?.map(|address| address as usize);
+    if start == 0 || start >= arguments_end || arguments_end > end {
+        return Err(Errno::EINVAL.into());
+    }
+    // SAFETY: the kernel put these strings on the stack, where they stay mapped and writable.
+    // Only a new child calls this, so there is no other thread and nothing has borrowed them.
+    let area = unsafe {
+        std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(start), end - start)
+    };
+    area.fill(0);
+    let length = name.count_bytes().min(arguments_end - start - 1);
+    area[..length].copy_from_slice(&name.to_bytes()[..length]);
+    Ok(())
+}
+
+/// Runs `helper` in a new process, with the other end of the returned socket as [`INHERITED`].
+/// It has `name` in place of this process's arguments and environment, which may hold keys.
+pub fn fork_helper(name: &CStr, helper: impl FnOnce()) -> io::Result<(Pid, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let child = || {
+        // SAFETY: the child never returns to the owner of any descriptor that this replaces.
+        let moved = unsafe { libc::dup2(theirs.as_raw_fd(), INHERITED) };
+        if moved == INHERITED && forget_arguments(name).is_ok() {
+            helper();
+        }
+    };
+    Ok((fork(child)?, ours))
 }

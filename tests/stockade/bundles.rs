@@ -107,7 +107,7 @@ fn an_imported_session_is_only_ever_read() {
     // The indexes still point to its id, and its paths are real ones.
     f.host(&format!("rm -r {dir}"));
     f.run(&["import", &bundle]).ok();
-    for command in ["resume", "fork"] {
+    for command in ["resume", "fork", "suggest"] {
         f.run(&[command, id]).refuses("session_execution_incompatible", "imported");
     }
     f.run(&["undo", id]).says("imported").exits(125);

@@ -202,3 +202,28 @@ fn a_named_file_or_a_helpers_directory_in_the_workspace_is_not_relied_on() {
     f.set("ANTHROPIC_API_KEY", "");
     f.run(&["claude", "-p"]).refuses("invalid_arguments", "its key would go to");
 }
+
+#[test]
+fn the_keeper_has_no_copy_of_the_supervisors_arguments_or_environment() {
+    let mut f = Fixture::new();
+    f.set("WITHHELD", "value-in-the-environment");
+    let mut run =
+        f.start(&["run", "--label", "k=value-in-the-arguments", "sh", "-c", "echo $PPID; cat"]);
+    let (keeper, supervisor) = (run.line(), run.pid().to_string());
+    let holds = |pid: &str, text: &str| {
+        let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        let memory = std::fs::File::open(format!("/proc/{pid}/mem")).unwrap();
+        maps.lines().filter(|line| line.contains(" rw-p ")).any(|line| {
+            let mut bounds = line.split(['-', ' ']).map(|it| u64::from_str_radix(it, 16).unwrap());
+            let (start, end) = (bounds.next().unwrap(), bounds.next().unwrap());
+            let mut bytes = vec![0; (end - start) as usize];
+            std::os::unix::fs::FileExt::read_exact_at(&memory, &mut bytes, start).unwrap();
+            memchr::memmem::find(&bytes, text.as_bytes()).is_some()
+        })
+    };
+    for text in ["value-in-the-environment", "value-in-the-arguments"] {
+        assert!(holds(&supervisor, text) && !holds(&keeper, text), "{text}");
+    }
+    let name = std::fs::read_to_string(format!("/proc/{keeper}/cmdline")).unwrap();
+    assert_eq!(name.trim_end_matches('\0'), "agent-keeper");
+}

@@ -232,7 +232,8 @@ fn a_key_that_is_bad_or_within_reach_is_refused_before_the_agent_starts() {
     let good = key(&f, "ci");
     f.host(
         "cp ~/.ssh/ci key; ln -s ~/.ssh/ci link; cd ~/.ssh; echo junk >junk; chmod 600 junk
-         cp ci twice; ln twice again; ssh-keygen -q -t ed25519 -N a-passphrase -f locked",
+         cp ci twice; ln twice again; ssh-keygen -q -t ed25519 -N a-passphrase -f locked
+         ssh-keygen -q -s twice -I ci ci.pub",
     );
     let public = format!("{good}.pub");
     for (options, why) in [
@@ -245,6 +246,7 @@ fn a_key_that_is_bad_or_within_reach_is_refused_before_the_agent_starts() {
         (&["link"], "could read"),
         (&[&good, "-r", "~/.ssh"], "could read"),
         (&[&public, "-r", &good], "could read"),
+        (&["~/.ssh/ci-cert.pub", "-r", &good], "could read"),
     ] {
         f.sh(&[&["--sign-key"], options].concat(), "touch ran").refuses("signing_failed", why);
         assert!(!f.exists("ws/ran") && f.sessions() == 0);

@@ -2,9 +2,10 @@
 //! The decision is made on that location and the act on those descriptors, so the two agree.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use nix::errno::Errno;
 use nix::fcntl::{self, OFlag, OpenHow, ResolveFlag};
@@ -14,7 +15,6 @@ use nix::sys::statfs::{PROC_SUPER_MAGIC, fstatfs};
 use super::call::At;
 use super::caller::Caller;
 use crate::sys::dir::file_type;
-use crate::sys::fd::proc_path;
 
 const MAX_LINKS: usize = 40;
 const PROC_ROOT_INODE: u64 = 1;
@@ -109,7 +109,18 @@ impl Place {
 }
 
 fn real_path(fd: &impl AsFd) -> nix::Result<PathBuf> {
-    fcntl::readlink(&proc_path(fd)).map(PathBuf::from)
+    static OWN: OnceLock<OwnedFd> = OnceLock::new();
+    let (own, number) = (held(&OWN, "/proc/self/fd")?, fd.as_fd().as_raw_fd());
+    fcntl::readlinkat(own, number.to_string().as_str()).map(PathBuf::from)
+}
+
+/// A directory that most calls need, opened once.
+fn held(cell: &'static OnceLock<OwnedFd>, path: &str) -> nix::Result<&'static OwnedFd> {
+    match cell.get() {
+        Some(dir) => Ok(dir),
+        None => open(fcntl::AT_FDCWD, Path::new(path), OFlag::empty())
+            .map(|dir| cell.get_or_init(|| dir)),
+    }
 }
 
 fn open(dir: impl AsFd, name: &Path, flags: OFlag) -> nix::Result<OwnedFd> {

@@ -40,6 +40,12 @@ impl Broker {
             _ if !allowed || is_set_id => return self.refuse(Operation::Metadata, &place.path),
             _ => self.record_altered(&place, object)?,
         }
+        if matches!(change, Change::Mode(mode) if mode & 0o111 != 0)
+            || matches!(change, Change::SetAttribute { .. })
+        {
+            // It may be executed next, which fails while the broker has it open for writing.
+            drop(self.giving.write());
+        }
         let applied = match change {
             _ if region != Region::Markdown || !object.is(SFlag::S_IFDIR) => apply(object, change),
             // The directory stays open to its owner, or its scratch files could not be removed.

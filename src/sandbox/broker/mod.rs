@@ -55,6 +55,11 @@ enum Reply {
         replaced: Option<RawFd>,
         cloexec: bool,
     },
+    /// As `Give`, and quicker, for a new file that cannot be executed yet.
+    GiveNew {
+        fd: OwnedFd,
+        cloexec: bool,
+    },
 }
 
 type Outcome = nix::Result<Reply>;
@@ -65,6 +70,8 @@ pub struct Broker {
     journal: Arc<Journal>,
     /// Held from a look-up to the act: alone by what moves a name, shared by all else.
     names: RwLock<()>,
+    /// Shared while the broker may still have open a new file that its caller has too.
+    giving: RwLock<()>,
     /// The files that the caller's output goes to, which it may open again.
     outputs: Vec<(u64, u64)>,
     shared_protected: OnceLock<HashSet<(u64, u64)>>,
@@ -94,6 +101,7 @@ impl Broker {
                 .then(|| network::Fence::new(launch.allow_hosts.clone(), launch.port)),
             journal,
             names: RwLock::new(()),
+            giving: RwLock::new(()),
             outputs: open::outputs(),
             shared_protected: OnceLock::new(),
             made_directories: Mutex::default(),
@@ -158,6 +166,10 @@ impl Broker {
                 let given = listener.give(id, fd, replaced, cloexec);
                 listener
                     .answer(id, given.map(|number| if replaced.is_some() { 0 } else { number }));
+            }
+            Ok(Reply::GiveNew { fd, cloexec }) => {
+                let _giving = self.giving.read();
+                listener.answer_with(id, fd, cloexec);
             }
             Err(errno) => listener.answer(id, Err(errno)),
         }

@@ -81,6 +81,9 @@ impl Broker {
                 match created {
                     // Another process made it first, so it has to be judged as what it is.
                     Err(Errno::EEXIST) if !exclusive => Ok(Reply::Wait),
+                    Ok(fd) if exclusive && mode & 0o111 == 0 => {
+                        Ok(Reply::GiveNew { fd, cloexec: flags.contains(OFlag::O_CLOEXEC) })
+                    }
                     created => created.map(|fd| give(fd, flags)),
                 }
             }
