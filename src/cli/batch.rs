@@ -25,7 +25,7 @@ pub struct Batch {
     /// How many jobs run at once
     #[arg(short, long, value_name = "N", default_value = "1")]
     jobs: NonZeroUsize,
-    /// Run only this share of the jobs. I may count from 0 or from 1
+    /// Run only this share of the jobs, counting from 0 or from 1
     #[arg(long, value_name = "I/N", value_parser = shard)]
     shard: Option<(usize, usize)>,
     /// Give each job a git worktree and a branch, unless it says otherwise

@@ -31,19 +31,22 @@ pub struct Context {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Print a value; exit 1 if there is none
-    Get { namespace: String, key: String },
+    Get(Name),
     /// Store a value
     Set {
-        namespace: String,
-        key: String,
+        #[command(flatten)]
+        name: Name,
         /// JSON, or `-` to read it from standard input
         #[arg(allow_negative_numbers = true)]
         value: String,
     },
     /// Delete an entry
-    Delete { namespace: String, key: String },
+    Delete(Name),
     /// List the entries
-    List { namespace: Option<String> },
+    List {
+        /// Only those in this group
+        namespace: Option<String>,
+    },
     /// Delete every entry, also from a store that is damaged
     Clear,
 }
@@ -68,6 +71,14 @@ fn value(given: String) -> Result<Box<RawValue>> {
     })
 }
 
+#[derive(clap::Args)]
+struct Name {
+    /// A group of entries
+    namespace: String,
+    /// The entry's name in its group
+    key: String,
+}
+
 impl Context {
     pub fn execute(self, host: &Host) -> Result<u8> {
         let (client, session) = match Client::holder(host)? {
@@ -80,15 +91,15 @@ impl Context {
         };
         let params =
             session.iter().try_fold(Params::default(), |params, id| params.with("session", id))?;
-        let named = |namespace: String, key: String| {
+        let named = |Name { namespace, key }| {
             params.clone().with("namespace", &namespace)?.with("key", &key)
         };
         let (method, params) = match self.action {
-            Action::Get { namespace, key } => ("get", named(namespace, key)?),
-            Action::Set { namespace, key, value: given } => {
-                ("set", named(namespace, key)?.with("value", &value(given)?)?)
+            Action::Get(name) => ("get", named(name)?),
+            Action::Set { name, value: given } => {
+                ("set", named(name)?.with("value", &value(given)?)?)
             }
-            Action::Delete { namespace, key } => ("delete", named(namespace, key)?),
+            Action::Delete(name) => ("delete", named(name)?),
             Action::List { namespace } => ("list", params.with("namespace", &namespace)?),
             Action::Clear => ("clear", params),
         };

@@ -46,8 +46,8 @@ pub struct Flags {
     /// Pass a variable on, or set it
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
-    /// What the agent may reach
-    #[arg(long)]
+    /// What the agent may reach [default: open]
+    #[arg(long, value_name = "MODE")]
     network: Option<Network>,
     /// Allow a host; implies `--network allowlist`
     #[arg(long, value_name = "HOST[:PORT]")]
@@ -55,11 +55,11 @@ pub struct Flags {
     /// Allow a unix socket of the host's, such as an SSH agent's
     #[arg(long, value_name = "PATH")]
     allow_socket: Vec<PathBuf>,
-    /// Return a refreshed subscription login to the real HOME
-    #[arg(long)]
+    /// Return a refreshed subscription login to the real HOME [default: on]
+    #[arg(long, value_name = "on|off", hide_possible_values = true)]
     login_writeback: Option<Switch>,
     /// How the contract is enforced [default: full]
-    #[arg(long)]
+    #[arg(long, value_name = "MODE")]
     enforcement: Option<Mode>,
     /// End the whole tree after this long, such as 90s or 10m
     #[arg(long, value_name = "DURATION")]
@@ -71,7 +71,7 @@ pub struct Flags {
     #[arg(long, value_name = "DURATION")]
     model_timeout: Option<String>,
     /// Keep the model key outside, and read usage from the wire [default: on]
-    #[arg(long)]
+    #[arg(long, value_name = "on|off", hide_possible_values = true)]
     gateway: Option<Switch>,
     /// End the run past N tokens: input, cache reads, cache writes and output
     #[arg(long, value_name = "N")]

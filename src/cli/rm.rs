@@ -12,6 +12,7 @@ use crate::service::sessions;
 #[derive(clap::Args)]
 pub struct Rm {
     /// Sessions' ids or unique prefixes [default: this workspace's latest]
+    #[arg(value_name = "SESSION")]
     sessions: Vec<String>,
     /// The workspace [default: the current directory]
     #[arg(short = 'C', value_name = "DIR")]

@@ -17,7 +17,7 @@ use crate::text::name_of;
 
 #[derive(clap::Args)]
 pub struct Verify {
-    /// A harness's name, or a TOML file
+    /// A harness's name, or a TOML or JSON file
     #[arg(value_name = "NAME|FILE")]
     harness: OsString,
     /// Write the conformance receipt to FILE [default: where later runs find it]
