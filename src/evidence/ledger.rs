@@ -1,6 +1,7 @@
 //! Where readers report what they find. The ledger counts each response and tool call once,
 //! however many files repeat it, and passes what is new to the tally and the event log.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
 use std::io::{self, Read};
@@ -27,6 +28,8 @@ pub struct Ledger {
     recent_order: VecDeque<Key>,
     /// The CLI's running totals as of a record, which a fork of that record starts from.
     checkpoints: HashMap<Key, Totals>,
+    /// In a draft, the keys that were looked for. Another ledger might have known them.
+    asked: Option<RefCell<Vec<Key>>>,
     /// What the harness contract says that model names mean.
     source: String,
     /// The tokens that the records state, new or not, since this was last reset.
@@ -65,6 +68,41 @@ impl Stream {
 impl Ledger {
     pub fn new(source: &str) -> Self {
         Self { source: source.to_owned(), ..Self::default() }
+    }
+
+    /// An empty ledger, in which another thread can read a session ahead of its turn.
+    pub fn draft(&self) -> Self {
+        let asked = Some(RefCell::default());
+        Self { seen: self.seen.sibling(), asked, ..Self::new(&self.source) }
+    }
+
+    /// Takes over what a draft has seen, unless reading its session here could have come out
+    /// otherwise, as a fork's would. Returns whether it did.
+    pub fn adopt(&mut self, draft: Self) -> bool {
+        let is_known = |key: &Key| {
+            self.checkpoints.contains_key(key) || self.seen.contains(*key).unwrap_or(true)
+        };
+        if draft.asked.is_none_or(|asked| asked.borrow().iter().any(is_known))
+            || self.checkpoints.len() + draft.checkpoints.len() >= MAX_CHECKPOINTS
+            || !self.seen.merge(draft.seen)
+        {
+            return false;
+        }
+        self.checkpoints.extend(draft.checkpoints);
+        draft.recent_order.iter().for_each(|key| self.remember(*key, draft.recent[key]));
+        true
+    }
+
+    fn ask(&self, key: Key) {
+        self.asked.iter().for_each(|asked| asked.borrow_mut().push(key));
+    }
+
+    fn remember(&mut self, response: Key, tokens: Tokens) {
+        self.recent.insert(response, tokens);
+        self.recent_order.push_back(response);
+        if self.recent_order.len() > RECENT {
+            self.recent_order.pop_front().and_then(|oldest| self.recent.remove(&oldest));
+        }
     }
 
     /// Reads lines that start at `offset` in the stream's file.
@@ -161,6 +199,7 @@ impl<'a> Out<'a> {
     }
 
     pub fn has_seen(&self, key: Key) -> bool {
+        self.ledger.ask(key);
         // On an error, leaving a response out keeps the total a lower bound.
         self.ledger.seen.contains(key).unwrap_or(true)
     }
@@ -194,10 +233,13 @@ impl<'a> Out<'a> {
         }
     }
 
+    pub fn is_logged(&self) -> bool {
+        self.ledger.log.is_some() || self.ledger.uncut.is_some()
+    }
+
     /// Whether the record's texts belong in the event log: there is one, and this is no replay.
     pub fn wants_text(&mut self, record: Option<&str>) -> bool {
-        let logged = self.ledger.log.is_some() || self.ledger.uncut.is_some();
-        logged && record.is_none_or(|id| self.is_new(self.key(("record", id))))
+        self.is_logged() && record.is_none_or(|id| self.is_new(self.key(("record", id))))
     }
 
     /// Returns whether this is the first sight of the response.
@@ -208,12 +250,7 @@ impl<'a> Out<'a> {
             *counted = counted.plus(more);
             Counts { responses: 0, tokens: more }
         } else if self.is_new(key) {
-            let Ledger { recent, recent_order, .. } = &mut *self.ledger;
-            recent.insert(key, response.tokens);
-            recent_order.push_back(key);
-            if recent_order.len() > RECENT {
-                recent_order.pop_front().and_then(|oldest| recent.remove(&oldest));
-            }
+            self.ledger.remember(key, response.tokens);
             Counts { responses: 1, tokens: response.tokens }
         } else {
             Counts::default()
@@ -294,6 +331,7 @@ impl<'a> Out<'a> {
     }
 
     pub fn checkpoint(&self, record: Key) -> Option<&Totals> {
+        self.ledger.ask(record);
         self.ledger.checkpoints.get(&record)
     }
 

@@ -37,6 +37,21 @@ impl Default for Seen {
 }
 
 impl Seen {
+    /// An empty set that gives each id the same key as this one does.
+    pub fn sibling(&self) -> Self {
+        Self { hasher: self.hasher.clone(), ..Self::default() }
+    }
+
+    /// Adds a sibling's keys, if all of them are new and memory has room. Returns whether it did.
+    pub fn merge(&mut self, other: Self) -> bool {
+        let has_room = self.memory.len() + other.memory.len() < self.memory_limit;
+        let merges = has_room && other.memory.iter().all(|key| !self.memory.contains(key));
+        if merges {
+            self.memory.extend(other.memory);
+        }
+        merges
+    }
+
     pub fn key(&self, id: impl Hash) -> Key {
         // Zero marks an empty slot.
         Key(self.hasher.hash_one(id).max(1))

@@ -5,7 +5,8 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::SystemTime;
 
 use serde::Serialize;
@@ -24,6 +25,9 @@ const MAX_PARTS: usize = 1_000_000;
 const MAX_SESSIONS: usize = 50_000;
 /// How many parents a sub-agent's session is followed through.
 const MAX_NESTING: usize = 32;
+const MAX_THREADS: usize = 4;
+/// The largest session that is read ahead, which bounds the memory that drafts take.
+const MAX_DRAFT: u64 = 32 << 20;
 
 /// A user's own HOME, whose store directories may have been moved or linked elsewhere.
 pub struct Stores<'a> {
@@ -43,17 +47,26 @@ pub struct StoreFile {
     format: &'static Format,
     is_document: bool,
     /// The database's rows as lines, and where this session's are.
-    rows: Option<(Rc<File>, Vec<Range<u64>>)>,
+    rows: Option<(Arc<File>, Vec<Range<u64>>)>,
     /// Why it cannot be read, or not all of it.
     fault: Option<Problem>,
     pub header: Header,
     pub modified: SystemTime,
     created: SystemTime,
+    length: u64,
 }
 
 impl StoreFile {
     pub fn is_in_database(&self) -> bool {
         self.rows.is_some()
+    }
+
+    /// That of its lines, unless they are compressed. No sum of these overflows.
+    fn size(&self) -> Option<u64> {
+        match &self.rows {
+            Some((_, parts)) => Some(parts.iter().map(|part| part.end - part.start).sum()),
+            None => (!copies::is_packed(&self.inner)).then_some(self.length.min(MAX_DRAFT + 1)),
+        }
     }
 }
 
@@ -139,6 +152,7 @@ impl<'a> Stores<'a> {
             fault: None,
             modified,
             created: found.created().unwrap_or(modified).min(modified),
+            length: found.len(),
         };
         if store.is_database() {
             return sessions_in(dir, file, whole);
@@ -190,37 +204,70 @@ impl<'a> Stores<'a> {
             groups.resize_with(groups.len().max(position + 1), Vec::new);
             groups[position].push(file);
         }
-        let mut ledger = Ledger::new(&self.harness.evidence.served_model);
-        let mut sessions = Vec::new();
-        for mut group in groups {
+        for group in &mut groups {
             // A log and a document beside it each look for the other when they are settled.
             group.sort_by_key(|file| (!file.is_document, !file.header.is_main));
-            let mut documents = Vec::new();
-            for file in &group {
-                match self.read(file, &mut ledger) {
-                    Some(read) if file.is_document => documents.push(read),
-                    Some((mut stream, length)) => ledger.settle(&mut stream, length),
-                    None => {}
-                }
-            }
-            documents.iter_mut().for_each(|(stream, length)| ledger.settle(stream, *length));
-            let summary = std::mem::take(&mut ledger.tally).summarise();
-            sessions.push(NativeSession {
-                native_session_id: group[0].header.session.clone(),
-                cli_version: summary.cli_version,
-                ending: summary
-                    .turn
-                    .and_then(|turn| turn.ending)
-                    .unwrap_or(EndingKind::Unknown.plain()),
-                figures: summary.figures,
-            });
         }
+        let sessions = self.sessions(&groups);
         let mut usages: Vec<_> =
             sessions.iter().filter_map(|session| session.figures.usage).collect();
         if !self.problems.is_empty() {
             usages.push(Usage { accuracy: Accuracy::Unknown, ..Usage::default() });
         }
         Survey { sessions, usage: Usage::sum(&usages), problems: self.problems }
+    }
+
+    /// Other threads read ahead, each session in a draft of its own. The drafts are taken in order,
+    /// and one that shares anything with an earlier session is read again, so no figure depends on them.
+    fn sessions(&self, groups: &[Vec<&StoreFile>]) -> Vec<NativeSession> {
+        let mut ledger = Ledger::new(&self.harness.evidence.served_model);
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let threads = cores.min(MAX_THREADS).min(groups.len());
+        thread::scope(|scope| {
+            let start = |first| {
+                let (blank, (sender, drafts)) = (ledger.draft(), mpsc::sync_channel(2));
+                let work = move || {
+                    groups.iter().skip(first).step_by(threads).all(|group| {
+                        let size = group.iter().map(|file| file.size()).sum::<Option<u64>>();
+                        let draft = size.filter(|&size| size <= MAX_DRAFT).map(|_| blank.draft());
+                        let read = draft.map(|mut it| (self.session(group, &mut it), it));
+                        sender.send(read).is_ok()
+                    })
+                };
+                // A thread that does not start sends nothing, and its sessions are read here.
+                let _ = (threads > 1).then(|| thread::Builder::new().spawn_scoped(scope, work));
+                drafts
+            };
+            let drafts: Vec<_> = (0..threads).map(start).collect();
+            let sessions = groups.iter().zip(drafts.iter().cycle()).map(|(group, drafts)| {
+                let draft = drafts.recv().ok().flatten();
+                let adopted = draft.and_then(|(read, draft)| ledger.adopt(draft).then_some(read));
+                adopted.unwrap_or_else(|| self.session(group, &mut ledger))
+            });
+            sessions.collect()
+        })
+    }
+
+    fn session(&self, group: &[&StoreFile], ledger: &mut Ledger) -> NativeSession {
+        let mut documents = Vec::new();
+        for file in group {
+            match self.read(file, ledger) {
+                Some(read) if file.is_document => documents.push(read),
+                Some((mut stream, length)) => ledger.settle(&mut stream, length),
+                None => {}
+            }
+        }
+        documents.iter_mut().for_each(|(stream, length)| ledger.settle(stream, *length));
+        let summary = std::mem::take(&mut ledger.tally).summarise();
+        NativeSession {
+            native_session_id: group[0].header.session.clone(),
+            cli_version: summary.cli_version,
+            ending: summary
+                .turn
+                .and_then(|turn| turn.ending)
+                .unwrap_or(EndingKind::Unknown.plain()),
+            figures: summary.figures,
+        }
     }
 
     /// Returns the stream and its length, if all of it was read.
@@ -248,8 +295,8 @@ impl<'a> Stores<'a> {
 fn sessions_in(dir: &Dir, mut file: StoreFile, whole: bool) -> io::Result<Vec<StoreFile>> {
     let database = Database::open(dir, &file.inner, &std::env::temp_dir())?;
     let mut tables = database.tables(file.format.layouts)?;
-    let lines = Rc::new(tempfile::tempfile()?);
-    file.rows = Some((Rc::clone(&lines), Vec::new()));
+    let lines = Arc::new(tempfile::tempfile()?);
+    file.rows = Some((Arc::clone(&lines), Vec::new()));
     if tables.is_empty() {
         file.header.is_main = false;
         let fault = Some(ProblemCode::UnsupportedFormat.in_file(&file.path));

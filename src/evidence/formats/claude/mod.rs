@@ -1,6 +1,7 @@
 //! Claude Code's transcripts: `<project>/<id>.jsonl`, with sub-agents' files under `<id>/`.
 //! A response is repeated on one line per content block, and `cost-state` lines hold running totals.
 
+mod quick;
 mod requests;
 mod rows;
 
@@ -77,47 +78,10 @@ struct Claude {
 
 impl Reader for Claude {
     fn line(&mut self, line: &[u8], out: &mut Out) -> serde_json::Result<bool> {
-        let row: Row = record(line)?;
-        out.at = text(&row.timestamp).map(Into::into);
-        out.sub_agent |= row.is_sidechain == Some(true);
-        match (text(&row.kind).unwrap_or_default(), text(&row.subtype)) {
-            ("assistant", _) => self.assistant(&row, out)?,
-            ("user", _) => self.user(&row, out)?,
-            ("cost-state", _) => self.cost_state(small(line)?, out),
-            ("api-request", _) => {
-                let [id, content] =
-                    [&row.id, &row.request_digest].map(|field| text(field).map(|id| out.key(id)));
-                let lost = self.requests.request(id, content, out.offset);
-                lost.into_iter()
-                    .for_each(|offset| out.problem(ProblemCode::ResponseUnfinished, offset));
-            }
-            ("system", Some("api_error")) => self.requests.refusal(),
-            ("system", Some("compact_boundary")) => {
-                self.starts_compacted |= self.last_record.is_none();
-                self.owes_totals = true;
-            }
-            ("attachment", _) => {
-                let attachment: Row = part(row.attachment).unwrap_or_default();
-                if text(&attachment.kind) == Some("max_turns_reached") {
-                    self.turn(out, Some(EndingKind::MaxTurns.plain()));
-                }
-            }
-            ("system" | "summary" | "queue-operation" | "mode" | "file-history-snapshot", _) => {}
-            ("api-request-route" | "permission-mode" | "last-prompt" | "ai-title", _) => {}
-            _ => return Ok(false),
+        match (!out.is_logged()).then(|| quick::row(line)).flatten() {
+            Some(row) => self.row(row, quick::message, line, out),
+            None => self.row(record(line)?, Message::parse, line, out),
         }
-        if let Some(version) = row.version.and_then(|json| serde_json::from_str(json.get()).ok()) {
-            out.cli_version(version);
-        }
-        if let Some(uuid) = text(&row.uuid) {
-            let record = out.key(uuid);
-            self.last_record = Some(record);
-            if let Some(inherited) = out.checkpoint(record).filter(|_| !self.has_own_totals) {
-                self.totals = Some(inherited.clone());
-                self.requests.take_copied();
-            }
-        }
-        Ok(true)
     }
 
     fn settle(&mut self, out: &mut Out) {
@@ -139,22 +103,70 @@ impl Reader for Claude {
 }
 
 impl Claude {
+    fn row<'a, M>(
+        &mut self,
+        mut row: Row<'a, M>,
+        message: fn(Option<M>) -> serde_json::Result<Message<'a>>,
+        line: &[u8],
+        out: &mut Out,
+    ) -> serde_json::Result<bool> {
+        out.at = text(&row.timestamp).map(Into::into);
+        out.sub_agent |= row.is_sidechain == Some(true);
+        match (text(&row.kind).unwrap_or_default(), text(&row.subtype)) {
+            ("assistant", _) => self.assistant(message(row.message.take())?, &row, out),
+            ("user", _) => self.user(message(row.message.take())?, &row, out),
+            ("cost-state", _) => self.cost_state(small(line)?, out),
+            ("api-request", _) => {
+                let [id, content] =
+                    [&row.id, &row.request_digest].map(|field| text(field).map(|id| out.key(id)));
+                let lost = self.requests.request(id, content, out.offset);
+                lost.into_iter()
+                    .for_each(|offset| out.problem(ProblemCode::ResponseUnfinished, offset));
+            }
+            ("system", Some("api_error")) => self.requests.refusal(),
+            ("system", Some("compact_boundary")) => {
+                self.starts_compacted |= self.last_record.is_none();
+                self.owes_totals = true;
+            }
+            ("attachment", _) => {
+                let attachment = part::<Row>(row.attachment);
+                if attachment.is_ok_and(|it| text(&it.kind) == Some("max_turns_reached")) {
+                    self.turn(out, Some(EndingKind::MaxTurns.plain()));
+                }
+            }
+            ("system" | "summary" | "queue-operation" | "mode" | "file-history-snapshot", _) => {}
+            ("api-request-route" | "permission-mode" | "last-prompt" | "ai-title", _) => {}
+            _ => return Ok(false),
+        }
+        if let Some(version) = row.version.and_then(|json| serde_json::from_str(json.get()).ok()) {
+            out.cli_version(version);
+        }
+        if let Some(uuid) = text(&row.uuid) {
+            let record = out.key(uuid);
+            self.last_record = Some(record);
+            if let Some(inherited) = out.checkpoint(record).filter(|_| !self.has_own_totals) {
+                self.totals = Some(inherited.clone());
+                self.requests.take_copied();
+            }
+        }
+        Ok(true)
+    }
+
     fn turn(&mut self, out: &mut Out, ending: Option<Ending>) {
         self.has_turn = true;
         out.turn(&self.header.session, ending);
     }
 
-    fn assistant(&mut self, row: &Row, out: &mut Out) -> serde_json::Result<()> {
-        let message: Message = part(row.message)?;
-        let blocks = message.blocks()?;
+    fn assistant<M>(&mut self, message: Message, row: &Row<M>, out: &mut Out) {
+        let blocks = message.blocks();
         let model = text(&message.model).unwrap_or(UNKNOWN);
         if row.is_api_error_message == Some(true) {
             self.requests.refusal();
-            let ending = EndingKind::ProviderError.because(readable(message.content));
+            let ending = EndingKind::ProviderError.because(readable(message.json()));
             self.turn(out, Some(Ending { http_status: row.api_error_status, ..ending }));
-            return Ok(());
+            return;
         } else if model == SYNTHETIC {
-            return Ok(());
+            return;
         }
 
         // Some proxies give every response the same id, and the CLI's own request id tells them apart.
@@ -181,7 +193,7 @@ impl Claude {
 
         let wants_text = out.wants_text(text(&row.uuid));
         let mut calls_tool = false;
-        for block in &blocks {
+        for block in blocks {
             match (&*block.kind.0, text(&block.id).unwrap_or_default()) {
                 ("text", _) if wants_text => out.message("assistant", &readable(block.text)),
                 (kind @ ("tool_use" | "server_tool_use" | "mcp_tool_use"), id) => {
@@ -197,19 +209,17 @@ impl Claude {
                 _ => {}
             }
         }
-        let ending = match message.stop_reason.flatten().as_deref() {
+        let ending = match message.stop_reason.as_ref().and_then(Option::as_deref) {
             Some("tool_use" | "pause_turn") => None,
             Some("refusal") => Some(EndingKind::Failed.because("the model refused")),
             Some(_) => Some(EndingKind::Completed.plain()),
             None => (tokens.output > 1).then(|| EndingKind::Completed.plain()),
         };
         self.turn(out, ending.filter(|_| !calls_tool));
-        Ok(())
     }
 
-    fn user(&mut self, row: &Row, out: &mut Out) -> serde_json::Result<()> {
-        let message: Message = part(row.message)?;
-        let blocks = message.blocks()?;
+    fn user<M>(&mut self, message: Message, row: &Row<M>, out: &mut Out) {
+        let blocks = message.blocks();
         let from_cli = row.is_meta == Some(true) || row.is_compact_summary == Some(true);
         if out.wants_text(text(&row.uuid)) && !from_cli {
             out.delegated_to = part(row.tool_use_result).ok().map(|it: Delegation| it.agent_id);
@@ -217,10 +227,10 @@ impl Claude {
                 let id = text(&block.tool_use_id).unwrap_or_default();
                 out.tool_result(id, block.is_error, &readable(block.content));
             }
-            out.message("user", &readable(message.content));
+            out.message("user", &readable(message.json()));
         }
         let opening =
-            blocks.first().map_or(message.content, |block| block.text).map_or("", RawValue::get);
+            blocks.first().map_or(message.json(), |block| block.text).map_or("", RawValue::get);
         let starts = |mark| opening.trim_start_matches('"').starts_with(mark);
         if starts("[Request interrupted by user") {
             self.turn(out, Some(EndingKind::Interrupted.plain()));
@@ -235,7 +245,6 @@ impl Claude {
             self.owes_totals |= text(&row.entrypoint) == Some("cli");
             self.turn(out, None);
         }
-        Ok(())
     }
 
     fn cost_state(&mut self, state: CostState, out: &mut Out) {

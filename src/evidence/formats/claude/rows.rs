@@ -8,9 +8,9 @@ use serde_json::value::RawValue;
 use crate::evidence::formats::{self, Text};
 use crate::evidence::usage::Tokens;
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Row<'a> {
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Row<'a, M = &'a RawValue> {
     #[serde(borrow, rename = "type")]
     pub kind: Option<Text<'a>>,
     pub subtype: Option<Text<'a>>,
@@ -19,7 +19,7 @@ pub struct Row<'a> {
     pub timestamp: Option<Text<'a>>,
     pub version: Option<&'a RawValue>,
     pub entrypoint: Option<Text<'a>>,
-    pub message: Option<&'a RawValue>,
+    pub message: Option<M>,
     pub attachment: Option<&'a RawValue>,
     pub request_id: Option<Text<'a>>,
     pub request_digest: Option<Text<'a>>,
@@ -42,15 +42,21 @@ pub struct Delegation {
 }
 
 #[derive(Deserialize)]
-pub struct Message<'a> {
+pub struct Message<'a, C = Content<'a>> {
     #[serde(borrow)]
     pub id: Option<Text<'a>>,
     pub model: Option<Text<'a>>,
-    pub content: Option<&'a RawValue>,
+    pub content: Option<C>,
     /// `Some(None)` is an explicit null: the stream had not ended when the line was written.
     #[serde(default, deserialize_with = "present")]
     pub stop_reason: Option<Option<String>>,
     pub usage: Option<Usage>,
+}
+
+pub struct Content<'a> {
+    /// Left out by the quick parser, whose lines need no text.
+    pub json: Option<&'a RawValue>,
+    pub blocks: Vec<Block<'a>>,
 }
 
 fn present<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Option<Option<String>>, D::Error> {
@@ -104,9 +110,20 @@ pub struct ModelTotals {
 }
 
 impl<'a> Message<'a> {
-    pub fn blocks(&self) -> serde_json::Result<Vec<Block<'a>>> {
-        let list = self.content.map(RawValue::get).filter(|json| json.starts_with('['));
-        list.map_or(Ok(Vec::new()), formats::list)
+    pub fn parse(json: Option<&'a RawValue>) -> serde_json::Result<Self> {
+        let Message::<&RawValue> { id, model, content: json, stop_reason, usage } =
+            formats::part(json)?;
+        let list = json.map(RawValue::get).filter(|json| json.starts_with('['));
+        let content = Some(Content { json, blocks: list.map_or(Ok(Vec::new()), formats::list)? });
+        Ok(Self { id, model, content, stop_reason, usage })
+    }
+
+    pub fn blocks(&self) -> &[Block<'a>] {
+        self.content.as_ref().map_or(&[], |content| &content.blocks)
+    }
+
+    pub fn json(&self) -> Option<&'a RawValue> {
+        self.content.as_ref()?.json
     }
 
     pub fn tokens(&self) -> Tokens {
