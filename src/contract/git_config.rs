@@ -1,6 +1,8 @@
 //! Reads git's config files as data, for the few keys that decide grants and identity.
 
+use std::iter::Peekable;
 use std::path::Path;
+use std::str::Chars;
 
 pub struct Entry {
     /// In lower case, as is `key`.
@@ -10,41 +12,101 @@ pub struct Entry {
     pub value: String,
 }
 
+type Input<'a> = Peekable<Chars<'a>>;
+
+const BLANKS: [char; 3] = [' ', '\t', '\r'];
+
 /// The file's entries in order; none if it cannot be read.
 pub fn read(path: &Path) -> Vec<Entry> {
-    let source = crate::text::read_regular(path).unwrap_or_default().replace("\\\n", "");
+    parse(&crate::text::read_regular(path).unwrap_or_default())
+}
+
+/// A file that git accepts means here what it means to git, or a hook could go unprotected.
+fn parse(source: &str) -> Vec<Entry> {
+    let source = source.replace("\r\n", "\n");
+    let input = &mut source.chars().peekable();
     let (mut section, mut subsection) = (String::new(), String::new());
     let mut entries = Vec::new();
-    for line in source.lines() {
-        let mut line = line.trim();
-        if let Some((header, rest)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            let (name, detail) = header.split_once(char::is_whitespace).unwrap_or((header, ""));
-            (section, subsection, line) = (name.to_lowercase(), unquote(detail), rest);
-        }
-        if let Some((key, value)) = line.split_once('=') {
-            let (section, subsection) = (section.clone(), subsection.clone());
-            entries.push(Entry {
-                section,
-                subsection,
-                key: key.trim().to_lowercase(),
-                value: unquote(value),
-            });
+    while let Some(first) = input.next() {
+        match first {
+            '#' | ';' => _ = take(input, |c| c != '\n'),
+            '[' => (section, subsection) = header(input),
+            _ if first.is_ascii_alphabetic() => {
+                let rest = take(input, |c| c.is_ascii_alphanumeric() || c == '-');
+                take(input, |c| BLANKS.contains(&c));
+                entries.extend(input.next_if_eq(&'=').map(|_| Entry {
+                    section: section.clone(),
+                    subsection: subsection.clone(),
+                    key: format!("{first}{rest}").to_lowercase(),
+                    value: value(input),
+                }));
+            }
+            _ => {}
         }
     }
     entries
 }
 
-/// A value without its quotes, escapes and trailing comment.
-fn unquote(raw: &str) -> String {
-    let (mut value, mut quoted) = (String::new(), false);
-    let mut chars = raw.chars();
-    while let Some(c) = chars.next() {
-        match c {
-            '"' => quoted = !quoted,
-            '\\' => value.extend(chars.next()),
-            '#' | ';' if !quoted => break,
-            _ => value.push(c),
+fn take(input: &mut Input, belongs: impl Fn(char) -> bool) -> String {
+    std::iter::from_fn(|| input.next_if(|&c| belongs(c))).collect()
+}
+
+fn header(input: &mut Input) -> (String, String) {
+    let name = take(input, |c| !"]\"\n".contains(c)).trim().to_lowercase();
+    let mut detail = String::new();
+    if input.next_if_eq(&'"').is_some() {
+        while let Some(c) = input.next().filter(|c| !"\"\n".contains(*c)) {
+            detail.extend(if c == '\\' { input.next() } else { Some(c) });
         }
     }
-    value.trim().to_owned()
+    (name, detail)
+}
+
+/// A value without its quotes, escapes, outer blanks and trailing comment.
+fn value(input: &mut Input) -> String {
+    let (mut value, mut end, mut quoted) = (String::new(), 0, false);
+    while let Some(c) = input.next().filter(|&c| c != '\n') {
+        match c {
+            '"' => quoted = !quoted,
+            '\\' => value.extend(input.next().filter(|&c| c != '\n').map(|c| match c {
+                'n' => '\n',
+                't' => '\t',
+                'b' => '\u{8}',
+                other => other,
+            })),
+            _ if quoted => value.push(c),
+            '#' | ';' => {
+                take(input, |c| c != '\n');
+                break;
+            }
+            _ if BLANKS.contains(&c) => {
+                value.extend((!value.is_empty()).then_some(c));
+                continue;
+            }
+            _ => value.push(c),
+        }
+        end = value.len();
+    }
+    value.truncate(end);
+    value
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_file_means_what_it_means_to_git() {
+        for (source, expected) in [
+            ("[core]\n# see C:\\\nhooksPath = h", "core||hookspath|h"),
+            ("[core]\n# hooksPath = h", ""),
+            ("[a][core]hooksPath=h", "core||hookspath|h"),
+            ("[includeIf \"gitdir:[ab]/\"]\npath = p", "includeif|gitdir:[ab]/|path|p"),
+            ("[core]\r\nhooksPath = a\\\r\nb ; c\r\n", "core||hookspath|ab"),
+            ("[core]\nhooksPath = \" a#\\t\"\u{a0} ", "core||hookspath| a#\t\u{a0}"),
+            ("[a]\nb = c\\\\\nd\ne =", "a||b|c\\ & a||e|"),
+        ] {
+            let entries = super::parse(source).into_iter();
+            let found = entries.map(|it| [it.section, it.subsection, it.key, it.value].join("|"));
+            assert_eq!(found.collect::<Vec<_>>().join(" & "), expected, "{source:?}");
+        }
+    }
 }
