@@ -74,8 +74,10 @@ pub fn error_message(body: &[u8]) -> Option<String> {
 
 impl Reading {
     pub fn feed(&mut self, mut bytes: &[u8]) {
-        let first = bytes.iter().find(|byte| !byte.is_ascii_whitespace());
-        self.is_json = self.is_json.or(first.map(|byte| b"{[".contains(byte)));
+        if self.is_json.is_none() {
+            bytes = bytes.trim_ascii_start();
+            self.is_json = bytes.first().map(|byte| b"{[".contains(byte));
+        }
         if self.is_json == Some(true) {
             return self.extend(bytes);
         }
@@ -283,5 +285,21 @@ fn tokens(usage: &Value, before: Tokens) -> Option<Tokens> {
             output: at(&["/output_tokens"]).unwrap_or(before.output),
             reasoning: reasoning.unwrap_or(before.reasoning),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blanks_before_a_body_mean_nothing_however_they_are_cut() {
+        let body = b"\x0c\n{\"usage\":{\"input_tokens\":3,\"output_tokens\":4}}";
+        for size in [1, body.len()] {
+            let mut reading = Reading::default();
+            body.chunks(size).for_each(|chunk| reading.feed(chunk));
+            reading.finish();
+            assert_eq!(reading.exchange.tokens.map(Tokens::total), Some(7));
+        }
     }
 }
