@@ -15,7 +15,7 @@ use crate::sys::dir::Dir;
 use crate::text;
 
 /// A skippable frame's magic number and length.
-const TRAILER: [u8; 8] = [0x50, 0x2a, 0x4d, 0x18, 32, 0, 0, 0];
+pub const TRAILER: [u8; 8] = [0x50, 0x2a, 0x4d, 0x18, 32, 0, 0, 0];
 /// The decoder's memory, as a power of two.
 const MAX_WINDOW: u32 = 23;
 /// The zeros that may end a tar.

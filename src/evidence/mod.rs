@@ -7,7 +7,7 @@ mod database;
 pub mod event;
 pub mod formats;
 pub mod journal;
-mod ledger;
+pub mod ledger;
 mod lines;
 pub mod log;
 pub mod meter;

@@ -5,7 +5,7 @@ mod dial;
 mod egress;
 mod gateway;
 pub mod keyring;
-mod reading;
+pub mod reading;
 mod relay;
 mod tls;
 

@@ -44,7 +44,11 @@ impl Redactor {
         let mut known = Known::default();
         let others = session.runs().into_iter().filter(|other| other.number != run.number);
         others.chain([run.clone()]).try_for_each(|run| known.load(&run))?;
-        Ok(Self { known: Some(known) })
+        Ok(Self::knowing(known))
+    }
+
+    pub fn knowing(known: Known) -> Self {
+        Self { known: Some(known) }
     }
 
     /// Changes nothing, for `--unredacted`.

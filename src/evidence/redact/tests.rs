@@ -12,7 +12,7 @@ const BODY: &str = "q7Zk2Xw9Lm4Pv8Rt1Yb6Nc3Hd5Jf0GsAeUiO";
 fn knowing(values: &[&str]) -> Redactor {
     let mut known = Known::default();
     values.iter().for_each(|value| known.add(value.as_bytes()).unwrap());
-    Redactor { known: Some(known) }
+    Redactor::knowing(known)
 }
 
 fn copied(redactor: &Redactor, text: &str) -> (String, u64) {

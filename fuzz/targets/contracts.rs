@@ -1,0 +1,4 @@
+//! Runs `checks/contracts.rs` under libFuzzer.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| stockade::fuzzing::contracts::check(data));
