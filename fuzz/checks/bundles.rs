@@ -32,7 +32,7 @@ pub fn check(data: &[u8]) {
     let (mut found, mut size) = (Vec::new(), 0);
     Dir::open(root.path()).expect("a directory").walk_all("".as_ref(), &mut |path, _| {
         let file = root.path().join(&path);
-        assert!(path.starts_with(inside) && !file.is_symlink());
+        assert!((path.starts_with(inside) || inside.starts_with(&path)) && !file.is_symlink());
         if let Ok(content) = fs::read(&file) {
             size += content.len() as u64;
             found.push((path, Some(sha256(&content))));

@@ -52,8 +52,9 @@ fn damage_in_a_part_that_read_does_not_need_is_still_reported() {
         blocks.as_bytes(),
     ];
     let answer = lines(&[claude::answer("a", 10, 2)]);
-    let transcript =
-        |message| [br#"{"type":"user","message":"#, message, b"}\n", answer.as_bytes()].concat();
+    let transcript = |message| {
+        [&br#"{"type":"user","message":"#[..], message, b"}\n", answer.as_bytes()].concat()
+    };
     let found = sessions(&messages.map(transcript));
     assert_eq!(found.iter().map(problem_codes).collect::<Vec<_>>(), [["damaged_line"]; 6]);
 }
