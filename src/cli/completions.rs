@@ -1,8 +1,9 @@
 //! `completions`: a shell's completion script, from the argument definitions.
 
-use clap::{Command, CommandFactory};
+use clap::{Args, Command, CommandFactory};
 use clap_complete::Shell;
 
+use super::run::Launch;
 use super::{Cli, output};
 use crate::error::Result;
 
@@ -23,9 +24,7 @@ impl Completions {
 /// The generators would offer hidden commands, and miss that the options of `run` may come first.
 fn offered() -> Command {
     let cli = Cli::command();
-    let of_run = cli.find_subcommand("run").into_iter().flat_map(Command::get_arguments);
-    Command::new("stockade")
+    Launch::augment_args(Command::new("stockade"))
         .version(env!("CARGO_PKG_VERSION"))
-        .args(of_run.filter(|arg| !arg.is_positional()))
         .subcommands(cli.get_subcommands().filter(|command| !command.is_hide_set()))
 }

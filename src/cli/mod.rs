@@ -127,7 +127,7 @@ enum Command {
     Shorthand(Vec<OsString>),
 }
 
-/// Chooses a stored session.
+// Chooses a stored session. A doc comment here would become each command's description.
 #[derive(clap::Args)]
 struct Target {
     /// A session's id or a unique prefix of one [default: this workspace's latest]

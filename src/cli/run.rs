@@ -39,7 +39,7 @@ pub struct Resume {
 }
 
 #[derive(Default, clap::Args)]
-struct Launch {
+pub struct Launch {
     #[command(flatten)]
     flags: Flags,
     /// Refuse a CLI version that no conformance receipt covers

@@ -16,6 +16,7 @@ use crate::evidence::event;
 use crate::evidence::journal::{self, Entry};
 use crate::evidence::receipt::{Denial, Operation};
 use crate::session::stored;
+use crate::sys::errno_of;
 
 const MAX_DENIALS: usize = 1000;
 const MAX_SCRATCH: usize = 10_000;
@@ -31,6 +32,8 @@ struct State {
     file: File,
     /// A failed write may have left half a line.
     torn: bool,
+    /// Some write failed, so no count is known to be there.
+    has_failed: bool,
     written: HashSet<u64>,
     has_forgotten: bool,
     scratch: HashSet<PathBuf>,
@@ -39,16 +42,13 @@ struct State {
     originals: Option<Originals>,
 }
 
-fn errno_of(error: io::Error) -> Errno {
-    error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)
-}
-
 impl State {
     fn write(&mut self, entry: &impl serde::Serialize) -> nix::Result<()> {
         let line =
             stored::to_line(entry).map(|line| if self.torn { format!("\n{line}") } else { line });
         let written = line.and_then(|line| self.file.write_all(line.as_bytes()));
         self.torn = written.is_err();
+        self.has_failed |= self.torn;
         written.map_err(errno_of)
     }
 
@@ -70,6 +70,7 @@ impl Journal {
         let mut state = State {
             file,
             torn: false,
+            has_failed: false,
             written,
             has_forgotten: false,
             scratch,
@@ -219,7 +220,7 @@ impl Journal {
             }
         }
         for denial in std::mem::take(&mut state.denials).into_values() {
-            if !denial.count.is_power_of_two() {
+            if state.has_failed || !denial.count.is_power_of_two() {
                 state.write_denial(denial);
             }
         }

@@ -12,6 +12,7 @@ use crate::sys::process::{self, Change};
 
 /// How far past the newest listed process to look for one that has been forked since.
 const CHASE: i32 = 64;
+const PID_LIMIT: i32 = 1 << 22;
 
 fn peek(id: Id) -> bool {
     let flags =
@@ -31,9 +32,15 @@ fn all_pids() -> Vec<i32> {
 /// This process's children. Each is checked just before it is yielded, so that a process that
 /// keeps forking and exiting is caught up with.
 pub fn children() -> impl Iterator<Item = Pid> {
-    let listed = if has_children() { all_pids() } else { Vec::new() };
-    let newest = listed.iter().max().map_or(0..0, |newest| newest + 1..newest + CHASE);
-    listed.into_iter().chain(newest).map(Pid::from_raw).filter(|&pid| peek(Id::Pid(pid)))
+    let listed = has_children().then(all_pids);
+    let unlisted = match listed.as_ref().map(|pids| pids.iter().max()) {
+        None => 0..0,
+        Some(Some(newest)) => newest + 1..newest + CHASE,
+        // With no descriptor to spare, every pid is tried.
+        Some(None) => 1..PID_LIMIT,
+    };
+    let pids = listed.into_iter().flatten().chain(unlisted);
+    pids.map(Pid::from_raw).filter(|&pid| peek(Id::Pid(pid)))
 }
 
 /// Kills and reaps every descendant but the `spared` children, and reports each.

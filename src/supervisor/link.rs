@@ -102,14 +102,16 @@ impl Link {
         self.send(&Assignment { launch, stop_fifo, journal }).await;
     }
 
-    /// Lets the command run, and returns its pid once it does.
-    pub async fn start(&mut self, mut warn: impl FnMut(String)) -> Result<i32> {
+    /// Lets the command run, and returns its pid once it does, or 0 if that is not known.
+    pub async fn start(&mut self, run: &RunDir, mut warn: impl FnMut(String)) -> Result<i32> {
         self.send(&Go).await;
         loop {
             match self.receive().await {
                 Some(Report::Warning(warning)) => warn(warning),
                 Some(Report::Started(agent)) => return Ok(agent),
                 Some(Report::Failed(error)) => return Err(error),
+                // The agent may have run, so it is owed a receipt. The watch finds the keeper gone.
+                None if run.journal().exists() => return Ok(0),
                 _ => {
                     self.take_over();
                     return Err(io::Error::other("the keeper died")).step("start the agent");

@@ -228,7 +228,7 @@ impl Job {
         // The keeper builds the sandbox while the HOME is filled and the run is put on record.
         runtime.block_on(link.assign(&self.plan.launch, &self.run));
         let mut set_up = SetUp::new(places, &mut self, &state, host, events)?;
-        let agent = runtime.block_on(link.start(|warning| {
+        let agent = runtime.block_on(link.start(&self.run, |warning| {
             warn(&warning);
             set_up.record.warnings.push(warning);
         }))?;

@@ -103,3 +103,16 @@ fn the_release_workflow_passes_actionlint() {
     lint(&workflow).ok();
     lint(&workflow.replace("matrix.runner", "matrix.runer")).exits(1);
 }
+
+#[test]
+fn each_commands_help_opens_as_the_list_describes_it() {
+    let f = Fixture::new();
+    let list = f.run(&["--help"]).ok().stdout;
+    let commands = list.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let commands =
+        commands.map_while(|line| line.trim().split_once(' ')).filter(|it| it.0 != "help");
+    let opens = |(name, about): (&str, &str)| {
+        assert!(f.run(&[name, "--help"]).ok().stdout.starts_with(about.trim()), "{name}");
+    };
+    assert!(commands.map(opens).count() > 20);
+}

@@ -60,9 +60,6 @@ fn kill_at(seed: u64) {
     let (victim, mut run) = (seed % 4, f.start(&["claude", "-p"]));
     // The first of the four is the supervisor, from its first millisecond.
     let pids = (victim > 0).then(|| [run.pid().to_string(), run.line(), run.line()]);
-    if pids.is_some() {
-        eventually("the launch is over", || f.exists(&run_file(&f, "started")));
-    }
     std::thread::sleep(Duration::from_micros((seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) * 2));
     kill_pid(&pids.as_ref().map_or(run.pid().to_string(), |it| it[victim as usize - 1].clone()));
     let said = run.finish().stdout;
@@ -85,8 +82,7 @@ fn kill_at(seed: u64) {
     let refused = said.matches("refused").count();
     // Once the keeper is dead, a write fails without being a refusal.
     assert!(counted <= refused + 1 && (counted >= refused || warns(&receipt, LOWER_BOUND)));
-    let undo = (!f.exists("ws/removed")).then_some("undo");
-    for command in ["logs", "diff"].into_iter().chain(undo).chain(["verify"]) {
+    for command in ["logs", "diff", "undo", "verify"] {
         f.run(&[command, session]).ok();
     }
     assert_eq!(f.host("ls; cat *"), "edited\nremoved\nws/editedws/removed", "seed {seed}");
@@ -166,6 +162,26 @@ fn a_receipt_that_had_no_room_is_made_later_and_tells_of_no_kill() {
     assert!(f.read("stderr").contains("store_failure"));
     assert!(warns(&receipt, "could not be stored") && warns(&receipt, LOWER_BOUND), "{receipt:#}");
     assert!(!warns(&receipt, "died") && receipt["ending"]["kind"] != "killed", "{receipt:#}");
+}
+
+#[test]
+fn refusals_on_a_disk_that_was_full_for_a_while_are_all_counted() {
+    let receipt = on_a_small_disk(
+        &Fixture::new(),
+        "$S run -- bash -c 'echo; read -r; for n in {1..200}; do echo >../outside/$n; done; echo; read -r' \
+            <../go 2>/dev/null |
+            { exec 3>../go; read -r; fill; echo >&3; read -r; rm ../state/filler; echo >&3; cat; }",
+    );
+    assert_eq!(listed(&receipt, "denials", &["count"]), ["1"; 200]);
+}
+
+#[test]
+fn a_run_that_was_killed_before_its_keeper_began_can_be_undone() {
+    let f = Fixture::new();
+    f.sh(&[], "true").ok();
+    f.host("cd ../state/sessions/*/runs/1; rm -rf receipt.* journal.jsonl undo; : >events.jsonl");
+    assert_eq!(f.receipt()["warnings"], json!([]));
+    f.run(&["undo"]).ok();
 }
 
 #[test]

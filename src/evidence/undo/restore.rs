@@ -123,6 +123,10 @@ impl Undo {
     }
 
     fn stage(&self) -> Result<()> {
+        // A run that was killed during its launch has no pack.
+        if self.pending.is_empty() {
+            return Ok(());
+        }
         let (mut made, mut twins) = (Vec::new(), HashMap::new());
         let pack = Pack::open(&self.run).store("open", &pack::path(&self.run))?;
         for &at in &self.pending {

@@ -11,6 +11,7 @@ use nix::sys::stat::Mode;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
+use crate::sys::errno_of;
 use crate::sys::notify::Listener;
 
 /// Reads stop at multiples of this, since the next page may not be mapped.
@@ -85,7 +86,7 @@ impl Caller<'_> {
         let mut buffer = [0; 8192];
         let read = File::open(format!("/proc/{}/{file}", self.tid))
             .and_then(|mut file| file.read(&mut buffer));
-        let text = String::from_utf8_lossy(&buffer[..read.map_err(|_| Errno::ESRCH)?]);
+        let text = String::from_utf8_lossy(&buffer[..read.map_err(errno_of)?]);
         let mut numbers = [0; N];
         for (number, (label, radix)) in numbers.iter_mut().zip(fields) {
             let field =
