@@ -114,7 +114,7 @@ enum Command {
     Harness(harness::Harness),
     /// Say which guarantees hold on this host
     Doctor(doctor::Doctor),
-    /// Print the JSON Schema of a receipt, an event, a policy or a contract
+    /// Print the JSON Schema of a receipt, an event, a policy, or a write or harness contract
     Schema(schema::Schema),
     /// Print a shell's completions
     Completions(completions::Completions),
