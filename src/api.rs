@@ -8,9 +8,9 @@ use std::process::Command;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde_json::Value;
 
-use crate::service::history::{Lines, POLL};
 use crate::service::job::{Order, Ticket};
 use crate::service::runner::{self, Runner};
+use crate::service::tail::{Lines, POLL};
 
 /// A run that has not started.
 ///

@@ -35,6 +35,7 @@ mod harness;
 mod sys;
 
 mod error;
+mod input;
 mod os_text;
 mod text;
 

@@ -47,7 +47,7 @@ pub fn check(data: &[u8]) {
     assert!(found.iter().all(|file| listed.contains(file)));
     assert!(listed.iter().all(|(path, _)| root.path().join(path).is_file()));
     if let Ok(unpacked) = Unpacked::read(&bundle[..], root.path(), LIMIT) {
-        verify::session(&unpacked.session, None).expect("a report");
+        verify::session(&unpacked.session, &verify::Demand::default()).expect("a report");
     }
 }
 

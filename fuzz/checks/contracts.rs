@@ -13,13 +13,13 @@ use crate::contract::{self, Contract, git_config};
 use crate::harness::argv::Args;
 use crate::harness::invocation::Invocation;
 use crate::harness::load::Catalog;
+use crate::input;
 use crate::plan::hosts::{self, Rule};
 use crate::plan::policy::{Rules, Written};
-use crate::text;
 
 pub fn check(data: &[u8]) {
     let Some((heading, source)) = super::heading(data) else { return };
-    let Some(source) = text::decode(source) else { return };
+    let Some(source) = input::decode(source) else { return };
     let (kind, rest) = heading.split_once(' ').unwrap_or((heading, ""));
     let scratch = || tempfile::tempdir().expect("a directory");
     match kind {
@@ -51,7 +51,7 @@ fn grants(kind: &str, source: &str, root: &Path) {
         }
         return;
     }
-    let written = toml::from_str::<Written>(source).map_err(|it| text::toml_problem(source, &it));
+    let written = toml::from_str::<Written>(source).map_err(|it| input::toml_problem(source, &it));
     if let Some(rules) = written.ok().and_then(|it| it.resolve(base, Some("file")).ok()) {
         check(&rules.contract, true);
         // A resume reads them back.

@@ -72,7 +72,7 @@ fn damaged(session: &Session, why: impl std::fmt::Display) -> crate::error::Erro
 /// Turns each `NAME=VALUE` under `env` into `NAME`. A record of any version is taken.
 fn forget_values(record: &mut Value) {
     for (key, value) in record.as_object_mut().into_iter().flatten() {
-        if key == "env" {
+        if key == "env" && value.is_array() {
             let rules = value.as_array().into_iter().flatten().filter_map(Value::as_str);
             *value = rules.filter_map(|rule| rule.split('=').next()).collect();
         } else {
@@ -114,7 +114,8 @@ impl Gathered {
         let diff = match Diff::of(run) {
             // It has its files as they are, for the stockade that can read them.
             Err(error) if error.code == Code::SessionExecutionIncompatible => None,
-            diff => diff?.filter(|_| !has_diff),
+            // With the originals, the diff is made from what is sealed.
+            diff => diff?.filter(|_| !has_diff && self.manifest.header.redacted),
         };
         let Some(diff) = diff else { return Ok(()) };
         let diff = serde_json::to_value(stored::stamp(&diff)).store("bundle", &run.path)?;

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::invalid;
 use super::manifest::{self, Manifest, in_run};
-use super::verify::{self, Checked, Unpacked};
+use super::verify::{self, Checked, Demand, Report, Unpacked};
 use crate::error::{Code, Context, Result};
 use crate::evidence::seal::RECEIPT;
 use crate::evidence::seal::report::Status;
@@ -26,12 +26,7 @@ pub struct Imported {
     pub checked: Checked,
 }
 
-pub fn import(
-    input: impl Read,
-    state: &State,
-    limit: u64,
-    signers: Option<&str>,
-) -> Result<Imported> {
+pub fn import(input: impl Read, state: &State, limit: u64, demand: &Demand) -> Result<Imported> {
     let parent = state.incoming();
     stored::make_dirs(&parent)?;
     // Imports take turns, so whatever is found here was left by one that was killed.
@@ -41,20 +36,21 @@ pub fn import(
         crate::sys::dir::remove_tree(&left.path()).store("remove", &left.path())?;
     }
     let unpacked = Unpacked::read(input, &parent, limit)?;
-    let report = verify::session(&unpacked.session, signers)?;
-    let refused = report.runs.iter().filter(|run| run.status > Status::Unsealed);
-    if let Some(run) = refused.max_by_key(|run| run.status) {
-        let problems: Vec<_> = run.problems.iter().take(3).map(|it| it.message.as_str()).collect();
-        let what = format!("it does not verify: in run {}, {}", run.run, problems.join("; "));
-        return Err(
-            Code::InvalidBundle.error(what, "`stockade verify` on it lists all that differs.")
-        );
-    }
+    let mut report = verify::session(&unpacked.session, demand)?;
+    accept(&report, "it", "`stockade verify` on it lists all that differs.")?;
     let (new, here) = (&unpacked.session, state.session(report.session.clone()));
     // A crash of the host must not leave a session whose files are empty.
     nix::unistd::syncfs(&turn).store("sync", &parent)?;
     let runs = report.runs.len() as u32;
     let runs_added = if here.dir.symlink_metadata().is_ok() {
+        // The runs that are here stay, so it is they that the report must be true of.
+        if here.is_imported() {
+            let remedy = format!("To replace it, first `stockade rm {}`.", here.id);
+            let kept = verify::session(&here, demand)?;
+            accept(&kept, "the copy that was imported before", &remedy)?;
+            report.status = report.status.max(kept.status);
+            report.checked = report.checked.max(kept.checked);
+        }
         extend(&here, new)?
     } else {
         stored::make_dirs(here.dir.parent().unwrap_or(&here.dir))?;
@@ -67,6 +63,14 @@ pub fn import(
         status: report.status,
         checked: report.checked,
     })
+}
+
+fn accept(report: &Report, subject: &str, remedy: &str) -> Result<()> {
+    let refused = report.runs.iter().filter(|run| run.status > Status::Unsealed);
+    let Some(run) = refused.max_by_key(|run| run.status) else { return Ok(()) };
+    let problems: Vec<_> = run.problems.iter().take(3).map(|it| it.message.as_str()).collect();
+    let what = format!("{subject} does not verify: in run {}, {}", run.run, problems.join("; "));
+    Err(Code::InvalidBundle.error(what, remedy))
 }
 
 /// Adds the runs that `here` lacks, earliest first, so that it is a whole session at every step.

@@ -10,7 +10,6 @@ use tempfile::TempDir;
 use super::manifest::{self, Manifest, in_run};
 use super::{archive, invalid};
 use crate::error::{Context, Result};
-use crate::evidence::event;
 use crate::evidence::receipt::Receipt;
 use crate::evidence::seal::check::{Check, Originals};
 use crate::evidence::seal::report::{Fault, Form, RunReport, Status};
@@ -18,8 +17,9 @@ use crate::evidence::seal::{self, files};
 use crate::session::id::SessionId;
 use crate::session::{RunDir, Session, stored};
 use crate::sys::dir::Dir;
+use crate::text;
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Checked {
     Originals,
@@ -34,6 +34,15 @@ pub struct Report {
     pub runs: Vec<RunReport>,
     /// The run that has not ended, and so was not checked.
     pub running: Option<u32>,
+}
+
+/// What is asked beyond being intact.
+#[derive(Default)]
+pub struct Demand {
+    /// The text of an allowed-signers file, one of whose keys must have signed each run.
+    pub signers: Option<String>,
+    /// Whether that may hold for a redacted run, not all of whose files are the signed ones.
+    pub accepts_redacted: bool,
 }
 
 pub(super) struct Stock {
@@ -68,6 +77,7 @@ pub(super) fn take_stock(session: &Session, report: &mut RunReport) -> io::Resul
     let list = Manifest::read(list).map_err(|error| io::Error::other(error.message))?;
     let mut found = std::mem::take(&mut originals);
     found.remove(Path::new(manifest::NAME));
+    let has_derived = list.entries.values().any(|entry| entry.original_sha256.is_none());
     for (path, entry) in list.entries {
         let path = path.strip_prefix(in_run(number, "")).unwrap_or(&path);
         let form = match (found.remove(path).map(|it| it.0), entry.sha256) {
@@ -84,7 +94,8 @@ pub(super) fn take_stock(session: &Session, report: &mut RunReport) -> io::Resul
     }
     found.into_keys().for_each(|path| report.fault(Fault::Added, path, "was not imported"));
     // The header is only a claim.
-    let is_redacted = list.header.redacted || originals.values().any(|it| it.1 != Form::Original);
+    let is_redacted =
+        list.header.redacted || has_derived || originals.values().any(|it| it.1 != Form::Original);
     Ok(Stock { dir, originals, is_redacted })
 }
 
@@ -96,8 +107,7 @@ fn is_unfinished(session: &Session, run: &RunDir) -> Result<bool> {
         && (is_leftover || session.try_lock()?.is_none()))
 }
 
-/// `signers` is the text of an allowed-signers file, one of whose keys must have signed each run.
-pub fn session(session: &Session, signers: Option<&str>) -> Result<Report> {
+pub fn session(session: &Session, demand: &Demand) -> Result<Report> {
     let (mut dirs, mut running) = (session.run_dirs(), None);
     if dirs.last().map(|run| is_unfinished(session, run)).transpose()? == Some(true) {
         running = dirs.pop().filter(|run| run.record().exists()).map(|run| run.number);
@@ -113,7 +123,15 @@ pub fn session(session: &Session, signers: Option<&str>) -> Result<Report> {
             Ok(Stock { dir, originals, is_redacted }) => {
                 originals.iter().for_each(|(path, (_, form))| report.count(path, *form));
                 let mut check = Check { dir: &dir, originals: &originals, report: &mut report };
-                check.run(&session.id, previous.as_deref(), signers)?;
+                check.run(&session.id, previous.as_deref(), demand.signers.as_deref())?;
+                if is_redacted
+                    && demand.signers.is_some()
+                    && !demand.accepts_redacted
+                    && report.status == Status::Intact
+                {
+                    let what = "is not signed, and redacted files rest on it; add --accept-redacted, or export with --unredacted";
+                    report.fault(Fault::Unsigned, manifest::NAME, what);
+                }
                 previous = originals.get(Path::new(seal::RECEIPT)).map(|it| it.0.clone());
                 checked = if is_redacted { Checked::Redacted } else { checked };
             }
@@ -157,7 +175,7 @@ impl Unpacked {
             file.write_all(list.text(&in_run(number, ""))?.as_bytes())
         };
         (1..=list.header.runs).try_for_each(note).store("write in", parent)?;
-        stored::write(&session.import_mark(), &json!({"imported_at": event::now()}))?;
+        stored::write(&session.import_mark(), &json!({"imported_at": text::now()}))?;
         match stored::read_history::<Named>(&session.dir.join(manifest::SESSION)) {
             Ok(Some(named)) if named.session == session.id => {
                 Ok(Self { session, _scratch: scratch })

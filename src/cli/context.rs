@@ -6,6 +6,7 @@ use serde_json::value::RawValue;
 
 use super::{Target, output};
 use crate::error::{Code, Context as _, Result};
+use crate::input;
 use crate::plan::host::Host;
 use crate::service::client::Client;
 use crate::service::rpc::MAX_MESSAGE;
@@ -53,7 +54,7 @@ enum Action {
 
 fn value(given: String) -> Result<Box<RawValue>> {
     let given = match given == "-" {
-        true => text::read_file_up_to(
+        true => input::read_file_up_to(
             "/dev/stdin".as_ref(),
             Code::InvalidArguments,
             MAX_MESSAGE as u64,

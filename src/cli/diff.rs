@@ -5,9 +5,8 @@ use std::path::PathBuf;
 
 use super::output;
 use super::save::{save, written};
-use super::show::EndedRun;
+use super::show::{EndedRun, Secrets};
 use crate::error::{Code, Context, Error, Result};
-use crate::evidence::redact::Redactor;
 use crate::evidence::undo::diff::{self, FileDiff};
 use crate::plan::host::Host;
 use crate::session::RunDir;
@@ -26,9 +25,8 @@ pub struct Diff {
     /// Write the patch unredacted and unescaped, for `git apply`
     #[arg(short, long, group = "form", value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Show secrets too
-    #[arg(long)]
-    unredacted: bool,
+    #[command(flatten)]
+    secrets: Secrets,
 }
 
 pub fn unobserved(run: &RunDir) -> Error {
@@ -40,8 +38,7 @@ pub fn unobserved(run: &RunDir) -> Error {
 impl Diff {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, run) = self.choice.find(host)?;
-        let redactor =
-            if self.unredacted { Redactor::none() } else { Redactor::of(&session, &run)? };
+        let redactor = self.secrets.redactor(&session, &run)?;
         if self.json {
             let diff = diff::Diff::of(&run)?.ok_or_else(|| unobserved(&run))?;
             let mut json = serde_json::to_value(diff).step("write JSON")?;

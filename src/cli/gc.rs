@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::output;
 use crate::error::Result;
+use crate::input;
 use crate::plan::host::Host;
 use crate::plan::policy::milliseconds;
 use crate::service::sessions;
 use crate::session::state::State;
-use crate::text;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("limit").required(true).multiple(true)))]
@@ -35,8 +35,8 @@ pub fn age(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a duration such as 12h or 30d")
 }
 
-fn size(text: &str) -> Result<u64, &'static str> {
-    text::parse_size(text).ok_or("expected a size such as 500M or 10G")
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    input::parse_size(text).ok_or("expected a size such as 500M or 10G")
 }
 
 impl Gc {

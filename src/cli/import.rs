@@ -27,10 +27,10 @@ pub struct Import {
 impl Import {
     /// One shard's bad bundle does not keep the others out.
     pub fn execute(self, host: &Host) -> Result<()> {
-        let (state, signers) = (State::new(&host.state_dir), self.demands.signers()?);
+        let (state, demand) = (State::new(&host.state_dir), self.demands.read()?);
         let (mut imported, mut refused) = (Vec::new(), Vec::new());
         for path in &self.bundles {
-            let one = |file| import(file, &state, self.demands.max_size, signers.as_deref());
+            let one = |file| import(file, &state, self.demands.max_size, &demand);
             match open(path).and_then(|file| one(file).map_err(|error| about(path, error))) {
                 Ok(one) => imported.push(one),
                 Err(error) => refused.push(error),

@@ -61,15 +61,19 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     json_text(&stored::to_json(value).map_err(|error| unwritten(&error))?)
 }
 
-/// JSON escapes C0 controls itself. These can only be inside strings, where an escape is equivalent.
 pub fn json_text(json: &str) -> Result<()> {
+    print(&safe_json(json))
+}
+
+/// JSON escapes C0 controls itself. These can only be inside strings, where an escape is equivalent.
+pub fn safe_json(json: &str) -> String {
     let escape = |c: char| match c {
         '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", c as u32),
         _ => c.to_string(),
     };
     let has_controls = json.contains(|c| matches!(c, '\u{7f}'..='\u{9f}'));
     let json = if has_controls { json.chars().map(escape).collect() } else { json.to_owned() };
-    print(&json.replace("##[", "#\\u0023[").replace("##vso[", "#\\u0023vso["))
+    json.replace("##[", "#\\u0023[").replace("##vso[", "#\\u0023vso[")
 }
 
 /// Prints rows in aligned columns.

@@ -8,9 +8,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Target, output};
-use crate::bundle::verify::{self, Checked, Report, Unpacked};
+use crate::bundle::verify::{self, Checked, Demand, Report, Unpacked};
 use crate::error::{Code, Context, Error, Result};
 use crate::evidence::seal::report::{Files, RunReport, Signature, Status};
+use crate::input;
 use crate::plan::host::Host;
 use crate::session::stored::{self, VERSION};
 use crate::supervisor::recover;
@@ -37,18 +38,19 @@ pub struct Demands {
     /// Demand that a key in this allowed-signers file has signed every run
     #[arg(long, value_name = "FILE")]
     signers: Option<PathBuf>,
+    /// With --signers, accept a redacted bundle, in which some files are not the signed ones
+    #[arg(long, requires = "signers")]
+    accept_redacted: bool,
     /// The most that a bundle may hold once unpacked
-    #[arg(long, value_name = "SIZE", default_value = crate::bundle::MAX_SIZE, value_parser = size)]
+    #[arg(long, value_name = "SIZE", default_value = crate::bundle::MAX_SIZE, value_parser = super::gc::size)]
     pub max_size: u64,
 }
 
-fn size(text: &str) -> Result<u64, &'static str> {
-    text::parse_size(text).ok_or("expected a size such as 500M or 10G")
-}
-
 impl Demands {
-    pub fn signers(&self) -> Result<Option<String>> {
-        self.signers.as_ref().map(|file| text::read_file(file, Code::InvalidArguments)).transpose()
+    pub fn read(&self) -> Result<Demand> {
+        let signers =
+            self.signers.as_ref().map(|file| input::read_file(file, Code::InvalidArguments));
+        Ok(Demand { signers: signers.transpose()?, accepts_redacted: self.accept_redacted })
     }
 }
 
@@ -74,13 +76,8 @@ fn as_session(subject: &Path) -> Option<&str> {
 /// The exit code is the verdict, so a reader that has gone must not turn it into 0, as it does for
 /// the other commands.
 pub fn conclude(as_json: bool, report: &impl Serialize, lines: &[String]) -> Result<()> {
-    // Outside strings JSON has none of these, and inside one an escape is equivalent.
-    let escape = |c: char| match c {
-        '#' | '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", c as u32),
-        _ => c.into(),
-    };
-    let text: String = match as_json {
-        true => stored::to_json(report).step("write JSON")?.chars().map(escape).collect(),
+    let text = match as_json {
+        true => output::safe_json(&stored::to_json(report).step("write JSON")?),
         false => lines.iter().map(|line| text::printable(line) + "\n").collect(),
     };
     match std::io::stdout().write_all(text.as_bytes()) {
@@ -91,12 +88,12 @@ pub fn conclude(as_json: bool, report: &impl Serialize, lines: &[String]) -> Res
 
 impl Verify {
     pub fn execute(self, host: &Host) -> Result<u8> {
-        let signers = self.demands.signers()?;
+        let demand = self.demands.read()?;
         let report = match self.subject.as_deref().filter(|it| as_session(it).is_none()) {
-            None => self.of_session(signers.as_deref(), host)?,
+            None => self.of_session(&demand, host)?,
             Some(path) => {
                 match Unpacked::read(open(path)?, &std::env::temp_dir(), self.demands.max_size) {
-                    Ok(unpacked) => verify::session(&unpacked.session, signers.as_deref())?,
+                    Ok(unpacked) => verify::session(&unpacked.session, &demand)?,
                     Err(error) if error.code == Code::StoreFailure => return Err(error),
                     Err(error) => {
                         let error = about(path, error);
@@ -112,12 +109,12 @@ impl Verify {
         Ok(u8::from(report.status != Status::Intact))
     }
 
-    fn of_session(&self, signers: Option<&str>, host: &Host) -> Result<Report> {
+    fn of_session(&self, demand: &Demand, host: &Host) -> Result<Report> {
         let session = self.subject.as_deref().and_then(as_session).map(Into::into);
         let (session, state) = Target { session, workspace: self.workspace.clone() }.find(host)?;
         // A run that is too damaged to be recovered shows in the report.
         let recovered = recover::look(&session, &state);
-        match (verify::session(&session, signers)?, recovered) {
+        match (verify::session(&session, demand)?, recovered) {
             (_, Err(error)) if error.code == Code::SessionBusy => Err(error),
             (report, _) if report.runs.is_empty() => Err(Code::SessionBusy.error(
                 format!("{} is running and has no receipt yet", session.id),

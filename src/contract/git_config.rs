@@ -18,7 +18,7 @@ const BLANKS: [char; 3] = [' ', '\t', '\r'];
 
 /// The file's entries in order; none if it cannot be read.
 pub fn read(path: &Path) -> Vec<Entry> {
-    parse(&crate::text::read_regular(path).unwrap_or_default())
+    parse(&crate::input::read_regular(path).unwrap_or_default())
 }
 
 /// A file that git accepts means here what it means to git, or a hook could go unprotected.

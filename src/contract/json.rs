@@ -46,7 +46,7 @@ pub struct Document {
 
 /// Parses and resolves a contract. A relative root is taken from `base`'s workspace.
 pub fn parse(source: &str, origin: &str, base: Base) -> Result<Document> {
-    crate::text::check_depth(source.as_bytes(), MAX_DEPTH, origin)?;
+    crate::input::check_depth(source.as_bytes(), MAX_DEPTH, origin)?;
     let mut parser = serde_json::Deserializer::from_str(source);
     let fields = parser.deserialize_map(UniqueKeys).and_then(|map| parser.end().map(|()| map));
     let fields = fields.map_err(|error| invalid(origin, error))?;

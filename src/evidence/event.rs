@@ -124,8 +124,3 @@ pub fn each<T: DeserializeOwned>(log: &Path, mut visit: impl FnMut(Option<T>)) -
         true
     })
 }
-
-/// The current time, in UTC with milliseconds.
-pub fn now() -> String {
-    format!("{:.3}", jiff::Timestamp::now())
-}

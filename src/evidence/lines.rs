@@ -14,7 +14,7 @@ const LIMIT: usize = 8 << 20;
 /// Calls `visit` with each line's offset and its text, which is `None` past the limit.
 /// Reading stops early when `visit` returns false.
 pub fn each(input: impl Read, mut visit: impl FnMut(u64, Option<&[u8]>) -> bool) -> io::Result<()> {
-    let mut input = BufReader::with_capacity(128 << 10, input);
+    let mut input = BufReader::with_capacity(64 << 10, input);
     let mut line = Line::default();
     let (mut start, mut position) = (0, 0);
     loop {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::copies::section;
-use super::event::{self, Entry, Event, Origin};
+use super::event::{Entry, Event, Origin};
 use super::lines;
 use super::receipt::Ending;
 use super::seal::chain::Chain;
@@ -144,7 +144,7 @@ impl Log {
         if self.muted || self.logged.take(&event, origin.as_ref()) {
             return;
         }
-        let at = at.map_or_else(event::now, |at| text::clip(at, 40));
+        let at = at.map_or_else(text::now, |at| text::clip(at, 40));
         match stored::to_line(&Entry { at, event, origin }).map(|line| self.chain.link(&line)) {
             Ok(line) => self.each_file(|file| file.write_all(line.as_bytes())),
             Err(error) => drop(self.failure.get_or_insert(error)),

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 
 use super::usage::Tokens;
 use crate::error::{Code, Result};
-use crate::text;
+use crate::input;
 
 const MAX_FILE: u64 = 32 << 20;
 const SEARCH: &str = "search_context_cost_per_query";
@@ -33,7 +33,7 @@ type Entry = BTreeMap<String, Value>;
 
 impl Prices {
     pub fn load(path: &Path) -> Result<Self> {
-        let source = text::read_file_up_to(path, Code::InvalidPriceFile, MAX_FILE)?;
+        let source = input::read_file_up_to(path, Code::InvalidPriceFile, MAX_FILE)?;
         let invalid = |why: String| {
             let remedy = format!(
                 r#"Give JSON such as {{"MODEL": {{"{INPUT}": 3e-6, "output_cost_per_token": 1.5e-5}}}}."#

@@ -60,7 +60,7 @@ pub struct Counts {
 
 impl Counts {
     pub fn add(&mut self, more: Self) {
-        self.responses += more.responses;
+        self.responses = self.responses.saturating_add(more.responses);
         self.tokens = self.tokens.plus(more.tokens);
     }
 }

@@ -87,7 +87,7 @@ pub fn covered_versions(harness: &Harness, config_dir: &Path) -> Vec<String> {
     let prefix = harness.name.replace('/', "_");
     let files = fs::read_dir(own_dir(config_dir)).into_iter().flatten().flatten();
     let files = files.filter(|file| file.file_name().to_string_lossy().starts_with(&prefix));
-    let own = files.filter_map(|file| crate::text::read_regular(&file.path()));
+    let own = files.filter_map(|file| crate::input::read_regular(&file.path()));
     let shipped = SHIPPED.iter().filter(|(name, _)| *name == harness.name);
     let texts = own.chain(shipped.map(|(_, text)| (*text).to_owned()));
     let receipts = texts.filter_map(|text| serde_json::from_str::<Conformance>(&text).ok());

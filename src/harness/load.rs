@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Harness, problems};
 use crate::error::{Code, Error, Result};
+use crate::input;
 use crate::text;
 
 macro_rules! embed {
@@ -61,7 +62,7 @@ impl Catalog {
     /// A contract's text, and where it came from.
     pub fn source(&self, choice: &OsStr) -> Result<(String, PathBuf)> {
         if let Some(path) = self.file_of(choice) {
-            return Ok((text::read_file(&path, Code::InvalidHarnessContract)?, path));
+            return Ok((input::read_file(&path, Code::InvalidHarnessContract)?, path));
         }
         match BUILT_IN.iter().find(|(name, _)| choice == *name) {
             Some((name, source)) => Ok(((*source).to_owned(), name.into())),
@@ -109,7 +110,7 @@ fn parse(source: &str, name: &str) -> Result<Harness, String> {
     let mut harness: Harness = if source.trim_start().starts_with('{') {
         serde_json::from_str(source).map_err(|error| error.to_string())?
     } else {
-        toml::from_str(source).map_err(|error| text::toml_problem(source, &error))?
+        toml::from_str(source).map_err(|error| input::toml_problem(source, &error))?
     };
     if harness.name.is_empty() {
         harness.name = name.to_owned();

@@ -45,7 +45,7 @@ fn is_toml(path: &Path) -> bool {
 /// Parses a settings file, as TOML, YAML or JSON according to its name.
 pub fn parse(path: &Path, source: &str) -> Result<Object, String> {
     if is_toml(path) {
-        toml::from_str(source).map_err(|error| crate::text::toml_problem(source, &error))
+        toml::from_str(source).map_err(|error| crate::input::toml_problem(source, &error))
     } else if path.extension().is_some_and(|extension| extension == "yaml") {
         serde_saphyr::from_str(source).map_err(|error| error.to_string())
     } else {

@@ -21,7 +21,7 @@ use crate::harness::conformance::Coverage;
 use crate::harness::invocation::{Invocation, Mode};
 use crate::harness::settings::{self, Placeholders, Style};
 use crate::harness::{Additions, Harness, Object};
-use crate::text;
+use crate::input;
 
 /// What is known of the CLI and of its native sessions before a run starts.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -229,7 +229,7 @@ impl Given {
         let named = || context.host.base(context.workspace).grant(value.as_ref(), &flag);
         let file = inline.is_none().then(named).transpose()?;
         let source = match &file {
-            Some(file) => text::read_file(file, Code::InvalidArguments)?,
+            Some(file) => input::read_file(file, Code::InvalidArguments)?,
             None => inline.unwrap_or_default().to_owned(),
         };
         let settings = serde_json::from_str(&source).map_err(|error| {
@@ -267,7 +267,7 @@ fn take_inner_sandbox(call: &mut Invocation, given: &Object, files: &[Object]) -
 
 /// A settings file, or nothing if it is malformed, which the CLI will report.
 fn read_settings(name: &str, from: &Path) -> Object {
-    text::read_regular(from)
+    input::read_regular(from)
         .and_then(|source| settings::parse(name.as_ref(), &source).ok())
         .unwrap_or_default()
 }

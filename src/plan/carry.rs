@@ -37,7 +37,7 @@ pub struct Carried {
 impl Carried {
     /// The original's content, if it is JSON, TOML or YAML.
     pub fn parse(&self) -> Option<serde_json::Value> {
-        let source = crate::text::decode(&fs::read(&self.from).ok()?)?;
+        let source = crate::input::decode(&fs::read(&self.from).ok()?)?;
         crate::harness::settings::parse(&self.path, &source).ok().map(Into::into)
     }
 }

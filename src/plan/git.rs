@@ -10,7 +10,7 @@ use super::protect_by_default;
 use crate::contract::git_config;
 use crate::contract::path::{Base, covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};
-use crate::text::read_regular;
+use crate::input::read_regular;
 
 /// What makes git run a program, and the files that redirect those.
 const SENSITIVE: [&str; 5] = ["hooks", "config", "config.worktree", "commondir", "gitdir"];

@@ -10,6 +10,7 @@ use super::environment::Env;
 use super::sources::{EVERY, Field, Found, Origin, Sources};
 use crate::harness::gateway::{Gateway, Route};
 use crate::harness::settings;
+use crate::input;
 use crate::text;
 
 /// A shorter key is a placeholder such as `ollama`, which may also be the name of something.
@@ -282,7 +283,7 @@ impl Keys {
         if self.keys.is_empty() && self.edits.is_empty() {
             return Ok(None);
         }
-        let parsed = text::decode(bytes).and_then(|source| settings::parse(path, &source).ok());
+        let parsed = input::decode(bytes).and_then(|source| settings::parse(path, &source).ok());
         let mut document = Value::from(parsed.unwrap_or_default());
         match (self.mask(&Origin::Home(path.into()), &mut document), document) {
             (true, Value::Object(masked)) => settings::render(path, &masked)

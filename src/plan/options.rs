@@ -18,7 +18,8 @@ use crate::contract::path::covers;
 use crate::contract::{Contract, Source};
 use crate::error::{Code, Result};
 use crate::harness::Harness;
-use crate::{os_text, text};
+use crate::input;
+use crate::os_text;
 
 const CONTRACT_VARIABLE: &str = "AXM_WRITE_CONTRACT";
 
@@ -243,7 +244,7 @@ fn check_roots(
 
 pub fn parse_contract(input: impl io::Read, origin: &str, host: &Host) -> Result<Document> {
     json::parse(
-        &text::read_input(input, origin, Code::InvalidWriteContract)?,
+        &input::read_input(input, origin, Code::InvalidWriteContract)?,
         origin,
         host.base(&host.cwd),
     )
@@ -253,7 +254,7 @@ fn read_contract(path: &Path, host: &Host) -> Result<Document> {
     if path == Path::new("-") {
         return parse_contract(io::stdin(), "the contract on standard input", host);
     }
-    let source = text::read_file(path, Code::InvalidWriteContract)?;
+    let source = input::read_file(path, Code::InvalidWriteContract)?;
     json::parse(&source, &path.display().to_string(), host.base(&host.cwd))
 }
 

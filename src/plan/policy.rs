@@ -13,7 +13,8 @@ use super::hosts::Rule;
 use crate::contract::path::Base;
 use crate::contract::{Access, Contract, Grant, Protection, Source};
 use crate::error::{Code, Error, Result};
-use crate::{os_text, text};
+use crate::input;
+use crate::os_text;
 
 const BUILT_IN: &[(&str, &str)] = &[
     ("workspace", include_str!("../../policies/workspace.toml")),
@@ -228,7 +229,7 @@ impl Written {
             return Err(code.error(what, format!("Give {wanted}.")));
         }
         let size = |text: String| {
-            text::parse_size(&text).ok_or_else(|| {
+            input::parse_size(&text).ok_or_else(|| {
                 let what = format!("{}: `{text}` is not a size", field("undo_limit"));
                 code.error(what, "Write it like 500M or 2G.")
             })
@@ -279,11 +280,11 @@ pub fn load(choice: &OsStr, host: &Host, workspace: &Path) -> Result<Rules> {
         let origin =
             file.as_ref().map_or(choice.as_os_str(), |file| file.as_os_str()).display().to_string();
         let source = match &file {
-            Some(file) => text::read_file(file, Code::InvalidPolicy)?,
+            Some(file) => input::read_file(file, Code::InvalidPolicy)?,
             None => built_in(&choice, host)?.to_owned(),
         };
         let mut written: Written = toml::from_str(&source)
-            .map_err(|error| invalid(&origin, &text::toml_problem(&source, &error)))?;
+            .map_err(|error| invalid(&origin, &input::toml_problem(&source, &error)))?;
         if written.version.is_some_and(|version| version != 1) {
             return Err(invalid(&origin, "version must be 1"));
         } else if layers.len() == MAX_EXTENDS {

@@ -8,7 +8,7 @@ use super::toolchains::Toolchains;
 use super::trust::Trust;
 use crate::contract::json::PythonEnvironment;
 use crate::error::{Code, Result};
-use crate::text::read_regular;
+use crate::input::read_regular;
 
 fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())

@@ -79,7 +79,7 @@ impl Found {
 
 fn parse(file: &Path) -> Value {
     let parsed =
-        crate::text::read_regular(file).and_then(|source| settings::parse(file, &source).ok());
+        crate::input::read_regular(file).and_then(|source| settings::parse(file, &source).ok());
     parsed.unwrap_or_default().into()
 }
 

@@ -12,11 +12,11 @@ use nix::errno::Errno;
 use nix::sys::stat::FileStat;
 
 use super::originals::{Act, Held, Originals};
-use crate::evidence::event;
 use crate::evidence::journal::{self, Entry};
 use crate::evidence::receipt::{Denial, Operation};
 use crate::session::stored;
 use crate::sys::errno_of;
+use crate::text;
 
 const MAX_DENIALS: usize = 1000;
 const MAX_SCRATCH: usize = 10_000;
@@ -142,7 +142,7 @@ impl Journal {
                 operation,
                 target: target.to_owned(),
                 count: 0,
-                first_at: Some(event::now()),
+                first_at: Some(text::now()),
             });
             denial.count += 1;
             if denial.count.is_power_of_two() {

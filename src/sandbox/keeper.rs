@@ -24,12 +24,12 @@ use super::protocol::{self, Assignment, Cause, GRACE, Go, Order, Outcome, Report
 use super::{agent, privileges, tree};
 use crate::contract::Source;
 use crate::error::{Code, Context, Result};
-use crate::evidence::event;
 use crate::evidence::receipt::Exit;
 use crate::plan::Launch;
 use crate::plan::enforcement::Mode;
 use crate::sys::process::{self, Change};
 use crate::sys::{self, fd};
+use crate::text;
 
 /// How long the processes that outlive the agent get. They hold the caller's pipes meanwhile.
 const LEFTOVER_GRACE: Duration = Duration::from_millis(250);
@@ -153,7 +153,7 @@ impl Keeper {
             exit: self.exit.unwrap_or_default(),
             cause: self.cause,
             processes_ended,
-            at: event::now(),
+            at: text::now(),
         };
         self.broker.inspect(|broker| broker.halt());
         // The outcome is journalled too, for when the supervisor does not live to write the receipt.

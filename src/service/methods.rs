@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Map, Value, json};
 
-use super::history::{self, Tail};
+use super::history;
 use super::job::Order;
 use super::spec::plan_of;
+use super::tail::{POLL, Tail};
 use super::{Caller, Json, Params, Service, invalid, json as raw, sessions};
 use crate::error::{Code, Result};
 use crate::plan::explain::{Answer, Terms, explain};
@@ -261,7 +262,7 @@ fn wait(call: &Call, (session, run): (Session, RunDir)) -> Result<Json> {
             ));
         }
         std::thread::sleep(pause);
-        pause = history::POLL.min(2 * pause);
+        pause = POLL.min(2 * pause);
         recover::look(&session, &call.service.state)?;
     }
 }

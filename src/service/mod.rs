@@ -13,6 +13,7 @@ pub mod rpc;
 pub mod runner;
 pub mod sessions;
 mod spec;
+pub mod tail;
 
 use std::collections::BTreeMap;
 

@@ -12,12 +12,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::history::{POLL, Tail};
+use super::tail::{POLL, Tail};
 use super::{Caller, Json, Params, Service, invalid, lock, methods};
 use crate::error::{Code, Error, Result};
+use crate::input;
 use crate::plan::host::Host;
 use crate::supervisor::{Started, recover};
-use crate::text;
 
 pub const MAX_MESSAGE: usize = 16 << 20;
 pub const MAX_DEPTH: usize = 100;
@@ -163,14 +163,14 @@ impl Connection {
                 continue;
             }
             let Ok(message) = serde_json::from_slice::<Json>(&line) else {
-                let error = text::check_depth(&line, MAX_DEPTH, "").err();
+                let error = input::check_depth(&line, MAX_DEPTH, "").err();
                 refuse(None, PARSE_ERROR, error.unwrap_or(invalid("")));
                 continue;
             };
             let batch = serde_json::from_str::<Vec<&serde_json::value::RawValue>>(message.get())
                 .ok()
                 .filter(|it| !it.is_empty());
-            match (text::check_depth(&line, MAX_DEPTH, ""), batch, parse(&message)) {
+            match (input::check_depth(&line, MAX_DEPTH, ""), batch, parse(&message)) {
                 (Err(error), _, request) => {
                     _ = refuse(request.ok().and_then(|it| it.id), FAILED, error)
                 }

@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 
 use super::{Session, canonical, stored};
 use crate::error::{Code, Context, Error, Result};
-use crate::evidence::event;
+use crate::input;
 use crate::plan::host::Host;
 use crate::text;
 
@@ -70,7 +70,7 @@ pub fn check_name(name: &str) -> Result<()> {
 }
 
 fn canonical(value: &RawValue) -> Result<Box<RawValue>> {
-    text::check_depth(value.get().as_bytes(), MAX_DEPTH, "the value")?;
+    input::check_depth(value.get().as_bytes(), MAX_DEPTH, "the value")?;
     let form = canonical::of(value)
         .and_then(|form| RawValue::from_string(form).map_err(|it| it.to_string()));
     form.map_err(|why| {
@@ -167,7 +167,7 @@ impl Contexts {
             key,
             bytes: value.get().len() as u64,
             value,
-            updated_at: event::now(),
+            updated_at: text::now(),
         };
         self.change(session, |entries| {
             entries.insert((entry.namespace.clone(), entry.key.clone()), entry.clone())

@@ -12,12 +12,12 @@ use super::git_identity;
 use crate::error::{Context, Result};
 use crate::harness::settings::{self, Placeholders};
 use crate::harness::{Harness, Object, Seed};
+use crate::input;
 use crate::plan::Plan;
 use crate::plan::carry::{Carried, How, MAX_SETTINGS};
 use crate::plan::host::Host;
 use crate::plan::model::Model;
 use crate::sys::dir::Dir;
-use crate::text;
 
 /// Paths relative to HOME.
 #[derive(Default)]
@@ -108,7 +108,7 @@ fn apply(home: &Dir, seed: &Seed, placeholders: &Placeholders) -> io::Result<()>
             let mut bytes = Vec::new();
             file.take(MAX_SETTINGS).read_to_end(&mut bytes)?;
             // A file that does not parse is left for the CLI to explain.
-            match text::decode(&bytes).map(|source| settings::parse(path, &source)) {
+            match input::decode(&bytes).map(|source| settings::parse(path, &source)) {
                 Some(Ok(settings)) => settings,
                 _ => return Ok(()),
             }

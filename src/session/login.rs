@@ -13,6 +13,7 @@ use sha2::{Digest, Sha256};
 
 use crate::harness::gateway::Login;
 use crate::harness::{Harness, settings};
+use crate::input;
 use crate::plan::Plan;
 use crate::plan::carry::{self, MAX_SETTINGS};
 use crate::plan::host::Host;
@@ -44,7 +45,7 @@ pub struct Held {
 fn parse(file: io::Result<impl Read>, limit: u64) -> Option<Value> {
     let mut bytes = Vec::new();
     file.ok()?.take(limit).read_to_end(&mut bytes).ok()?;
-    serde_json::from_str(&text::decode(&bytes)?).ok().filter(Value::is_object)
+    serde_json::from_str(&input::decode(&bytes)?).ok().filter(Value::is_object)
 }
 
 impl Held {

@@ -165,7 +165,8 @@ fn ran_here(session: &Session) -> bool {
     session.exists() && !session.is_imported()
 }
 
-fn digest(bytes: &[u8]) -> String {
+/// A file name that stands for `bytes`.
+pub fn digest(bytes: impl AsRef<[u8]>) -> String {
     text::hex(&Sha256::digest(bytes)[..16])
 }
 

@@ -13,13 +13,13 @@ use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 
 use crate::error::{Context, Result};
-use crate::evidence::event;
 use crate::evidence::receipt::Exit;
 use crate::plan::Launch;
 use crate::sandbox::protocol::{self, Assignment, Cause, Go, Outcome, Report};
 use crate::sandbox::{keeper, tree};
 use crate::session::RunDir;
 use crate::sys::{fd, lock, process};
+use crate::text;
 
 pub struct Link {
     pub keeper: Pid,
@@ -140,7 +140,7 @@ impl Link {
             exit: Exit { code: None, signal: Some(libc::SIGKILL) },
             cause: Some(Cause::KeeperLost),
             processes_ended: Some(killed.saturating_sub(2)),
-            at: event::now(),
+            at: text::now(),
         }
     }
 }

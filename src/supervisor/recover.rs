@@ -16,7 +16,6 @@ use super::sealing::Closer;
 use super::watch::Seen;
 use crate::error::{Code, Context, Result};
 use crate::evidence::capture::Capture;
-use crate::evidence::event;
 use crate::evidence::log::Log;
 use crate::evidence::meter::Meter;
 use crate::evidence::prices::Prices;
@@ -30,6 +29,7 @@ use crate::session::state::{State, not_found};
 use crate::session::{Lock, RunDir, Session, stored};
 use crate::sys;
 use crate::sys::dir::{Dir, remove_tree};
+use crate::text;
 
 /// The session's latest run. It has its receipt, unless it is live or another version's.
 pub fn look(session: &Session, state: &State) -> Result<RunDir> {
@@ -194,6 +194,6 @@ fn last_outcome(run: &RunDir, record: &mut RunRecord) -> Outcome {
         exit: Exit::default(),
         cause: (!was_unstored).then_some(Cause::SupervisorLost),
         processes_ended: (!was_launched).then_some(0),
-        at: at.map_or_else(event::now, |at| format!("{at:.3}")),
+        at: at.map_or_else(text::now, |at| format!("{at:.3}")),
     }
 }

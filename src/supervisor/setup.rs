@@ -15,13 +15,14 @@ use super::{Job, native};
 use crate::contract::path::covers;
 use crate::error::{Code, Context, Result};
 use crate::evidence::capture::Capture;
-use crate::evidence::event::{self, Event};
+use crate::evidence::event::Event;
 use crate::evidence::log::Log;
 use crate::evidence::receipt::NetworkUsed;
 use crate::evidence::redact::known::Known;
 use crate::evidence::watch::Live;
 use crate::harness::invocation::Mode;
 use crate::harness::settings;
+use crate::input;
 use crate::plan::environment::holds_secret;
 use crate::plan::host::Host;
 use crate::plan::policy::Network;
@@ -134,7 +135,7 @@ impl SetUp {
             session: session.id.clone(),
             session_version: Some(stored::VERSION),
             run: run.number,
-            started_at: event::now(),
+            started_at: text::now(),
             place: plan.place.clone(),
             workspace: plan.launch.workspace.clone(),
             command: job.options.command.clone(),
@@ -249,7 +250,7 @@ fn note_secrets(job: &Job, state: &State, host: &Host, home: &Dir) -> Result<()>
     }
     for login in &plan.model.logins {
         let file = home.open_file(login.file.as_ref()).ok();
-        let text = file.and_then(|it| text::read_input(it, &login.file, Code::StoreFailure).ok());
+        let text = file.and_then(|it| input::read_input(it, &login.file, Code::StoreFailure).ok());
         let file = text.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
         let mut tokens = login.tokens.iter().filter_map(|it| settings::get(&file, it)?.as_str());
         tokens.try_for_each(|token| known.add(token.as_bytes()))?;

@@ -47,7 +47,7 @@ impl Key {
         let path = path.ok_or_else(|| exposed("an agent could read or replace it"))?;
         // Given a public key or a certificate, ssh-keygen turns to the private one beside it.
         let is_public = path.extension().is_some_and(|it| it == "pub")
-            && crate::text::read_regular(&path).is_some_and(|it| !it.contains("PRIVATE KEY"));
+            && crate::input::read_regular(&path).is_some_and(|it| !it.contains("PRIVATE KEY"));
         let name = path.as_os_str().as_bytes();
         let stem =
             name.strip_suffix(b"-cert.pub").or(name.strip_suffix(b".pub")).filter(|_| is_public);

@@ -91,14 +91,15 @@ pub fn blank_arguments<'a>(secrets: impl Iterator<Item = &'a [u8]>) -> io::Resul
     Ok(())
 }
 
-/// Unlike `std::env::args`, this leaves no copy of the other arguments in memory.
+/// Leaves no copy of the other arguments in memory.
 pub fn first_argument_is(words: &[&str]) -> bool {
-    let mut start = [0; 512];
-    let read = File::open("/proc/self/cmdline").and_then(|file| file.read_at(&mut start, 0));
-    let first = start[..read.unwrap_or(0)].split(|&byte| byte == 0).nth(1);
-    let is_one = words.iter().any(|word| first == Some(word.as_bytes()));
-    start.fill(0);
-    std::hint::black_box(&start);
+    let mut is_one = false;
+    for (at, argument) in std::env::args_os().enumerate() {
+        is_one |= at == 1 && words.iter().any(|word| argument == *word);
+        let mut bytes = argument.into_encoded_bytes();
+        bytes.fill(0);
+        std::hint::black_box(&bytes);
+    }
     is_one
 }
 

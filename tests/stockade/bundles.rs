@@ -65,7 +65,12 @@ fn shards_come_together_and_later_runs_are_added() {
     two.sh(&[], "echo new >made").ok();
     let (early, other) = (export(&one, "early", &[]), export(&two, "other", &["--unredacted"]));
     let (id, signers) = (one.receipt()["session"].clone(), one.at("ci.signers"));
-    assert_eq!(here.json(&["verify", &early, "--signers", &signers])["checked"], "redacted");
+    here.run(&["import", &early, "--signers", &signers])
+        .refuses("invalid_bundle", "--accept-redacted");
+    assert_eq!(
+        here.json(&["verify", &early, "--signers", &signers, "--accept-redacted"])["checked"],
+        "redacted"
+    );
     assert_eq!(here.json(&["verify", &other])["checked"], "originals");
     here.run(&["import", &other, "--signers", &signers]).refuses("invalid_bundle", "not signed");
     here.run(&["import", &early, &other]).ok();
@@ -84,10 +89,19 @@ fn shards_come_together_and_later_runs_are_added() {
     let added = |bundle: &str| here.json(&["import", bundle])["imported"][0]["runs_added"].clone();
     assert_eq!([&early, &late, &late, &early].map(|it| added(it)), [0, 1, 0, 0]);
     assert_eq!(
-        here.json(&["verify", text(&id), "--signers", &signers])["runs"][2]["status"],
+        here.json(&["verify", text(&id), "--signers", &signers, "--accept-redacted"])["runs"][2]["status"],
         "intact"
     );
-    two.run(&["import", &export(&here, "again", &[text(&id)]), "--signers", &signers]).ok();
+    here.run(&["import", &late, "--signers", &signers])
+        .refuses("invalid_bundle", "imported before");
+    two.run(&[
+        "import",
+        &export(&here, "again", &[text(&id)]),
+        "--signers",
+        &signers,
+        "--accept-redacted",
+    ])
+    .ok();
     one.run(&["import", &late]).refuses("invalid_bundle", "this machine's");
 
     one.host(&format!("rm -r ../state/sessions/{}/runs/3", text(&id)));
@@ -236,7 +250,8 @@ fn a_forged_manifest_cannot_pass_a_file_off_as_signed() {
     for name in ["receipt.json", "digests.jsonl"] {
         assert_eq!(problems(&f, &forge(name, &["sha256"])), [format!("1 unsigned {name}")]);
     }
-    let report = f.json(&[&["verify"], &forge("run.json", &["sha256"])[..]].concat());
+    assert_eq!(problems(&f, &forge("run.json", &["sha256"])), ["1 unsigned manifest.jsonl"]);
+    let report = f.json(&["verify", "../forged"]);
     assert_eq!(
         (&report["checked"], &report["runs"][0]["redacted"]["names"]),
         (&json!("redacted"), &json!(["run.json"]))

@@ -150,3 +150,12 @@ fn a_models_name_is_redacted_in_the_totals() {
     f.run(&["claude", "-p"]).ok().says("model       [redacted]");
     assert_eq!(f.json(&["list", "--usage"])["rows"][0]["model"], "[redacted]");
 }
+
+#[test]
+fn a_value_of_several_lines_is_found_line_by_line() {
+    let f = Fixture::new();
+    let value = "DEPLOY_SECRET=Zq81dummyLineOne77\nKp42dummyLineTwo99";
+    f.sh(&["--env", value], r#"echo "$DEPLOY_SECRET" >file"#).ok();
+    assert!(f.run(&["diff", "--unredacted"]).ok().stdout.contains("+Kp42dummyLineTwo99"));
+    assert!(f.run(&["diff"]).ok().stdout.ends_with("+[redacted]\n+[redacted]\n"));
+}

@@ -14,6 +14,7 @@ use crate::error::{Context, Error, Result};
 use crate::evidence::receipt::Receipt;
 use crate::harness::verify::Step;
 use crate::harness::{Harness, version};
+use crate::input;
 use crate::plan::host::Host;
 use crate::plan::toolchains;
 use crate::scripted::{Background, Served};
@@ -123,8 +124,8 @@ impl<'a> World<'a> {
         let workspace = Dir::open(&self.root.join("workspace"));
         let seen = workspace.and_then(|dir| dir.open_file(dump.as_ref())).ok();
         let seen = seen
-            .and_then(|file| text::read_input(file, &dump, crate::error::Code::LaunchFailed).ok());
-        let printed = text::read_regular(&log).unwrap_or_default();
+            .and_then(|file| input::read_input(file, &dump, crate::error::Code::LaunchFailed).ok());
+        let printed = input::read_regular(&log).unwrap_or_default();
         let mut output: Vec<_> =
             printed.lines().rev().take(10).map(|it| text::clip(it, 300)).collect();
         output.reverse();

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::evidence::event::{Entry, Event};
 use crate::evidence::journal;
 use crate::evidence::receipt::{Denial, Operation, Receipt};
-use crate::service::history::Lines;
+use crate::service::tail::Lines;
 use crate::session::{RunDir, stored};
 
 type Key = (Operation, PathBuf);

@@ -53,6 +53,12 @@ impl Known {
 
     pub fn add(&mut self, value: &[u8]) -> Result<()> {
         let plain = Unescaped::new(value.trim_ascii()).text;
+        // A diff or a listing puts something before each line. Short lines are too common.
+        if plain.contains(&b'\n') {
+            let lines =
+                plain.split(|&byte| byte == b'\n').filter(|line| line.trim_ascii().len() >= 16);
+            lines.take(256).try_for_each(|line| self.add(line))?;
+        }
         let value = &plain[run_of(&plain, 0, |_| true)];
         // A password such as `postgres` is also an ordinary word, and its fingerprint no secret.
         let is_a_word = value.len() < 12 && value.iter().all(u8::is_ascii_lowercase);

@@ -4,14 +4,14 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
-use sha2::{Digest, Sha256};
 
 use crate::error::{Code, Error, Result};
+use crate::input;
 use crate::plan::host::Host;
 use crate::service::job::Order;
 use crate::service::spec::Spec;
+use crate::session::state::digest;
 use crate::supervisor::Seat;
-use crate::text;
 
 const MAX_FILE: u64 = 256 << 20;
 const MAX_LINE: usize = 4 << 20;
@@ -30,12 +30,8 @@ fn invalid(what: impl std::fmt::Display) -> Error {
     Code::InvalidArguments.error(what, "docs/batches.md describes a job.")
 }
 
-pub fn digest(text: &str) -> String {
-    text::hex(&Sha256::digest(text)[..16])
-}
-
 pub fn read(path: &Path, worktrees: bool) -> Result<Vec<Job>> {
-    let source = text::read_file_up_to(path, Code::InvalidArguments, MAX_FILE)?;
+    let source = input::read_file_up_to(path, Code::InvalidArguments, MAX_FILE)?;
     let (mut jobs, mut ids, mut repeats) =
         (Vec::new(), HashSet::new(), HashMap::<String, u32>::new());
     for (line, text) in (1..).zip(source.split(['\n'])).filter(|(_, text)| !text.trim().is_empty())
@@ -45,12 +41,12 @@ pub fn read(path: &Path, worktrees: bool) -> Result<Vec<Job>> {
                 return Err(Code::LimitExceeded
                     .error("it is longer than 4 MiB", "Put long input in a file."));
             }
-            text::check_depth(text.as_bytes(), MAX_DEPTH, "it")?;
+            input::check_depth(text.as_bytes(), MAX_DEPTH, "it")?;
             let parsed = serde_json::from_str::<Map<String, Value>>(text);
             let mut spec =
                 parsed.map_err(|error| invalid(error.to_string().replace("line 1 ", "")))?;
-            let content = digest(&format!("{} {worktrees}", Value::from(spec.clone())));
-            let key = digest(&format!(
+            let content = digest(format!("{} {worktrees}", Value::from(spec.clone())));
+            let key = digest(format!(
                 "{content} {}",
                 repeats.entry(content.clone()).and_modify(|it| *it += 1).or_default()
             ));

@@ -83,8 +83,10 @@ impl<'a> Batch<'a> {
     pub fn open(service: &'a Service, file: &Path) -> Result<Self> {
         let Service { host, .. } = service;
         let real = file.canonicalize().ok().filter(|it| it.is_file());
-        let dir =
-            host.state_dir.join("batches").join(jobs::digest(&format!("{real:?} {:?}", host.cwd)));
+        let dir = host
+            .state_dir
+            .join("batches")
+            .join(crate::session::state::digest(format!("{real:?} {:?}", host.cwd)));
         stored::make_dirs(&dir)?;
         let (file, protect) =
             (file.to_owned(), real.map(|_| host.cwd.join(file)).into_iter().collect());
@@ -202,7 +204,7 @@ impl<'a> Batch<'a> {
         let tree = host.cwd.join(self.worktree_dir.as_ref().unwrap_or(&beside)).join(&job.id);
         let _turn = lock(&self.git);
         let name = tree.to_string_lossy().into_owned();
-        if let Some(pointer) = crate::text::read_regular(&tree.join(".git")) {
+        if let Some(pointer) = crate::input::read_regular(&tree.join(".git")) {
             let leads_to = pointer
                 .strip_prefix("gitdir:")
                 .and_then(|it| tree.join(it.trim()).canonicalize().ok());
@@ -229,7 +231,7 @@ impl<'a> Batch<'a> {
         )?;
         let said = ticket
             .as_ref()
-            .and_then(|it| crate::text::read_regular(&it.stderr))
+            .and_then(|it| crate::input::read_regular(&it.stderr))
             .unwrap_or_default();
         ticket.map(|it| sessions::remove(&state.session(it.session), state)).transpose()?;
         if ended.exit_code != 0 {

@@ -18,12 +18,12 @@ use serde_json::json;
 use super::Server;
 use super::tools::Set;
 use crate::error::{Code, Context, Error, Result};
+use crate::input;
 use crate::plan::options::parse_contract;
 use crate::service::client::Client;
 use crate::service::rpc::{MAX_DEPTH, MAX_MESSAGE};
 use crate::service::{Service, lock, unauthorized};
 use crate::session::token::Token;
-use crate::text;
 
 const CONTRACT: &str = "x-axm-write-contract";
 const SESSION: &str = "mcp-session-id";
@@ -80,7 +80,7 @@ pub fn serve(listener: TcpListener, service: Arc<Service>) -> Result<()> {
                 .and_then(|()| tokio::net::TcpListener::from_std(listener))?;
             loop {
                 let Ok((socket, _)) = listener.accept().await else {
-                    tokio::time::sleep(crate::service::history::POLL).await;
+                    tokio::time::sleep(crate::service::tail::POLL).await;
                     continue;
                 };
                 let (door, _) = (Arc::clone(&door), socket.set_nodelay(true));
@@ -139,7 +139,7 @@ impl Door {
         let bytes = Limited::new(body, MAX_MESSAGE).collect().await.map(|body| body.to_bytes());
         let bytes = bytes
             .map_err(|_| too_large(Code::LimitExceeded.error("a message is at most 16 MiB", "")))?;
-        text::check_depth(&bytes, MAX_DEPTH, "the message").map_err(too_large)?;
+        input::check_depth(&bytes, MAX_DEPTH, "the message").map_err(too_large)?;
 
         let session = head.headers.get(SESSION).cloned();
         let binding = self

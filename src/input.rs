@@ -1,0 +1,104 @@
+//! Reads what people write for us, within limits, in the encodings that their editors use.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use crate::error::{Code, Result};
+use crate::text::clip;
+
+/// The size limit of a policy, a write contract or a harness contract.
+const MAX_INPUT: u64 = 1 << 20;
+
+/// Reads a file that the user named. Failures carry `code`.
+pub fn read_file(path: &Path, code: Code) -> Result<String> {
+    read_file_up_to(path, code, MAX_INPUT)
+}
+
+pub fn read_file_up_to(path: &Path, code: Code, limit: u64) -> Result<String> {
+    let origin = path.display().to_string();
+    let file = File::open(path).map_err(|error| unreadable(&origin, &error, code))?;
+    read_up_to(file, &origin, code, limit)
+}
+
+pub fn read_input(input: impl Read, origin: &str, code: Code) -> Result<String> {
+    read_up_to(input, origin, code, MAX_INPUT)
+}
+
+fn read_up_to(input: impl Read, origin: &str, code: Code, limit: u64) -> Result<String> {
+    let mut bytes = Vec::new();
+    input.take(limit + 1).read_to_end(&mut bytes).map_err(|e| unreadable(origin, &e, code))?;
+    if bytes.len() as u64 > limit {
+        let what = format!("{origin} is larger than {} MiB", limit >> 20);
+        return Err(Code::LimitExceeded.error(what, "Check that it is the right file."));
+    }
+    decode(&bytes)
+        .ok_or_else(|| code.error(format!("{origin} is not UTF-8 text"), "Save it as UTF-8."))
+}
+
+/// The first megabyte of a regular file that the agent may have written.
+pub fn read_regular(path: &Path) -> Option<String> {
+    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+    let mut bytes = Vec::new();
+    file.metadata().ok().filter(|found| found.is_file())?;
+    file.take(MAX_INPUT).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+}
+
+fn unreadable(origin: &str, error: &io::Error, code: Code) -> crate::error::Error {
+    code.error(format!("cannot read {origin}: {error}"), "Check the path and its permissions.")
+}
+
+/// Decodes UTF-8, or UTF-16 that starts with a byte-order mark as PowerShell writes it.
+pub fn decode(bytes: &[u8]) -> Option<String> {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = rest.as_chunks();
+        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| odd.is_empty())
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+}
+
+/// A TOML error on one line, with its line number.
+pub fn toml_problem(source: &str, error: &toml::de::Error) -> String {
+    let Some(before) = error.span().and_then(|span| source.get(..span.start)) else {
+        return error.message().to_owned();
+    };
+    let number = before.matches('\n').count();
+    let line = source.lines().nth(number).unwrap_or_default();
+    format!("line {} (`{}`): {}", number + 1, clip(line.trim(), 80), error.message())
+}
+
+/// Refuses JSON that is nested deeper than `limit`, before anything recurses into it.
+pub fn check_depth(json: &[u8], limit: usize, origin: &str) -> Result<()> {
+    let (mut depth, mut in_string, mut bytes) = (0usize, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match (byte, in_string) {
+            (b'\\', true) => _ = bytes.next(),
+            (b'"', _) => in_string = !in_string,
+            (b'[' | b'{', false) if depth == limit => {
+                let what = format!("{origin} is nested more than {limit} levels deep");
+                return Err(Code::LimitExceeded.error(what, "Flatten it."));
+            }
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// A number of bytes, such as `500M` or `1.5GiB`.
+pub fn parse_size(text: &str) -> Option<u64> {
+    let text = text.to_uppercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.trim_end_matches("IB").trim_end_matches('B');
+    let power = ["", "K", "M", "G", "T"].iter().position(|it| *it == unit)?;
+    let number = number.trim().parse::<f64>().ok().filter(|it| *it >= 0.0)?;
+    Some((number * 1024f64.powi(power as i32)) as u64)
+}
