@@ -174,3 +174,18 @@ fn a_fork_has_the_same_home_and_no_larger() {
     let look = "cd; touch link/made; ls empty; tail -c4 sparse; [ $(du -sk | cut -f1) -lt 999 ]";
     f.run(&["resume", fork.trim(), "--", "-c", look]).ok().prints("made\nend");
 }
+
+#[test]
+fn the_first_formats_bundles_verify_and_open() {
+    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/bundles-1");
+    for name in ["redacted", "unredacted"] {
+        let (f, bundle) = (Fixture::new(), format!("{stored}/{name}.bundle"));
+        let signers = format!("{stored}/signers");
+        let report = f.json(&["import", &bundle, "--signers", &signers, "--accept-redacted"]);
+        let session = text(&report["imported"][0]["session"]);
+        let diff = f.run(&["diff", session]).ok().stdout;
+        assert!(diff.contains(" edited\n+two\n") && diff.contains("rename to new"), "{diff}");
+        assert!(f.run(&["export", session, "--format", "atif"]).ok().stdout.contains("Tidied."));
+        assert_eq!(f.json(&["show", session])["usage"]["output"], 6);
+    }
+}
