@@ -290,7 +290,9 @@ fn changes_come_with_their_lines() {
         assert!(summary.lines().any(|it| it == line), "{summary}");
     }
     let page = export(&f, "html", &[]);
-    for part in ["removed>-two</p><p class=added>+three<", "And 6 more lines", "binary or large"] {
+    for part in
+        ["removed>-two</p><p class=added>+three<", "And 6 more lines", "binary, large or past"]
+    {
         assert!(page.contains(part), "{part}");
     }
 }
