@@ -47,7 +47,7 @@ pub struct Running {
 pub struct Ended {
     /// What the `stockade` command would have exited with.
     pub exit_code: u8,
-    /// The receipt, as `stockade show --json` prints it.
+    /// The receipt, as `--receipt` writes it.
     pub receipt: Value,
 }
 

@@ -41,7 +41,8 @@ mod text;
 
 pub use api::{Ended, Error, Run, Running};
 
-/// Runs the command line on this process's arguments and returns its exit code.
+/// The binary's entry point, which is no part of the interface.
+#[doc(hidden)]
 pub fn main() -> std::process::ExitCode {
     cli::main()
 }

@@ -87,3 +87,18 @@ pub fn serialize<T: Portable, S: Serializer>(value: &T, serializer: S) -> Result
 pub fn deserialize<'de, T: Portable, D: Deserializer<'de>>(deserializer: D) -> Result<T, D::Error> {
     T::Form::deserialize(deserializer).map(T::from_form)
 }
+
+/// Turns each list of bytes in `value` into the nearest text, if `wanted` holds for that text.
+pub fn spell_out(value: &mut serde_json::Value, wanted: &dyn Fn(&str) -> bool) {
+    use serde_json::Value;
+    match value {
+        Value::Object(fields) if fields.get("bytes").is_some_and(Value::is_array) => {
+            let bytes = Vec::<u8>::deserialize(&fields["bytes"]);
+            let text = bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+            text.into_iter().filter(|text| wanted(text)).for_each(|text| *value = text.into());
+        }
+        Value::Object(fields) => fields.values_mut().for_each(|inner| spell_out(inner, wanted)),
+        Value::Array(items) => items.iter_mut().for_each(|inner| spell_out(inner, wanted)),
+        _ => {}
+    }
+}

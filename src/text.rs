@@ -66,3 +66,7 @@ pub fn name_of(value: &impl serde::Serialize) -> String {
 pub fn now() -> String {
     format!("{:.3}", jiff::Timestamp::now())
 }
+
+pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    hex(&<sha2::Sha256 as sha2::Digest>::digest(bytes))
+}

@@ -111,11 +111,14 @@ impl Gathered {
             let added = self.add_file(run.number, &inner, original, form, redactor);
             added.store("bundle", &run.path.join(inner))?;
         }
+        // With the originals, the diff is made from what is sealed.
+        if has_diff || !self.manifest.header.redacted {
+            return Ok(());
+        }
         let diff = match Diff::of(run) {
             // It has its files as they are, for the stockade that can read them.
             Err(error) if error.code == Code::SessionExecutionIncompatible => None,
-            // With the originals, the diff is made from what is sealed.
-            diff => diff?.filter(|_| !has_diff && self.manifest.header.redacted),
+            diff => diff?,
         };
         let Some(diff) = diff else { return Ok(()) };
         let diff = serde_json::to_value(stored::stamp(&diff)).store("bundle", &run.path)?;

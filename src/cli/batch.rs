@@ -9,8 +9,7 @@ use serde_json::json;
 
 use super::{output, summary};
 use crate::error::Result;
-use crate::evidence::prices::round;
-use crate::evidence::usage::Usage;
+use crate::evidence::usage;
 use crate::plan::host::Host;
 use crate::service::Service;
 use crate::service::batch::{self, Outcome, jobs};
@@ -120,10 +119,7 @@ impl Batch {
         let (succeeded, not_started) =
             (count(Outcome::succeeded), count(|it| it.session.is_none() && it.error.is_none()));
         let (failed, skipped) = (outcomes.len() - succeeded - not_started, count(|it| it.skipped));
-        let metered = outcomes.iter().filter(|it| it.usage.is_some());
-        let usages: Vec<_> = metered.clone().filter_map(|it| it.usage).collect();
-        let usage = (!usages.is_empty()).then(|| Usage::sum(&usages));
-        let cost_usd = usage.and(metered.map(|it| it.cost_usd).sum::<Option<f64>>()).map(round);
+        let (usage, cost_usd) = usage::total(outcomes.iter().map(|it| (it.usage, it.cost_usd)));
         let summary = json!({
             "version": VERSION, "total": outcomes.len(), "succeeded": succeeded, "failed": failed, "not_started": not_started,
             "skipped": skipped, "usage": usage, "cost_usd": cost_usd, "jobs": outcomes,

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use serde_json::value::RawValue;
 
-use super::{Target, output};
+use super::args::Target;
+use super::output;
 use crate::error::{Code, Context as _, Result};
 use crate::input;
 use crate::plan::host::Host;

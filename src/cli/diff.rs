@@ -1,11 +1,11 @@
 //! `diff`: what a run changed, as a patch.
 
-use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
+use super::args::{EndedRun, Secrets};
 use super::output;
-use super::save::{save, written};
-use super::show::{EndedRun, Secrets};
+use super::save::{buffered, save, written};
 use crate::error::{Code, Context, Error, Result};
 use crate::evidence::undo::diff::{self, FileDiff};
 use crate::plan::host::Host;
@@ -22,7 +22,7 @@ pub struct Diff {
     /// Print JSON
     #[arg(long, group = "form")]
     json: bool,
-    /// Write the patch unredacted and unescaped, for `git apply`
+    /// Write the patch unredacted and unescaped, for `git apply`; `-` is standard output
     #[arg(short, long, group = "form", value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -56,7 +56,7 @@ impl Diff {
         };
         let mut rest = diff::Diff::default();
         if let Some(path) = &self.output {
-            save(path, false, |out| {
+            let write = |out: &mut dyn Write| {
                 rest = each(&mut |file, text| {
                     // Git would take a path outside the workspace for one inside it.
                     let is_outside =
@@ -65,9 +65,13 @@ impl Diff {
                     if is_outside { Ok(()) } else { written(out.write_all(text.as_bytes()), path) }
                 })?;
                 Ok(())
-            })?;
+            };
+            match path == Path::new("-") {
+                true => buffered(io::stdout().lock(), Path::new("the output"), write)?,
+                false => save(path, false, write)?,
+            }
         } else {
-            let coloured = std::io::stdout().is_terminal() && host.var("NO_COLOR").is_none();
+            let coloured = output::has_colour(host);
             rest = each(&mut |file, text| match self.stat {
                 true => output::lines([redactor.text(&headline(file))]),
                 false => output::print(&safe(&redactor.text(&text), coloured)),

@@ -5,10 +5,11 @@ use std::process::Command;
 use serde::Serialize;
 
 use super::output;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::plan::enforcement::{Enforcement, Gap, Kernel, Mode};
 use crate::plan::host::Host;
 use crate::plan::toolchains;
+use crate::service::output_file::Refusal;
 use crate::session::stored;
 use crate::text::name_of;
 
@@ -141,11 +142,6 @@ fn try_run(mode: Mode) -> Result<Mode> {
         None if output.status.success() => Ok(mode),
         None => Err(std::io::Error::other(output.status.to_string())).step("finish a trial run"),
     }
-}
-
-#[derive(serde::Deserialize)]
-struct Refusal {
-    error: Option<Error>,
 }
 
 fn try_state(host: &Host) -> Result<()> {

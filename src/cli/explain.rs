@@ -7,8 +7,7 @@ use super::output;
 use crate::error::Result;
 use crate::plan::explain::{self, Answer};
 use crate::plan::host::Host;
-use crate::plan::options::Options;
-use crate::supervisor::{Job, Seat};
+use crate::service::spec::plan_of;
 
 const BASIS: &str = "These answers are inferred from the plan. A receipt lists the refused writes that were observed.";
 
@@ -26,11 +25,7 @@ pub struct Explain {
 
 impl Explain {
     pub fn execute(self, host: &Host) -> Result<()> {
-        // The plan needs a command, and this one adds nothing to it.
-        let mut options = Options::new(vec!["/bin/sh".into()], host);
-        let mut warnings = options.apply(self.flags.request(), host)?;
-        let plan = Job::plan(options, Seat::New, host)?.plan;
-        warnings.extend(plan.warnings);
+        let (plan, warnings) = plan_of(self.flags.request(), host)?;
         warnings.iter().for_each(|warning| output::warning(warning));
         let answers =
             self.paths.iter().map(|path| explain::explain(&plan.launch.terms(), path, host));

@@ -3,8 +3,8 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
+use super::args::{EndedRun, Secrets};
 use super::save::{buffered, save, written};
-use super::show::EndedRun;
 use super::{output, summary};
 use crate::bundle;
 use crate::error::{Code, Result};
@@ -22,9 +22,8 @@ pub struct Export {
     /// Write this file [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Leave secrets in
-    #[arg(long)]
-    unredacted: bool,
+    #[command(flatten)]
+    secrets: Secrets,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -56,7 +55,7 @@ const ENDINGS: [(&str, Format); 9] = [
 impl Export {
     pub fn execute(self, host: &Host) -> Result<()> {
         let path = self.output.as_deref().filter(|path| *path != Path::new("-"));
-        let (format, redacted) = (self.format(path)?, !self.unredacted);
+        let (format, redacted) = (self.format(path)?, !self.secrets.unredacted);
         let (session, dir) = self.choice.find(host)?;
         let load = |texts| Run::load(&session, &dir, redacted, texts);
         let worded =

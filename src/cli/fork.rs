@@ -2,7 +2,8 @@
 
 use serde_json::json;
 
-use super::{Target, output};
+use super::args::Target;
+use super::output;
 use crate::error::Result;
 use crate::plan::host::Host;
 use crate::service::Service;

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
+use super::args::{age, size};
 use super::output;
 use crate::error::Result;
-use crate::input;
 use crate::plan::host::Host;
-use crate::plan::policy::milliseconds;
-use crate::service::sessions;
+use crate::service::gc;
 use crate::session::state::State;
 
 #[derive(clap::Args)]
@@ -27,21 +26,9 @@ pub struct Gc {
     json: bool,
 }
 
-pub fn age(text: &str) -> Result<Duration, &'static str> {
-    let is_zero = text.trim_end_matches(char::is_alphabetic) == "0";
-    milliseconds(text)
-        .or(is_zero.then_some(0))
-        .map(Duration::from_millis)
-        .ok_or("expected a duration such as 12h or 30d")
-}
-
-pub fn size(text: &str) -> Result<u64, &'static str> {
-    input::parse_size(text).ok_or("expected a size such as 500M or 10G")
-}
-
 impl Gc {
     pub fn execute(self, host: &Host) -> Result<()> {
-        let collected = sessions::collect(
+        let collected = gc::collect(
             &State::new(&host.state_dir),
             self.older_than,
             self.max_size,

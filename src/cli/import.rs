@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::output;
-use super::verify::{Demands, about, conclude, open};
+use super::verify::{Demands, about, open};
 use crate::bundle::import::{Imported, import};
 use crate::error::Result;
 use crate::evidence::seal::report::Status;
@@ -40,7 +40,7 @@ impl Import {
             output::warning(&format!("{} has runs whose evidence cannot be checked", one.session));
         }
         let lines: Vec<_> = imported.iter().map(describe).collect();
-        conclude(self.json, &json!({"imported": imported, "refused": refused}), &lines)?;
+        output::either(self.json, &json!({"imported": imported, "refused": refused}), &lines)?;
         let last = refused.pop();
         refused.iter().for_each(output::error);
         last.map_or(Ok(()), Err)

@@ -9,7 +9,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use notify::{Config, EventKindMask, INotifyWatcher, RecursiveMode, Watcher};
 
-use super::{Target, output, show};
+use super::args::Target;
+use super::{args, output};
 use crate::error::{Context, Result};
 use crate::evidence::event::{Entry, Event};
 use crate::plan::host::Host;
@@ -41,7 +42,7 @@ pub struct Logs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    secrets: show::Secrets,
+    secrets: args::Secrets,
 }
 
 impl Logs {
@@ -69,12 +70,12 @@ impl Logs {
             // Following a launch that failed, or a session that was removed, would never end.
             path.metadata().store("open", &path)?;
             refusals.read()?;
-            while let Some(line) = events.next_line()? {
+            while let Some(line) = events.next_line()?.filter(|_| !output::reader_has_gone()) {
                 self.print(&line, &page, &mut refusals)?;
             }
             let due = if is_over { Timestamp::MAX } else { Timestamp::now() - TRANSCRIPT_LAG };
             refusals.until(due).iter().try_for_each(|refusal| page.print(refusal))?;
-            if is_over {
+            if is_over || output::reader_has_gone() {
                 return Ok(());
             } else if changes.recv_timeout(RECHECK).is_err() {
                 recover::look(&session, &state)?;

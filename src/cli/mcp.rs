@@ -19,8 +19,8 @@ pub struct Mcp {
     /// Put a result of more bytes in a file [default: every result is inline]
     #[arg(long, value_name = "BYTES")]
     spill_over: Option<usize>,
-    /// Print the tools as a Markdown table, and serve nothing
-    #[arg(long)]
+    /// Print the manual's table of the tools, and serve nothing
+    #[arg(long, hide = true)]
     list: bool,
 }
 

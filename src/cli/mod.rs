@@ -1,5 +1,6 @@
 //! The command line: arguments in, text and an exit code out. Each command has its own file.
 
+mod args;
 mod batch;
 mod completions;
 mod context;
@@ -33,17 +34,14 @@ mod verify;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::host::Host;
 use crate::sandbox::{keeper, protocol};
-use crate::session::Session;
-use crate::session::state::State;
 use crate::supervisor::Spare;
 use crate::sys::process;
 use crate::{scripted, service};
@@ -127,37 +125,11 @@ enum Command {
     Shorthand(Vec<OsString>),
 }
 
-// Chooses a stored session. A doc comment here would become each command's description.
-#[derive(clap::Args)]
-struct Target {
-    /// A session's id or a unique prefix of one [default: this workspace's latest]
-    session: Option<String>,
-    /// The workspace [default: the current directory]
-    #[arg(short = 'C', value_name = "DIR")]
-    workspace: Option<PathBuf>,
-}
-
-impl Target {
-    fn find(&self, host: &Host) -> Result<(Session, State)> {
-        let state = State::new(&host.state_dir);
-        let session = match &self.session {
-            Some(prefix) => state.find(prefix)?,
-            None => state.latest(&host.workspace(self.workspace.as_deref())?)?,
-        };
-        Ok((session, state))
-    }
-}
-
 pub fn main() -> ExitCode {
     let _spare = process::first_argument_is(&["run", "resume"]).then(Spare::fork);
     let args: Vec<OsString> = std::env::args_os().collect();
     if args.first().is_some_and(|name| name.as_bytes() == protocol::KEEPER.to_bytes()) {
         return keeper::main().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
-    }
-    if let Some(level) =
-        std::env::var("STOCKADE_LOG").ok().and_then(|name| name.parse::<tracing::Level>().ok())
-    {
-        tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
     }
     ExitCode::from(dispatch(args).unwrap_or_else(|error| {
         output::error(&error);
@@ -167,9 +139,10 @@ pub fn main() -> ExitCode {
 
 fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
     let general = ["-h", "--help", "-V", "--version"];
-    if args.get(1).is_some_and(|arg| {
+    let is_implied = args.get(1).is_some_and(|arg| {
         arg.as_bytes().starts_with(b"-") && !general.iter().any(|flag| arg == flag)
-    }) {
+    });
+    if is_implied {
         args.insert(1, "run".into());
     }
     let host = Host::current()?;
@@ -179,7 +152,10 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Err(usage) => return Err(run::refuse_usage(usage_error(&usage), &args, &host)),
     };
     match command {
-        Command::Run(run) => return run.execute(&host),
+        Command::Run(run) => {
+            is_implied.then(|| refuse_misplaced(&args, &run.command)).transpose()?;
+            return run.execute(&host);
+        }
         Command::Resume(resume) => return resume.execute(&host),
         Command::Shorthand(command) => return run::Run::shorthand(command, &host)?.execute(&host),
         Command::Batch(batch) => return batch.execute(&host),
@@ -189,7 +165,7 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Command::Undo(undo) => undo.execute(&host),
         Command::Export(export) => export.execute(&host),
         Command::Import(import) => import.execute(&host),
-        Command::Job => return service::job::main(&host),
+        Command::Job => service::job::main(&host),
         Command::Fork(fork) => fork.execute(&host),
         Command::Gc(gc) => gc.execute(&host),
         Command::Serve(serve) => serve.execute(&host),
@@ -210,6 +186,19 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Command::ScriptedModel(options) => scripted::serve(options),
     }
     .map(|()| 0)
+}
+
+/// `stockade -C DIR rm` is not meant to run `/bin/rm`, unless a `--` says so.
+fn refuse_misplaced(args: &[OsString], command: &[OsString]) -> Result<()> {
+    let is_marked = args.iter().rev().nth(command.len()).is_some_and(|before| before == "--");
+    let cli = Cli::command();
+    match command.first().filter(|_| !is_marked).and_then(|word| cli.find_subcommand(word)) {
+        Some(own) => Err(Code::InvalidArguments.error(
+            format!("`{own}` is a command of stockade's, and its options come after it"),
+            format!("Put the options after `{own}`. To confine a program of that name, put `--` before it."),
+        )),
+        None => Ok(()),
+    }
 }
 
 fn usage_error(usage: &clap::Error) -> Error {

@@ -2,6 +2,7 @@
 //! made printable here, and a reader that has gone away is not an error.
 
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::Serialize;
 
@@ -10,12 +11,22 @@ use crate::plan::host::Host;
 use crate::session::stored;
 use crate::text::printable;
 
+static READER_HAS_GONE: AtomicBool = AtomicBool::new(false);
+
+/// For commands that could print for ever. The others go on, to give their own exit code.
+pub fn reader_has_gone() -> bool {
+    READER_HAS_GONE.load(Ordering::Relaxed)
+}
+
 /// Prints text that is already safe.
 pub fn print(text: &str) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Ok(()) => Ok(()),
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+            READER_HAS_GONE.store(true, Ordering::Relaxed);
+            Ok(())
+        }
         Err(error) => Err(unwritten(&error)),
     }
 }
@@ -61,12 +72,17 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     json_text(&stored::to_json(value).map_err(|error| unwritten(&error))?)
 }
 
+/// A report, in the form that was asked for.
+pub fn either(as_json: bool, report: &impl Serialize, text: &[String]) -> Result<()> {
+    if as_json { json(report) } else { lines(text) }
+}
+
 pub fn json_text(json: &str) -> Result<()> {
     print(&safe_json(json))
 }
 
 /// JSON escapes C0 controls itself. These can only be inside strings, where an escape is equivalent.
-pub fn safe_json(json: &str) -> String {
+fn safe_json(json: &str) -> String {
     let escape = |c: char| match c {
         '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", c as u32),
         _ => c.to_string(),

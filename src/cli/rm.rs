@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::{Target, output};
+use super::args::Target;
+use super::output;
 use crate::error::Result;
 use crate::plan::host::Host;
 use crate::service::sessions;

@@ -4,17 +4,15 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
-
+use super::args::Target;
 use super::flags::Flags;
-use super::{Target, dry_run, output, summary};
+use super::{dry_run, output, summary};
 use crate::error::{Code, Error, Result};
 use crate::harness::argv;
 use crate::plan::host::Host;
 use crate::plan::options::{Options, Request};
-use crate::service::output_file::{self, OutputFile};
+use crate::service::output_file::{self, OutputFile, write_refusal};
 use crate::service::rpc;
-use crate::session::stored;
 use crate::supervisor::{Finished, Job, Seat, recover};
 
 #[derive(clap::Args)]
@@ -24,7 +22,7 @@ pub struct Run {
     launch: Launch,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
+    pub command: Vec<OsString>,
 }
 
 #[derive(clap::Args)]
@@ -84,16 +82,7 @@ impl Run {
     }
 
     pub fn execute(self, host: &Host) -> Result<u8> {
-        let misplaced = self.command.first().filter(|word| *word == "run" || *word == "resume");
-        let hint = |error: Error| match misplaced.filter(|_| error.code == Code::CommandNotFound) {
-            Some(word) => {
-                Error { remedy: format!("Put the options after `{}`.", word.display()), ..error }
-            }
-            None => error,
-        };
-        self.launch
-            .execute(Ok((Options::new(self.command.clone(), host), Seat::New)), host)
-            .map_err(hint)
+        self.launch.execute(Ok((Options::new(self.command, host), Seat::New)), host)
     }
 }
 
@@ -166,15 +155,6 @@ impl Launch {
         job.plan.warnings.splice(0..0, warnings);
         Ok(job)
     }
-}
-
-/// Writes the error in place of a receipt, and hands it back.
-fn write_refusal(error: Error, file: Option<OutputFile>) -> Error {
-    if let Some(file) = file {
-        let refusal = json!({"version": stored::VERSION, "error": error});
-        file.write(&format!("{refusal:#}\n")).err().iter().for_each(output::error);
-    }
-    error
 }
 
 /// Honours `--receipt` on a command line that did not parse.

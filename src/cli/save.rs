@@ -10,7 +10,7 @@ use crate::error::{Code, Result};
 /// The file appears whole or not at all.
 pub fn save(
     path: &Path,
-    redacted: bool,
+    is_public: bool,
     write: impl FnOnce(&mut dyn Write) -> Result<()>,
 ) -> Result<()> {
     // A link may be the agent's, and a device must not be replaced.
@@ -19,7 +19,7 @@ pub fn save(
         return Err(Code::InvalidArguments.error(what, "Name another file, or leave -o out."));
     }
     let dir = path.parent().filter(|dir| *dir != Path::new("")).unwrap_or(Path::new("."));
-    let mode = Permissions::from_mode(if redacted { 0o666 } else { 0o600 });
+    let mode = Permissions::from_mode(if is_public { 0o666 } else { 0o600 });
     let file = written(tempfile::Builder::new().permissions(mode).tempfile_in(dir), path)?;
     buffered(file.as_file(), path, write)?;
     written(file.persist(path).map(drop).map_err(|failure| failure.error), path)

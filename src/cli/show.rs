@@ -1,12 +1,11 @@
 //! `show`: a run's receipt.
 
-use super::{Target, output, summary};
-use crate::error::{Code, Context, Result};
+use super::args::{EndedRun, Secrets};
+use super::{output, summary};
+use crate::error::{Context, Result};
 use crate::evidence::receipt::Receipt;
-use crate::evidence::redact::Redactor;
 use crate::plan::host::Host;
-use crate::service::history::choose_run;
-use crate::session::{RunDir, Session, stored};
+use crate::session::stored;
 
 #[derive(clap::Args)]
 pub struct Show {
@@ -17,44 +16,6 @@ pub struct Show {
     json: bool,
     #[command(flatten)]
     secrets: Secrets,
-}
-
-#[derive(clap::Args)]
-pub struct Secrets {
-    /// Leave secrets in
-    #[arg(long)]
-    unredacted: bool,
-}
-
-impl Secrets {
-    pub fn redactor(&self, session: &Session, run: &RunDir) -> Result<Redactor> {
-        if self.unredacted { Ok(Redactor::none()) } else { Redactor::of(session, run) }
-    }
-}
-
-// Chooses a run that has its receipt.
-#[derive(clap::Args)]
-pub struct EndedRun {
-    #[command(flatten)]
-    target: Target,
-    /// Which run [default: the latest that has ended]
-    #[arg(long, value_name = "N")]
-    pub run: Option<u32>,
-}
-
-impl EndedRun {
-    pub fn find(&self, host: &Host) -> Result<(Session, RunDir)> {
-        let (session, state) = self.target.find(host)?;
-        let run = choose_run(&session, &state, self.run)?;
-        let earlier = self.run.is_none().then(|| session.run(run.number - 1));
-        let ended =
-            [run].into_iter().chain(earlier).find(|run| run.receipt().exists()).ok_or_else(|| {
-                let remedy = format!("Follow it with `stockade logs -f {}`.", session.id);
-                Code::SessionBusy
-                    .error(format!("{} is running and has no receipt yet", session.id), remedy)
-            });
-        Ok((session, ended?))
-    }
 }
 
 impl Show {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::{output, show};
+use super::{args, output};
 use crate::contract::decide::Region;
 use crate::contract::{Access, Source};
 use crate::error::{Code, Context, Result};
@@ -17,13 +17,13 @@ use crate::plan::hosts::Rule;
 use crate::plan::policy::Network;
 use crate::session::state::not_found;
 use crate::session::stored;
-use crate::supervisor::finish::RunRecord;
+use crate::supervisor::record::RunRecord;
 use crate::text::name_of;
 
 #[derive(clap::Args)]
 pub struct Suggest {
     #[command(flatten)]
-    choice: show::EndedRun,
+    choice: args::EndedRun,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -93,6 +93,10 @@ impl Suggest {
             ),
             "# Refused reads cannot be observed; `stockade explain PATH` answers for those.".into(),
         ];
+        if suggestion.policy.extends != record.policy {
+            let name = &record.policy;
+            lines.push(format!("# Of the policy `{name}`, this keeps only the paths and hosts. Copy its other settings."));
+        }
         lines.extend(policy.lines().map(String::from));
         lines.extend(suggestion.left_out.iter().map(|denial| {
             let flag = write_flag(&record.contract, &denial.target, &record.workspace, host)

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::show::EndedRun;
+use super::args::EndedRun;
 use super::{diff, output};
 use crate::error::{Code, Result};
 use crate::evidence::undo::restore::{self, Report};

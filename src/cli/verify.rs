@@ -1,21 +1,21 @@
 //! `verify`: whether a session's or a bundle's evidence is as its runs left it.
 
 use std::fs::File;
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
 use serde_json::json;
 
-use super::{Target, output};
+use super::args::Target;
+use super::output;
 use crate::bundle::verify::{self, Checked, Demand, Report, Unpacked};
-use crate::error::{Code, Context, Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::evidence::seal::report::{Files, RunReport, Signature, Status};
 use crate::input;
 use crate::plan::host::Host;
 use crate::session::stored::{self, VERSION};
 use crate::supervisor::recover;
-use crate::text::{self, name_of};
+use crate::text::name_of;
 
 #[derive(clap::Args)]
 pub struct Verify {
@@ -42,7 +42,7 @@ pub struct Demands {
     #[arg(long, requires = "signers")]
     accept_redacted: bool,
     /// The most that a bundle may hold once unpacked
-    #[arg(long, value_name = "SIZE", default_value = crate::bundle::MAX_SIZE, value_parser = super::gc::size)]
+    #[arg(long, value_name = "SIZE", default_value = crate::bundle::MAX_SIZE, value_parser = super::args::size)]
     pub max_size: u64,
 }
 
@@ -73,19 +73,6 @@ fn as_session(subject: &Path) -> Option<&str> {
     subject.to_str().filter(|name| is_hex(name.strip_prefix("ses_").unwrap_or(name)))
 }
 
-/// The exit code is the verdict, so a reader that has gone must not turn it into 0, as it does for
-/// the other commands.
-pub fn conclude(as_json: bool, report: &impl Serialize, lines: &[String]) -> Result<()> {
-    let text = match as_json {
-        true => output::safe_json(&stored::to_json(report).step("write JSON")?),
-        false => lines.iter().map(|line| text::printable(line) + "\n").collect(),
-    };
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => written.store("write", Path::new("the output")),
-    }
-}
-
 impl Verify {
     pub fn execute(self, host: &Host) -> Result<u8> {
         let demand = self.demands.read()?;
@@ -100,12 +87,12 @@ impl Verify {
                         output::error(&error);
                         let report =
                             json!({"version": VERSION, "status": "invalid", "error": error});
-                        return conclude(self.json, &report, &[]).map(|()| 1);
+                        return output::either(self.json, &report, &[]).map(|()| 1);
                     }
                 }
             }
         };
-        conclude(self.json, &stored::stamp(&report), &lines(&report))?;
+        output::either(self.json, &stored::stamp(&report), &lines(&report))?;
         Ok(u8::from(report.status != Status::Intact))
     }
 

@@ -31,6 +31,11 @@ pub struct Resolved {
 }
 
 impl Resolved {
+    /// The locations that must stay as they are for the path to: each link, and the target.
+    pub fn locations(self) -> Vec<PathBuf> {
+        self.links.into_iter().chain([self.real]).collect()
+    }
+
     /// A link inside `area` by which the path ends up outside it.
     pub fn escape_from(&self, area: &Path) -> Option<&PathBuf> {
         self.links.iter().find(|link| covers(area, link) && !covers(area, &self.real))
@@ -150,9 +155,7 @@ impl Base<'_> {
         }
     }
 
-    /// The locations that must stay as they are for `path` to: its target, and each link to it.
     pub fn protection(&self, path: &Path, field: &str) -> Result<Vec<PathBuf>> {
-        let Resolved { real, links } = self.resolve(path, field)?;
-        Ok(links.into_iter().chain([real]).collect())
+        self.resolve(path, field).map(Resolved::locations)
     }
 }

@@ -4,7 +4,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
@@ -16,8 +16,10 @@ use rusqlite::{Connection, OpenFlags};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::copies::{self, Stamp};
+use super::copies::Stamp;
 use super::formats::rows::{Layout, Table};
+use super::ranges::beside;
+use crate::evidence::ranges;
 use crate::sys::dir::Dir;
 
 const MAX_FILE: u64 = 16 << 30;
@@ -39,12 +41,6 @@ pub struct Database {
 }
 
 /// The file that SQLite keeps beside the database at `path`.
-pub fn beside(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(suffix);
-    name.into()
-}
-
 impl Database {
     /// Copies the database at `path` into a new directory under `scratch`, and opens the copy.
     /// Fails with `WouldBlock` if it never held still.
@@ -163,7 +159,7 @@ fn copy_data(source: Option<&File>, to: &Path) -> io::Result<u64> {
     while let Some(start) = lseek(source, at, Whence::SeekData).ok().filter(|&at| at < length as _)
     {
         at = lseek(source, start, Whence::SeekHole)?.max(start + 1);
-        copies::chunks(source, start as u64..length.min(at as u64), |offset, bytes| {
+        ranges::chunks(source, start as u64..length.min(at as u64), |offset, bytes| {
             size += bytes.len() as u64;
             copy.write_all_at(bytes, offset)
         })?;
@@ -234,12 +230,12 @@ fn line_of(
 
 fn unpack(frame: &[u8]) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
-    copies::unpacked(frame)?.take(MAX_ROW as u64 + 1).read_to_end(&mut text).map(|_| text)
+    ranges::unpacked(frame)?.take(MAX_ROW as u64 + 1).read_to_end(&mut text).map(|_| text)
 }
 
 fn write_text(line: &mut Vec<u8>, text: &[u8], is_json: bool) -> io::Result<()> {
     if is_json && serde_json::from_slice::<&RawValue>(text).is_ok() {
-        return copies::OneLine(text).read_to_end(line).map(drop);
+        return ranges::OneLine(text).read_to_end(line).map(drop);
     }
     Ok(serde_json::to_writer(line, &String::from_utf8_lossy(text))?)
 }

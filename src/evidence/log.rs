@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::copies::section;
 use super::event::{Entry, Event, Origin};
 use super::lines;
+use super::ranges::section;
 use super::receipt::Ending;
 use super::seal::chain::Chain;
 use crate::evidence::meter::{Claim, Meter};

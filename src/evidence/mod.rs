@@ -12,6 +12,7 @@ mod lines;
 pub mod log;
 pub mod meter;
 pub mod prices;
+pub mod ranges;
 pub mod receipt;
 pub mod redact;
 pub mod seal;

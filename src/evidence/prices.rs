@@ -24,6 +24,9 @@ pub struct Terms {
     pub searches: u64,
     /// A service tier other than the standard one.
     pub tier: Option<String>,
+    /// The counts are of several responses, so they say nothing of a prompt's length.
+    #[serde(skip)]
+    pub is_total: bool,
 }
 
 /// Each model's entry stays unparsed until it is needed, since a real file has thousands.
@@ -83,8 +86,12 @@ fn cost(entry: &Entry, tokens: Tokens, terms: &Terms) -> Result<f64, String> {
             key.strip_prefix(INPUT)?.strip_prefix("_above_")?.strip_suffix("k_tokens")?;
         thousands.parse::<u64>().ok().filter(|limit| tokens.prompt() > limit.saturating_mul(1000))
     };
-    let size =
-        entry.keys().filter_map(threshold).max().map(|limit| format!("_above_{limit}k_tokens"));
+    let size = entry
+        .keys()
+        .filter_map(threshold)
+        .max()
+        .filter(|_| !terms.is_total)
+        .map(|limit| format!("_above_{limit}k_tokens"));
     let tier = terms.tier.as_ref().map(|tier| format!("_{tier}"));
     let suffix: String = size.into_iter().chain(tier).collect();
     let long_write = terms.long_cache_write.min(tokens.cache_write);

@@ -256,7 +256,7 @@ pub struct Figures {
     /// `null`, like `usage`, `tool_calls` and `evidence`, for a command that has no harness.
     pub models: Option<Vec<Model>>,
     pub usage: Option<Usage>,
-    /// `null` unless it covers the whole run.
+    /// As accurate as `usage`, and `null` if some of that has no price.
     pub cost_usd: Option<f64>,
     pub cost_source: Option<CostSource>,
     /// The number of calls in the transcript.
@@ -383,5 +383,12 @@ impl Problem {
 
     pub fn because(self, why: impl ToString) -> Self {
         Self { message: Some(crate::text::clip(&why.to_string(), 200)), ..self }
+    }
+}
+
+impl Figures {
+    /// `None` unless there is a usage and it is known.
+    pub fn counts(&self) -> Option<Counts> {
+        self.usage?.counts()
     }
 }

@@ -11,11 +11,11 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::copies::{self, OneLine};
 use super::database::Database;
 use super::formats::{self, Format, Header};
 use super::ledger::{Ledger, Stream};
 use super::lines;
+use super::ranges::{self, OneLine};
 use super::receipt::{Ending, EndingKind, Figures, Problem, ProblemCode};
 use super::usage::{Accuracy, Usage};
 use crate::harness::{Harness, Store};
@@ -61,11 +61,11 @@ impl StoreFile {
         self.rows.is_some()
     }
 
-    /// That of its lines, unless they are compressed. No sum of these overflows.
+    /// The size of its lines, unless they are compressed. It is capped, so that no sum overflows.
     fn size(&self) -> Option<u64> {
         match &self.rows {
             Some((_, parts)) => Some(parts.iter().map(|part| part.end - part.start).sum()),
-            None => (!copies::is_packed(&self.inner)).then_some(self.length.min(MAX_DRAFT + 1)),
+            None => (!ranges::is_packed(&self.inner)).then_some(self.length.min(MAX_DRAFT + 1)),
         }
     }
 }
@@ -147,7 +147,7 @@ impl<'a> Stores<'a> {
             inner,
             root,
             format,
-            is_document: !store.is_appended() && !store.is_database(),
+            is_document: store.is_document(),
             rows: None,
             fault: None,
             modified,
@@ -166,12 +166,12 @@ impl<'a> Stores<'a> {
         self.roots[file.root].1.open_file(&file.inner)
     }
 
-    /// A file's records as lines, and their length if that is known.
+    /// A file's records as lines, and the file's length.
     fn lines(&self, file: &StoreFile) -> io::Result<(Box<dyn Read>, u64)> {
         let input = self.open(file)?;
         let length = input.metadata()?.len();
         let lines: Box<dyn Read> = match input.take(length) {
-            input if copies::is_packed(&file.inner) => Box::new(copies::unpacked(input)?),
+            input if ranges::is_packed(&file.inner) => Box::new(ranges::unpacked(input)?),
             input if file.is_document => Box::new(OneLine(input)),
             input => Box::new(input),
         };
@@ -279,7 +279,7 @@ impl<'a> Stores<'a> {
         let mut stream = Stream::open(file.format, &file.inner, &file.path)?;
         let read = match &file.rows {
             Some((lines, parts)) => parts.iter().try_fold(0, |_, part| {
-                let input = copies::section(lines, part.clone());
+                let input = ranges::section(lines, part.clone());
                 ledger.read(&mut stream, input, part.start).map(|()| part.end)
             }),
             None => self

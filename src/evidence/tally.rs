@@ -175,8 +175,7 @@ impl Tally {
             Status::Complete if self.side_calls != SideCalls::Unrecorded => Accuracy::Exact,
             _ => Accuracy::LowerBound,
         };
-        let mut counts = Counts::default();
-        self.served.values().for_each(|more| counts.add(*more));
+        let counts: Counts = self.served.values().copied().sum();
         let models =
             self.served.into_iter().map(|((name, source), usage)| Model { name, source, usage });
         let mut models: Vec<_> = models.collect();

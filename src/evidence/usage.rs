@@ -65,6 +65,14 @@ impl Counts {
     }
 }
 
+impl std::iter::Sum for Counts {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        let mut total = Self::default();
+        parts.for_each(|part| total.add(part));
+        total
+    }
+}
+
 /// How far the counts can be relied on.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
@@ -136,8 +144,7 @@ impl Usage {
 
     /// The total of several usages: a lower bound if any is unknown, and unknown if all are.
     pub fn sum(parts: &[Self]) -> Self {
-        let mut counts = Counts::default();
-        parts.iter().filter_map(Self::counts).for_each(|more| counts.add(more));
+        let counts = parts.iter().filter_map(Self::counts).sum();
         let accuracies = parts.iter().map(|part| part.accuracy);
         let accuracy = match (accuracies.clone().min(), accuracies.max()) {
             (Some(best), Some(worst)) if best != worst => Accuracy::LowerBound,
@@ -149,4 +156,14 @@ impl Usage {
             parts.iter().map(|part| part.side_calls).max().unwrap_or_default(),
         )
     }
+}
+
+/// The usage of several runs, and their cost if each that has a usage has one.
+pub fn total(
+    runs: impl Iterator<Item = (Option<Usage>, Option<f64>)>,
+) -> (Option<Usage>, Option<f64>) {
+    let (usages, costs): (Vec<_>, Vec<_>) =
+        runs.filter_map(|(usage, cost)| Some((usage?, cost))).unzip();
+    let usage = (!usages.is_empty()).then(|| Usage::sum(&usages));
+    (usage, usage.and(costs.into_iter().sum::<Option<f64>>()).map(super::prices::round))
 }

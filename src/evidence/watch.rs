@@ -51,10 +51,7 @@ pub struct Live {
 impl Live {
     pub fn start(capture: Capture, home: &Path) -> io::Result<Self> {
         let shared = Arc::new(Shared::default());
-        let watcher = watch(&capture, home, &shared).inspect_err(|error| {
-            tracing::info!("polling the stores, since inotify failed: {error}");
-            shared.lock().polling = true;
-        });
+        let watcher = watch(&capture, home, &shared).inspect_err(|_| shared.lock().polling = true);
         let watcher = watcher.ok().map(|watcher| (watcher, DeferredClose::of_inotify().ok()));
         let inbox = Arc::clone(&shared);
         let thread =

@@ -19,7 +19,7 @@ pub fn render(run: &Run) -> Value {
         let message = format!("No conversation was recorded. The run's ending is {ending}.");
         root["steps"] = json!([{"step_id": 1, "source": "system", "message": message}]);
     }
-    let total = figures.usage.and_then(|usage| usage.counts());
+    let total = figures.counts();
     let mut totals = totals(total.map(|it| it.tokens), run.threads[0].steps.len().max(1));
     set(&mut totals, "total_cost_usd", figures.cost_usd);
     if let Some(usage) = figures.usage {

@@ -228,7 +228,9 @@ impl Builder {
                 (self.is_led, self.paid_in) = (!follows, Some(origin.offset));
                 (self.takes_text, self.takes_calls) = (!follows, !follows);
                 self.responses.insert(id.clone(), step);
-                let (is_requested, tokens) = (source == REQUESTED, Some(usage.tokens));
+                // A CLI that records only totals gives a response no counts.
+                let tokens = Some(usage.tokens).filter(|it| !it.is_zero());
+                let is_requested = source == REQUESTED;
                 self.steps[step].response = Some(Response { id, at, model, is_requested, tokens });
             }
             // What raises no known response is a total, and belongs to no step.
@@ -236,7 +238,7 @@ impl Builder {
                 let step =
                     self.responses.get(&id).filter(|_| !id.is_empty() && usage.responses == 0);
                 if let Some(response) = step.and_then(|&step| self.steps[step].response.as_mut()) {
-                    response.tokens = response.tokens.map(|tokens| tokens.plus(usage.tokens));
+                    response.tokens = Some(response.tokens.unwrap_or_default().plus(usage.tokens));
                 }
                 return;
             }

@@ -64,10 +64,6 @@ pub fn load(
     for (index, Item { event, origin, .. }) in items.iter_mut().enumerate() {
         let kind = kind(event);
         let Some((label, text)) = event.text_mut() else { continue };
-        // Older logs do not say that a text is cut, and cut it in the middle of a word.
-        if !origin.cut && text.len() >= MAX_TEXT && text.ends_with('…') {
-            (*text, origin.cut) = (format!("{}…", event::opening(text)), true);
-        }
         if origin.cut && texts != Texts::None {
             let key = (kind, label.to_owned(), text.trim_end_matches('…').to_owned());
             files.entry(origin.file.clone()).or_default().entry(key).or_default().items.push(index);

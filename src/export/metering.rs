@@ -22,7 +22,7 @@ pub struct Rest {
 }
 
 impl Rest {
-    pub fn tokens(&self) -> Tokens {
+    fn tokens(&self) -> Tokens {
         self.side_calls.iter().fold(self.unitemised, |sum, call| sum.plus(call.usage.tokens))
     }
 }
@@ -53,7 +53,7 @@ pub fn reconcile(
     }
     let side_calls = gateway.and_then(|it| it.side_calls.clone()).unwrap_or_default();
     let mut rest = Rest { side_calls, ..Rest::default() };
-    if let Some(total) = receipt.figures.usage.and_then(|usage| usage.counts()) {
+    if let Some(total) = receipt.figures.counts() {
         let listed = itemised.plus(rest.tokens());
         rest.unitemised = total.tokens.beyond(listed);
         if listed.total() > total.tokens.total() {

@@ -18,7 +18,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::error::{Code, Context, Result};
+use crate::error::{Context, Result};
 use crate::evidence::receipt::{Change, CostSource, Denial, REQUESTED, Receipt};
 use crate::evidence::redact::Redactor;
 use crate::evidence::undo::diff::{Diff, FileDiff};
@@ -76,7 +76,7 @@ impl Run {
         let redactor = if redacted { Redactor::of(session, dir)? } else { Redactor::none() };
         let path = dir.receipt();
         let mut receipt: Value = stored::read_history(&path)?.unwrap_or_default();
-        spell_out_paths(&mut receipt);
+        os_text::spell_out(&mut receipt, &|_| true);
         redactor.json(&mut receipt);
         let receipt: Receipt = stored::parse(&path, receipt.to_string().as_bytes())?;
         let launch: Launch = stored::read_history(&dir.record())?.unwrap_or_default();
@@ -101,12 +101,11 @@ impl Run {
         match Diff::of(dir) {
             Ok(diff) => {
                 let mut diff = serde_json::to_value(diff).store("read", &dir.path)?;
-                spell_out_paths(&mut diff);
+                os_text::spell_out(&mut diff, &|_| true);
                 redactor.json(&mut diff);
                 self.diff = serde_json::from_value(diff).store("read", &dir.path)?;
             }
-            // The receipt still names the files.
-            Err(error) if error.code == Code::UndoUnavailable => {}
+
             Err(error) => self.notes.push(format!("No diff: {}.", redactor.text(&error.message))),
         }
         Ok(())
@@ -202,20 +201,6 @@ impl Run {
         let paths = files.flat_map(|file| file.renamed_from.iter().chain([&file.path]));
         let shown: HashSet<&PathBuf> = paths.collect();
         self.receipt.effects.changes.iter().flatten().filter(move |it| !shown.contains(&it.path))
-    }
-}
-
-/// A path that is not UTF-8 is stored as a list of bytes, where redaction would not look.
-fn spell_out_paths(value: &mut Value) {
-    match value {
-        Value::Object(fields) if fields.get("bytes").is_some_and(Value::is_array) => {
-            if let Ok(bytes) = Vec::<u8>::deserialize(&fields["bytes"]) {
-                *value = String::from_utf8_lossy(&bytes).into();
-            }
-        }
-        Value::Object(fields) => fields.values_mut().for_each(spell_out_paths),
-        Value::Array(items) => items.iter_mut().for_each(spell_out_paths),
-        _ => {}
     }
 }
 

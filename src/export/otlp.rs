@@ -156,7 +156,7 @@ impl Trace<'_> {
             .add("gen_ai.provider.name", provider(run.steps().find_map(|it| it.response.as_ref())))
             .add("gen_ai.agent.name", name)
             .add("gen_ai.agent.version", harness.and_then(|it| it.cli_version.as_deref()))
-            .usage(figures.usage.and_then(|usage| usage.counts()).map(|it| it.tokens))
+            .usage(figures.counts().map(|it| it.tokens))
             .add("error.type", failed.then_some(&*ending))
             .add("stockade.session", receipt.session.as_str())
             .add("stockade.run", receipt.run)

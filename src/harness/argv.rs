@@ -20,6 +20,8 @@ pub struct Item {
     /// The flag's first value, or the word itself.
     pub value: Option<OsString>,
     raw: Vec<OsString>,
+    /// The CLI would take a word that followed for another value.
+    is_open: bool,
 }
 
 impl Item {
@@ -57,7 +59,8 @@ impl Args {
                 break;
             }
             if !is_flag(&arg) {
-                parsed.items.push(Item { flag: None, value: Some(arg.clone()), raw: vec![arg] });
+                let value = Some(arg.clone());
+                parsed.items.push(Item { flag: None, value, raw: vec![arg], is_open: false });
                 continue;
             }
             parsed.items.extend(split_flags(syntax, arg));
@@ -68,8 +71,10 @@ impl Args {
                 item.raw.extend(rest.next());
             } else if item.is_flag(&syntax.optional_value_flags) {
                 item.raw.extend(rest.next_if(|next| !is_flag(next)));
+                item.is_open = item.raw.len() == 1;
             } else if item.is_flag(&syntax.list_flags) {
                 item.raw.extend(std::iter::from_fn(|| rest.next_if(|next| !is_flag(next))));
+                item.is_open = true;
             }
             item.value = item.raw.get(1).cloned();
         }
@@ -93,7 +98,13 @@ impl Args {
 
     /// Removes these flags and returns them.
     pub fn take(&mut self, names: &[String]) -> Vec<Item> {
-        self.items.extract_if(.., |item| item.is_flag(names)).collect()
+        let taken = self.items.extract_if(.., |item| item.is_flag(names)).collect();
+        // One of them may have stood between an open flag and the prompt.
+        let swallows = |pair: &[Item]| pair[0].is_open && pair[1].flag.is_none();
+        while let Some(at) = self.items.windows(2).position(swallows) {
+            self.items.swap(at, at + 1);
+        }
+        taken
     }
 
     pub fn insert(&mut self, at: usize, syntax: &Syntax, args: &[impl AsRef<OsStr>]) {
@@ -117,6 +128,7 @@ fn split_flags(syntax: &Syntax, arg: OsString) -> Vec<Item> {
         flag: Some(String::from_utf8_lossy(name).into_owned()),
         value: value.map(owned),
         raw: vec![raw],
+        is_open: false,
     };
     let bytes = arg.as_bytes();
     let valued = [&syntax.value_flags, &syntax.optional_value_flags, &syntax.list_flags];

@@ -1,13 +1,13 @@
 //! Conformance receipts: what `harness verify` found for one version of a CLI under one contract.
 //! Some are shipped, and the rest lie in the user's config directory, which no agent can write.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::Harness;
 use super::verify::Step;
+use crate::sys::dir;
 
 macro_rules! embed {
     ($($name:literal)*) => {
@@ -85,7 +85,7 @@ fn own_dir(config_dir: &Path) -> PathBuf {
 /// was shipped.
 pub fn covered_versions(harness: &Harness, config_dir: &Path) -> Vec<String> {
     let prefix = harness.name.replace('/', "_");
-    let files = fs::read_dir(own_dir(config_dir)).into_iter().flatten().flatten();
+    let files = dir::entries(&own_dir(config_dir));
     let files = files.filter(|file| file.file_name().to_string_lossy().starts_with(&prefix));
     let own = files.filter_map(|file| crate::input::read_regular(&file.path()));
     let shipped = SHIPPED.iter().filter(|(name, _)| *name == harness.name);

@@ -1,14 +1,12 @@
 //! Finds harness contracts: built in, in the user's config directory, or in a named file.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::path::{Path, PathBuf};
-
-use sha2::{Digest, Sha256};
 
 use super::{Harness, problems};
 use crate::error::{Code, Error, Result};
 use crate::input;
+use crate::sys::dir;
 use crate::text;
 
 macro_rules! embed {
@@ -33,7 +31,7 @@ impl Catalog {
     }
 
     pub fn names(&self) -> Vec<String> {
-        let files = fs::read_dir(&self.user_dir).into_iter().flatten().flatten().map(|e| e.path());
+        let files = dir::entries(&self.user_dir).map(|e| e.path());
         let own = files.filter(|path| is_contract_file(path)).map(|path| stem(&path));
         super::distinct(own.chain(BUILT_IN.iter().map(|(name, _)| (*name).to_owned())))
     }
@@ -55,7 +53,7 @@ impl Catalog {
         let harness =
             parse(&source, &stem(&path)).map_err(|why| invalid(path.as_os_str(), &why))?;
         let is_built_in = BUILT_IN.iter().any(|(_, own)| *own == source);
-        let digest = (!is_built_in).then(|| text::hex(&Sha256::digest(&source)));
+        let digest = (!is_built_in).then(|| text::sha256(&source));
         Ok(Harness { digest, ..harness })
     }
 

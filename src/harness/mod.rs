@@ -110,6 +110,10 @@ impl Store {
         self.write == "jsonl-append"
     }
 
+    pub fn is_document(&self) -> bool {
+        !self.is_appended() && !self.is_database()
+    }
+
     pub fn is_database(&self) -> bool {
         self.write == "sqlite-wal"
     }

@@ -18,6 +18,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 
 use super::{BUFFER, explain, tls};
 use crate::error::Result;
+use crate::plan::hosts::bare;
 use crate::plan::model::Model;
 use crate::plan::upstream::{Upstream, Url};
 
@@ -30,7 +31,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 pub type Stream = Box<dyn Duplex>;
 
 pub struct Dialer {
-    pub upstream: Upstream,
+    upstream: Upstream,
     tls: Option<TlsConnector>,
 }
 
@@ -39,10 +40,6 @@ pub struct Connection {
     pub sender: SendRequest<Incoming>,
     /// The proxy that takes the requests as they are, in place of the origin.
     forwarder: Option<Url>,
-}
-
-fn bare(host: &str) -> &str {
-    host.trim_matches(['[', ']'])
 }
 
 pub async fn resolve(host: &str) -> Vec<IpAddr> {

@@ -11,6 +11,7 @@ use crate::harness::Harness;
 use crate::harness::gateway::Login;
 use crate::harness::glob::matches_name;
 use crate::os_text;
+use crate::sys::dir;
 
 /// Settings files are small; this only guards against one that is not.
 pub const MAX_SETTINGS: u64 = 64 << 20;
@@ -61,8 +62,7 @@ pub fn find(
     let carry = &harness.carry;
     let mut wanted: Vec<(PathBuf, How)> = Vec::new();
     let mut add = |dir: &Path, pattern: &str, how| {
-        let entries =
-            fs::read_dir(original(harness, trust.host, dir)).into_iter().flatten().flatten();
+        let entries = dir::entries(&original(harness, trust.host, dir));
         let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
         // Hidden entries are the CLI's own, and it wants to write them.
         let names = names.filter(|name| !name.starts_with('.') && matches_name(pattern, name));

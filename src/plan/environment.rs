@@ -27,6 +27,14 @@ fn any_matches(patterns: &[String], name: &str) -> bool {
     patterns.iter().any(|pattern| matches_name(pattern, name))
 }
 
+fn own_where(
+    host: &Host,
+    is_wanted: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = (String, OsString)> {
+    let wanted = host.env.iter().filter(move |(name, _)| is_wanted(name));
+    wanted.map(|(name, value)| (name.clone(), value.clone()))
+}
+
 /// What the agent gets of the caller's environment without anyone asking.
 pub fn inherited(host: &Host, harness: Option<&Harness>, place: &Place, workspace: &Path) -> Env {
     let passes = |name: &str| {
@@ -38,7 +46,7 @@ pub fn inherited(host: &Host, harness: Option<&Harness>, place: &Place, workspac
             });
         harness_own || any_matches(&DEFAULTS.env, name) || any_matches(&DEFAULTS.path_env, name)
     };
-    let mut env: Env = host.env.clone().into_iter().filter(|(name, _)| passes(name)).collect();
+    let mut env: Env = own_where(host, passes).collect();
     env.entry("PATH".into()).or_insert(super::toolchains::DEFAULT_PATH.into());
     env.insert("HOME".into(), place.home.clone().into());
     env.insert("TMPDIR".into(), place.tmp.clone().into());
@@ -74,9 +82,7 @@ pub fn requested(
     for (pattern, value) in rules.iter().filter_map(|rule| split(rule)) {
         match value {
             Some(value) => drop(env.insert(pattern.to_owned(), value.to_owned())),
-            None => env.extend(
-                host.env.clone().into_iter().filter(|(name, _)| matches_name(pattern, name)),
-            ),
+            None => env.extend(own_where(host, |name| matches_name(pattern, name))),
         }
     }
     if let Some(name) = ["HOME", "STOCKADE_SESSION", "STOCKADE_SOCKET", "STOCKADE_TOKEN"]

@@ -2,15 +2,15 @@
 //! outside the workspace that a linked worktree or a submodule needs. git itself is never run.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::grants::protect_by_default;
 use super::host::Host;
-use super::protect_by_default;
 use crate::contract::git_config;
 use crate::contract::path::{Base, covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};
 use crate::input::read_regular;
+use crate::sys::dir;
 
 /// What makes git run a program, and the files that redirect those.
 const SENSITIVE: [&str; 5] = ["hooks", "config", "config.worktree", "commondir", "gitdir"];
@@ -30,7 +30,6 @@ const SHARED: [&str; 11] = [
     "info/refs",
 ];
 const MAX_DEPTH: usize = 16;
-const MAX_INCLUDES: usize = 3;
 
 /// `brokered` says whether single files can be granted.
 pub fn add(contract: &mut Contract, workspace: &Path, host: &Host, brokered: bool) {
@@ -39,8 +38,10 @@ pub fn add(contract: &mut Contract, workspace: &Path, host: &Host, brokered: boo
         contract.grants.iter().filter(|grant| grant.writes()).map(|grant| grant.path.as_path());
     let above =
         workspace.ancestors().filter(|dir| contract.grant_for(dir).is_some_and(Grant::writes));
+    // A repository's hooks may lie in a subdirectory that is the workspace.
+    let nearest = workspace.ancestors().find(|dir| dir.join(".git").exists());
     let checkouts: BTreeSet<PathBuf> =
-        writable.chain(above).chain([workspace]).map(Path::to_owned).collect();
+        writable.chain(above).chain(nearest).chain([workspace]).map(Path::to_owned).collect();
     let mut git = Git { contract, base: host.base(workspace), host };
     for checkout in checkouts {
         let dot_git = checkout.join(".git");
@@ -108,7 +109,7 @@ fn checkout_of(git_dir: &Path) -> Option<PathBuf> {
 }
 
 fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let entries = dir::entries(dir);
     entries
         .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
         .map(|entry| entry.path())
@@ -125,43 +126,47 @@ impl Git<'_> {
         protect_by_default(self.contract, self.base, path);
     }
 
-    /// Protects the files that a config includes, and the hooks that any of them names.
-    fn protect_named_in(&mut self, config: &Path, checkout: &Path, depth: usize) {
-        for entry in git_config::read(config) {
-            let from = |dir| self.host.base(dir).absolute(entry.value.as_ref());
-            match (entry.section.as_str(), entry.key.as_str()) {
-                ("core", "hookspath") => {
-                    let hooks = from(checkout);
-                    // Husky's hooks directory is `_`, and its scripts lie beside that.
-                    let hooks = hooks.parent().filter(|_| hooks.ends_with("_")).unwrap_or(&hooks);
-                    if hooks != Path::new("/dev/null")
-                        && real(hooks).is_some_and(|hooks| !covers(&hooks, checkout))
-                    {
-                        self.protect(hooks);
+    /// Protects the files that these configs include, and the hooks that any of them names.
+    /// An agent may have written some, so each is read once, however they include one another.
+    fn protect_named_in(&mut self, mut configs: Vec<PathBuf>, checkout: &Path) {
+        let mut known = BTreeSet::new();
+        while let Some(config) = configs.pop() {
+            for entry in git_config::read(&config) {
+                let from = |dir| self.host.base(dir).absolute(entry.value.as_ref());
+                match (entry.section.as_str(), entry.key.as_str()) {
+                    ("core", "hookspath") => self.protect_hooks(&from(checkout), checkout),
+                    ("include" | "includeif", "path") => {
+                        let included = from(config.parent().unwrap_or(&config));
+                        let found =
+                            resolve(&included).ok().map(|it| BTreeSet::from_iter(it.locations()));
+                        // A file's own includes start from where it was named, link or not.
+                        let is_new = known.insert((included.parent().and_then(real), found));
+                        if is_new && !included.is_dir() && included != Path::new("/dev/null") {
+                            self.protect(&included);
+                            configs.push(included);
+                        }
                     }
+                    _ => {}
                 }
-                ("include" | "includeif", "path") if depth < MAX_INCLUDES => {
-                    let included = from(config.parent().unwrap_or(config));
-                    if !included.is_dir() && included != Path::new("/dev/null") {
-                        self.protect(&included);
-                        self.protect_named_in(&included, checkout, depth + 1);
-                    }
-                }
-                _ => {}
             }
+        }
+    }
+
+    fn protect_hooks(&mut self, hooks: &Path, checkout: &Path) {
+        // Husky's hooks directory is `_`, and its scripts lie beside that.
+        let hooks = hooks.parent().filter(|_| hooks.ends_with("_")).unwrap_or(hooks);
+        if hooks != Path::new("/dev/null") && real(hooks).is_some_and(|it| !covers(&it, checkout)) {
+            self.protect(hooks);
         }
     }
 
     fn protect_repository(&mut self, git_dir: &Path, checkout: &Path, depth: usize) {
         SENSITIVE.iter().for_each(|name| self.protect(&git_dir.join(name)));
-        let named = checkout_of(git_dir)
-            .filter(|_| depth > 0)
-            .inspect(|named| self.protect(&named.join(".git")));
+        let named = (depth > 0).then(|| checkout_of(git_dir)).flatten();
+        named.iter().for_each(|named| self.protect(&named.join(".git")));
         let checkout = named.as_deref().unwrap_or(checkout);
         let own = ["config", "config.worktree"].map(|name| git_dir.join(name));
-        for config in self.host.git_configs().into_iter().chain(own) {
-            self.protect_named_in(&config, checkout, 0);
-        }
+        self.protect_named_in(self.host.git_configs().into_iter().chain(own).collect(), checkout);
         for worktree in subdirectories(&git_dir.join("worktrees")) {
             SENSITIVE.iter().for_each(|name| self.protect(&worktree.join(name)));
             pointee(&worktree.join("gitdir"), "").inspect(|pointer| self.protect(pointer));

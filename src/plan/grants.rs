@@ -5,16 +5,18 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::Place;
 use super::base::DEFAULTS;
+use super::carry::{Carried, How};
 use super::host::Host;
-use super::options::User;
 use super::policy::Network;
-use super::{Place, protect_by_default};
+use super::trust::Trust;
 use crate::contract::decide::TERMINALS;
-use crate::contract::path::{Base, covers, resolve};
-use crate::contract::{Access, Contract, Grant, Source};
+use crate::contract::path::{Base, Resolved, covers, resolve};
+use crate::contract::{Access, Contract, Grant, Protection, Source};
 use crate::error::{Code, Result};
 use crate::harness::{Harness, load};
+use crate::sys::dir;
 
 /// Refuses grants that are unsafe whoever asked for them.
 pub fn check(contract: &mut Contract, workspace: &Path, host: &Host) -> Result<()> {
@@ -102,8 +104,7 @@ pub fn add_defaults(
 }
 
 /// Grants the CLI's directories in /tmp, but none that another user could have prepared.
-pub fn add_fixed_temp_dirs(contract: &mut Contract, harness: &Harness, user: Option<User>) {
-    let uid = user.map_or_else(|| nix::unistd::geteuid().as_raw(), |user| user.uid);
+pub fn add_fixed_temp_dirs(contract: &mut Contract, harness: &Harness, uid: u32) {
     for name in &harness.fixed_temp_dirs {
         let dir = PathBuf::from(name.replace("{uid}", &uid.to_string()));
         let is_own = match dir.symlink_metadata() {
@@ -118,8 +119,7 @@ pub fn add_fixed_temp_dirs(contract: &mut Contract, harness: &Harness, user: Opt
 
 /// A protected directory often holds links into the workspace, as hooks do.
 pub fn protect_link_targets(contract: &mut Contract, base: Base) {
-    let dirs =
-        contract.protected.iter().flat_map(|rule| fs::read_dir(&rule.path)).flatten().flatten();
+    let dirs = contract.protected.iter().flat_map(|rule| dir::entries(&rule.path));
     let links: Vec<_> =
         dirs.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())).collect();
     // A link to the workspace itself would otherwise take every write away.
@@ -177,7 +177,35 @@ fn around(root: PathBuf, hole: &Path) -> Vec<PathBuf> {
         return vec![root];
     }
     let levels = hole.ancestors().skip(1).take_while(|dir| covers(&root, dir));
-    let entries = levels.flat_map(|dir| fs::read_dir(dir).into_iter().flatten().flatten());
+    let entries = levels.flat_map(dir::entries);
     let plain = entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
     plain.map(|entry| entry.path()).filter(|path| !covers(path, hole)).collect()
+}
+
+/// The user's settings that the CLI reads where they are.
+pub fn settings_reads<'a>(
+    carried: &'a [Carried],
+    harness: Option<&Harness>,
+    trust: &Trust,
+) -> impl Iterator<Item = PathBuf> + use<'a> {
+    let links = carried.iter().filter(|file| file.how == How::Link).map(|file| file.from.clone());
+    links.chain(harness.map(|harness| instructions(harness, trust)).unwrap_or_default())
+}
+
+/// The instruction files in the workspace's ancestors, which the CLI reads too.
+fn instructions(harness: &Harness, trust: &Trust) -> Vec<PathBuf> {
+    let names = &harness.workspace.instructions;
+    let dirs = trust.workspace.ancestors().skip(1);
+    let files = dirs.flat_map(|dir| names.iter().map(move |name| dir.join(name)));
+    // An ancestor may have been an earlier run's workspace, so a link here is not followed.
+    files.filter(|file| file.symlink_metadata().is_ok_and(|found| found.is_file())).collect()
+}
+
+/// Protects `path`, and the links that lead to it, without the user having asked.
+pub fn protect_by_default(contract: &mut Contract, base: Base, path: &Path) {
+    let path = base.absolute(path);
+    let paths = resolve(&path).map_or(vec![path], Resolved::locations);
+    contract
+        .protected
+        .extend(paths.into_iter().map(|path| Protection { path, source: Source::Default }));
 }

@@ -38,10 +38,14 @@ fn host_name(text: &str) -> Option<String> {
     (name.len() < 254 && !numeric && name.split('.').all(is_label)).then_some(name)
 }
 
+/// `host` without the brackets of an IPv6 address.
+pub fn bare(host: &str) -> &str {
+    host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host)
+}
+
 /// The address that `host` spells, as the kernel would take it.
 pub fn literal(host: &str) -> Option<IpAddr> {
-    let bare = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
-    bare.parse().ok().map(canonical)
+    bare(host).parse().ok().map(canonical)
 }
 
 pub fn canonical(address: IpAddr) -> IpAddr {
@@ -100,7 +104,7 @@ impl FromStr for Rule {
             }
             _ => (text, None),
         };
-        let host = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
+        let host = bare(host);
         let width = |address: IpAddr| if address.is_ipv4() { 32 } else { 128 };
         let block = || {
             let (address, length) = host.split_once('/')?;

@@ -15,21 +15,21 @@ pub mod hosts;
 pub mod keys;
 pub mod model;
 pub mod options;
+mod pins;
 pub mod policy;
 mod providers;
 mod python;
 mod sources;
 pub mod toolchains;
-mod trust;
+pub mod trust;
 pub mod upstream;
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::contract::path::{Base, resolve};
-use crate::contract::{Access, Contract, Grant, Protection, Source};
+use crate::contract::{Access, Contract, Grant, Source};
 use crate::error::{Code, Result};
 use crate::harness::Harness;
 use crate::os_text;
@@ -177,7 +177,7 @@ pub fn build(
     let mut argv = agent.argv;
     argv.iter_mut().for_each(|arg| model.keys.scrub_os(arg));
 
-    let reads = settings_reads(&carried, harness, &trust);
+    let reads = grants::settings_reads(&carried, harness, &trust);
     contract.grants.extend(reads.map(|path| Grant::new(path, Access::Read, Source::Settings)));
     let this_run = Trust::of_this_run(host, workspace, &rules.contract);
     for environment in &options.environments {
@@ -188,7 +188,7 @@ pub fn build(
     );
     git::add(&mut contract, workspace, host, mode == Mode::Full);
     if let Some(harness) = harness {
-        grants::add_fixed_temp_dirs(&mut contract, harness, options.user);
+        grants::add_fixed_temp_dirs(&mut contract, harness, options.uid());
     }
     grants::add_defaults(&mut contract, workspace, harness, &place, network, host);
     grants::protect_link_targets(&mut contract, host.base(workspace));
@@ -276,16 +276,6 @@ fn network_warnings(rules: &Rules, model: &Model) -> impl Iterator<Item = &'stat
     warnings.into_iter().filter_map(|(applies, warning)| applies.then_some(warning))
 }
 
-/// The user's settings that the CLI reads where they are.
-fn settings_reads<'a>(
-    carried: &'a [Carried],
-    harness: Option<&Harness>,
-    trust: &Trust,
-) -> impl Iterator<Item = PathBuf> + use<'a> {
-    let links = carried.iter().filter(|file| file.how == How::Link).map(|file| file.from.clone());
-    links.chain(harness.map(|harness| instructions(harness, trust)).unwrap_or_default())
-}
-
 fn check_user(user: Option<User>) -> Result<()> {
     if user.is_some() && !nix::unistd::geteuid().is_root() {
         return Err(
@@ -293,22 +283,4 @@ fn check_user(user: Option<User>) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// The instruction files in the workspace's ancestors, which the CLI reads too.
-fn instructions(harness: &Harness, trust: &Trust) -> Vec<PathBuf> {
-    let names = &harness.workspace.instructions;
-    let dirs = trust.workspace.ancestors().skip(1);
-    let files = dirs.flat_map(|dir| names.iter().map(move |name| dir.join(name)));
-    // An ancestor may have been an earlier run's workspace, so a link here is not followed.
-    files.filter(|file| file.symlink_metadata().is_ok_and(|found| found.is_file())).collect()
-}
-
-/// Protects `path`, and the links that lead to it, without the user having asked.
-fn protect_by_default(contract: &mut Contract, base: Base, path: &Path) {
-    let path = base.absolute(path);
-    let paths = resolve(&path).map_or(vec![path], |found| [found.links, vec![found.real]].concat());
-    contract
-        .protected
-        .extend(paths.into_iter().map(|path| Protection { path, source: Source::Default }));
 }

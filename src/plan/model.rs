@@ -15,7 +15,7 @@ use super::sources::{EVERY, Field, Origin, Sources};
 use super::upstream::{Upstream, Url};
 use crate::contract::Contract;
 use crate::contract::decide::Region;
-use crate::contract::path::resolve;
+use crate::contract::path::{Resolved, resolve};
 use crate::error::{Code, Context as _, Result};
 use crate::harness::gateway::{self, Login};
 use crate::harness::glob::matches_name;
@@ -128,6 +128,9 @@ pub fn plan(harness: &Harness, sources: Sources, context: &Context) -> Result<Mo
             }
             model.warnings.push(what);
         }
+    }
+    // With no gateway, the settings still choose which host a restricted run may reach.
+    if context.rules.gateway != Some(false) || context.rules.restricts_network() {
         model.decisive = sources.into_decisive();
     }
     Ok(model)
@@ -274,7 +277,7 @@ impl Model {
             home.join(inside.unwrap_or(word))
         });
         let resolved = paths.filter_map(|path| resolve(&path).ok());
-        resolved.flat_map(|found| found.links.into_iter().chain([found.real])).collect()
+        resolved.flat_map(Resolved::locations).collect()
     }
 
     /// Refuses to rely on what an agent could have written, and lists the keys that the grants expose.

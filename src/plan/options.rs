@@ -12,7 +12,6 @@ use super::environment;
 use super::host::Host;
 use super::keys::Keys;
 use super::policy::{self, Rules, Written};
-pub use super::trust::Trust;
 use crate::contract::json::{self, Document, PythonEnvironment};
 use crate::contract::path::covers;
 use crate::contract::{Contract, Source};
@@ -84,6 +83,11 @@ pub struct Options {
 }
 
 impl Options {
+    /// The user that the agent runs as.
+    pub fn uid(&self) -> u32 {
+        self.user.map_or_else(|| nix::unistd::geteuid().as_raw(), |user| user.uid)
+    }
+
     /// The options of a new session, which has none until a request is applied.
     pub fn new(command: Vec<OsString>, host: &Host) -> Self {
         let harness = command.first().and_then(|program| host.catalog().name_for(program));
@@ -177,7 +181,11 @@ impl Options {
     }
 
     pub fn protect(&mut self, file: &Path, host: &Host) {
-        super::protect_by_default(&mut self.flag_rules.contract, host.base(&self.workspace), file);
+        super::grants::protect_by_default(
+            &mut self.flag_rules.contract,
+            host.base(&self.workspace),
+            file,
+        );
     }
 
     /// A named contract stands in for the policy's grants in the workspace.

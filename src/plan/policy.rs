@@ -234,7 +234,10 @@ impl Written {
                 code.error(what, "Write it like 500M or 2G.")
             })
         };
-        limits.prices.iter().for_each(|file| super::protect_by_default(&mut contract, base, file));
+        limits
+            .prices
+            .iter()
+            .for_each(|file| super::grants::protect_by_default(&mut contract, base, file));
         let unprotect =
             self.unprotect.iter().map(|path| base.protection(path, &field("unprotect")));
         Ok(Rules {
@@ -297,7 +300,7 @@ pub fn load(choice: &OsStr, host: &Host, workspace: &Path) -> Result<Rules> {
     let mut rules = Rules::default();
     rules.contract.grants.push(Grant::new(workspace, Access::Read, Source::Policy));
     for file in files {
-        super::protect_by_default(&mut rules.contract, base, &file);
+        super::grants::protect_by_default(&mut rules.contract, base, &file);
     }
     layers.into_iter().rev().for_each(|layer| rules.layer(layer));
     Ok(rules)

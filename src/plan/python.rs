@@ -1,7 +1,6 @@
 //! A contract's Python environments: the interpreter, its packages, and the sources of its
 //! editable installs. They are read from the files, since running the interpreter would be unconfined.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::toolchains::Toolchains;
@@ -9,9 +8,10 @@ use super::trust::Trust;
 use crate::contract::json::PythonEnvironment;
 use crate::error::{Code, Result};
 use crate::input::read_regular;
+use crate::sys::dir;
 
 fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+    dir::entries(dir).map(|entry| entry.path())
 }
 
 fn has_extension(path: &Path, wanted: &str) -> bool {

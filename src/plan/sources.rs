@@ -10,9 +10,11 @@ use serde_json::{Value, json};
 
 use super::carry::{Carried, How};
 use super::environment::Env;
+use super::pins::read_settings;
 use crate::harness::glob::{self, matches_name};
 use crate::harness::invocation::{Invocation, Mode};
-use crate::harness::{Harness, Object, settings};
+use crate::harness::{Harness, Object};
+use crate::sys::dir;
 
 /// In place of a provider's name: every provider, in every profile.
 pub const EVERY: &str = "*";
@@ -75,12 +77,6 @@ impl Found {
     pub fn text(&self) -> Option<&str> {
         self.value.as_str().map(str::trim).filter(|text| !text.is_empty())
     }
-}
-
-fn parse(file: &Path) -> Value {
-    let parsed =
-        crate::input::read_regular(file).and_then(|source| settings::parse(file, &source).ok());
-    parsed.unwrap_or_default().into()
 }
 
 fn descend(value: &Value, rest: &[&str], field: &mut Field, found: &mut Vec<Found>) {
@@ -177,16 +173,22 @@ impl<'a> Sources<'a> {
                     self.search(file, path, provider, found);
                 }
             }
-            (_, Some(file)) => {
-                look(Origin::Uncopied(file.into()), &parse(&self.workspace.join(file)), path)
-            }
+            (_, Some(file)) => look(
+                Origin::Uncopied(file.into()),
+                &read_settings(file, &self.workspace.join(file)).into(),
+                path,
+            ),
             _ if place.starts_with('/') => {
                 let (dir, pattern) = place.rsplit_once('/').unwrap_or_default();
-                let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+                let entries = dir::entries(dir.as_ref());
                 for entry in
                     entries.filter(|it| matches_name(pattern, &it.file_name().to_string_lossy()))
                 {
-                    look(Origin::Uncopied(entry.path()), &parse(&entry.path()), path);
+                    look(
+                        Origin::Uncopied(entry.path()),
+                        &read_settings(entry.path(), &entry.path()).into(),
+                        path,
+                    );
                 }
             }
             _ => {

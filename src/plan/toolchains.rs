@@ -14,6 +14,7 @@ use super::base::DEFAULTS;
 use super::trust::Trust;
 use crate::contract::path::covers;
 use crate::error::{Code, Result};
+use crate::sys::dir;
 
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -105,7 +106,7 @@ impl<'a> Toolchains<'a> {
             return;
         }
         self.bin_dir(&dir);
-        for entry in fs::read_dir(&dir).into_iter().flatten().flatten() {
+        for entry in dir::entries(&dir) {
             // A link to a neighbour leads nowhere new.
             let is_link = entry.file_type().is_ok_and(|kind| kind.is_symlink());
             if is_link && fs::read_link(entry.path()).is_ok_and(|to| to.components().count() > 1) {

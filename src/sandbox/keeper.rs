@@ -67,7 +67,10 @@ pub fn main() -> std::io::Result<()> {
 impl Keeper {
     /// The launch. Each step gives something up, so their order matters.
     fn start(mut supervisor: BufReader<UnixStream>) -> Result<Self> {
-        let watched = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
+        // The terminal's signals reach the keeper only until it has forked the agent, who would miss them.
+        let typed = [Signal::SIGINT, Signal::SIGQUIT].into_iter();
+        let typed = typed.filter(|&signal| !process::is_ignored(signal));
+        let watched = typed.chain([Signal::SIGCHLD, Signal::SIGTERM]).collect();
         let signals =
             SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).step("create a signalfd")?;
         prctl::set_child_subreaper(true).step("become a subreaper")?;
@@ -187,12 +190,10 @@ impl Keeper {
             }
         }
         if signalled
-            && self
-                .signals
-                .read_signal()?
-                .is_some_and(|info| info.ssi_signo == libc::SIGTERM as u32)
+            && let Some(info) = self.signals.read_signal()?
+            && info.ssi_signo != libc::SIGCHLD as u32
         {
-            self.end(Some(Cause::Signal(libc::SIGTERM)), GRACE);
+            self.end(Some(Cause::Signal(info.ssi_signo as i32)), GRACE);
         }
         if stopped && self.stop_fifo.read(&mut [0; 64]).is_ok() {
             self.end(Some(Cause::Stop), GRACE);

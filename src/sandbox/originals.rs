@@ -11,8 +11,9 @@ use nix::sys::stat::{FileStat, SFlag};
 
 use super::ignored::{Ignored, Verdict};
 use crate::evidence::journal::Stamp;
+use crate::evidence::ranges;
 use crate::evidence::undo::pack::{self, Pack, Span};
-use crate::evidence::undo::version::{self, Found};
+use crate::evidence::undo::version::Found;
 use crate::evidence::undo::{Original, Reason, Saved};
 use crate::plan::Launch;
 use crate::sys::dir::file_type;
@@ -131,6 +132,6 @@ impl Originals {
             true => self.pack.add(file.open()?, length)?,
             false => self.pack.add(file.content()?, length)?,
         };
-        Ok((span, version::digest(self.pack.read(span)?)?))
+        Ok((span, ranges::digest(self.pack.read(span)?)?))
     }
 }

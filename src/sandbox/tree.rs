@@ -8,6 +8,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
+use crate::sys::dir;
 use crate::sys::process::{self, Change};
 
 /// How far past the newest listed process to look for one that has been forked since.
@@ -25,7 +26,7 @@ pub fn has_children() -> bool {
 }
 
 fn all_pids() -> Vec<i32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let entries = dir::entries("/proc".as_ref());
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 

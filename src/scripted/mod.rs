@@ -96,7 +96,7 @@ pub fn serve(options: Options) -> Result<()> {
 
 fn accept(listener: TcpListener, server: Arc<Server>) -> io::Result<()> {
     listener.set_nonblocking(true)?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    crate::sys::event_loop()?.block_on(async {
         let listener = tokio::net::TcpListener::from_std(listener)?;
         loop {
             let (socket, _) = listener.accept().await?;

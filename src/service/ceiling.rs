@@ -58,7 +58,7 @@ impl Ceiling {
         let document = parse_bound(text, host)?;
         Ok(Self {
             document,
-            protected: super::spec::plan_of(text, host)?.launch.contract.protected,
+            protected: super::spec::plan_of_contract(text, host)?.launch.contract.protected,
         })
     }
 

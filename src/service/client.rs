@@ -1,6 +1,6 @@
 //! Reaches the service's methods: inside a run through its socket, and elsewhere in this process.
 
-use std::io::{BufRead, BufReader};
+use std::io::BufReader;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::{Caller, Json, Params, Service};
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::host::Host;
-use crate::sandbox::protocol::send;
+use crate::sandbox::protocol::{receive, send};
 
 pub enum Client {
     Operator(std::sync::Arc<Service>),
@@ -77,11 +77,10 @@ fn remote(path: &std::path::Path, method: &str, params: &Params) -> Result<Json>
         .with("method", &method)?
         .with("params", params)?;
     let exchange = || {
-        let (socket, mut line) = (UnixStream::connect(path)?, String::new());
+        let socket = UnixStream::connect(path)?;
         // A message that is too long is answered before it has all been sent.
         let _ = send(&socket, &request);
-        BufReader::new(socket).read_line(&mut line)?;
-        Ok::<Params, std::io::Error>(serde_json::from_str(&line)?)
+        receive::<Params>(&mut BufReader::new(socket))
     };
     let mut response = exchange().step("reach the supervisor")?;
     match response.optional::<Failure>("error")? {

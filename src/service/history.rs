@@ -18,7 +18,7 @@ use crate::session::compatibility::Report;
 use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::{RunDir, Session, stored};
-use crate::supervisor::finish::RunRecord;
+use crate::supervisor::record::RunRecord;
 use crate::supervisor::recover;
 
 #[derive(Default, Serialize)]

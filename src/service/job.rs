@@ -1,8 +1,9 @@
 //! A supervisor that another process drives. It reads one [`Order`] from the socket that is its
 //! standard input and answers there. A further byte stops the run, and the socket's end kills it.
+//! The Rust API may drive a later binary, so these messages only ever gain fields.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::io::{self, BufReader, Read, Seek, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -13,13 +14,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tempfile::NamedTempFile;
 
-use super::output_file::{self, OutputFile};
+use super::output_file::{self, OutputFile, write_refusal};
 use super::rpc;
 use super::spec::Spec;
 use crate::error::{Context, Error, Result};
 use crate::os_text;
 use crate::plan::host::Host;
-use crate::sandbox::protocol::send;
+use crate::sandbox::protocol::{receive, send};
 use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::stored;
@@ -60,36 +61,40 @@ pub enum News {
     Failed(Error),
 }
 
-pub fn main(host: &Host) -> Result<u8> {
+pub fn main(host: &Host) -> Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().step("take the order")?);
     // The run is no part of the caller's terminal, whose signals reach it through the caller.
     let _ = (unistd::setsid(), nix::sys::prctl::set_name(c"stockade"));
+    // This is how the run is stopped, so it must work although the caller ignores it.
+    crate::sys::process::restore_default(Signal::SIGTERM).step("restore SIGTERM")?;
     let news = carry_out(&socket, host).unwrap_or_else(News::Failed);
-    send(&socket, &news).step("report the run").map(|()| 0)
+    send(&socket, &news).step("report the run")
 }
 
 fn carry_out(socket: &UnixStream, host: &Host) -> Result<News> {
-    let (mut orders, mut line) =
-        (BufReader::new(socket.try_clone().step("take the order")?), Vec::new());
-    orders.read_until(b'\n', &mut line).step("take the order")?;
-    let order: Order = serde_json::from_slice(&line).step("take the order")?;
+    let mut orders = BufReader::new(socket.try_clone().step("take the order")?);
+    let order: Order = receive(&mut orders).step("take the order")?;
     let (spec, state) = (Spec::parse(&order, host)?, State::new(&host.state_dir));
     let seat = match order.session.map(|id| state.session(id)) {
-        Some(session) => recover::lock(&session, &state).map(|lock| Seat::Within(session, lock))?,
-        None => Seat::New,
+        Some(session) => recover::lock(&session, &state).map(|lock| Seat::Within(session, lock)),
+        None => Ok(Seat::New),
     };
-    let job = spec.plan(seat, host)?;
-
+    let job = seat.and_then(|seat| spec.plan(seat, host));
+    let workspace = job.as_ref().map_or(&host.cwd, |job| &job.plan.launch.workspace).clone();
     let claim = |flag, at: usize| {
         spec.files[at]
             .as_ref()
-            .map(|path| OutputFile::claim(flag, path, &job.plan.launch.workspace, host))
+            .map(|path| OutputFile::claim(flag, path, &workspace, host))
             .transpose()
     };
+    let job = job.map_err(|error| {
+        let file = spec.check_files(host).and_then(|()| claim("receipt", 3));
+        write_refusal(error, file.ok().flatten())
+    })?;
     let (events, receipt_file) =
         (claim("events", 2)?.map(|it| it.write("")).transpose()?, claim("receipt", 3)?);
     let signature_file = match receipt_file.as_ref().filter(|_| job.signs()) {
-        Some(file) => file.claim_signature(&job.plan.launch.workspace, host)?,
+        Some(file) => file.claim_signature(&workspace, host)?,
         None => None,
     };
     // A stream that has no file of its own is kept with the run, whose directory comes later.
@@ -102,7 +107,9 @@ fn carry_out(socket: &UnixStream, host: &Host) -> Result<News> {
             .store("write in", &host.state_dir),
     };
     let (stdout, kept_stdout) = stream("stdout", 0)?;
-    let is_shared = spec.files[0].is_some() && spec.files[0] == spec.files[1];
+    let real = |at: usize| host.cwd.join(spec.files[at].as_ref()?).canonicalize().ok();
+    let is_shared = spec.files[0].is_some()
+        && (spec.files[0] == spec.files[1] || real(0).is_some() && real(0) == real(1));
     let (stderr, kept_stderr) = if is_shared {
         (stdout.try_clone().step("share the output")?, None)
     } else {
@@ -135,7 +142,10 @@ fn carry_out(socket: &UnixStream, host: &Host) -> Result<News> {
             kill(unistd::getpid(), Signal::SIGKILL)
         });
     };
-    let Finished { receipt, exit_code, sealed } = job.run(host, events, &|_| (), on_start)?;
+    let Finished { receipt, exit_code, sealed } = match job.run(host, events, &|_| (), on_start) {
+        Ok(finished) => finished,
+        Err(error) => return Err(write_refusal(error, receipt_file)),
+    };
     // The streams are sealed, so this process may add nothing to them.
     let _ = File::create("/dev/null").map(unistd::dup2_stderr);
     let receipt = serde_json::to_value(stored::stamp(&receipt)).step("write the receipt")?;

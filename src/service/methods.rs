@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::history;
 use super::job::Order;
-use super::spec::plan_of;
+use super::spec::plan_of_contract;
 use super::tail::{POLL, Tail};
 use super::{Caller, Json, Params, Service, invalid, json as raw, sessions};
 use crate::error::{Code, Result};
@@ -17,7 +17,7 @@ use crate::plan::options::parse_contract;
 use crate::session::binding::{Binding, DEFAULT_TTL};
 use crate::session::context::{self, Entries, Entry};
 use crate::session::{RunDir, Session, stored};
-use crate::supervisor::finish::RunRecord;
+use crate::supervisor::record::RunRecord;
 use crate::supervisor::recover;
 
 const PAGE: usize = 200;
@@ -61,7 +61,7 @@ pub fn find(name: &str) -> Option<(Who, Handler)> {
         "contract.purge" => operator(purge),
         "contract.check" => own(check),
         "run.start" => operator(start),
-        "run.launch" => operator(|call| launch(call, None)),
+        "run.launch" => operator(launch),
         "run.wait" => own(|call| wait(call, call.run()?)),
         "run.cancel" => operator(cancel),
         "run.get" => own(|call| raw(&history::progress(&call.run()?.1)?)),
@@ -105,11 +105,15 @@ pub fn find(name: &str) -> Option<(Who, Handler)> {
 }
 
 impl Call<'_> {
-    pub fn session(&self) -> Result<Session> {
+    fn session(&self) -> Result<Session> {
         self.service.session(self.caller, self.params)
     }
 
-    pub fn position(&self) -> Result<u64> {
+    fn named_session(&self) -> Result<Option<Session>> {
+        self.params.optional::<String>("session")?.map(|_| self.session()).transpose()
+    }
+
+    fn position(&self) -> Result<u64> {
         Ok(self.params.optional("position")?.unwrap_or(0))
     }
 
@@ -192,7 +196,7 @@ fn check(call: &Call) -> Result<Json> {
                 host,
             )?,
             None => explain(
-                &plan_of(&session.binding(Timestamp::now())?.contract.to_string(), host)?
+                &plan_of_contract(&session.binding(Timestamp::now())?.contract.to_string(), host)?
                     .launch
                     .terms(),
                 &path,
@@ -213,25 +217,31 @@ fn check(call: &Call) -> Result<Json> {
 }
 
 fn start(call: &Call) -> Result<Json> {
-    let session = call.session()?;
-    let binding = session.binding(Timestamp::now())?;
-    if call.params.0.contains_key("contract") {
-        return Err(invalid("a run takes its contract from contract.bind"));
-    }
-    launch(call, Some(binding.contract.to_string()))
+    order(call, Some(call.session()?.binding(Timestamp::now())?))
 }
 
-fn launch(call: &Call, binding: Option<String>) -> Result<Json> {
+/// A session need not have a binding, but one that it has holds.
+fn launch(call: &Call) -> Result<Json> {
+    match call.named_session()?.map(|session| session.binding(Timestamp::now())).transpose() {
+        Err(error) if error.code == Code::SessionUnbound => order(call, None),
+        binding => order(call, binding?),
+    }
+}
+
+fn order(call: &Call, binding: Option<Binding>) -> Result<Json> {
+    if binding.is_some() && call.params.0.contains_key("contract") {
+        return Err(invalid("a run takes its contract from contract.bind"));
+    }
     let mut spec = Map::new();
     for name in call.params.0.keys().filter(|name| *name != "token" && *name != "session") {
         spec.extend(call.params.optional::<Value>(name)?.map(|value| (name.clone(), value)));
     }
-    let named = call.params.optional::<String>("session")?.map(|_| call.session()).transpose()?;
+
     let Caller::Operator(ceiling) = call.caller else { return Err(super::unauthorized()) };
     let order = Order {
         spec,
-        session: named.map(|session| session.id),
-        binding,
+        session: call.named_session()?.map(|session| session.id),
+        binding: binding.map(|it| it.contract.to_string()),
         ceiling: ceiling.clone(),
         protect: Vec::new(),
     };
@@ -275,7 +285,7 @@ fn cancel(call: &Call) -> Result<Json> {
 
 fn events(call: &Call) -> Result<Json> {
     let mut tail = Tail::new(call.session()?, call.position()?);
-    let limit = call.params.optional("limit")?.unwrap_or(PAGE).min(10 * PAGE);
+    let limit = call.params.optional("limit")?.unwrap_or(PAGE).clamp(1, 10 * PAGE);
     let events =
         std::iter::from_fn(|| tail.next().transpose()).take(limit).collect::<Result<Vec<_>>>()?;
     let next = (events.len() == limit).then_some(tail.position);

@@ -4,6 +4,7 @@
 pub mod batch;
 mod ceiling;
 pub mod client;
+pub mod gc;
 pub mod history;
 pub mod job;
 pub mod mcp;
@@ -12,7 +13,7 @@ pub mod output_file;
 pub mod rpc;
 pub mod runner;
 pub mod sessions;
-mod spec;
+pub mod spec;
 pub mod tail;
 
 use std::collections::BTreeMap;

@@ -1,5 +1,5 @@
-//! The files that `--receipt` and `--events` name. They often lie in the workspace, where the
-//! agent can put a link in their place, so they are made anew and never opened through one.
+//! The files that a caller names for a receipt, events or output. They often lie in the workspace,
+//! where the agent can put a link in their place, so they are made anew and never opened through one.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 
 use nix::fcntl::renameat;
 use nix::sys::stat::{Mode, mkdirat};
+use serde::{Deserialize, Serialize};
 
 use crate::contract::path::covers;
 use crate::error::{Code, Error, Result};
 use crate::plan::host::Host;
+use crate::session::stored;
 use crate::supervisor::sealing::Sealed;
 use crate::sys::dir::Dir;
 use crate::{sys, text};
@@ -37,6 +39,21 @@ pub fn hand_over(
     receipt.map(|file| file.write(&sealed.text)).transpose()?;
     signature.zip(sealed.signature).map(|(file, text)| file.write(&text)).transpose()?;
     sealed.unstored.map_or(Ok(()), Err)
+}
+
+/// What a launch that was refused leaves in place of its receipt.
+#[derive(Serialize, Deserialize)]
+pub struct Refusal {
+    pub error: Option<Error>,
+}
+
+/// Writes the error in place of a receipt, and hands it back.
+pub fn write_refusal(error: Error, file: Option<OutputFile>) -> Error {
+    let refusal = stored::to_json(&stored::stamp(&Refusal { error: Some(error.clone()) }));
+    match file.zip(refusal.ok()).map(|(file, text)| file.write(&text)) {
+        Some(Err(failure)) => Error { remedy: format!("{}\n{failure}", error.remedy), ..error },
+        _ => error,
+    }
 }
 
 impl OutputFile {

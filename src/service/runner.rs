@@ -2,18 +2,19 @@
 //! since it takes over signals and children, and it dies with the process that started it.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::job::{News, Order, Ticket};
 use super::lock;
 use crate::error::{Code, Context, Result};
-use crate::sandbox::protocol::send;
+use crate::sandbox::protocol::{receive, send};
 
 /// The hidden command that takes an order.
 pub const COMMAND: &str = "job";
@@ -44,15 +45,20 @@ impl Runner {
     }
 
     fn next(&mut self) -> Result<News> {
-        let mut line = Vec::new();
-        let _ = self.news.read_until(b'\n', &mut line);
-        match serde_json::from_slice(&line) {
-            Ok(News::Failed(error)) => Err(error),
-            Ok(news) => Ok(news),
-            Err(_) => Err(Code::LaunchFailed.error(
-                "the run's supervisor died",
-                "`stockade show` has the receipt, if the run began.",
-            )),
+        let died = |_| {
+            let remedy = "`stockade show` has the receipt, if the run began.";
+            Code::LaunchFailed.error("the run's supervisor died", remedy)
+        };
+        let mut message: Value = receive(&mut self.news).map_err(died)?;
+        // A later binary may give a code that this one lacks.
+        if let Some(code) = message.pointer_mut("/failed/code")
+            && Code::deserialize(&*code).is_err()
+        {
+            *code = Code::LaunchFailed.to_string().into();
+        }
+        match serde_json::from_value(message).step("read the supervisor's answer")? {
+            News::Failed(error) => Err(error),
+            news => Ok(news),
         }
     }
 

@@ -66,12 +66,19 @@ fn normalise((name, value): (String, Value)) -> (String, Value) {
     (name, value)
 }
 
-/// The plan of a run that has this contract and nothing else.
-pub fn plan_of(contract: &str, host: &Host) -> Result<Plan> {
+/// The plan of a run that asks for this and has no command of note, and its warnings.
+pub fn plan_of(request: Request, host: &Host) -> Result<(Plan, Vec<String>)> {
     // The plan needs a command, and this one adds nothing to it.
     let mut options = Options::new(vec!["/bin/sh".into()], host);
-    options.apply(Request { contract_text: Some(contract.into()), ..Request::default() }, host)?;
-    Ok(Job::plan(options, Seat::New, host)?.plan)
+    let mut warnings = options.apply(request, host)?;
+    let plan = Job::plan(options, Seat::New, host)?.plan;
+    warnings.extend(plan.warnings.clone());
+    Ok((plan, warnings))
+}
+
+pub fn plan_of_contract(contract: &str, host: &Host) -> Result<Plan> {
+    let request = Request { contract_text: Some(contract.into()), ..Request::default() };
+    plan_of(request, host).map(|(plan, _)| plan)
 }
 
 /// Parses a contract that was resolved when it was bound. An agent may have run since, so a path
@@ -95,7 +102,15 @@ pub fn parse_bound(text: &str, host: &Host) -> Result<Document> {
 impl Spec {
     pub fn parse(order: &Order, host: &Host) -> Result<Self> {
         let given = order.spec.clone().into_iter().filter(|(_, value)| !value.is_null());
-        let fields = &mut given.map(normalise).collect::<Map<_, _>>();
+        let fields = &mut Map::new();
+        for (name, value) in given.map(normalise) {
+            if fields.insert(name.clone(), value).is_some() {
+                return Err(invalid(format!(
+                    "`{}` is given in two spellings",
+                    crate::text::clip(&name, 80)
+                )));
+            }
+        }
         let ceiling =
             order.ceiling.as_ref().map(|text| Ceiling::new(text, fields, host)).transpose()?;
         let bound = order
@@ -188,10 +203,7 @@ impl Spec {
         Ok((options, warnings))
     }
 
-    pub fn plan(&self, seat: Seat, host: &Host) -> Result<Job> {
-        let (options, warnings) = self.options(host)?;
-        let mut job = Job::plan(options, seat, host)?;
-        self.ceiling.iter().try_for_each(|ceiling| ceiling.check(&job))?;
+    pub fn check_files(&self, host: &Host) -> Result<()> {
         // These often lie where another run works, which may have left a link there.
         for file in self
             .files
@@ -207,6 +219,14 @@ impl Spec {
                 )));
             }
         }
+        Ok(())
+    }
+
+    pub fn plan(&self, seat: Seat, host: &Host) -> Result<Job> {
+        let (options, warnings) = self.options(host)?;
+        let mut job = Job::plan(options, seat, host)?;
+        self.ceiling.iter().try_for_each(|ceiling| ceiling.check(&job))?;
+        self.check_files(host)?;
         self.require_conformance.then(|| job.require_conformance(host)).transpose()?;
         job.plan.warnings.splice(0..0, warnings);
         Ok(job)

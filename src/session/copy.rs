@@ -1,7 +1,7 @@
 //! Copies a HOME for a fork. Its content is the agent's, so no link is followed and no hole filled.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -62,7 +62,9 @@ impl Copy<'_> {
                 let mode = file.metadata()?.permissions().mode() & 0o700 | 0o600;
                 copy_data(&file, &self.into.1.create_file(path, mode)?)
             }
-            (_, Err(error)) if error.kind() == ErrorKind::PermissionDenied => Err(error),
+            (_, Err(error)) if error.raw_os_error().is_some_and(|it| it != libc::ENXIO) => {
+                Err(error)
+            }
             _ => Ok(()),
         }
     }

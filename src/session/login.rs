@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use sha2::{Digest, Sha256};
 
 use crate::harness::gateway::Login;
 use crate::harness::{Harness, settings};
@@ -80,7 +79,7 @@ impl Held {
         let token =
             |path: &String| settings::get(file, path)?.as_str().filter(|it| !it.trim().is_empty());
         let tokens: Vec<_> = self.login.tokens.iter().map(token).collect::<Option<_>>()?;
-        Some(text::hex(&Sha256::digest(tokens.join("\n"))))
+        Some(text::sha256(tokens.join("\n")))
     }
 
     fn age(&self, file: &Value) -> Option<i128> {

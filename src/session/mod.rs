@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Code, Context, Result};
 use crate::plan::options::Options;
+use crate::sys::dir;
 use crate::sys::dir::remove_tree;
 use id::SessionId;
 
@@ -144,7 +145,7 @@ impl Session {
 
     /// Whatever is numbered like a run, in order, also past a gap.
     pub fn run_dirs(&self) -> Vec<RunDir> {
-        let entries = fs::read_dir(self.dir.join("runs")).into_iter().flatten().flatten();
+        let entries = dir::entries(&self.dir.join("runs"));
         let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         numbers.collect::<BTreeSet<u32>>().into_iter().map(|number| self.run(number)).collect()
     }

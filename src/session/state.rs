@@ -15,6 +15,7 @@ use super::id::SessionId;
 use super::{Session, stored};
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::enforcement::Mode;
+use crate::sys::dir;
 use crate::text;
 
 pub struct State {
@@ -83,7 +84,7 @@ impl State {
 
     /// The folders of the workspaces in which no session is left.
     pub fn unused_workspaces(&self) -> Vec<PathBuf> {
-        let dirs = fs::read_dir(self.root.join("workspaces")).into_iter().flatten().flatten();
+        let dirs = dir::entries(&self.root.join("workspaces"));
         dirs.map(|entry| entry.path()).filter(|dir| self.history_in(dir).next().is_none()).collect()
     }
 

@@ -28,7 +28,7 @@ impl Token {
     }
 
     pub fn hash(&self) -> String {
-        format!("sha256:{}", text::hex(&Sha256::digest(&self.0)))
+        format!("sha256:{}", text::sha256(&self.0))
     }
 
     /// The same work is done whether the stored hash is right, wrong, malformed or missing.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use notify::{Config, EventKindMask, INotifyWatcher, RecursiveMode, Watcher};
 
-use super::finish::RunRecord;
+use super::record::RunRecord;
 use super::recover;
 use crate::error::{Context, Result};
 use crate::session::login::Held;

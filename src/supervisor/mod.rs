@@ -6,6 +6,7 @@ pub mod finish;
 mod link;
 mod logins;
 mod native;
+pub mod record;
 pub mod recover;
 pub mod sealing;
 mod services;
@@ -16,7 +17,6 @@ mod stdin;
 mod terminal;
 mod watch;
 
-use crate::session::token::Token;
 use std::fs::File;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::net::UnixListener;
@@ -33,6 +33,7 @@ use crate::plan::policy::Network;
 use crate::plan::{self, Place, Plan};
 use crate::session::id::SessionId;
 use crate::session::state::State;
+use crate::session::token::Token;
 use crate::session::{Lock, RunDir, Session};
 use link::Link;
 pub use link::Spare;
@@ -42,7 +43,7 @@ use setup::{Places, SetUp};
 use signals::Signals;
 use terminal::Terminal;
 
-/// A run that is planned and has changed nothing yet.
+/// A run that is planned, and has made nothing of its own. Planning may finish a run that crashed.
 pub struct Job {
     pub plan: Plan,
     options: Options,
@@ -126,7 +127,7 @@ impl Job {
             None => state.session(SessionId::mint()?),
         };
         let run = session.run(session.runs().len() as u32 + 1);
-        let uid = options.user.map_or_else(|| nix::unistd::geteuid().as_raw(), |user| user.uid);
+
         let listens = harness.is_some() || options.rules().restricts_network();
         let listener = listens.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
         let address =
@@ -137,7 +138,7 @@ impl Job {
             tmp: setup::temp_dir(host, &options.workspace)?,
             cache: state.cache_dir(
                 &options.workspace,
-                uid,
+                options.uid(),
                 options.enforcement.unwrap_or(plan::enforcement::Mode::Full),
             ),
             settings_file: run.cli_settings(),
@@ -214,8 +215,7 @@ impl Job {
         let signer = self.sign_key.take().map(signing::Key::prove).transpose()?;
         let token = Token::mint()?;
         self.plan.launch.env.insert("STOCKADE_TOKEN".into(), token.0.clone().into());
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.step("start the event loop")?;
+        let runtime = crate::sys::event_loop().step("start the event loop")?;
         let entered = runtime.enter();
         // Before any thread exists, so that every thread has these blocked.
         let signals = Signals::take_over()?;
@@ -228,6 +228,7 @@ impl Job {
         // The keeper builds the sandbox while the HOME is filled and the run is put on record.
         runtime.block_on(link.assign(&self.plan.launch, &self.run));
         let mut set_up = SetUp::new(places, &mut self, &state, host, events)?;
+        let early = std::iter::from_fn(|| signals.pending()).collect();
         let agent = runtime.block_on(link.start(&self.run, |warning| {
             warn(&warning);
             set_up.record.warnings.push(warning);
@@ -244,7 +245,7 @@ impl Job {
             stdin.as_ref(),
             terminal.as_ref(),
         );
-        let seen = runtime.block_on(watch.until_ended(&mut link, &signals));
+        let seen = runtime.block_on(watch.until_ended(&mut link, &signals, early));
         if seen.outcome.exit.code.is_none() {
             terminal.inspect(Terminal::restore);
         }

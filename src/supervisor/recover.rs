@@ -10,8 +10,9 @@ use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::finish::{self, Closing, RunRecord};
+use super::finish;
 use super::logins;
+use super::record::{Closing, RunRecord};
 use super::sealing::Closer;
 use super::watch::Seen;
 use crate::error::{Code, Context, Result};

@@ -6,8 +6,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
 use super::Job;
-use super::finish::RunRecord;
 use super::logins::Following;
+use super::record::RunRecord;
 use crate::error::{Context, Result};
 use crate::evidence::meter::Meter;
 use crate::evidence::receipt::Operation;

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use nix::sys::stat::Mode as FileMode;
 use nix::unistd::{self, AccessFlags, Gid, Uid};
 
-use super::finish::{Recording, RunRecord};
+use super::finish::Recording;
+use super::record::RunRecord;
 use super::services::Services;
 use super::{Job, native};
 use crate::contract::path::covers;

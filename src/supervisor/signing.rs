@@ -13,7 +13,7 @@ use crate::plan::Launch;
 use crate::plan::enforcement::Gap;
 use crate::plan::explain::explain;
 use crate::plan::host::Host;
-use crate::plan::options::Trust;
+use crate::plan::trust::Trust;
 
 const PROBE: &[u8] = b"stockade is trying this key before a run\n";
 const CHECK_KEY: &str = "Name an SSH key that only you can read and that has no passphrase, or one that your SSH agent holds.";

@@ -17,7 +17,7 @@ use crate::sandbox::protocol::{Cause, GRACE, Order, Outcome, Report};
 use crate::sandbox::tree;
 
 /// How long a CLI may wait for the first byte of its standard input, unless there is a timeout.
-pub const STDIN_PATIENCE: Duration = Duration::from_secs(20);
+const STDIN_PATIENCE: Duration = Duration::from_secs(20);
 
 /// What the supervisor saw of a run.
 pub struct Seen {
@@ -74,10 +74,15 @@ impl<'a> Watch<'a> {
         }
     }
 
-    pub async fn until_ended(mut self, link: &mut Link, signals: &Signals) -> Seen {
-        // What came during the launch came before the agent could get it from the terminal.
-        while let Some(early) = signals.pending() {
-            self.on_signal(Received { from_terminal: false, ..early }, link).await;
+    /// `early` came before the agent could get them from the terminal.
+    pub async fn until_ended(
+        mut self,
+        link: &mut Link,
+        signals: &Signals,
+        early: Vec<Received>,
+    ) -> Seen {
+        for received in early {
+            self.on_signal(Received { from_terminal: false, ..received }, link).await;
         }
         let outcome = loop {
             let wake_at = self.check(link).await;

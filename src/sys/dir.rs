@@ -127,7 +127,7 @@ impl Dir {
 
     /// Gives a private file new content in one step.
     pub fn replace_file(&self, path: &Path, content: &[u8]) -> io::Result<()> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+        let (parent, name) = split(path)?;
         let (dir, scratch) = (self.make_dirs(parent)?, Path::new(".stockade-new"));
         io::Write::write_all(&mut dir.create_file(scratch, 0o600)?, content)?;
         Ok(fcntl::renameat(&dir, scratch, &dir, name)?)
@@ -135,7 +135,7 @@ impl Dir {
 
     /// Removes whatever has this path, if anything does and no link is on the way.
     pub fn remove_path(&self, path: &Path) -> io::Result<()> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+        let (parent, name) = split(path)?;
         match self.subdir(parent) {
             Ok(dir) => dir.remove(name),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(error),
@@ -151,7 +151,7 @@ impl Dir {
     }
 
     fn vacate<'a>(&self, path: &'a Path) -> io::Result<(Self, &'a OsStr)> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+        let (parent, name) = split(path)?;
         let dir = self.make_dirs(parent)?;
         dir.remove(name)?;
         Ok((dir, name))
@@ -267,7 +267,7 @@ impl Dir {
 
 /// Removes a tree whose parent directory is trusted.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
-    let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+    let (parent, name) = split(path)?;
     match Dir::open(parent) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         parent => parent?.remove(name),
@@ -276,4 +276,14 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
 
 pub fn file_type(stat: &stat::FileStat) -> SFlag {
     SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT
+}
+
+/// The entries of a trusted directory, and none if it cannot be listed.
+pub fn entries(dir: &Path) -> impl Iterator<Item = std::fs::DirEntry> + use<> {
+    std::fs::read_dir(dir).into_iter().flatten().flatten()
+}
+
+/// A path's directory and its last name.
+pub fn split(path: &Path) -> io::Result<(&Path, &OsStr)> {
+    Ok(path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?)
 }

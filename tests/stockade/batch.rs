@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::support::records::{append, claude, lines, with};
-use crate::support::{Fixture, changes, eventually, listed, text};
+use crate::support::{Fixture, OutputOf, changes, eventually, listed, text};
 
 fn job(id: &str, script: &str) -> Value {
     json!({"id": id, "command": ["bash", "-c", script]})
@@ -190,4 +190,30 @@ fn no_job_changes_what_configures_another() {
         [&jobs, "x\n", "kept"]
     );
     assert!(!f.read("ws/contract.json").ends_with("x\n"));
+}
+
+#[test]
+fn a_failure_of_stockades_own_fails_the_batch_even_if_nobody_reads_the_table() {
+    let f = Fixture::new();
+    f.write("jobs.jsonl", lines(&[with(job("full", "true"), json!({"receipt": "/dev/full"}))]));
+    assert_eq!(batch(&f, &[], 1)["failed"], 1);
+
+    f.write("jobs.jsonl", lines(&[job("fails", "false")]));
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    f.command(&["batch", "../jobs.jsonl"]).stdout(writer).output_of().exits(1);
+}
+
+#[test]
+fn a_jobs_files_are_those_of_its_own_run_however_they_are_spelt() {
+    let f = Fixture::new();
+    let both = json!({"stdout": "log", "stderr": "./log"});
+    let missing = json!({"command": ["./missing"], "receipt": "../receipt"});
+    f.write("receipt", "an earlier run's");
+    f.script("ws/missing", "");
+    let first = with(job("both", "echo out; echo err >&2; rm missing"), both);
+    f.write("jobs.jsonl", lines(&[first, missing]));
+    batch(&f, &[], 1);
+    assert_eq!(f.read("ws/log"), "out\nerr\n");
+    assert!(f.read("receipt").contains("command_not_found"));
 }

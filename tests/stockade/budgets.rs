@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::formats::{install, sources};
 use crate::support::peer::{Peer, events, provider, reply};
 use crate::support::records::{append, claude, codex};
 use crate::support::{Fixture, listed};
@@ -211,4 +212,19 @@ fn use_that_the_top_of_a_response_does_not_show_still_counts() {
             .says("gave no usage");
         assert_eq!(upstream.requests().len() - before, allowed);
     }
+}
+
+#[test]
+fn a_total_of_many_prompts_is_not_priced_as_one_long_prompt() {
+    let f = Fixture::new();
+    let mut files = sources("droid");
+    files.iter_mut().for_each(|(_, text)| *text = text.replace(":203,", ":300000,"));
+    install(&f, &files);
+    f.host("mkdir store; cp -r ~/. store");
+    f.script("bin/agent", "cp -r store/. ~");
+    let entry = json!({"input_cost_per_token": 1, "output_cost_per_token": 0,
+        "cache_read_input_token_cost": 0, "input_cost_per_token_above_200k_tokens": 2});
+    let file = prices(&f, json!({"custom:requested-0": entry}));
+    f.run(&["run", "--harness", "droid", "--prices", &file, "agent"]).ok();
+    assert_eq!(f.receipt()["cost_usd"], 300_000.0);
 }

@@ -150,3 +150,14 @@ fn doctor_agrees_with_a_real_run() {
     gaps.sort();
     assert_eq!(names, gaps);
 }
+
+#[test]
+fn an_option_before_a_command_does_not_run_a_program_of_that_name() {
+    let f = Fixture::new();
+    f.write("ws/file", "");
+    f.run(&["-C", ".", "rm", "file"]).refuses("invalid_arguments", "options after `rm`");
+    assert!(f.exists("ws/file"));
+    f.run(&["-C", ".", "--", "rm", "file"]).ok();
+    assert!(!f.exists("ws/file"));
+    assert!(f.run(&["diff", "-o", "-"]).ok().stdout.contains("deleted file mode"));
+}

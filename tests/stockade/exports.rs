@@ -272,6 +272,7 @@ fn every_other_format_of_store_gives_its_call_and_its_tokens() {
         let calling = steps.iter().filter(|step| step["tool_calls"][0]["arguments"].is_object());
         assert_eq!(calling.count(), 1, "{store}: {trajectory:#}");
         assert!(steps.iter().any(|step| step["message"] == long), "{store}: {steps:#?}");
+        assert!(steps.iter().all(|step| step["metrics"]["prompt_tokens"] != 0), "{store}");
         let rest = &trajectory["final_metrics"]["extra"]["unitemised"];
         let counts = steps.iter().map(|step| &step["metrics"]).chain([rest]);
         let output: u64 = counts.filter_map(|it| it["completion_tokens"].as_u64()).sum();

@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Fixture, files_in, problem_codes};
+use crate::support::{Fixture, eventually, files_in, problem_codes};
 
 /// A fixture, its harness, its model, and its responses, input, cache reads, output, reasoning
 /// and tool calls.
@@ -232,4 +232,39 @@ fn a_provider_error_is_the_ending_where_the_store_has_it() {
         );
         assert_eq!(session["evidence"]["status"], "complete", "{harness}");
     }
+}
+
+#[test]
+fn sidecar_records_of_no_known_version_are_not_dropped_in_silence() {
+    let f = Fixture::new();
+    let mut files = sources("sidecar-message");
+    files[0].1 += "{\"version\":2}\n{\"type\":\"response\"}\n";
+    install(&f, &files);
+    let session = &read(&f, "sidecar-message")["sessions"][0];
+    assert_eq!(problem_codes(session), ["unsupported_format"]);
+    assert_eq!(session["usage"]["accuracy"], "lower_bound");
+}
+
+#[test]
+fn a_conversation_that_outgrows_a_line_is_not_counted_again() {
+    let f = Fixture::new();
+    let mut files = sources("forge");
+    files[0].1 = files[0].1.replace("done", &"word ".repeat(1000));
+    for (name, result) in [("small", "ok".into()), ("large", "x".repeat(1 << 20))] {
+        let content = files[0].1.replace(r#""text":"ok""#, &format!(r#""text":"{result}""#));
+        let database = install(&f, &[(files[0].0.clone(), content)]).remove(0);
+        fs::rename(f.path(&database), f.path(&format!("ws/{name}"))).unwrap();
+    }
+    let contract = f.run(&["harness", "show", "forge"]).ok().stdout;
+    f.write("own.toml", contract.replace("\"pre-minted\"", "\"in-store\""));
+    f.script(
+        "bin/agent",
+        "cp small ~/.forge/.forge.db; echo; read -r; cp large ~/.forge/.forge.db",
+    );
+    let mut run = f.start(&["run", "--harness", "../own.toml", "agent"]);
+    run.line();
+    eventually("the responses are captured", || f.run(&["logs"]).stdout.contains("word word"));
+    run.send("\n");
+    run.finish().ok();
+    assert_eq!(counts(&f.receipt()), json!([2, 303, 2003, 53, 0, 1]));
 }

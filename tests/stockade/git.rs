@@ -160,3 +160,17 @@ fn hooks_are_protected_wherever_they_are_named_and_in_each_granted_repository() 
     ];
     table(&f, &["-C", "../main/sub", "-w", "..", "-w", "../../library"], &rows);
 }
+
+#[test]
+fn hooks_are_protected_behind_deep_includes_and_from_a_subdirectory() {
+    let f = Fixture::new();
+    // Every file includes itself many times over, as an agent could make one do.
+    f.host(
+        "git init -q; mkdir -p front/.husky/_; git config include.path 1; cd .git
+         for n in {1..8}; do { echo [include]; yes path=$n | head -300; echo path=$((n + 1)); } >$n; done
+         echo '[core] hooksPath = front/.husky/_' >9",
+    );
+    let script = "touch file && ! touch .husky/pre-commit";
+    f.sh(&[], &format!("cd front; {script}")).ok();
+    f.sh(&["-C", "front"], script).ok();
+}

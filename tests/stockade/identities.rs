@@ -197,3 +197,12 @@ fn the_scripted_model_answers_in_gemini_and_chat_form_whole_or_streamed() {
         assert_eq!(model.served()["tool_calls"], 1);
     }
 }
+
+#[test]
+fn a_flag_that_is_taken_out_leaves_the_prompt_a_prompt() {
+    let f = Fixture::new();
+    let claude = launched(&f, "claude -p --allowedTools Bash --settings {} hi");
+    assert!(claude.starts_with("-p hi --allowedTools Bash --"), "{claude}");
+    let codex = launched(&f, "codex exec -i a.png -s workspace-write hi");
+    assert!(codex.starts_with("exec hi -i a.png -"), "{codex}");
+}

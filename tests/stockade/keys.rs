@@ -227,3 +227,18 @@ fn the_keeper_has_no_copy_of_the_supervisors_arguments_or_environment() {
     let name = std::fs::read_to_string(format!("/proc/{keeper}/cmdline")).unwrap();
     assert_eq!(name.trim_end_matches('\0'), "agent-keeper");
 }
+
+#[test]
+fn nor_do_they_choose_a_cloud_provider_for_a_restricted_run_to_reach() {
+    let f = Fixture::with_endpoint(&provider().url);
+    let env =
+        json!({"CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_BEDROCK_BASE_URL": "https://x.test"});
+    f.write("ws/mine.json", json!({"env": env}).to_string());
+    claude::stand_in(&f, "");
+    let run = |more: &[&str]| {
+        let call = ["--", "claude", "--settings", "mine.json", "-p"];
+        f.run(&[&["run", "--dry-run", "--network", "none"], more, &call].concat())
+    };
+    run(&[]).refuses("invalid_write_contract", "mine.json decides where");
+    assert!(run(&["--protect", "mine.json"]).ok().stdout.contains("x.test"));
+}

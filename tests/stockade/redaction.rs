@@ -159,3 +159,12 @@ fn a_value_of_several_lines_is_found_line_by_line() {
     assert!(f.run(&["diff", "--unredacted"]).ok().stdout.contains("+Kp42dummyLineTwo99"));
     assert!(f.run(&["diff"]).ok().stdout.ends_with("+[redacted]\n+[redacted]\n"));
 }
+
+#[test]
+fn a_secret_in_a_name_that_is_not_utf_8_is_redacted_in_a_diff() {
+    let f = Fixture::new();
+    f.sh(&[], &format!("touch {}$'\\xff' plain$'\\xff'", token())).ok();
+    let files = f.json(&["diff"])["files"].take();
+    assert!(!text(&files[0]["path"]).contains(&token()), "{files:#}");
+    assert!(files[1]["path"]["bytes"].is_array(), "{files:#}");
+}

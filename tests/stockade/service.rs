@@ -362,3 +362,24 @@ fn a_wait_that_is_abandoned_gives_its_place_back() {
     drop(holder);
     eventually("the waits end", || threads() <= before);
 }
+
+#[test]
+fn a_launch_keeps_to_a_binding_and_can_be_cancelled_by_a_service_that_ignores_sigterm() {
+    let mut f = Fixture::new();
+    f.through = ["bash", "-c", r#"trap '' TERM; exec "$0" "$@""#].map(Into::into).to_vec();
+    f.write("ws/docs/kept", "");
+    let (_service, mut rpc) = f.serve();
+    let (own, _) = rpc.bound_session(&f);
+    let contract = json!({"execution_root": f.at("ws"), "allowed_prefixes": ["docs"]});
+    rpc.call("contract.bind", and(&own, json!({"contract": contract})));
+    let run = and(&own, shell("touch outside; touch docs/inside; sleep 100"));
+    assert_eq!(
+        rpc.fails("run.launch", and(&run, json!({"contract": contract}))),
+        "invalid_arguments"
+    );
+    rpc.call("run.launch", run);
+    eventually("the agent has written", || f.exists("ws/docs/inside"));
+    assert_eq!(rpc.call("events.list", and(&own, json!({"limit": 0})))["next_position"], 1);
+    let receipt = rpc.call("run.cancel", own);
+    assert_eq!(changes(&receipt), ["created docs/inside"]);
+}

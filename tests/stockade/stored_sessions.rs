@@ -59,6 +59,7 @@ fn gc_removes_by_age_and_size_and_leaves_a_live_session() {
         drop(f.host(&format!("touch -d '{age} ago' ../state/sessions/{}", text(id))))
     });
     f.run(&["gc"]).refuses("invalid_arguments", "--older-than");
+    f.run(&["gc", "--older-than", "30"]).refuses("invalid_arguments", "30d");
     f.run(&["gc", "--max-size", "much"]).refuses("invalid_arguments", "500M");
     assert_eq!(
         f.json(&["gc", "--older-than", "1d", "--dry-run"])["removed"].as_array().unwrap().len(),

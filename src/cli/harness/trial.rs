@@ -10,7 +10,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::json;
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::evidence::receipt::Receipt;
 use crate::harness::verify::Step;
 use crate::harness::{Harness, version};
@@ -18,7 +18,9 @@ use crate::input;
 use crate::plan::host::Host;
 use crate::plan::toolchains;
 use crate::scripted::{Background, Served};
+use crate::service::output_file::Refusal;
 use crate::session::stored;
+use crate::sys::dir;
 use crate::sys::dir::Dir;
 use crate::text::{self, name_of};
 
@@ -158,18 +160,15 @@ impl<'a> World<'a> {
 }
 
 fn children(pid: i32) -> Vec<i32> {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let tasks = dir::entries(format!("/proc/{pid}/task").as_ref());
     let lists = tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok());
     lists.collect::<String>().split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
 }
 
 /// The receipt, or the refusal that was written in its place.
 fn read_receipt(path: &std::path::Path) -> Result<Receipt> {
-    #[derive(serde::Deserialize)]
-    struct Refusal {
-        error: Error,
-    }
     let bytes = fs::read(path).store("read", path)?;
-    stored::parse(path, &bytes)
-        .map_err(|damage| stored::parse::<Refusal>(path, &bytes).map_or(damage, |it| it.error))
+    stored::parse(path, &bytes).map_err(|damage| {
+        stored::parse::<Refusal>(path, &bytes).ok().and_then(|it| it.error).unwrap_or(damage)
+    })
 }

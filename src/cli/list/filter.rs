@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
 
-use crate::cli::gc;
+use crate::cli::args;
 use crate::evidence::receipt::EndingKind;
 use crate::service::history::Latest;
 
@@ -42,7 +42,7 @@ fn ending(text: &str) -> Result<Ending, String> {
 }
 
 fn moment(text: &str) -> Result<Timestamp, &'static str> {
-    let ago = || Timestamp::now().checked_sub(gc::age(text).ok()?).ok();
+    let ago = || Timestamp::now().checked_sub(args::age(text).ok()?).ok();
     let in_utc = || jiff::tz::Offset::UTC.to_timestamp(text.parse().ok()?).ok();
     // A bare number is too likely to be meant as days, or as a date.
     let found =

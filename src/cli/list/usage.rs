@@ -7,7 +7,6 @@ use serde::Serialize;
 
 use crate::cli::{output, summary};
 use crate::error::Result;
-use crate::evidence::prices::round;
 use crate::evidence::receipt::{Model, REQUESTED};
 use crate::evidence::redact::Redactor;
 use crate::evidence::usage::{Accuracy, Counts, SideCalls, Usage};
@@ -116,16 +115,11 @@ fn add_up(runs: &[Spent]) -> Totals {
         }
         Line { key, runs: parts.len(), usage }
     };
-    let metered = runs.iter().filter(|run| run.usage.is_some());
-    let usages: Vec<_> = metered.clone().filter_map(|run| run.usage).collect();
-    let usage = (!usages.is_empty()).then(|| Usage::sum(&usages));
-    Totals {
-        rows: parts.into_iter().map(line).collect(),
-        runs: usages.len(),
-        runs_without_harness: runs.len() - usages.len(),
-        usage,
-        cost_usd: usage.and(metered.map(|run| run.cost_usd).sum::<Option<f64>>()).map(round),
-    }
+    let metered = runs.iter().filter(|run| run.usage.is_some()).count();
+    let (usage, cost_usd) =
+        crate::evidence::usage::total(runs.iter().map(|run| (run.usage, run.cost_usd)));
+    let rows = parts.into_iter().map(line).collect();
+    Totals { rows, runs: metered, runs_without_harness: runs.len() - metered, usage, cost_usd }
 }
 
 pub fn print(sessions: &[Row], state: &State, json: bool) -> Result<()> {

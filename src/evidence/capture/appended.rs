@@ -7,8 +7,9 @@ use std::path::Path;
 
 use super::source::{Source, header_end};
 use super::{Capture, MAX_VERSIONS, Tracked};
-use crate::evidence::copies::{self, Stamp, section};
-use crate::evidence::database::beside;
+use crate::evidence::copies::{self, Stamp};
+use crate::evidence::ranges::beside;
+use crate::evidence::ranges::{self, section};
 use crate::evidence::receipt::ProblemCode;
 use crate::harness::Store;
 
@@ -34,7 +35,7 @@ impl Capture {
             }
         })?;
         let size = source.metadata()?.len();
-        let length = copies::data_end(source, size);
+        let length = ranges::data_end(source, size);
         if length < size {
             self.ledger.problem(
                 ProblemCode::DamagedLine.in_file(path).at(length).because("the file has a hole"),
@@ -48,7 +49,7 @@ impl Capture {
                 let shift = moved_from(earlier.header);
                 let [start, end] =
                     [earlier.header, earlier.length].map(|at| at.saturating_add_signed(shift));
-                (end, 0, copies::digest(source, start..end)? == earlier.sha256)
+                (end, 0, ranges::digest(section(source, start..end))? == earlier.sha256)
             }
             None if file.copied == 0 => (0, 0, true),
             None => {
@@ -58,7 +59,7 @@ impl Capture {
                 let end = file.copied.saturating_add_signed(shift);
                 let whole = last || stamp.inode != file.stamp.inode || length == end;
                 let from = if whole { 0 } else { file.copied.saturating_sub(OVERLAP) };
-                (end, shift, copies::same(&copy, source, from.max(start)..file.copied, shift)?)
+                (end, shift, ranges::same(&copy, source, from.max(start)..file.copied, shift)?)
             }
         };
         if length < known && !last && self.home.contains(&beside(path, ".zst")) {
@@ -86,7 +87,7 @@ impl Capture {
         let packed = beside(path, ".zst");
         // The failure to unpack it is reported either way.
         let _ = self.home.open_file(&packed).and_then(|source| {
-            let length = copies::data_end(&source, source.metadata()?.len());
+            let length = ranges::data_end(&source, source.metadata()?.len());
             let mut copy = self.copies.open(&Path::new(copies::DAMAGED).join(&packed))?;
             io::copy(&mut section(&source, 0..length), &mut copy)
         });
@@ -105,7 +106,7 @@ impl Capture {
         }
         let copy = self.copies.open(&copies::name(path, file.version))?;
         file.untouched = None;
-        copies::chunks(source, file.copied.saturating_add_signed(shift)..length, |_, bytes| {
+        ranges::chunks(source, file.copied.saturating_add_signed(shift)..length, |_, bytes| {
             copy.write_all_at(bytes, file.copied)?;
             file.copied += bytes.len() as u64;
             Ok(())

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::source::{header_end, open, plain_name};
 use super::{Capture, MAX_FILES, MAX_VERSIONS, Tracked, snapshots};
-use crate::evidence::copies::{self, Stamp, section};
+use crate::evidence::copies::{self, Stamp};
+use crate::evidence::ranges::{self, section};
 use crate::evidence::receipt::ProblemCode;
 use crate::harness::{Harness, Store};
 use crate::os_text;
@@ -39,9 +40,9 @@ impl Capture {
                     let (mut length, mut header, mut sha256) = (0, 0, String::new());
                     if store.is_appended() {
                         let file = found.plain().ok()?;
-                        length = copies::data_end(&file, file.metadata().ok()?.len());
+                        length = ranges::data_end(&file, file.metadata().ok()?.len());
                         header = header_end(store, &file).ok()?;
-                        sha256 = copies::digest(&file, header..length).ok()?;
+                        sha256 = ranges::digest(section(&file, header..length)).ok()?;
                     }
                     Some(Baseline { path: path.clone(), length, header, sha256, stamp })
                 };

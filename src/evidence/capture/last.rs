@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use super::{Capture, Tracked};
-use crate::evidence::copies;
 use crate::evidence::ledger::Stream;
 use crate::evidence::log::Log;
+use crate::evidence::ranges;
 use crate::evidence::receipt::ProblemCode;
 use crate::evidence::tally::Summary;
+use crate::harness::Store;
 use crate::sys::dir::remove_tree;
 
 impl Tracked {
@@ -37,12 +38,15 @@ impl Capture {
             // Compressing a file as it is moved gives it a new inode.
             let same_bytes = |other: &Path| {
                 let (ours, theirs) = (self.copies.open(&path)?, self.copies.open(other)?);
-                copies::same(&ours, &theirs, 0..copied, 0)
+                ranges::same(&ours, &theirs, 0..copied, 0)
             };
+            // A new file may be given a deleted one's inode, so a log must have the same bytes too.
+            let is_log = copied > 0 && self.harness.store_of(&path).is_some_and(Store::is_appended);
             let moved = present.iter().any(|(other, place)| {
                 let namesake = copied > 0 && other.file_name() == path.file_name();
+                let is_same = || same_bytes(other).unwrap_or(false);
                 place.1 >= copied
-                    && (place.0 == inode || namesake && same_bytes(other).unwrap_or(false))
+                    && (place.0 == inode && !is_log || (place.0 == inode || namesake) && is_same())
             });
             // The CLIs themselves expire old sessions, archive files, and drop spilled results
             // and transcripts that they began and never used.

@@ -11,10 +11,11 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use super::copies::{self, Copies, Stamp, section};
+use super::copies::{self, Copies, Stamp};
 use super::formats;
 use super::ledger::{Ledger, Stream};
 use super::log::Log;
+use super::ranges::{self, section};
 use super::receipt::ProblemCode;
 use crate::harness::Harness;
 use crate::sys::dir::Dir;
@@ -151,7 +152,7 @@ impl Capture {
         if file.parsed < file.copied {
             let read = self.copies.open(&stream.file).and_then(|copy| {
                 let unread = file.parsed..file.copied;
-                let end = if finished { file.copied } else { copies::lines_end(&copy, unread)? };
+                let end = if finished { file.copied } else { ranges::lines_end(&copy, unread)? };
                 let start = std::mem::replace(&mut file.parsed, end);
                 self.ledger.read(stream, section(&copy, start..end), start)
             });

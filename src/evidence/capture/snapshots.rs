@@ -10,9 +10,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::{Capture, MAX_VERSIONS, Tracked};
-use crate::evidence::copies::{self, OneLine, Stamp};
-use crate::evidence::database::{self, Database};
+use crate::evidence::copies::{self, Stamp};
+use crate::evidence::database::Database;
 use crate::evidence::formats::{self, rows};
+use crate::evidence::ranges::{self, OneLine};
 use crate::evidence::receipt::ProblemCode;
 use crate::harness::Store;
 
@@ -46,7 +47,7 @@ struct Row {
 
 /// A database's copy is a log of its sessions' rows, each as often as it changed.
 pub fn copy_name(path: &Path, store: &Store) -> PathBuf {
-    if store.is_database() { database::beside(path, ".jsonl") } else { path.to_owned() }
+    if store.is_database() { ranges::beside(path, ".jsonl") } else { path.to_owned() }
 }
 
 impl Capture {
@@ -132,7 +133,7 @@ impl Capture {
             Err(_) => return Ok(()),
         }
         let length = staged.as_file().metadata()?.len();
-        let stated = self.feed(file, OneLine(copies::section(staged.as_file(), 0..length)), 0)?;
+        let stated = self.feed(file, OneLine(ranges::section(staged.as_file(), 0..length)), 0)?;
         if stated < std::mem::replace(&mut file.snapshot.stated, stated) {
             self.ledger.problem(ProblemCode::FileRewritten.in_file(path));
             file.version = (file.version + 1).min(MAX_VERSIONS);
@@ -157,7 +158,7 @@ impl Capture {
         source: &File,
         last: bool,
     ) -> io::Result<()> {
-        let log = self.home.open_file(&database::beside(path, "-wal"));
+        let log = self.home.open_file(&ranges::beside(path, "-wal"));
         let log_stamp = log.and_then(|log| log.metadata()).ok().as_ref().map(Stamp::of);
         let (stamp, started) = (Stamp::of(&source.metadata()?), Instant::now());
         if !last && (stamp, log_stamp) == (file.stamp, file.snapshot.log_stamp) {

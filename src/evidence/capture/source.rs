@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use crate::evidence::copies;
-use crate::evidence::database::beside;
+use crate::evidence::ranges;
+use crate::evidence::ranges::beside;
 use crate::harness::{Harness, Store};
 use crate::sys::dir::Dir;
 
@@ -17,12 +17,12 @@ pub(super) struct Source {
 
 impl Source {
     pub fn plain(self) -> io::Result<File> {
-        if self.packed { copies::unpack(&self.file) } else { Ok(self.file) }
+        if self.packed { ranges::unpack(&self.file) } else { Ok(self.file) }
     }
 }
 
 pub(super) fn plain_name(harness: &Harness, path: &Path) -> PathBuf {
-    let packed = copies::is_packed(path) && harness.store_of(path).is_some();
+    let packed = ranges::is_packed(path) && harness.store_of(path).is_some();
     let plain = packed.then(|| path.with_extension(""));
     let is_log = |plain: &PathBuf| harness.store_of(plain).is_some_and(Store::is_appended);
     plain.filter(is_log).unwrap_or_else(|| path.to_owned())
@@ -40,5 +40,5 @@ pub(super) fn open(home: &Dir, store: &Store, path: &Path) -> io::Result<Source>
 
 /// The length of the first line, in a store whose CLI revises it.
 pub(super) fn header_end(store: &Store, file: &File) -> io::Result<u64> {
-    if store.revises_header { copies::first_line_end(file) } else { Ok(0) }
+    if store.revises_header { ranges::first_line_end(file) } else { Ok(0) }
 }

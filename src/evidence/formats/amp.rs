@@ -49,10 +49,7 @@ impl Reader for Thread {
                 let usage = message.object("usage")?;
                 let tokens = usage.tokens(["inputTokens", READ, WRITE, "outputTokens", "?"])?;
                 let model = &usage.name_or(&["model"], UNKNOWN);
-                out.response(
-                    out.key((&self.id, &id)),
-                    Response { id: "", model, requested: model, tokens },
-                );
+                out.response(out.key((&self.id, &id)), Response::new("", model, tokens));
             }
             if role == "assistant" || message.has("usage") {
                 paid.insert(id, message.has("usage"));
@@ -75,10 +72,7 @@ impl Reader for Thread {
             }
             let tokens = event.object("tokens")?.tokens(["input", READ, WRITE, "output", "?"])?;
             let model = &event.name_or(&["model"], UNKNOWN);
-            out.response(
-                out.key((&self.id, index)),
-                Response { id: "", model, requested: model, tokens },
-            );
+            out.response(out.key((&self.id, index)), Response::new("", model, tokens));
         }
         if paid.values().any(|paid| !paid) {
             common::unpaid(out);

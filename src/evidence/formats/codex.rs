@@ -247,7 +247,7 @@ impl Codex {
         let id = text(&payload.response_id).unwrap_or_default();
         let key = if id.is_empty() { out.key((self.thread(), out.offset)) } else { out.key(id) };
         let model = text(&payload.model).or(self.model.as_deref()).unwrap_or(UNKNOWN);
-        out.response(key, Response { id, model, requested: model, tokens });
+        out.response(key, Response::new(id, model, tokens));
         Ok(())
     }
 
@@ -272,7 +272,7 @@ impl Codex {
             out.mark_seen(key);
         } else if !tokens.is_zero() {
             let model = self.model.as_deref().unwrap_or(UNKNOWN);
-            out.response(key, Response { id: "", model, requested: model, tokens });
+            out.response(key, Response::new("", model, tokens));
         }
     }
 

@@ -89,3 +89,8 @@ pub fn content(message: &Fields, role: &str, identity: impl Hash, out: &mut Out)
     }
     Ok(())
 }
+
+/// As much of a text as is the same once its row has grown so long that its strings are cut.
+pub fn lasting_part(text: &str) -> String {
+    crate::text::clip(text, 600)
+}

@@ -148,7 +148,7 @@ impl Log {
                 // With its id, this would claim that the response had no tokens.
                 let (id, tokens) = ("", Tokens::default());
                 let model = &message.name_or(&["modelId"], UNKNOWN);
-                let response = Response { id, model, requested: model, tokens };
+                let response = Response::new(id, model, tokens);
                 self.answered |= out.response(out.key(&identity), response);
             }
             ("user" | "system" | "tool", _) => {}

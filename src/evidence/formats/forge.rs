@@ -76,8 +76,8 @@ impl SessionReader for Conversation {
                     text.name("role").to_lowercase(),
                     entry.raw("usage").or(message.raw("text")).or(message.raw("tool")),
                 );
-                let identity =
-                    out.key((&self.id, identity.map(|it| it.get()), text.text("content")));
+                let content = common::lasting_part(&text.text("content"));
+                let identity = out.key((&self.id, identity.map(|it| it.get()), content));
                 let paid = entry
                     .has("usage")
                     .then(|| tokens(&entry.object("usage")?))
@@ -87,10 +87,7 @@ impl SessionReader for Conversation {
                 model = text.name_or(&["model"], &model);
                 match paid {
                     Some(tokens) if role == "assistant" && !out.has_seen(identity) => {
-                        out.response(
-                            identity,
-                            Response { id: "", model: &model, requested: &model, tokens },
-                        );
+                        out.response(identity, Response::new("", &model, tokens));
                         self.itemised = self.itemised.plus(tokens);
                     }
                     None if role == "assistant" => common::unpaid(out),

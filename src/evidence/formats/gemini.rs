@@ -115,7 +115,7 @@ impl Gemini {
             tokens.input = tokens.input.saturating_add(usage.count("tool?")?);
             let (tokens, model) = (with_reasoning(without_cached(tokens)), &self.model);
             let key = out.key((&self.chat, &id));
-            out.response(key, Response { id: "", model, requested: model, tokens });
+            out.response(key, Response::new("", model, tokens));
             self.unpaid.take_if(|(unpaid, _)| *unpaid == id);
         }
         for call in message.each("toolCalls")? {

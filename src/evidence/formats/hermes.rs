@@ -120,9 +120,8 @@ impl SessionReader for Session {
     }
 
     fn settle(&mut self, out: &mut Out) {
-        let mut itemised = Counts::default();
         let own = self.routes.iter().filter(|((_, is_own), _)| *is_own);
-        own.for_each(|(_, counts)| itemised.add(*counts));
+        let itemised: Counts = own.map(|(_, counts)| *counts).sum();
         let responses = self.answers.unwrap_or(self.total.responses);
         let rest = Counts {
             responses: responses.saturating_sub(itemised.responses),

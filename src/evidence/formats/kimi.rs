@@ -128,10 +128,7 @@ impl Kimi {
         match self.held.take() {
             Some((_, tokens)) if tokens.is_zero() => common::unpaid(out),
             Some((key, tokens)) => {
-                out.response(
-                    key,
-                    Response { id, model: &self.model, requested: &self.model, tokens },
-                );
+                out.response(key, Response::new(id, &self.model, tokens));
             }
             None => {}
         }
@@ -187,7 +184,7 @@ impl Kimi {
                 let tokens = payload.object("token_usage")?.tokens(keys)?;
                 let id = &payload.name("message_id");
                 self.paid = true;
-                out.response(key, Response { id, model: UNKNOWN, requested: UNKNOWN, tokens });
+                out.response(key, Response::new(id, UNKNOWN, tokens));
             }
             "ToolCall" => {
                 let call = payload.inner("function");

@@ -123,7 +123,7 @@ fn part(part: &Fields, is_prompt: bool, message: String, out: &mut Out) {
         ("tool", status @ ("running" | "completed" | "error")) => {
             let (id, input) = (part.name_or(&["callID", "id"], ""), state.text("input"));
             // A fork gives its copies of the rows new ids.
-            let key = out.key((&id, &input));
+            let key = out.key((&id, common::lasting_part(&input)));
             out.tool_call(key, &id, &part.name_or(&["tool", "name"], ""), || input);
             if status != "running" && common::wants_text(out, key) {
                 let text = ["output", "content", "error"].map(|key| state.text(key)).concat();
@@ -203,7 +203,7 @@ impl Session {
             let model = &data.name_or(&["modelID"], &data.inner("model").name_or(&["id"], UNKNOWN));
             // A fork's copy keeps the time, and nothing else that tells two responses apart.
             let key = out.key((time.name_or(&["created"], &row.name("id")), tokens));
-            out.response(key, Response { id: "", model, requested: model, tokens });
+            out.response(key, Response::new("", model, tokens));
         } else if time.has("completed")
             && (finish == "tool-calls" && !data.has("tokens")
                 || ending.as_ref().is_some_and(|ending| ending.http_status.is_none()))

@@ -3,9 +3,10 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use crate::evidence::copies::{OneLine, VERSIONS};
+use crate::evidence::copies::VERSIONS;
 use crate::evidence::event::Event;
 use crate::evidence::ledger::{Ledger, Stream};
+use crate::evidence::ranges::OneLine;
 use crate::harness::Store;
 use crate::sys::dir::Dir;
 
@@ -23,7 +24,7 @@ pub fn replay(
     let open = |store: &Store| {
         let native = if store.is_database() { name.with_extension("") } else { name.clone() };
         let inner = native.strip_prefix(&store.root).ok().filter(|_| store.holds(&native, None))?;
-        let is_document = !store.is_appended() && !store.is_database();
+        let is_document = store.is_document();
         Some((Stream::open(super::by_id(&store.format)?, inner, file)?, is_document))
     };
     let (mut stream, is_document) = stores.iter().find_map(open).ok_or(ErrorKind::Unsupported)?;

@@ -90,9 +90,9 @@ impl<R: SessionReader> Reader for Sessions<R> {
     }
 
     fn settle(&mut self, out: &mut Out) {
-        for (reader, fed) in self.0.values_mut() {
+        for (session, (reader, fed)) in &mut self.0 {
             if std::mem::take(fed) {
-                out.sub_agent = reader.is_sub_agent();
+                (out.thread, out.sub_agent) = (Some(session.clone()), reader.is_sub_agent());
                 reader.settle(out);
             }
         }

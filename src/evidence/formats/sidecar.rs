@@ -11,6 +11,7 @@ use super::common::{named_by_file, no_refinement};
 use super::fields::{Fields, damage};
 use super::{Format, Reader};
 use crate::evidence::ledger::{Out, Response};
+use crate::evidence::receipt::ProblemCode;
 use crate::evidence::receipt::{Ending, EndingKind};
 use crate::evidence::usage::Tokens;
 
@@ -58,16 +59,15 @@ fn required(record: &Fields, key: &str) -> Result<String> {
 impl Reader for Sidecar {
     fn line(&mut self, line: &[u8], out: &mut Out) -> Result<bool> {
         let record = Fields::parse(line)?;
-        if !record.has("version") {
-            return if self.known {
-                self.record(&record, true, out).map(|()| true)
-            } else {
-                Ok(false)
-            };
+        if record.has("version") {
+            self.known = record.get("version") == Some(1);
         }
-        self.known = record.get("version") == Some(1);
         if !self.known {
+            // At one offset, so that the lines that follow make no more problems.
+            out.problem(ProblemCode::UnsupportedFormat, 0);
             return Ok(false);
+        } else if !record.has("version") {
+            return self.record(&record, true, out).map(|()| true);
         } else if record.has("agent_version") {
             out.cli_version(&record.name("agent_version"));
         }
@@ -99,10 +99,7 @@ impl Sidecar {
                 let Usage { input, output, cache_read, cache_write, reasoning } =
                     super::record(usage.as_bytes())?;
                 let tokens = Tokens { input, cache_read, cache_write, output, reasoning };
-                out.response(
-                    out.key((&self.session, id)),
-                    Response { id, model, requested: model, tokens },
-                );
+                out.response(out.key((&self.session, id)), Response::new(id, model, tokens));
             }
             "tool_call" => {
                 let (id, name) = (required(record, "id")?, required(record, "name")?);

@@ -19,6 +19,8 @@ use crate::sys::dir::open_exactly;
 
 const MAX_CHANGES: usize = 10_000;
 const MAX_REPOSITORIES: usize = 100;
+/// More than the comparison of a changed file holds open at once.
+const SPARE_DESCRIPTORS: usize = 8;
 
 /// Removes any scratch file that the keeper did not, and accounts for the run.
 pub fn effects(
@@ -32,6 +34,9 @@ pub fn effects(
     sweep(journal, &mut notes, warnings);
     let (mut changes, mut undo_left_out) = (Changes::default(), Some(Vec::new()));
     if notes.has_touched {
+        // A file that could not be opened for want of a descriptor would be taken to have changed.
+        let spare = (0..SPARE_DESCRIPTORS).map(|_| std::fs::File::open(journal));
+        drop(spare.collect::<io::Result<Vec<_>>>()?);
         let mut index = Index::new(journal, workspace, notes.undo_limit.unwrap_or(0));
         each_line(journal, |line| {
             let Some(Entry::Touched { path, before, saved }) = parse(line) else { return Ok(()) };

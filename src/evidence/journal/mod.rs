@@ -17,7 +17,7 @@ use super::receipt::{Denial, Operation};
 use super::undo::Saved;
 use crate::os_text;
 use crate::session::stored::Stamped;
-use crate::sys::dir::Dir;
+use crate::sys::dir::{self, Dir};
 pub use effects::effects;
 
 #[derive(Serialize, Deserialize)]
@@ -64,7 +64,7 @@ impl Stamp {
 
 /// The directory that holds `path`, reached through no link. `None` if there is no longer one.
 fn parent_of(path: &Path) -> io::Result<Option<(Dir, &std::ffi::OsStr)>> {
-    let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
+    let (parent, name) = dir::split(path)?;
     match Dir::open_exactly(parent) {
         Ok(dir) => Ok(Some((dir, name))),
         Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => Ok(None),

@@ -239,8 +239,9 @@ impl Books {
             }
             self.recent.insert(claim.id.into(), after);
         }
-        let [before, after] =
-            [before, after].map(|it| self.priced(claim.model, it, &Terms::default()));
+        let is_total = claim.id.is_empty() && claim.counts.responses != 1;
+        let terms = Terms { is_total, ..Terms::default() };
+        let [before, after] = [before, after].map(|it| self.priced(claim.model, it, &terms));
         self.beside.change(before, after);
     }
 

@@ -135,14 +135,13 @@ impl Meter {
 
     /// What the gateway has seen.
     pub fn witnessed(&self) -> Counts {
-        let mut total = Counts::default();
         self.lock()
             .books
             .exchanges
             .values()
             .flat_map(Exchange::parts)
-            .for_each(|(_, counts)| total.add(counts));
-        total
+            .map(|(_, counts)| counts)
+            .sum()
     }
 
     pub fn requires_model(&self) -> bool {

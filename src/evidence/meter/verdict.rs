@@ -115,13 +115,14 @@ fn report(books: &Books, outline: &Outline) -> GatewayReport {
 
 /// Without the wire, the calls that a CLI records only in its totals are known at the very end.
 fn spend_side_calls(books: &mut Books, figures: &Figures) {
-    let total = figures.usage.and_then(|usage| usage.counts()).map_or(0, |it| it.tokens.total());
+    let total = figures.counts().map_or(0, |it| it.tokens.total());
     let mut rest = total.saturating_sub(books.beside.tokens);
     books.beside.tokens += rest;
     for model in figures.models.iter().flatten().rev().filter(|it| it.usage.responses == 0) {
         if let Some(left) = rest.checked_sub(model.usage.tokens.total()) {
             rest = left;
-            match books.priced(&model.name, model.usage.tokens, &Terms::default()).1 {
+            let terms = Terms { is_total: true, ..Terms::default() };
+            match books.priced(&model.name, model.usage.tokens, &terms).1 {
                 Ok(usd) => books.beside.usd += usd,
                 Err(why) => books.beside.unpriced = Some(why),
             }
@@ -136,9 +137,7 @@ fn spend_side_calls(books: &mut Books, figures: &Figures) {
 }
 
 fn sum<'a>(exchanges: impl IntoIterator<Item = &'a &'a Exchange>) -> Counts {
-    let mut total = Counts::default();
-    exchanges.into_iter().for_each(|exchange| total.add(exchange.counts()));
-    total
+    exchanges.into_iter().map(|exchange| exchange.counts()).sum()
 }
 
 /// Whether the transcript has use, or tells of side calls, that the wire does not explain.
@@ -154,13 +153,12 @@ fn has_unrouted(books: &Books, figures: &Figures) -> bool {
 
 /// Each witness may have missed some responses, so neither gives more than a lower bound.
 fn take_larger(books: &Books, figures: &mut Figures) {
-    let recorded = figures.usage.and_then(|usage| usage.counts()).unwrap_or_default();
+    let recorded = figures.counts().unwrap_or_default();
     let mut total = recorded;
     if recorded.tokens.total() < books.wire.tokens {
         let responses: Vec<_> = books.exchanges.values().filter(|it| it.is_response()).collect();
         let models = figures.models.insert(models(&responses));
-        total = Counts::default();
-        models.iter().for_each(|model| total.add(model.usage));
+        total = models.iter().map(|model| model.usage).sum();
     }
     figures.usage = Some(Usage::new(total, Accuracy::LowerBound, SideCalls::Unrecorded));
     (figures.cost_usd, figures.cost_source) = (None, None);
@@ -200,10 +198,10 @@ fn prefer_wire(
         report.side_calls_omitted = unclaimed.len().saturating_sub(MAX_LISTED) as u64;
     }
 
-    let (models, mut total) = (models(&responses), Counts::default());
-    models.iter().for_each(|model| total.add(model.usage));
+    let models = models(&responses);
+    let total: Counts = models.iter().map(|model| model.usage).sum();
     // The CLI's own cost stands only for the very tokens that it counted.
-    let recorded = figures.usage.and_then(|usage| usage.counts());
+    let recorded = figures.counts();
     if recorded.is_none_or(|it| it.tokens.total() != total.tokens.total()) || !problems.is_empty() {
         (figures.cost_usd, figures.cost_source) = (None, None);
     }

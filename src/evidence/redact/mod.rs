@@ -62,6 +62,8 @@ impl Redactor {
 
     /// Redacts every string in `value`.
     pub fn json(&self, value: &mut Value) {
+        // A path that is not UTF-8 is a list of bytes, where no secret would be seen.
+        crate::os_text::spell_out(value, &|path| self.text(path) != path);
         // As one text, so that a value is judged with its name, and a key block with all its lines.
         if let Some(redacted) = self.whole(&value.to_string(), true) {
             *value = serde_json::from_str(&redacted).unwrap_or_else(|_| MARK.into());

@@ -18,7 +18,7 @@ impl Chain {
         text::hex(&self.0.clone().finalize())
     }
 
-    pub fn extend(&mut self, bytes: &[u8]) {
+    fn extend(&mut self, bytes: &[u8]) {
         self.0.update(bytes);
     }
 

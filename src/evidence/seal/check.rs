@@ -15,6 +15,7 @@ use crate::error::Result;
 use crate::session::id::SessionId;
 use crate::session::stored::VERSION;
 use crate::sys::dir::Dir;
+use crate::text;
 
 /// Several times what the longest seal takes.
 const MAX_SEAL: usize = 4 << 20;
@@ -112,7 +113,7 @@ impl Check<'_> {
         let expected = super::checksum(self.digest(RECEIPT).unwrap_or(""), self.digest(SIGNATURE));
         match self.digest(CHECKSUM) {
             None if is_sealed => self.report.fault(Fault::Missing, CHECKSUM, "is gone"),
-            Some(found) if found != files::digest_of(expected) => {
+            Some(found) if found != text::sha256(expected) => {
                 let what = format!("or its signature does not agree with {CHECKSUM}");
                 self.report.fault(Fault::Changed, RECEIPT, what)
             }

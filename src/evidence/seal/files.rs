@@ -5,11 +5,9 @@ use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
-use sha2::{Digest, Sha256};
 
-use crate::evidence::copies;
+use crate::evidence::ranges;
 use crate::sys::dir::Dir;
-use crate::text;
 
 /// These are no evidence, and may go after the run has ended.
 const PASSING: [&str; 3] = ["started", "keeper", "unreturned-login.json"];
@@ -32,11 +30,7 @@ pub fn list(run: &Dir) -> io::Result<Vec<PathBuf>> {
 }
 
 pub fn digest(file: &File) -> io::Result<String> {
-    copies::digest(file, 0..file.metadata()?.len())
-}
-
-pub fn digest_of(bytes: impl AsRef<[u8]>) -> String {
-    text::hex(&Sha256::digest(bytes))
+    ranges::digest(ranges::section(file, 0..file.metadata()?.len()))
 }
 
 /// The next line of a list of digests, which may be a stranger's.

@@ -14,10 +14,11 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::copies;
+use crate::evidence::ranges;
 use crate::os_text;
 use crate::session::{RunDir, Session, stored};
 use crate::sys::dir::Dir;
+use crate::text;
 
 pub const RECEIPT: &str = "receipt.json";
 pub const EVENTS: &str = "events.jsonl";
@@ -94,14 +95,14 @@ impl Seal {
             seal.files_omitted = overflow.len() as u64;
         }
         let before = (run.number > 1).then(|| fs::read(session.run(run.number - 1).receipt()));
-        seal.previous_receipt = before.and_then(Result::ok).map(files::digest_of);
+        seal.previous_receipt = before.and_then(Result::ok).map(text::sha256);
         Ok(seal)
     }
 }
 
 /// One `truncate` can make a terabyte of holes, whose digest would hold the receipt back for long.
 fn is_dense(file: &File) -> bool {
-    file.metadata().is_ok_and(|found| copies::data_end(file, found.len()) == found.len())
+    file.metadata().is_ok_and(|found| ranges::data_end(file, found.len()) == found.len())
 }
 
 /// What a bundle calls a file whose own name holds a secret.
@@ -121,6 +122,6 @@ pub fn accompany(run: &RunDir, receipt: &str, signature: Option<&str>) -> io::Re
     let write =
         |name: &str, text: &str| dir.create_file(name.as_ref(), 0o600)?.write_all(text.as_bytes());
     signature.map(|signature| write(SIGNATURE, signature)).transpose()?;
-    let signature = signature.map(files::digest_of);
-    write(CHECKSUM, &checksum(&files::digest_of(receipt), signature.as_deref()))
+    let signature = signature.map(text::sha256);
+    write(CHECKSUM, &checksum(&text::sha256(receipt), signature.as_deref()))
 }

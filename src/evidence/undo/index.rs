@@ -12,6 +12,7 @@ use super::pack::Pack;
 use super::version::{self, Found, Version};
 use super::{Change, INDEX, LeftOut, Original, Reason, Saved, relative};
 use crate::evidence::journal::Stamp;
+use crate::evidence::ranges;
 use crate::evidence::seen::Seen;
 use crate::session::stored;
 
@@ -157,9 +158,9 @@ impl<'a> Index<'a> {
         self.notes.digested += version.length;
         let mut bytes = Vec::new();
         if version.length > MAX_SHOWN {
-            version.sha256 = version::digest(content).ok();
+            version.sha256 = ranges::digest(content).ok();
         } else if content.read_to_end(&mut bytes).is_ok() {
-            version.sha256 = version::digest(&*bytes).ok();
+            version.sha256 = Some(crate::text::sha256(&bytes));
             version.content = match before {
                 Some(before) if before.sha256 == version.sha256 => before.content,
                 _ if ignored || super::patch::as_text(&bytes).is_none() => None,

@@ -22,6 +22,7 @@ use super::seal::{self, Seal, files};
 use crate::error::{Code, Context, Result};
 use crate::os_text;
 use crate::session::{RunDir, stored};
+use crate::text;
 use version::Version;
 
 /// Changes that cannot be shown or taken back.
@@ -152,9 +153,9 @@ impl Record {
             index => Some(index.store("read", &path)?),
         };
         let sealed = receipt.seal.map(|seal| sealed_digest(seal, run)).transpose();
-        let digest = index.as_ref().map(files::digest_of);
+        let digest = index.as_ref().map(text::sha256);
         // Acting on half of a rename would lose the file.
-        if sealed.store("read", &run.path)?.flatten() != digest {
+        if sealed.store("read", &run.path)?.is_some_and(|sealed| sealed != digest) {
             let what = format!("{} is not as the run left it", path.display());
             return Err(Code::StoreFailure.error(what, "Restore it; `stockade verify` says more."));
         }

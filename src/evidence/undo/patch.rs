@@ -50,7 +50,7 @@ fn text_of(version: Option<&Version>, pack: &Pack) -> io::Result<Option<String>>
         return Ok(None);
     };
     let bytes = pack.bytes(span)?;
-    if version.sha256 != Some(super::version::digest(&*bytes)?) {
+    if version.sha256 != Some(crate::text::sha256(&bytes)) {
         return Err(io::Error::other("a saved copy is damaged"));
     }
     Ok(as_text(&bytes).map(Into::into))

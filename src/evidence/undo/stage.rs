@@ -18,7 +18,7 @@ use crate::sys::dir::Dir;
 use crate::sys::fd::proc_path;
 
 fn parent_of(path: &Path) -> io::Result<(Dir, &OsStr)> {
-    let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+    let (parent, name) = crate::sys::dir::split(path)?;
     Ok((Dir::open_exactly(parent)?, name))
 }
 

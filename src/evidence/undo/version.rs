@@ -10,12 +10,11 @@ use std::path::Path;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, readlinkat};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::pack::Span;
+use crate::evidence::ranges::digest;
 use crate::sys::dir::open_exactly;
 use crate::sys::fd::proc_path;
-use crate::text;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Version {
@@ -78,16 +77,6 @@ pub fn same(one: Option<&Version>, other: Option<&Version>) -> bool {
 
 pub fn is_dir(version: Option<&Version>) -> bool {
     version.is_some_and(|version| version.is(libc::S_IFDIR))
-}
-
-pub fn digest(mut content: impl Read) -> io::Result<String> {
-    let (mut hasher, mut buffer) = (Sha256::new(), [0; 32 << 10]);
-    loop {
-        match content.read(&mut buffer)? {
-            0 => return Ok(text::hex(&hasher.finalize())),
-            read => hasher.update(&buffer[..read]),
-        }
-    }
 }
 
 /// Whatever is at a path now, reached through no link and held.

@@ -114,7 +114,7 @@ fn tiles(out: &mut String, run: &Run) {
     if run.receipt.harness.is_some() {
         let names = run.models().map(|(name, caveat)| format!("{}{caveat}", Safe(name)));
         let names: Vec<_> = names.take(3).collect();
-        let counts = figures.usage.and_then(|usage| usage.counts());
+        let counts = figures.counts();
         let more = match run.models().count() - names.len() {
             0 => counts.map_or(String::new(), |it| counted(it.responses, "response")),
             more => format!("and {more} more"),

@@ -94,12 +94,7 @@ pub fn render(out: &mut String, run: &Run) {
         duration(start, middle),
         duration(start, end)
     );
-    let all = run
-        .receipt
-        .figures
-        .usage
-        .and_then(|usage| usage.counts())
-        .map_or(0, |it| it.tokens.total());
+    let all = run.receipt.figures.counts().map_or(0, |it| it.tokens.total());
     if let rest @ 1.. = all.saturating_sub(plotted.total()) {
         put!(
             out,

@@ -2,6 +2,7 @@
 //! running the file again goes on where it stopped.
 
 pub mod jobs;
+mod worktree;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -9,11 +10,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use super::job::Order;
 use super::runner::Ended;
-use super::{Service, lock, sessions};
+use super::{Service, lock};
 use crate::error::{Code, Context, Error, Result};
 use crate::evidence::receipt::{Ending, EndingKind, Receipt, Status};
 use crate::evidence::usage::Usage;
@@ -38,20 +38,21 @@ pub struct Outcome {
     pub ending: Option<Ending>,
     pub usage: Option<Usage>,
     pub cost_usd: Option<f64>,
-    /// Why it could not be started.
+    /// Why stockade refused the job, or failed it.
     pub error: Option<Error>,
 }
 
 impl Outcome {
     pub fn succeeded(&self) -> bool {
         self.exit_code == Some(0)
+            && self.error.is_none()
             && self
                 .ending
                 .as_ref()
                 .is_some_and(|it| matches!(it.kind, EndingKind::Completed | EndingKind::Unknown))
     }
 
-    pub fn is_finished(&self) -> bool {
+    fn is_finished(&self) -> bool {
         self.ending
             .as_ref()
             .is_some_and(|it| !matches!(it.kind, EndingKind::Interrupted | EndingKind::Killed))
@@ -66,7 +67,7 @@ impl Outcome {
 }
 
 pub struct Batch<'a> {
-    pub service: &'a Service,
+    service: &'a Service,
     /// Holds each job's outcome, under its key.
     dir: PathBuf,
     file: PathBuf,
@@ -187,60 +188,10 @@ impl<'a> Batch<'a> {
         let _ = recover::look(&session, &self.service.state);
         if let Ok(Some(receipt)) = stored::read::<Receipt>(&session.run(run).receipt()) {
             // Unless all went well, stockade's own exit code may not have been the agent's.
-            let is_whole =
-                receipt.figures.evidence.as_ref().is_none_or(|it| it.status == Status::Complete);
+            let is_whole = receipt.error.is_none()
+                && receipt.figures.evidence.as_ref().is_none_or(|it| it.status == Status::Complete);
             let exit_code = (is_whole && receipt.ending.kind == EndingKind::Completed).then_some(0);
             outcome.take(receipt, exit_code);
         }
-    }
-
-    /// The job's worktree, on a branch of its own. Git runs the repository's hooks and filters,
-    /// so it runs confined; the broker's protections would keep it from making the pointers.
-    fn worktree(&self, job: &Job) -> Result<String> {
-        let Service { host, state, runs, .. } = self.service;
-        let repository =
-            host.workspace(job.spec.get("workspace").and_then(Value::as_str).map(Path::new))?;
-        let beside = PathBuf::from(format!("{}.worktrees", repository.display()));
-        let tree = host.cwd.join(self.worktree_dir.as_ref().unwrap_or(&beside)).join(&job.id);
-        let _turn = lock(&self.git);
-        let name = tree.to_string_lossy().into_owned();
-        if let Some(pointer) = crate::input::read_regular(&tree.join(".git")) {
-            let leads_to = pointer
-                .strip_prefix("gitdir:")
-                .and_then(|it| tree.join(it.trim()).canonicalize().ok());
-            let is_ours = leads_to.is_some_and(|it| it.starts_with(repository.join(".git")));
-            let taken = Code::InvalidArguments.error(
-                format!("{name} belongs to another repository"),
-                "Change the id or --worktree-dir.",
-            );
-            return if is_ours { Ok(name) } else { Err(taken) };
-        }
-        std::fs::create_dir_all(&tree).store("create", &tree)?;
-        let add = r#"git worktree add -q -b "$2" "$1" 2>/dev/null || { git worktree prune && git worktree add -q "$1" "$2"; }"#;
-        let spec = json!({
-            "command": ["sh", "-c", add, "sh", name, format!("stockade/{}", job.id)], "workspace": repository.to_string_lossy(),
-            "policy": "read-only", "write": [name, ".git"], "enforcement": "landlock",
-        });
-        let mut ticket = None;
-        let ended = runs.run(
-            &Order {
-                spec: serde_json::from_value(spec).step("order a worktree")?,
-                ..Order::default()
-            },
-            |it| ticket = Some(it),
-        )?;
-        let said = ticket
-            .as_ref()
-            .and_then(|it| crate::input::read_regular(&it.stderr))
-            .unwrap_or_default();
-        ticket.map(|it| sessions::remove(&state.session(it.session), state)).transpose()?;
-        if ended.exit_code != 0 {
-            let _ = std::fs::remove_dir(&tree);
-            return Err(Code::LaunchFailed.error(
-                format!("git cannot add the worktree: {}", said.trim()),
-                "Check the repository.",
-            ));
-        }
-        Ok(name)
     }
 }

@@ -48,10 +48,7 @@ struct Door {
 }
 
 pub fn serve(listener: TcpListener, service: Arc<Service>) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .step("start the event loop")?;
+    let runtime = crate::sys::event_loop().step("start the event loop")?;
     let server = Server {
         set: Set::Operator,
         client: Arc::new(Client::Operator(Arc::clone(&service))),

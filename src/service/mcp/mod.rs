@@ -31,10 +31,7 @@ pub struct Server {
 
 impl Server {
     pub fn serve_stdio(self) -> Result<()> {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .step("start the event loop")?;
+        let runtime = crate::sys::event_loop().step("start the event loop")?;
         let served = runtime.block_on(async {
             let transport = AsyncRwTransport::new_server(tokio::io::stdin(), tokio::io::stdout());
             let running = self

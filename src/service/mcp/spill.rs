@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use crate::error::{Code, Context, Result};
 use crate::service::lock;
 use crate::session::stored;
+use crate::sys::dir;
 use crate::{sys, text};
 
 const MAX_LINE: usize = 24_000;
@@ -61,7 +62,7 @@ fn too_long(value: &Value, depth: usize, around: usize) -> Option<(Option<String
 impl Spills {
     /// Sweeps this store's files whose writer is dead.
     pub fn open(dir: PathBuf, key: &str, threshold: usize) -> Self {
-        for entry in fs::read_dir(&dir).into_iter().flatten().flatten() {
+        for entry in dir::entries(&dir) {
             let name = entry.file_name().into_string().unwrap_or_default();
             let writer = match name
                 .strip_suffix(".json")

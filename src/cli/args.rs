@@ -1,0 +1,86 @@
+//! The arguments that several commands share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::error::{Code, Result};
+use crate::evidence::redact::Redactor;
+use crate::input;
+use crate::plan::host::Host;
+use crate::plan::policy::milliseconds;
+use crate::service::history::choose_run;
+use crate::session::state::State;
+use crate::session::{RunDir, Session};
+
+// Chooses a stored session. A doc comment here would become each command's description.
+#[derive(clap::Args)]
+pub struct Target {
+    /// A session's id or a unique prefix of one [default: this workspace's latest]
+    pub session: Option<String>,
+    /// The workspace [default: the current directory]
+    #[arg(short = 'C', value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+}
+
+impl Target {
+    pub fn find(&self, host: &Host) -> Result<(Session, State)> {
+        let state = State::new(&host.state_dir);
+        let session = match &self.session {
+            Some(prefix) => state.find(prefix)?,
+            None => state.latest(&host.workspace(self.workspace.as_deref())?)?,
+        };
+        Ok((session, state))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Secrets {
+    /// Leave secrets in
+    #[arg(long)]
+    pub unredacted: bool,
+}
+
+impl Secrets {
+    pub fn redactor(&self, session: &Session, run: &RunDir) -> Result<Redactor> {
+        if self.unredacted { Ok(Redactor::none()) } else { Redactor::of(session, run) }
+    }
+}
+
+// Chooses a run that has its receipt.
+#[derive(clap::Args)]
+pub struct EndedRun {
+    #[command(flatten)]
+    target: Target,
+    /// Which run [default: the latest that has ended]
+    #[arg(long, value_name = "N")]
+    pub run: Option<u32>,
+}
+
+impl EndedRun {
+    pub fn find(&self, host: &Host) -> Result<(Session, RunDir)> {
+        let (session, state) = self.target.find(host)?;
+        let run = choose_run(&session, &state, self.run)?;
+        let earlier = self.run.is_none().then(|| session.run(run.number - 1));
+        let ended =
+            [run].into_iter().chain(earlier).find(|run| run.receipt().exists()).ok_or_else(|| {
+                let remedy = format!("Follow it with `stockade logs -f {}`.", session.id);
+                Code::SessionBusy
+                    .error(format!("{} is running and has no receipt yet", session.id), remedy)
+            });
+        Ok((session, ended?))
+    }
+}
+
+/// A number with no unit is too likely to be meant as days, unless it is 0.
+pub fn age(text: &str) -> Result<Duration, &'static str> {
+    let is_zero = text.trim_end_matches(char::is_alphabetic) == "0";
+    milliseconds(text)
+        .filter(|_| text.parse::<f64>().is_err())
+        .or(is_zero.then_some(0))
+        .map(Duration::from_millis)
+        .ok_or("expected a duration such as 12h or 30d")
+}
+
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    input::parse_size(text).ok_or("expected a size such as 500M or 10G")
+}

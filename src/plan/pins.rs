@@ -1,0 +1,157 @@
+//! Reads the settings that the user gave a CLI, and pins stockade's over them.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::agent::{Agent, Context};
+use super::carry::Carried;
+use super::sources::Origin;
+use super::{Place, enforcement};
+use crate::error::{Code, Result};
+use crate::harness::argv::Item;
+use crate::harness::invocation::Invocation;
+use crate::harness::settings::{self, Style};
+use crate::harness::{Harness, Object};
+use crate::input;
+
+/// The settings that the user gave on the command line.
+#[derive(Default)]
+pub struct Given {
+    pub settings: Object,
+    pub file: Option<PathBuf>,
+}
+
+impl Given {
+    pub fn read(call: &Invocation, context: &Context) -> Result<Self> {
+        let channel = &call.harness.settings;
+        let mut items = call.args.items.iter().filter(|item| item.is_flag(&channel.flags));
+        let mut given = Self::default();
+        match channel.style {
+            Style::KeyValue => {
+                for setting in items.filter_map(|item| settings::parse_key_value(item.text()?)) {
+                    settings::merge(&mut given.settings, setting);
+                }
+            }
+            Style::Json => {
+                if let Some(item) = items.next_back() {
+                    given = Self::json(item, context)?;
+                }
+            }
+        }
+        Ok(given)
+    }
+
+    fn json(item: &Item, context: &Context) -> Result<Self> {
+        let (flag, value) =
+            (item.flag.clone().unwrap_or_default(), item.value.clone().unwrap_or_default());
+        let inline = item.text().filter(|text| text.trim_start().starts_with('{'));
+        let named = || context.host.base(context.workspace).grant(value.as_ref(), &flag);
+        let file = inline.is_none().then(named).transpose()?;
+        let source = match &file {
+            Some(file) => input::read_file(file, Code::InvalidArguments)?,
+            None => inline.unwrap_or_default().to_owned(),
+        };
+        let settings = serde_json::from_str(&source).map_err(|error| {
+            let origin =
+                if inline.is_some() { flag } else { format!("{flag} {}", value.display()) };
+            Code::InvalidArguments.error(
+                format!("{origin}: {error}"),
+                "Give a JSON object, or a file that holds one.",
+            )
+        })?;
+        Ok(Self { settings, file })
+    }
+}
+
+/// Removes the user's choice of the CLI's sandbox, and says whether it was read-only.
+pub fn take_inner_sandbox(call: &mut Invocation, given: &Object, files: &[Object]) -> Result<bool> {
+    let inner = &call.harness.inner_sandbox;
+    if let Some(at) = call.args.find(&inner.needed_by) {
+        let flag = call.args.items[at].flag.as_deref().unwrap_or_default();
+        let what =
+            format!("`{flag}` needs the CLI's own sandbox, which cannot start inside stockade's");
+        return Err(enforcement::unavailable(what, "Remove it, or use --unattended."));
+    }
+    let flags = call.args.take(&inner.flags);
+    let setting = |from| inner.keys.iter().find_map(|key| settings::strings_at(from, key).pop());
+    let chosen = match flags.last() {
+        Some(flag) => flag.text(),
+        None if call.args.find(&inner.off).is_some() => return Ok(false),
+        None => setting(given),
+    };
+    let is_read_only = |mode: &str| inner.read_only.iter().any(|name| name == mode);
+    // Whether the CLI would trust a project's file is not known here, so any file can narrow.
+    Ok(chosen.map_or_else(|| files.iter().filter_map(setting).any(is_read_only), is_read_only))
+}
+
+/// A settings file, or nothing if it is malformed, which the CLI will report.
+pub fn read_settings(name: impl AsRef<Path>, from: &Path) -> Object {
+    input::read_regular(from)
+        .and_then(|source| settings::parse(name.as_ref(), &source).ok())
+        .unwrap_or_default()
+}
+
+pub fn profile_file(call: &Invocation) -> Option<String> {
+    let channel = &call.harness.settings;
+    let chosen = call.args.items.iter().rfind(|item| item.is_flag(&channel.profile_flags))?;
+    Some(channel.profile_file.as_ref()?.replace("{profile}", chosen.text()?))
+}
+
+/// The user's settings file with their chosen profile over it, as far as those are carried in.
+pub fn user_settings(harness: &Harness, profile: Option<&String>, carried: &[Carried]) -> Object {
+    let mut merged = Object::new();
+    for name in harness.settings.file.iter().chain(profile) {
+        let file = carried.iter().find(|file| file.path == Path::new(name));
+        settings::merge(
+            &mut merged,
+            file.map(|file| read_settings(name, &file.from)).unwrap_or_default(),
+        );
+    }
+    merged
+}
+
+pub fn pin(call: &mut Invocation, given: Given, pins: Object, place: &Place, agent: &mut Agent) {
+    let Harness { settings: channel, syntax, inner_sandbox, .. } = call.harness;
+    let Some(flag) = channel.flags.first().filter(|_| !pins.is_empty()) else { return };
+    let mut merged = Value::from(given.settings);
+    let held_key = agent.model.keys.mask(&Origin::Arguments, &mut merged);
+    let Value::Object(mut merged) = merged else { return };
+    let own = if held_key { merged.clone() } else { Object::new() };
+    for key in settings::merge(&mut merged, pins.clone()) {
+        // The gateway and the proxy take over what the user set for these.
+        let is_taken_over =
+            key.rsplit('.').next().is_some_and(|name| agent.pinned_env.contains_key(name))
+                || agent.model.pins.iter().any(|pin| pin.settings.contains_key(&key));
+        if !inner_sandbox.keys.contains(&key) && !is_taken_over {
+            agent
+                .warnings
+                .push(format!("the setting `{key}` is pinned by stockade; yours is ignored"));
+        }
+    }
+    let values: Vec<OsString> = match channel.style {
+        Style::KeyValue => {
+            if held_key {
+                call.args.take(&channel.flags);
+            }
+            let rendered = own
+                .iter()
+                .chain(&pins)
+                .filter_map(|(key, value)| settings::render_key_value(key, value));
+            rendered.map(Into::into).collect()
+        }
+        Style::Json => {
+            call.args.take(&channel.flags);
+            let json = Value::Object(merged).to_string();
+            // What was in a file may be secret, and arguments are visible to every user.
+            if given.file.is_some() || held_key {
+                agent.settings_file = Some(json);
+                vec![place.settings_file.clone().into()]
+            } else {
+                vec![json.into()]
+            }
+        }
+    };
+    values.into_iter().for_each(|value| call.args.push(syntax, &[flag.into(), value]));
+}
