@@ -40,10 +40,14 @@ fn derives_from(name: &[u8], stem: &[u8]) -> bool {
 }
 
 /// As [`covers`], ignoring ASCII case: on some file systems `.GIT` is `.git`.
+#[inline(always)]
 fn covers_in_any_case(prefix: &Path, path: &Path) -> bool {
     let (prefix, path) = (prefix.as_os_str().as_bytes(), path.as_os_str().as_bytes());
     let Some((head, rest)) = path.split_at_checked(prefix.len()) else { return false };
-    (rest.is_empty() || rest[0] == b'/' || prefix == b"/") && head.eq_ignore_ascii_case(prefix)
+    // Paths in one workspace differ at their ends.
+    let mut pairs = head.iter().zip(prefix).rev();
+    (rest.is_empty() || rest[0] == b'/' || prefix == b"/")
+        && pairs.all(|(a, b)| a.eq_ignore_ascii_case(b))
 }
 
 impl Grant {

@@ -52,20 +52,14 @@ impl Listener {
             match unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) } {
                 Ok(_) => return Some(call),
                 // Either that caller has died, or all have.
-                Err(Errno::ENOENT) if !self.shows(PollFlags::empty()) => {}
+                Err(Errno::ENOENT)
+                    if poll(
+                        &mut [PollFd::new(self.as_fd(), PollFlags::empty())],
+                        PollTimeout::ZERO,
+                    ) == Ok(0) => {}
                 Err(_) => return None,
             }
         }
-    }
-
-    /// Whether one of these holds now, or no process has the filter.
-    fn shows(&self, events: PollFlags) -> bool {
-        poll(&mut [PollFd::new(self.as_fd(), events)], PollTimeout::ZERO) != Ok(0)
-    }
-
-    /// Whether [`Self::receive`] would return at once.
-    pub fn has_queue(&self) -> bool {
-        self.shows(PollFlags::POLLIN)
     }
 
     /// Succeeds while the caller still waits, which means that its pid has not been reused.

@@ -174,7 +174,7 @@ fn a_link_that_is_swapped_for_a_directory_wins_nothing() {
 fn calls_behave_as_the_kernels_do() {
     let f = Fixture::of(Who::User);
     let script = r#"
-        umask 027; mkdir d; : >d/f; mkfifo d/p; (umask 0; : >d/g); ln -s f d/l; ln -s gone d/dangling; ln -s loop d/loop
+        umask 027; mkdir d; : >d/f; mkfifo d/p; (: >d/e; umask 0; : >d/g); ln -s f d/l; ln -s gone d/dangling; ln -s loop d/loop
         echo x >d/dangling; touch -d 2001-02-03 d/f; touch -h -d 2002-03-04 d/l; truncate -s 5 d/g
         ln -s . d/up; mkdir -m 500 d/shut; mkdir d/full; : >d/full/x; install -m 400 /dev/null d/ro
         for call in 'mkdirat cwd d 0777' 'mkdirat cwd d/new/ 0777' 'mkdirat cwd absent/x 0777' 'mkdirat cwd . 0777' \

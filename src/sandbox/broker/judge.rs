@@ -3,6 +3,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
+use std::sync::LazyLock;
 
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, SFlag};
@@ -144,5 +145,6 @@ pub fn new_mode(caller: &Caller, dir: &OwnedFd, requested: u32) -> nix::Result<M
 
 /// The bits that are never set: a set-id program of root's would outlive the sandbox.
 pub fn set_id_bits() -> u32 {
-    if nix::unistd::geteuid().is_root() { libc::S_ISUID | libc::S_ISGID } else { 0 }
+    static IS_ROOT: LazyLock<bool> = LazyLock::new(|| nix::unistd::geteuid().is_root());
+    if *IS_ROOT { libc::S_ISUID | libc::S_ISGID } else { 0 }
 }

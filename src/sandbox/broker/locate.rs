@@ -108,19 +108,20 @@ impl Place {
     }
 }
 
-fn real_path(fd: &impl AsFd) -> nix::Result<PathBuf> {
+/// The directory and name of the link that leads to a held file and no further.
+pub fn own_link(fd: &impl AsFd) -> nix::Result<(&'static OwnedFd, PathBuf)> {
     static OWN: OnceLock<OwnedFd> = OnceLock::new();
-    let (own, number) = (held(&OWN, "/proc/self/fd")?, fd.as_fd().as_raw_fd());
-    fcntl::readlinkat(own, number.to_string().as_str()).map(PathBuf::from)
+    let own = match OWN.get() {
+        Some(dir) => dir,
+        None => open(fcntl::AT_FDCWD, Path::new("/proc/self/fd"), OFlag::empty())
+            .map(|dir| OWN.get_or_init(|| dir))?,
+    };
+    Ok((own, fd.as_fd().as_raw_fd().to_string().into()))
 }
 
-/// A directory that most calls need, opened once.
-fn held(cell: &'static OnceLock<OwnedFd>, path: &str) -> nix::Result<&'static OwnedFd> {
-    match cell.get() {
-        Some(dir) => Ok(dir),
-        None => open(fcntl::AT_FDCWD, Path::new(path), OFlag::empty())
-            .map(|dir| cell.get_or_init(|| dir)),
-    }
+fn real_path(fd: &impl AsFd) -> nix::Result<PathBuf> {
+    let (own, link) = own_link(fd)?;
+    fcntl::readlinkat(own, &link).map(PathBuf::from)
 }
 
 fn open(dir: impl AsFd, name: &Path, flags: OFlag) -> nix::Result<OwnedFd> {

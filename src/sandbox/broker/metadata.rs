@@ -2,14 +2,14 @@
 //! Landlock governs none of these on every kernel, so none is ever left to the kernel.
 
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, OFlag};
+use nix::fcntl::OFlag;
 use nix::sys::stat::{self, FchmodatFlags, Mode, SFlag, UtimensatFlags};
 use nix::unistd;
 
 use super::call::{At, Change};
 use super::caller::Caller;
 use super::judge::set_id_bits;
-use super::locate::Object;
+use super::locate::{Object, own_link};
 use super::open::reopen;
 use super::{Broker, Outcome, Reply, lock};
 use crate::contract::decide::Region;
@@ -61,8 +61,8 @@ impl Broker {
 }
 
 fn apply(object: &Object, change: &Change) -> nix::Result<()> {
-    // This path leads to the held file and no further, even if that file is a link.
-    let path = proc_path(&object.fd);
+    // These lead to the held file and no further, even if that file is a link.
+    let (path, (own, link)) = (proc_path(&object.fd), own_link(&object.fd)?);
     let id = |id: u32| (id != u32::MAX).then_some(id);
     match change {
         Change::Length(_) if object.is(SFlag::S_IFDIR) => Err(Errno::EISDIR),
@@ -70,8 +70,8 @@ fn apply(object: &Object, change: &Change) -> nix::Result<()> {
         Change::Length(length) => unistd::ftruncate(reopen(&object.fd, OFlag::O_WRONLY)?, *length),
         Change::Mode(_) if object.is(SFlag::S_IFLNK) => Err(Errno::EOPNOTSUPP),
         Change::Mode(mode) => stat::fchmodat(
-            AT_FDCWD,
-            &path,
+            own,
+            &link,
             Mode::from_bits_truncate(*mode),
             FchmodatFlags::FollowSymlink,
         ),
@@ -79,7 +79,7 @@ fn apply(object: &Object, change: &Change) -> nix::Result<()> {
             unistd::chown(&path, id(*uid).map(Into::into), id(*gid).map(Into::into))
         }
         Change::Times([accessed, modified]) => {
-            stat::utimensat(AT_FDCWD, &path, accessed, modified, UtimensatFlags::FollowSymlink)
+            stat::utimensat(own, &link, accessed, modified, UtimensatFlags::FollowSymlink)
         }
         Change::SetAttribute { name, value, flags } => {
             files::set_attribute(&path, name, value, *flags)

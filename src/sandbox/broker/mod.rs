@@ -13,7 +13,6 @@ mod open;
 mod rename;
 mod sockets;
 mod terminals;
-mod threads;
 
 use std::collections::HashSet;
 use std::os::fd::{OwnedFd, RawFd};
@@ -35,8 +34,10 @@ use crate::sys::notify::{Listener, Notification};
 use call::Call;
 use caller::Caller;
 
-/// A call that would block keeps its thread, so this leaves threads for the others.
-const MAX_WAITING: usize = threads::MAX_THREADS - 64;
+/// A call that blocks keeps its thread, and another thread is started for the rest.
+const MAX_THREADS: usize = 256;
+const MAX_WAITING: usize = 192;
+const SPARE_THREADS: usize = 4;
 /// The first and the longest pause before a call that would block is tried again.
 const RETRY: std::ops::Range<Duration> = Duration::from_micros(500)..Duration::from_millis(50);
 
@@ -80,7 +81,9 @@ pub struct Broker {
     sockets: Mutex<sockets::Sockets>,
     /// Present if the network is restricted.
     fence: Option<network::Fence>,
-    threads: threads::Threads,
+    callers: caller::Recent,
+    threads: AtomicUsize,
+    idle: AtomicUsize,
     waiting: AtomicUsize,
 }
 
@@ -105,7 +108,9 @@ impl Broker {
             made_directories: Mutex::default(),
             terminals: Mutex::default(),
             sockets: Mutex::default(),
-            threads: threads::Threads::default(),
+            callers: caller::Recent::default(),
+            threads: AtomicUsize::new(0),
+            idle: AtomicUsize::new(0),
             waiting: AtomicUsize::new(0),
         });
         broker.add_thread().map(|()| broker)
@@ -116,9 +121,41 @@ impl Broker {
         std::mem::forget(self.names.write());
     }
 
+    fn add_thread(self: &Arc<Self>) -> io::Result<()> {
+        let broker = Arc::clone(self);
+        self.idle.fetch_add(1, Ordering::SeqCst);
+        let started = thread::Builder::new().stack_size(512 << 10).spawn(move || broker.serve());
+        match started {
+            Ok(_) => self.threads.fetch_add(1, Ordering::SeqCst),
+            Err(_) => self.idle.fetch_sub(1, Ordering::SeqCst),
+        };
+        started.map(drop)
+    }
+
+    fn serve(self: Arc<Self>) {
+        while let Some(notification) = self.listener.receive() {
+            let was_last = self.idle.fetch_sub(1, Ordering::SeqCst) == 1;
+            if was_last && self.threads.load(Ordering::SeqCst) < MAX_THREADS {
+                // Without another thread, calls only queue for longer.
+                let _ = self.add_thread();
+            }
+            self.answer(&notification);
+            let rejoin = |idle| (idle < SPARE_THREADS).then_some(idle + 1);
+            if self.idle.fetch_update(Ordering::SeqCst, Ordering::SeqCst, rejoin).is_err() {
+                break;
+            }
+        }
+        self.threads.fetch_sub(1, Ordering::SeqCst);
+    }
+
     fn answer(&self, notification: &Notification) {
         let (id, listener) = (notification.id, &self.listener);
-        let caller = Caller { tid: Pid::from_raw(notification.pid as i32), id, listener };
+        let caller = Caller {
+            tid: Pid::from_raw(notification.pid as i32),
+            id,
+            listener,
+            recent: &self.callers,
+        };
         let handle = || match call::decode(&caller, &notification.data) {
             Ok(call) => self.perform_patiently(&caller, &call),
             Err(Errno::EPERM) => self.uninspectable(),

@@ -4,20 +4,19 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::fcntl::AtFlags;
 use nix::sys::stat::{self, SFlag};
 use nix::unistd::{self, UnlinkatFlags};
 
 use super::call::At;
 use super::caller::Caller;
 use super::judge::new_mode;
-use super::locate::look_up;
+use super::locate::{look_up, own_link};
 use super::{Broker, Outcome, Reply, lock};
 use crate::contract::decide::Region;
 use crate::evidence::receipt::Operation;
 use crate::sandbox::originals::Act;
 use crate::sys::dir::file_type;
-use crate::sys::fd::proc_path;
 
 const MAX_MADE: usize = 100_000;
 
@@ -80,7 +79,8 @@ impl Broker {
             self.record(&source.path, Some(object), Act::Move)?;
         }
         self.create(&place, file_type(&object.stat), false, |dir, name| {
-            unistd::linkat(AT_FDCWD, &proc_path(&object.fd), dir, name, AtFlags::AT_SYMLINK_FOLLOW)
+            let (own, link) = own_link(&object.fd)?;
+            unistd::linkat(own, &link, dir, name, AtFlags::AT_SYMLINK_FOLLOW)
         })?;
         Ok(Reply::Done)
     }

@@ -10,11 +10,10 @@ use nix::sys::stat::{Mode, SFlag, fstat};
 use super::call::At;
 use super::caller::Caller;
 use super::judge::new_mode;
-use super::locate::{Object, Place};
+use super::locate::{Object, Place, own_link};
 use super::{Broker, Outcome, Reply};
 use crate::contract::decide::Region;
 use crate::evidence::receipt::Operation;
-use crate::sys::fd::proc_path;
 
 /// Programs set these for themselves at start-up and carry on when they cannot.
 const UNREMARKABLE: [&str; 3] = ["comm", "coredump_filter", "oom_score_adj"];
@@ -33,7 +32,8 @@ pub fn outputs() -> Vec<(u64, u64)> {
 pub fn reopen(fd: &OwnedFd, flags: OFlag) -> nix::Result<OwnedFd> {
     let flags = flags - (OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_NOFOLLOW);
     let safe = OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
-    let opened = fcntl::open(&proc_path(fd), flags | safe, Mode::empty())?;
+    let (own, link) = own_link(fd)?;
+    let opened = fcntl::openat(own, &link, flags | safe, Mode::empty())?;
     fcntl::fcntl(&opened, FcntlArg::F_SETFL(flags)).map(|_| opened)
 }
 
