@@ -40,7 +40,6 @@ pub struct Database {
     _scratch: tempfile::TempDir,
 }
 
-/// The file that SQLite keeps beside the database at `path`.
 impl Database {
     /// Copies the database at `path` into a new directory under `scratch`, and opens the copy.
     /// Fails with `WouldBlock` if it never held still.

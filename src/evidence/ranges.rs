@@ -14,6 +14,7 @@ use crate::text;
 const CHUNK: usize = 256 << 10;
 const MAX_UNPACKED: u64 = 4 << 30;
 
+/// `path` with `suffix` added to its name.
 pub fn beside(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(suffix);

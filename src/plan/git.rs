@@ -1,7 +1,7 @@
 //! The repository that exists at launch: what of it is protected, and the git directories
 //! outside the workspace that a linked worktree or a submodule needs. git itself is never run.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 use super::grants::protect_by_default;
@@ -30,6 +30,8 @@ const SHARED: [&str; 11] = [
     "info/refs",
 ];
 const MAX_DEPTH: usize = 16;
+/// Of files, for one repository. An agent can make configs that include one another without end.
+const MAX_INCLUDED: usize = 256;
 
 /// `brokered` says whether single files can be granted.
 pub fn add(contract: &mut Contract, workspace: &Path, host: &Host, brokered: bool) {
@@ -39,9 +41,9 @@ pub fn add(contract: &mut Contract, workspace: &Path, host: &Host, brokered: boo
     let above =
         workspace.ancestors().filter(|dir| contract.grant_for(dir).is_some_and(Grant::writes));
     // A repository's hooks may lie in a subdirectory that is the workspace.
-    let nearest = workspace.ancestors().find(|dir| dir.join(".git").exists());
+    let around = workspace.ancestors().filter(|dir| dir.join(".git").exists());
     let checkouts: BTreeSet<PathBuf> =
-        writable.chain(above).chain(nearest).chain([workspace]).map(Path::to_owned).collect();
+        writable.chain(above).chain(around).chain([workspace]).map(Path::to_owned).collect();
     let mut git = Git { contract, base: host.base(workspace), host };
     for checkout in checkouts {
         let dot_git = checkout.join(".git");
@@ -127,23 +129,19 @@ impl Git<'_> {
     }
 
     /// Protects the files that these configs include, and the hooks that any of them names.
-    /// An agent may have written some, so each is read once, however they include one another.
-    fn protect_named_in(&mut self, mut configs: Vec<PathBuf>, checkout: &Path) {
+    fn protect_named_in(&mut self, mut configs: VecDeque<PathBuf>, checkout: &Path) {
         let mut known = BTreeSet::new();
-        while let Some(config) = configs.pop() {
+        while let Some(config) = configs.pop_front() {
             for entry in git_config::read(&config) {
                 let from = |dir| self.host.base(dir).absolute(entry.value.as_ref());
                 match (entry.section.as_str(), entry.key.as_str()) {
                     ("core", "hookspath") => self.protect_hooks(&from(checkout), checkout),
                     ("include" | "includeif", "path") => {
                         let included = from(config.parent().unwrap_or(&config));
-                        let found =
-                            resolve(&included).ok().map(|it| BTreeSet::from_iter(it.locations()));
-                        // A file's own includes start from where it was named, link or not.
-                        let is_new = known.insert((included.parent().and_then(real), found));
+                        let is_new = known.len() < MAX_INCLUDED && known.insert(included.clone());
                         if is_new && !included.is_dir() && included != Path::new("/dev/null") {
                             self.protect(&included);
-                            configs.push(included);
+                            configs.push_back(included);
                         }
                     }
                     _ => {}

@@ -184,7 +184,7 @@ fn interpreter_of(script: &Path) -> Option<PathBuf> {
 }
 
 fn head(path: &Path) -> Option<String> {
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(1024);
     File::open(Some(path).filter(|path| path.is_file())?)
         .ok()?
         .take(1024)

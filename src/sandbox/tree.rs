@@ -30,6 +30,13 @@ fn all_pids() -> Vec<i32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
+/// Not every kernel has these lists.
+pub fn children_of(pid: i32) -> Vec<i32> {
+    let tasks = dir::entries(format!("/proc/{pid}/task").as_ref());
+    let lists = tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok());
+    lists.collect::<String>().split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+}
+
 /// This process's children. Each is checked just before it is yielded, so that a process that
 /// keeps forking and exiting is caught up with.
 pub fn children() -> impl Iterator<Item = Pid> {
@@ -40,7 +47,12 @@ pub fn children() -> impl Iterator<Item = Pid> {
         // With no descriptor to spare, every pid is tried.
         Some(None) => 1..PID_LIMIT,
     };
-    let pids = listed.into_iter().flatten().chain(unlisted);
+    // With `hidepid`, /proc leaves out a child that is not dumpable.
+    let hidden = listed.iter().flat_map(|listed| {
+        children_of(std::process::id() as i32).into_iter().filter(|pid| !listed.contains(pid))
+    });
+    let hidden: Vec<_> = hidden.collect();
+    let pids = listed.into_iter().flatten().chain(unlisted).chain(hidden);
     pids.map(Pid::from_raw).filter(|&pid| peek(Id::Pid(pid)))
 }
 

@@ -67,30 +67,42 @@ pub fn main(host: &Host) -> Result<()> {
     let _ = (unistd::setsid(), nix::sys::prctl::set_name(c"stockade"));
     // This is how the run is stopped, so it must work although the caller ignores it.
     crate::sys::process::restore_default(Signal::SIGTERM).step("restore SIGTERM")?;
-    let news = carry_out(&socket, host).unwrap_or_else(News::Failed);
+    let mut orders = BufReader::new(socket.try_clone().step("take the order")?);
+    let news = receive(&mut orders).step("take the order").and_then(|order| {
+        carry_out(&order, orders, &socket, host).map_err(|error| refuse(error, &order, host))
+    });
+    let news = news.unwrap_or_else(News::Failed);
     send(&socket, &news).step("report the run")
 }
 
-fn carry_out(socket: &UnixStream, host: &Host) -> Result<News> {
-    let mut orders = BufReader::new(socket.try_clone().step("take the order")?);
-    let order: Order = receive(&mut orders).step("take the order")?;
-    let (spec, state) = (Spec::parse(&order, host)?, State::new(&host.state_dir));
-    let seat = match order.session.map(|id| state.session(id)) {
-        Some(session) => recover::lock(&session, &state).map(|lock| Seat::Within(session, lock)),
-        None => Ok(Seat::New),
+/// An order that is held to a ceiling may name no file.
+fn refuse(error: Error, order: &Order, host: &Host) -> Error {
+    let path =
+        order.spec.get("receipt").and_then(Value::as_str).filter(|_| order.ceiling.is_none());
+    let claim = |path: &str| OutputFile::claim("receipt", path.as_ref(), &host.cwd, host).ok();
+    write_refusal(error, path.and_then(claim))
+}
+
+/// An error means that the agent did not start.
+fn carry_out(
+    order: &Order,
+    mut orders: BufReader<UnixStream>,
+    socket: &UnixStream,
+    host: &Host,
+) -> Result<News> {
+    let (spec, state) = (Spec::parse(order, host)?, State::new(&host.state_dir));
+    let seat = match order.session.clone().map(|id| state.session(id)) {
+        Some(session) => recover::lock(&session, &state).map(|lock| Seat::Within(session, lock))?,
+        None => Seat::New,
     };
-    let job = seat.and_then(|seat| spec.plan(seat, host));
-    let workspace = job.as_ref().map_or(&host.cwd, |job| &job.plan.launch.workspace).clone();
+    let job = spec.plan(seat, host)?;
+    let workspace = job.plan.launch.workspace.clone();
     let claim = |flag, at: usize| {
         spec.files[at]
             .as_ref()
             .map(|path| OutputFile::claim(flag, path, &workspace, host))
             .transpose()
     };
-    let job = job.map_err(|error| {
-        let file = spec.check_files(host).and_then(|()| claim("receipt", 3));
-        write_refusal(error, file.ok().flatten())
-    })?;
     let (events, receipt_file) =
         (claim("events", 2)?.map(|it| it.write("")).transpose()?, claim("receipt", 3)?);
     let signature_file = match receipt_file.as_ref().filter(|_| job.signs()) {
@@ -142,15 +154,12 @@ fn carry_out(socket: &UnixStream, host: &Host) -> Result<News> {
             kill(unistd::getpid(), Signal::SIGKILL)
         });
     };
-    let Finished { receipt, exit_code, sealed } = match job.run(host, events, &|_| (), on_start) {
-        Ok(finished) => finished,
-        Err(error) => return Err(write_refusal(error, receipt_file)),
-    };
+    let Finished { receipt, exit_code, sealed } = job.run(host, events, &|_| (), on_start)?;
     // The streams are sealed, so this process may add nothing to them.
     let _ = File::create("/dev/null").map(unistd::dup2_stderr);
     let receipt = serde_json::to_value(stored::stamp(&receipt)).step("write the receipt")?;
-    output_file::hand_over(sealed, receipt_file, signature_file)?;
-    Ok(News::Ended { exit_code, receipt })
+    let handed = output_file::hand_over(sealed, receipt_file, signature_file);
+    Ok(handed.map_or_else(News::Failed, |()| News::Ended { exit_code, receipt }))
 }
 
 fn redirect(input: &str, stdout: &File, stderr: &File) -> io::Result<()> {

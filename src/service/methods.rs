@@ -220,11 +220,12 @@ fn start(call: &Call) -> Result<Json> {
     order(call, Some(call.session()?.binding(Timestamp::now())?))
 }
 
-/// A session need not have a binding, but one that it has holds.
+/// A session need not have a binding, but one that it has holds, and its expiry widens nothing.
 fn launch(call: &Call) -> Result<Json> {
-    match call.named_session()?.map(|session| session.binding(Timestamp::now())).transpose() {
-        Err(error) if error.code == Code::SessionUnbound => order(call, None),
-        binding => order(call, binding?),
+    if call.named_session()?.is_some_and(|it| it.was_bound()) {
+        start(call)
+    } else {
+        order(call, None)
     }
 }
 

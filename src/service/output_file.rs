@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::contract::path::covers;
 use crate::error::{Code, Error, Result};
 use crate::plan::host::Host;
+use crate::session::state::State;
 use crate::session::stored;
 use crate::supervisor::sealing::Sealed;
 use crate::sys::dir::Dir;
@@ -28,6 +29,16 @@ fn is_descriptor(path: &Path) -> bool {
     path.starts_with("/dev/fd")
         || path.starts_with("/proc")
         || path.parent() == Some(Path::new("/dev"))
+}
+
+/// A launch that is refused may not know its workspace, so the links in any known one are suspect.
+fn real_location(flag: &str, path: &Path, workspace: &Path, host: &Host) -> Result<PathBuf> {
+    let (state, links) =
+        (State::new(&host.state_dir), host.base(workspace).resolve(path, flag)?.links);
+    for dir in links.iter().flat_map(|link| link.ancestors()).filter(|dir| state.has_run_in(dir)) {
+        host.base(dir).grant(path, flag)?;
+    }
+    host.base(workspace).grant(path, flag)
 }
 
 /// Writes the receipt's very bytes, so that its signature holds for the copy too.
@@ -61,7 +72,7 @@ impl OutputFile {
     pub fn claim(flag: &'static str, path: &Path, workspace: &Path, host: &Host) -> Result<Self> {
         let path = host.cwd.join(path);
         let is_descriptor = is_descriptor(&path);
-        let path = if is_descriptor { path } else { host.base(workspace).grant(&path, flag)? };
+        let path = if is_descriptor { path } else { real_location(flag, &path, workspace, host)? };
         let mut file = Self { path, flag, stream: None };
         let existing = file.path.metadata().ok();
         let special = existing

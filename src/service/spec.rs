@@ -203,7 +203,10 @@ impl Spec {
         Ok((options, warnings))
     }
 
-    pub fn check_files(&self, host: &Host) -> Result<()> {
+    pub fn plan(&self, seat: Seat, host: &Host) -> Result<Job> {
+        let (options, warnings) = self.options(host)?;
+        let mut job = Job::plan(options, seat, host)?;
+        self.ceiling.iter().try_for_each(|ceiling| ceiling.check(&job))?;
         // These often lie where another run works, which may have left a link there.
         for file in self
             .files
@@ -219,14 +222,6 @@ impl Spec {
                 )));
             }
         }
-        Ok(())
-    }
-
-    pub fn plan(&self, seat: Seat, host: &Host) -> Result<Job> {
-        let (options, warnings) = self.options(host)?;
-        let mut job = Job::plan(options, seat, host)?;
-        self.ceiling.iter().try_for_each(|ceiling| ceiling.check(&job))?;
-        self.check_files(host)?;
         self.require_conformance.then(|| job.require_conformance(host)).transpose()?;
         job.plan.warnings.splice(0..0, warnings);
         Ok(job)

@@ -44,6 +44,11 @@ impl Session {
         })
     }
 
+    /// Whether it has a binding, even one that has expired.
+    pub fn was_bound(&self) -> bool {
+        self.binding_path().try_exists().unwrap_or(true)
+    }
+
     /// Removes the binding if `is_due` says so, and returns whether it did.
     fn unbind(&self, is_due: impl Fn(&Binding) -> bool) -> Result<bool> {
         let (path, _turn) = (self.binding_path(), self.take_turn()?);

@@ -77,6 +77,10 @@ impl State {
         self.root.join("workspaces").join(digest(workspace.as_os_str().as_bytes()))
     }
 
+    pub fn has_run_in(&self, workspace: &Path) -> bool {
+        self.workspace_dir(workspace).exists()
+    }
+
     /// Each mode has its own, since only the broker keeps hard links to the workspace out of it.
     pub fn cache_dir(&self, workspace: &Path, uid: u32, mode: Mode) -> PathBuf {
         self.workspace_dir(workspace).join(format!("cache-{uid}-{}", text::name_of(&mode)))

@@ -41,9 +41,10 @@ pub fn temp_dir(host: &Host, workspace: &Path) -> Result<PathBuf> {
     let usable = |dir: &PathBuf| unistd::access(dir, AccessFlags::W_OK | AccessFlags::X_OK).is_ok();
     let parents =
         [host.dir("TMPDIR"), Some("/tmp".into()), Some("/var/tmp".into()), Some("/dev/shm".into())];
-    let parents =
-        parents.into_iter().flatten().filter_map(|dir| dir.canonicalize().ok()).filter(usable);
-    let parent = parents.min_by_key(|dir| (covers(workspace, dir), dir.as_os_str().len() > SHORT));
+    let parents = parents.iter().flatten().filter_map(|dir| dir.canonicalize().ok()).filter(usable);
+    let faults = |dir: &PathBuf| (covers(workspace, dir), dir.as_os_str().len() > SHORT);
+    let faultless = parents.clone().find(|dir| faults(dir) == (false, false));
+    let parent = faultless.or_else(|| parents.min_by_key(faults));
     let parent = parent.ok_or_else(|| {
         Code::StoreFailure.error("there is no writable temporary directory", "Set TMPDIR to one.")
     })?;

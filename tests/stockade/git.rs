@@ -172,5 +172,14 @@ fn hooks_are_protected_behind_deep_includes_and_from_a_subdirectory() {
     );
     let script = "touch file && ! touch .husky/pre-commit";
     f.sh(&[], &format!("cd front; {script}")).ok();
+    f.sh(&["-C", "front"], &format!("{script} && mkdir .git")).ok();
     f.sh(&["-C", "front"], script).ok();
+}
+
+#[test]
+fn includes_that_never_end_do_not_hold_up_the_next_launch() {
+    let f = Fixture::new();
+    let plant = "mkdir .git; cd .git; echo [include] >config; for n in {1..30}; do ln -s . $n; echo path=$n/config >>config; done";
+    f.sh(&[], plant).ok();
+    f.sh(&[], "touch file && ! touch .git/config").ok();
 }

@@ -185,3 +185,17 @@ fn a_silent_stdin_is_diagnosed_and_a_slow_one_is_delivered() {
     run.finish().ok().prints("300000");
     waiting.finish().refuses("native_session_id_unobserved", "waiting on stdin");
 }
+
+#[test]
+fn a_leftover_that_proc_hides_is_ended_too() {
+    let mut f = Fixture::of(Who::Root);
+    let hide = r#"mount -t proc -o hidepid=ptraceable none /proc && "$0" "$@"; exit"#;
+    let through = ["unshare", "--pid", "--fork", "--kill-child", "--mount", "sh", "-c", hide];
+    f.through =
+        ["timeout", "-sKILL", "60"].iter().chain(&through).map(|it| it.to_string()).collect();
+    let daemon = "import ctypes, time; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); print(flush=True); time.sleep(100)";
+    let script =
+        format!("for n in {{1..100}}; do (:); done; read -r < <(exec python3 -c '{daemon}')");
+    f.sh(&[], &script).ok();
+    assert_eq!(f.receipt()["processes_ended"], 1);
+}

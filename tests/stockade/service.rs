@@ -380,6 +380,22 @@ fn a_launch_keeps_to_a_binding_and_can_be_cancelled_by_a_service_that_ignores_si
     rpc.call("run.launch", run);
     eventually("the agent has written", || f.exists("ws/docs/inside"));
     assert_eq!(rpc.call("events.list", and(&own, json!({"limit": 0})))["next_position"], 1);
-    let receipt = rpc.call("run.cancel", own);
-    assert_eq!(changes(&receipt), ["created docs/inside"]);
+    assert_eq!(changes(&rpc.call("run.cancel", own.clone())), ["created docs/inside"]);
+
+    rpc.call("contract.bind", and(&own, json!({"contract": contract, "ttl_seconds": 0})));
+    assert_eq!(rpc.fails("run.launch", and(&own, shell("true"))), "session_unbound");
+}
+
+#[test]
+fn a_refused_launch_replaces_an_old_receipt_and_follows_no_link_of_an_agents() {
+    let f = Fixture::new();
+    f.write("other/file", "");
+    f.sh(&["-C", "../other"], "ln -s ../outside out").ok();
+    let (_service, mut rpc) = f.serve();
+    for (receipt, is_replaced) in [("other/out/receipt", false), ("other/receipt", true)] {
+        f.write(receipt, "old");
+        let run = json!({"command": [], "workspace": f.at("other"), "receipt": f.at(receipt)});
+        assert_eq!(rpc.fails("run.launch", run), "invalid_arguments");
+        assert_eq!(f.read(receipt).contains("invalid_arguments"), is_replaced, "{receipt}");
+    }
 }

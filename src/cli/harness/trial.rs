@@ -17,10 +17,10 @@ use crate::harness::{Harness, version};
 use crate::input;
 use crate::plan::host::Host;
 use crate::plan::toolchains;
+use crate::sandbox::tree;
 use crate::scripted::{Background, Served};
 use crate::service::output_file::Refusal;
 use crate::session::stored;
-use crate::sys::dir;
 use crate::sys::dir::Dir;
 use crate::text::{self, name_of};
 
@@ -146,23 +146,17 @@ impl<'a> World<'a> {
         }
         sleep(SETTLE);
         if run.try_wait()?.is_none() {
-            let keepers = children(run.id() as i32).into_iter();
-            let mut doomed: Vec<_> = keepers.flat_map(children).collect();
+            let keepers = tree::children_of(run.id() as i32).into_iter();
+            let mut doomed: Vec<_> = keepers.flat_map(tree::children_of).collect();
             let mut at = 0;
             while let Some(&pid) = doomed.get(at) {
-                doomed.extend(children(pid));
+                doomed.extend(tree::children_of(pid));
                 at += 1;
             }
             doomed.into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
         }
         Ok(())
     }
-}
-
-fn children(pid: i32) -> Vec<i32> {
-    let tasks = dir::entries(format!("/proc/{pid}/task").as_ref());
-    let lists = tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok());
-    lists.collect::<String>().split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
 }
 
 /// The receipt, or the refusal that was written in its place.

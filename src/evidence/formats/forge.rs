@@ -77,7 +77,8 @@ impl SessionReader for Conversation {
                     entry.raw("usage").or(message.raw("text")).or(message.raw("tool")),
                 );
                 let content = common::lasting_part(&text.text("content"));
-                let identity = out.key((&self.id, identity.map(|it| it.get()), content));
+                let identity =
+                    out.key((&self.id, identity.map(|it| common::lasting_part(it.get())), content));
                 let paid = entry
                     .has("usage")
                     .then(|| tokens(&entry.object("usage")?))
