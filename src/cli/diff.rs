@@ -80,6 +80,11 @@ impl Diff {
         let mut notes: Vec<_> =
             rest.left_out.iter().map(|it| format!("left out: {}", it.describe())).collect();
         notes.extend(unpatched.iter().map(|line| format!("not in the patch: {line}")));
+        if self.output.is_some() && run.path.join(diff::RENDERED).exists() {
+            notes.push(
+                "this patch is from a redacted bundle, and has [redacted] for any secret".into(),
+            );
+        }
         if rest.files_omitted > 0 {
             notes.push(format!("{} more files are not in the bundle", rest.files_omitted));
         } else if files == 0 && notes.is_empty() {

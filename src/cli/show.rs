@@ -11,7 +11,7 @@ use crate::session::stored;
 pub struct Show {
     #[command(flatten)]
     choice: EndedRun,
-    /// Print the receipt as it is stored: JSON, unredacted
+    /// Print the receipt as JSON, unredacted
     #[arg(long)]
     json: bool,
     #[command(flatten)]

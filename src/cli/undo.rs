@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::args::EndedRun;
 use super::{diff, output};
 use crate::error::{Code, Result};
+use crate::evidence::redact::Redactor;
 use crate::evidence::undo::restore::{self, Report};
 use crate::plan::host::Host;
 use crate::session::state::State;
@@ -37,12 +38,12 @@ impl Undo {
         }
         let _lock = recover::lock(&session, &State::new(&host.state_dir))?;
         let undo = restore::Undo::plan(&run)?.ok_or_else(|| diff::unobserved(&run))?;
-        let conflicts = &undo.report.conflicts;
+        let (conflicts, redactor) = (&undo.report.conflicts, Redactor::of(&session, &run)?);
         if !conflicts.is_empty() && !self.force && !self.dry_run {
             let what =
                 format!("{} changed after the run, so nothing was undone", count(conflicts.len()));
             let mut remedy: Vec<_> =
-                listed("changed", conflicts).map(|line| printable(&line)).collect();
+                listed("changed", conflicts).map(|line| printable(&redactor.text(&line))).collect();
             remedy.push(
                 "Undo any later run first. --force overwrites them, and keeps a copy.".into(),
             );
@@ -61,7 +62,7 @@ impl Undo {
         if report.restored.is_empty() && report.removed.is_empty() && run.number > 1 {
             lines.push(format!("For the run before it, add --run {}.", run.number - 1));
         }
-        output::lines(lines)
+        output::lines(lines.iter().map(|line| redactor.text(line)))
     }
 
     fn describe(&self, report: &Report) -> Vec<String> {

@@ -18,8 +18,10 @@ pub type Env = BTreeMap<String, OsString>;
 pub fn split(rule: &OsStr) -> Option<(&str, Option<&OsStr>)> {
     let mut parts = rule.as_bytes().splitn(2, |&byte| byte == b'=');
     let name = std::str::from_utf8(parts.next()?).ok()?;
-    let valid =
-        !name.is_empty() && !name.contains(char::is_whitespace) && !rule.as_bytes().contains(&0);
+    let valid = !name.is_empty()
+        && name.matches('*').count() < 2
+        && !name.contains(char::is_whitespace)
+        && !rule.as_bytes().contains(&0);
     valid.then(|| (name, parts.next().map(OsStr::from_bytes)))
 }
 

@@ -192,7 +192,7 @@ impl Written {
         }
         if let Some(bad) = self.env.iter().find(|rule| super::environment::split(rule).is_none()) {
             let what = format!(
-                "{}: `{}` does not start with a variable's name",
+                "{}: `{}` does not start with a variable's name, which may hold one `*`",
                 field("env"),
                 bad.display()
             );

@@ -34,6 +34,7 @@ fn each_mistake_names_its_cause() {
         ("-C ../key.toml", "invalid_arguments", "key.toml"),
         ("--timeout 0", "invalid_arguments", "--timeout"),
         ("--env =x", "invalid_arguments", "--env"),
+        ("--env A*B*", "invalid_arguments", "one `*`"),
         ("--label x", "invalid_arguments", "KEY=VALUE"),
         ("--unheard-of", "invalid_arguments", "--unheard-of"),
         ("--events absent/events", "invalid_arguments", "--events"),

@@ -167,4 +167,6 @@ fn a_secret_in_a_name_that_is_not_utf_8_is_redacted_in_a_diff() {
     let files = f.json(&["diff"])["files"].take();
     assert!(!text(&files[0]["path"]).contains(&token()), "{files:#}");
     assert!(files[1]["path"]["bytes"].is_array(), "{files:#}");
+    let undone = f.run(&["undo"]).ok().stdout;
+    assert!(undone.contains("plain") && !undone.contains(&token()), "{undone}");
 }
