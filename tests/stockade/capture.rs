@@ -25,8 +25,8 @@ fn a_store_that_is_tampered_with_is_altered_and_its_copy_is_kept() {
         (": >$T", "file_truncated"),
         ("rm $T", "file_deleted"),
         ("rm -r ~/.claude", "file_deleted"),
-        // Most file systems give the new file the same inode.
-        ("rm $T; printf '%999s\\n' >$P/other.jsonl", "file_deleted"),
+        // Another file has its inode, as a new one often does.
+        ("mv $T ~/x; printf '%999s\\n' >~/x; mv ~/x $P/other.jsonl", "file_deleted"),
         ("sed -i s/100/001/ $T", "file_rewritten"),
         ("printf X | dd of=$T bs=1 seek=20 conv=notrunc", "file_rewritten"),
         ("ln -sf /etc/passwd $T", "file_rewritten"),
