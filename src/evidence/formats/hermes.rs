@@ -55,9 +55,8 @@ fn delegator(row: &Fields) -> String {
 fn refine(header: &mut Header, line: &[u8]) -> bool {
     let row = rows::columns(line);
     header.cwd = row.path("cwd");
-    if let parent = delegator(&row)
-        && !parent.is_empty()
-    {
+    let parent = delegator(&row);
+    if !parent.is_empty() {
         (header.session, header.is_main) = (parent, false);
     }
     false
