@@ -53,6 +53,15 @@ impl Known {
 
     pub fn add(&mut self, value: &[u8]) -> Result<()> {
         let plain = Unescaped::new(value.trim_ascii()).text;
+        // JSON has these as `\b` and `\f`, which are read as the letters.
+        if plain.iter().any(|byte| matches!(byte, 8 | 12)) {
+            let letter = |&byte| match byte {
+                8 => b'b',
+                12 => b'f',
+                other => other,
+            };
+            self.add(&plain.iter().map(letter).collect::<Vec<_>>())?;
+        }
         // A diff or a listing puts something before each line. Short lines are too common.
         if plain.contains(&b'\n') {
             let lines =

@@ -155,3 +155,11 @@ proptest! {
         prop_assert!(!after.concat().contains(VALUE));
     }
 }
+
+#[test]
+fn a_secret_with_a_form_feed_or_a_backspace_is_found_in_json() {
+    let secret = "Z9qa\u{c}\u{8}7Xw4Lm";
+    for text in nestings(secret) {
+        assert_eq!(copied(&knowing(&[secret]), &text).1, 1, "{text}");
+    }
+}
