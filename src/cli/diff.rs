@@ -1,11 +1,10 @@
 //! `diff`: what a run changed, as a patch.
 
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::args::{EndedRun, Secrets};
 use super::output;
-use super::save::{buffered, save, written};
+use super::save::{save, written};
 use crate::error::{Code, Context, Error, Result};
 use crate::evidence::undo::diff::{self, FileDiff};
 use crate::plan::host::Host;
@@ -56,7 +55,7 @@ impl Diff {
         };
         let mut rest = diff::Diff::default();
         if let Some(path) = &self.output {
-            let write = |out: &mut dyn Write| {
+            save(path, false, |out| {
                 rest = each(&mut |file, text| {
                     // Git would take a path outside the workspace for one inside it.
                     let is_outside =
@@ -65,11 +64,7 @@ impl Diff {
                     if is_outside { Ok(()) } else { written(out.write_all(text.as_bytes()), path) }
                 })?;
                 Ok(())
-            };
-            match path == Path::new("-") {
-                true => buffered(io::stdout().lock(), Path::new("the output"), write)?,
-                false => save(path, false, write)?,
-            }
+            })?;
         } else {
             let coloured = output::has_colour(host);
             rest = each(&mut |file, text| match self.stat {

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use super::args::{EndedRun, Secrets};
-use super::save::{buffered, save, written};
+use super::save::{save, written};
 use super::{output, summary};
 use crate::bundle;
 use crate::error::{Code, Result};
@@ -67,10 +67,7 @@ impl Export {
             Format::Markdown => worded(load(Texts::FinalMessage)?, markdown::render),
             Format::Bundle => {
                 let write = |out: &mut dyn Write| bundle::write(&session, redacted, out);
-                return match path {
-                    Some(path) => save(path, redacted, write),
-                    None => buffered(io::stdout().lock(), Path::new("the output"), write),
-                };
+                return save(path.unwrap_or(Path::new("-")), redacted, write);
             }
         };
         match (path, format) {

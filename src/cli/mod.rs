@@ -190,9 +190,11 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
 
 /// `stockade -C DIR rm` is not meant to run `/bin/rm`, unless a `--` says so.
 fn refuse_misplaced(args: &[OsString], command: &[OsString]) -> Result<()> {
-    let is_marked = args.iter().rev().nth(command.len()).is_some_and(|before| before == "--");
+    if args.iter().rev().nth(command.len()).is_some_and(|before| before == "--") {
+        return Ok(());
+    }
     let cli = Cli::command();
-    match command.first().filter(|_| !is_marked).and_then(|word| cli.find_subcommand(word)) {
+    match command.first().and_then(|word| cli.find_subcommand(word)) {
         Some(own) => Err(Code::InvalidArguments.error(
             format!("`{own}` is a command of stockade's, and its options come after it"),
             format!("Put the options after `{own}`. To confine a program of that name, put `--` before it."),

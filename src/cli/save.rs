@@ -7,12 +7,15 @@ use std::path::Path;
 
 use crate::error::{Code, Result};
 
-/// The file appears whole or not at all.
+/// The file appears whole or not at all. `-` is standard output.
 pub fn save(
     path: &Path,
     is_public: bool,
     write: impl FnOnce(&mut dyn Write) -> Result<()>,
 ) -> Result<()> {
+    if path == Path::new("-") {
+        return buffered(io::stdout().lock(), Path::new("the output"), write);
+    }
     // A link may be the agent's, and a device must not be replaced.
     if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
         let what = format!("{} is there, and is not a regular file", path.display());
@@ -25,7 +28,7 @@ pub fn save(
     written(file.persist(path).map(drop).map_err(|failure| failure.error), path)
 }
 
-pub fn buffered(
+fn buffered(
     out: impl Write,
     name: &Path,
     write: impl FnOnce(&mut dyn Write) -> Result<()>,

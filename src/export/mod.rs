@@ -105,7 +105,6 @@ impl Run {
                 redactor.json(&mut diff);
                 self.diff = serde_json::from_value(diff).store("read", &dir.path)?;
             }
-
             Err(error) => self.notes.push(format!("No diff: {}.", redactor.text(&error.message))),
         }
         Ok(())

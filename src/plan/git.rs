@@ -111,8 +111,7 @@ fn checkout_of(git_dir: &Path) -> Option<PathBuf> {
 }
 
 fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = dir::entries(dir);
-    entries
+    dir::entries(dir)
         .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
         .map(|entry| entry.path())
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::contract::path::covers;
 use crate::error::{Code, Error, Result};
+use crate::evidence::ranges::beside;
 use crate::plan::host::Host;
 use crate::session::state::State;
 use crate::session::stored;
@@ -94,9 +95,8 @@ impl OutputFile {
     pub fn claim_signature(&self, workspace: &Path, host: &Host) -> Result<Option<Self>> {
         let has_place =
             !is_descriptor(&self.path) && (self.stream.is_none() || self.path.is_file());
-        let mut beside = self.path.clone().into_os_string();
-        beside.push(".sig");
-        has_place.then(|| Self::claim(self.flag, beside.as_ref(), workspace, host)).transpose()
+        let beside = beside(&self.path, ".sig");
+        has_place.then(|| Self::claim(self.flag, &beside, workspace, host)).transpose()
     }
 
     fn failure(&self, error: &io::Error) -> Error {
