@@ -26,12 +26,12 @@ import bench_corpus
 HARNESSES = {file.stem: tomllib.loads(file.read_text()) for file in Path("harnesses").glob("*.toml")}
 # Where each target's parsers are. Their names and short strings make its dictionary.
 SOURCES = {
-    "bundles": ["src/bundle/manifest.rs", "src/evidence/seal/*.rs", "src/evidence/receipt.rs"],
+    "bundles": ["src/bundle/manifest.rs", "src/receipt/seal/*.rs", "src/receipt/mod.rs"],
     "contracts": ["src/contract/json.rs", "src/plan/policy.rs", "src/harness/check.rs"],
     "globs": ["src/harness/glob.rs"],
-    "readers": ["src/evidence/formats/**/*.rs"],
-    "redaction": ["src/evidence/redact/*.rs"],
-    "streams": ["src/net/reading.rs"],
+    "readers": ["src/transcript/formats/**/*.rs"],
+    "redaction": ["src/redact/*.rs"],
+    "streams": ["src/gateway/reading.rs"],
 }
 
 
@@ -125,7 +125,7 @@ def streams() -> Iterator[str]:
 def redaction() -> Iterator[str]:
     yield 'é"\\n\nsay @ then password: hunter22 and https://a:swordfish…'
     yield 'a b\n{"token": "@", "password": 12345678, "n": [1, "Bearer \\u00e9@"]}'
-    yield from (f"x\n{line}" for line in Path("src/evidence/redact/tests.rs").read_text().splitlines() if '"' in line)
+    yield from (f"x\n{line}" for line in Path("src/redact/tests.rs").read_text().splitlines() if '"' in line)
 
 
 def bundles() -> Iterator[str]:

@@ -14,14 +14,19 @@ mod service;
 mod bundle;
 mod export;
 
+mod run;
 mod scripted;
-mod supervisor;
 
 mod sandbox;
 
-mod net;
+mod gateway;
 
-mod evidence;
+mod changes;
+
+mod transcript;
+
+mod receipt;
+mod redact;
 
 mod session;
 
@@ -30,6 +35,8 @@ mod plan;
 mod contract;
 
 mod harness;
+
+mod files;
 
 #[allow(unsafe_code)]
 mod sys;

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use crate::bundle::archive;
 use crate::bundle::verify::{self, Unpacked};
-use crate::sys::dir::Dir;
+use crate::files::dir::Dir;
 use crate::text;
 
 const LIMIT: u64 = 1 << 16;

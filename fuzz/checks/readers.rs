@@ -7,12 +7,12 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::evidence::event::Event;
-use crate::evidence::formats::{self, Format};
-use crate::evidence::ledger::{Ledger, Stream};
-use crate::evidence::receipt::Status;
-use crate::evidence::tally::Summary;
-use crate::evidence::usage::{Counts, SideCalls};
+use crate::receipt::Status;
+use crate::receipt::usage::{Counts, SideCalls};
+use crate::transcript::event::Event;
+use crate::transcript::formats::{self, Format};
+use crate::transcript::ledger::{Ledger, Stream};
+use crate::transcript::tally::Summary;
 
 pub fn check(data: &[u8]) {
     let Some((heading, sessions)) = super::heading(data) else { return };

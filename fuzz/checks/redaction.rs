@@ -3,8 +3,8 @@
 
 use serde_json::{Value, json};
 
-use crate::evidence::redact::Redactor;
-use crate::evidence::redact::known::Known;
+use crate::redact::Redactor;
+use crate::redact::known::Known;
 
 pub fn check(data: &[u8]) {
     let Some((secret, around)) = super::heading(data) else { return };

@@ -1,7 +1,7 @@
 //! What the gateway reads from a response depends neither on how it is cut into chunks nor on how
 //! its lines end. Input: a line whose bytes are the chunks' sizes, then the body.
 
-use crate::net::reading::{Reading, error_message};
+use crate::gateway::reading::{Reading, error_message};
 use crate::text;
 
 pub fn check(data: &[u8]) {

@@ -11,7 +11,7 @@ use tar::{Archive, Builder, EntryType};
 use super::invalid;
 use super::manifest::{self, Entry, MAX_DOCUMENT, MAX_NAME, Manifest, too_large};
 use crate::error::{Context, Error, Result};
-use crate::sys::dir::Dir;
+use crate::files::dir::Dir;
 use crate::text;
 
 /// A skippable frame's magic number and length.

@@ -12,13 +12,13 @@ use sha2::Digest;
 use super::archive::Digesting;
 use super::manifest::{self, Admission, Entry, Header, Manifest, admission, in_run};
 use super::verify;
+use crate::changes::diff::{Diff, RENDERED};
 use crate::error::{Code, Context, Result};
-use crate::evidence::redact::Redactor;
-use crate::evidence::seal::report::{Form, RunReport};
-use crate::evidence::seal::{self, files};
-use crate::evidence::undo::diff::{Diff, RENDERED};
+use crate::files::dir::Dir;
+use crate::receipt::seal::report::{Form, RunReport};
+use crate::receipt::seal::{self, files};
+use crate::redact::Redactor;
 use crate::session::{RunDir, Session, stored};
-use crate::sys::dir::Dir;
 use crate::text;
 
 /// How gzip, zstd, bzip2 and lz4 begin. A short file of theirs may have no zero byte.

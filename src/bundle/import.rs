@@ -10,8 +10,8 @@ use super::invalid;
 use super::manifest::{self, Manifest, in_run};
 use super::verify::{self, Checked, Demand, Report, Unpacked};
 use crate::error::{Code, Context, Result};
-use crate::evidence::seal::RECEIPT;
-use crate::evidence::seal::report::Status;
+use crate::receipt::seal::RECEIPT;
+use crate::receipt::seal::report::Status;
 use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::{RunDir, Session, stored};
@@ -33,7 +33,7 @@ pub fn import(input: impl Read, state: &State, limit: u64, demand: &Demand) -> R
     let turn =
         File::open(&parent).and_then(|dir| dir.lock().map(|()| dir)).store("lock", &parent)?;
     for left in fs::read_dir(&parent).store("list", &parent)?.flatten() {
-        crate::sys::dir::remove_tree(&left.path()).store("remove", &left.path())?;
+        crate::files::dir::remove_tree(&left.path()).store("remove", &left.path())?;
     }
     let unpacked = Unpacked::read(input, &parent, limit)?;
     let mut report = verify::session(&unpacked.session, demand)?;

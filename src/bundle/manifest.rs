@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::invalid;
+use crate::changes::diff::RENDERED;
 use crate::error::{Code, Error, Result};
-use crate::evidence::seal::{self, files};
-use crate::evidence::undo::diff::RENDERED;
 use crate::os_text;
+use crate::receipt::seal::{self, files};
 use crate::session::id::SessionId;
 use crate::session::stored;
 

@@ -10,13 +10,13 @@ use tempfile::TempDir;
 use super::manifest::{self, Manifest, in_run};
 use super::{archive, invalid};
 use crate::error::{Context, Result};
-use crate::evidence::receipt::Receipt;
-use crate::evidence::seal::check::{Check, Originals};
-use crate::evidence::seal::report::{Fault, Form, RunReport, Status};
-use crate::evidence::seal::{self, files};
+use crate::files::dir::Dir;
+use crate::receipt::Receipt;
+use crate::receipt::seal::check::{Check, Originals};
+use crate::receipt::seal::report::{Fault, Form, RunReport, Status};
+use crate::receipt::seal::{self, files};
 use crate::session::id::SessionId;
 use crate::session::{RunDir, Session, stored};
-use crate::sys::dir::Dir;
 use crate::text;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::error::{Code, Result};
-use crate::evidence::redact::Redactor;
 use crate::input;
 use crate::plan::host::Host;
 use crate::plan::policy::milliseconds;
+use crate::redact::Redactor;
 use crate::service::history::choose_run;
 use crate::session::state::State;
 use crate::session::{RunDir, Session};

@@ -9,8 +9,8 @@ use serde_json::json;
 
 use super::{output, summary};
 use crate::error::Result;
-use crate::evidence::usage;
 use crate::plan::host::Host;
+use crate::receipt::usage;
 use crate::service::Service;
 use crate::service::batch::{self, Outcome, jobs};
 use crate::service::output_file::OutputFile;

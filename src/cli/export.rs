@@ -8,9 +8,9 @@ use super::save::{save, written};
 use super::{output, summary};
 use crate::bundle;
 use crate::error::{Code, Result};
-use crate::evidence::receipt::Receipt;
 use crate::export::{Run, Texts, Wording, atif, html, markdown, otlp};
 use crate::plan::host::Host;
+use crate::receipt::Receipt;
 
 #[derive(clap::Args)]
 pub struct Export {

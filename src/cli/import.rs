@@ -8,8 +8,8 @@ use super::output;
 use super::verify::{Demands, about, open};
 use crate::bundle::import::{Imported, import};
 use crate::error::Result;
-use crate::evidence::seal::report::Status;
 use crate::plan::host::Host;
+use crate::receipt::seal::report::Status;
 use crate::session::state::State;
 
 #[derive(clap::Args)]

@@ -5,8 +5,8 @@ mod usage;
 
 use super::{output, summary};
 use crate::error::Result;
-use crate::evidence::redact::Redactor;
 use crate::plan::host::Host;
+use crate::redact::Redactor;
 use crate::service::history::{self, Row};
 use crate::session::state::State;
 use crate::text::name_of;

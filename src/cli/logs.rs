@@ -12,11 +12,11 @@ use notify::{Config, EventKindMask, INotifyWatcher, RecursiveMode, Watcher};
 use super::args::Target;
 use super::{args, output};
 use crate::error::{Context, Result};
-use crate::evidence::event::{Entry, Event};
 use crate::plan::host::Host;
+use crate::run::recover;
 use crate::service::history;
 use crate::service::tail::Lines;
-use crate::supervisor::recover;
+use crate::transcript::event::{Entry, Event};
 use page::Page;
 use refusals::Refusals;
 

@@ -41,8 +41,8 @@ use nix::sys::signal::{SigSet, Signal};
 
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::host::Host;
+use crate::run::Spare;
 use crate::sandbox::{keeper, protocol};
-use crate::supervisor::Spare;
 use crate::sys::process;
 use crate::{scripted, service};
 

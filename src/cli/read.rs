@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use super::{output, summary};
 use crate::error::{Code, Result};
-use crate::evidence::survey::{NativeSession, Stores};
+use crate::files::dir::Dir;
 use crate::plan::carry;
 use crate::plan::host::Host;
-use crate::sys::dir::Dir;
 use crate::text::name_of;
+use crate::transcript::survey::{NativeSession, Stores};
 
 #[derive(clap::Args)]
 pub struct Read {

@@ -11,9 +11,9 @@ use crate::error::{Code, Error, Result};
 use crate::harness::argv;
 use crate::plan::host::Host;
 use crate::plan::options::{Options, Request};
+use crate::run::{Finished, Job, Seat, recover};
 use crate::service::output_file::{self, OutputFile, write_refusal};
 use crate::service::rpc;
-use crate::supervisor::{Finished, Job, Seat, recover};
 
 #[derive(clap::Args)]
 #[command(override_usage = "stockade run [OPTIONS] -- COMMAND [ARGS]...")]

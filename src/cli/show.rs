@@ -3,8 +3,8 @@
 use super::args::{EndedRun, Secrets};
 use super::{output, summary};
 use crate::error::{Context, Result};
-use crate::evidence::receipt::Receipt;
 use crate::plan::host::Host;
+use crate::receipt::Receipt;
 use crate::session::stored;
 
 #[derive(clap::Args)]

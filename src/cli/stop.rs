@@ -6,7 +6,7 @@ use super::args::Target;
 use super::output;
 use crate::error::Result;
 use crate::plan::host::Host;
-use crate::supervisor::recover;
+use crate::run::recover;
 
 #[derive(clap::Args)]
 pub struct Stop {

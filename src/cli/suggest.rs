@@ -9,15 +9,15 @@ use super::{args, output};
 use crate::contract::decide::Region;
 use crate::contract::{Access, Source};
 use crate::error::{Code, Context, Result};
-use crate::evidence::receipt::{Denial, Operation, Receipt};
 use crate::plan::enforcement::unavailable;
 use crate::plan::explain::{shortest, write_flag};
 use crate::plan::host::Host;
 use crate::plan::hosts::Rule;
 use crate::plan::policy::Network;
+use crate::receipt::{Denial, Operation, Receipt};
+use crate::run::record::RunRecord;
 use crate::session::state::not_found;
 use crate::session::stored;
-use crate::supervisor::record::RunRecord;
 use crate::text::name_of;
 
 #[derive(clap::Args)]

@@ -1,14 +1,14 @@
 //! A receipt in a few lines, for the end of a run and for `show`.
 
-use crate::evidence::receipt::{
+use crate::changes::{LeftOut, Reason};
+use crate::plan::enforcement::Enforcement;
+use crate::plan::policy::Network;
+use crate::receipt::usage::{Accuracy, Usage};
+use crate::receipt::{
     Change, CostSource, Denial, Effects, Ending, Evidence, Figures, Model, Problem, REQUESTED,
     Receipt, Status,
 };
-use crate::evidence::redact::Redactor;
-use crate::evidence::undo::{LeftOut, Reason};
-use crate::evidence::usage::{Accuracy, Usage};
-use crate::plan::enforcement::Enforcement;
-use crate::plan::policy::Network;
+use crate::redact::Redactor;
 use crate::session::Session;
 use crate::text::{clip, name_of};
 

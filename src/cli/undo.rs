@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use super::args::EndedRun;
 use super::{diff, output};
+use crate::changes::restore::{self, Report};
 use crate::error::{Code, Result};
-use crate::evidence::redact::Redactor;
-use crate::evidence::undo::restore::{self, Report};
 use crate::plan::host::Host;
+use crate::redact::Redactor;
+use crate::run::recover;
 use crate::session::state::State;
-use crate::supervisor::recover;
 use crate::text::printable;
 
 const MAX_LISTED: usize = 20;

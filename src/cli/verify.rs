@@ -10,11 +10,11 @@ use super::args::Target;
 use super::output;
 use crate::bundle::verify::{self, Checked, Demand, Report, Unpacked};
 use crate::error::{Code, Error, Result};
-use crate::evidence::seal::report::{Files, RunReport, Signature, Status};
 use crate::input;
 use crate::plan::host::Host;
+use crate::receipt::seal::report::{Files, RunReport, Signature, Status};
+use crate::run::recover;
 use crate::session::stored::{self, VERSION};
-use crate::supervisor::recover;
 use crate::text::name_of;
 
 #[derive(clap::Args)]

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::Contract;
-use crate::sys::dir::Dir;
+use crate::files::dir::Dir;
 
 /// The device and inode of each protected file that has more than one name.
 pub fn shared_protected_files(contract: &Contract) -> HashSet<(u64, u64)> {

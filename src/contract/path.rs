@@ -12,7 +12,7 @@ use nix::fcntl::OFlag;
 use unicode_normalization::UnicodeNormalization;
 
 use crate::error::{Code, Result};
-use crate::sys::dir::open_exactly;
+use crate::files::dir::open_exactly;
 
 const MAX_LINKS: usize = 40;
 

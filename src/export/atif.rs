@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::conversation::{Call, Source, Step, Thread};
 use super::{Run, UNREDACTED};
-use crate::evidence::usage::Tokens;
+use crate::receipt::usage::Tokens;
 use crate::text::name_of;
 
 const TOTALS: &str = "The final metrics are the receipt's: these steps, the sub-agents' steps, \

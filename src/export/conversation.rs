@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use serde_json::{Map, Value};
 
 use super::entries::Item;
-use crate::evidence::event::Event;
-use crate::evidence::receipt::REQUESTED;
-use crate::evidence::usage::Tokens;
+use crate::receipt::REQUESTED;
+use crate::receipt::usage::Tokens;
+use crate::transcript::event::Event;
 
 /// A sub-agent that is nested deeper is shown as one whose call is not known.
 const MAX_DEPTH: usize = 8;

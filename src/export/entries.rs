@@ -7,13 +7,13 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::error::{Context, Result};
-use crate::evidence::event::{self, Entry, Event, MAX_TEXT, Origin};
-use crate::evidence::formats::replay::replay;
-use crate::evidence::redact::Redactor;
+use crate::files::dir::Dir;
 use crate::harness::Store;
+use crate::redact::Redactor;
 use crate::session::RunDir;
-use crate::sys::dir::Dir;
 use crate::text;
+use crate::transcript::event::{self, Entry, Event, MAX_TEXT, Origin};
+use crate::transcript::formats::replay::replay;
 
 const MAX_EVENTS: usize = 100_000;
 /// How much text is fetched from the captured files in all.

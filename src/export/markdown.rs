@@ -2,7 +2,7 @@
 //! a code block, where nothing is markup, a link or a mention.
 
 use super::{Run, UNREDACTED, Wording, duration, grouped};
-use crate::evidence::receipt::EndingKind;
+use crate::receipt::EndingKind;
 use crate::text::{clip, name_of, printable};
 
 /// A summary has five blocks and a table, which together stay under GitHub's limit of 1 MiB.

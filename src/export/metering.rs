@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::conversation::Thread;
 use crate::error::{Context, Result};
-use crate::evidence::event;
-use crate::evidence::meter::Exchange;
-use crate::evidence::receipt::{GatewayStatus, Receipt, SideCall};
-use crate::evidence::redact::Redactor;
-use crate::evidence::usage::Tokens;
+use crate::gateway::meter::Exchange;
+use crate::receipt::usage::Tokens;
+use crate::receipt::{GatewayStatus, Receipt, SideCall};
+use crate::redact::Redactor;
 use crate::session::RunDir;
+use crate::transcript::event;
 
 /// The receipt's tokens that are in no step.
 #[derive(Default)]

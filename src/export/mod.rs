@@ -18,13 +18,13 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::changes::diff::{Diff, FileDiff};
 use crate::error::{Context, Result};
-use crate::evidence::receipt::{Change, CostSource, Denial, REQUESTED, Receipt};
-use crate::evidence::redact::Redactor;
-use crate::evidence::undo::diff::{Diff, FileDiff};
-use crate::evidence::usage::Accuracy;
 use crate::harness::Store;
 use crate::os_text;
+use crate::receipt::usage::Accuracy;
+use crate::receipt::{Change, CostSource, Denial, REQUESTED, Receipt};
+use crate::redact::Redactor;
 use crate::session::{RunDir, Session, stored};
 use crate::text;
 use conversation::{Source, Step, Thread};

@@ -7,8 +7,8 @@ use sha2::{Digest, Sha256};
 
 use super::Run;
 use super::conversation::{Call, Place, Response};
-use crate::evidence::receipt::EndingKind;
-use crate::evidence::usage::Tokens;
+use crate::receipt::EndingKind;
+use crate::receipt::usage::Tokens;
 use crate::text::{self, name_of};
 
 const INTERNAL: u8 = 1;

@@ -4,7 +4,7 @@
 use jiff::Timestamp;
 
 use super::conversation::{self, Call, Place, Thread};
-use crate::evidence::receipt::{Denial, Receipt};
+use crate::receipt::{Denial, Receipt};
 
 /// What programs print when they are refused.
 const COMPLAINTS: [&str; 5] = ["denied", "not permitted", "EACCES", "EPERM", "403"];

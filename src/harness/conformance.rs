@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Harness;
 use super::verify::Step;
-use crate::sys::dir;
+use crate::files::dir;
 
 macro_rules! embed {
     ($($name:literal)*) => {

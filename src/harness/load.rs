@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::{Harness, problems};
 use crate::error::{Code, Error, Result};
+use crate::files::dir;
 use crate::input;
-use crate::sys::dir;
 use crate::text;
 
 macro_rules! embed {

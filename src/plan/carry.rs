@@ -7,11 +7,11 @@ use serde::Serialize;
 
 use super::host::Host;
 use super::trust::Trust;
+use crate::files::dir;
 use crate::harness::Harness;
 use crate::harness::gateway::Login;
 use crate::harness::glob::matches_name;
 use crate::os_text;
-use crate::sys::dir;
 
 /// Settings files are small; this only guards against one that is not.
 pub const MAX_SETTINGS: u64 = 64 << 20;

@@ -9,8 +9,8 @@ use super::host::Host;
 use crate::contract::git_config;
 use crate::contract::path::{Base, covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};
+use crate::files::dir;
 use crate::input::read_regular;
-use crate::sys::dir;
 
 /// What makes git run a program, and the files that redirect those.
 const SENSITIVE: [&str; 5] = ["hooks", "config", "config.worktree", "commondir", "gitdir"];

@@ -15,8 +15,8 @@ use crate::contract::decide::TERMINALS;
 use crate::contract::path::{Base, Resolved, covers, resolve};
 use crate::contract::{Access, Contract, Grant, Protection, Source};
 use crate::error::{Code, Result};
+use crate::files::dir;
 use crate::harness::{Harness, load};
-use crate::sys::dir;
 
 /// Refuses grants that are unsafe whoever asked for them.
 pub fn check(contract: &mut Contract, workspace: &Path, host: &Host) -> Result<()> {

@@ -7,8 +7,8 @@ use super::toolchains::Toolchains;
 use super::trust::Trust;
 use crate::contract::json::PythonEnvironment;
 use crate::error::{Code, Result};
+use crate::files::dir;
 use crate::input::read_regular;
-use crate::sys::dir;
 
 fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     dir::entries(dir).map(|entry| entry.path())

@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 use super::carry::{Carried, How};
 use super::environment::Env;
 use super::pins::read_settings;
+use crate::files::dir;
 use crate::harness::glob::{self, matches_name};
 use crate::harness::invocation::{Invocation, Mode};
 use crate::harness::{Harness, Object};
-use crate::sys::dir;
 
 /// In place of a provider's name: every provider, in every profile.
 pub const EVERY: &str = "*";

@@ -14,7 +14,7 @@ use super::base::DEFAULTS;
 use super::trust::Trust;
 use crate::contract::path::covers;
 use crate::error::{Code, Result};
-use crate::sys::dir;
+use crate::files::dir;
 
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 

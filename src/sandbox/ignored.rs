@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
+use crate::changes::Reason;
 use crate::contract::Source;
-use crate::evidence::undo::Reason;
+use crate::files::dir::Dir;
 use crate::plan::Launch;
-use crate::sys::dir::Dir;
 
 /// Past these limits no more rules are read, so that more is saved rather than less.
 const MAX_DIRECTORIES: usize = 50_000;

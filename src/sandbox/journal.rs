@@ -12,8 +12,8 @@ use nix::errno::Errno;
 use nix::sys::stat::FileStat;
 
 use super::originals::{Act, Held, Originals};
-use crate::evidence::journal::{self, Entry};
-use crate::evidence::receipt::{Denial, Operation};
+use crate::changes::journal::{self, Entry};
+use crate::receipt::{Denial, Operation};
 use crate::session::stored;
 use crate::sys::errno_of;
 use crate::text;

@@ -24,9 +24,9 @@ use super::protocol::{self, Assignment, Cause, GRACE, Go, Order, Outcome, Report
 use super::{agent, privileges, tree};
 use crate::contract::Source;
 use crate::error::{Code, Context, Result};
-use crate::evidence::receipt::Exit;
 use crate::plan::Launch;
 use crate::plan::enforcement::Mode;
+use crate::receipt::Exit;
 use crate::sys::process::{self, Change};
 use crate::sys::{self, fd};
 use crate::text;

@@ -16,9 +16,9 @@ use nix::sys::stat::{SFlag, fstat};
 use crate::contract::Access;
 use crate::contract::decide::TERMINALS;
 use crate::error::{Context, Result};
+use crate::files::dir::{file_type, open_exactly};
 use crate::plan::Launch;
 use crate::plan::enforcement::{Gap, Mode};
-use crate::sys::dir::{file_type, open_exactly};
 
 type Rights = BitFlags<AccessFs>;
 

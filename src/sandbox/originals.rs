@@ -10,13 +10,13 @@ use std::path::Path;
 use nix::sys::stat::{FileStat, SFlag};
 
 use super::ignored::{Ignored, Verdict};
-use crate::evidence::journal::Stamp;
-use crate::evidence::ranges;
-use crate::evidence::undo::pack::{self, Pack, Span};
-use crate::evidence::undo::version::Found;
-use crate::evidence::undo::{Original, Reason, Saved};
+use crate::changes::journal::Stamp;
+use crate::changes::pack::{self, Pack, Span};
+use crate::changes::version::Found;
+use crate::changes::{Original, Reason, Saved};
+use crate::files::dir::file_type;
+use crate::files::ranges;
 use crate::plan::Launch;
-use crate::sys::dir::file_type;
 
 const MAX_SHARED: usize = 100_000;
 

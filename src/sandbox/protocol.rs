@@ -8,9 +8,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use crate::evidence::receipt::Exit;
 use crate::os_text;
 use crate::plan::Launch;
+use crate::receipt::Exit;
 
 /// How long a tree that is told to end has before it is killed.
 pub const GRACE: Duration = Duration::from_secs(3);

@@ -8,7 +8,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
-use crate::sys::dir;
+use crate::files::dir;
 use crate::sys::process::{self, Change};
 
 /// How far past the newest listed process to look for one that has been forked since.

@@ -22,7 +22,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 
 use crate::error::{Context, Result};
-use crate::evidence::usage::{Counts, Tokens};
+use crate::receipt::usage::{Counts, Tokens};
 use script::Step;
 
 pub const SERVED_MODEL: &str = "scripted-model";

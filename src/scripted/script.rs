@@ -4,7 +4,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::evidence::usage::Tokens;
+use crate::receipt::usage::Tokens;
 
 /// What the CLIs call their shell tools, in lower case.
 const SHELLS: &[&str] = &["bash", "run_shell_command", "shell", "terminal", "exec", "execute"];

@@ -14,7 +14,7 @@ use crate::harness::settings::Style;
 use crate::plan::environment;
 use crate::plan::host::Host;
 use crate::plan::options::Options;
-use crate::supervisor::Job;
+use crate::run::Job;
 
 /// The keys through which a run could reach past a contract.
 const BEYOND: [&str; 11] = [

@@ -8,10 +8,10 @@ use serde::Serialize;
 
 use super::sessions::remove;
 use crate::error::{Code, Context, Result};
+use crate::files::dir::{Dir, remove_tree};
 use crate::session::Session;
 use crate::session::id::SessionId;
 use crate::session::state::State;
-use crate::sys::dir::{Dir, remove_tree};
 
 /// How long what a launch has half made is left alone.
 const SETTLING: Duration = Duration::from_secs(3600);

@@ -7,19 +7,19 @@ use serde::{Deserialize, Serialize};
 
 use super::Json;
 use super::tail::Lines;
+use crate::changes::journal::denials_so_far;
 use crate::error::{Code, Context, Error, Result};
-use crate::evidence::event::{Entry, Event};
-use crate::evidence::journal::denials_so_far;
-use crate::evidence::meter::Meter;
-use crate::evidence::receipt::{Denial, Ending, HarnessUsed, Model, Receipt};
-use crate::evidence::usage::{Accuracy, Counts, SideCalls, Usage};
+use crate::gateway::meter::Meter;
 use crate::os_text;
+use crate::receipt::usage::{Accuracy, Counts, SideCalls, Usage};
+use crate::receipt::{Denial, Ending, HarnessUsed, Model, Receipt};
+use crate::run::record::RunRecord;
+use crate::run::recover;
 use crate::session::compatibility::Report;
 use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::{RunDir, Session, stored};
-use crate::supervisor::record::RunRecord;
-use crate::supervisor::recover;
+use crate::transcript::event::{Entry, Event};
 
 #[derive(Default, Serialize)]
 pub struct Latest {

@@ -20,11 +20,11 @@ use super::spec::Spec;
 use crate::error::{Context, Error, Result};
 use crate::os_text;
 use crate::plan::host::Host;
+use crate::run::{Finished, Seat, Started, recover};
 use crate::sandbox::protocol::{receive, send};
 use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::stored;
-use crate::supervisor::{Finished, Seat, Started, recover};
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]

@@ -14,11 +14,11 @@ use super::{Caller, Json, Params, Service, invalid, json as raw, sessions};
 use crate::error::{Code, Result};
 use crate::plan::explain::{Answer, Terms, explain};
 use crate::plan::options::parse_contract;
+use crate::run::record::RunRecord;
+use crate::run::recover;
 use crate::session::binding::{Binding, DEFAULT_TTL};
 use crate::session::context::{self, Entries, Entry};
 use crate::session::{RunDir, Session, stored};
-use crate::supervisor::record::RunRecord;
-use crate::supervisor::recover;
 
 const PAGE: usize = 200;
 

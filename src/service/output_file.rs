@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::contract::path::covers;
 use crate::error::{Code, Error, Result};
-use crate::evidence::ranges::beside;
+use crate::files::dir::Dir;
+use crate::files::ranges::beside;
 use crate::plan::host::Host;
+use crate::run::sealing::Sealed;
 use crate::session::state::State;
 use crate::session::stored;
-use crate::supervisor::sealing::Sealed;
-use crate::sys::dir::Dir;
 use crate::{sys, text};
 
 pub struct OutputFile {

@@ -17,7 +17,7 @@ use super::{Caller, Json, Params, Service, invalid, lock, methods};
 use crate::error::{Code, Error, Result};
 use crate::input;
 use crate::plan::host::Host;
-use crate::supervisor::{Started, recover};
+use crate::run::{Started, recover};
 
 pub const MAX_MESSAGE: usize = 16 << 20;
 pub const MAX_DEPTH: usize = 100;

@@ -5,13 +5,13 @@ use nix::unistd::{Gid, Uid};
 
 use super::Service;
 use crate::error::{Code, Context, Result};
-use crate::evidence::receipt::Receipt;
 use crate::plan::options::Options;
+use crate::receipt::Receipt;
+use crate::run::recover;
 use crate::session::copy::copy_home;
 use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::{Parent, Record, Session, stored};
-use crate::supervisor::recover;
 
 /// `fill` runs before the session exists, and nothing is left if it fails.
 fn make(

@@ -17,7 +17,7 @@ use crate::error::{Code, Result};
 use crate::plan::host::Host;
 use crate::plan::options::{Options, Request, parse_contract};
 use crate::plan::{Plan, policy};
-use crate::supervisor::{Job, Seat};
+use crate::run::{Job, Seat};
 
 pub struct Spec {
     command: Vec<OsString>,

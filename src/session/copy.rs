@@ -8,8 +8,8 @@ use std::path::Path;
 use nix::errno::Errno;
 use nix::unistd::{Gid, Uid, Whence, lseek, syncfs};
 
+use crate::files::dir::{Dir, MAX_DEPTH};
 use crate::harness::glob;
-use crate::sys::dir::{Dir, MAX_DEPTH};
 
 struct Copy<'a> {
     from: (&'a Path, Dir),

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::git_identity;
 use crate::error::{Context, Result};
+use crate::files::dir::Dir;
 use crate::harness::settings::{self, Placeholders};
 use crate::harness::{Harness, Object, Seed};
 use crate::input;
@@ -17,7 +18,6 @@ use crate::plan::Plan;
 use crate::plan::carry::{Carried, How, MAX_SETTINGS};
 use crate::plan::host::Host;
 use crate::plan::model::Model;
-use crate::sys::dir::Dir;
 
 /// Paths relative to HOME.
 #[derive(Default)]

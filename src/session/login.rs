@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::files::dir::Dir;
 use crate::harness::gateway::Login;
 use crate::harness::{Harness, settings};
 use crate::input;
 use crate::plan::Plan;
 use crate::plan::carry::{self, MAX_SETTINGS};
 use crate::plan::host::Host;
-use crate::sys::dir::Dir;
 use crate::{os_text, text};
 
 const MAX_LOGIN: u64 = 1 << 20;

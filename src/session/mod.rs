@@ -23,9 +23,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Code, Context, Result};
+use crate::files::dir;
+use crate::files::dir::remove_tree;
 use crate::plan::options::Options;
-use crate::sys::dir;
-use crate::sys::dir::remove_tree;
 use id::SessionId;
 
 #[derive(Clone, Debug)]

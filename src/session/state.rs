@@ -14,8 +14,8 @@ use sha2::{Digest, Sha256};
 use super::id::SessionId;
 use super::{Session, stored};
 use crate::error::{Code, Context, Error, Result};
+use crate::files::dir;
 use crate::plan::enforcement::Mode;
-use crate::sys::dir;
 use crate::text;
 
 pub struct State {

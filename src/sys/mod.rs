@@ -1,7 +1,6 @@
 //! Thin wrappers over system calls.
 //! This is the only module that may use `unsafe`.
 
-pub mod dir;
 pub mod fd;
 pub mod files;
 pub mod notify;

@@ -2,17 +2,17 @@
 //! again by itself, since a receipt's figures are the gateway's.
 
 use super::trial::{KEY, Trial};
-use crate::evidence::receipt::{
-    EndingKind, Figures, GatewayStatus, Problem, ProblemCode, REQUESTED, Receipt, Status,
-};
-use crate::evidence::survey::{NativeSession, Stores};
-use crate::evidence::usage::{Accuracy, Counts, SideCalls, Tokens};
+use crate::files::dir::Dir;
 use crate::harness::Harness;
 use crate::harness::conformance::Check;
 use crate::harness::verify::Step;
+use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens};
+use crate::receipt::{
+    EndingKind, Figures, GatewayStatus, Problem, ProblemCode, REQUESTED, Receipt, Status,
+};
 use crate::scripted::{SERVED_MODEL, Served};
-use crate::sys::dir::Dir;
 use crate::text::name_of;
+use crate::transcript::survey::{NativeSession, Stores};
 
 pub struct Judge<'a> {
     pub harness: &'a Harness,

@@ -11,17 +11,17 @@ use nix::unistd::Pid;
 use serde_json::json;
 
 use crate::error::{Context, Result};
-use crate::evidence::receipt::Receipt;
+use crate::files::dir::Dir;
 use crate::harness::verify::Step;
 use crate::harness::{Harness, version};
 use crate::input;
 use crate::plan::host::Host;
 use crate::plan::toolchains;
+use crate::receipt::Receipt;
 use crate::sandbox::tree;
 use crate::scripted::{Background, Served};
 use crate::service::output_file::Refusal;
 use crate::session::stored;
-use crate::sys::dir::Dir;
 use crate::text::{self, name_of};
 
 pub const KEY: &str = "dummy-key-for-conformance-0123456789";

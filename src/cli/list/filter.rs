@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
 
 use crate::cli::args;
-use crate::evidence::receipt::EndingKind;
+use crate::receipt::EndingKind;
 use crate::service::history::Latest;
 
 #[derive(clap::Args)]

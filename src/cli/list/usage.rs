@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use crate::cli::{output, summary};
 use crate::error::Result;
-use crate::evidence::receipt::{Model, REQUESTED};
-use crate::evidence::redact::Redactor;
-use crate::evidence::usage::{Accuracy, Counts, SideCalls, Usage};
+use crate::receipt::usage::{Accuracy, Counts, SideCalls, Usage};
+use crate::receipt::{Model, REQUESTED};
+use crate::redact::Redactor;
 use crate::service::history::{self, Brief, Row};
 use crate::session::state::State;
 use crate::session::stored;
@@ -117,7 +117,7 @@ fn add_up(runs: &[Spent]) -> Totals {
     };
     let metered = runs.iter().filter(|run| run.usage.is_some()).count();
     let (usage, cost_usd) =
-        crate::evidence::usage::total(runs.iter().map(|run| (run.usage, run.cost_usd)));
+        crate::receipt::usage::total(runs.iter().map(|run| (run.usage, run.cost_usd)));
     let rows = parts.into_iter().map(line).collect();
     Totals { rows, runs: metered, runs_without_harness: runs.len() - metered, usage, cost_usd }
 }

@@ -5,10 +5,10 @@ use serde_json::Value;
 use crate::cli::output::{self, Colour};
 use crate::cli::summary;
 use crate::error::Result;
-use crate::evidence::event::{Entry, Event};
-use crate::evidence::receipt::EndingKind;
-use crate::evidence::redact::Redactor;
+use crate::receipt::EndingKind;
+use crate::redact::Redactor;
 use crate::text;
+use crate::transcript::event::{Entry, Event};
 
 const WIDTH: usize = 200;
 /// How many lines are shown of what the model says, and of anything else.

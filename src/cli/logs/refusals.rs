@@ -5,12 +5,12 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 
+use crate::changes::journal;
 use crate::error::Result;
-use crate::evidence::event::{Entry, Event};
-use crate::evidence::journal;
-use crate::evidence::receipt::{Denial, Operation, Receipt};
+use crate::receipt::{Denial, Operation, Receipt};
 use crate::service::tail::Lines;
 use crate::session::{RunDir, stored};
+use crate::transcript::event::{Entry, Event};
 
 type Key = (Operation, PathBuf);
 

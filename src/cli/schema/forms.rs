@@ -5,8 +5,8 @@
 use schemars::JsonSchema;
 
 use crate::error::Error;
-use crate::evidence::event::Entry;
-use crate::evidence::receipt::Receipt;
+use crate::receipt::Receipt;
+use crate::transcript::event::Entry;
 
 /// What `--receipt` writes. Fields, error codes and enumerations may grow.
 #[derive(JsonSchema)]

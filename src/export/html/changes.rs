@@ -1,7 +1,7 @@
 //! The page's diff, and the changes that it does not show.
 
 use super::{Safe, counted, put};
-use crate::evidence::undo::diff::FileDiff;
+use crate::changes::diff::FileDiff;
 use crate::export::{Run, grouped};
 use crate::text::{clip, name_of};
 

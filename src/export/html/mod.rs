@@ -11,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
 use super::{Run, UNREDACTED, Wording, duration, grouped};
-use crate::evidence::receipt::{EndingKind, Status};
+use crate::receipt::{EndingKind, Status};
 use crate::text::{self, name_of};
 
 const STYLE: &str = include_str!("page.css");

@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 
 use super::{counted, put};
-use crate::evidence::usage::Tokens;
 use crate::export::{Run, conversation, duration, grouped};
+use crate::receipt::usage::Tokens;
 use crate::text::name_of;
 
 const WIDTH: f64 = 1000.0;

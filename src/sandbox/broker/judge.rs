@@ -14,9 +14,9 @@ use super::locate::{self, Object, Place};
 use super::{Broker, lock};
 use crate::contract::decide::Region;
 use crate::contract::links;
-use crate::evidence::receipt::Operation;
+use crate::files::dir::Dir;
+use crate::receipt::Operation;
 use crate::sandbox::originals::Act;
-use crate::sys::dir::Dir;
 use crate::sys::fd::proc_path;
 use crate::sys::files;
 

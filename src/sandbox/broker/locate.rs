@@ -14,7 +14,7 @@ use nix::sys::statfs::{PROC_SUPER_MAGIC, fstatfs};
 
 use super::call::At;
 use super::caller::Caller;
-use crate::sys::dir::file_type;
+use crate::files::dir::file_type;
 
 const MAX_LINKS: usize = 40;
 const PROC_ROOT_INODE: u64 = 1;

@@ -13,7 +13,7 @@ use super::locate::{Object, own_link};
 use super::open::reopen;
 use super::{Broker, Outcome, Reply, lock};
 use crate::contract::decide::Region;
-use crate::evidence::receipt::Operation;
+use crate::receipt::Operation;
 use crate::sys::fd::proc_path;
 use crate::sys::files;
 

@@ -26,9 +26,9 @@ use nix::unistd::Pid;
 
 use super::journal::Journal;
 use crate::contract::Contract;
-use crate::evidence::receipt::Operation;
 use crate::plan::Launch;
 use crate::plan::policy::Network;
+use crate::receipt::Operation;
 use crate::sys::lock;
 use crate::sys::notify::{Listener, Notification};
 use call::Call;

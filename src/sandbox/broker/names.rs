@@ -14,9 +14,9 @@ use super::judge::new_mode;
 use super::locate::{look_up, own_link};
 use super::{Broker, Outcome, Reply, lock};
 use crate::contract::decide::Region;
-use crate::evidence::receipt::Operation;
+use crate::files::dir::file_type;
+use crate::receipt::Operation;
 use crate::sandbox::originals::Act;
-use crate::sys::dir::file_type;
 
 const MAX_MADE: usize = 100_000;
 

@@ -18,8 +18,8 @@ use super::call::Call;
 use super::caller::Caller;
 use super::locate::Object;
 use super::{Broker, Outcome, Reply, lock};
-use crate::evidence::receipt::Operation;
 use crate::plan::hosts::{self, Rule};
+use crate::receipt::Operation;
 
 const MAX_SPARES: usize = 128;
 const MAX_UNCONNECTED: usize = 65_536;

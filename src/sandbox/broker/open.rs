@@ -13,7 +13,7 @@ use super::judge::new_mode;
 use super::locate::{Object, Place, own_link};
 use super::{Broker, Outcome, Reply};
 use crate::contract::decide::Region;
-use crate::evidence::receipt::Operation;
+use crate::receipt::Operation;
 
 /// Programs set these for themselves at start-up and carry on when they cannot.
 const UNREMARKABLE: [&str; 3] = ["comm", "coredump_filter", "oom_score_adj"];

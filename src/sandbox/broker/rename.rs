@@ -11,9 +11,9 @@ use super::judge::{Terms, set_id_bits};
 use super::locate::{self, Object, Place};
 use super::{Broker, Outcome, Reply};
 use crate::contract::decide::Region;
-use crate::evidence::receipt::Operation;
+use crate::files::dir::{Dir, file_type};
+use crate::receipt::Operation;
 use crate::sandbox::originals::Act;
-use crate::sys::dir::{Dir, file_type};
 use crate::sys::fd::proc_path;
 use crate::sys::files;
 

@@ -19,7 +19,7 @@ use super::caller::Caller;
 use super::judge::new_mode;
 use super::locate::{self, Held, Object, Place};
 use super::{Broker, Outcome, Reply, lock};
-use crate::evidence::receipt::Operation;
+use crate::receipt::Operation;
 use crate::sys::fd::proc_path;
 
 const MAX_PLACEHOLDERS: usize = 4096;

@@ -10,7 +10,7 @@ use super::locate::{self, Object, Place};
 use super::open::{give, reopen};
 use super::{Broker, Outcome, Reply, lock};
 use crate::contract::decide::TERMINALS;
-use crate::evidence::receipt::Operation;
+use crate::receipt::Operation;
 use crate::sys::files;
 
 impl Broker {

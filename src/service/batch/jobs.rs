@@ -8,10 +8,10 @@ use serde_json::{Map, Value};
 use crate::error::{Code, Error, Result};
 use crate::input;
 use crate::plan::host::Host;
+use crate::run::Seat;
 use crate::service::job::Order;
 use crate::service::spec::Spec;
 use crate::session::state::digest;
-use crate::supervisor::Seat;
 
 const MAX_FILE: u64 = 256 << 20;
 const MAX_LINE: usize = 4 << 20;

@@ -15,11 +15,11 @@ use super::job::Order;
 use super::runner::Ended;
 use super::{Service, lock};
 use crate::error::{Code, Context, Error, Result};
-use crate::evidence::receipt::{Ending, EndingKind, Receipt, Status};
-use crate::evidence::usage::Usage;
+use crate::receipt::usage::Usage;
+use crate::receipt::{Ending, EndingKind, Receipt, Status};
+use crate::run::recover;
 use crate::session::id::SessionId;
 use crate::session::stored;
-use crate::supervisor::recover;
 use jobs::Job;
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -13,9 +13,9 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use crate::error::{Code, Context, Result};
+use crate::files::dir;
 use crate::service::lock;
 use crate::session::stored;
-use crate::sys::dir;
 use crate::{sys, text};
 
 const MAX_LINE: usize = 24_000;

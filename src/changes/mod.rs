@@ -1,0 +1,190 @@
+//! What a run changed, with the content from before and after: the ground of `diff` and `undo`.
+//! The keeper saves each original as it is first changed, and the index is made when the run ends.
+
+pub mod diff;
+pub mod index;
+pub mod journal;
+mod links;
+pub mod pack;
+mod patch;
+pub mod restore;
+mod stage;
+pub mod version;
+
+use std::fs::File;
+use std::io::{self, BufReader, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Code, Context, Result};
+use crate::os_text;
+use crate::receipt::Receipt;
+use crate::receipt::seal::{self, Seal, files};
+use crate::session::{RunDir, stored};
+use crate::text;
+use version::Version;
+
+/// Changes that cannot be shown or taken back.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct LeftOut {
+    /// A file, or the directory that holds them.
+    #[serde(with = "os_text")]
+    #[schemars(with = "os_text::Text")]
+    pub path: PathBuf,
+    pub reason: Reason,
+    pub files: u64,
+    /// How many of them were there before the run, in a form that is now lost.
+    pub originals: u64,
+}
+
+/// Why a change is left out of `diff` and `undo`.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Git,
+    Ignored,
+    OverLimit,
+    Unreadable,
+    /// It was moved here from a place that is left out, so removing it would lose it.
+    OnlyCopy,
+    /// It was changed in place, and has names outside the workspace too.
+    LinkedElsewhere,
+}
+
+impl LeftOut {
+    /// Whether something that was there before the run cannot be brought back. Git's own files
+    /// come and go with every command, and git has its own history.
+    pub fn is_loss(&self) -> bool {
+        self.originals > 0 && self.reason != Reason::Git
+    }
+
+    pub fn describe(&self) -> String {
+        let why = match self.reason {
+            Reason::Git => "git's own",
+            Reason::Ignored => "ignored by git",
+            Reason::OverLimit => "past --undo-limit",
+            Reason::Unreadable => "could not be read",
+            Reason::OnlyCopy => "moved here, and the only copy",
+            Reason::LinkedElsewhere => "its hard links outside the workspace",
+        };
+        let count = if self.files > 1 { format!("{} files, ", self.files) } else { String::new() };
+        format!("{} ({count}{why})", self.path.display())
+    }
+}
+
+/// What the keeper did about a path when it was first changed.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Saved {
+    /// Nothing was there.
+    #[default]
+    Nothing,
+    Original(Box<Original>),
+    /// It is out of scope, with all else under the first `depth` components of its path.
+    Skipped {
+        reason: Reason,
+        depth: usize,
+    },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Original {
+    pub version: Version,
+    /// Why its content was not saved.
+    pub failure: Option<Reason>,
+    /// Such a file is often private, so its lines are not shown.
+    pub ignored: bool,
+}
+
+/// One line of the index.
+#[derive(Clone, Serialize, Deserialize)]
+struct Change {
+    #[serde(with = "os_text")]
+    path: PathBuf,
+    before: Option<Version>,
+    after: Option<Version>,
+    /// False if `after` could not be read, or may hold what someone did after the run.
+    is_certain: bool,
+    ignored: bool,
+    /// Where the original itself, unaltered, was when the run ended.
+    #[serde(with = "os_text")]
+    found_at: Option<PathBuf>,
+}
+
+impl Change {
+    fn sides(&self) -> Option<(&Version, &Version)> {
+        self.before.as_ref().zip(self.after.as_ref())
+    }
+
+    fn has_new_owner(&self) -> bool {
+        self.sides().is_some_and(|(before, after)| before.owner != after.owner)
+    }
+
+    /// Whether the path is no longer a name of the file that its hard links name.
+    fn is_split(&self) -> bool {
+        self.sides()
+            .is_some_and(|(old, new)| old.has_content() && old.names > 1 && old.inode != new.inode)
+    }
+}
+
+const INDEX: &str = "undo/index.jsonl";
+
+/// A run's index, in the order of its paths.
+struct Record {
+    workspace: PathBuf,
+    changes: Vec<Change>,
+    digest: String,
+    left_out: Vec<LeftOut>,
+}
+
+impl Record {
+    /// `None` if the run's changes were not observed.
+    fn of(run: &RunDir) -> Result<Option<Self>> {
+        let Some(receipt) = stored::read_history::<Receipt>(&run.receipt())? else {
+            return Ok(None);
+        };
+        let Some(left_out) = receipt.effects.undo_left_out else { return Ok(None) };
+        let path = run.path.join(INDEX);
+        let index = match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            index => Some(index.store("read", &path)?),
+        };
+        let sealed = receipt.seal.map(|seal| sealed_digest(seal, run)).transpose();
+        let digest = index.as_ref().map(text::sha256);
+        // Acting on half of a rename would lose the file.
+        if sealed.store("read", &run.path)?.is_some_and(|sealed| sealed != digest) {
+            let what = format!("{} is not as the run left it", path.display());
+            return Err(Code::StoreFailure.error(what, "Restore it; `stockade verify` says more."));
+        }
+        let lines = index.iter().flat_map(|index| index.split_inclusive(|&byte| byte == b'\n'));
+        let changes = lines.map(|line| stored::parse(&path, line)).collect::<Result<_>>()?;
+        let digest = digest.unwrap_or_default();
+        Ok(Some(Self { workspace: receipt.workspace, changes, digest, left_out }))
+    }
+
+    fn change_at(&self, path: &Path) -> Option<&Change> {
+        let found = self.changes.binary_search_by(|change| change.path.as_path().cmp(path));
+        found.ok().map(|at| &self.changes[at])
+    }
+}
+
+fn sealed_digest(seal: Seal, run: &RunDir) -> io::Result<Option<String>> {
+    let mut listed = seal.files;
+    if seal.files_omitted > 0 {
+        let mut rest = BufReader::new(File::open(run.path.join(seal::OVERFLOW))?);
+        while let Some(file) = files::next_line(&mut rest)? {
+            listed.push(file);
+        }
+    }
+    Ok(listed.into_iter().find(|file| file.path == Path::new(INDEX)).map(|file| file.sha256))
+}
+
+/// `path` as receipts give it: relative to the workspace, or absolute outside it.
+pub fn relative(path: &Path, workspace: &Path) -> PathBuf {
+    let inside = path.strip_prefix(workspace).unwrap_or(path);
+    if inside.as_os_str().is_empty() { ".".into() } else { inside.into() }
+}

@@ -1,0 +1,6 @@
+//! Reading and writing files that may be hostile or huge: through no link, in bounded memory.
+
+pub mod dir;
+pub mod lines;
+pub mod ranges;
+pub mod seen;

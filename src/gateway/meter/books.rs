@@ -1,0 +1,284 @@
+//! The meter's arithmetic: pairs the transcript's responses with the wire's by id, and adds up
+//! what counts against a budget.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::{Claim, Exchange, State};
+use crate::gateway::prices::{Prices, Terms, round};
+use crate::plan::budget::Limits;
+use crate::receipt::usage::{Counts, Tokens};
+use crate::receipt::{Limit, Problem, ProblemCode, REQUESTED};
+use crate::transcript::tally::UNKNOWN;
+
+const MAX_PROBLEMS: usize = 20;
+/// How many responses in a row may break off before their usage, under a budget.
+const MAX_UNCOUNTED: u32 = 5;
+const MAX_RECENT: usize = 8192;
+
+/// What the transcript says of one id that the wire had.
+#[derive(Default)]
+pub struct Claimed {
+    pub counts: Counts,
+    /// Set if the transcript means the served model.
+    pub model: Option<String>,
+    pub place: Option<(String, u64)>,
+}
+
+#[derive(Default)]
+pub struct Books {
+    pub limits: Limits,
+    pub prices: Option<Prices>,
+    pub exchanges: BTreeMap<u64, Exchange>,
+    pub by_id: HashMap<String, Claimed>,
+    /// Claims that can be compared only in total, since one witness has no id for them.
+    pub anonymous: Counts,
+    /// How many of their tokens the wire's total had room for.
+    covered: u64,
+    /// The tokens in and out of the wire's responses that none of those claims has equalled yet.
+    unmatched: HashMap<(u64, u64), u32>,
+    /// Whether one of those claims equalled no response.
+    pub has_stray_claim: bool,
+    wire_lacks_ids: bool,
+    /// Claims of responses that never passed the gateway.
+    pub unwitnessed: Counts,
+    pub unwitnessed_problems: Vec<Problem>,
+    /// The latest of those, which a later record may raise.
+    recent: HashMap<String, Tokens>,
+    pub wire: Spent,
+    pub beside: Spent,
+    uncounted: u32,
+    /// A breach that no total shows.
+    fault: Option<(Limit, String)>,
+}
+
+#[derive(Default)]
+pub struct Spent {
+    pub tokens: u64,
+    pub usd: f64,
+    /// Why the cost is not known, if it is not.
+    pub unpriced: Option<String>,
+}
+
+impl Spent {
+    fn change(&mut self, from: (Tokens, Result<f64, String>), to: (Tokens, Result<f64, String>)) {
+        self.tokens = self.tokens.saturating_sub(from.0.total()).saturating_add(to.0.total());
+        self.usd += to.1.as_ref().unwrap_or(&0.0) - from.1.unwrap_or(0.0);
+        self.unpriced = self.unpriced.take().or(to.1.err());
+    }
+}
+
+impl Exchange {
+    pub fn is_response(&self) -> bool {
+        self.id.is_some() || self.model.is_some() || self.tokens.is_some()
+    }
+
+    pub fn model_name(&self) -> &str {
+        self.model.as_deref().unwrap_or(UNKNOWN)
+    }
+
+    pub fn counts(&self) -> Counts {
+        Counts { responses: self.is_response().into(), tokens: self.tokens.unwrap_or_default() }
+    }
+
+    /// The response itself, and then what was used beside it, by model.
+    pub fn parts(&self) -> impl Iterator<Item = (&str, Counts)> {
+        let beside = self.beside.iter().map(|(model, tokens)| {
+            (
+                model.as_deref().unwrap_or(self.model_name()),
+                Counts { responses: 0, tokens: *tokens },
+            )
+        });
+        [(self.model_name(), self.counts())].into_iter().chain(beside)
+    }
+}
+
+impl Books {
+    pub fn new(limits: Limits, prices: Option<Prices>) -> Self {
+        Self { limits, prices, ..Self::default() }
+    }
+
+    pub fn requests(&self) -> u64 {
+        self.exchanges.last_key_value().map_or(0, |(last, _)| *last)
+    }
+
+    pub fn priced(
+        &self,
+        model: &str,
+        tokens: Tokens,
+        terms: &Terms,
+    ) -> (Tokens, Result<f64, String>) {
+        let prices = self.prices.as_ref().filter(|_| !tokens.is_zero());
+        (tokens, prices.map_or(Ok(0.0), |prices| prices.cost(model, tokens, terms)))
+    }
+
+    /// The model in a response that the run must not use; `Some(None)` if it names none.
+    pub fn barred<'a>(&self, exchange: &'a Exchange) -> Option<Option<&'a str>> {
+        let is_whole = matches!(exchange.state, State::Finished | State::Unread);
+        match &exchange.model {
+            Some(_) => exchange
+                .parts()
+                .map(|(model, _)| model)
+                .find(|it| !self.limits.admits_model(it))
+                .map(Some),
+            None => (is_whole && !self.limits.require_model.is_empty()).then_some(None),
+        }
+    }
+
+    fn spent_on(&self, exchange: &Exchange) -> (Tokens, Result<f64, String>) {
+        let terms = |counts: Counts| {
+            if counts.responses > 0 { exchange.terms.clone() } else { Terms::default() }
+        };
+        let parts = exchange
+            .parts()
+            .map(|(model, counts)| self.priced(model, counts.tokens, &terms(counts)));
+        parts.fold((Tokens::default(), Ok(0.0)), |sum, part| {
+            (sum.0.plus(part.0), sum.1.and_then(|usd| Ok(usd + part.1?)))
+        })
+    }
+
+    fn wrong_model(&mut self, model: Option<&str>) {
+        let wanted = self.limits.require_model.join("` or `");
+        let why = match model {
+            Some(model) => format!("`{model}` answered, and `{wanted}` is required"),
+            None => format!("the served model is unknown, and `{wanted}` is required"),
+        };
+        self.fault.get_or_insert((Limit::Model, why));
+    }
+
+    pub fn witness(&mut self, exchange: Exchange) {
+        let before =
+            self.spent_on(self.exchanges.get(&exchange.request).unwrap_or(&Exchange::default()));
+        self.wire.change(before, self.spent_on(&exchange));
+        if let Some(model) = self.barred(&exchange) {
+            self.wrong_model(model);
+        }
+        match exchange.state {
+            State::Finished => self.uncounted = 0,
+            State::Unread => self.uncounted = MAX_UNCOUNTED,
+            State::Cut if exchange.is_response() && exchange.tokens.is_none() => {
+                self.uncounted += 1
+            }
+            _ => {}
+        }
+        let counted = self
+            .limits
+            .max_tokens
+            .map(|_| Limit::Tokens)
+            .or(self.limits.max_cost_usd.map(|_| Limit::Cost));
+        if let Some(limit) = counted.filter(|_| self.uncounted >= MAX_UNCOUNTED) {
+            self.fault.get_or_insert((
+                limit,
+                "a response gave no usage, so the budget cannot be held".into(),
+            ));
+        }
+        match &exchange.id {
+            Some(id) => _ = self.by_id.entry(id.clone()).or_default(),
+            None => {
+                self.wire_lacks_ids |= exchange.is_response() || exchange.state == State::Unread
+            }
+        }
+        let was_finished =
+            self.exchanges.get(&exchange.request).is_some_and(|it| it.state == State::Finished);
+        if let Some(tokens) =
+            exchange.tokens.filter(|_| exchange.state == State::Finished && !was_finished)
+        {
+            *self.unmatched.entry((tokens.prompt(), tokens.output)).or_default() += 1;
+        }
+        self.exchanges.insert(exchange.request, exchange);
+    }
+
+    /// Returns whether the gateway saw the response too, as far as can be told yet.
+    pub fn claim(&mut self, claim: &Claim) -> bool {
+        let served = (claim.source != REQUESTED && claim.model != UNKNOWN).then_some(claim.model);
+        if let Some(claimed) = self.by_id.get_mut(claim.id) {
+            claimed.counts.add(claim.counts);
+            claimed.model = served.map(Into::into);
+            claimed.place = claim.origin.map(|origin| (origin.file.clone(), origin.offset));
+            return true;
+        } else if self.requests() > 0 && (claim.id.is_empty() || self.wire_lacks_ids) {
+            self.anonymous.add(claim.counts);
+            let tokens = claim.counts.tokens;
+            match self.unmatched.get_mut(&(tokens.prompt(), tokens.output)) {
+                Some(left @ 1..) => *left -= 1,
+                _ => self.has_stray_claim |= !tokens.is_zero(),
+            }
+            // What the gateway could not read, or never saw, is still priced from the transcript.
+            let covered = self.covered.saturating_add(tokens.total());
+            if self.wire.tokens > 0 && covered <= self.wire.tokens {
+                self.covered = covered;
+                return true;
+            }
+        } else {
+            self.unwitnessed.add(claim.counts);
+            if claim.counts.responses > 0 && self.unwitnessed_problems.len() < MAX_PROBLEMS {
+                let why = format!("the gateway never saw the response `{}`", claim.id);
+                let place = claim.origin.map(|origin| (origin.file.clone(), origin.offset));
+                self.unwitnessed_problems.push(problem(
+                    ProblemCode::ResponseUnwitnessed,
+                    place,
+                    why,
+                ));
+            }
+        }
+        self.spend_beside(claim);
+        if !self.limits.require_model.is_empty()
+            && served.is_none_or(|it| !self.limits.admits_model(it))
+        {
+            self.wrong_model(served);
+        }
+        false
+    }
+
+    fn spend_beside(&mut self, claim: &Claim) {
+        let raised = self.recent.get(claim.id).filter(|_| claim.counts.responses == 0);
+        let before = raised.copied().unwrap_or_default();
+        let after = before.plus(claim.counts.tokens);
+        if self.prices.is_some() && !claim.id.is_empty() {
+            if self.recent.len() >= MAX_RECENT {
+                self.recent.clear();
+            }
+            self.recent.insert(claim.id.into(), after);
+        }
+        let is_total = claim.id.is_empty() && claim.counts.responses != 1;
+        let terms = Terms { is_total, ..Terms::default() };
+        let [before, after] = [before, after].map(|it| self.priced(claim.model, it, &terms));
+        self.beside.change(before, after);
+    }
+
+    /// The tokens and the dollars that count against the limits.
+    pub fn spent(&self) -> (u64, f64) {
+        (
+            self.wire.tokens.saturating_add(self.beside.tokens),
+            round(self.wire.usd + self.beside.usd),
+        )
+    }
+
+    /// The limit that the run has passed, and how.
+    pub fn breach(&self) -> Option<(Limit, String)> {
+        let (tokens, usd) = self.spent();
+        let over_tokens = || {
+            let limit = self.limits.max_tokens.filter(|limit| tokens > *limit)?;
+            Some((
+                Limit::Tokens,
+                format!("{tokens} tokens were used, {} over the limit of {limit}", tokens - limit),
+            ))
+        };
+        let over_cost = || {
+            let limit = self.limits.max_cost_usd?;
+            let over = (usd > limit).then(|| {
+                format!("${usd} was spent, ${} over the limit of ${limit}", round(usd - limit))
+            });
+            let unpriced = self.wire.unpriced.as_ref().or(self.beside.unpriced.as_ref());
+            Some((
+                Limit::Cost,
+                over.or(unpriced.map(|why| format!("{why}, so the budget cannot be held")))?,
+            ))
+        };
+        self.fault.clone().or_else(over_tokens).or_else(over_cost)
+    }
+}
+
+pub fn problem(code: ProblemCode, place: Option<(String, u64)>, why: String) -> Problem {
+    let (file, offset) = place.unzip();
+    Problem { file, offset, ..code.plain().because(why) }
+}

@@ -1,0 +1,192 @@
+//! The running account of a run's model use, from two witnesses: what the gateway saw on the wire,
+//! and what the transcript claims. It holds the budgets, and the agent cannot touch its record.
+
+mod books;
+mod verdict;
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+
+use super::prices::{Prices, Terms};
+use crate::files::lines;
+use crate::plan::budget::Limits;
+use crate::receipt::Limit;
+use crate::receipt::usage::{Counts, Tokens};
+use crate::session::stored::{self, Stamped};
+use crate::transcript::event::Origin;
+use books::Books;
+pub use verdict::Verdict;
+
+const MAX_REQUESTS: u64 = 100_000;
+/// How long a CLI that is past its budget has to finish without another request.
+const LAST_WORD: Duration = Duration::from_secs(3);
+
+/// One model request, as far as it has got. The record holds a line for each change.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Exchange {
+    pub request: u64,
+    pub state: State,
+    pub id: Option<String>,
+    pub model: Option<String>,
+    pub tokens: Option<Tokens>,
+    pub terms: Terms,
+    /// What `tokens` leaves out: the provider's own calls to an advisor or for compaction, by model.
+    pub beside: Vec<(Option<String>, Tokens)>,
+    pub error: Option<Failure>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    #[default]
+    Open,
+    /// The request never reached the provider, or was turned down, so nothing was used.
+    Refused,
+    /// It broke off, so more may have been used than was seen.
+    Cut,
+    /// It was answered in a form that gave no final usage.
+    Unread,
+    Finished,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Failure {
+    pub http_status: Option<u16>,
+    pub message: String,
+}
+
+/// A response as the transcript has it, or an increase in one.
+pub struct Claim<'a> {
+    pub id: &'a str,
+    pub model: &'a str,
+    pub source: &'a str,
+    pub counts: Counts,
+    pub origin: Option<&'a Origin>,
+}
+
+pub struct Meter {
+    inner: Mutex<Inner>,
+    /// Wakes the supervisor when the deadline changes.
+    pub alarm: Notify,
+}
+
+struct Inner {
+    books: Books,
+    path: PathBuf,
+    record: Option<File>,
+    deadline: Option<Instant>,
+}
+
+impl Inner {
+    fn write(&mut self, exchange: &Exchange) -> io::Result<()> {
+        let mut file = match self.record.take() {
+            Some(file) => file,
+            None => {
+                let mut file =
+                    OpenOptions::new().create(true).append(true).mode(0o600).open(&self.path)?;
+                // A failed write may have left half a line.
+                file.write_all(if file.metadata()?.len() > 0 { b"\n" } else { b"" })
+                    .map(|()| file)?
+            }
+        };
+        file.write_all(stored::to_line(exchange)?.as_bytes())?;
+        self.record = Some(file);
+        Ok(())
+    }
+}
+
+impl Meter {
+    /// Starts an account, or continues from the record that a killed supervisor left.
+    pub fn open(path: &Path, limits: Limits, prices: Option<Prices>) -> io::Result<Self> {
+        let mut books = Books::new(limits, prices);
+        match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            file => lines::each(file?, |_, line| {
+                let entry = line.and_then(|line| serde_json::from_slice::<Stamped<_>>(line).ok());
+                entry.into_iter().for_each(|entry| books.witness(entry.body));
+                true
+            })?,
+        }
+        let inner = Inner { books, path: path.to_owned(), record: None, deadline: None };
+        Ok(Self { inner: Mutex::new(inner), alarm: Notify::new() })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Inner> {
+        crate::sys::lock(&self.inner)
+    }
+
+    /// When the run must be ended, if a limit is passed.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.lock().deadline
+    }
+
+    fn end_within(&self, inner: &mut Inner, time: Duration) {
+        inner.deadline = inner.deadline.into_iter().chain([Instant::now() + time]).min();
+        self.alarm.notify_one();
+    }
+
+    /// What the gateway has seen.
+    pub fn witnessed(&self) -> Counts {
+        self.lock()
+            .books
+            .exchanges
+            .values()
+            .flat_map(Exchange::parts)
+            .map(|(_, counts)| counts)
+            .sum()
+    }
+
+    pub fn requires_model(&self) -> bool {
+        !self.lock().books.limits.require_model.is_empty()
+    }
+
+    /// Books a new request, or says why there may be no more.
+    pub fn admit(&self) -> Result<Exchange, String> {
+        let mut inner = self.lock();
+        if let Some((_, why)) = inner.books.breach() {
+            self.end_within(&mut inner, Duration::ZERO);
+            return Err(why);
+        }
+        let exchange = Exchange { request: inner.books.requests() + 1, ..Exchange::default() };
+        if exchange.request > MAX_REQUESTS {
+            return Err(format!("limit_exceeded: a run may make {MAX_REQUESTS} model requests"));
+        }
+        inner.write(&exchange).map_err(|error| format!("store_failure: {error}"))?;
+        inner.books.witness(exchange.clone());
+        Ok(exchange)
+    }
+
+    /// Notes how far a request has got. Returns whether the agent may have its response.
+    pub fn update(&self, exchange: &Exchange) -> bool {
+        let mut inner = self.lock();
+        // After a crash, a line that could not be written makes the figures a lower bound.
+        let _ = inner.write(exchange);
+        inner.books.witness(exchange.clone());
+        let is_open = exchange.state == State::Open;
+        let is_barred = inner.books.barred(exchange).is_some();
+        match inner.books.breach() {
+            Some((Limit::Model, _)) if is_barred && !is_open => {
+                self.end_within(&mut inner, Duration::ZERO)
+            }
+            Some(_) if is_barred || !is_open => self.end_within(&mut inner, LAST_WORD),
+            _ => {}
+        }
+        !is_barred
+    }
+
+    pub fn claim(&self, claim: &Claim) {
+        let mut inner = self.lock();
+        let witnessed = inner.books.claim(claim);
+        if !witnessed && inner.books.breach().is_some() {
+            self.end_within(&mut inner, Duration::ZERO);
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! Closes the account. The wire's figures stand where there are any, and the transcript is
+//! checked against them.
+
+use std::collections::BTreeMap;
+
+use super::books::{Books, problem};
+use super::{Exchange, Failure, Meter, State};
+use crate::gateway::prices::{Terms, round};
+use crate::plan::model::Outline;
+use crate::receipt::usage::{Accuracy, Counts, SideCalls, Usage};
+use crate::receipt::{
+    Budget, CostSource, Figures, GatewayReport, GatewayStatus, Model, ModelError, Problem,
+    ProblemCode, SideCall,
+};
+use crate::transcript::tally::UNKNOWN;
+
+const MAX_LISTED: usize = 100;
+
+#[derive(Default)]
+pub struct Verdict {
+    pub gateway: Option<GatewayReport>,
+    pub budget: Option<Budget>,
+    /// How a limit was passed.
+    pub breach: Option<String>,
+    /// How the run's last model request failed.
+    pub last_failure: Option<Failure>,
+    pub problems: Vec<Problem>,
+    pub warnings: Vec<String>,
+}
+
+impl Meter {
+    /// Corrects `figures`, which are the transcript's. A gateway that `is_partial` may be passed by.
+    pub fn close(&self, figures: &mut Figures, outline: &Outline, is_partial: bool) -> Verdict {
+        let books = &mut self.lock().books;
+        let mut verdict = Verdict::default();
+        let mut report = report(books, outline);
+        let is_mixed =
+            is_partial && report.status == GatewayStatus::Used && has_unrouted(books, figures);
+        if is_mixed {
+            report.reason =
+                Some("some responses may have come from a provider that has no route".into());
+            take_larger(books, figures);
+        } else if report.status == GatewayStatus::Used {
+            prefer_wire(books, figures, &mut report, &mut verdict.problems);
+        } else {
+            spend_side_calls(books, figures);
+        }
+        if books.prices.is_some() && !is_mixed {
+            let spent =
+                if report.status == GatewayStatus::Used { &books.wire } else { &books.beside };
+            if let Some(why) = &spent.unpriced {
+                verdict.warnings.push(why.clone());
+            } else if figures
+                .usage
+                .is_some_and(|usage| usage.accuracy == Accuracy::Exact || spent.tokens > 0)
+            {
+                (figures.cost_usd, figures.cost_source) =
+                    (Some(round(spent.usd)), Some(CostSource::PriceFile));
+            }
+        }
+        let (exceeded, breach) = books.breach().unzip();
+        let ((tokens, usd), limits) = (books.spent(), &books.limits);
+        let is_priced = books.wire.unpriced.is_none() && books.beside.unpriced.is_none();
+        let budget = limits.any().then(|| Budget {
+            max_tokens: limits.max_tokens,
+            max_cost_usd: limits.max_cost_usd,
+            require_model: limits.require_model.clone(),
+            exceeded,
+            overshoot_tokens: limits.max_tokens.map(|limit| tokens.saturating_sub(limit)),
+            overshoot_usd: limits
+                .max_cost_usd
+                .filter(|_| is_priced)
+                .map(|limit| round((usd - limit).max(0.0))),
+        });
+        let last_failure = books.exchanges.values().next_back().and_then(|last| last.error.clone());
+        Verdict { gateway: Some(report), budget, breach, last_failure, ..verdict }
+    }
+}
+
+fn report(books: &Books, outline: &Outline) -> GatewayReport {
+    let exchanges = || books.exchanges.values();
+    let is_unreadable = exchanges().any(|it| it.state == State::Unread)
+        && exchanges().all(|it| it.tokens.is_none());
+    let (status, reason) = match &outline.off {
+        Some(why) => (GatewayStatus::Off, Some(why.as_str())),
+        None if books.requests() == 0 => {
+            (GatewayStatus::Unused, Some("no model request reached it"))
+        }
+        None if is_unreadable => {
+            (GatewayStatus::Unused, Some("it could read no usage from the responses"))
+        }
+        None => (GatewayStatus::Used, None),
+    };
+    let mut errors = BTreeMap::<&Failure, u64>::new();
+    for failure in exchanges().filter_map(|it| it.error.as_ref()) {
+        if errors.len() < MAX_LISTED || errors.contains_key(failure) {
+            *errors.entry(failure).or_default() += 1;
+        }
+    }
+    let error = |(failure, count): (&Failure, u64)| ModelError {
+        http_status: failure.http_status,
+        message: failure.message.clone(),
+        count,
+    };
+    GatewayReport {
+        status,
+        reason: reason.map(Into::into),
+        endpoints: outline.endpoints.clone(),
+        requests: books.requests(),
+        errors: errors.into_iter().map(error).collect(),
+        side_calls: None,
+        side_calls_omitted: 0,
+    }
+}
+
+/// Without the wire, the calls that a CLI records only in its totals are known at the very end.
+fn spend_side_calls(books: &mut Books, figures: &Figures) {
+    let total = figures.counts().map_or(0, |it| it.tokens.total());
+    let mut rest = total.saturating_sub(books.beside.tokens);
+    books.beside.tokens += rest;
+    for model in figures.models.iter().flatten().rev().filter(|it| it.usage.responses == 0) {
+        if let Some(left) = rest.checked_sub(model.usage.tokens.total()) {
+            rest = left;
+            let terms = Terms { is_total: true, ..Terms::default() };
+            match books.priced(&model.name, model.usage.tokens, &terms).1 {
+                Ok(usd) => books.beside.usd += usd,
+                Err(why) => books.beside.unpriced = Some(why),
+            }
+        }
+    }
+    if rest > 0 {
+        books
+            .beside
+            .unpriced
+            .get_or_insert("the model of the CLI's side calls is not known".into());
+    }
+}
+
+fn sum<'a>(exchanges: impl IntoIterator<Item = &'a &'a Exchange>) -> Counts {
+    exchanges.into_iter().map(|exchange| exchange.counts()).sum()
+}
+
+/// Whether the transcript has use, or tells of side calls, that the wire does not explain.
+fn has_unrouted(books: &Books, figures: &Figures) -> bool {
+    let lacks_side_calls = figures.usage.is_some_and(|usage| {
+        usage.side_calls == SideCalls::Unrecorded
+            && usage.counts().is_some_and(|it| it.tokens.total() >= books.wire.tokens)
+    });
+    let is_explained =
+        !books.has_stray_claim || books.anonymous.tokens.total() == books.wire.tokens;
+    books.unwitnessed != Counts::default() || !is_explained || lacks_side_calls
+}
+
+/// Each witness may have missed some responses, so neither gives more than a lower bound.
+fn take_larger(books: &Books, figures: &mut Figures) {
+    let recorded = figures.counts().unwrap_or_default();
+    let mut total = recorded;
+    if recorded.tokens.total() < books.wire.tokens {
+        let responses: Vec<_> = books.exchanges.values().filter(|it| it.is_response()).collect();
+        let models = figures.models.insert(models(&responses));
+        total = models.iter().map(|model| model.usage).sum();
+    }
+    figures.usage = Some(Usage::new(total, Accuracy::LowerBound, SideCalls::Unrecorded));
+    (figures.cost_usd, figures.cost_source) = (None, None);
+}
+
+fn prefer_wire(
+    books: &Books,
+    figures: &mut Figures,
+    report: &mut GatewayReport,
+    problems: &mut Vec<Problem>,
+) {
+    let responses: Vec<_> = books.exchanges.values().filter(|it| it.is_response()).collect();
+    let is_whole =
+        books.exchanges.values().all(|it| matches!(it.state, State::Finished | State::Refused));
+    let (claimed, mut unclaimed): (Vec<_>, Vec<_>) = responses.iter().partition(|exchange| {
+        let claimed = exchange.id.as_ref().and_then(|id| books.by_id.get(id));
+        claimed.is_some_and(|claimed| claimed.counts != Counts::default())
+    });
+    problems.extend(books.unwitnessed_problems.iter().cloned());
+    problems.extend(contradictions(books, &claimed, figures).take(MAX_LISTED));
+
+    let (rest, anonymous) = (sum(&unclaimed).tokens.total(), books.anonymous.tokens.total());
+    if anonymous > rest && is_whole {
+        let why =
+            format!("the transcript has {} tokens more than the gateway saw", anonymous - rest);
+        problems.push(problem(ProblemCode::ResponseContradicted, None, why));
+    } else if anonymous > 0 && anonymous >= rest {
+        unclaimed.clear();
+    }
+    if anonymous == 0 || unclaimed.is_empty() {
+        let call = |it: &&Exchange| SideCall {
+            id: it.id.clone(),
+            model: it.model_name().into(),
+            usage: it.counts(),
+        };
+        report.side_calls = Some(unclaimed.iter().take(MAX_LISTED).map(call).collect());
+        report.side_calls_omitted = unclaimed.len().saturating_sub(MAX_LISTED) as u64;
+    }
+
+    let models = models(&responses);
+    let total: Counts = models.iter().map(|model| model.usage).sum();
+    // The CLI's own cost stands only for the very tokens that it counted.
+    let recorded = figures.counts();
+    if recorded.is_none_or(|it| it.tokens.total() != total.tokens.total()) || !problems.is_empty() {
+        (figures.cost_usd, figures.cost_source) = (None, None);
+    }
+    // A CLI's totals may know of use that the gateway could not read.
+    let has_more =
+        problems.is_empty() && recorded.is_some_and(|it| it.tokens.total() > total.tokens.total());
+    let is_exact =
+        is_whole && books.unwitnessed == Counts::default() && anonymous <= rest && !has_more;
+    let accuracy = if is_exact { Accuracy::Exact } else { Accuracy::LowerBound };
+    let side_calls = if unclaimed.is_empty() { SideCalls::None } else { SideCalls::Listed };
+    figures.usage = Some(Usage::new(total, accuracy, side_calls));
+    figures.models = Some(models);
+    if let Some(evidence) = &mut figures.evidence {
+        evidence.status =
+            problems.iter().map(|it| it.code.status()).fold(evidence.status, Ord::max);
+        evidence.problems.extend(problems.iter().cloned());
+    }
+}
+
+/// In the order in which they first answered.
+fn models(responses: &[&Exchange]) -> Vec<Model> {
+    let mut models: Vec<Model> = Vec::new();
+    for (name, usage) in responses.iter().flat_map(|response| response.parts()) {
+        let is_known = models.iter().any(|model| model.name == name);
+        let name = if is_known || models.len() < MAX_LISTED { name } else { UNKNOWN };
+        match models.iter_mut().find(|model| model.name == name) {
+            Some(model) => model.usage.add(usage),
+            None => {
+                models.push(Model { name: name.into(), source: "provider-response".into(), usage })
+            }
+        }
+    }
+    models
+}
+
+fn contradictions<'a>(
+    books: &'a Books,
+    claimed: &[&'a Exchange],
+    figures: &Figures,
+) -> impl Iterator<Item = Problem> + use<'a> {
+    // Some proxies give every response the same id.
+    let mut by_id = BTreeMap::<&str, Vec<&Exchange>>::new();
+    claimed
+        .iter()
+        .for_each(|it| by_id.entry(it.id.as_deref().unwrap_or_default()).or_default().push(it));
+    // A transcript that is known to be partial may fall short of the wire.
+    let may_lag = figures.evidence.as_ref().is_none_or(|it| !it.problems.is_empty());
+    by_id.into_iter().filter_map(move |(id, group)| {
+        let (claim, wire) = (books.by_id.get(id)?, sum(&group));
+        let [said, seen] = [claim.counts.tokens, wire.tokens].map(|it| (it.prompt(), it.output));
+        let is_final = group.iter().all(|it| it.state == State::Finished);
+        let exceeds = said.0 > seen.0 || said.1 > seen.1;
+        let lags = said != seen && !may_lag && claim.counts.responses >= wire.responses;
+        let other_model = claim.model.as_ref().filter(|model| {
+            group.iter().all(|it| it.model.as_ref().is_some_and(|served| served != *model))
+        });
+        let why = match other_model {
+            Some(model) => format!("`{id}` came from `{}`, not `{model}`", group[0].model_name()),
+            None if is_final && (exceeds || lags) => {
+                format!(
+                    "`{id}` had {} tokens in and {} out, not {} and {}",
+                    seen.0, seen.1, said.0, said.1
+                )
+            }
+            None => return None,
+        };
+        Some(problem(ProblemCode::ResponseContradicted, claim.place.clone(), why))
+    })
+}

@@ -1,0 +1,170 @@
+//! A run's one loopback listener. A request for a path goes to the model gateway, and one for a
+//! host to the egress proxy.
+
+mod dial;
+mod egress;
+pub mod keyring;
+pub mod meter;
+pub mod prices;
+pub mod reading;
+mod relay;
+mod routes;
+mod tls;
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::{Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::error::{Context, Result};
+use crate::gateway::meter::Meter;
+use crate::plan::Plan;
+use crate::plan::policy::Network;
+use crate::sys::lock;
+use dial::Dialer;
+use egress::Egress;
+use routes::Gateway;
+
+const MAX_CONNECTIONS: u64 = 1024;
+/// The descriptors that connections leave for the capture and the receipt.
+const RESERVED: u64 = 256;
+const BUFFER: usize = 64 << 10;
+
+type Body = UnsyncBoxBody<Bytes, io::Error>;
+/// Is told the target of each refusal.
+pub type OnRefusal = Box<dyn Fn(&str) + Send + Sync>;
+
+pub struct Server {
+    port: u16,
+    gateway: Option<Gateway>,
+    egress: Option<Egress>,
+}
+
+impl Server {
+    pub fn new(plan: &Plan, meter: Option<Arc<Meter>>, on_refusal: OnRefusal) -> Result<Self> {
+        let (launch, model) = (&plan.launch, &plan.model);
+        let dialer = Arc::new(Dialer::new(model)?);
+        let meter = meter.filter(|_| !model.routes.is_empty());
+        let egress = Egress {
+            rules: launch.allow_hosts.clone(),
+            dialer: Arc::clone(&dialer),
+            on_refusal,
+            port: launch.port,
+        };
+        Ok(Self {
+            port: launch.port,
+            gateway: meter.map(|meter| Gateway::new(plan, dialer, meter)),
+            egress: (launch.network != Network::Open).then_some(egress),
+        })
+    }
+
+    /// Serves on the current runtime, until that is dropped.
+    pub fn start(self, listener: std::net::TcpListener) -> Result<()> {
+        let listener = listener
+            .set_nonblocking(true)
+            .and_then(|()| tokio::net::TcpListener::from_std(listener));
+        let listener = listener.step("listen for the agent")?;
+        // The keeper has its own limit by now, so the agent does not inherit this one.
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).step("read the descriptor limit")?;
+        let wanted = soft.max(hard.min(2 * MAX_CONNECTIONS + RESERVED));
+        let limit = setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).map_or(soft, |()| wanted);
+        let room = (limit.saturating_sub(RESERVED) / 2).clamp(64, MAX_CONNECTIONS);
+        let (server, room) = (Arc::new(self), Arc::new(Semaphore::new(room as usize)));
+        tokio::spawn(async move {
+            while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
+                match listener.accept().await {
+                    Ok((socket, _)) => {
+                        drop(tokio::spawn(Arc::clone(&server).serve(socket, permit)))
+                    }
+                    // The connection stays queued, so trying again at once would spin.
+                    Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+                }
+            }
+        });
+        Ok(())
+    }
+
+    async fn serve(self: Arc<Self>, socket: tokio::net::TcpStream, permit: OwnedSemaphorePermit) {
+        let _ = socket.set_nodelay(true);
+        let permit = Arc::new(permit);
+        let service = hyper::service::service_fn(|request| {
+            let (server, permit) = (Arc::clone(&self), Arc::clone(&permit));
+            async move { Ok::<_, Infallible>(server.route(request, permit).await) }
+        });
+        let mut http = hyper::server::conn::http1::Builder::new();
+        let connection = http.max_buf_size(BUFFER).serve_connection(TokioIo::new(socket), service);
+        let _ = connection.with_upgrades().await;
+    }
+
+    async fn route(
+        &self,
+        request: Request<Incoming>,
+        permit: Arc<OwnedSemaphorePermit>,
+    ) -> Response<Body> {
+        let is_ours = |it: &hyper::http::uri::Authority| {
+            it.host() == "127.0.0.1" && it.port_u16() == Some(self.port)
+        };
+        let for_gateway = request.method() != hyper::Method::CONNECT
+            && request.uri().authority().is_none_or(is_ours);
+        match (&self.gateway, &self.egress) {
+            (Some(gateway), _) if for_gateway => gateway.handle(request).await,
+            (_, Some(egress)) if !for_gateway => egress.handle(request, permit).await,
+            _ => refuse(request, plain(StatusCode::NOT_FOUND, "nothing is served here")).await,
+        }
+    }
+}
+
+fn whole(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response<Body> {
+    let mut response = Response::new(whole(body));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+/// The reason is in the status line too, since that is all that clients show of a failed tunnel.
+fn plain(status: StatusCode, why: &str) -> Response<Body> {
+    let why = format!("stockade: {why}");
+    let mut response = respond(status, "text/plain", format!("{why}\n"));
+    if let Ok(phrase) = hyper::ext::ReasonPhrase::try_from(why) {
+        response.extensions_mut().insert(phrase);
+    }
+    response
+}
+
+/// Reads a request to its end first, or a client that is still sending would see only a reset.
+async fn refuse(request: Request<Incoming>, response: Response<Body>) -> Response<Body> {
+    let mut body = request.into_body();
+    let drain = async { while let Some(Ok(_)) = body.frame().await {} };
+    let _ = tokio::time::timeout(Duration::from_secs(2), drain).await;
+    response
+}
+
+/// Removes the headers that concern one connection only.
+fn strip_hop_headers(headers: &mut HeaderMap) {
+    let lists = headers.get_all(header::CONNECTION).iter().filter_map(|list| list.to_str().ok());
+    let named: Vec<_> =
+        lists.flat_map(|list| list.split(',')).map(|it| it.trim().to_lowercase()).collect();
+    let always = "connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding upgrade expect";
+    for name in always.split(' ').chain(named.iter().map(String::as_str)) {
+        headers.remove(name);
+    }
+}
+
+/// An error with its causes, which is where hyper keeps the useful part.
+fn explain(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

@@ -1,0 +1,272 @@
+//! Passes a provider's response on piece by piece, reading it on the way. The meter hears of each
+//! piece before the agent has it, and a key that the provider quotes is taken out.
+
+use std::io::{self, Write};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use http_body_util::BodyExt;
+use hyper::Response;
+use hyper::body::{Bytes, Frame, Incoming};
+use hyper::header::{self, HeaderValue};
+use tokio::time::{Instant, Sleep, sleep, timeout};
+
+use super::reading::{self, MAX_EVENT, Reading};
+use super::{Body, explain, strip_hop_headers, whole};
+use crate::gateway::meter::{Exchange, Failure, Meter, State};
+use crate::plan::keys::Keys;
+use crate::text;
+
+const MAX_ERROR: usize = 256 << 10;
+
+/// Keeps the meter's entry for one request. Dropping it means that the request was cancelled.
+pub struct Witness {
+    meter: Arc<Meter>,
+    /// As the meter has it; `None` for a call without usage.
+    booked: Option<Exchange>,
+    keys: Arc<Keys>,
+    reading: Reading,
+    /// The wrong model is answering. Its usage is still read, and the agent gets none of it.
+    barred: bool,
+}
+
+impl Witness {
+    pub fn new(meter: Arc<Meter>, booked: Option<Exchange>, keys: Arc<Keys>) -> Self {
+        Self { meter, booked, keys, reading: Reading::default(), barred: false }
+    }
+
+    fn scrub(&self, bytes: Bytes) -> Bytes {
+        self.keys.scrub(&bytes).map_or(bytes, Bytes::from)
+    }
+
+    pub fn book(&mut self, state: State, error: Option<(Option<u16>, &str)>) {
+        let read = &self.reading;
+        let error = read.error.as_deref().map(|message| (None, message)).or(error);
+        let error = error.map(|(http_status, message)| {
+            let mut message = message.to_owned();
+            self.keys.scrub_text(&mut message);
+            Failure { http_status, message: text::clip(&message, 300) }
+        });
+        let Some(booked) = self.booked.as_mut().filter(|it| it.state == State::Open) else {
+            return;
+        };
+        let now = Exchange { request: booked.request, state, error, ..read.exchange.clone() };
+        // Some protocols repeat their running counts in every event.
+        let is_news = (state, &now.id, &now.model, now.tokens.is_some())
+            != (State::Open, &booked.id, &booked.model, booked.tokens.is_some());
+        if is_news {
+            self.barred |= !self.meter.update(&now);
+            *booked = now;
+        }
+    }
+
+    /// The stream is over: by the provider's doing if `error` is `None`.
+    fn end_stream(&mut self, error: Option<&str>) {
+        let state = self.reading.state(error.is_none());
+        let error = error.filter(|why| !why.is_empty()).or(match state {
+            State::Cut if error.is_none() => Some("the response broke off"),
+            State::Unread if !self.reading.exchange.is_response() => {
+                Some("the response is in no protocol that is known")
+            }
+            _ => None,
+        });
+        self.book(state, error.filter(|_| state != State::Finished).map(|why| (None, why)));
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        self.end_stream(Some(""));
+    }
+}
+
+/// What a decoder has put out for one piece of input, which may be a bomb.
+#[derive(Default)]
+struct Unpacked(Vec<u8>);
+
+impl Write for Unpacked {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() > MAX_EVENT {
+            return Err(io::Error::other("a piece of the response unpacks to over 8 MiB"));
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+enum Decoder {
+    /// Also for an encoding that is not known, which passes unread.
+    None,
+    Gzip(Box<flate2::write::MultiGzDecoder<Unpacked>>),
+    Deflate(flate2::write::ZlibDecoder<Unpacked>),
+    Zstd(zstd::stream::write::Decoder<'static, Unpacked>),
+}
+
+impl Decoder {
+    /// Takes the encoding off the headers, if it is one that is known.
+    fn take(headers: &mut hyper::HeaderMap) -> Self {
+        let name =
+            headers.get(header::CONTENT_ENCODING).map(|it| it.as_bytes().to_ascii_lowercase());
+        let decoder = match name.as_deref() {
+            Some(b"gzip" | b"x-gzip") => {
+                Self::Gzip(flate2::write::MultiGzDecoder::new(Unpacked::default()).into())
+            }
+            Some(b"deflate") => Self::Deflate(flate2::write::ZlibDecoder::new(Unpacked::default())),
+            Some(b"zstd") => {
+                let decoder = zstd::stream::write::Decoder::new(Unpacked::default());
+                // HTTP allows a window of 8 MiB.
+                decoder
+                    .and_then(|mut it| it.window_log_max(23).map(|()| it))
+                    .map_or(Self::None, Self::Zstd)
+            }
+            _ => Self::None,
+        };
+        if !matches!(decoder, Self::None) {
+            headers.remove(header::CONTENT_ENCODING);
+        }
+        decoder
+    }
+
+    fn decode(&mut self, piece: Bytes) -> io::Result<Bytes> {
+        let feed =
+            |decoder: &mut dyn Write| decoder.write_all(&piece).and_then(|()| decoder.flush());
+        let out = match self {
+            Self::None => return Ok(piece),
+            Self::Gzip(decoder) => feed(decoder).map(|()| decoder.get_mut()),
+            Self::Deflate(decoder) => feed(decoder).map(|()| decoder.get_mut()),
+            Self::Zstd(decoder) => feed(decoder).map(|()| decoder.get_mut()),
+        };
+        Ok(std::mem::take(&mut out?.0).into())
+    }
+}
+
+pub async fn respond(
+    response: Response<Incoming>,
+    mut witness: Witness,
+    patience: Duration,
+) -> Response<Body> {
+    let (mut head, mut body) = response.into_parts();
+    strip_hop_headers(&mut head.headers);
+    // Without a length, the agent cannot have a whole response before the meter does.
+    head.headers.remove(header::CONTENT_LENGTH);
+    (head.version, head.extensions) = Default::default();
+    for value in head.headers.values_mut() {
+        if let Some(Ok(scrubbed)) = witness.keys.scrub(value.as_bytes()).map(HeaderValue::try_from)
+        {
+            *value = scrubbed;
+        }
+    }
+    witness.reading.announced =
+        head.headers.get("openai-model").and_then(|it| Some(it.to_str().ok()?.into()));
+    let mut decoder = Decoder::take(&mut head.headers);
+    if head.status.is_success() {
+        let timer = Box::pin(sleep(patience));
+        let held = (witness.booked.is_some() && witness.meter.requires_model()).then(Vec::new);
+        let relay = Relay { body, decoder, witness, patience, timer, held, last: None };
+        return Response::from_parts(head, relay.boxed_unsync());
+    }
+    // An error is read whole, since this is where providers quote a key.
+    let mut bytes = Vec::new();
+    let read = async {
+        while bytes.len() < MAX_ERROR {
+            bytes.extend(decoder.decode(body.frame().await?.ok()?.into_data().ok()?).ok()?);
+        }
+        Some(())
+    };
+    let _ = timeout(patience.min(Duration::from_secs(10)), read).await;
+    let bytes = witness.scrub(bytes.into());
+    let message = reading::error_message(&bytes).unwrap_or(head.status.to_string());
+    witness.book(State::Refused, Some((Some(head.status.as_u16()), &message)));
+    Response::from_parts(head, whole(bytes))
+}
+
+struct Relay {
+    body: Incoming,
+    decoder: Decoder,
+    witness: Witness,
+    patience: Duration,
+    timer: Pin<Box<Sleep>>,
+    /// A response that is not streamed names its model at the end, so under a pin it waits here.
+    held: Option<Vec<u8>>,
+    /// How the body ends. This is held back for one turn, in which the server sends the rest.
+    last: Option<io::Result<()>>,
+}
+
+impl Relay {
+    fn next_piece(&mut self, context: &mut Context) -> Poll<Result<Option<Bytes>, String>> {
+        let Poll::Ready(frame) = hyper::body::Body::poll_frame(Pin::new(&mut self.body), context)
+        else {
+            ready!(self.timer.as_mut().poll(context));
+            return Poll::Ready(Err("the response stalled".into()));
+        };
+        self.timer.as_mut().reset(Instant::now() + self.patience);
+        let broke =
+            |error: &dyn std::error::Error| format!("the response broke off: {}", explain(error));
+        let piece = frame
+            .transpose()
+            .map_err(|it| broke(&it))?
+            .map(|it| it.into_data().unwrap_or_default());
+        Poll::Ready(
+            piece.map(|piece| self.decoder.decode(piece)).transpose().map_err(|it| broke(&it)),
+        )
+    }
+}
+
+impl hyper::body::Body for Relay {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        if let Some(last) = self.last.take() {
+            return Poll::Ready(last.err().map(Err));
+        }
+        let next = ready!(self.next_piece(context));
+        let Self { witness, held, last, .. } = &mut *self;
+        let mut onward = Bytes::new();
+        match next {
+            Ok(Some(piece)) => {
+                onward = witness.scrub(piece);
+                if witness.booked.is_some() {
+                    witness.reading.feed(&onward);
+                    let is_done = witness.reading.is_done();
+                    witness.book(
+                        if is_done { witness.reading.state(true) } else { State::Open },
+                        None,
+                    );
+                }
+                if let Some(held) = held.as_mut().filter(|_| witness.reading.is_json == Some(true))
+                {
+                    held.extend(std::mem::take(&mut onward));
+                    held.truncate(MAX_EVENT);
+                }
+            }
+            Ok(None) => {
+                witness.reading.finish();
+                witness.end_stream(None);
+                onward = held.take().unwrap_or_default().into();
+                *last = Some(if witness.barred {
+                    Err(io::Error::other("the wrong model answered"))
+                } else {
+                    Ok(())
+                });
+            }
+            Err(why) => {
+                witness.end_stream(Some(&why));
+                *last = Some(Err(io::Error::other(why)));
+            }
+        }
+        if !witness.barred && !onward.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(onward))));
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    }
+}

@@ -1,0 +1,269 @@
+//! The model gateway: it takes a request with the run's token, and sends it with the real key
+//! to the one endpoint that the plan names, on that endpoint's model routes only.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderValue};
+use hyper::{Method, Request, Response, StatusCode};
+use serde_json::json;
+use tokio::time::timeout;
+
+use super::dial::{Connection, Dialer};
+use super::keyring::{self, Keyring};
+use super::relay::{self, Witness};
+use super::{Body, explain, lock, refuse, respond, strip_hop_headers};
+use crate::gateway::meter::{Meter, State};
+use crate::harness::glob::matches_name;
+use crate::plan::Plan;
+use crate::plan::model::Route;
+
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(600);
+const MAX_POOLED: usize = 16;
+/// Providers close an idle connection after a minute or more.
+const POOLED_FOR: Duration = Duration::from_secs(45);
+
+pub struct Gateway {
+    routes: Vec<Route>,
+    also: Vec<String>,
+    port: u16,
+    keyring: Keyring,
+    dialer: Arc<Dialer>,
+    meter: Arc<Meter>,
+    patience: Duration,
+    /// By route, with the time of their last use.
+    pool: Mutex<Vec<(usize, Instant, Connection)>>,
+}
+
+#[derive(Debug, PartialEq)]
+enum Call {
+    /// The model answers, and the response has usage.
+    Metered,
+    Free,
+}
+
+/// What a path under the endpoint is for, if it is a model route.
+fn classify(method: &Method, path: &str, also: &[String]) -> Option<Call> {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/-_.:@".contains(&byte);
+    if !path.bytes().all(plain) || path.contains("..") || path.contains("//") {
+        return None;
+    }
+    let versions = ["/v1/", "/v1beta/", "/v1alpha/", "/"];
+    let route = versions.iter().find_map(|version| path.strip_prefix(version))?;
+    let model = route.strip_prefix("models/").filter(|rest| !rest.contains('/'));
+    let action = model.map(|rest| rest.rsplit_once(':').map(|(_, action)| action));
+    match (method.as_str(), route, action) {
+        ("POST", "messages" | "responses" | "responses/compact" | "chat/completions", _)
+        | ("POST", _, Some(Some("generateContent" | "streamGenerateContent"))) => {
+            Some(Call::Metered)
+        }
+        ("POST", "messages/count_tokens" | "responses/input_tokens", _)
+        | ("POST", _, Some(Some("countTokens")))
+        | ("GET", "models", _)
+        | ("GET", _, Some(_)) => Some(Call::Free),
+        _ => also
+            .iter()
+            .any(|it| matches_name(it, &format!("{method} {path}")))
+            .then_some(Call::Free),
+    }
+}
+
+/// An error in a form that all the protocols' clients can show.
+fn failure(status: StatusCode, why: &str) -> Response<Body> {
+    let kind = match status.as_u16() {
+        401 => "authentication_error",
+        500.. => "api_error",
+        _ => "invalid_request_error",
+    };
+    let error =
+        json!({"type": kind, "code": status.as_u16(), "message": format!("stockade: {why}")});
+    let mut response =
+        respond(status, "application/json", json!({"type": "error", "error": error}).to_string());
+    if status.is_client_error() {
+        response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+    }
+    response
+}
+
+impl Gateway {
+    pub fn new(plan: &Plan, dialer: Arc<Dialer>, meter: Arc<Meter>) -> Self {
+        Self {
+            routes: plan.model.routes.clone(),
+            also: plan.model.also.clone(),
+            port: plan.launch.port,
+            keyring: Keyring::new(&plan.model),
+            dialer,
+            meter,
+            patience: plan.model_timeout_ms.map_or(DEFAULT_PATIENCE, Duration::from_millis),
+            pool: Mutex::default(),
+        }
+    }
+
+    /// The route that a request is for, what kind of call it is, and its target at the endpoint.
+    fn read(
+        &self,
+        request: &Request<Incoming>,
+    ) -> Result<(usize, Call, String), (StatusCode, String)> {
+        let (uri, headers) = (request.uri(), request.headers());
+        // A web page can send requests to loopback too.
+        if headers.contains_key(header::ORIGIN)
+            || headers
+                .get(header::HOST)
+                .is_some_and(|host| *host != format!("127.0.0.1:{}", self.port))
+        {
+            return Err((
+                StatusCode::FORBIDDEN,
+                "the gateway answers only at its own address".into(),
+            ));
+        } else if headers
+            .get(header::UPGRADE)
+            .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
+        {
+            // This status makes a client fall back to HTTP at once.
+            return Err((StatusCode::UPGRADE_REQUIRED, "the gateway speaks only HTTP".into()));
+        }
+        let found = self.routes.iter().enumerate().find_map(|(index, route)| {
+            let path = uri.path().strip_prefix(&format!("/{index}"))?;
+            let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+            Some((
+                index,
+                classify(request.method(), path, &self.also)?,
+                format!("{}{path}{query}", route.url.path),
+            ))
+        });
+        found.ok_or_else(|| {
+            (
+                StatusCode::NOT_FOUND,
+                format!("{} {} is not a model route", request.method(), uri.path()),
+            )
+        })
+    }
+
+    pub async fn handle(&self, mut request: Request<Incoming>) -> Response<Body> {
+        let (index, call, target) = match self.read(&request) {
+            Ok(read) => read,
+            Err((status, why)) => return refuse(request, failure(status, &why)).await,
+        };
+        let keys = self.keyring.current().await;
+        strip_hop_headers(request.headers_mut());
+        if !keyring::swap(request.headers_mut(), &self.routes[index], &keys) {
+            return refuse(
+                request,
+                failure(StatusCode::UNAUTHORIZED, "the request does not hold this run's token"),
+            )
+            .await;
+        }
+        // A compressor may hold events back.
+        request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        let mut witness = match (call == Call::Metered).then(|| self.meter.admit()).transpose() {
+            Ok(exchange) => Witness::new(Arc::clone(&self.meter), exchange, keys),
+            Err(why) => return refuse(request, failure(StatusCode::BAD_REQUEST, &why)).await,
+        };
+        let mut fail = |state, status: StatusCode, why: &str| {
+            witness.book(state, Some((Some(status.as_u16()), why)));
+            failure(status, why)
+        };
+        let mut connection = match self.connection(index, &mut request, &target).await {
+            Ok(connection) => connection,
+            Err(why) => {
+                return refuse(request, fail(State::Refused, StatusCode::BAD_GATEWAY, &why)).await;
+            }
+        };
+        let url = &self.routes[index].url;
+        let response = match timeout(self.patience, connection.sender.send_request(request)).await {
+            Ok(Ok(response)) => response,
+            Ok(Err(error)) => {
+                return fail(
+                    State::Cut,
+                    StatusCode::BAD_GATEWAY,
+                    &format!("{url} gave no HTTP response: {}", explain(&error)),
+                );
+            }
+            Err(_) => {
+                return fail(
+                    State::Cut,
+                    StatusCode::GATEWAY_TIMEOUT,
+                    &format!("{url} did not answer in time"),
+                );
+            }
+        };
+        self.keep(index, connection);
+        if response.status() == StatusCode::UNAUTHORIZED {
+            self.keyring.expire().await;
+        }
+        relay::respond(response, witness, self.patience).await
+    }
+
+    /// An idle connection or a new one, for which the request is then addressed.
+    async fn connection(
+        &self,
+        index: usize,
+        request: &mut Request<Incoming>,
+        target: &str,
+    ) -> Result<Connection, String> {
+        let url = &self.routes[index].url;
+        let idle = {
+            let mut pool = lock(&self.pool);
+            pool.retain(|(_, used, it)| used.elapsed() < POOLED_FOR && !it.sender.is_closed());
+            let ready =
+                pool.iter().rposition(|(route, _, it)| *route == index && it.sender.is_ready());
+            ready.map(|at| pool.remove(at).2)
+        };
+        let connection = match idle {
+            Some(connection) => connection,
+            None => self.dialer.http(url, None).await?,
+        };
+        connection.address(request, url, target).map(|()| connection)
+    }
+
+    fn keep(&self, index: usize, connection: Connection) {
+        let mut pool = lock(&self.pool);
+        if pool.len() < MAX_POOLED {
+            pool.push((index, Instant::now(), connection));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_model_routes_are_let_through() {
+        let also = ["POST /alpha/search".to_owned()];
+        let call = |line: &str| {
+            let (method, path) = line.split_once(' ').unwrap();
+            classify(&method.parse().unwrap(), path, &also)
+        };
+        for line in [
+            "POST /v1/messages",
+            "POST /responses",
+            "POST /v1beta/models/a-1.5:streamGenerateContent",
+        ] {
+            assert_eq!(call(line), Some(Call::Metered), "{line}");
+        }
+        for line in [
+            "POST /v1/messages/count_tokens",
+            "GET /v1/models",
+            "GET /models/a",
+            "POST /alpha/search",
+        ] {
+            assert_eq!(call(line), Some(Call::Free), "{line}");
+        }
+        for line in [
+            "POST /v1/files",
+            "GET /v1/messages",
+            "POST /v1/messages/batches",
+            "GET /v1/responses/resp_1",
+            "DELETE /v1/models/a",
+            "GET /v1/models/..",
+            "GET /v1/models/%2e%2e%2ffiles",
+            "POST /v1/files/../messages",
+            "POST /models/a:batchGenerateContent",
+            "POST 0/v1/messages",
+        ] {
+            assert_eq!(call(line), None, "{line}");
+        }
+    }
+}

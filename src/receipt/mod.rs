@@ -1,0 +1,397 @@
+//! The receipt: one per run, on every ending. `docs/receipts.md` describes each field.
+
+pub mod seal;
+pub mod usage;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
+use crate::os_text;
+use crate::plan::enforcement::Enforcement;
+use crate::plan::policy::Network;
+use crate::receipt::seal::Seal;
+use crate::session::id::SessionId;
+use usage::{Counts, Usage};
+
+/// What one run did and used, its sub-agents included.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Receipt {
+    /// The session's id, which starts with `ses_`.
+    #[schemars(with = "String")]
+    pub session: SessionId,
+    /// The run's number in its session, from 1.
+    pub run: u32,
+    /// `null` for a command that has no harness.
+    pub harness: Option<HarnessUsed>,
+    /// The CLI's own ids for its sessions, in order.
+    pub native_session_ids: Vec<String>,
+    /// The native session that `resume` continues.
+    pub last_native_session_id: Option<String>,
+    #[serde(with = "os_text")]
+    #[schemars(with = "os_text::Text")]
+    pub workspace: PathBuf,
+    /// The policy's name or file.
+    pub policy: String,
+    pub labels: BTreeMap<String, String>,
+    /// An RFC 3339 time in UTC, as is `ended_at`.
+    pub started_at: String,
+    pub ended_at: String,
+    pub exit: Exit,
+    pub ending: Ending,
+    /// Why stockade itself failed the run, if it did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Error>,
+    #[serde(flatten)]
+    pub figures: Figures,
+    #[serde(default)]
+    pub gateway: Option<GatewayReport>,
+    /// `null` if no limit was set.
+    #[serde(default)]
+    pub budget: Option<Budget>,
+    /// Where the agent could read a secret; never the secret itself.
+    #[serde(default)]
+    pub readable_secrets: Vec<String>,
+    #[serde(default)]
+    pub network: NetworkUsed,
+    pub enforcement: Enforcement,
+    #[serde(flatten)]
+    pub effects: Effects,
+    /// How many processes other than the agent had to be ended.
+    pub processes_ended: Option<u64>,
+    /// What came from the user's HOME.
+    pub carried_in: Vec<String>,
+    pub warnings: Vec<String>,
+    pub paths: Paths,
+    #[serde(default)]
+    pub raw_captures: RawCaptures,
+    /// The digests of the run's files.
+    #[serde(default)]
+    pub seal: Option<Seal>,
+}
+
+/// How the files that the run itself stored are kept. Redaction is for what is shown or exported.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RawCaptures {
+    #[default]
+    Unredacted,
+}
+
+/// What the agent was allowed to reach.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct NetworkUsed {
+    pub mode: Network,
+    pub allowed_hosts: Vec<String>,
+}
+
+/// What the model gateway saw.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct GatewayReport {
+    pub status: GatewayStatus,
+    /// Why the figures come from the transcript, if they do.
+    pub reason: Option<String>,
+    pub endpoints: Vec<String>,
+    pub requests: u64,
+    /// The kinds of failed request.
+    pub errors: Vec<ModelError>,
+    /// The responses that no transcript holds; `null` if they cannot be told from the rest.
+    pub side_calls: Option<Vec<SideCall>>,
+    /// How many more side calls there were than are listed.
+    pub side_calls_omitted: u64,
+}
+
+/// The figures are the gateway's if it was `used`, and otherwise the transcript's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum GatewayStatus {
+    Used,
+    Unused,
+    Off,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ModelError {
+    pub http_status: Option<u16>,
+    pub message: String,
+    pub count: u64,
+}
+
+/// A response that the CLI asked for itself, such as a title.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct SideCall {
+    pub id: Option<String>,
+    pub model: String,
+    pub usage: Counts,
+}
+
+/// The run's limits, and how far it went past them.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Budget {
+    pub max_tokens: Option<u64>,
+    pub max_cost_usd: Option<f64>,
+    pub require_model: Vec<String>,
+    /// The limit that was passed, if one was.
+    pub exceeded: Option<Limit>,
+    pub overshoot_tokens: Option<u64>,
+    pub overshoot_usd: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    Tokens,
+    Cost,
+    Model,
+}
+
+/// The CLI's own record is priced by the requested model, and a price file by the counts here.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum CostSource {
+    CliRecord,
+    PriceFile,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct HarnessUsed {
+    pub name: String,
+    pub cli_version: Option<String>,
+    /// `verified` if a conformance receipt covers this version of the CLI, or `unverified`.
+    pub conformance: String,
+}
+
+/// The agent's own exit code, or the signal that ended it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Exit {
+    pub code: Option<i32>,
+    pub signal: Option<i32>,
+}
+
+/// Where the private HOME, the captured files and the event log are.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Paths {
+    #[serde(with = "os_text")]
+    #[schemars(with = "os_text::Text")]
+    pub home: PathBuf,
+    #[serde(with = "os_text")]
+    #[schemars(with = "os_text::Text")]
+    pub evidence: PathBuf,
+    #[serde(with = "os_text")]
+    #[schemars(with = "os_text::Text")]
+    pub events: PathBuf,
+}
+
+/// What the broker saw. All of it is `null` when there was no broker.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Effects {
+    /// What was refused; `null`, like `changes` and their kin, outside `full` enforcement.
+    pub denials: Option<Vec<Denial>>,
+    /// How many refused calls had targets beyond those listed.
+    pub denials_omitted: Option<u64>,
+    /// The net changes to files.
+    pub changes: Option<Vec<Change>>,
+    /// How many more changes there were than are listed.
+    pub changes_omitted: Option<u64>,
+    /// Scratch files that the contract did not allow to remain.
+    #[serde(with = "os_text")]
+    #[schemars(with = "Option<Vec<os_text::Text>>")]
+    pub scratch_removed: Option<Vec<PathBuf>>,
+    /// Repositories that the agent made, whose hooks and config are therefore its own.
+    #[serde(with = "os_text")]
+    #[schemars(with = "Option<Vec<os_text::Text>>")]
+    pub new_repositories: Option<Vec<PathBuf>>,
+    /// The changes that `undo` cannot take back.
+    pub undo_left_out: Option<Vec<crate::changes::LeftOut>>,
+}
+
+/// The refused calls of one operation on one target. Refused reads cannot be observed.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Denial {
+    pub operation: Operation,
+    #[serde(with = "os_text")]
+    #[schemars(with = "os_text::Text")]
+    pub target: PathBuf,
+    pub count: u64,
+    /// When it was first refused.
+    #[serde(default)]
+    pub first_at: Option<String>,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    Write,
+    Delete,
+    Rename,
+    Metadata,
+    Connect,
+    Network,
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Change {
+    /// Relative to the workspace, or absolute outside it.
+    #[serde(with = "os_text")]
+    #[schemars(with = "os_text::Text")]
+    pub path: PathBuf,
+    pub kind: ChangeKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    Created,
+    Modified,
+    Deleted,
+}
+
+/// What the gateway and the native store say. All of it is `null` when there is no harness.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Figures {
+    /// `null`, like `usage`, `tool_calls` and `evidence`, for a command that has no harness.
+    pub models: Option<Vec<Model>>,
+    pub usage: Option<Usage>,
+    /// As accurate as `usage`, and `null` if some of that has no price.
+    pub cost_usd: Option<f64>,
+    pub cost_source: Option<CostSource>,
+    /// The number of calls in the transcript.
+    pub tool_calls: Option<u64>,
+    pub evidence: Option<Evidence>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Model {
+    pub name: String,
+    /// `session-record` and `provider-response` name the served model, and `turn-context` only the
+    /// requested one.
+    pub source: String,
+    pub usage: Counts,
+}
+
+/// The source of a model name that is only the requested one.
+pub const REQUESTED: &str = "turn-context";
+
+/// How a run or a turn ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Ending {
+    pub kind: EndingKind,
+    pub message: Option<String>,
+    /// The status of the provider's error.
+    pub http_status: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum EndingKind {
+    Completed,
+    Failed,
+    ProviderError,
+    MaxTurns,
+    Interrupted,
+    Killed,
+    Timeout,
+    Budget,
+    Unknown,
+}
+
+impl EndingKind {
+    pub fn plain(self) -> Ending {
+        Ending { kind: self, message: None, http_status: None }
+    }
+
+    pub fn because(self, message: impl AsRef<str>) -> Ending {
+        Ending { message: Some(crate::text::clip(message.as_ref(), 500)), ..self.plain() }
+    }
+}
+
+/// Whether the CLI's transcript was captured whole and unaltered.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Evidence {
+    pub status: Status,
+    pub problems: Vec<Problem>,
+    /// How many more problems there were than are listed.
+    pub problems_omitted: u64,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    #[default]
+    Complete,
+    Partial,
+    Missing,
+    Altered,
+}
+
+/// A fault in the transcript or in its capture.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Problem {
+    pub code: ProblemCode,
+    pub file: Option<String>,
+    /// In bytes, from the start of `file`.
+    pub offset: Option<u64>,
+    pub message: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ProblemCode {
+    StoreMissing,
+    FileTruncated,
+    FileRewritten,
+    FileDeleted,
+    FileUnreadable,
+    CaptureFailed,
+    LimitExceeded,
+    UnsupportedFormat,
+    DamagedLine,
+    ResponseUnfinished,
+    TurnUnfinished,
+    ResponseUnwitnessed,
+    ResponseContradicted,
+}
+
+impl ProblemCode {
+    pub fn status(self) -> Status {
+        match self {
+            Self::FileTruncated | Self::FileRewritten | Self::FileDeleted => Status::Altered,
+            Self::ResponseUnwitnessed | Self::ResponseContradicted => Status::Altered,
+            _ => Status::Partial,
+        }
+    }
+
+    pub fn plain(self) -> Problem {
+        Problem { code: self, file: None, offset: None, message: None }
+    }
+
+    pub fn in_file(self, file: &std::path::Path) -> Problem {
+        Problem { file: Some(file.to_string_lossy().into_owned()), ..self.plain() }
+    }
+}
+
+impl Problem {
+    pub fn at(self, offset: u64) -> Self {
+        Self { offset: Some(offset), ..self }
+    }
+
+    pub fn because(self, why: impl ToString) -> Self {
+        Self { message: Some(crate::text::clip(&why.to_string(), 200)), ..self }
+    }
+}
+
+impl Figures {
+    /// `None` unless there is a usage and it is known.
+    pub fn counts(&self) -> Option<Counts> {
+        self.usage?.counts()
+    }
+}

@@ -1,0 +1,186 @@
+//! Turns a run that is over into its receipt. A run that is recovered after a crash takes the
+//! same path, from the record that was written before it started.
+
+use std::fs::File;
+
+use super::record::{RunRecord, close_journal};
+use super::sealing::{self, Closer, Sealed};
+use super::watch::Seen;
+use super::{conformance, ending};
+use crate::changes::journal;
+use crate::files::dir::remove_tree;
+use crate::gateway::meter::Meter;
+use crate::plan::enforcement;
+use crate::plan::policy::Network;
+use crate::receipt::{Effects, Paths, ProblemCode, RawCaptures, Receipt};
+use crate::session::state::State;
+use crate::session::{RunDir, Session};
+use crate::transcript::event::Event;
+use crate::transcript::log::Log;
+use crate::transcript::tally::{Summary, Tally};
+use crate::transcript::watch::Live;
+
+pub enum Recording {
+    /// There is no native store, only the run's own events.
+    Plain(Log),
+    Live(Live),
+}
+
+impl Recording {
+    pub fn live(&self) -> Option<&Live> {
+        match self {
+            Self::Plain(_) => None,
+            Self::Live(live) => Some(live),
+        }
+    }
+
+    pub fn finish(self, record: &RunRecord) -> (Summary, Option<Log>) {
+        match self {
+            Self::Plain(log) => (Summary::default(), Some(log)),
+            Self::Live(live) => match live.stop() {
+                Ok(capture) => capture.finish(record.native.expected()),
+                Err(error) => (failed_capture(&error), None),
+            },
+        }
+    }
+}
+
+pub fn failed_capture(error: &std::io::Error) -> Summary {
+    let mut tally = Tally::default();
+    tally.problem(ProblemCode::CaptureFailed.plain().because(error));
+    tally.summarise()
+}
+
+pub fn receipt(
+    record: &RunRecord,
+    run: &RunDir,
+    mut summary: Summary,
+    seen: &Seen,
+    meter: Option<&Meter>,
+    log: &mut Option<Log>,
+) -> Receipt {
+    let is_partial = record.harness.as_ref().is_some_and(|harness| harness.gateway.partial);
+    let verdict = meter.map(|meter| meter.close(&mut summary.figures, &record.gateway, is_partial));
+    let verdict = verdict.unwrap_or_default();
+    let (ending, error) = ending::decide(&summary, seen, &verdict);
+    if let Some(log) = log {
+        verdict
+            .problems
+            .into_iter()
+            .for_each(|problem| log.write(Event::Problem { problem }, None, None));
+    }
+    let harness = record.harness.as_ref();
+    let harness =
+        harness.map(|it| conformance::harness_used(it, &record.native, summary.cli_version));
+    let mut native_session_ids = summary.sessions;
+    if native_session_ids.is_empty() {
+        native_session_ids.extend(record.native.expected().map(Into::into));
+    }
+    let mut warnings = [record.warnings.clone(), verdict.warnings].concat();
+    let brokered = record.enforcement.mode == enforcement::Mode::Full;
+    if !close_journal(run, &seen.outcome) && brokered {
+        warnings.push("the refusals are a lower bound, since their final counts were lost".into());
+    }
+    let effects = brokered.then(|| effects(record, run, &mut warnings));
+    let effects = effects.transpose().unwrap_or_else(|error| {
+        warnings.push(format!(
+            "changes and refusals are unknown, since the journal cannot be read: {error}"
+        ));
+        None
+    });
+    Receipt {
+        session: record.session.clone(),
+        run: record.run,
+        harness,
+        native_session_ids,
+        last_native_session_id: summary.turn.map(|turn| turn.session),
+        workspace: record.workspace.clone(),
+        policy: record.policy.clone(),
+        labels: record.labels.clone(),
+        started_at: record.started_at.clone(),
+        ended_at: seen.outcome.at.clone(),
+        exit: seen.outcome.exit,
+        ending,
+        error,
+        figures: summary.figures,
+        gateway: verdict.gateway,
+        budget: verdict.budget,
+        readable_secrets: record.gateway.readable_secrets.clone(),
+        network: record.network.clone(),
+        enforcement: record.enforcement.clone(),
+        effects: effects.unwrap_or_default(),
+        processes_ended: seen.outcome.processes_ended,
+        carried_in: record.carried_in.clone(),
+        warnings,
+        paths: Paths {
+            home: record.place.home.clone(),
+            evidence: run.evidence(),
+            events: run.events(),
+        },
+        raw_captures: RawCaptures::Unredacted,
+        seal: None,
+    }
+}
+
+/// The broker's account, with the egress proxy's refusals.
+fn effects(
+    record: &RunRecord,
+    run: &RunDir,
+    warnings: &mut Vec<String>,
+) -> std::io::Result<Effects> {
+    let mut effects = journal::effects(&run.journal(), &record.workspace, warnings)?;
+    if record.network.mode != Network::Open {
+        let proxied = journal::effects(&run.egress(), &record.workspace, warnings)?;
+        let denials = effects.denials.get_or_insert_default();
+        for denial in proxied.denials.into_iter().flatten() {
+            match denials
+                .iter_mut()
+                .find(|it| (it.operation, &it.target) == (denial.operation, &denial.target))
+            {
+                Some(known) => known.count += denial.count,
+                None => denials.push(denial),
+            }
+        }
+        *effects.denials_omitted.get_or_insert(0) += proxied.denials_omitted.unwrap_or(0);
+    }
+    Ok(effects)
+}
+
+/// Clears up after the run and stores its receipt, with a warning for each part that failed.
+pub fn store(
+    receipt: &mut Receipt,
+    record: &RunRecord,
+    log: Option<Log>,
+    session: &Session,
+    state: &State,
+    closer: Closer,
+) -> Sealed {
+    let run = session.run(record.run);
+    for path in [&record.place.tmp, &record.place.socket(), &run.keeper(), &run.cli_settings()] {
+        if let Err(error) = remove_tree(path) {
+            receipt.warnings.push(format!("cannot remove {}: {error}", path.display()));
+        }
+    }
+    // The first holder keeps an id, so that an agent cannot claim another session's.
+    for id in receipt.native_session_ids.iter().filter(|id| state.holder_of(id).is_none()) {
+        receipt.warnings.extend(state.set_holder(id, session).err().map(|error| error.message));
+    }
+    let mut head = None;
+    if let Some(mut log) = log {
+        for denial in receipt.effects.denials.iter().flatten() {
+            log.write(Event::Denial { denial: denial.clone() }, None, None);
+        }
+        log.write(Event::RunEnded { ending: receipt.ending.clone() }, None, None);
+        log.flush();
+        head = log.head();
+        receipt
+            .warnings
+            .extend(log.failure.map(|error| format!("the event log is incomplete: {error}")));
+    }
+    let sealed = sealing::store(receipt, head, session, closer);
+    if sealed.unstored.is_some() && matches!(closer, Closer::Supervisor(_)) {
+        // A length takes no room on a full disk. Without it, the run would pass for a killed one.
+        let _ = File::create(run.started()).and_then(|mark| mark.set_len(1));
+    }
+    sealed
+}

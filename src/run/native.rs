@@ -1,0 +1,242 @@
+//! Decides which native session a run uses. A request to continue one is always answered with
+//! that session, from an earlier run or from the real HOME, or with an error: never with a new one.
+
+use std::io;
+use std::path::Path;
+use std::time::SystemTime;
+
+use super::recover;
+use crate::error::{Code, Context, Error, Result};
+use crate::files::dir::Dir;
+use crate::harness::Harness;
+use crate::harness::conformance::{Coverage, covered_versions};
+use crate::harness::invocation::{Invocation, Mode, Wanted};
+use crate::plan::agent::Native;
+use crate::plan::carry;
+use crate::plan::host::Host;
+use crate::session::state::State;
+use crate::session::{Session, home};
+use crate::sys;
+use crate::transcript::survey::{StoreFile, Stores};
+
+const IN_DATABASE: &str =
+    "in a database with other sessions and with credentials, which is not copied to another HOME";
+
+pub struct Earlier {
+    pub id: String,
+    /// The session whose HOME holds it, or `None` for the real HOME.
+    pub holder: Option<Session>,
+    elsewhere: bool,
+    modified: SystemTime,
+    in_database: bool,
+}
+
+struct Search<'a> {
+    harness: &'a Harness,
+    workspace: &'a Path,
+    host: &'a Host,
+    state: State,
+}
+
+/// `resumed` is the session named by `stockade resume`.
+pub fn choose(
+    call: &Invocation,
+    resumed: Option<&Session>,
+    workspace: &Path,
+    host: &Host,
+) -> Result<(Native, Option<Earlier>)> {
+    let harness = call.harness;
+    let coverage =
+        Coverage { versions: covered_versions(harness, &host.config_dir), reported: None };
+    if let Some(why) = &harness.unavailable {
+        let remedy = format!(
+            "`stockade run --harness none -- {}` confines it, with a receipt that has no usage.",
+            harness.name
+        );
+        return Err(Code::HarnessSessionContractMissing.error(why, remedy));
+    } else if call.mode() == Mode::Utility {
+        return Ok((Native { coverage, ..Native::default() }, None));
+    }
+    let search = Search { harness, workspace, host, state: State::new(&host.state_dir) };
+    let earlier = match (call.wanted()?, resumed) {
+        (None, None) => None,
+        // The client names the session in its own calls.
+        (None, Some(_)) if harness.resume.kind != "args" || call.mode() == Mode::Served => None,
+        (Some(Wanted::Id(id)), Some(session)) => {
+            Some(search.held(session, &id).ok_or_else(|| search.unknown(&id))?)
+        }
+        (_, Some(session)) => Some(search.last_of(session).ok_or_else(|| {
+            let what = format!("{} holds no {} session to resume", session.id, harness.name);
+            Code::SessionNotFound.error(
+                what,
+                "The CLI recorded none, or it was deleted; `stockade show` has what was captured.",
+            )
+        })?),
+        (Some(Wanted::Id(id)), None) => Some(search.by_id(&id).ok_or_else(|| search.unknown(&id))?),
+        (Some(Wanted::Latest), None) => Some(search.latest()?),
+        (Some(Wanted::Picker), None) => {
+            let latest =
+                search.latest().map(|latest| format!(" The latest here is {}.", latest.id));
+            return Err(Code::InvalidArguments.error(
+                "the CLI's session picker would see only a new, empty HOME",
+                format!(
+                    "Name the session's id; `stockade list` shows them.{}",
+                    latest.unwrap_or_default()
+                ),
+            ));
+        }
+    };
+    if let Some(earlier) = earlier.as_ref().filter(|it| it.in_database && it.holder.is_none()) {
+        return Err(Code::SessionExecutionIncompatible.error(
+            format!("`{}` is {IN_DATABASE}", earlier.id),
+            "Start a new session, or continue that one without stockade.",
+        ));
+    }
+    let identity = &harness.identity;
+    let takes_id = call.mode() == Mode::Headless
+        || call.mode() == Mode::Interactive && !identity.headless_only;
+    // Where one flag both creates and resumes, it cannot name a fork as well.
+    let forks = call.forks() && identity.args != harness.resume.args;
+    let mints =
+        identity.is_pre_minted() && takes_id && (earlier.is_none() && resumed.is_none() || forks);
+    let uuid = || {
+        let uuid = uuid::Builder::from_random_bytes(sys::random()?).into_uuid();
+        io::Result::Ok(format!("{}{uuid}", identity.prefix))
+    };
+    let native = Native {
+        resumed: earlier.as_ref().map(|earlier| earlier.id.clone()),
+        elsewhere: earlier.as_ref().is_some_and(|earlier| earlier.elsewhere),
+        minted: mints.then(uuid).transpose().step("get random bytes")?,
+        forked: call.forks(),
+        coverage,
+    };
+    Ok((native, earlier))
+}
+
+fn real_stores<'a>(harness: &'a Harness, host: &Host) -> Stores<'a> {
+    Stores::new(harness, |root| Dir::open(&carry::original(harness, host, root)))
+}
+
+fn held_stores<'a>(harness: &'a Harness, session: &Session) -> io::Result<Stores<'a>> {
+    let home = Dir::open(&session.home())?;
+    Ok(Stores::new(harness, |root| home.subdir(root)))
+}
+
+impl Search<'_> {
+    fn unknown(&self, id: &str) -> Error {
+        Code::SessionNotFound.error(
+            format!(
+                "no {} session has the id `{id}`, in stockade's sessions or in your HOME",
+                self.harness.name
+            ),
+            "Give the full id, not a name; `stockade list` shows them.",
+        )
+    }
+
+    fn describe(&self, file: StoreFile, holder: Option<&Session>) -> Option<Earlier> {
+        let (in_database, id) = (file.is_in_database(), file.header.session);
+        // The id becomes an argument, and the agent chose the file's name and content.
+        let plain = id.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.:".contains(&b))
+            && !id.starts_with('-');
+        let elsewhere = file.header.cwd.is_some_and(|cwd| cwd != self.workspace);
+        (plain && file.header.is_main).then(|| Earlier {
+            id,
+            holder: holder.cloned(),
+            elsewhere,
+            modified: file.modified,
+            in_database,
+        })
+    }
+
+    fn find(&self, mut stores: Stores, id: &str, holder: Option<&Session>) -> Option<Earlier> {
+        let named = |file: &StoreFile| match self.harness.store_of(&file.path) {
+            Some(store) if store.by_header || store.shared || store.is_database() => {
+                file.header.session == id
+            }
+            store => store.is_some_and(|store| store.holds(&file.path, Some(id))),
+        };
+        let mut file = stores
+            .files()
+            .into_iter()
+            .filter(|file| file.header.is_main && named(file))
+            .max_by_key(|file| file.modified)?;
+        stores.inspect(&mut file);
+        Some(Earlier { id: id.to_owned(), ..self.describe(file, holder)? })
+            .filter(|found| !found.id.starts_with('-'))
+    }
+
+    fn held(&self, session: &Session, id: &str) -> Option<Earlier> {
+        self.find(held_stores(self.harness, session).ok()?, id, Some(session))
+    }
+
+    fn last_of(&self, session: &Session) -> Option<Earlier> {
+        let _ = recover::look(session, &self.state);
+        let ids = session.runs().into_iter().rev().filter_map(|run| recover::native_id_of(&run));
+        ids.chain(recover::left_off_in(session)).find_map(|id| self.held(session, &id))
+    }
+
+    fn by_id(&self, id: &str) -> Option<Earlier> {
+        let held = self.state.holder_of(id).and_then(|session| self.held(&session, id));
+        if held.as_ref().is_some_and(|held| held.in_database) {
+            return held;
+        }
+        let real = self.find(real_stores(self.harness, self.host), id, None);
+        // A run that is live, or whose supervisor was killed, has not reached the index.
+        let unindexed =
+            || self.state.history(self.workspace).find_map(|session| self.held(&session, id));
+        real.into_iter().chain(held).max_by_key(|found| found.modified).or_else(unindexed)
+    }
+
+    fn latest(&self) -> Result<Earlier> {
+        let held = self.state.history(self.workspace).find_map(|session| self.last_of(&session));
+        // A database's time says nothing of one session in it.
+        let held = match held {
+            Some(held) if held.in_database => return Ok(held),
+            held => held,
+        };
+        let mut stores = real_stores(self.harness, self.host);
+        let mut files = stores.files();
+        files.reverse();
+        files.retain(|file| {
+            file.header.is_main && held.as_ref().is_none_or(|held| file.modified > held.modified)
+        });
+        files.sort_by_key(|file| std::cmp::Reverse(file.modified));
+        let real = files.into_iter().find_map(|mut file| {
+            stores.inspect(&mut file);
+            file.header.cwd.as_ref().filter(|cwd| *cwd == self.workspace)?;
+            self.describe(file, None)
+        });
+        real.or(held).ok_or_else(|| {
+            let what = format!(
+                "there is no earlier {} session in {}",
+                self.harness.name,
+                self.workspace.display()
+            );
+            Code::SessionNotFound.error(what, "Start a new one, or name a session by its id.")
+        })
+    }
+}
+
+/// Copies a native session, and those that it builds on, into a new private HOME.
+pub fn import(harness: &Harness, earlier: &Earlier, host: &Host, into: &Dir) -> io::Result<()> {
+    if earlier.in_database {
+        return Err(io::Error::other(format!("it is {IN_DATABASE}")));
+    }
+    let mut stores = match &earlier.holder {
+        Some(session) => held_stores(harness, session)?,
+        None => real_stores(harness, host),
+    };
+    let mut files = stores.files();
+    let mut next = Some(earlier.id.clone());
+    while let Some(id) = next.take() {
+        for mut file in files.extract_if(.., |file| file.header.session == id) {
+            stores.inspect(&mut file);
+            let flat = harness.store_of(&file.path).filter(|store| store.flat);
+            let flat =
+                flat.zip(file.path.file_name()).map(|(it, name)| Path::new(&it.root).join(name));
+            home::copy_in(into, flat.as_ref().unwrap_or(&file.path), stores.open(&file)?)?;
+            next = next.or(file.header.builds_on);
+        }
+    }
+    Ok(())
+}

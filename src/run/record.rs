@@ -1,0 +1,97 @@
+//! What a run leaves on disk for whoever makes its receipt: its record, and its journal's last line.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::contract::Contract;
+use crate::harness::Harness;
+use crate::harness::invocation::Mode;
+use crate::os_text;
+use crate::plan::Place;
+use crate::plan::agent::Native;
+use crate::plan::budget::Limits;
+use crate::plan::enforcement::Enforcement;
+use crate::plan::model::Outline;
+use crate::receipt::NetworkUsed;
+use crate::sandbox::protocol::Outcome;
+use crate::session::id::SessionId;
+use crate::session::login::Held;
+use crate::session::{RunDir, stored};
+use crate::transcript::capture::Baseline;
+
+/// The content of `run.json`. It holds no environment, and so no key.
+#[derive(Serialize, Deserialize)]
+pub struct RunRecord {
+    pub session: SessionId,
+    /// The session's version when this run began.
+    pub session_version: Option<u32>,
+    pub run: u32,
+    pub started_at: String,
+    pub place: Place,
+    #[serde(with = "os_text")]
+    pub workspace: PathBuf,
+    #[serde(with = "os_text")]
+    pub command: Vec<OsString>,
+    pub policy: String,
+    pub labels: BTreeMap<String, String>,
+    pub contract: Contract,
+    pub enforcement: Enforcement,
+    pub harness: Option<Harness>,
+    pub mode: Option<Mode>,
+    pub native: Native,
+    pub baseline: Vec<Baseline>,
+    pub carried_in: Vec<String>,
+    pub warnings: Vec<String>,
+    #[serde(default)]
+    pub network: NetworkUsed,
+    #[serde(default)]
+    pub gateway: Outline,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub logins: Vec<Held>,
+    /// The files in HOME that do not outlast the run.
+    #[serde(default)]
+    pub credentials: Vec<String>,
+}
+
+/// The journal's last line.
+#[derive(Serialize, Deserialize)]
+pub struct Closing {
+    #[serde(flatten)]
+    pub outcome: Outcome,
+    /// The supervisor wrote it, so the keeper's final counts are missing.
+    #[serde(default)]
+    for_keeper: bool,
+}
+
+impl Closing {
+    pub fn of(run: &RunDir) -> Option<Self> {
+        let mut journal = File::open(run.journal()).ok()?;
+        let mut tail = Vec::new();
+        journal.seek(SeekFrom::Start(journal.metadata().ok()?.len().saturating_sub(1024))).ok()?;
+        journal.read_to_end(&mut tail).ok()?;
+        serde_json::from_slice(tail.trim_ascii_end().rsplit(|&byte| byte == b'\n').next()?).ok()
+    }
+}
+
+/// Closes a journal that the keeper left open, and returns whether it holds the final counts.
+/// Undo takes the journal's last change for the run's end, and whatever is newer for someone
+/// else's work; so it is closed only by one who saw the last process die.
+pub fn close_journal(run: &RunDir, outcome: &Outcome) -> bool {
+    if let Some(closing) = Closing::of(run) {
+        return !closing.for_keeper;
+    } else if outcome.processes_ended.is_some() {
+        // If this fails, undo asks for --force. The keeper may have left half a line.
+        let _ = File::options().append(true).open(run.journal()).and_then(|mut journal| {
+            let line = stored::to_line(&Closing { outcome: outcome.clone(), for_keeper: true })?;
+            journal.write_all(format!("\n{line}").as_bytes())
+        });
+    }
+    !run.journal().exists()
+}

@@ -1,0 +1,71 @@
+//! The last step of a run: its receipt is sealed, signed if that was asked for, and stored.
+
+use super::signing::Signer;
+use crate::error::{Code, Context, Error, Result};
+use crate::receipt::Receipt;
+use crate::receipt::seal::{self, Seal};
+use crate::session::{Session, stored};
+
+/// Who closes the run.
+#[derive(Clone, Copy)]
+pub enum Closer<'a> {
+    Supervisor(Option<&'a Signer>),
+    /// Whoever looks next. It signs nothing, since nobody has watched over the files.
+    Recovery {
+        replaces_receipt: bool,
+    },
+}
+
+/// A receipt in its final bytes.
+#[derive(Default)]
+pub struct Sealed {
+    pub text: String,
+    pub signature: Option<String>,
+    /// Set if it could not be stored with its session.
+    pub unstored: Option<Error>,
+}
+
+/// A signature that cannot be made becomes the receipt's `error`. `head` is the event log's.
+pub fn store(
+    receipt: &mut Receipt,
+    head: Option<String>,
+    session: &Session,
+    closer: Closer,
+) -> Sealed {
+    let run = session.run(receipt.run);
+    let seal = Seal::of(session, &run, head)
+        .inspect_err(|error| receipt.warnings.push(format!("the run cannot be sealed: {error}")));
+    receipt.seal = seal.ok().map(|seal| match closer {
+        Closer::Supervisor(_) => seal,
+        Closer::Recovery { replaces_receipt } => Seal { recovered: true, replaces_receipt, ..seal },
+    });
+    let mut sealed = Sealed::default();
+    if let Closer::Supervisor(Some(signer)) = closer {
+        sealed.signature = sign(receipt, signer)
+            .map_err(|error| match receipt.error {
+                Some(_) => receipt.warnings.push(error.to_string()),
+                None => receipt.error = Some(error),
+            })
+            .ok();
+    }
+    let stored = text_of(receipt).and_then(|text| {
+        sealed.text = text;
+        seal::accompany(&run, &sealed.text, sealed.signature.as_deref())
+            .store("write in", &run.path)?;
+        stored::write_text(&run.receipt(), &sealed.text)
+    });
+    sealed.unstored = stored.inspect(|()| drop(std::fs::remove_file(run.started()))).err();
+    sealed
+}
+
+fn text_of(receipt: &Receipt) -> Result<String> {
+    stored::to_json(&stored::stamp(receipt)).step("write the receipt")
+}
+
+/// The receipt names its signer only if it has one, so that a removed signature is missed.
+fn sign(receipt: &mut Receipt, signer: &Signer) -> Result<String> {
+    let mut named = receipt.clone();
+    let unsealed = || Code::SigningFailed.error("there is no seal to sign", "See the warnings.");
+    named.seal.as_mut().ok_or_else(unsealed)?.signer = Some(signer.fingerprint());
+    signer.sign(&text_of(&named)?).inspect(|_| *receipt = named)
+}

@@ -1,0 +1,216 @@
+//! The supervisor while the agent runs: it relays signals, follows stops, and keeps the
+//! deadlines that depend on evidence. With nothing due, it does not wake.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+use super::Job;
+use super::link::Link;
+use super::signals::{Received, Signals};
+use super::stdin::{self, Progress};
+use super::terminal::Terminal;
+use crate::gateway::meter::Meter;
+use crate::harness::invocation::Mode;
+use crate::sandbox::protocol::{Cause, GRACE, Order, Outcome, Report};
+use crate::sandbox::tree;
+use crate::transcript::watch::Live;
+
+/// How long a CLI may wait for the first byte of its standard input, unless there is a timeout.
+const STDIN_PATIENCE: Duration = Duration::from_secs(20);
+
+/// What the supervisor saw of a run.
+pub struct Seen {
+    pub outcome: Outcome,
+    /// How long before the end Ctrl-C was last typed.
+    pub interrupted: Option<Duration>,
+    /// The agent had recorded nothing, and its standard input was open and empty.
+    pub awaited_stdin: bool,
+}
+
+pub struct Watch<'a> {
+    agent: i32,
+    live: Option<&'a Live>,
+    meter: Option<&'a Meter>,
+    stdin: Option<&'a Progress>,
+    terminal: Option<&'a Terminal>,
+    started: Instant,
+    timeout: Option<Duration>,
+    idle_timeout: Option<Duration>,
+    /// How long the CLI has to start its native session.
+    session_deadline: Option<Duration>,
+    active_at: Instant,
+    bytes_written: u64,
+    interrupted_at: Option<Instant>,
+    ending: Option<(Cause, Instant)>,
+}
+
+impl<'a> Watch<'a> {
+    pub fn new(
+        job: &Job,
+        agent: i32,
+        live: Option<&'a Live>,
+        meter: Option<&'a Meter>,
+        stdin: Option<&'a std::sync::Arc<Progress>>,
+        terminal: Option<&'a Terminal>,
+    ) -> Self {
+        let headless = job.harness().filter(|_| job.mode == Some(Mode::Headless));
+        let deadline =
+            headless.and_then(|harness| u64::try_from(harness.identity.deadline_ms?).ok());
+        Self {
+            agent,
+            live,
+            meter,
+            stdin: stdin.map(|progress| &**progress),
+            terminal,
+            started: Instant::now(),
+            timeout: job.plan.launch.timeout_ms.map(Duration::from_millis),
+            idle_timeout: job.plan.idle_timeout_ms.map(Duration::from_millis),
+            session_deadline: deadline.map(Duration::from_millis),
+            active_at: Instant::now(),
+            bytes_written: 0,
+            interrupted_at: None,
+            ending: None,
+        }
+    }
+
+    /// `early` came before the agent could get them from the terminal.
+    pub async fn until_ended(
+        mut self,
+        link: &mut Link,
+        signals: &Signals,
+        early: Vec<Received>,
+    ) -> Seen {
+        for received in early {
+            self.on_signal(Received { from_terminal: false, ..received }, link).await;
+        }
+        let outcome = loop {
+            let wake_at = self.check(link).await;
+            let alarm =
+                async { tokio::time::sleep_until(wake_at.unwrap_or(self.started).into()).await };
+            let meter = self.meter;
+            let passed = async {
+                meter?.alarm.notified().await;
+                Some(())
+            };
+            tokio::select! {
+                biased;
+                received = signals.next() => self.on_signal(received, link).await,
+                report = link.receive() => match report {
+                    Some(Report::Ended(outcome)) => break outcome,
+                    Some(Report::Stopped(signal)) => self.on_stop(signal, link).await,
+                    _ => break link.take_over(),
+                },
+                Some(()) = passed => {}
+                () = alarm, if wake_at.is_some() => {
+                    if let Some((cause, _)) = self.ending {
+                        // The keeper is overdue: it was stopped, or is stuck.
+                        break Outcome { cause: Some(cause), ..link.take_over() };
+                    }
+                }
+            }
+        };
+        // A signal to the whole group can end the agent before the keeper hears of it.
+        let cancelled =
+            self.ending.map(|(cause, _)| cause).filter(|cause| matches!(cause, Cause::Signal(_)));
+        let silent =
+            self.stdin.map_or_else(stdin::is_silent, |stdin| stdin.closed_at.get().is_none());
+        Seen {
+            outcome: Outcome { cause: outcome.cause.or(cancelled), ..outcome },
+            interrupted: self.interrupted_at.map(|at| at.elapsed()),
+            awaited_stdin: silent && self.live.is_none_or(|live| live.last_growth().is_none()),
+        }
+    }
+
+    async fn end(&mut self, cause: Cause, link: &mut Link) {
+        if self.ending.is_none() {
+            self.ending = Some((cause, Instant::now()));
+            link.send(&Order::End(cause)).await;
+        }
+    }
+
+    async fn on_signal(&mut self, Received { signal, from_terminal }: Received, link: &mut Link) {
+        match signal {
+            // The agent has it too, and may well carry on, as a REPL does.
+            Signal::SIGINT | Signal::SIGQUIT if from_terminal => {
+                self.interrupted_at = Some(Instant::now())
+            }
+            Signal::SIGHUP | Signal::SIGINT | Signal::SIGQUIT | Signal::SIGTERM => {
+                self.end(Cause::Signal(signal as i32), link).await;
+            }
+            Signal::SIGUSR1 | Signal::SIGUSR2 | Signal::SIGTSTP if !from_terminal => {
+                link.send(&Order::Signal(signal as i32)).await;
+            }
+            _ => {}
+        }
+    }
+
+    async fn on_stop(&mut self, signal: i32, link: &mut Link) {
+        let (Some(terminal), Ok(signal)) = (self.terminal, Signal::try_from(signal)) else {
+            return;
+        };
+        // The report is stale if the whole group was stopped and has been continued.
+        if self.ending.is_some() || !tree::is_stopped(self.agent) {
+            return;
+        }
+        terminal.suspend(signal);
+        self.active_at = Instant::now();
+        if tree::is_stopped(self.agent) {
+            link.send(&Order::Signal(libc::SIGCONT)).await;
+        }
+    }
+
+    fn stdin_is_silent(&self) -> bool {
+        self.stdin.is_some_and(|stdin| {
+            stdin.first_byte.get().is_none() && stdin.closed_at.get().is_none()
+        })
+    }
+
+    /// Ends the run if a deadline has passed, and returns when to look again.
+    async fn check(&mut self, link: &mut Link) -> Option<Instant> {
+        let now = Instant::now();
+        let idle = self.idle_deadline(link);
+        let deadlines = [
+            // The keeper keeps this one; here it only bounds the wait for the keeper.
+            (self.timeout.map(|timeout| self.started + timeout), Cause::Timeout),
+            (idle, Cause::IdleTimeout),
+            (self.meter.and_then(Meter::deadline), Cause::Budget),
+            (self.session_deadline(now), Cause::NoSession),
+        ];
+        if let Some((_, cause)) = deadlines.iter().find(|(at, _)| at.is_some_and(|at| at <= now)) {
+            self.end(*cause, link).await;
+        }
+        if let Some((_, since)) = self.ending {
+            return Some(since + 3 * GRACE);
+        }
+        let sample = self.idle_timeout.filter(|_| self.live.is_none()).map(|idle| now + idle / 8);
+        deadlines.into_iter().filter_map(|(at, _)| at).chain(sample).min()
+    }
+
+    /// A CLI is active while its store grows; any other command, while it writes anything.
+    fn idle_deadline(&mut self, link: &Link) -> Option<Instant> {
+        let idle = self.idle_timeout?;
+        if let Some(live) = self.live {
+            self.active_at = self.active_at.max(live.last_growth().unwrap_or(self.started));
+        } else {
+            let written = tree::bytes_written(link.keeper);
+            if std::mem::replace(&mut self.bytes_written, written) != written {
+                self.active_at = Instant::now();
+            }
+        }
+        Some(self.active_at + idle)
+    }
+
+    fn session_deadline(&self, now: Instant) -> Option<Instant> {
+        let deadline = self
+            .session_deadline
+            .filter(|_| self.live.is_some_and(|live| live.last_growth().is_none()))?;
+        if self.stdin_is_silent() && self.timeout.is_none() {
+            return Some(self.started + STDIN_PATIENCE);
+        }
+        // The clock starts when the CLI has all of its input.
+        let start =
+            self.stdin.map_or(self.started, |stdin| stdin.closed_at.get().copied().unwrap_or(now));
+        Some(start + deadline)
+    }
+}

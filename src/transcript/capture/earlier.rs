@@ -1,0 +1,129 @@
+//! What was there before a capture began: earlier runs' records, and a killed supervisor's copies.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::source::{header_end, open, plain_name};
+use super::{Capture, MAX_FILES, MAX_VERSIONS, Tracked, snapshots};
+use crate::files::dir::Dir;
+use crate::files::ranges::{self, section};
+use crate::harness::{Harness, Store};
+use crate::os_text;
+use crate::receipt::ProblemCode;
+use crate::transcript::copies::{self, Stamp};
+
+/// A file that earlier runs left. Its records are not this run's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Baseline {
+    #[serde(with = "os_text")]
+    path: PathBuf,
+    pub(super) length: u64,
+    /// The length of a first line that the CLI revises, which the digest leaves out.
+    #[serde(default)]
+    pub(super) header: u64,
+    pub(super) sha256: String,
+    stamp: Stamp,
+}
+
+impl Capture {
+    /// Lists what the stores hold before a run.
+    pub fn baseline(harness: &Harness, home: &Dir) -> Vec<Baseline> {
+        let mut baseline = Vec::new();
+        for root in harness.roots() {
+            home.walk(root, &mut |path, _| {
+                let path = plain_name(harness, &path);
+                let describe = |store: &Store| {
+                    let found = open(home, store, &path).ok()?;
+                    let stamp = Stamp::of(&found.file.metadata().ok()?);
+                    let (mut length, mut header, mut sha256) = (0, 0, String::new());
+                    if store.is_appended() {
+                        let file = found.plain().ok()?;
+                        length = ranges::data_end(&file, file.metadata().ok()?.len());
+                        header = header_end(store, &file).ok()?;
+                        sha256 = ranges::digest(section(&file, header..length)).ok()?;
+                    }
+                    Some(Baseline { path: path.clone(), length, header, sha256, stamp })
+                };
+                if baseline.len() < MAX_FILES {
+                    baseline.extend(harness.store_of(&path).and_then(describe));
+                }
+            });
+        }
+        baseline.sort_by_key(|file| file.stamp.changed);
+        baseline
+    }
+
+    /// Reads the earlier runs' records, so that a resume or a fork does not count them again.
+    pub fn prime(&mut self, baseline: &[Baseline]) {
+        self.mute(true);
+        for earlier in baseline {
+            let (path, length) = (&earlier.path, earlier.length);
+            let Some(store) = self.harness.store_of(path).cloned() else { continue };
+            let (untouched, stream) = (Some(earlier.clone()), self.stream(path, 0));
+            let mut file = Tracked { untouched, parsed: length, stream, ..Tracked::default() };
+            file.stamp = earlier.stamp;
+            // After a crash, the copy may be all that is left of the file.
+            let copied = self.copies.length(path).is_some_and(|copied| copied >= length);
+            match &mut file.stream {
+                Some(stream) if store.is_appended() => {
+                    let own = || open(&self.home, &store, path)?.plain();
+                    if let Ok(input) = if copied { self.copies.open(path) } else { own() } {
+                        // What cannot be read now was no less unreadable to the CLI.
+                        let _ = self.ledger.read(stream, section(&input, 0..length), 0);
+                    }
+                }
+                Some(_) => self.prime_snapshot(path, &store, &mut file),
+                None => {}
+            }
+            file.stream.iter_mut().for_each(|stream| self.ledger.settle(stream, length));
+            self.files.insert(path.clone(), file);
+        }
+        let earlier = std::mem::take(&mut self.ledger.tally);
+        self.ledger.tally.cli_version = earlier.cli_version;
+        self.mute(false);
+    }
+
+    fn mute(&mut self, muted: bool) {
+        self.ledger.log.iter_mut().for_each(|log| log.muted = muted);
+    }
+
+    /// Takes over the copies that a killed supervisor made.
+    pub fn adopt_copies(&mut self) -> io::Result<()> {
+        let evidence = Dir::open(&self.copies.root)?;
+        for version in 0..=MAX_VERSIONS {
+            let Ok(dir) = evidence.subdir(&copies::name(Path::new(""), version)) else { continue };
+            let mut paths = Vec::new();
+            dir.walk(Path::new(""), &mut |name, _| {
+                let stored = |path: PathBuf| {
+                    let store = self.harness.store_of(&path)?.clone();
+                    (snapshots::copy_name(&path, &store) == name).then_some((path, store))
+                };
+                paths.extend(stored(name.clone()).or_else(|| stored(name.with_extension(""))));
+            });
+            for (path, store) in paths {
+                let Some(mut file) = self.track(&path) else { continue };
+                let name = copies::name(&snapshots::copy_name(&path, &store), version);
+                let length = self.copies.length(&name).unwrap_or(0);
+                if version > 0 && store.is_appended() {
+                    self.next_version(&path, &mut file, ProblemCode::FileRewritten);
+                } else if version > 0 {
+                    // A document's reader knows what its earlier versions counted.
+                    self.ledger.problem(ProblemCode::FileRewritten.in_file(&path));
+                    file.version = version;
+                }
+                if !store.is_appended() {
+                    self.replay(&path, &store, &mut file, &name)?;
+                    let length = self.copies.length(&name).unwrap_or(0);
+                    (file.untouched, file.copied, file.parsed) = (None, length, length);
+                } else if length >= file.parsed {
+                    (file.untouched, file.stamp, file.copied) = (None, Stamp::default(), length);
+                    self.parse(&path, &mut file, false);
+                }
+                self.files.insert(path, file);
+            }
+        }
+        Ok(())
+    }
+}

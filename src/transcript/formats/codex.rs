@@ -1,0 +1,370 @@
+//! Codex's rollouts: `rollout-<time>-<id>.jsonl`, one for each thread, sub-agents included.
+//! Usage is one `token_usage_record` per response; older rollouts have only running totals.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::{Format, Header, Reader, Text, part, readable, record, small, text};
+use crate::receipt::usage::{SideCalls, Tokens};
+use crate::receipt::{Ending, EndingKind, ProblemCode};
+use crate::transcript::ledger::{Out, Response};
+use crate::transcript::tally::UNKNOWN;
+
+pub static FORMAT: Format =
+    Format { id: "codex.rollout-jsonl", reader, header, refine, layouts: &[] };
+
+fn header(path: &Path) -> Header {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let stem = name.split('.').next().unwrap_or_default();
+    // The name is `rollout-`, a time with four hyphens in it, and the id.
+    let session = stem.splitn(7, '-').last().unwrap_or(stem).to_owned();
+    Header { session, is_main: true, ..Header::default() }
+}
+
+fn refine(header: &mut Header, line: &[u8]) -> bool {
+    let row = record::<Row>(line).ok().filter(|row| text(&row.kind) == Some("session_meta"));
+    if let Some(meta) = row.and_then(|row| part::<Meta>(row.payload).ok()) {
+        meta.describe(header);
+    }
+    false
+}
+
+fn reader(path: &Path) -> Option<Box<dyn Reader>> {
+    Some(Box::new(Codex { header: header(path), ..Codex::default() }))
+}
+
+#[derive(Deserialize)]
+struct Row<'a> {
+    #[serde(borrow, rename = "type")]
+    kind: Option<Text<'a>>,
+    timestamp: Option<Text<'a>>,
+    ordinal: Option<u64>,
+    payload: Option<&'a RawValue>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Meta {
+    id: Option<String>,
+    session_id: Option<String>,
+    parent_thread_id: Option<String>,
+    forked_from_id: Option<String>,
+    subagent_history_start_ordinal: Option<u64>,
+    history_base: Option<HistoryBase>,
+    cwd: Option<PathBuf>,
+    cli_version: Option<String>,
+    #[serde(deserialize_with = "small_value")]
+    source: Value,
+}
+
+#[derive(Deserialize)]
+struct HistoryBase {
+    thread_id: String,
+}
+
+fn small_value<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Value, D::Error> {
+    small(<&RawValue>::deserialize(field)?.get().as_bytes()).map_err(serde::de::Error::custom)
+}
+
+impl Meta {
+    fn parent(&self) -> Option<&str> {
+        let spawned = self.source.pointer("/subagent/thread_spawn/parent_thread_id");
+        self.parent_thread_id.as_deref().or(spawned.and_then(Value::as_str))
+    }
+
+    fn describe(&self, header: &mut Header) {
+        let root = self.session_id.as_deref().or(self.parent()).or(self.id.as_deref());
+        header.is_main =
+            self.parent().is_none() && (root == self.id.as_deref() || self.id.is_none());
+        header.session = root.unwrap_or(&header.session).to_owned();
+        header.cwd.clone_from(&self.cwd);
+        header.builds_on = self.history_base.as_ref().map(|base| base.thread_id.clone());
+    }
+}
+
+#[derive(Deserialize)]
+struct Payload<'a> {
+    #[serde(borrow, rename = "type")]
+    kind: Option<Text<'a>>,
+    id: Option<Text<'a>>,
+    role: Option<Text<'a>>,
+    name: Option<Text<'a>>,
+    model: Option<Text<'a>>,
+    call_id: Option<Text<'a>>,
+    response_id: Option<Text<'a>>,
+    content: Option<&'a RawValue>,
+    arguments: Option<&'a RawValue>,
+    input: Option<&'a RawValue>,
+    output: Option<&'a RawValue>,
+    usage: Option<&'a RawValue>,
+    info: Option<&'a RawValue>,
+    error: Option<&'a RawValue>,
+    item: Option<&'a RawValue>,
+}
+
+/// What a sub-agent did. When it starts, `id` is the call's.
+#[derive(Deserialize)]
+struct Activity {
+    id: String,
+    kind: String,
+    agent_thread_id: String,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+struct Usage {
+    input_tokens: u64,
+    output_tokens: u64,
+    cached_input_tokens: Option<u64>,
+    cache_write_input_tokens: Option<u64>,
+    reasoning_output_tokens: Option<u64>,
+}
+
+impl Usage {
+    fn tokens(self) -> Tokens {
+        let cache_read = self.cached_input_tokens.unwrap_or(0);
+        let cache_write = self.cache_write_input_tokens.unwrap_or(0);
+        let input = self.input_tokens.saturating_sub(cache_read).saturating_sub(cache_write);
+        let reasoning = self.reasoning_output_tokens.unwrap_or(0);
+        Tokens { input, cache_read, cache_write, output: self.output_tokens, reasoning }
+    }
+}
+
+#[derive(Deserialize)]
+struct RunningTotals {
+    total_token_usage: Usage,
+    last_token_usage: Option<Usage>,
+}
+
+#[derive(Default)]
+struct Codex {
+    header: Header,
+    meta: Option<Meta>,
+    model: Option<String>,
+    /// Whether the rollout has per-response records, which make its running totals redundant.
+    itemised: bool,
+    totals: Option<Tokens>,
+    /// The offset of model output that no usage has been recorded for yet.
+    unpaid: Option<u64>,
+    has_context: bool,
+    /// A `token_count`, which follows every stream, came after that output.
+    stream_closed: bool,
+    /// Another request followed that output, so the next record is another response's.
+    overdue: bool,
+    /// The model was asked and has not finished answering.
+    awaiting: bool,
+    /// The latest sub-agents to start, whose calls have their results a little later.
+    started: Vec<Activity>,
+}
+
+impl Reader for Codex {
+    fn line(&mut self, line: &[u8], out: &mut Out) -> serde_json::Result<bool> {
+        let row: Row = record(line)?;
+        out.at = text(&row.timestamp).map(Into::into);
+        let own_start = self.meta.as_ref().and_then(|meta| meta.subagent_history_start_ordinal);
+        let replayed = row.ordinal.zip(own_start).is_some_and(|(ordinal, start)| ordinal < start);
+        match text(&row.kind).unwrap_or_default() {
+            "session_meta" if self.meta.is_none() => self.start(part(row.payload)?, out),
+            "turn_context" => {
+                self.has_context = true;
+                let model = part::<Payload>(row.payload)?.model;
+                self.model = text(&model).map(|name| crate::text::clip(name, 200));
+            }
+            "session_meta" | "compacted" => {}
+            _ if replayed => {}
+            "token_usage_record" => self.usage_record(&part(row.payload)?, out)?,
+            "response_item" => self.item(&part(row.payload)?, out),
+            "event_msg" => self.event(&part(row.payload)?, out)?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn settle(&mut self, out: &mut Out) {
+        self.close_turn(out);
+    }
+
+    fn is_sub_agent(&self) -> bool {
+        !self.header.is_main
+    }
+}
+
+impl Codex {
+    fn start(&mut self, meta: Meta, out: &mut Out) {
+        meta.describe(&mut self.header);
+        out.sub_agent = !self.header.is_main;
+        self.itemised = meta.history_base.is_some();
+        if let Some(version) = &meta.cli_version {
+            out.cli_version(version);
+        }
+        // The interactive CLI asks the model for a title and records nothing of it.
+        if meta.source == "cli" {
+            out.tally().side_calls = SideCalls::Unrecorded;
+        }
+        out.turn(&self.header.session, None);
+        let short = |id: Option<&str>| id.map(|id| crate::text::clip(id, 200));
+        self.header = Header {
+            session: crate::text::clip(&self.header.session, 200),
+            is_main: self.header.is_main,
+            ..Header::default()
+        };
+        self.meta = Some(Meta {
+            id: short(meta.id.as_deref()),
+            forked_from_id: short(meta.forked_from_id.as_deref().or(meta.parent())),
+            subagent_history_start_ordinal: meta.subagent_history_start_ordinal,
+            ..Meta::default()
+        });
+    }
+
+    fn model_output(&mut self, offset: u64) {
+        // A review's answer is echoed in a turn that asked no model, and has no context.
+        if self.has_context {
+            self.overdue |= std::mem::take(&mut self.stream_closed) && self.unpaid.is_some();
+            self.unpaid.get_or_insert(offset);
+        }
+    }
+
+    fn pay(&mut self) {
+        (self.unpaid, self.overdue, self.awaiting) = (None, false, false);
+    }
+
+    fn close_turn(&mut self, out: &mut Out) {
+        if let Some(offset) = self.unpaid.or(self.awaiting.then_some(out.offset)) {
+            out.problem(ProblemCode::ResponseUnfinished, offset);
+        }
+        self.pay();
+    }
+
+    fn usage_record(&mut self, payload: &Payload, out: &mut Out) -> serde_json::Result<()> {
+        let tokens = part::<Usage>(payload.usage)?.tokens();
+        if let Some(offset) = self.unpaid.filter(|_| self.overdue) {
+            out.problem(ProblemCode::ResponseUnfinished, offset);
+        }
+        self.itemised = true;
+        self.pay();
+        let id = text(&payload.response_id).unwrap_or_default();
+        let key = if id.is_empty() { out.key((self.thread(), out.offset)) } else { out.key(id) };
+        let model = text(&payload.model).or(self.model.as_deref()).unwrap_or(UNKNOWN);
+        out.response(key, Response::new(id, model, tokens));
+        Ok(())
+    }
+
+    fn thread(&self) -> &str {
+        self.meta.as_ref().and_then(|meta| meta.id.as_deref()).unwrap_or(&self.header.session)
+    }
+
+    /// Counts a response each time the running totals move.
+    fn running_totals(&mut self, info: &RunningTotals, out: &mut Out) {
+        let now = info.total_token_usage.tokens();
+        let last = info.last_token_usage.map(Usage::tokens);
+        let tokens = match self.totals.replace(now) {
+            Some(before) if before == now => return,
+            Some(before) if before.beyond(now).is_zero() => now.beyond(before),
+            _ => last.unwrap_or(now),
+        };
+        self.pay();
+        // A fork replays its parent's totals before it adds to them.
+        let parent = self.meta.as_ref().and_then(|meta| meta.forked_from_id.as_deref());
+        let key = out.key((self.thread(), now));
+        if parent.is_some_and(|parent| out.has_seen(out.key((parent, now)))) {
+            out.mark_seen(key);
+        } else if !tokens.is_zero() {
+            let model = self.model.as_deref().unwrap_or(UNKNOWN);
+            out.response(key, Response::new("", model, tokens));
+        }
+    }
+
+    fn item(&mut self, item: &Payload, out: &mut Out) {
+        let id = text(&item.call_id).or(text(&item.id)).unwrap_or_default();
+        let kind = text(&item.kind).unwrap_or_default();
+        match (kind, text(&item.role)) {
+            ("message", Some(role @ ("user" | "assistant"))) => {
+                if role == "assistant" {
+                    self.model_output(out.offset);
+                }
+                if out.wants_text(text(&item.id)) {
+                    let content = readable(item.content);
+                    // The CLI sends its own context in the user's name.
+                    if !content.starts_with("<environment_context>") {
+                        out.message(role, &content);
+                    }
+                }
+            }
+            ("agent_message", _) if out.wants_text(text(&item.id)) => {
+                out.message("agent", &readable(item.content));
+            }
+            _ if kind.ends_with("_call") => {
+                self.model_output(out.offset);
+                let key = if id.is_empty() {
+                    out.key((self.thread(), kind, out.offset))
+                } else {
+                    out.key((kind, id))
+                };
+                let input = || readable(item.arguments.or(item.input));
+                out.tool_call(key, id, text(&item.name).unwrap_or(kind), input);
+            }
+            _ if kind.ends_with("_output") => {
+                self.overdue = self.unpaid.is_some();
+                self.awaiting = true;
+                if out.wants_text(text(&item.id)) {
+                    let started = self.started.iter().find(|it| it.id == id);
+                    out.delegated_to = started.map(|it| it.agent_thread_id.clone());
+                    out.tool_result(id, None, &readable(item.output));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn event(&mut self, event: &Payload, out: &mut Out) -> serde_json::Result<()> {
+        let ending = match text(&event.kind).unwrap_or_default() {
+            "token_count" if !self.itemised && event.info.is_some() => {
+                self.running_totals(&part(event.info)?, out);
+                return Ok(());
+            }
+            "token_count" => {
+                self.stream_closed = self.unpaid.is_some();
+                return Ok(());
+            }
+            "item_completed" => {
+                let item = event.item.map(RawValue::get).filter(|json| json.len() < 2048);
+                let activity = item.and_then(|json| record::<Activity>(json.as_bytes()).ok());
+                self.started.splice(..0, activity.filter(|it| it.kind == "started"));
+                self.started.truncate(16);
+                return Ok(());
+            }
+            "task_started" | "turn_started" => {
+                self.awaiting = true;
+                None
+            }
+            "task_complete" | "turn_complete" => {
+                let error = event.error.map(|error| small(error.get().as_bytes())).transpose()?;
+                let ending = error.map_or(EndingKind::Completed.plain(), |error| failure(&error));
+                // A stream that broke off may have been billed; a refusal with a status was not.
+                self.awaiting &=
+                    ending.message.as_ref().is_some_and(|text| text.contains("disconnected"));
+                Some(ending)
+            }
+            "turn_aborted" => Some(EndingKind::Interrupted.plain()),
+            _ => return Ok(()),
+        };
+        if ending.is_some() {
+            self.close_turn(out);
+            self.has_context = false;
+        }
+        out.turn(&self.header.session, ending);
+        Ok(())
+    }
+}
+
+fn failure(error: &Value) -> Ending {
+    let info = &error["codex_error_info"];
+    let details = info.as_object().and_then(|kinds| kinds.values().next());
+    let status = details.and_then(|details| details["http_status_code"].as_u64());
+    let status = status.or((info == "internal_server_error").then_some(500));
+    let ending =
+        EndingKind::ProviderError.because(error["message"].as_str().unwrap_or("no message"));
+    Ending { http_status: status.and_then(|status| status.try_into().ok()), ..ending }
+}

@@ -1,0 +1,49 @@
+//! Reads a captured file again, for the texts that the event log holds only the start of.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use crate::files::dir::Dir;
+use crate::files::ranges::OneLine;
+use crate::harness::Store;
+use crate::transcript::copies::VERSIONS;
+use crate::transcript::event::Event;
+use crate::transcript::ledger::{Ledger, Stream};
+
+/// A longer record is passed over. Shortening it, as capture does, could leave half a secret.
+const MAX_RECORD: u64 = 32 << 20;
+
+/// Calls `visit` with every event in `file`, those of earlier runs included.
+pub fn replay(
+    evidence: &Dir,
+    stores: &[Store],
+    file: &Path,
+    mut visit: impl FnMut(Event),
+) -> io::Result<()> {
+    let name: PathBuf = file.iter().skip(if file.starts_with(VERSIONS) { 2 } else { 0 }).collect();
+    let open = |store: &Store| {
+        let native = if store.is_database() { name.with_extension("") } else { name.clone() };
+        let inner = native.strip_prefix(&store.root).ok().filter(|_| store.holds(&native, None))?;
+        let is_document = store.is_document();
+        Some((Stream::open(super::by_id(&store.format)?, inner, file)?, is_document))
+    };
+    let (mut stream, is_document) = stores.iter().find_map(open).ok_or(ErrorKind::Unsupported)?;
+    let input = evidence.open_file(file)?;
+    let input: Box<dyn Read> = if is_document { Box::new(OneLine(input)) } else { Box::new(input) };
+    let (mut input, mut line, mut offset) = (BufReader::new(input), Vec::new(), 0);
+    let mut ledger = Ledger::default();
+    loop {
+        line.clear();
+        let mut length = input.by_ref().take(MAX_RECORD).read_until(b'\n', &mut line)? as u64;
+        if length == 0 {
+            return Ok(());
+        } else if length == MAX_RECORD && !line.ends_with(b"\n") {
+            length += input.skip_until(b'\n')? as u64;
+        } else {
+            ledger.uncut = Some(Vec::new());
+            ledger.read_line(&mut stream, Some(&line), offset);
+            ledger.uncut.take().into_iter().flatten().for_each(&mut visit);
+        }
+        offset += length;
+    }
+}

@@ -1,0 +1,160 @@
+//! Where readers report what they find. The ledger counts each response and tool call once,
+//! however many files repeat it, and passes what is new to the tally and the event log.
+
+mod out;
+
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use super::event::Event;
+use super::formats::{Format, Reader};
+use super::log::Log;
+use super::tally::{Tally, Totals};
+use crate::files::lines;
+use crate::files::seen::{Key, Seen};
+use crate::receipt::usage::Tokens;
+use crate::receipt::{Problem, ProblemCode};
+pub use out::{Out, Response};
+
+/// How many of the latest responses can still be raised by a later record.
+const RECENT: usize = 8192;
+const MAX_CHECKPOINTS: usize = 10_000;
+
+#[derive(Default)]
+pub struct Ledger {
+    seen: Seen,
+    recent: HashMap<Key, Tokens>,
+    recent_order: VecDeque<Key>,
+    /// The CLI's running totals as of a record, which a fork of that record starts from.
+    checkpoints: HashMap<Key, Totals>,
+    /// In a draft, the keys that were looked for. Another ledger might have known them.
+    asked: Option<RefCell<Vec<Key>>>,
+    /// What the harness contract says that model names mean.
+    source: String,
+    /// The tokens that the records state, new or not, since this was last reset.
+    pub stated: u64,
+    pub tally: Tally,
+    pub log: Option<Log>,
+    /// If set, it gets the events in place of a log, with their texts whole.
+    pub uncut: Option<Vec<Event>>,
+}
+
+/// One transcript that is being read.
+pub struct Stream {
+    pub file: PathBuf,
+    reader: Box<dyn Reader>,
+    /// Whether there were lines, and whether any of them was a known kind of record.
+    fed: bool,
+    understood: bool,
+    /// Whether any line was more than a preamble.
+    pub substantial: bool,
+}
+
+impl Stream {
+    /// `inner` is the file's path within its store. `None` if it is not a transcript.
+    pub fn open(format: &Format, inner: &Path, file: &Path) -> Option<Self> {
+        let reader = (format.reader)(inner)?;
+        Some(Self {
+            file: file.to_owned(),
+            reader,
+            fed: false,
+            understood: false,
+            substantial: false,
+        })
+    }
+}
+
+impl Ledger {
+    pub fn new(source: &str) -> Self {
+        Self { source: source.to_owned(), ..Self::default() }
+    }
+
+    /// An empty ledger, in which another thread can read a session ahead of its turn.
+    pub fn draft(&self) -> Self {
+        let asked = Some(RefCell::default());
+        Self { seen: self.seen.sibling(), asked, ..Self::new(&self.source) }
+    }
+
+    /// Takes over what a draft has seen, unless reading its session here could have come out
+    /// otherwise, as a fork's would. Returns whether it did.
+    pub fn adopt(&mut self, draft: Self) -> bool {
+        let is_known = |key: &Key| {
+            self.checkpoints.contains_key(key) || self.seen.contains(*key).unwrap_or(true)
+        };
+        if draft.asked.is_none_or(|asked| asked.borrow().iter().any(is_known))
+            || self.checkpoints.len() + draft.checkpoints.len() >= MAX_CHECKPOINTS
+            || !self.seen.merge(draft.seen)
+        {
+            return false;
+        }
+        self.checkpoints.extend(draft.checkpoints);
+        draft.recent_order.iter().for_each(|key| self.remember(*key, draft.recent[key]));
+        true
+    }
+
+    fn ask(&self, key: Key) {
+        self.asked.iter().for_each(|asked| asked.borrow_mut().push(key));
+    }
+
+    fn remember(&mut self, response: Key, tokens: Tokens) {
+        self.recent.insert(response, tokens);
+        self.recent_order.push_back(response);
+        if self.recent_order.len() > RECENT {
+            self.recent_order.pop_front().and_then(|oldest| self.recent.remove(&oldest));
+        }
+    }
+
+    /// Reads lines that start at `offset` in the stream's file.
+    pub fn read(&mut self, stream: &mut Stream, input: impl Read, offset: u64) -> io::Result<()> {
+        lines::each(input, |at, line| {
+            self.read_line(stream, line, offset + at);
+            true
+        })
+    }
+
+    /// `line` is `None` if it was too long to hold.
+    pub fn read_line(&mut self, stream: &mut Stream, line: Option<&[u8]>, offset: u64) {
+        let line = line.map(|line| line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii());
+        if line.is_some_and(<[u8]>::is_empty) {
+            return;
+        }
+        (self.tally.found, stream.fed) = (true, true);
+        let sub_agent = stream.reader.is_sub_agent();
+        let mut out = Out::new(self, &stream.file, offset, sub_agent);
+        let read = line.map(|line| stream.reader.line(line, &mut out));
+        stream.substantial |= !out.preamble || !matches!(read, Some(Ok(_)));
+        match read {
+            Some(Ok(_)) if out.preamble => {}
+            Some(Ok(known)) => {
+                stream.understood |= known;
+                self.tally.understood |= known;
+            }
+            Some(Err(error)) => out.problem_because(ProblemCode::DamagedLine, error),
+            None => out.problem_because(ProblemCode::LimitExceeded, "the line is too long"),
+        }
+    }
+
+    /// Ends a stretch of reading. What is still open at this point was never finished.
+    pub fn settle(&mut self, stream: &mut Stream, offset: u64) {
+        if !std::mem::take(&mut stream.fed) {
+            return;
+        }
+        let sub_agent = stream.reader.is_sub_agent();
+        stream.reader.settle(&mut Out::new(self, &stream.file, offset, sub_agent));
+        if !stream.substantial {
+            self.tally.understood = true;
+        } else if !stream.understood && !sub_agent {
+            self.problem(ProblemCode::UnsupportedFormat.in_file(&stream.file));
+        }
+    }
+
+    pub fn problem(&mut self, problem: Problem) {
+        if self.tally.problem(problem.clone())
+            && let Some(log) = &mut self.log
+        {
+            log.write(Event::Problem { problem }, None, None);
+        }
+    }
+}

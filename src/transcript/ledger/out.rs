@@ -1,0 +1,214 @@
+//! What a reader may tell the ledger, and ask of it.
+
+use std::hash::Hash;
+use std::path::Path;
+
+use super::{Ledger, MAX_CHECKPOINTS};
+use crate::files::seen::Key;
+use crate::receipt::usage::{Counts, Tokens};
+use crate::receipt::{Ending, ProblemCode};
+use crate::text;
+use crate::transcript::event::{self, Event, MAX_TEXT, Origin};
+use crate::transcript::tally::{Tally, Totals, Turn};
+
+/// A reader's handle on the ledger, for one line.
+pub struct Out<'a> {
+    ledger: &'a mut Ledger,
+    file: &'a Path,
+    pub offset: u64,
+    pub sub_agent: bool,
+    pub thread: Option<String>,
+    pub delegated_to: Option<String>,
+    /// The record's own time.
+    pub at: Option<String>,
+    /// The record is known, but is no proof that those with the usage in them will be.
+    pub preamble: bool,
+}
+
+pub struct Response<'a> {
+    pub id: &'a str,
+    pub model: &'a str,
+    pub requested: &'a str,
+    pub tokens: Tokens,
+}
+
+impl<'a> Response<'a> {
+    /// For a store that does not tell the model that was asked for from the one that answered.
+    pub fn new(id: &'a str, model: &'a str, tokens: Tokens) -> Self {
+        Self { id, model, requested: model, tokens }
+    }
+}
+
+impl<'a> Out<'a> {
+    pub(super) fn new(
+        ledger: &'a mut Ledger,
+        file: &'a Path,
+        offset: u64,
+        sub_agent: bool,
+    ) -> Self {
+        let (thread, delegated_to) = (None, None);
+        Self { ledger, file, offset, sub_agent, thread, delegated_to, at: None, preamble: false }
+    }
+
+    pub fn tally(&mut self) -> &mut Tally {
+        &mut self.ledger.tally
+    }
+
+    pub fn key(&self, id: impl Hash) -> Key {
+        self.ledger.seen.key(id)
+    }
+
+    /// Whether what is being read is what earlier runs left.
+    pub fn is_earlier(&self) -> bool {
+        self.ledger.log.as_ref().is_some_and(|log| log.muted)
+    }
+
+    pub fn has_seen(&self, key: Key) -> bool {
+        self.ledger.ask(key);
+        // On an error, leaving a response out keeps the total a lower bound.
+        self.ledger.seen.contains(key).unwrap_or(true)
+    }
+
+    pub fn mark_seen(&mut self, key: Key) {
+        self.is_new(key);
+    }
+
+    fn is_new(&mut self, key: Key) -> bool {
+        self.ledger.seen.insert(key).unwrap_or_else(|error| {
+            self.ledger.problem(ProblemCode::LimitExceeded.plain().because(error));
+            false
+        })
+    }
+
+    fn emit(&mut self, event: impl FnOnce() -> Event) {
+        if let Some(events) = &mut self.ledger.uncut {
+            events.push(event());
+        } else if let Some(log) = &mut self.ledger.log {
+            let mut event = event();
+            let long = event.text_mut().map(|(_, text)| text).filter(|text| text.len() > MAX_TEXT);
+            let origin = Origin {
+                file: self.file.to_string_lossy().into_owned(),
+                offset: self.offset,
+                sub_agent: self.sub_agent,
+                thread: self.thread.clone(),
+                delegated_to: self.delegated_to.take().as_deref().map(short),
+                cut: long.map(|text| *text = format!("{}…", event::opening(text))).is_some(),
+            };
+            log.write(event, self.at.as_deref(), Some(origin));
+        }
+    }
+
+    pub fn is_logged(&self) -> bool {
+        self.ledger.log.is_some() || self.ledger.uncut.is_some()
+    }
+
+    /// Whether the record's texts belong in the event log: there is one, and this is no replay.
+    pub fn wants_text(&mut self, record: Option<&str>) -> bool {
+        self.is_logged() && record.is_none_or(|id| self.is_new(self.key(("record", id))))
+    }
+
+    /// Returns whether this is the first sight of the response.
+    pub fn response(&mut self, key: Key, response: Response) -> bool {
+        self.states(response.tokens);
+        let counts = if let Some(counted) = self.ledger.recent.get_mut(&key) {
+            let more = response.tokens.beyond(*counted);
+            *counted = counted.plus(more);
+            Counts { responses: 0, tokens: more }
+        } else if self.is_new(key) {
+            self.ledger.remember(key, response.tokens);
+            Counts { responses: 1, tokens: response.tokens }
+        } else {
+            Counts::default()
+        };
+        self.book(&response, counts);
+        counts.responses == 1
+    }
+
+    /// For a store that holds only totals: counts how far `now` is beyond what was `counted`.
+    pub fn growth(&mut self, model: &str, counted: &mut Counts, now: Counts) {
+        let responses = now.responses.saturating_sub(counted.responses);
+        let more = Counts { responses, tokens: now.tokens.beyond(counted.tokens) };
+        counted.add(more);
+        self.states(now.tokens);
+        self.book(&Response::new("", model, more.tokens), more);
+    }
+
+    /// Replaces what the record has stated so far with its own total.
+    pub fn restate(&mut self, total: Tokens) {
+        self.ledger.stated = total.total();
+    }
+
+    fn states(&mut self, tokens: Tokens) {
+        self.ledger.stated = self.ledger.stated.saturating_add(tokens.total());
+    }
+
+    fn book(&mut self, response: &Response, counts: Counts) {
+        if counts != Counts::default() {
+            let Ledger { tally, source, .. } = &mut *self.ledger;
+            tally.response(response.model, source, response.requested, counts);
+            let (id, model, source) = (short(response.id), short(response.model), source.clone());
+            self.emit(|| Event::ModelResponse { id, model, source, usage: counts });
+        }
+    }
+
+    pub fn tool_call(&mut self, key: Key, id: &str, name: &str, input: impl FnOnce() -> String) {
+        if self.is_new(key) {
+            self.tally().tool_calls += 1;
+            self.emit(|| Event::ToolCall { id: short(id), name: short(name), input: input() });
+        }
+    }
+
+    pub fn tool_result(&mut self, id: &str, is_error: Option<bool>, text: &str) {
+        self.emit(|| Event::ToolResult { id: short(id), is_error, text: text.to_owned() });
+    }
+
+    pub fn message(&mut self, role: &str, text: &str) {
+        if !text.is_empty() {
+            self.emit(|| Event::Message { role: short(role), text: text.to_owned() });
+        }
+    }
+
+    /// Opens a turn of `session`, or ends it. A sub-agent's turns do not decide the run's ending.
+    pub fn turn(&mut self, session: &str, ending: Option<Ending>) {
+        if self.sub_agent {
+            return;
+        }
+        let at = self.at.as_deref().map(short);
+        let last = self.tally().turn.as_ref();
+        let repeated = last.is_some_and(|last| last.session == session && last.ending == ending);
+        let at = at.or_else(|| last.map(|last| last.at.clone())).unwrap_or_default();
+        if let Some(ending) = ending.clone().filter(|_| !repeated) {
+            self.emit(|| Event::Ending { ending });
+        }
+        self.tally().turn(Turn { at, session: short(session), ending });
+    }
+
+    pub fn cli_version(&mut self, version: &str) {
+        if self.tally().cli_version.as_deref() != Some(version) {
+            self.tally().cli_version = Some(short(version));
+        }
+    }
+
+    pub fn set_checkpoint(&mut self, record: Key, totals: &Totals) {
+        if self.ledger.checkpoints.len() < MAX_CHECKPOINTS && totals.models.len() <= 8 {
+            self.ledger.checkpoints.insert(record, totals.clone());
+        }
+    }
+
+    pub fn checkpoint(&self, record: Key) -> Option<&Totals> {
+        self.ledger.ask(record);
+        self.ledger.checkpoints.get(&record)
+    }
+
+    pub fn problem(&mut self, code: ProblemCode, offset: u64) {
+        self.ledger.problem(code.in_file(self.file).at(offset));
+    }
+
+    pub fn problem_because(&mut self, code: ProblemCode, why: impl ToString) {
+        self.ledger.problem(code.in_file(self.file).at(self.offset).because(why));
+    }
+}
+
+fn short(name: &str) -> String {
+    text::clip(name, 200)
+}

@@ -1,0 +1,198 @@
+//! Adds up what the readers found, for one run or one native session, in bounded memory.
+
+use std::collections::BTreeMap;
+
+use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens, Usage};
+use crate::receipt::{
+    CostSource, Ending, Evidence, Figures, Model, Problem, ProblemCode, REQUESTED, Status,
+};
+use crate::text;
+
+const MAX_PROBLEMS: usize = 100;
+const MAX_NAMES: usize = 1000;
+
+/// The name of a model that the store does not give, or of those past the limit.
+pub const UNKNOWN: &str = "unknown";
+
+/// The CLI's own running totals, by requested model.
+#[derive(Clone, Debug, Default)]
+pub struct Totals {
+    pub models: BTreeMap<String, Tokens>,
+    pub cost_usd: Option<f64>,
+}
+
+/// The latest turn of a top-level session.
+#[derive(Clone, Debug)]
+pub struct Turn {
+    pub at: String,
+    pub session: String,
+    /// `None` while the turn is open.
+    pub ending: Option<Ending>,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    /// By name and source.
+    served: BTreeMap<(String, String), Counts>,
+    requested: BTreeMap<String, Tokens>,
+    totals: Option<Totals>,
+    /// Top-level native sessions, each with the time of its first record and its latest turn.
+    sessions: BTreeMap<String, (String, Turn)>,
+    problems: Vec<Problem>,
+    problems_omitted: u64,
+    status: Status,
+    pub turn: Option<Turn>,
+    pub tool_calls: u64,
+    pub cli_version: Option<String>,
+    /// Whether any transcript was found, and whether any record in one was understood.
+    pub found: bool,
+    pub understood: bool,
+    pub side_calls: SideCalls,
+    /// Some responses are in none of the CLI's totals, so those cannot give the cost.
+    pub totals_incomplete: bool,
+}
+
+/// What a tally comes to.
+#[derive(Default)]
+pub struct Summary {
+    pub figures: Figures,
+    pub sessions: Vec<String>,
+    pub turn: Option<Turn>,
+    pub cli_version: Option<String>,
+}
+
+/// `name`, unless it would take `map` past its limit.
+fn bounded<K: Ord, V>(map: &BTreeMap<K, V>, name: &str, key: impl Fn(String) -> K) -> K {
+    let wanted = key(text::clip(name, 200));
+    if map.len() < MAX_NAMES || map.contains_key(&wanted) { wanted } else { key(UNKNOWN.into()) }
+}
+
+fn add_tokens(map: &mut BTreeMap<String, Tokens>, name: &str, tokens: Tokens) {
+    let total = map.entry(bounded(map, name, |name| name)).or_default();
+    *total = total.plus(tokens);
+}
+
+fn sum<'a>(tokens: impl Iterator<Item = &'a Tokens>) -> Tokens {
+    tokens.fold(Tokens::default(), |sum, more| sum.plus(*more))
+}
+
+impl Tally {
+    pub fn response(&mut self, model: &str, source: &str, requested: &str, counts: Counts) {
+        let key = bounded(&self.served, model, |name| (name, source.to_owned()));
+        self.served.entry(key).or_default().add(counts);
+        add_tokens(&mut self.requested, requested, counts.tokens);
+    }
+
+    /// Adds the growth of the CLI's running totals.
+    pub fn totals(&mut self, before: &Totals, now: &Totals) {
+        let zero = || Totals { cost_usd: Some(0.0), ..Totals::default() };
+        let totals = self.totals.get_or_insert_with(zero);
+        for (name, tokens) in &now.models {
+            let earlier = before.models.get(name).copied().unwrap_or_default();
+            add_tokens(&mut totals.models, name, tokens.beyond(earlier));
+        }
+        let growth = now.cost_usd.map(|cost| (cost - before.cost_usd.unwrap_or(0.0)).max(0.0));
+        totals.cost_usd = totals.cost_usd.zip(growth).map(|(cost, growth)| cost + growth);
+    }
+
+    pub fn turn(&mut self, turn: Turn) {
+        if let Some((_, latest)) = self.sessions.get_mut(&turn.session) {
+            latest.clone_from(&turn);
+        } else if self.sessions.len() < MAX_NAMES {
+            self.sessions.insert(turn.session.clone(), (turn.at.clone(), turn.clone()));
+        }
+        // Within a file the order of the lines decides; between files, the time.
+        if self.turn.as_ref().is_none_or(|last| last.session == turn.session || last.at <= turn.at)
+        {
+            self.turn = Some(turn);
+        }
+    }
+
+    pub fn has_session(&self, id: &str) -> bool {
+        self.sessions.keys().any(|known| known.eq_ignore_ascii_case(id))
+    }
+
+    /// Returns whether the problem is listed, rather than repeated or only counted.
+    pub fn problem(&mut self, problem: Problem) -> bool {
+        // The problem that decides the status is listed even past the limit.
+        let worse = problem.code.status() > self.status;
+        self.status = self.status.max(problem.code.status());
+        if self.problems.contains(&problem) {
+            return false;
+        } else if self.problems.len() >= MAX_PROBLEMS && !worse {
+            self.problems_omitted += 1;
+            return false;
+        }
+        self.problems.push(problem);
+        true
+    }
+
+    /// Books what the CLI's totals hold beyond the responses, and returns its figure for the cost.
+    fn reconcile(&mut self) -> Option<f64> {
+        // Totals that were read twice, from two versions of a file, would count twice.
+        let totals = self.totals.take().filter(|_| self.status != Status::Altered)?;
+        let (total, itemised) = (sum(totals.models.values()), sum(self.requested.values()));
+        let side = total.beyond(itemised);
+        let whole = itemised.beyond(total).total() == 0 && !self.totals_incomplete;
+        if side.total() > 0 && whole {
+            let rest = |(name, tokens): (String, Tokens)| {
+                let rest = tokens.beyond(self.requested.get(&name).copied().unwrap_or_default());
+                (rest.total() > 0).then_some((name, rest))
+            };
+            let mut by_model: BTreeMap<_, _> = totals.models.into_iter().filter_map(rest).collect();
+            if sum(by_model.values()) != side {
+                by_model = BTreeMap::from([(UNKNOWN.to_owned(), side)]);
+            }
+            for (name, tokens) in by_model {
+                self.response(&name, REQUESTED, &name, Counts { responses: 0, tokens });
+            }
+            self.side_calls = self.side_calls.max(SideCalls::Included);
+        } else if side.total() > 0 {
+            self.side_calls = SideCalls::Unrecorded;
+        }
+        totals.cost_usd.filter(|_| whole).map(crate::gateway::prices::round)
+    }
+
+    pub fn summarise(mut self) -> Summary {
+        let cost_usd = self.reconcile();
+        let mut sessions: Vec<_> = std::mem::take(&mut self.sessions).into_values().collect();
+        sessions.sort_by(|a, b| a.0.cmp(&b.0));
+        if sessions.iter().any(|(_, turn)| turn.ending.is_none()) {
+            self.problem(ProblemCode::TurnUnfinished.plain());
+        }
+        // A session that began while the first one's turn was open is a CLI that a tool started.
+        let first_open =
+            sessions.first().map(|(_, turn)| turn).filter(|turn| turn.ending.is_none());
+        self.turn = first_open.cloned().or(self.turn);
+        if !self.found {
+            if self.problems.is_empty() {
+                self.problem(ProblemCode::StoreMissing.plain());
+            }
+            self.status = self.status.max(Status::Missing);
+        }
+        let accuracy = match self.status {
+            _ if !self.understood => Accuracy::Unknown,
+            Status::Complete if self.side_calls != SideCalls::Unrecorded => Accuracy::Exact,
+            _ => Accuracy::LowerBound,
+        };
+        let counts: Counts = self.served.values().copied().sum();
+        let models =
+            self.served.into_iter().map(|((name, source), usage)| Model { name, source, usage });
+        let mut models: Vec<_> = models.collect();
+        models.sort_by_key(|model| model.usage.responses == 0);
+        let Self { status, problems, problems_omitted, .. } = self;
+        Summary {
+            figures: Figures {
+                models: Some(models),
+                usage: Some(Usage::new(counts, accuracy, self.side_calls)),
+                cost_usd,
+                cost_source: cost_usd.map(|_| CostSource::CliRecord),
+                tool_calls: self.understood.then_some(self.tool_calls),
+                evidence: Some(Evidence { status, problems, problems_omitted }),
+            },
+            sessions: sessions.into_iter().map(|(_, turn)| turn.session).collect(),
+            turn: self.turn,
+            cli_version: self.cli_version,
+        }
+    }
+}
