@@ -38,12 +38,11 @@ mod harness;
 
 mod files;
 
-#[allow(unsafe_code)]
-mod sys;
-
 mod error;
 mod input;
 mod os_text;
+mod random;
+mod runtime;
 mod text;
 
 pub use api::{Ended, Error, Run, Running};

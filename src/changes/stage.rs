@@ -15,7 +15,7 @@ use super::Change;
 use super::pack::Pack;
 use super::version::{Found, Version, is_dir};
 use crate::files::dir::Dir;
-use crate::sys::fd::proc_path;
+use stockade_keeper::sys::fd::proc_path;
 
 fn parent_of(path: &Path) -> io::Result<(Dir, &OsStr)> {
     let (parent, name) = crate::files::dir::split(path)?;

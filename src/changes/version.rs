@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::pack::Span;
 use crate::files::dir::open_exactly;
 use crate::files::ranges::digest;
-use crate::sys::fd::proc_path;
+use stockade_keeper::sys::fd::proc_path;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Version {

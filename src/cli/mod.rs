@@ -43,8 +43,8 @@ use crate::error::{Code, Context, Error, Result};
 use crate::plan::host::Host;
 use crate::run::Spare;
 use crate::sandbox::{keeper, protocol};
-use crate::sys::process;
 use crate::{scripted, service};
+use stockade_keeper::sys::process;
 
 /// Runs agent CLIs under a write contract that the kernel enforces, and hands back a receipt.
 #[derive(Parser)]

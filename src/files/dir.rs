@@ -14,7 +14,8 @@ use nix::fcntl::{self, AtFlags, OFlag, OpenHow, ResolveFlag};
 use nix::sys::stat::{self, FchmodatFlags, Mode, SFlag};
 use nix::unistd::{self, Gid, Uid, UnlinkatFlags};
 
-use crate::sys::fd::proc_path;
+pub use stockade_keeper::sys::dir::{entries, file_type, open_exactly};
+use stockade_keeper::sys::fd::proc_path;
 
 /// How deep a walk recurses, which bounds its stack and its open descriptors.
 pub const MAX_DEPTH: usize = 64;
@@ -35,12 +36,6 @@ impl From<Dir> for OwnedFd {
     fn from(dir: Dir) -> Self {
         dir.fd
     }
-}
-
-/// Holds whatever is at an absolute path that has no links, failing if it has gained one.
-pub fn open_exactly(path: &Path, flags: OFlag) -> nix::Result<OwnedFd> {
-    let how = OpenHow::new().flags(flags | OFlag::O_PATH | OFlag::O_CLOEXEC);
-    fcntl::openat2(fcntl::AT_FDCWD, path, how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS))
 }
 
 impl Dir {
@@ -256,7 +251,7 @@ impl Dir {
             }
             let dir = self.unlocked(name)?;
             if depth == MAX_DEPTH {
-                let moved = OsString::from(crate::text::hex(&crate::sys::random::<8>()?));
+                let moved = OsString::from(crate::text::hex(&crate::random::bytes::<8>()?));
                 return Ok(fcntl::renameat(self, name, top, moved.as_os_str())?);
             }
             dir.empty(top, depth + 1)?;
@@ -272,15 +267,6 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         parent => parent?.remove(name),
     }
-}
-
-pub fn file_type(stat: &stat::FileStat) -> SFlag {
-    SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT
-}
-
-/// The entries of a trusted directory, and none if it cannot be listed.
-pub fn entries(dir: &Path) -> impl Iterator<Item = std::fs::DirEntry> + use<> {
-    std::fs::read_dir(dir).into_iter().flatten().flatten()
 }
 
 /// A path's directory and its last name.

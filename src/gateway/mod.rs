@@ -29,10 +29,10 @@ use crate::error::{Context, Result};
 use crate::gateway::meter::Meter;
 use crate::plan::Plan;
 use crate::plan::policy::Network;
-use crate::sys::lock;
 use dial::Dialer;
 use egress::Egress;
 use routes::Gateway;
+use stockade_keeper::sys::lock;
 
 const MAX_CONNECTIONS: u64 = 1024;
 /// The descriptors that connections leave for the capture and the receipt.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::policy::Rules;
 use crate::contract::{Access, Contract};
 use crate::error::{Code, Error, Result};
-use crate::sys::security;
+use stockade_keeper::sys::security;
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum,

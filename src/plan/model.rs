@@ -72,7 +72,7 @@ pub fn plan(harness: &Harness, sources: Sources, context: &Context) -> Result<Mo
     let var = |name: &str| Some(sources.decide(&format!("env:{name}"), "")?.text()?.to_owned());
     let names = gateway.ca_env.iter().map(String::as_str).chain(["SSL_CERT_FILE"]);
     let ca_files = names.filter_map(var).map(|file| context.host.cwd.join(file)).collect();
-    let seed = crate::sys::random().step("get random bytes")?;
+    let seed = crate::random::bytes().step("get random bytes")?;
     let mut model = Model {
         upstream: Upstream::new(var, ca_files),
         keys: Keys::new(seed, gateway),

@@ -11,7 +11,7 @@ use super::unescaped::Unescaped;
 use super::{CUT, Span, is_continuation, run_of};
 use crate::error::{Context, Result};
 use crate::session::{RunDir, stored};
-use crate::{sys, text};
+use crate::{random, text};
 
 /// The shortest value that can be told from other text, and the part by which a search finds one.
 const HEAD: usize = 8;
@@ -77,7 +77,7 @@ impl Known {
         // A session keeps its salt, since each salt costs a pass over the text.
         let salt = match self.fingerprints.keys().next() {
             Some(salt) => salt.clone(),
-            None => text::hex(&sys::random::<16>().step("get random bytes")?),
+            None => text::hex(&random::bytes::<16>().step("get random bytes")?),
         };
         let hashes = Hashes::new(&salt, value);
         let fingerprint = Fingerprint {

@@ -18,8 +18,8 @@ use crate::receipt::Exit;
 use crate::sandbox::protocol::{self, Assignment, Cause, Go, Outcome, Report};
 use crate::sandbox::{keeper, tree};
 use crate::session::RunDir;
-use crate::sys::{fd, lock, process};
 use crate::text;
+use stockade_keeper::sys::{fd, lock, process};
 
 pub struct Link {
     pub keeper: Pid,

@@ -1,5 +1,6 @@
 //! One run, from its options to its receipt: plan, set up, launch, watch, and account.
 
+mod arguments;
 mod conformance;
 mod ending;
 pub mod finish;
@@ -196,7 +197,7 @@ impl Job {
                 .iter()
                 .map(|key| key.value.0.as_bytes())
                 .filter(|key| key.len() > 3);
-            crate::sys::process::blank_arguments(keys).step("take the key out of the arguments")?;
+            arguments::blank_arguments(keys).step("take the key out of the arguments")?;
             crate::gateway::keyring::fetch(model)?;
         }
         Ok(())
@@ -215,7 +216,7 @@ impl Job {
         let signer = self.sign_key.take().map(signing::Key::prove).transpose()?;
         let token = Token::mint()?;
         self.plan.launch.env.insert("STOCKADE_TOKEN".into(), token.0.clone().into());
-        let runtime = crate::sys::event_loop().step("start the event loop")?;
+        let runtime = crate::runtime::event_loop().step("start the event loop")?;
         let entered = runtime.enter();
         // Before any thread exists, so that every thread has these blocked.
         let signals = Signals::take_over()?;

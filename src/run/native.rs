@@ -14,9 +14,9 @@ use crate::harness::invocation::{Invocation, Mode, Wanted};
 use crate::plan::agent::Native;
 use crate::plan::carry;
 use crate::plan::host::Host;
+use crate::random;
 use crate::session::state::State;
 use crate::session::{Session, home};
-use crate::sys;
 use crate::transcript::survey::{StoreFile, Stores};
 
 const IN_DATABASE: &str =
@@ -100,7 +100,7 @@ pub fn choose(
     let mints =
         identity.is_pre_minted() && takes_id && (earlier.is_none() && resumed.is_none() || forks);
     let uuid = || {
-        let uuid = uuid::Builder::from_random_bytes(sys::random()?).into_uuid();
+        let uuid = uuid::Builder::from_random_bytes(random::bytes()?).into_uuid();
         io::Result::Ok(format!("{}{uuid}", identity.prefix))
     };
     let native = Native {

@@ -26,11 +26,11 @@ use crate::receipt::{Exit, Receipt};
 use crate::sandbox::protocol::{Cause, GRACE, Outcome};
 use crate::session::state::{State, not_found};
 use crate::session::{Lock, RunDir, Session, stored};
-use crate::sys;
 use crate::text;
 use crate::transcript::capture::Capture;
 use crate::transcript::log::Log;
 use crate::transcript::tally::Summary;
+use stockade_keeper::sys;
 
 /// The session's latest run. It has its receipt, unless it is live or another version's.
 pub fn look(session: &Session, state: &State) -> Result<RunDir> {

@@ -31,7 +31,7 @@ use crate::transcript::capture::Capture;
 use crate::transcript::event::Event;
 use crate::transcript::log::Log;
 use crate::transcript::watch::Live;
-use crate::{sys, text};
+use crate::{random, text};
 
 /// Sockets are made under TMPDIR, and a socket's path has room for 107 bytes.
 const SHORT: usize = 32;
@@ -48,7 +48,7 @@ pub fn temp_dir(host: &Host, workspace: &Path) -> Result<PathBuf> {
     let parent = parent.ok_or_else(|| {
         Code::StoreFailure.error("there is no writable temporary directory", "Set TMPDIR to one.")
     })?;
-    Ok(parent.join(format!("stk-{}", text::hex(&sys::random::<6>().step("get random bytes")?))))
+    Ok(parent.join(format!("stk-{}", text::hex(&random::bytes::<6>().step("get random bytes")?))))
 }
 
 /// What to remove unless the launch succeeds: directories, and files within a HOME.

@@ -1,11 +1,13 @@
 //! The signals that the supervisor handles, read from a descriptor so that their sender is known.
 
+use std::os::fd::AsFd;
+
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use tokio::io::unix::AsyncFd;
+use tokio::net::unix::pipe;
 
 use crate::error::{Context, Result};
-use crate::sys::{fd, process};
+use stockade_keeper::sys::process;
 
 const HANDLED: [Signal; 10] = [
     Signal::SIGHUP,
@@ -21,7 +23,11 @@ const HANDLED: [Signal; 10] = [
     Signal::SIGXFSZ,
 ];
 
-pub struct Signals(AsyncFd<SignalFd>);
+pub struct Signals {
+    source: SignalFd,
+    /// A duplicate of `source`. tokio waits on it as on a pipe, and nothing reads from it.
+    readiness: pipe::Receiver,
+}
 
 pub struct Received {
     pub signal: Signal,
@@ -36,25 +42,28 @@ impl Signals {
             HANDLED.into_iter().filter(|&signal| !process::is_ignored(signal)).collect();
         set.thread_block().step("block signals")?;
         process::restore_default(Signal::SIGCHLD).step("restore SIGCHLD")?;
-        let fd = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK);
-        Ok(Self(fd::watch_signals(fd.step("create a signalfd")?).step("watch for signals")?))
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        let source = SignalFd::with_flags(&set, flags).step("create a signalfd")?;
+        let duplicate = source.as_fd().try_clone_to_owned();
+        let readiness = duplicate.and_then(pipe::Receiver::from_owned_fd_unchecked);
+        Ok(Self { source, readiness: readiness.step("watch for signals")? })
     }
 
     /// A signal that has already arrived.
     pub fn pending(&self) -> Option<Received> {
-        let info = self.0.get_ref().read_signal().ok()??;
+        let info = self.source.read_signal().ok()??;
         let signal = Signal::try_from(info.ssi_signo as i32).ok()?;
         Some(Received { signal, from_terminal: info.ssi_code == libc::SI_KERNEL })
     }
 
     pub async fn next(&self) -> Received {
         loop {
-            let Ok(mut ready) = self.0.readable().await else {
+            if self.readiness.readable().await.is_err() {
                 return std::future::pending().await;
-            };
-            match self.pending() {
-                Some(received) => return received,
-                None => ready.clear_ready(),
+            }
+            let read = || self.pending().ok_or(std::io::ErrorKind::WouldBlock.into());
+            if let Ok(received) = self.readiness.try_io(read) {
+                return received;
             }
         }
     }

@@ -19,8 +19,8 @@ use super::{protocol, seccomp};
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::Launch;
 use crate::plan::enforcement::{Mode, no_broker};
-use crate::sys::notify::Listener;
-use crate::sys::{fd, process, security};
+use stockade_keeper::sys::notify::Listener;
+use stockade_keeper::sys::{fd, process, security};
 
 /// Returns once the command is running, with its broker if it has one.
 /// `layer` is `None` for an unconfined run. The command waits until `go` returns.

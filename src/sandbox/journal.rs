@@ -15,8 +15,8 @@ use super::originals::{Act, Held, Originals};
 use crate::changes::journal::{self, Entry};
 use crate::receipt::{Denial, Operation};
 use crate::session::stored;
-use crate::sys::errno_of;
 use crate::text;
+use stockade_keeper::sys::errno_of;
 
 const MAX_DENIALS: usize = 1000;
 const MAX_SCRATCH: usize = 10_000;
@@ -86,7 +86,7 @@ impl Journal {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        crate::sys::lock(&self.state)
+        stockade_keeper::sys::lock(&self.state)
     }
 
     fn once(

@@ -27,9 +27,9 @@ use crate::error::{Code, Context, Result};
 use crate::plan::Launch;
 use crate::plan::enforcement::Mode;
 use crate::receipt::Exit;
-use crate::sys::process::{self, Change};
-use crate::sys::{self, fd};
 use crate::text;
+use stockade_keeper::sys::process::{self, Change};
+use stockade_keeper::sys::{self, fd};
 
 /// How long the processes that outlive the agent get. They hold the caller's pipes meanwhile.
 const LEFTOVER_GRACE: Duration = Duration::from_millis(250);

@@ -9,7 +9,7 @@ use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
 use crate::files::dir;
-use crate::sys::process::{self, Change};
+use stockade_keeper::sys::process::{self, Change};
 
 /// How far past the newest listed process to look for one that has been forked since.
 const CHASE: i32 = 64;

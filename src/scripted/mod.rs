@@ -96,7 +96,7 @@ pub fn serve(options: Options) -> Result<()> {
 
 fn accept(listener: TcpListener, server: Arc<Server>) -> io::Result<()> {
     listener.set_nonblocking(true)?;
-    crate::sys::event_loop()?.block_on(async {
+    crate::runtime::event_loop()?.block_on(async {
         let listener = tokio::net::TcpListener::from_std(listener)?;
         loop {
             let (socket, _) = listener.accept().await?;
@@ -150,7 +150,7 @@ impl Served {
 
 impl Server {
     fn books(&self) -> std::sync::MutexGuard<'_, Books> {
-        crate::sys::lock(&self.books)
+        stockade_keeper::sys::lock(&self.books)
     }
 
     async fn route(&self, request: Request<Incoming>) -> Response<Body> {
@@ -244,7 +244,7 @@ impl Server {
         }
         books.served.tool_calls += u64::from(step.shell.is_some() || step.tool.is_some());
         let model = step.model.clone().unwrap_or(self.served_model.clone());
-        let id = crate::text::hex(&crate::sys::random::<10>().unwrap_or_default());
+        let id = crate::text::hex(&crate::random::bytes::<10>().unwrap_or_default());
         Reply { id, model, tokens, step }
     }
 }

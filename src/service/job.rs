@@ -66,7 +66,7 @@ pub fn main(host: &Host) -> Result<()> {
     // The run is no part of the caller's terminal, whose signals reach it through the caller.
     let _ = (unistd::setsid(), nix::sys::prctl::set_name(c"stockade"));
     // This is how the run is stopped, so it must work although the caller ignores it.
-    crate::sys::process::restore_default(Signal::SIGTERM).step("restore SIGTERM")?;
+    stockade_keeper::sys::process::restore_default(Signal::SIGTERM).step("restore SIGTERM")?;
     let mut orders = BufReader::new(socket.try_clone().step("take the order")?);
     let news = receive(&mut orders).step("take the order").and_then(|order| {
         carry_out(&order, orders, &socket, host).map_err(|error| refuse(error, &order, host))

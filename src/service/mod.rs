@@ -29,8 +29,8 @@ use crate::session::context::Contexts;
 use crate::session::id::SessionId;
 use crate::session::state::{State, not_found};
 use crate::session::token::Token;
-use crate::sys::lock;
 use methods::Who;
+use stockade_keeper::sys::lock;
 
 /// JSON as text, so that a stored value passes without being parsed and printed again.
 pub type Json = Box<RawValue>;

@@ -17,7 +17,7 @@ use crate::plan::host::Host;
 use crate::run::sealing::Sealed;
 use crate::session::state::State;
 use crate::session::stored;
-use crate::{sys, text};
+use crate::{random, text};
 
 pub struct OutputFile {
     path: PathBuf,
@@ -123,7 +123,7 @@ impl OutputFile {
 
     fn scratch(&self) -> io::Result<(Dir, PathBuf, File)> {
         let dir = Dir::open_exactly(self.path.parent().ok_or(io::ErrorKind::IsADirectory)?)?;
-        let name = PathBuf::from(format!(".stockade-{}", text::hex(&sys::random::<6>()?)));
+        let name = PathBuf::from(format!(".stockade-{}", text::hex(&random::bytes::<6>()?)));
         let file = dir.create_file(&name, 0o666)?;
         Ok((dir, name, file))
     }

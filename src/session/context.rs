@@ -114,7 +114,7 @@ impl Contexts {
             file => file.store("read", &path)?,
         };
         let now = stamp(&file.metadata().store("read", &path)?);
-        let cache = || crate::sys::lock(&self.cache);
+        let cache = || stockade_keeper::sys::lock(&self.cache);
         if let Some((_, _, entries)) = cache().get(&path).filter(|(_, known, _)| *known == now) {
             return Ok(Arc::clone(entries));
         }

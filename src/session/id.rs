@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
-use crate::{sys, text};
+use crate::{random, text};
 
 const PREFIX: &str = "ses_";
 
@@ -15,7 +15,7 @@ pub struct SessionId(String);
 
 impl SessionId {
     pub fn mint() -> Result<Self> {
-        Ok(Self(format!("{PREFIX}{}", text::hex(&sys::random::<16>().step("get random bytes")?))))
+        Ok(Self(format!("{PREFIX}{}", text::hex(&random::bytes::<16>().step("get random bytes")?))))
     }
 
     pub fn as_str(&self) -> &str {

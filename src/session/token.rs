@@ -11,7 +11,7 @@ use subtle::ConstantTimeEq;
 
 use super::{Session, stored};
 use crate::error::{Context, Result};
-use crate::{sys, text};
+use crate::{random, text};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -24,7 +24,7 @@ struct Stored {
 
 impl Token {
     pub fn mint() -> Result<Self> {
-        Ok(Self(BASE64_URL_SAFE_NO_PAD.encode(sys::random::<32>().step("get random bytes")?)))
+        Ok(Self(BASE64_URL_SAFE_NO_PAD.encode(random::bytes::<32>().step("get random bytes")?)))
     }
 
     pub fn hash(&self) -> String {

@@ -4,6 +4,7 @@
 pub mod capture;
 mod copies;
 mod database;
+mod deferred_close;
 pub mod event;
 pub mod formats;
 pub mod ledger;

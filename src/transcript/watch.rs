@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use notify::{Config, EventKindMask, INotifyWatcher, RecursiveMode, Watcher};
 
 use super::capture::Capture;
-use crate::sys::fd::DeferredClose;
+use super::deferred_close::DeferredClose;
 
 const POLL: Duration = Duration::from_millis(100);
 const MAX_HINTS: usize = 4096;
@@ -33,7 +33,7 @@ struct Shared {
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, Inbox> {
-        crate::sys::lock(&self.inbox)
+        stockade_keeper::sys::lock(&self.inbox)
     }
 
     fn post(&self, change: impl FnOnce(&mut Inbox)) {

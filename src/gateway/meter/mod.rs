@@ -120,7 +120,7 @@ impl Meter {
     }
 
     fn lock(&self) -> MutexGuard<'_, Inner> {
-        crate::sys::lock(&self.inner)
+        stockade_keeper::sys::lock(&self.inner)
     }
 
     /// When the run must be ended, if a limit is passed.

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
 use crate::error::{Code, Result};
-use crate::sys;
+use stockade_keeper::sys;
 
 const NAMESPACE: &str = "stockade-receipt";
 const PLACES: [&str; 4] = ["/usr/bin", "/bin", "/usr/local/bin", "/run/current-system/sw/bin"];

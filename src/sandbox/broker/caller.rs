@@ -12,8 +12,8 @@ use nix::sys::stat::Mode;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
-use crate::sys::notify::Listener;
-use crate::sys::{errno_of, lock};
+use stockade_keeper::sys::notify::Listener;
+use stockade_keeper::sys::{errno_of, lock};
 
 /// Reads stop at multiples of this, since the next page may not be mapped.
 const PAGE: u64 = 4096;

@@ -17,8 +17,8 @@ use crate::contract::links;
 use crate::files::dir::Dir;
 use crate::receipt::Operation;
 use crate::sandbox::originals::Act;
-use crate::sys::fd::proc_path;
-use crate::sys::files;
+use stockade_keeper::sys::fd::proc_path;
+use stockade_keeper::sys::files;
 
 /// On what terms a new name is allowed.
 #[derive(Clone, Copy, PartialEq)]

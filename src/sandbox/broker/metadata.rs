@@ -14,8 +14,8 @@ use super::open::reopen;
 use super::{Broker, Outcome, Reply, lock};
 use crate::contract::decide::Region;
 use crate::receipt::Operation;
-use crate::sys::fd::proc_path;
-use crate::sys::files;
+use stockade_keeper::sys::fd::proc_path;
+use stockade_keeper::sys::files;
 
 impl Broker {
     pub(super) fn change(

@@ -29,10 +29,10 @@ use crate::contract::Contract;
 use crate::plan::Launch;
 use crate::plan::policy::Network;
 use crate::receipt::Operation;
-use crate::sys::lock;
-use crate::sys::notify::{Listener, Notification};
 use call::Call;
 use caller::Caller;
+use stockade_keeper::sys::lock;
+use stockade_keeper::sys::notify::{Listener, Notification};
 
 /// A call that blocks keeps its thread, and another thread is started for the rest.
 const MAX_THREADS: usize = 256;

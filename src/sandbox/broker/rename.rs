@@ -14,8 +14,8 @@ use crate::contract::decide::Region;
 use crate::files::dir::{Dir, file_type};
 use crate::receipt::Operation;
 use crate::sandbox::originals::Act;
-use crate::sys::fd::proc_path;
-use crate::sys::files;
+use stockade_keeper::sys::fd::proc_path;
+use stockade_keeper::sys::files;
 
 impl Broker {
     pub(super) fn rename(&self, caller: &Caller, from: &At, to: &At, flags: u32) -> Outcome {

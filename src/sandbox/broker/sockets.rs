@@ -20,7 +20,7 @@ use super::judge::new_mode;
 use super::locate::{self, Held, Object, Place};
 use super::{Broker, Outcome, Reply, lock};
 use crate::receipt::Operation;
-use crate::sys::fd::proc_path;
+use stockade_keeper::sys::fd::proc_path;
 
 const MAX_PLACEHOLDERS: usize = 4096;
 const MAX_FILES: usize = 512;

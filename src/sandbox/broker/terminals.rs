@@ -11,7 +11,7 @@ use super::open::{give, reopen};
 use super::{Broker, Outcome, Reply, lock};
 use crate::contract::decide::TERMINALS;
 use crate::receipt::Operation;
-use crate::sys::files;
+use stockade_keeper::sys::files;
 
 impl Broker {
     pub(super) fn open_device(&self, place: &Place, object: &Object, flags: OFlag) -> Outcome {

@@ -48,7 +48,7 @@ struct Door {
 }
 
 pub fn serve(listener: TcpListener, service: Arc<Service>) -> Result<()> {
-    let runtime = crate::sys::event_loop().step("start the event loop")?;
+    let runtime = crate::runtime::event_loop().step("start the event loop")?;
     let server = Server {
         set: Set::Operator,
         client: Arc::new(Client::Operator(Arc::clone(&service))),

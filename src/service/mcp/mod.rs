@@ -31,7 +31,7 @@ pub struct Server {
 
 impl Server {
     pub fn serve_stdio(self) -> Result<()> {
-        let runtime = crate::sys::event_loop().step("start the event loop")?;
+        let runtime = crate::runtime::event_loop().step("start the event loop")?;
         let served = runtime.block_on(async {
             let transport = AsyncRwTransport::new_server(tokio::io::stdin(), tokio::io::stdout());
             let running = self

@@ -16,7 +16,7 @@ use crate::error::{Code, Context, Result};
 use crate::files::dir;
 use crate::service::lock;
 use crate::session::stored;
-use crate::{sys, text};
+use crate::{random, text};
 
 const MAX_LINE: usize = 24_000;
 
@@ -99,7 +99,7 @@ impl Spills {
             return Err(Code::PayloadLineTooLong
                 .error(what, "Store a long text as a list of shorter ones."));
         }
-        let random = text::hex(&sys::random::<6>().step("get random bytes")?);
+        let random = text::hex(&random::bytes::<6>().step("get random bytes")?);
         let path =
             self.dir.join(format!("{}-{tool}-{}-{random}.json", self.key, std::process::id()));
         stored::make_dirs(&self.dir)?;

@@ -4,12 +4,10 @@ use std::fs;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use nix::errno::Errno;
-use nix::sys::signalfd::SignalFd;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
-use tokio::io::unix::AsyncFd;
 
 /// The one descriptor beyond the standard three that a helper process is started with.
 pub const INHERITED: RawFd = 3;
@@ -35,15 +33,9 @@ pub fn take_inherited() -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(INHERITED) })
 }
 
-fn open_descriptors() -> io::Result<Vec<RawFd>> {
+pub fn open_descriptors() -> io::Result<Vec<RawFd>> {
     let entries = fs::read_dir("/proc/self/fd")?.flatten();
     Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
-}
-
-/// Registers a signalfd with the current tokio runtime.
-pub fn watch_signals(signals: SignalFd) -> io::Result<AsyncFd<SignalFd>> {
-    // SAFETY: a `SignalFd` owns its one descriptor for its whole life.
-    Ok(unsafe { AsyncFd::register(signals) }?)
 }
 
 pub fn send(socket: &UnixStream, fds: &[RawFd]) -> io::Result<()> {
@@ -65,27 +57,4 @@ pub fn receive(socket: &UnixStream) -> io::Result<Result<OwnedFd, Vec<u8>>> {
     });
     // SAFETY: the kernel has just installed the descriptor, so it has no other owner.
     Ok(fd.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).ok_or_else(|| byte[..length].to_vec()))
-}
-
-/// Makes the kernel, rather than this process, do the last close of each inotify descriptor.
-///
-/// That close waits out a grace period of about 7 ms, also at exit. So a reference is queued on a
-/// socket together with the socket itself: an unreachable cycle, which the kernel collects in
-/// the background once this value is dropped.
-pub struct DeferredClose {
-    _cycle: (UnixStream, UnixStream),
-}
-
-impl DeferredClose {
-    pub fn of_inotify() -> io::Result<Self> {
-        let mut fds = open_descriptors()?;
-        fds.retain(|fd| {
-            let target = fs::read_link(format!("/proc/self/fd/{fd}"));
-            target.is_ok_and(|target| target == Path::new("anon_inode:inotify"))
-        });
-        let (sender, receiver) = UnixStream::pair()?;
-        fds.push(receiver.as_raw_fd());
-        send(&sender, &fds)?;
-        Ok(Self { _cycle: (sender, receiver) })
-    }
 }

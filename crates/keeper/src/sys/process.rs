@@ -1,11 +1,9 @@
 //! Processes and signals.
 
 use std::ffi::CStr;
-use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
@@ -69,26 +67,13 @@ pub fn wait(pid: Option<Pid>, flags: i32) -> nix::Result<Option<(Pid, Change)>> 
 }
 
 /// Where this process's arguments lie, and after them its environment.
-fn argument_area() -> io::Result<[u64; 4]> {
+pub fn argument_area() -> io::Result<[u64; 4]> {
     const ARG_START: usize = 48;
     let stat = std::fs::read_to_string("/proc/self/stat")?;
     // The second field is a name, which may hold spaces.
     let (_, rest) = stat.rsplit_once(')').ok_or(Errno::EINVAL)?;
     let fields = rest.split(' ').skip(ARG_START - 2).take(4).map_while(|it| it.parse().ok());
     fields.collect::<Vec<_>>().try_into().map_err(|_| Errno::EINVAL.into())
-}
-
-/// Overwrites these byte strings in this process's arguments, which every process can read.
-pub fn blank_arguments<'a>(secrets: impl Iterator<Item = &'a [u8]>) -> io::Result<()> {
-    let arguments = std::fs::read("/proc/self/cmdline")?;
-    for secret in secrets.filter(|secret| !secret.is_empty()) {
-        for offset in memchr::memmem::find_iter(&arguments, secret) {
-            let [start, ..] = argument_area()?;
-            let memory = File::options().write(true).open("/proc/self/mem")?;
-            memory.write_all_at(&vec![b'*'; secret.len()], start + offset as u64)?;
-        }
-    }
-    Ok(())
 }
 
 /// Leaves no copy of the other arguments in memory.
