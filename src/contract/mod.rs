@@ -1,9 +1,11 @@
 //! The write contract: which locations may be read and written, and the pure decisions about them.
 //! Every path here is absolute, with its links resolved.
 
+#[path = "../../crates/keeper/src/rules/paths.rs"]
 pub mod decide;
 pub mod git_config;
 pub mod json;
+#[path = "../../crates/keeper/src/rules/links.rs"]
 pub mod links;
 pub mod path;
 
