@@ -8,7 +8,7 @@ use std::process::Command;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde_json::Value;
 
-use crate::service::job::{Order, Ticket};
+use crate::service::order::{Order, Ticket};
 use crate::service::runner::{self, Runner};
 use crate::service::tail::{Lines, POLL};
 

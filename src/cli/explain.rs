@@ -7,7 +7,7 @@ use super::output;
 use crate::error::Result;
 use crate::plan::explain::{self, Answer};
 use crate::plan::host::Host;
-use crate::service::spec::plan_of;
+use crate::service::preview::plan_of;
 
 const BASIS: &str = "These answers are inferred from the plan. A receipt lists the refused writes that were observed.";
 

@@ -4,11 +4,9 @@ use std::process::Command;
 
 use super::Job;
 use crate::error::{Code, Result};
-use crate::harness::{Harness, argv, conformance, version};
-use crate::plan::agent::Native;
+use crate::harness::{Harness, argv, version};
 use crate::plan::enforcement::Mode;
 use crate::plan::host::Host;
-use crate::receipt::HarnessUsed;
 use crate::text::name_of;
 
 impl Job {
@@ -59,19 +57,5 @@ impl Job {
         }
         let program = &launch.argv[..argv::program_len(harness, &launch.argv)];
         version::ask(run, program)
-    }
-}
-
-/// `recorded` is the version that the store gave.
-pub fn harness_used(harness: &Harness, native: &Native, recorded: Option<String>) -> HarnessUsed {
-    // Most stores name only the version that began the session.
-    let is_current = native.resumed.is_none() || harness.evidence.restates_version;
-    let (reported, current) = (&native.coverage.reported, recorded.as_ref().filter(|_| is_current));
-    let known: Vec<_> = current.into_iter().chain(reported).collect();
-    let is_verified = !known.is_empty() && known.iter().all(|it| native.coverage.covers(it));
-    HarnessUsed {
-        name: harness.name.clone(),
-        cli_version: known.first().copied().or(recorded.as_ref()).cloned(),
-        conformance: conformance::label(is_verified).into(),
     }
 }

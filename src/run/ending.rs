@@ -1,17 +1,27 @@
 //! How a run ended, and stockade's exit code. What stockade did itself comes first, then the
 //! agent's death, then the CLI's own record; an exit code of 0 alone proves nothing.
 
+use std::time::Duration;
+
 use nix::sys::signal::Signal;
 
-use super::watch::Seen;
 use crate::error::{Code, Error};
 use crate::gateway::meter::Verdict;
 use crate::harness::invocation::Mode;
 use crate::receipt::{Ending, EndingKind as Kind, Exit, Receipt, Status};
-use crate::sandbox::protocol::{Cause, GRACE};
+use crate::sandbox::protocol::{Cause, GRACE, Outcome};
 use crate::transcript::tally::Summary;
 
 const WAITING: &str = "waiting on stdin, which is still open";
+
+/// What the supervisor saw of a run.
+pub struct Seen {
+    pub outcome: Outcome,
+    /// How long before the end Ctrl-C was last typed.
+    pub interrupted: Option<Duration>,
+    /// The agent had recorded nothing, and its standard input was open and empty.
+    pub awaited_stdin: bool,
+}
 
 pub fn decide(summary: &Summary, seen: &Seen, verdict: &Verdict) -> (Ending, Option<Error>) {
     let overdue = |limit: &str| match seen.awaited_stdin {

@@ -3,16 +3,17 @@
 
 use std::fs::File;
 
+use super::ending::{self, Seen};
 use super::record::{RunRecord, close_journal};
 use super::sealing::{self, Closer, Sealed};
-use super::watch::Seen;
-use super::{conformance, ending};
 use crate::changes::journal;
 use crate::files::dir::remove_tree;
 use crate::gateway::meter::Meter;
+use crate::harness::{Harness, conformance};
+use crate::plan::agent::Native;
 use crate::plan::enforcement;
 use crate::plan::policy::Network;
-use crate::receipt::{Effects, Paths, ProblemCode, RawCaptures, Receipt};
+use crate::receipt::{Effects, HarnessUsed, Paths, ProblemCode, RawCaptures, Receipt};
 use crate::session::state::State;
 use crate::session::{RunDir, Session};
 use crate::transcript::event::Event;
@@ -70,8 +71,7 @@ pub fn receipt(
             .for_each(|problem| log.write(Event::Problem { problem }, None, None));
     }
     let harness = record.harness.as_ref();
-    let harness =
-        harness.map(|it| conformance::harness_used(it, &record.native, summary.cli_version));
+    let harness = harness.map(|it| harness_used(it, &record.native, summary.cli_version));
     let mut native_session_ids = summary.sessions;
     if native_session_ids.is_empty() {
         native_session_ids.extend(record.native.expected().map(Into::into));
@@ -119,6 +119,20 @@ pub fn receipt(
         },
         raw_captures: RawCaptures::Unredacted,
         seal: None,
+    }
+}
+
+/// `recorded` is the version that the store gave.
+fn harness_used(harness: &Harness, native: &Native, recorded: Option<String>) -> HarnessUsed {
+    // Most stores name only the version that began the session.
+    let is_current = native.resumed.is_none() || harness.evidence.restates_version;
+    let (reported, current) = (&native.coverage.reported, recorded.as_ref().filter(|_| is_current));
+    let known: Vec<_> = current.into_iter().chain(reported).collect();
+    let is_verified = !known.is_empty() && known.iter().all(|it| native.coverage.covers(it));
+    HarnessUsed {
+        name: harness.name.clone(),
+        cli_version: known.first().copied().or(recorded.as_ref()).cloned(),
+        conformance: conformance::label(is_verified).into(),
     }
 }
 

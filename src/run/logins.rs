@@ -10,7 +10,6 @@ use std::time::Duration;
 use notify::{Config, EventKindMask, INotifyWatcher, RecursiveMode, Watcher};
 
 use super::record::RunRecord;
-use super::recover;
 use crate::error::{Context, Result};
 use crate::files::dir::Dir;
 use crate::session::login::Held;
@@ -24,17 +23,6 @@ pub struct Following {
     wake: SyncSender<bool>,
     thread: JoinHandle<Vec<Held>>,
     watcher: Option<INotifyWatcher>,
-}
-
-/// A run that was killed may hold the only token that is still good.
-pub fn recover_others(state: &State) {
-    for session in state.login_holders() {
-        if !session.dir.exists() {
-            let _ = fs::remove_file(state.login_mark(&session));
-        }
-        // A session that is damaged is reported when it is asked for.
-        let _ = recover::look(&session, state);
-    }
 }
 
 impl Following {

@@ -10,11 +10,11 @@ use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use super::ending::Seen;
 use super::finish;
 use super::logins;
 use super::record::{Closing, RunRecord};
 use super::sealing::Closer;
-use super::watch::Seen;
 use crate::error::{Code, Context, Result};
 use crate::files::dir::{Dir, remove_tree};
 use crate::gateway::meter::Meter;
@@ -45,6 +45,17 @@ pub fn look(session: &Session, state: &State) -> Result<RunDir> {
         settle(session, state, &lock)?;
     }
     Ok(run)
+}
+
+/// A run that was killed may hold the only token that is still good.
+pub fn recover_others(state: &State) {
+    for session in state.login_holders() {
+        if !session.dir.exists() {
+            let _ = fs::remove_file(state.login_mark(&session));
+        }
+        // A session that is damaged is reported when it is asked for.
+        let _ = look(&session, state);
+    }
 }
 
 /// Takes a session for a new run.

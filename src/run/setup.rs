@@ -7,13 +7,12 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use nix::sys::stat::Mode as FileMode;
-use nix::unistd::{self, AccessFlags, Gid, Uid};
+use nix::unistd::{self, Gid, Uid};
 
 use super::finish::Recording;
 use super::record::RunRecord;
 use super::services::Services;
 use super::{Job, native};
-use crate::contract::path::covers;
 use crate::error::{Code, Context, Result};
 use crate::files::dir::{Dir, remove_tree};
 use crate::harness::invocation::Mode;
@@ -27,29 +26,11 @@ use crate::redact::known::Known;
 use crate::session::login::Held;
 use crate::session::state::State;
 use crate::session::{Lock, Record, home, stored};
+use crate::text;
 use crate::transcript::capture::Capture;
 use crate::transcript::event::Event;
 use crate::transcript::log::Log;
 use crate::transcript::watch::Live;
-use crate::{random, text};
-
-/// Sockets are made under TMPDIR, and a socket's path has room for 107 bytes.
-const SHORT: usize = 32;
-
-/// Names a private temporary directory, without making it.
-pub fn temp_dir(host: &Host, workspace: &Path) -> Result<PathBuf> {
-    let usable = |dir: &PathBuf| unistd::access(dir, AccessFlags::W_OK | AccessFlags::X_OK).is_ok();
-    let parents =
-        [host.dir("TMPDIR"), Some("/tmp".into()), Some("/var/tmp".into()), Some("/dev/shm".into())];
-    let parents = parents.iter().flatten().filter_map(|dir| dir.canonicalize().ok()).filter(usable);
-    let faults = |dir: &PathBuf| (covers(workspace, dir), dir.as_os_str().len() > SHORT);
-    let faultless = parents.clone().find(|dir| faults(dir) == (false, false));
-    let parent = faultless.or_else(|| parents.min_by_key(faults));
-    let parent = parent.ok_or_else(|| {
-        Code::StoreFailure.error("there is no writable temporary directory", "Set TMPDIR to one.")
-    })?;
-    Ok(parent.join(format!("stk-{}", text::hex(&random::bytes::<6>().step("get random bytes")?))))
-}
 
 /// What to remove unless the launch succeeds: directories, and files within a HOME.
 #[derive(Default)]

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use super::Job;
+use super::ending::Seen;
 use super::link::Link;
 use super::signals::{Received, Signals};
 use super::stdin::{self, Progress};
@@ -18,15 +19,6 @@ use crate::transcript::watch::Live;
 
 /// How long a CLI may wait for the first byte of its standard input, unless there is a timeout.
 const STDIN_PATIENCE: Duration = Duration::from_secs(20);
-
-/// What the supervisor saw of a run.
-pub struct Seen {
-    pub outcome: Outcome,
-    /// How long before the end Ctrl-C was last typed.
-    pub interrupted: Option<Duration>,
-    /// The agent had recorded nothing, and its standard input was open and empty.
-    pub awaited_stdin: bool,
-}
 
 pub struct Watch<'a> {
     agent: i32,

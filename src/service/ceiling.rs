@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use serde_json::{Map, Value};
 
-use super::spec::parse_bound;
+use super::preview::{parse_bound, plan_of_contract};
 use crate::contract::json::Document;
 use crate::contract::path::{covers, resolve};
 use crate::contract::{Grant, Protection};
@@ -56,10 +56,7 @@ impl Ceiling {
             refuse_if(is_file || BEYOND.contains(&&**key), format_args!("`{key}`"))?;
         }
         let document = parse_bound(text, host)?;
-        Ok(Self {
-            document,
-            protected: super::spec::plan_of_contract(text, host)?.launch.contract.protected,
-        })
+        Ok(Self { document, protected: plan_of_contract(text, host)?.launch.contract.protected })
     }
 
     /// Git's grants and what a launch trusts follow from the root, so that stays as it is.

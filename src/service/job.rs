@@ -1,65 +1,26 @@
 //! A supervisor that another process drives. It reads one [`Order`] from the socket that is its
 //! standard input and answers there. A further byte stops the run, and the socket's end kills it.
-//! The Rust API may drive a later binary, so these messages only ever gain fields.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use tempfile::NamedTempFile;
 
+use super::order::{News, Order, Ticket};
 use super::output_file::{self, OutputFile, write_refusal};
 use super::rpc;
 use super::spec::Spec;
 use crate::error::{Context, Error, Result};
-use crate::os_text;
 use crate::plan::host::Host;
 use crate::run::{Finished, Seat, Started, recover};
 use crate::sandbox::protocol::{receive, send};
-use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::stored;
-
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Order {
-    pub spec: Map<String, Value>,
-    /// Without one, the run gets a new session.
-    pub session: Option<SessionId>,
-    /// The session's bound contract, which stands in for one in the spec.
-    pub binding: Option<String>,
-    /// The same, and a limit on one in the spec.
-    pub ceiling: Option<String>,
-    /// Files that configure other runs.
-    #[serde(with = "os_text")]
-    pub protect: Vec<PathBuf>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Ticket {
-    pub session: SessionId,
-    pub run: u32,
-    #[serde(with = "os_text")]
-    pub stdout: PathBuf,
-    #[serde(with = "os_text")]
-    pub stderr: PathBuf,
-    #[serde(with = "os_text")]
-    pub events: PathBuf,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum News {
-    Started(Ticket),
-    Ended { exit_code: u8, receipt: Value },
-    Failed(Error),
-}
 
 pub fn main(host: &Host) -> Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().step("take the order")?);

@@ -7,8 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Map, Value, json};
 
 use super::history;
-use super::job::Order;
-use super::spec::plan_of_contract;
+use super::order::Order;
+use super::preview::plan_of_contract;
 use super::tail::{POLL, Tail};
 use super::{Caller, Json, Params, Service, invalid, json as raw, sessions};
 use crate::error::{Code, Result};

@@ -11,8 +11,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::job::{News, Order, Ticket};
 use super::lock;
+use super::order::{News, Order, Ticket};
 use crate::error::{Code, Context, Result};
 use crate::sandbox::protocol::{receive, send};
 

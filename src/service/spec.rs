@@ -9,14 +9,14 @@ use serde_json::{Map, Value};
 
 use super::ceiling::Ceiling;
 use super::invalid;
-use super::job::Order;
-use crate::contract::json::Document;
+use super::order::Order;
+use super::preview::parse_bound;
 use crate::contract::path::covers;
 use crate::contract::{Access, Grant, Source};
-use crate::error::{Code, Result};
+use crate::error::Result;
 use crate::plan::host::Host;
-use crate::plan::options::{Options, Request, parse_contract};
-use crate::plan::{Plan, policy};
+use crate::plan::options::{Options, Request};
+use crate::plan::policy;
 use crate::run::{Job, Seat};
 
 pub struct Spec {
@@ -64,39 +64,6 @@ fn normalise((name, value): (String, Value)) -> (String, Value) {
         (_, value) => value,
     };
     (name, value)
-}
-
-/// The plan of a run that asks for this and has no command of note, and its warnings.
-pub fn plan_of(request: Request, host: &Host) -> Result<(Plan, Vec<String>)> {
-    // The plan needs a command, and this one adds nothing to it.
-    let mut options = Options::new(vec!["/bin/sh".into()], host);
-    let mut warnings = options.apply(request, host)?;
-    let plan = Job::plan(options, Seat::New, host)?.plan;
-    warnings.extend(plan.warnings.clone());
-    Ok((plan, warnings))
-}
-
-pub fn plan_of_contract(contract: &str, host: &Host) -> Result<Plan> {
-    let request = Request { contract_text: Some(contract.into()), ..Request::default() };
-    plan_of(request, host).map(|(plan, _)| plan)
-}
-
-/// Parses a contract that was resolved when it was bound. An agent may have run since, so a path
-/// that now leads elsewhere is refused.
-pub fn parse_bound(text: &str, host: &Host) -> Result<Document> {
-    let document = parse_contract(text.as_bytes(), "the bound contract", host)?;
-    let (then, now) =
-        (serde_json::from_str::<Value>(text).unwrap_or_default(), document.resolved());
-    match ["execution_root", "allowed_prefixes", "read_roots"]
-        .into_iter()
-        .find(|key| then[key] != now[key])
-    {
-        Some(key) => Err(Code::InvalidWriteContract.error(
-            format!("a path in the bound contract's {key} now goes through a link"),
-            "Remove the link, or bind again.",
-        )),
-        None => Ok(document),
-    }
 }
 
 impl Spec {

@@ -9,7 +9,7 @@ use crate::error::{Code, Error, Result};
 use crate::input;
 use crate::plan::host::Host;
 use crate::run::Seat;
-use crate::service::job::Order;
+use crate::service::order::Order;
 use crate::service::spec::Spec;
 use crate::session::state::digest;
 

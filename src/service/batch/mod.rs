@@ -11,7 +11,7 @@ use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
-use super::job::Order;
+use super::order::Order;
 use super::runner::Ended;
 use super::{Service, lock};
 use crate::error::{Code, Context, Error, Result};

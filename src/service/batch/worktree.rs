@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Batch, Job};
 use crate::error::{Code, Context, Result};
-use crate::service::job::Order;
+use crate::service::order::Order;
 use crate::service::{Service, lock, sessions};
 
 impl Batch<'_> {

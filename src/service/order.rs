@@ -1,0 +1,46 @@
+//! The messages between a run's supervisor and the process that started it.
+//! The Rust API may drive a later binary, so they only ever gain fields.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::error::Error;
+use crate::os_text;
+use crate::session::id::SessionId;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Order {
+    pub spec: Map<String, Value>,
+    /// Without one, the run gets a new session.
+    pub session: Option<SessionId>,
+    /// The session's bound contract, which stands in for one in the spec.
+    pub binding: Option<String>,
+    /// The same, and a limit on one in the spec.
+    pub ceiling: Option<String>,
+    /// Files that configure other runs.
+    #[serde(with = "os_text")]
+    pub protect: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ticket {
+    pub session: SessionId,
+    pub run: u32,
+    #[serde(with = "os_text")]
+    pub stdout: PathBuf,
+    #[serde(with = "os_text")]
+    pub stderr: PathBuf,
+    #[serde(with = "os_text")]
+    pub events: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum News {
+    Started(Ticket),
+    Ended { exit_code: u8, receipt: Value },
+    Failed(Error),
+}
