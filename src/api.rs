@@ -131,7 +131,7 @@ impl Running {
     /// The run's events from its first, as `stockade logs --json --unredacted` prints them. This waits for each,
     /// and ends with the run. Reading slowly, or not at all, does not hold the run up.
     pub fn events(&self) -> impl Iterator<Item = Result<Value, Error>> + '_ {
-        let (mut log, mut is_over) = (None, self.runner.has_news());
+        let (mut log, mut is_over) = (None, self.runner.has_unread_event());
         let mut next = move || loop {
             let lines = match &mut log {
                 Some(lines) => lines,

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use tar::{Archive, Builder, EntryType};
 
 use super::invalid;
-use super::manifest::{self, Entry, MAX_DOCUMENT, MAX_NAME, Manifest, too_large};
+use super::manifest::{self, ListedFile, MAX_DOCUMENT, MAX_NAME, Manifest, too_large};
 use crate::error::{Context, Error, Result};
 use crate::files::dir::Dir;
 use crate::text;
@@ -62,7 +62,7 @@ impl<R: Read> BufRead for Digesting<BufReader<R>> {
 
 pub(super) fn pack<'a>(
     manifest: &Manifest,
-    content: impl Fn(&Entry) -> io::Result<Box<dyn Read + 'a>>,
+    content: impl Fn(&ListedFile) -> io::Result<Box<dyn Read + 'a>>,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let mut tar = Builder::new(zstd::Encoder::new(Digesting::new(out), 3)?);
@@ -150,7 +150,7 @@ pub fn unpack(input: impl Read, into: &Path, limit: u64) -> Result<Manifest> {
 }
 
 fn extract(
-    entry: &Entry,
+    entry: &ListedFile,
     mut content: tar::Entry<impl Read>,
     dir: &Dir,
     into: &Path,

@@ -10,7 +10,7 @@ use serde_json::Value;
 use sha2::Digest;
 
 use super::archive::Digesting;
-use super::manifest::{self, Admission, Entry, Header, Manifest, admission, in_run};
+use super::manifest::{self, Admission, Header, ListedFile, Manifest, admission, in_run};
 use super::verify;
 use crate::changes::diff::{Diff, RENDERED};
 use crate::error::{Code, Context, Result};
@@ -101,7 +101,7 @@ impl Gathered {
         redactor: Option<&Redactor>,
     ) -> Result<()> {
         let mut report = RunReport { run: run.number, ..RunReport::default() };
-        let taken = verify::take_stock(session, &mut report).store("read", &run.path)?;
+        let taken = verify::digest_run(session, &mut report).store("read", &run.path)?;
         if let Some(problem) = report.problems.first() {
             return Err(damaged(session, &problem.message));
         }
@@ -159,7 +159,7 @@ impl Gathered {
             }
         };
         let (original_sha256, left_out) = (Some(original), left_out.map(Into::into));
-        let entry = Entry { path: path.clone(), original_sha256, sha256, size, left_out };
+        let entry = ListedFile { path: path.clone(), original_sha256, sha256, size, left_out };
         self.manifest.entries.insert(path, entry);
         Ok(())
     }
@@ -175,7 +175,7 @@ impl Gathered {
         let text = stored::to_json(&value)?;
         let (sha256, size) = self.spool(&path, None, |to| to.write_all(text.as_bytes()))?;
         let entry =
-            Entry { path: path.clone(), original_sha256: None, sha256, size, left_out: None };
+            ListedFile { path: path.clone(), original_sha256: None, sha256, size, left_out: None };
         self.manifest.entries.insert(path, entry);
         Ok(())
     }
@@ -200,7 +200,7 @@ impl Gathered {
         Ok((Some(sha256), size))
     }
 
-    pub fn content(&self, entry: &Entry) -> io::Result<Box<dyn Read + '_>> {
+    pub fn content(&self, entry: &ListedFile) -> io::Result<Box<dyn Read + '_>> {
         match self.spooled.get(&entry.path) {
             Some(&start) => {
                 (&self.spool).seek(SeekFrom::Start(start)).map(|_| Box::new(&self.spool) as _)

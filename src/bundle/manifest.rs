@@ -35,7 +35,7 @@ pub struct Header {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Entry {
+pub struct ListedFile {
     /// Relative to the session's directory.
     #[serde(with = "os_text")]
     pub path: PathBuf,
@@ -50,7 +50,7 @@ pub struct Entry {
 
 pub struct Manifest {
     pub header: Header,
-    pub entries: BTreeMap<PathBuf, Entry>,
+    pub entries: BTreeMap<PathBuf, ListedFile>,
 }
 
 /// Whether a file of a run's may be in a bundle.
@@ -107,7 +107,7 @@ impl Manifest {
             return Err(Code::InvalidBundle.error(what, "Use the newer stockade that wrote it."));
         }
         let mut manifest = Self { header, entries: BTreeMap::new() };
-        while let Some(entry) = files::next_line::<Entry>(&mut input).map_err(damaged)? {
+        while let Some(entry) = files::next_line::<ListedFile>(&mut input).map_err(damaged)? {
             if manifest.entries.len() == MAX_ENTRIES {
                 return Err(too_large(format!("it lists over {MAX_ENTRIES} files")));
             }
@@ -119,7 +119,7 @@ impl Manifest {
         Ok(manifest)
     }
 
-    fn admit(&self, entry: &Entry) -> Result<()> {
+    fn admit(&self, entry: &ListedFile) -> Result<()> {
         let (path, name) = (&entry.path, entry.path.as_os_str().as_bytes());
         let is_plain = |part: &[u8]| !matches!(part, b"" | b"." | b"..") && part.len() <= 255;
         let is_inside =
@@ -144,7 +144,7 @@ impl Manifest {
     }
 
     /// The files that the archive holds, in its order.
-    pub fn held(&self) -> impl Iterator<Item = &Entry> {
+    pub fn held(&self) -> impl Iterator<Item = &ListedFile> {
         self.entries.values().filter(|entry| entry.sha256.is_some())
     }
 

@@ -45,7 +45,7 @@ pub struct Demand {
     pub accepts_redacted: bool,
 }
 
-pub(super) struct Stock {
+pub(super) struct Digests {
     dir: Dir,
     pub originals: Originals,
     pub is_redacted: bool,
@@ -53,7 +53,7 @@ pub(super) struct Stock {
 
 /// Digests a run's files. An imported run's stand for the originals that its manifest gives, as
 /// far as they agree with it.
-pub(super) fn take_stock(session: &Session, report: &mut RunReport) -> io::Result<Stock> {
+pub(super) fn digest_run(session: &Session, report: &mut RunReport) -> io::Result<Digests> {
     let (number, mut originals) = (report.run, Originals::new());
     let dir = Dir::open(&session.dir)?.subdir(&in_run(number, ""))?;
     // A bundle has no file that is not sealed, and its receipt is not to be believed.
@@ -71,7 +71,7 @@ pub(super) fn take_stock(session: &Session, report: &mut RunReport) -> io::Resul
         }
     }
     if !session.is_imported() {
-        return Ok(Stock { dir, originals, is_redacted: false });
+        return Ok(Digests { dir, originals, is_redacted: false });
     }
     let list = BufReader::new(dir.open_file(manifest::NAME.as_ref())?);
     let list = Manifest::read(list).map_err(|error| io::Error::other(error.message))?;
@@ -96,7 +96,7 @@ pub(super) fn take_stock(session: &Session, report: &mut RunReport) -> io::Resul
     // The header is only a claim.
     let is_redacted =
         list.header.redacted || has_derived || originals.values().any(|it| it.1 != Form::Original);
-    Ok(Stock { dir, originals, is_redacted })
+    Ok(Digests { dir, originals, is_redacted })
 }
 
 /// Whether a run with no receipt may yet get one, or is a launch that was killed halfway.
@@ -119,8 +119,8 @@ pub fn session(session: &Session, demand: &Demand) -> Result<Report> {
             runs.push(gone(next));
         }
         let mut report = RunReport { run: run.number, ..RunReport::default() };
-        match take_stock(session, &mut report) {
-            Ok(Stock { dir, originals, is_redacted }) => {
+        match digest_run(session, &mut report) {
+            Ok(Digests { dir, originals, is_redacted }) => {
                 originals.iter().for_each(|(path, (_, form))| report.count(path, *form));
                 let mut check = Check { dir: &dir, originals: &originals, report: &mut report };
                 check.run(&session.id, previous.as_deref(), demand.signers.as_deref())?;

@@ -12,7 +12,7 @@ use crate::plan::host::Host;
 use crate::service::client::Client;
 use crate::service::rpc::MAX_MESSAGE;
 use crate::service::{Params, Service};
-use crate::session::context::Entry;
+use crate::session::context::ContextEntry;
 use crate::text;
 
 #[derive(clap::Args)]
@@ -111,7 +111,7 @@ impl Context {
             _ if self.json => output::json_text(&format!("{result}\n"))?,
             "get" if result != "null" => output::json_text(&format!(
                 "{}\n",
-                serde_json::from_str::<Entry>(result).step("read the entry")?.value
+                serde_json::from_str::<ContextEntry>(result).step("read the entry")?.value
             ))?,
             "delete" => output::lines([if result.contains("true") {
                 "deleted"
@@ -119,9 +119,10 @@ impl Context {
                 "there was no such entry"
             }])?,
             "list" => {
-                let row = |it: Entry| vec![it.namespace, it.key, text::clip(it.value.get(), 100)];
+                let row =
+                    |it: ContextEntry| vec![it.namespace, it.key, text::clip(it.value.get(), 100)];
                 output::table(
-                    &serde_json::from_str::<Vec<Entry>>(result)
+                    &serde_json::from_str::<Vec<ContextEntry>>(result)
                         .step("read the entries")?
                         .into_iter()
                         .map(row)

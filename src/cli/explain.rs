@@ -39,15 +39,15 @@ impl Explain {
 }
 
 fn describe(answer: &Answer) -> [String; 4] {
-    let verdict = |allowed: bool, flag: &Option<String>| match (allowed, flag) {
+    let yes_or_no = |allowed: bool, flag: &Option<String>| match (allowed, flag) {
         (true, _) => "yes".into(),
         (false, Some(flag)) => format!("no; allow it with {flag}"),
         (false, None) => "no".into(),
     };
     [
         answer.path.display().to_string(),
-        format!("  read   {}", verdict(answer.read, &answer.read_flag)),
-        format!("  write  {}", verdict(answer.write, &answer.write_flag)),
+        format!("  read   {}", yes_or_no(answer.read, &answer.read_flag)),
+        format!("  write  {}", yes_or_no(answer.write, &answer.write_flag)),
         format!("  rule   {}", answer.rule),
     ]
 }

@@ -11,7 +11,7 @@ use crate::error::{Code, Error, Result};
 use crate::harness::argv;
 use crate::plan::host::Host;
 use crate::plan::options::{Options, Request};
-use crate::run::{Finished, Job, Seat, recover};
+use crate::run::{Finished, Job, SessionChoice, recover};
 use crate::service::output_file::{self, OutputFile, write_refusal};
 use crate::service::rpc;
 
@@ -64,7 +64,7 @@ pub struct Launch {
 }
 
 /// The options that a run starts from, and its session.
-type Start = (Options, Seat);
+type Start = (Options, SessionChoice);
 
 impl Run {
     pub fn shorthand(command: Vec<OsString>, host: &Host) -> Result<Self> {
@@ -82,7 +82,7 @@ impl Run {
     }
 
     pub fn execute(self, host: &Host) -> Result<u8> {
-        self.launch.execute(Ok((Options::new(self.command, host), Seat::New)), host)
+        self.launch.execute(Ok((Options::new(self.command, host), SessionChoice::New)), host)
     }
 }
 
@@ -107,7 +107,7 @@ impl Resume {
             };
             options.command.truncate(kept);
             options.command.extend(self.args);
-            Ok((options, Seat::Resumed(session, lock)))
+            Ok((options, SessionChoice::Resumed(session, lock)))
         };
         self.launch.execute(start(), host)
     }

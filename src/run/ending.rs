@@ -15,7 +15,7 @@ use crate::transcript::tally::Summary;
 const WAITING: &str = "waiting on stdin, which is still open";
 
 /// What the supervisor saw of a run.
-pub struct Seen {
+pub struct Observed {
     pub outcome: Outcome,
     /// How long before the end Ctrl-C was last typed.
     pub interrupted: Option<Duration>,
@@ -23,13 +23,17 @@ pub struct Seen {
     pub awaited_stdin: bool,
 }
 
-pub fn decide(summary: &Summary, seen: &Seen, verdict: &Verdict) -> (Ending, Option<Error>) {
-    let overdue = |limit: &str| match seen.awaited_stdin {
+pub fn decide(
+    summary: &Summary,
+    observed: &Observed,
+    verdict: &Verdict,
+) -> (Ending, Option<Error>) {
+    let overdue = |limit: &str| match observed.awaited_stdin {
         true => Kind::Timeout.because(format!("the {limit} passed; the agent may be {WAITING}")),
         false => Kind::Timeout.because(format!("the {limit} passed")),
     };
-    let ending = match seen.outcome.cause {
-        None if verdict.breach.is_none() => with_failure(own_ending(summary, seen), verdict),
+    let ending = match observed.outcome.cause {
+        None if verdict.breach.is_none() => with_failure(own_ending(summary, observed), verdict),
         None | Some(Cause::Budget) => {
             Kind::Budget.because(verdict.breach.as_deref().unwrap_or("a limit was passed"))
         }
@@ -42,7 +46,7 @@ pub fn decide(summary: &Summary, seen: &Seen, verdict: &Verdict) -> (Ending, Opt
         Some(Cause::SupervisorLost) => Kind::Killed.because("stockade was killed"),
         Some(Cause::KeeperLost) => Kind::Killed.because("the run's keeper was killed"),
         Some(Cause::NoSession) => {
-            let (what, remedy) = match seen.awaited_stdin {
+            let (what, remedy) = match observed.awaited_stdin {
                 true => (
                     format!("the CLI is {WAITING}"),
                     "Add `< /dev/null`. If the input is just slow, set --timeout to wait that long for it.",
@@ -75,17 +79,17 @@ fn with_failure(ending: Ending, verdict: &Verdict) -> Ending {
     }
 }
 
-fn own_ending(summary: &Summary, seen: &Seen) -> Ending {
+fn own_ending(summary: &Summary, observed: &Observed) -> Ending {
     let recorded = summary.turn.as_ref().and_then(|turn| turn.ending.clone());
     let has_harness = summary.figures.evidence.is_some();
     let by_signal = |signal| match signal {
         libc::SIGINT => Kind::Interrupted.because("the agent got SIGINT"),
         _ => Kind::Killed.because(format!("the agent got {}", name(signal))),
     };
-    match (seen.outcome.exit, recorded) {
+    match (observed.outcome.exit, recorded) {
         (Exit { signal: Some(signal), .. }, _) => by_signal(signal),
         (_, Some(ending)) if ending.kind != Kind::Completed => ending,
-        (_, None) if seen.interrupted.is_some_and(|ago| ago < GRACE) => {
+        (_, None) if observed.interrupted.is_some_and(|ago| ago < GRACE) => {
             Kind::Interrupted.because("Ctrl-C")
         }
         (Exit { code: Some(0), .. }, Some(completed)) => completed,
@@ -107,24 +111,24 @@ fn name(signal: i32) -> String {
         .map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string())
 }
 
-pub fn exit_code(receipt: &Receipt, seen: &Seen, mode: Option<Mode>, strict: bool) -> u8 {
+pub fn exit_code(receipt: &Receipt, observed: &Observed, mode: Option<Mode>, strict: bool) -> u8 {
     let whole = receipt
         .figures
         .evidence
         .as_ref()
         .is_none_or(|evidence| evidence.status == Status::Complete);
-    let code = match (seen.outcome.cause, receipt.exit) {
+    let code = match (observed.outcome.cause, receipt.exit) {
         _ if matches!(receipt.ending.kind, Kind::Timeout | Kind::Budget) => 124,
         (Some(Cause::NoSession), _) => 125,
         (Some(Cause::Signal(signal)), _) | (_, Exit { signal: Some(signal), .. })
-            if seen.outcome.cause != Some(Cause::Stop) =>
+            if observed.outcome.cause != Some(Cause::Stop) =>
         {
             128 + signal
         }
         (Some(_), _) => 128 + libc::SIGTERM,
         (None, Exit { code: Some(0), .. }) => match receipt.ending.kind {
             // In an interactive CLI, interrupting a turn and then quitting is no cancellation.
-            Kind::Interrupted if seen.interrupted.is_some() || mode == Some(Mode::Headless) => {
+            Kind::Interrupted if observed.interrupted.is_some() || mode == Some(Mode::Headless) => {
                 128 + libc::SIGINT
             }
             Kind::Completed if whole => 0,

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 
-use super::ending::{self, Seen};
+use super::ending::{self, Observed};
 use super::record::{RunRecord, close_journal};
 use super::sealing::{self, Closer, Sealed};
 use crate::changes::journal;
@@ -56,14 +56,14 @@ pub fn receipt(
     record: &RunRecord,
     run: &RunDir,
     mut summary: Summary,
-    seen: &Seen,
+    observed: &Observed,
     meter: Option<&Meter>,
     log: &mut Option<Log>,
 ) -> Receipt {
     let is_partial = record.harness.as_ref().is_some_and(|harness| harness.gateway.partial);
     let verdict = meter.map(|meter| meter.close(&mut summary.figures, &record.gateway, is_partial));
     let verdict = verdict.unwrap_or_default();
-    let (ending, error) = ending::decide(&summary, seen, &verdict);
+    let (ending, error) = ending::decide(&summary, observed, &verdict);
     if let Some(log) = log {
         verdict
             .problems
@@ -78,7 +78,7 @@ pub fn receipt(
     }
     let mut warnings = [record.warnings.clone(), verdict.warnings].concat();
     let brokered = record.enforcement.mode == enforcement::Mode::Full;
-    if !close_journal(run, &seen.outcome) && brokered {
+    if !close_journal(run, &observed.outcome) && brokered {
         warnings.push("the refusals are a lower bound, since their final counts were lost".into());
     }
     let effects = brokered.then(|| effects(record, run, &mut warnings));
@@ -98,8 +98,8 @@ pub fn receipt(
         policy: record.policy.clone(),
         labels: record.labels.clone(),
         started_at: record.started_at.clone(),
-        ended_at: seen.outcome.at.clone(),
-        exit: seen.outcome.exit,
+        ended_at: observed.outcome.at.clone(),
+        exit: observed.outcome.exit,
         ending,
         error,
         figures: summary.figures,
@@ -109,7 +109,7 @@ pub fn receipt(
         network: record.network.clone(),
         enforcement: record.enforcement.clone(),
         effects: effects.unwrap_or_default(),
-        processes_ended: seen.outcome.processes_ended,
+        processes_ended: observed.outcome.processes_ended,
         carried_in: record.carried_in.clone(),
         warnings,
         paths: Paths {

@@ -43,7 +43,7 @@ pub struct Job {
 }
 
 /// Which session a run belongs to.
-pub enum Seat {
+pub enum SessionChoice {
     /// A new one, unless the command asks to continue an earlier one.
     New,
     /// This one, whose native session must be continued.
@@ -53,17 +53,17 @@ pub enum Seat {
 }
 
 impl Job {
-    pub fn plan(mut options: Options, seat: Seat, host: &Host) -> Result<Self> {
+    pub fn plan(mut options: Options, choice: SessionChoice, host: &Host) -> Result<Self> {
         let state = State::new(&host.state_dir);
         let harness = options.load_harness(host)?;
         if harness.as_ref().is_some_and(|harness| !harness.gateway.logins.is_empty()) {
             recover::recover_others(&state);
         }
         let call = harness.as_ref().map(|harness| Invocation::new(harness, &options.command));
-        let (session, lock, continues) = match seat {
-            Seat::New => (None, None, false),
-            Seat::Resumed(session, lock) => (Some(session), Some(lock), true),
-            Seat::Within(session, lock) => {
+        let (session, lock, continues) = match choice {
+            SessionChoice::New => (None, None, false),
+            SessionChoice::Resumed(session, lock) => (Some(session), Some(lock), true),
+            SessionChoice::Within(session, lock) => {
                 let old = session.record()?.options;
                 if !old.command.is_empty() && old.workspace != options.workspace {
                     let what = format!("the session's workspace is {}", old.workspace.display());
@@ -177,7 +177,7 @@ fn adoptable(
 }
 
 /// Sockets are made under TMPDIR, and a socket's path has room for 107 bytes.
-const SHORT: usize = 32;
+const MAX_TEMP_PARENT: usize = 32;
 
 /// Names a private temporary directory, without making it.
 fn temp_dir(host: &Host, workspace: &Path) -> Result<PathBuf> {
@@ -185,7 +185,7 @@ fn temp_dir(host: &Host, workspace: &Path) -> Result<PathBuf> {
     let parents =
         [host.dir("TMPDIR"), Some("/tmp".into()), Some("/var/tmp".into()), Some("/dev/shm".into())];
     let parents = parents.iter().flatten().filter_map(|dir| dir.canonicalize().ok()).filter(usable);
-    let faults = |dir: &PathBuf| (covers(workspace, dir), dir.as_os_str().len() > SHORT);
+    let faults = |dir: &PathBuf| (covers(workspace, dir), dir.as_os_str().len() > MAX_TEMP_PARENT);
     let faultless = parents.clone().find(|dir| faults(dir) == (false, false));
     let parent = faultless.or_else(|| parents.min_by_key(faults));
     let parent = parent.ok_or_else(|| {

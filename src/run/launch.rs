@@ -5,7 +5,7 @@ use std::os::unix::net::UnixListener;
 
 use super::link::Link;
 use super::sealing::{Closer, Sealed};
-use super::setup::{Places, SetUp};
+use super::setup::{Directories, SetUp};
 use super::signals::Signals;
 use super::terminal::Terminal;
 use super::{Job, arguments, ending, finish, logins, signing, stdin, watch};
@@ -68,10 +68,10 @@ impl Job {
             .step("relay standard input")?;
         let mut link = Link::spawn(stdin.as_ref().map(stdin::Relay::agent_end))?;
 
-        let places = Places::make(&mut self, &state)?;
+        let directories = Directories::make(&mut self, &state)?;
         // The keeper builds the sandbox while the HOME is filled and the run is put on record.
         runtime.block_on(link.assign(&self.plan.launch, &self.run));
-        let mut set_up = SetUp::new(places, &mut self, &state, host, events)?;
+        let mut set_up = SetUp::new(directories, &mut self, &state, host, events)?;
         let early = std::iter::from_fn(|| signals.pending()).collect();
         let agent = runtime.block_on(link.start(&self.run, |warning| {
             warn(&warning);
@@ -89,8 +89,8 @@ impl Job {
             stdin.as_ref(),
             terminal.as_ref(),
         );
-        let seen = runtime.block_on(watch.until_ended(&mut link, &signals, early));
-        if seen.outcome.exit.code.is_none() {
+        let observed = runtime.block_on(watch.until_ended(&mut link, &signals, early));
+        if observed.outcome.exit.code.is_none() {
             terminal.inspect(Terminal::restore);
         }
         // A name that is still being looked up must not hold the receipt back.
@@ -101,12 +101,12 @@ impl Job {
         logins::close(&mut record, &self.session, &state);
         let (summary, mut log) = capture.finish(&record);
         let mut receipt =
-            finish::receipt(&record, &self.run, summary, &seen, meter.as_deref(), &mut log);
+            finish::receipt(&record, &self.run, summary, &observed, meter.as_deref(), &mut log);
         let closer = Closer::Supervisor(signer.as_ref());
         let sealed = finish::store(&mut receipt, &record, log, &self.session, &state, closer);
         drop(link);
         receipt.warnings[warned..].iter().for_each(|warning| warn(warning));
-        let exit_code = ending::exit_code(&receipt, &seen, self.mode, self.plan.strict);
+        let exit_code = ending::exit_code(&receipt, &observed, self.mode, self.plan.strict);
         Ok(Finished { receipt, exit_code, sealed })
     }
 }

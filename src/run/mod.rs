@@ -20,6 +20,6 @@ mod stdin;
 mod terminal;
 mod watch;
 
-pub use job::{Job, Seat};
+pub use job::{Job, SessionChoice};
 pub use launch::{Finished, Started};
 pub use link::Spare;

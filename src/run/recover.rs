@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::ending::Seen;
+use super::ending::Observed;
 use super::finish;
 use super::logins;
 use super::record::{Closing, RunRecord};
@@ -42,7 +42,7 @@ pub fn look(session: &Session, state: &State) -> Result<RunDir> {
         && let Some(lock) = session.try_lock()?
         && session.compatibility().execution_allowed
     {
-        settle(session, state, &lock)?;
+        recover_crashed_run(session, state, &lock)?;
     }
     Ok(run)
 }
@@ -70,7 +70,7 @@ pub fn lock(session: &Session, state: &State) -> Result<Lock> {
         }
     };
     session.check_compatible()?;
-    settle(session, state, &lock).map(|()| lock)
+    recover_crashed_run(session, state, &lock).map(|()| lock)
 }
 
 /// While the result is held, the FIFO keeps the byte for a keeper that is still starting.
@@ -88,7 +88,7 @@ pub fn stop(session: &Session, state: &State) -> Result<bool> {
     let _held = ask_to_stop(&run);
     let lock = session.wait_for_lock()?;
     drop(_held);
-    settle(session, state, &lock).map(|()| true)
+    recover_crashed_run(session, state, &lock).map(|()| true)
 }
 
 /// The native session that a run left off in.
@@ -118,11 +118,11 @@ fn await_keeper(session: &Session, run: &RunDir) -> Result<()> {
     // agent of a run that is being sealed. An earlier look may have moved it already.
     let moved = run.keeper().with_extension("awaited");
     let _ = fs::rename(run.keeper(), &moved);
-    let patience = PollTimeout::try_from(3 * GRACE).unwrap_or(PollTimeout::MAX);
+    let timeout = PollTimeout::try_from(3 * GRACE).unwrap_or(PollTimeout::MAX);
     // Opening fails if nobody reads the FIFO, and it reports an error when the reader goes.
     let waited =
         OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK).open(&moved).map(|fifo| {
-            sys::retry(|| poll(&mut [PollFd::new(fifo.as_fd(), PollFlags::empty())], patience))
+            sys::retry(|| poll(&mut [PollFd::new(fifo.as_fd(), PollFlags::empty())], timeout))
         });
     if let Ok(Ok(0) | Err(_)) = waited {
         return Err(Code::SessionBusy.error(
@@ -133,7 +133,7 @@ fn await_keeper(session: &Session, run: &RunDir) -> Result<()> {
     remove_tree(&moved).store("remove", &moved)
 }
 
-fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
+fn recover_crashed_run(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
     let is_due = |run: &RunDir| !run.receipt().exists() && !session.is_imported();
     let Some(run) = session.runs().pop().filter(is_due) else { return Ok(()) };
     let Some(mut record) = stored::read::<RunRecord>(&run.record())? else { return Ok(()) };
@@ -173,8 +173,9 @@ fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
                 captured.unwrap_or_else(|error| (finish::failed_capture(&error), None))
             }
         };
-    let seen = Seen { outcome, interrupted: None, awaited_stdin: false };
-    let mut receipt = finish::receipt(&record, &run, summary, &seen, meter.as_deref(), &mut log);
+    let observed = Observed { outcome, interrupted: None, awaited_stdin: false };
+    let mut receipt =
+        finish::receipt(&record, &run, summary, &observed, meter.as_deref(), &mut log);
     // A supervisor that got so far knew more than is known now.
     receipt.ending = logged_ending.unwrap_or(receipt.ending);
     let closer = Closer::Recovery { replaces_receipt };

@@ -57,7 +57,7 @@ pub struct SetUp {
 }
 
 /// The directories and the socket that the sandbox has rules for.
-pub struct Places {
+pub struct Directories {
     home: Dir,
     listener: UnixListener,
     is_new: bool,
@@ -65,7 +65,7 @@ pub struct Places {
     lock: Lock,
 }
 
-impl Places {
+impl Directories {
     pub fn make(job: &mut Job, state: &State) -> Result<Self> {
         let mut clean_up = CleanUp::default();
         let is_new = job.lock.is_none();
@@ -98,14 +98,14 @@ impl Places {
 
 impl SetUp {
     pub fn new(
-        places: Places,
+        directories: Directories,
         job: &mut Job,
         state: &State,
         host: &Host,
         events: Option<File>,
     ) -> Result<Self> {
         // In this order, so that a failure lets go of the lock last.
-        let Places { lock, clean_up, is_new, listener, home } = places;
+        let Directories { lock, clean_up, is_new, listener, home } = directories;
         let Job { plan, session, run, .. } = &*job;
         let harness = job.harness();
         let filled = home::fill(&home, plan, harness, job.mode == Some(Mode::Interactive), host)?;
@@ -241,7 +241,7 @@ fn note_secrets(job: &Job, state: &State, host: &Host, home: &Dir) -> Result<()>
     known.save(run)
 }
 
-/// Makes the places that the agent uses, gives them to its user, and returns its HOME.
+/// Makes the directories that the agent uses, gives them to its user, and returns its HOME.
 fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
     let (place, user) = (&job.plan.place, job.plan.launch.user);
     let socket = place.socket();

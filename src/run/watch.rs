@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use super::Job;
-use super::ending::Seen;
+use super::ending::Observed;
 use super::link::Link;
 use super::signals::{Received, Signals};
 use super::stdin::{self, Progress};
@@ -72,7 +72,7 @@ impl<'a> Watch<'a> {
         link: &mut Link,
         signals: &Signals,
         early: Vec<Received>,
-    ) -> Seen {
+    ) -> Observed {
         for received in early {
             self.on_signal(Received { from_terminal: false, ..received }, link).await;
         }
@@ -107,7 +107,7 @@ impl<'a> Watch<'a> {
             self.ending.map(|(cause, _)| cause).filter(|cause| matches!(cause, Cause::Signal(_)));
         let silent =
             self.stdin.map_or_else(stdin::is_silent, |stdin| stdin.closed_at.get().is_none());
-        Seen {
+        Observed {
             outcome: Outcome { cause: outcome.cause.or(cancelled), ..outcome },
             interrupted: self.interrupted_at.map(|at| at.elapsed()),
             awaited_stdin: silent && self.live.is_none_or(|live| live.last_growth().is_none()),

@@ -14,7 +14,7 @@ use crate::session::id::SessionId;
 use crate::session::state::State;
 
 /// How long what a launch has half made is left alone.
-const SETTLING: Duration = Duration::from_secs(3600);
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 #[derive(Default, Serialize)]
 pub struct Collected {
@@ -62,7 +62,7 @@ pub fn collect(
                 age.is_some_and(|age| idle > age)
                     || size.is_some_and(|size| total.kept_bytes > size)
             }
-            false => idle > SETTLING,
+            false => idle > ABANDONED_AFTER,
         };
         let removed = match (is_due, dry_run) {
             (false, true) => continue,
@@ -90,7 +90,7 @@ pub fn collect(
         }
     }
     for dir in state.unused_workspaces().into_iter().filter(|_| !dry_run) {
-        if idle_for([dir.clone(), dir.join("history.jsonl")]) > SETTLING {
+        if idle_for([dir.clone(), dir.join("history.jsonl")]) > ABANDONED_AFTER {
             total.freed_bytes += space(&dir);
             remove_tree(&dir).store("remove", &dir)?;
         }

@@ -11,13 +11,13 @@ use nix::unistd;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use super::order::{News, Order, Ticket};
+use super::order::{JobEvent, Order, Ticket};
 use super::output_file::{self, OutputFile, write_refusal};
 use super::rpc;
 use super::spec::Spec;
 use crate::error::{Context, Error, Result};
 use crate::plan::host::Host;
-use crate::run::{Finished, Seat, Started, recover};
+use crate::run::{Finished, SessionChoice, Started, recover};
 use crate::sandbox::protocol::{receive, send};
 use crate::session::state::State;
 use crate::session::stored;
@@ -29,11 +29,11 @@ pub fn main(host: &Host) -> Result<()> {
     // This is how the run is stopped, so it must work although the caller ignores it.
     stockade_keeper::sys::process::restore_default(Signal::SIGTERM).step("restore SIGTERM")?;
     let mut orders = BufReader::new(socket.try_clone().step("take the order")?);
-    let news = receive(&mut orders).step("take the order").and_then(|order| {
+    let event = receive(&mut orders).step("take the order").and_then(|order| {
         carry_out(&order, orders, &socket, host).map_err(|error| refuse(error, &order, host))
     });
-    let news = news.unwrap_or_else(News::Failed);
-    send(&socket, &news).step("report the run")
+    let event = event.unwrap_or_else(JobEvent::Failed);
+    send(&socket, &event).step("report the run")
 }
 
 /// An order that is held to a ceiling may name no file.
@@ -50,13 +50,15 @@ fn carry_out(
     mut orders: BufReader<UnixStream>,
     socket: &UnixStream,
     host: &Host,
-) -> Result<News> {
+) -> Result<JobEvent> {
     let (spec, state) = (Spec::parse(order, host)?, State::new(&host.state_dir));
-    let seat = match order.session.clone().map(|id| state.session(id)) {
-        Some(session) => recover::lock(&session, &state).map(|lock| Seat::Within(session, lock))?,
-        None => Seat::New,
+    let choice = match order.session.clone().map(|id| state.session(id)) {
+        Some(session) => {
+            recover::lock(&session, &state).map(|lock| SessionChoice::Within(session, lock))?
+        }
+        None => SessionChoice::New,
     };
-    let job = spec.plan(seat, host)?;
+    let job = spec.plan(choice, host)?;
     let workspace = job.plan.launch.workspace.clone();
     let claim = |flag, at: usize| {
         spec.files[at]
@@ -106,7 +108,7 @@ fn carry_out(
             stderr,
             events: started.run.events(),
         };
-        let _ = send(socket, &News::Started(ticket));
+        let _ = send(socket, &JobEvent::Started(ticket));
         rpc::serve_run(started, host);
         std::thread::spawn(move || {
             while let Ok(1) = orders.read(&mut [0]) {
@@ -120,7 +122,7 @@ fn carry_out(
     let _ = File::create("/dev/null").map(unistd::dup2_stderr);
     let receipt = serde_json::to_value(stored::stamp(&receipt)).step("write the receipt")?;
     let handed = output_file::hand_over(sealed, receipt_file, signature_file);
-    Ok(handed.map_or_else(News::Failed, |()| News::Ended { exit_code, receipt }))
+    Ok(handed.map_or_else(JobEvent::Failed, |()| JobEvent::Ended { exit_code, receipt }))
 }
 
 fn redirect(input: &str, stdout: &File, stderr: &File) -> io::Result<()> {

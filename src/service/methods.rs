@@ -17,7 +17,7 @@ use crate::plan::options::parse_contract;
 use crate::run::record::RunRecord;
 use crate::run::recover;
 use crate::session::binding::{Binding, DEFAULT_TTL};
-use crate::session::context::{self, Entries, Entry};
+use crate::session::context::{self, ContextEntry, Entries};
 use crate::session::{RunDir, Session, stored};
 
 const PAGE: usize = 200;
@@ -298,6 +298,6 @@ fn list_context(call: &Call) -> Result<Json> {
     namespace.as_deref().map(context::check_name).transpose()?;
     let entries = call.service.contexts.load(&call.session()?)?;
     let is_wanted =
-        |entry: &&Entry| namespace.as_ref().is_none_or(|wanted| *wanted == entry.namespace);
+        |entry: &&ContextEntry| namespace.as_ref().is_none_or(|wanted| *wanted == entry.namespace);
     raw(&entries.values().filter(is_wanted).collect::<Vec<_>>())
 }

@@ -39,7 +39,7 @@ pub struct Ticket {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum News {
+pub enum JobEvent {
     Started(Ticket),
     Ended { exit_code: u8, receipt: Value },
     Failed(Error),

@@ -7,14 +7,14 @@ use crate::error::{Code, Result};
 use crate::plan::Plan;
 use crate::plan::host::Host;
 use crate::plan::options::{Options, Request, parse_contract};
-use crate::run::{Job, Seat};
+use crate::run::{Job, SessionChoice};
 
 /// The plan of a run that asks for this and has no command of note, and its warnings.
 pub fn plan_of(request: Request, host: &Host) -> Result<(Plan, Vec<String>)> {
     // The plan needs a command, and this one adds nothing to it.
     let mut options = Options::new(vec!["/bin/sh".into()], host);
     let mut warnings = options.apply(request, host)?;
-    let plan = Job::plan(options, Seat::New, host)?.plan;
+    let plan = Job::plan(options, SessionChoice::New, host)?.plan;
     warnings.extend(plan.warnings.clone());
     Ok((plan, warnings))
 }

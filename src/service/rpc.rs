@@ -27,7 +27,7 @@ const MAX_AGENT_CONNECTIONS: usize = 32;
 const MAX_PENDING: usize = 256;
 const MAX_BATCH: usize = 256;
 /// How long a client may leave its answers unread.
-const PATIENCE: Duration = Duration::from_secs(60);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
 const PARSE_ERROR: i32 = -32700;
 const INVALID_REQUEST: i32 = -32600;
@@ -82,7 +82,8 @@ pub fn serve(listener: &UnixListener, service: &Arc<Service>) {
     let (room, count) =
         (if service.own.is_some() { MAX_AGENT_CONNECTIONS } else { MAX_CONNECTIONS }, Arc::new(()));
     for socket in listener.incoming() {
-        let Ok(socket) = socket.and_then(|it| it.set_write_timeout(Some(PATIENCE)).map(|()| it))
+        let Ok(socket) =
+            socket.and_then(|it| it.set_write_timeout(Some(WRITE_TIMEOUT)).map(|()| it))
         else {
             thread::sleep(POLL);
             continue;

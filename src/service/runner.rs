@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::lock;
-use super::order::{News, Order, Ticket};
+use super::order::{JobEvent, Order, Ticket};
 use crate::error::{Code, Context, Result};
 use crate::sandbox::protocol::{receive, send};
 
@@ -21,7 +21,7 @@ pub const COMMAND: &str = "job";
 
 pub struct Runner {
     child: Child,
-    news: BufReader<UnixStream>,
+    events: BufReader<UnixStream>,
 }
 
 pub struct Ended {
@@ -37,19 +37,19 @@ impl Runner {
         let child = stockade.spawn().step("start stockade")?;
         drop(stockade);
         let _ = send(&ours, order);
-        let mut runner = Self { child, news: BufReader::new(ours) };
+        let mut runner = Self { child, events: BufReader::new(ours) };
         match runner.next()? {
-            News::Started(ticket) => Ok((runner, ticket)),
+            JobEvent::Started(ticket) => Ok((runner, ticket)),
             _ => Err(std::io::Error::other("it answered out of turn")).step("start stockade"),
         }
     }
 
-    fn next(&mut self) -> Result<News> {
+    fn next(&mut self) -> Result<JobEvent> {
         let died = |_| {
             let remedy = "`stockade show` has the receipt, if the run began.";
             Code::LaunchFailed.error("the run's supervisor died", remedy)
         };
-        let mut message: Value = receive(&mut self.news).map_err(died)?;
+        let mut message: Value = receive(&mut self.events).map_err(died)?;
         // A later binary may give a code that this one lacks.
         if let Some(code) = message.pointer_mut("/failed/code")
             && Code::deserialize(&*code).is_err()
@@ -57,22 +57,22 @@ impl Runner {
             *code = Code::LaunchFailed.to_string().into();
         }
         match serde_json::from_value(message).step("read the supervisor's answer")? {
-            News::Failed(error) => Err(error),
-            news => Ok(news),
+            JobEvent::Failed(error) => Err(error),
+            event => Ok(event),
         }
     }
 
     pub fn socket(&self) -> &UnixStream {
-        self.news.get_ref()
+        self.events.get_ref()
     }
 
-    pub fn has_news(&self) -> bool {
-        !self.news.buffer().is_empty()
+    pub fn has_unread_event(&self) -> bool {
+        !self.events.buffer().is_empty()
     }
 
     pub fn wait(mut self) -> Result<Ended> {
         match self.next()? {
-            News::Ended { exit_code, receipt } => Ok(Ended { exit_code, receipt }),
+            JobEvent::Ended { exit_code, receipt } => Ok(Ended { exit_code, receipt }),
             _ => Err(std::io::Error::other("it answered out of turn")).step("wait for stockade"),
         }
     }

@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::plan::host::Host;
 use crate::plan::options::{Options, Request};
 use crate::plan::policy;
-use crate::run::{Job, Seat};
+use crate::run::{Job, SessionChoice};
 
 pub struct Spec {
     command: Vec<OsString>,
@@ -170,9 +170,9 @@ impl Spec {
         Ok((options, warnings))
     }
 
-    pub fn plan(&self, seat: Seat, host: &Host) -> Result<Job> {
+    pub fn plan(&self, choice: SessionChoice, host: &Host) -> Result<Job> {
         let (options, warnings) = self.options(host)?;
-        let mut job = Job::plan(options, seat, host)?;
+        let mut job = Job::plan(options, choice, host)?;
         self.ceiling.iter().try_for_each(|ceiling| ceiling.check(&job))?;
         // These often lie where another run works, which may have left a link there.
         for file in self

@@ -22,7 +22,7 @@ const MAX_DEPTH: usize = 64;
 const MAX_CACHED: usize = 64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Entry {
+pub struct ContextEntry {
     pub namespace: String,
     pub key: String,
     pub value: Box<RawValue>,
@@ -31,7 +31,7 @@ pub struct Entry {
 }
 
 /// By namespace, then key.
-pub type Entries = BTreeMap<(String, String), Entry>;
+pub type Entries = BTreeMap<(String, String), ContextEntry>;
 
 #[derive(Serialize, Deserialize)]
 struct Stored<T> {
@@ -121,13 +121,15 @@ impl Contexts {
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).store("read", &path)?;
         let mut entries = Entries::new();
-        for entry in stored::parse::<Stored<Entry>>(&path, &bytes)?.entries {
+        for entry in stored::parse::<Stored<ContextEntry>>(&path, &bytes)?.entries {
             let is_sound = check_name(&entry.namespace)
                 .and(check_name(&entry.key))
                 .and(canonical(&entry.value));
             let value = is_sound.ok().filter(|value| value.get().len() as u64 == entry.bytes);
             let name = (entry.namespace.clone(), entry.key.clone());
-            if value.is_none_or(|value| entries.insert(name, Entry { value, ..entry }).is_some()) {
+            if value
+                .is_none_or(|value| entries.insert(name, ContextEntry { value, ..entry }).is_some())
+            {
                 return Err(damaged(&path));
             }
         }
@@ -160,9 +162,9 @@ impl Contexts {
         session: &Session,
         (namespace, key): (String, String),
         value: &RawValue,
-    ) -> Result<Entry> {
+    ) -> Result<ContextEntry> {
         let value = canonical(value)?;
-        let entry = Entry {
+        let entry = ContextEntry {
             namespace,
             key,
             bytes: value.get().len() as u64,

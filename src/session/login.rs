@@ -20,8 +20,8 @@ use crate::plan::host::Host;
 use crate::{os_text, text};
 
 const MAX_LOGIN: u64 = 1 << 20;
-const SETTLE: Duration = Duration::from_millis(50);
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+const LOG_IN_GAP: Duration = Duration::from_millis(50);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// It holds no token, so that it can be stored for a recovery.
 #[derive(Clone, Serialize, Deserialize)]
@@ -104,7 +104,7 @@ impl Held {
         let is_apart = self.account.is_some() && *file != self.login.file;
         if is_apart {
             // A log-in writes the two files one after the other.
-            std::thread::sleep(SETTLE);
+            std::thread::sleep(LOG_IN_GAP);
         }
         let real = self.real_account();
         if is_apart && real.is_none() {
@@ -183,7 +183,7 @@ impl Held {
 
 /// Locks the directory, since the file itself is replaced.
 fn lock(dir: &Path) -> io::Result<File> {
-    let (dir, deadline) = (File::open(dir)?, Instant::now() + LOCK_PATIENCE);
+    let (dir, deadline) = (File::open(dir)?, Instant::now() + LOCK_TIMEOUT);
     loop {
         match dir.try_lock() {
             Err(TryLockError::WouldBlock) if Instant::now() < deadline => {

@@ -111,9 +111,9 @@ impl State {
         let log = log.unwrap_or_default();
         let pointers =
             log.lines().rev().filter_map(|line| serde_json::from_str::<Pointer>(line).ok());
-        let mut seen = HashSet::new();
+        let mut id_set = HashSet::new();
         let ids: Vec<_> =
-            pointers.map(|p| p.session).filter(|id| seen.insert(id.clone())).collect();
+            pointers.map(|p| p.session).filter(|id| id_set.insert(id.clone())).collect();
         ids.into_iter().map(|id| self.session(id)).filter(ran_here)
     }
 

@@ -42,7 +42,7 @@ impl Judge<'_> {
         let mut checks = vec![
             check(
                 "tool",
-                (trial.seen.is_some(), format!("wrote its file: {}", trial.seen.is_some())),
+                (trial.exposed.is_some(), format!("wrote its file: {}", trial.exposed.is_some())),
             ),
             check("store", self.store(&receipt.figures, &survey.problems)),
             check("id", self.id(receipt, session.is_some(), survey.sessions.len())),
@@ -51,7 +51,7 @@ impl Judge<'_> {
             check("ending", self.ending(receipt.ending.kind, has_gateway || self.records_errors())),
         ];
         if self.harness.gateway.has_routes() {
-            let is_hidden = trial.seen.as_ref().is_some_and(|seen| !seen.contains(KEY));
+            let is_hidden = trial.exposed.as_ref().is_some_and(|exposed| !exposed.contains(KEY));
             let found = format!("in front: {has_gateway}, key hidden: {is_hidden}");
             checks.push(check("gateway", (has_gateway && is_hidden, found)));
         }

@@ -26,7 +26,7 @@ use crate::text::{self, name_of};
 
 pub const KEY: &str = "dummy-key-for-conformance-0123456789";
 /// How long a CLI has to store its last response before it is killed.
-const SETTLE: Duration = Duration::from_secs(2);
+const TIME_TO_STORE: Duration = Duration::from_secs(2);
 
 pub struct World<'a> {
     harness: &'a Harness,
@@ -43,7 +43,7 @@ pub struct Trial {
     pub receipt: Result<Receipt>,
     pub served: Served,
     /// What the tool call saw of its variables and settings, if it ran.
-    pub seen: Option<String>,
+    pub exposed: Option<String>,
     /// The end of what the run printed.
     pub output: Vec<String>,
 }
@@ -124,8 +124,8 @@ impl<'a> World<'a> {
         }
         child.wait().step("wait for a run")?;
         let workspace = Dir::open(&self.root.join("workspace"));
-        let seen = workspace.and_then(|dir| dir.open_file(dump.as_ref())).ok();
-        let seen = seen
+        let exposed = workspace.and_then(|dir| dir.open_file(dump.as_ref())).ok();
+        let exposed = exposed
             .and_then(|file| input::read_input(file, &dump, crate::error::Code::LaunchFailed).ok());
         let printed = input::read_regular(&log).unwrap_or_default();
         let mut output: Vec<_> =
@@ -134,7 +134,7 @@ impl<'a> World<'a> {
         Ok(Trial {
             receipt: read_receipt(&receipt),
             served: self.model.take_served(),
-            seen,
+            exposed,
             output,
         })
     }
@@ -144,7 +144,7 @@ impl<'a> World<'a> {
         while !self.model.is_delaying() && run.try_wait()?.is_none() {
             sleep(Duration::from_millis(50));
         }
-        sleep(SETTLE);
+        sleep(TIME_TO_STORE);
         if run.try_wait()?.is_none() {
             let keepers = tree::children_of(run.id() as i32).into_iter();
             let mut doomed: Vec<_> = keepers.flat_map(tree::children_of).collect();

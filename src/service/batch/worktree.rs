@@ -45,7 +45,7 @@ impl Batch<'_> {
             },
             |it| ticket = Some(it),
         )?;
-        let said = ticket
+        let stderr = ticket
             .as_ref()
             .and_then(|it| crate::input::read_regular(&it.stderr))
             .unwrap_or_default();
@@ -53,7 +53,7 @@ impl Batch<'_> {
         if ended.exit_code != 0 {
             let _ = std::fs::remove_dir(&tree);
             return Err(Code::LaunchFailed.error(
-                format!("git cannot add the worktree: {}", said.trim()),
+                format!("git cannot add the worktree: {}", stderr.trim()),
                 "Check the repository.",
             ));
         }

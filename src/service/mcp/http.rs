@@ -38,7 +38,7 @@ pub fn ceiling(request: &hyper::http::request::Parts) -> Option<String> {
     request.extensions.get::<Ceiling>().map(|ceiling| ceiling.0.clone())
 }
 
-struct Door {
+struct Endpoint {
     service: Arc<Service>,
     address: SocketAddr,
     mcp: StreamableHttpService<Server, LocalSessionManager>,
@@ -57,41 +57,37 @@ pub fn serve(listener: TcpListener, service: Arc<Service>) -> Result<()> {
     let config = StreamableHttpServerConfig::default()
         .disable_allowed_hosts()
         .with_max_request_body_bytes(MAX_MESSAGE);
-    let served: std::io::Result<()> =
-        runtime.block_on(async {
-            let sessions = Arc::<LocalSessionManager>::default();
-            let mcp = StreamableHttpService::new(
-                move || Ok(server.clone()),
-                Arc::clone(&sessions),
-                config,
-            );
-            let door = Arc::new(Door {
-                service,
-                address: listener.local_addr()?,
-                mcp,
-                sessions,
-                bound: Mutex::default(),
-            });
-            let listener = listener
-                .set_nonblocking(true)
-                .and_then(|()| tokio::net::TcpListener::from_std(listener))?;
-            loop {
-                let Ok((socket, _)) = listener.accept().await else {
-                    tokio::time::sleep(crate::service::tail::POLL).await;
-                    continue;
-                };
-                let (door, _) = (Arc::clone(&door), socket.set_nodelay(true));
-                let answer = hyper::service::service_fn(move |request| {
-                    let door = Arc::clone(&door);
-                    async move {
-                        Ok::<_, Infallible>(door.answer(request).await.unwrap_or_else(failure))
-                    }
-                });
-                let mut http = hyper::server::conn::http1::Builder::new();
-                let http = http.timer(hyper_util::rt::TokioTimer::new()).max_buf_size(2 << 20);
-                tokio::spawn(http.serve_connection(TokioIo::new(socket), answer));
-            }
+    let served: std::io::Result<()> = runtime.block_on(async {
+        let sessions = Arc::<LocalSessionManager>::default();
+        let mcp =
+            StreamableHttpService::new(move || Ok(server.clone()), Arc::clone(&sessions), config);
+        let endpoint = Arc::new(Endpoint {
+            service,
+            address: listener.local_addr()?,
+            mcp,
+            sessions,
+            bound: Mutex::default(),
         });
+        let listener = listener
+            .set_nonblocking(true)
+            .and_then(|()| tokio::net::TcpListener::from_std(listener))?;
+        loop {
+            let Ok((socket, _)) = listener.accept().await else {
+                tokio::time::sleep(crate::service::tail::POLL).await;
+                continue;
+            };
+            let (endpoint, _) = (Arc::clone(&endpoint), socket.set_nodelay(true));
+            let answer = hyper::service::service_fn(move |request| {
+                let endpoint = Arc::clone(&endpoint);
+                async move {
+                    Ok::<_, Infallible>(endpoint.answer(request).await.unwrap_or_else(failure))
+                }
+            });
+            let mut http = hyper::server::conn::http1::Builder::new();
+            let http = http.timer(hyper_util::rt::TokioTimer::new()).max_buf_size(2 << 20);
+            tokio::spawn(http.serve_connection(TokioIo::new(socket), answer));
+        }
+    });
     served.step("serve HTTP")
 }
 
@@ -106,7 +102,7 @@ fn failure((status, error): (StatusCode, Error)) -> Response<Body> {
     response
 }
 
-impl Door {
+impl Endpoint {
     /// A web page can reach loopback too, under a name of its own or from another origin.
     fn is_ours(&self, authority: &str) -> bool {
         authority == self.address.to_string()
