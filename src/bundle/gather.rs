@@ -33,8 +33,9 @@ pub struct Gathered {
 }
 
 pub fn gather(session: &Session, redacted: bool) -> Result<Gathered> {
-    let mut runs = session.run_dirs();
-    runs.pop_if(|run| !run.receipt().exists());
+    let mut runs = session.runs();
+    // A live run is left out. A lost one is not, or the bundle would pass for the whole session.
+    runs.pop_if(|run| !run.receipt().exists() && !run.is_lost() && !session.is_imported());
     if runs.is_empty() {
         let what = format!("{} has no run that has ended", session.id);
         return Err(Code::SessionBusy.error(what, "Wait for one."));
@@ -48,9 +49,9 @@ pub fn gather(session: &Session, redacted: bool) -> Result<Gathered> {
         spooled: BTreeMap::new(),
     };
     let redactor = redacted.then(|| Redactor::of(session, &runs[0])).transpose()?;
-    for (number, run) in (1..).zip(&runs) {
-        if run.number != number {
-            return Err(damaged(session, format!("run {number} is gone")));
+    for run in &runs {
+        if !run.path.exists() {
+            return Err(damaged(session, format!("run {} is gone", run.number)));
         }
         gathered.add_run(session, run, redactor.as_ref())?;
     }

@@ -93,6 +93,7 @@ fn extend(here: &Session, new: &Session) -> Result<u32> {
     for run in later {
         let place = here.run(run.number).path;
         fs::rename(&run.path, &place).store("create", &place)?;
+        here.count_run(run.number)?;
     }
     Ok(later.len() as u32)
 }

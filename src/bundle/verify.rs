@@ -99,25 +99,22 @@ pub(super) fn digest_run(session: &Session, report: &mut RunReport) -> io::Resul
     Ok(Digests { dir, originals, is_redacted })
 }
 
-/// Whether a run with no receipt may yet get one, or is a launch that was killed halfway.
-fn is_unfinished(session: &Session, run: &RunDir) -> Result<bool> {
-    let is_leftover = !run.record().exists() && !run.path.join(seal::CHECKSUM).exists();
-    Ok(!session.is_imported()
-        && !run.receipt().exists()
-        && (is_leftover || session.try_lock()?.is_none()))
+/// Whether the session's latest run has no receipt only because it has not ended.
+fn is_running(session: &Session, run: &RunDir) -> Result<bool> {
+    let is_unfinished = !session.is_imported() && !run.receipt().exists() && !run.is_lost();
+    Ok(is_unfinished && session.try_lock()?.is_none())
 }
 
 pub fn session(session: &Session, demand: &Demand) -> Result<Report> {
-    let (mut dirs, mut running) = (session.run_dirs(), None);
-    if dirs.last().map(|run| is_unfinished(session, run)).transpose()? == Some(true) {
-        running = dirs.pop().filter(|run| run.record().exists()).map(|run| run.number);
+    let (mut dirs, mut running) = (session.runs(), None);
+    if let Some(latest) = dirs.last()
+        && is_running(session, latest)?
+    {
+        running = Some(latest.number);
+        dirs.pop();
     }
     let (mut runs, mut checked, mut previous) = (Vec::new(), Checked::Originals, None);
     for run in dirs {
-        let next = runs.last().map_or(1, |last: &RunReport| last.run + 1);
-        if run.number > next {
-            runs.push(gone(next));
-        }
         let mut report = RunReport { run: run.number, ..RunReport::default() };
         match digest_run(session, &mut report) {
             Ok(Digests { dir, originals, is_redacted }) => {
@@ -135,14 +132,16 @@ pub fn session(session: &Session, demand: &Demand) -> Result<Report> {
                 previous = originals.get(Path::new(seal::RECEIPT)).map(|it| it.0.clone());
                 checked = if is_redacted { Checked::Redacted } else { checked };
             }
-            Err(error) if error.kind() == ErrorKind::NotFound => report = gone(run.number),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                report = gone(run.number);
+                previous = None;
+            }
             Err(error) => report.fault(Fault::Unreadable, ".", format!("is unreadable: {error}")),
         }
         runs.push(report);
     }
-    let next = runs.last().map_or(1, |last| last.run + 1);
-    if running.map_or(runs.is_empty(), |number| number > next) {
-        runs.push(gone(next));
+    if runs.is_empty() && running.is_none() {
+        runs.push(gone(1));
     }
     let status = runs.iter().map(|run| run.status).max().unwrap_or(Status::Unsealed);
     Ok(Report { session: session.id.clone(), status, checked, runs, running })
@@ -175,6 +174,7 @@ impl Unpacked {
             file.write_all(list.text(&in_run(number, ""))?.as_bytes())
         };
         (1..=list.header.runs).try_for_each(note).store("write in", parent)?;
+        session.count_run(list.header.runs)?;
         stored::write(&session.import_mark(), &json!({"imported_at": text::now()}))?;
         match stored::read_history::<Named>(&session.dir.join(manifest::SESSION)) {
             Ok(Some(named)) if named.session == session.id => {

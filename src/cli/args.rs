@@ -50,7 +50,7 @@ impl Secrets {
 #[derive(clap::Args)]
 pub struct EndedRun {
     #[command(flatten)]
-    target: Target,
+    pub target: Target,
     /// Which run [default: the latest that has ended]
     #[arg(long, value_name = "N")]
     pub run: Option<u32>,
@@ -59,15 +59,22 @@ pub struct EndedRun {
 impl EndedRun {
     pub fn find(&self, host: &Host) -> Result<(Session, RunDir)> {
         let (session, state) = self.target.find(host)?;
-        let run = choose_run(&session, &state, self.run)?;
-        let earlier = self.run.is_none().then(|| session.run(run.number - 1));
-        let ended =
-            [run].into_iter().chain(earlier).find(|run| run.receipt().exists()).ok_or_else(|| {
-                let remedy = format!("Follow it with `stockade logs -f {}`.", session.id);
-                Code::SessionBusy
-                    .error(format!("{} is running and has no receipt yet", session.id), remedy)
-            });
-        Ok((session, ended?))
+        let run = self.find_in(&session, &state)?;
+        Ok((session, run))
+    }
+
+    pub fn find_in(&self, session: &Session, state: &State) -> Result<RunDir> {
+        let run = choose_run(session, state, self.run)?;
+        if run.receipt().exists() {
+            return Ok(run);
+        }
+        if self.run.is_none() && run.number > 1 {
+            return choose_run(session, state, Some(run.number - 1));
+        }
+        Err(Code::SessionBusy.error(
+            format!("{} is running and has no receipt yet", session.id),
+            format!("Follow it with `stockade logs -f {}`.", session.id),
+        ))
     }
 }
 

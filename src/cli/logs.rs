@@ -48,7 +48,7 @@ pub struct Logs {
 impl Logs {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, state) = self.target.find(host)?;
-        let run = history::choose_run(&session, &state, self.run)?;
+        let run = history::find_run(&session, &state, self.run)?;
         let (changed, changes) = mpsc::sync_channel(1);
         let _watcher = self.follow.then(|| {
             let (changed, config) =
@@ -66,9 +66,11 @@ impl Logs {
         let mut events = Lines::open(&path)?;
         let mut refusals = if self.json { Refusals::default() } else { Refusals::of(&run)? };
         loop {
-            let is_over = !self.follow || run.receipt().exists();
+            let is_over = !self.follow || session.has_ended(&run);
             // Following a launch that failed, or a session that was removed, would never end.
-            path.metadata().store("open", &path)?;
+            if !path.try_exists().store("open", &path)? {
+                return Err(session.missing_from_run(&run, &path));
+            }
             refusals.read()?;
             while let Some(line) = events.next_line()?.filter(|_| !output::reader_has_gone()) {
                 self.print(&line, &page, &mut refusals)?;

@@ -34,7 +34,8 @@ impl Show {
         }
         compatibility.conflicts.iter().for_each(|conflict| output::warning(&conflict.message));
         let Some(receipt) = stored::read_history::<Receipt>(&path)? else { return Ok(()) };
-        let is_current = !session.is_imported() && !session.run(run.number + 1).record().exists();
+        let is_latest = session.latest_run().is_some_and(|latest| latest.number == run.number);
+        let is_current = is_latest && !session.is_imported();
         let mut lines = summary::unredacted(&receipt, "", is_current);
         let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
         add("started", receipt.started_at.clone());

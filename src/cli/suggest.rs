@@ -16,7 +16,6 @@ use crate::plan::hosts::Rule;
 use crate::plan::policy::Network;
 use crate::receipt::{Denial, Operation, Receipt};
 use crate::run::record::RunRecord;
-use crate::session::state::not_found;
 use crate::session::stored;
 use crate::text::name_of;
 
@@ -66,9 +65,10 @@ impl Suggest {
             );
             return Err(Code::SessionExecutionIncompatible.error(what, "Ask where it ran."));
         }
-        let stored =
-            stored::read::<Receipt>(&run.receipt())?.zip(stored::read::<RunRecord>(&run.record())?);
-        let (receipt, record) = stored.ok_or_else(|| not_found(session.id.as_str()))?;
+        let receipt = stored::read::<Receipt>(&run.receipt())?
+            .ok_or_else(|| session.missing_from_run(&run, &run.receipt()))?;
+        let record = stored::read::<RunRecord>(&run.record())?
+            .ok_or_else(|| session.missing_from_run(&run, &run.record()))?;
         let denials = receipt.effects.denials.ok_or_else(|| {
             let what = format!(
                 "refusals are not observed under `{}` enforcement",

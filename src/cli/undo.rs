@@ -9,7 +9,6 @@ use crate::error::{Code, Result};
 use crate::plan::host::Host;
 use crate::redact::Redactor;
 use crate::run::recover;
-use crate::session::state::State;
 use crate::text::printable;
 
 const MAX_LISTED: usize = 20;
@@ -31,12 +30,14 @@ pub struct Undo {
 
 impl Undo {
     pub fn execute(self, host: &Host) -> Result<()> {
-        let (session, run) = self.choice.find(host)?;
+        let (session, state) = self.choice.target.find(host)?;
         if session.is_imported() {
             let what = format!("{} was imported, so its workspace is elsewhere", session.id);
             return Err(Code::UndoUnavailable.error(what, "Undo it where it ran."));
         }
-        let _lock = recover::lock(&session, &State::new(&host.state_dir))?;
+        // The lock comes first, or a run that ended meanwhile would be passed over for the one before.
+        let _lock = recover::lock(&session, &state)?;
+        let run = self.choice.find_in(&session, &state)?;
         let undo = restore::Undo::plan(&run)?.ok_or_else(|| diff::unobserved(&run))?;
         let (conflicts, redactor) = (&undo.report.conflicts, Redactor::of(&session, &run)?);
         if !conflicts.is_empty() && !self.force && !self.dry_run {

@@ -2,7 +2,6 @@
 //! text, long after the launch, and not enough to work it out.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -34,21 +33,17 @@ struct Fingerprint {
     digest: String,
 }
 
-fn file(run: &RunDir) -> PathBuf {
-    run.path.join("secrets.json")
-}
-
 impl Known {
     /// Adds what a run knew.
     pub fn load(&mut self, run: &RunDir) -> Result<()> {
-        for (salt, more) in stored::read::<Self>(&file(run))?.unwrap_or_default().fingerprints {
+        for (salt, more) in stored::read::<Self>(&run.secrets())?.unwrap_or_default().fingerprints {
             self.fingerprints.entry(salt).or_default().extend(more);
         }
         Ok(())
     }
 
     pub fn save(&self, run: &RunDir) -> Result<()> {
-        if self.fingerprints.is_empty() { Ok(()) } else { stored::write(&file(run), self) }
+        if self.fingerprints.is_empty() { Ok(()) } else { stored::write(&run.secrets(), self) }
     }
 
     pub fn add(&mut self, value: &[u8]) -> Result<()> {

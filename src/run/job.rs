@@ -70,8 +70,8 @@ impl Job {
                     return Err(Code::InvalidWriteContract
                         .error(what, "A session keeps its workspace; create another."));
                 }
-                let continues =
-                    old.harness == options.harness && recover::left_off_in(&session).is_some();
+                let continues = old.harness == options.harness
+                    && native::left_off_in(&session, harness.as_ref()).is_some();
                 (Some(session), Some(lock), continues)
             }
         };
@@ -91,7 +91,7 @@ impl Job {
             Some(session) => session,
             None => state.session(SessionId::mint()?),
         };
-        let run = session.run(session.runs().len() as u32 + 1);
+        let run = session.next_run()?;
 
         let listens = harness.is_some() || options.rules().restricts_network();
         let listener = listens.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();

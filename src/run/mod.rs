@@ -8,7 +8,7 @@ mod job;
 mod launch;
 mod link;
 mod logins;
-mod native;
+pub mod native;
 pub mod record;
 pub mod recover;
 pub mod sealing;
@@ -17,6 +17,7 @@ mod setup;
 mod signals;
 mod signing;
 mod stdin;
+mod stop_fifo;
 mod terminal;
 mod watch;
 

@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 use std::time::SystemTime;
 
+use super::record::RunRecord;
 use super::recover;
 use crate::error::{Code, Context, Error, Result};
 use crate::files::dir::Dir;
@@ -15,8 +16,9 @@ use crate::plan::agent::Native;
 use crate::plan::carry;
 use crate::plan::host::Host;
 use crate::random;
+use crate::receipt::Receipt;
 use crate::session::state::State;
-use crate::session::{Session, home};
+use crate::session::{RunDir, Session, home, stored};
 use crate::transcript::survey::{StoreFile, Stores};
 
 const IN_DATABASE: &str =
@@ -113,6 +115,40 @@ pub fn choose(
     Ok((native, earlier))
 }
 
+/// The native session that a run left off in, or else the one that it was to use.
+fn native_id_of(run: &RunDir) -> Option<String> {
+    match stored::read::<Receipt>(&run.receipt()).ok()? {
+        Some(receipt) => {
+            receipt.last_native_session_id.or(receipt.native_session_ids.into_iter().next_back())
+        }
+        None => stored::read::<RunRecord>(&run.record()).ok()??.native.expected().map(Into::into),
+    }
+}
+
+/// The native session that was written last in a session's HOME.
+fn newest_in(session: &Session, harness: &Harness) -> Option<String> {
+    let mut stores = held_stores(harness, session).ok()?;
+    let main_files = stores.files().into_iter().filter(|file| file.header.is_main);
+    let mut newest = main_files.max_by_key(|file| file.modified)?;
+    stores.inspect(&mut newest);
+    Some(newest.header.session)
+}
+
+/// The latest native session that a session is known to have recorded, its own or its parent's.
+pub fn left_off_in(session: &Session, harness: Option<&Harness>) -> Option<String> {
+    for run in session.runs().iter().rev() {
+        let id = match stored::read::<Receipt>(&run.receipt()) {
+            Ok(Some(receipt)) => receipt.last_native_session_id,
+            // The run may have moved on from the native session of the run before.
+            Ok(None) | Err(_) => harness.and_then(|harness| newest_in(session, harness)),
+        };
+        if id.is_some() {
+            return id;
+        }
+    }
+    session.record().ok()?.forked_from?.native_session_id
+}
+
 fn real_stores<'a>(harness: &'a Harness, host: &Host) -> Stores<'a> {
     Stores::new(harness, |root| Dir::open(&carry::original(harness, host, root)))
 }
@@ -171,8 +207,14 @@ impl Search<'_> {
 
     fn last_of(&self, session: &Session) -> Option<Earlier> {
         let _ = recover::look(session, &self.state);
-        let ids = session.runs().into_iter().rev().filter_map(|run| recover::native_id_of(&run));
-        ids.chain(recover::left_off_in(session)).find_map(|id| self.held(session, &id))
+        for run in session.runs().iter().rev() {
+            let id =
+                if run.is_lost() { newest_in(session, self.harness) } else { native_id_of(run) };
+            if let Some(found) = id.and_then(|id| self.held(session, &id)) {
+                return Some(found);
+            }
+        }
+        self.held(session, &left_off_in(session, None)?)
     }
 
     fn by_id(&self, id: &str) -> Option<Earlier> {

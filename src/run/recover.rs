@@ -1,28 +1,24 @@
 //! Looks at a session from outside a run: whether one is live, stopping it, and giving a run
 //! whose supervisor was killed the receipt that it never got.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::Write;
-use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::{self, File};
 use std::sync::Arc;
-use std::time::Instant;
-
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use std::time::{Duration, Instant};
 
 use super::ending::Observed;
 use super::finish;
 use super::logins;
 use super::record::{Closing, RunRecord};
 use super::sealing::Closer;
+use super::stop_fifo::Writer;
 use crate::error::{Code, Context, Result};
 use crate::files::dir::{Dir, remove_tree};
 use crate::gateway::meter::Meter;
 use crate::gateway::prices::Prices;
 use crate::harness::invocation::Mode;
 use crate::plan::policy::Network;
+use crate::receipt::Exit;
 use crate::receipt::seal::CHECKSUM;
-use crate::receipt::{Exit, Receipt};
 use crate::sandbox::protocol::{Cause, GRACE, Outcome};
 use crate::session::state::{State, not_found};
 use crate::session::{Lock, RunDir, Session, stored};
@@ -30,11 +26,15 @@ use crate::text;
 use crate::transcript::capture::Capture;
 use crate::transcript::log::Log;
 use crate::transcript::tally::Summary;
-use stockade_keeper::sys;
 
-/// The session's latest run. It has its receipt, unless it is live or another version's.
+/// The pause between two looks, where nothing would announce the change.
+const RETRY: Duration = Duration::from_millis(3);
+/// How long a keeper whose supervisor is gone may take to end the tree.
+const KEEPER_TIMEOUT: Duration = GRACE.saturating_mul(3);
+
+/// The session's latest run. It has its receipt, unless it is live, lost or another version's.
 pub fn look(session: &Session, state: &State) -> Result<RunDir> {
-    let run = session.runs().pop().ok_or_else(|| match session.exists() {
+    let run = session.latest_run().ok_or_else(|| match session.exists() {
         true => Code::SessionNotFound.error(format!("{} has had no run", session.id), "Start one."),
         false => not_found(session.id.as_str()),
     })?;
@@ -62,10 +62,10 @@ pub fn recover_others(state: &State) {
 pub fn lock(session: &Session, state: &State) -> Result<Lock> {
     // A supervisor holds on for a moment after it has written the receipt.
     let (is_over, deadline) =
-        (|| session.runs().pop().is_some_and(|run| run.receipt().exists()), Instant::now() + GRACE);
+        (|| session.latest_run().is_some_and(|run| run.receipt().exists()), Instant::now() + GRACE);
     let lock = loop {
         match session.lock() {
-            Err(_) if is_over() && Instant::now() < deadline => std::thread::sleep(GRACE / 1000),
+            Err(_) if is_over() && Instant::now() < deadline => std::thread::sleep(RETRY),
             lock => break lock?,
         }
     };
@@ -73,43 +73,39 @@ pub fn lock(session: &Session, state: &State) -> Result<Lock> {
     recover_crashed_run(session, state, &lock).map(|()| lock)
 }
 
-/// While the result is held, the FIFO keeps the byte for a keeper that is still starting.
-pub fn ask_to_stop(run: &RunDir) -> Option<File> {
-    let mut fifo = OpenOptions::new().read(true).write(true).open(run.keeper()).ok()?;
-    fifo.write_all(&[0]).ok().map(|()| fifo)
+/// Asks a run to end. One that is over, or whose processes are dead, needs no telling.
+pub fn ask_to_stop(run: &RunDir) {
+    if let Some(fifo) = Writer::open(&run.keeper()) {
+        fifo.ask_to_stop();
+    }
+}
+
+/// Waits until a run that has no receipt is worth another look, and for at most `timeout`.
+pub fn await_change(run: &RunDir, timeout: Duration) {
+    match Writer::open(&run.keeper()) {
+        Some(fifo) => _ = fifo.await_readers(timeout),
+        // The run is being sealed or recovered, and only its receipt will show that that is done.
+        None => std::thread::sleep(timeout.min(RETRY)),
+    }
 }
 
 /// Ends the session's live run and waits for its receipt. Returns whether there was one.
 pub fn stop(session: &Session, state: &State) -> Result<bool> {
     let run = look(session, state)?;
-    if run.receipt().exists() {
+    if session.has_ended(&run) {
         return Ok(false);
     }
-    let _held = ask_to_stop(&run);
-    let lock = session.wait_for_lock()?;
-    drop(_held);
-    recover_crashed_run(session, state, &lock).map(|()| true)
-}
-
-/// The native session that a run left off in.
-pub fn native_id_of(run: &RunDir) -> Option<String> {
-    match stored::read::<Receipt>(&run.receipt()).ok()? {
-        Some(receipt) => {
-            receipt.last_native_session_id.or(receipt.native_session_ids.into_iter().next_back())
+    ask_to_stop(&run);
+    // Waiting for the lock itself could mean waiting for the session's next run. A launch that
+    // fails takes the run's directory away.
+    while run.path.exists() && !session.has_ended(&run) {
+        if let Some(lock) = session.try_lock()? {
+            recover_crashed_run(session, state, &lock)?;
+            break;
         }
-        None => stored::read::<RunRecord>(&run.record()).ok()??.native.expected().map(Into::into),
+        await_change(&run, GRACE);
     }
-}
-
-/// The latest native session that a session is known to have recorded, its own or its parent's.
-pub fn left_off_in(session: &Session) -> Option<String> {
-    let own = |run: RunDir| stored::read::<Receipt>(&run.receipt()).ok()??.last_native_session_id;
-    session
-        .runs()
-        .into_iter()
-        .rev()
-        .find_map(own)
-        .or_else(|| session.record().ok()?.forked_from?.native_session_id)
+    Ok(true)
 }
 
 /// Waits for the keeper of a run whose supervisor is gone to finish killing the tree.
@@ -118,13 +114,9 @@ fn await_keeper(session: &Session, run: &RunDir) -> Result<()> {
     // agent of a run that is being sealed. An earlier look may have moved it already.
     let moved = run.keeper().with_extension("awaited");
     let _ = fs::rename(run.keeper(), &moved);
-    let timeout = PollTimeout::try_from(3 * GRACE).unwrap_or(PollTimeout::MAX);
-    // Opening fails if nobody reads the FIFO, and it reports an error when the reader goes.
-    let waited =
-        OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK).open(&moved).map(|fifo| {
-            sys::retry(|| poll(&mut [PollFd::new(fifo.as_fd(), PollFlags::empty())], timeout))
-        });
-    if let Ok(Ok(0) | Err(_)) = waited {
+    if let Some(fifo) = Writer::open(&moved)
+        && !fifo.await_readers(KEEPER_TIMEOUT)
+    {
         return Err(Code::SessionBusy.error(
             format!("the processes of {} are still being ended", session.id),
             "Try again.",
@@ -135,19 +127,26 @@ fn await_keeper(session: &Session, run: &RunDir) -> Result<()> {
 
 fn recover_crashed_run(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
     let is_due = |run: &RunDir| !run.receipt().exists() && !session.is_imported();
-    let Some(run) = session.runs().pop().filter(is_due) else { return Ok(()) };
-    let Some(mut record) = stored::read::<RunRecord>(&run.record())? else { return Ok(()) };
+    let Some(run) = session.latest_run().filter(is_due) else { return Ok(()) };
     await_keeper(session, &run)?;
+    // Without its record the run is lost, and what is left of it stays as it is.
+    let Some(mut record) = stored::read::<RunRecord>(&run.record())? else { return Ok(()) };
+    // The log is made before the record, so only a later removal takes it away.
+    let has_lost_log = !run.events().exists();
     logins::close(&mut record, session, state);
     let outcome = last_outcome(&run, &mut record);
     let mut log = Log::open(&run.events(), None).store("open", &run.events())?;
     // The mark goes only once the receipt is there. Without this, removing a receipt would have
     // the run sealed anew, whatever was done to it.
     let logged_ending = log.ending.take();
-    let had_ended = logged_ending.is_some() || run.path.join(CHECKSUM).exists();
+    let had_ended = logged_ending.is_some() || has_lost_log || run.path.join(CHECKSUM).exists();
     let replaces_receipt = had_ended && !run.started().exists();
     if !had_ended && !run.started().exists() {
         File::create(run.started()).store("create", &run.started())?;
+    }
+    // The supervisor may have died before it counted the run.
+    if let Err(error) = session.count_run(run.number) {
+        record.warnings.push(error.message);
     }
     if session.record().is_ok_and(|it| it.options.sign_key.is_some()) {
         record.warnings.push("the receipt is not signed, since it was made after a crash".into());

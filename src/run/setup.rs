@@ -6,12 +6,12 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use nix::sys::stat::Mode as FileMode;
-use nix::unistd::{self, Gid, Uid};
+use nix::unistd::{Gid, Uid};
 
 use super::finish::Recording;
 use super::record::RunRecord;
 use super::services::Services;
+use super::stop_fifo::StopFifo;
 use super::{Job, native};
 use crate::error::{Code, Context, Result};
 use crate::files::dir::{Dir, remove_tree};
@@ -45,6 +45,13 @@ impl Drop for CleanUp {
     }
 }
 
+/// What shows others that the run is live, from before its record until after its receipt.
+pub struct Hold {
+    /// First, so that whoever waited on the FIFO finds the session free.
+    _lock: Lock,
+    _stop_fifo: StopFifo,
+}
+
 pub struct SetUp {
     pub record: RunRecord,
     recording: Recording,
@@ -53,7 +60,7 @@ pub struct SetUp {
     is_new: bool,
     clean_up: CleanUp,
     /// Last, so that it is still held while `clean_up` works.
-    lock: Lock,
+    hold: Hold,
 }
 
 /// The directories and the socket that the sandbox has rules for.
@@ -62,7 +69,7 @@ pub struct Directories {
     listener: UnixListener,
     is_new: bool,
     clean_up: CleanUp,
-    lock: Lock,
+    hold: Hold,
 }
 
 impl Directories {
@@ -78,7 +85,8 @@ impl Directories {
             }
         };
         let Job { plan, run, .. } = &*job;
-        // A launch that was killed halfway may have left this run's directory.
+        // A launch that was killed halfway may have left this run's directory. One in which
+        // a run began keeps its number, so it is never this one.
         remove_tree(&run.path).store("remove", &run.path)?;
         clean_up.0.push(run.path.clone());
         stored::make_dirs(&run.evidence())?;
@@ -86,13 +94,13 @@ impl Directories {
         clean_up.1.extend(logins.map(|file| (plan.place.home.clone(), file.into())));
         DirBuilder::new().mode(0o700).create(&plan.place.tmp).store("create", &plan.place.tmp)?;
         clean_up.0.push(plan.place.tmp.clone());
-        unistd::mkfifo(&run.keeper(), FileMode::S_IRUSR | FileMode::S_IWUSR)
-            .store("create", &run.keeper())?;
+        let stop_fifo = StopFifo::create(&run.keeper()).store("create", &run.keeper())?;
         let socket = plan.place.socket();
         let listener = UnixListener::bind(&socket).store("listen on", &socket)?;
         clean_up.0.push(socket);
         let home = make_own_dirs(job, state)?;
-        Ok(Self { home, listener, is_new, clean_up, lock })
+        let hold = Hold { _lock: lock, _stop_fifo: stop_fifo };
+        Ok(Self { home, listener, is_new, clean_up, hold })
     }
 }
 
@@ -105,7 +113,7 @@ impl SetUp {
         events: Option<File>,
     ) -> Result<Self> {
         // In this order, so that a failure lets go of the lock last.
-        let Directories { lock, clean_up, is_new, listener, home } = directories;
+        let Directories { hold, clean_up, is_new, listener, home } = directories;
         let Job { plan, session, run, .. } = &*job;
         let harness = job.harness();
         let filled = home::fill(&home, plan, harness, job.mode == Some(Mode::Interactive), host)?;
@@ -182,7 +190,7 @@ impl SetUp {
                 Recording::Live(Live::start(capture, &record.place.home).step("start the capture")?)
             }
         };
-        Ok(Self { record, recording, services, listener, is_new, clean_up, lock })
+        Ok(Self { record, recording, services, listener, is_new, clean_up, hold })
     }
 
     /// The agent is running, so what was made stays. Nothing here may stop the run any more.
@@ -190,13 +198,14 @@ impl SetUp {
         mut self,
         job: &Job,
         state: &State,
-    ) -> (RunRecord, Recording, Services, UnixListener, Lock) {
+    ) -> (RunRecord, Recording, Services, UnixListener, Hold) {
         self.clean_up.0.clear();
         self.clean_up.1.clear();
         let session = &job.session;
         let known = job.import.iter().map(|earlier| &earlier.id).chain(&job.plan.native.minted);
         let mut results: Vec<_> = known.map(|id| state.set_holder(id, session)).collect();
         results.push(File::create(job.run.started()).map(drop).store("create", &job.run.started()));
+        results.push(session.count_run(job.run.number));
         if !self.is_new && job.saves_options {
             results.push(
                 session
@@ -207,7 +216,7 @@ impl SetUp {
         self.record
             .warnings
             .extend(results.into_iter().filter_map(|result| Some(result.err()?.message)));
-        (self.record, self.recording, self.services, self.listener, self.lock)
+        (self.record, self.recording, self.services, self.listener, self.hold)
     }
 }
 
@@ -221,7 +230,10 @@ fn note_secrets(job: &Job, state: &State, host: &Host, home: &Dir) -> Result<()>
     let holder = job.import.as_ref().and_then(|earlier| earlier.holder.clone());
     let sources = parent.map(|it| state.session(it.session)).into_iter().chain(holder);
     for source in sources.chain([session.clone()]) {
-        source.runs().last().map(|latest| known.load(latest)).transpose()?;
+        // Each run's file has those of the runs before, so the latest that is there will do.
+        if let Some(run) = source.runs().iter().rfind(|run| run.secrets().exists()) {
+            known.load(run)?;
+        }
     }
     for key in plan.model.keys.keys.iter().chain(&plan.model.found_keys().keys) {
         known.add(key.value.0.as_bytes())?;

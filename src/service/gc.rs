@@ -46,7 +46,7 @@ pub fn collect(
     dry_run: bool,
 ) -> Result<Collected> {
     let idle_time = |it: &Session| {
-        idle_for(it.runs().pop().map(|run| run.path).into_iter().chain([it.dir.clone()]))
+        idle_for(it.latest_run().map(|run| run.path).into_iter().chain([it.dir.clone()]))
     };
     let measure = |it: Session| (idle_time(&it), space(&it.dir), it);
     let mut sessions: Vec<_> = state.session_dirs()?.into_iter().map(measure).collect();
@@ -57,7 +57,7 @@ pub fn collect(
         ..Collected::default()
     };
     for (idle, bytes, session) in sessions {
-        let is_due = match session.exists() {
+        let is_due = match session.is_stored() {
             true => {
                 age.is_some_and(|age| idle > age)
                     || size.is_some_and(|size| total.kept_bytes > size)

@@ -57,7 +57,7 @@ pub fn describe(session: Session, state: &State) -> Row {
 
 /// Every session, latest first.
 pub fn list(state: &State) -> Result<Vec<Row>> {
-    let row = |session: &Session| session.exists().then(|| row(session.clone(), state));
+    let row = |session: &Session| session.is_stored().then(|| row(session.clone(), state));
     let mut rows: Vec<_> = in_parallel(&state.session_dirs()?, row).into_iter().flatten().collect();
     rows.sort_by(|a, b| b.latest.started_at.cmp(&a.latest.started_at));
     Ok(rows)
@@ -91,7 +91,7 @@ pub struct Brief {
 }
 
 fn latest(session: &Session, state: &State) -> Result<Latest> {
-    let Some(mut run) = session.runs().pop() else { return Ok(Latest::default()) };
+    let Some(mut run) = session.latest_run() else { return Ok(Latest::default()) };
     let mut receipt = stored::read_history::<Brief>(&run.receipt())?;
     if receipt.is_none() {
         run = recover::look(session, state)?;
@@ -110,7 +110,9 @@ fn latest(session: &Session, state: &State) -> Result<Latest> {
             ..known
         });
     }
-    let Some(record) = stored::read::<RunRecord>(&run.record())? else { return Ok(known) };
+    let Some(record) = stored::read::<RunRecord>(&run.record())? else {
+        return Ok(Latest { error: Some(session.missing_from_run(&run, &run.receipt())), ..known });
+    };
     Ok(Latest {
         running: true,
         started_at: Some(record.started_at),
@@ -122,8 +124,8 @@ fn latest(session: &Session, state: &State) -> Result<Latest> {
     })
 }
 
-/// The run with this number, or the latest.
-pub fn choose_run(session: &Session, state: &State, number: Option<u32>) -> Result<RunDir> {
+/// The run with this number, or the latest, whatever is left of it.
+pub fn find_run(session: &Session, state: &State, number: Option<u32>) -> Result<RunDir> {
     let latest = recover::look(session, state)?;
     match number {
         None => Ok(latest),
@@ -133,6 +135,16 @@ pub fn choose_run(session: &Session, state: &State, number: Option<u32>) -> Resu
             Err(Code::InvalidArguments.error(what, format!("Its latest is run {}.", latest.number)))
         }
     }
+}
+
+/// As [`find_run`], for a run that has its receipt or may yet get it.
+pub fn choose_run(session: &Session, state: &State, number: Option<u32>) -> Result<RunDir> {
+    let run = find_run(session, state, number)?;
+    let has_ended = session.is_imported() || session.has_ended(&run);
+    if has_ended && !run.receipt().exists() {
+        return Err(session.missing_from_run(&run, &run.receipt()));
+    }
+    Ok(run)
 }
 
 /// A receipt as it was stored, whatever its version, on one line.

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::history;
 use super::order::Order;
 use super::preview::plan_of_contract;
-use super::tail::{POLL, Tail};
+use super::tail::Tail;
 use super::{Caller, Json, Params, Service, invalid, json as raw, sessions};
 use crate::error::{Code, Result};
 use crate::plan::explain::{Answer, Terms, explain};
@@ -21,6 +21,8 @@ use crate::session::context::{self, ContextEntry, Entries};
 use crate::session::{RunDir, Session, stored};
 
 const PAGE: usize = 200;
+/// How often a call that waits looks whether its client has left.
+const CLIENT_CHECK: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
 pub enum Who {
@@ -183,26 +185,23 @@ fn purge(call: &Call) -> Result<Json> {
 fn check(call: &Call) -> Result<Json> {
     let (session, host) = (call.session()?, &call.service.host);
     let path: PathBuf = call.params.required("path")?;
-    let live = session.runs().pop().filter(|_| call.service.own.is_some());
-    let answer =
-        match live.map(|run| stored::read::<RunRecord>(&run.record())).transpose()?.flatten() {
-            Some(run) => explain(
-                &Terms {
-                    workspace: &run.workspace,
-                    contract: &run.contract,
-                    enforcement: &run.enforcement,
-                },
-                &path,
-                host,
-            )?,
-            None => explain(
-                &plan_of_contract(&session.binding(Timestamp::now())?.contract.to_string(), host)?
-                    .launch
-                    .terms(),
-                &path,
-                host,
-            )?,
-        };
+    let answer = match session.latest_run() {
+        Some(run) if call.service.own.is_some() => {
+            let record = stored::read::<RunRecord>(&run.record())?
+                .ok_or_else(|| session.missing_from_run(&run, &run.record()))?;
+            let terms = Terms {
+                workspace: &record.workspace,
+                contract: &record.contract,
+                enforcement: &record.enforcement,
+            };
+            explain(&terms, &path, host)?
+        }
+        _ => {
+            let binding = session.binding(Timestamp::now())?;
+            let plan = plan_of_contract(&binding.contract.to_string(), host)?;
+            explain(&plan.launch.terms(), &path, host)?
+        }
+    };
     match call.caller {
         // Where a link leads is the host's business, unless the session may read there.
         Caller::Session(_) if !answer.read => raw(&Answer {
@@ -257,7 +256,6 @@ fn wait(call: &Call, (session, run): (Session, RunDir)) -> Result<Json> {
         // Another version's run would never get its receipt here.
         session.check_compatible()?;
     }
-    let mut pause = Duration::from_millis(1);
     loop {
         if let Some(receipt) = history::receipt(&run)? {
             return Ok(receipt);
@@ -272,15 +270,16 @@ fn wait(call: &Call, (session, run): (Session, RunDir)) -> Result<Json> {
                 "Wait again, or cancel it.",
             ));
         }
-        std::thread::sleep(pause);
-        pause = POLL.min(2 * pause);
+        let left =
+            deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        recover::await_change(&run, left.min(CLIENT_CHECK));
         recover::look(&session, &call.service.state)?;
     }
 }
 
 fn cancel(call: &Call) -> Result<Json> {
     let (session, run) = call.run()?;
-    let _held = recover::ask_to_stop(&run);
+    recover::ask_to_stop(&run);
     wait(call, (session, run))
 }
 

@@ -128,7 +128,7 @@ impl Service {
                 _ => return Err(unauthorized()),
             },
         };
-        if session.exists() { Ok(session) } else { Err(not_found(session.id.as_str())) }
+        if session.is_stored() { Ok(session) } else { Err(not_found(session.id.as_str())) }
     }
 
     pub fn call(

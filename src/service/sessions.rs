@@ -7,7 +7,7 @@ use super::Service;
 use crate::error::{Code, Context, Result};
 use crate::plan::options::Options;
 use crate::receipt::Receipt;
-use crate::run::recover;
+use crate::run::{native, recover};
 use crate::session::copy::copy_home;
 use crate::session::id::SessionId;
 use crate::session::state::State;
@@ -40,11 +40,11 @@ impl Service {
     pub fn fork(&self, parent: &Session) -> Result<Session> {
         let _lock = recover::lock(parent, &self.state)?;
         let options = parent.record()?.options;
-        let left_out =
-            options.load_harness(&self.host)?.map(|it| it.resume.not_forked).unwrap_or_default();
+        let harness = options.load_harness(&self.host)?;
+        let native_session_id = native::left_off_in(parent, harness.as_ref());
+        let left_out = harness.map(|it| it.resume.not_forked).unwrap_or_default();
         let owner = options.user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)));
-        let origin =
-            Parent { session: parent.id.clone(), native_session_id: recover::left_off_in(parent) };
+        let origin = Parent { session: parent.id.clone(), native_session_id };
         make(&self.state, options, Some(origin), |child| {
             copy_home(&parent.home(), &child.home(), owner, &left_out)
                 .store("copy", &parent.home())?;

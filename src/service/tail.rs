@@ -89,9 +89,14 @@ impl Tail {
     pub fn next(&mut self) -> Result<Option<Positioned>> {
         loop {
             let run = self.session.run(self.run);
-            let is_over = run.receipt().exists();
+            // Before the read, so that nothing is added to a log that is taken to be whole.
+            let is_over = self.session.has_ended(&run);
             let lines = match &mut self.lines {
                 Some(lines) => lines,
+                // Passing over it would give every later event another position.
+                None if is_over && !run.events().exists() && !self.session.is_imported() => {
+                    return Err(self.session.missing_from_run(&run, &run.events()));
+                }
                 // A launch that fails takes its events with it.
                 None if is_over || run.started().exists() => {
                     self.lines.insert(Lines::open(&run.events())?)

@@ -52,7 +52,7 @@ impl Session {
         };
         let or_first = |version: Option<Value>| version.unwrap_or(1.into());
         let session_version = or_first(stamped);
-        let run = self.runs().pop().map(|run| stamps(&run.record()));
+        let run = self.latest_run().map(|run| stamps(&run.record()));
         let (state, ran_under) =
             run.map(|run| (or_first(run.version), or_first(run.session_version))).unzip();
         let unknown = |code, part: &str, version: &Value| {

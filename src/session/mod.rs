@@ -10,11 +10,11 @@ mod git_identity;
 pub mod home;
 pub mod id;
 pub mod login;
+mod runs;
 pub mod state;
 pub mod stored;
 pub mod token;
 
-use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -23,7 +23,6 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Code, Context, Result};
-use crate::files::dir;
 use crate::files::dir::remove_tree;
 use crate::plan::options::Options;
 use id::SessionId;
@@ -87,6 +86,18 @@ impl Session {
         self.record_path().exists()
     }
 
+    fn removal_mark(&self) -> PathBuf {
+        self.dir.join("removed.json")
+    }
+
+    /// It exists, or it did and has only lost its record. Any other directory is half made or
+    /// half removed.
+    pub fn is_stored(&self) -> bool {
+        // A first run is put on record before its session is, and starts only after.
+        let has_started = |run: &RunDir| run.receipt().exists() || run.started().exists();
+        self.exists() || (!self.removal_mark().exists() && self.runs().iter().any(has_started))
+    }
+
     pub fn import_mark(&self) -> PathBuf {
         self.dir.join("imported.json")
     }
@@ -97,7 +108,15 @@ impl Session {
     }
 
     pub fn record(&self) -> Result<Record> {
-        stored::read(&self.record_path())?.ok_or_else(|| state::not_found(self.id.as_str()))
+        let path = self.record_path();
+        match stored::read(&path)? {
+            Some(record) => Ok(record),
+            None if self.is_stored() => Err(Code::StoreFailure.error(
+                format!("{} is gone", path.display()),
+                "Restore it, or start a new run. `show`, `diff` and `undo` still work.",
+            )),
+            None => Err(state::not_found(self.id.as_str())),
+        }
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
@@ -134,25 +153,11 @@ impl Session {
         Ok(Lock { _dir: dir })
     }
 
-    pub fn run(&self, number: u32) -> RunDir {
-        RunDir { number, path: self.dir.join("runs").join(number.to_string()) }
-    }
-
-    /// The runs that were started, oldest first.
-    pub fn runs(&self) -> Vec<RunDir> {
-        (1..).map(|number| self.run(number)).take_while(|run| run.record().exists()).collect()
-    }
-
-    /// Whatever is numbered like a run, in order, also past a gap.
-    pub fn run_dirs(&self) -> Vec<RunDir> {
-        let entries = dir::entries(&self.dir.join("runs"));
-        let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        numbers.collect::<BTreeSet<u32>>().into_iter().map(|number| self.run(number)).collect()
-    }
-
     pub fn remove(&self, _lock: &Lock) -> Result<()> {
-        // The record goes first, so that an interrupted removal leaves no half of a session.
-        let _ = fs::remove_file(self.record_path());
+        // The record goes first, so that an interrupted removal leaves no half of a session. Its
+        // new name tells the rest from a session that has lost its record, until no run is left.
+        let _ = fs::rename(self.record_path(), self.removal_mark());
+        remove_tree(&self.runs_dir()).store("remove", &self.runs_dir())?;
         remove_tree(&self.dir).store("remove", &self.dir)
     }
 }
@@ -182,6 +187,11 @@ impl RunDir {
         self.file("cli-settings.json")
     }
 
+    /// The fingerprints of the secrets that this run and those before it had.
+    pub fn secrets(&self) -> PathBuf {
+        self.file("secrets.json")
+    }
+
     /// What the keeper writes down, for whoever makes the receipt.
     pub fn journal(&self) -> PathBuf {
         self.file("journal.jsonl")
@@ -203,7 +213,7 @@ impl RunDir {
         self.file("egress.jsonl")
     }
 
-    /// A FIFO that the keeper reads for as long as it lives. A byte on it ends the run.
+    /// A FIFO that the keeper and the supervisor hold for as long as they live. A byte on it ends the run.
     pub fn keeper(&self) -> PathBuf {
         self.file("keeper")
     }

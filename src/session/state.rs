@@ -167,7 +167,7 @@ impl State {
 
 /// A pointer outlives its session, whose id an import may then take.
 fn ran_here(session: &Session) -> bool {
-    session.exists() && !session.is_imported()
+    session.is_stored() && !session.is_imported()
 }
 
 /// A file name that stands for `bytes`.

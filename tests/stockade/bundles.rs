@@ -104,7 +104,7 @@ fn shards_come_together_and_later_runs_are_added() {
     .ok();
     one.run(&["import", &late]).refuses("invalid_bundle", "this machine's");
 
-    one.host(&format!("rm -r ../state/sessions/{}/runs/3", text(&id)));
+    one.host(&format!("rm -r ../state/sessions/{}/runs{{/3,.json}}", text(&id)));
     one.run(&["resume", "--", "-p"]).ok();
     here.run(&["import", &export(&one, "rival", &[])]).refuses("invalid_bundle", "its run 3");
     here.host(&format!("echo >>../state/sessions/{}/runs/1/diff.json", text(&id)));
