@@ -11,7 +11,8 @@ use crate::error::{Code, Error, Result};
 use crate::harness::argv;
 use crate::plan::host::Host;
 use crate::plan::options::{Options, Request};
-use crate::run::{Finished, Job, SessionChoice, recover};
+use crate::run::recover::Recovery;
+use crate::run::{Finished, Job, SessionChoice};
 use crate::service::output_file::{self, OutputFile, write_refusal};
 use crate::service::rpc;
 
@@ -63,8 +64,11 @@ pub struct Launch {
     quiet: bool,
 }
 
-/// The options that a run starts from, and its session.
-type Start = (Options, SessionChoice);
+/// What a run starts from, before this command line's options are applied.
+struct Start {
+    options: Options,
+    choice: SessionChoice,
+}
 
 impl Run {
     pub fn shorthand(command: Vec<OsString>, host: &Host) -> Result<Self> {
@@ -82,7 +86,8 @@ impl Run {
     }
 
     pub fn execute(self, host: &Host) -> Result<u8> {
-        self.launch.execute(Ok((Options::new(self.command, host), SessionChoice::New)), host)
+        let start = Start { options: Options::new(self.command, host), choice: SessionChoice::New };
+        self.launch.execute(Ok(start), host)
     }
 }
 
@@ -92,7 +97,8 @@ impl Resume {
             Target { session: self.session, workspace: self.launch.flags.workspace.clone() };
         let start = || {
             let (session, state) = target.find(host)?;
-            let lock = recover::lock(&session, &state)?;
+            let recovery = if self.launch.dry_run { Recovery::Skip } else { Recovery::Recover };
+            let lock = recovery.lock(&session, &state)?;
             let mut options = session.record()?.options;
             if options.command.is_empty() {
                 let what = format!("{} has had no run", session.id);
@@ -107,7 +113,7 @@ impl Resume {
             };
             options.command.truncate(kept);
             options.command.extend(self.args);
-            Ok((options, SessionChoice::Resumed(session, lock)))
+            Ok(Start { options, choice: SessionChoice::Resumed(session, lock) })
         };
         self.launch.execute(start(), host)
     }
@@ -147,11 +153,17 @@ impl Launch {
         output_file::hand_over(sealed, receipt_file, signature_file).map(|()| exit_code)
     }
 
-    fn plan(&self, (mut options, resumed): Start, host: &Host) -> Result<Job> {
+    fn plan(&self, Start { mut options, choice }: Start, host: &Host) -> Result<Job> {
         let request = Request { sign_key: self.sign_key.clone(), ..self.flags.clone().request() };
         let warnings = options.apply(request, host)?;
-        let mut job = Job::plan(options, resumed, host)?;
-        self.require_conformance.then(|| job.require_conformance(host)).transpose()?;
+        let mut job = if self.dry_run {
+            Job::plan(options, choice, host)?
+        } else {
+            Job::prepare(options, choice, host)?
+        };
+        if self.require_conformance {
+            job.require_conformance(host)?;
+        }
         job.plan.warnings.splice(0..0, warnings);
         Ok(job)
     }

@@ -59,7 +59,7 @@ pub struct Place {
     /// Holds the CLI's merged settings; the agent can read it and not write it.
     #[serde(with = "os_text")]
     pub settings_file: PathBuf,
-    /// The loopback port of the gateway and the egress proxy, or 0 if the run has neither.
+    /// The loopback port of the gateway and the egress proxy, or 0 if none is bound.
     #[serde(default)]
     pub port: u16,
 }

@@ -3,6 +3,8 @@
 
 use std::fs::File;
 
+use tracing::{debug, info, warn};
+
 use super::ending::{self, Observed};
 use super::record::{RunRecord, close_journal};
 use super::sealing::{self, Closer, Sealed};
@@ -64,11 +66,23 @@ pub fn receipt(
     let verdict = meter.map(|meter| meter.close(&mut summary.figures, &record.gateway, is_partial));
     let verdict = verdict.unwrap_or_default();
     let (ending, error) = ending::decide(&summary, observed, &verdict);
+    // The ending's message is left out, since it may be a provider's or the agent's text.
+    info!(
+        ending = ?ending.kind,
+        cause = ?observed.outcome.cause,
+        exit_code = observed.outcome.exit.code,
+        signal = observed.outcome.exit.signal,
+        recorded_by_cli = ?summary.turn.as_ref().and_then(|turn| Some(turn.ending.as_ref()?.kind)),
+        over_budget = verdict.breach.is_some(),
+        last_request_failed = verdict.last_failure.is_some(),
+        ctrl_c_ago = ?observed.interrupted,
+        awaited_stdin = observed.awaited_stdin,
+        "decided the ending"
+    );
     if let Some(log) = log {
-        verdict
-            .problems
-            .into_iter()
-            .for_each(|problem| log.write(Event::Problem { problem }, None, None));
+        for problem in verdict.problems {
+            log.write(Event::Problem { problem }, None, None);
+        }
     }
     let harness = record.harness.as_ref();
     let harness = harness.map(|it| harness_used(it, &record.native, summary.cli_version));
@@ -81,13 +95,15 @@ pub fn receipt(
     if !close_journal(run, &observed.outcome) && brokered {
         warnings.push("the refusals are a lower bound, since their final counts were lost".into());
     }
-    let effects = brokered.then(|| effects(record, run, &mut warnings));
-    let effects = effects.transpose().unwrap_or_else(|error| {
-        warnings.push(format!(
-            "changes and refusals are unknown, since the journal cannot be read: {error}"
-        ));
-        None
-    });
+    let mut effects = Effects::default();
+    if brokered {
+        match read_effects(record, run, &mut warnings) {
+            Ok(read) => effects = read,
+            Err(error) => warnings.push(format!(
+                "changes and refusals are unknown, since the journal cannot be read: {error}"
+            )),
+        }
+    }
     Receipt {
         session: record.session.clone(),
         run: record.run,
@@ -108,7 +124,7 @@ pub fn receipt(
         readable_secrets: record.gateway.readable_secrets.clone(),
         network: record.network.clone(),
         enforcement: record.enforcement.clone(),
-        effects: effects.unwrap_or_default(),
+        effects,
         processes_ended: observed.outcome.processes_ended,
         carried_in: record.carried_in.clone(),
         warnings,
@@ -137,7 +153,7 @@ fn harness_used(harness: &Harness, native: &Native, recorded: Option<String>) ->
 }
 
 /// The broker's account, with the egress proxy's refusals.
-fn effects(
+fn read_effects(
     record: &RunRecord,
     run: &RunDir,
     warnings: &mut Vec<String>,
@@ -192,8 +208,17 @@ pub fn store(
             .extend(log.failure.map(|error| format!("the event log is incomplete: {error}")));
     }
     let sealed = sealing::store(receipt, head, session, closer);
+    match &sealed.unstored {
+        Some(error) => warn!(error = error.message, "cannot store the receipt"),
+        None => debug!(
+            sealed = receipt.seal.is_some(),
+            signed = sealed.signature.is_some(),
+            "stored the receipt"
+        ),
+    }
     if sealed.unstored.is_some() && matches!(closer, Closer::Supervisor(_)) {
-        // A length takes no room on a full disk. Without it, the run would pass for a killed one.
+        // Recovery must learn that the run ended normally, or it would report a kill. The disk may
+        // be full, so this is stored as the length of `started`, which takes no block.
         let _ = File::create(run.started()).and_then(|mark| mark.set_len(1));
     }
     sealed

@@ -1,20 +1,32 @@
 //! Carries a planned run out: the launch, the watch while the agent runs, and the shutdown.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::net::UnixListener;
+use std::sync::Arc;
 
+use tokio::runtime::Runtime;
+use tracing::{debug, info, info_span};
+
+use super::ending::{self, Observed};
 use super::link::Link;
 use super::sealing::{Closer, Sealed};
-use super::setup::{Directories, SetUp};
-use super::signals::Signals;
+use super::setup::{Committed, Directories, SetUp};
+use super::signals::{Received, Signals};
+use super::signing::Signer;
 use super::terminal::Terminal;
-use super::{Job, arguments, ending, finish, logins, signing, stdin, watch};
+use super::watch::Watch;
+use super::{Job, arguments, finish, logins, stdin};
 use crate::error::{Context, Result};
+use crate::gateway::keyring;
 use crate::plan::host::Host;
 use crate::receipt::Receipt;
 use crate::session::state::State;
 use crate::session::token::Token;
 use crate::session::{RunDir, Session};
+
+/// A shorter key would match parts of other arguments.
+const MIN_BLANKED_KEY: usize = 4;
 
 /// A run whose agent has started, and the way by which that reaches its supervisor.
 pub struct Started {
@@ -30,23 +42,22 @@ pub struct Finished {
     pub sealed: Sealed,
 }
 
-impl Job {
-    fn secure_keys(&mut self) -> Result<()> {
-        let model = &mut self.plan.model;
-        if !model.keys.keys.is_empty() {
-            let keys = model
-                .keys
-                .keys
-                .iter()
-                .map(|key| key.value.0.as_bytes())
-                .filter(|key| key.len() > 3);
-            arguments::blank_arguments(keys).step("take the key out of the arguments")?;
-            crate::gateway::keyring::fetch(model)?;
-        }
-        Ok(())
-    }
+/// A run whose agent has started, with all that the supervisor holds for it.
+struct Supervised {
+    agent: i32,
+    /// The signals that came before the agent could get them from the terminal.
+    early_signals: Vec<Received>,
+    signer: Option<Signer>,
+    stdin: Option<Arc<stdin::Progress>>,
+    terminal: Option<Terminal>,
+    signals: Signals,
+    link: Link,
+    run: Committed,
+}
 
-    /// Runs the job. An error means that the agent never started, and that nothing is left of it.
+impl Job {
+    /// Runs a job from [`Job::prepare`]. An error means that the agent never started, and that
+    /// nothing is left of it.
     pub fn run(
         mut self,
         host: &Host,
@@ -54,59 +65,136 @@ impl Job {
         warn: &dyn Fn(&str),
         on_start: impl FnOnce(Started),
     ) -> Result<Finished> {
+        let runtime = crate::runtime::event_loop().step("start the event loop")?;
+        let mut supervised = match self.launch(&runtime, host, events, warn, on_start) {
+            Ok(supervised) => supervised,
+            Err(error) => {
+                // The message may quote an argument.
+                info!(session = %self.session.id, code = %error.code, "the launch failed");
+                return Err(error);
+            }
+        };
+        let observed = runtime.block_on(self.watch(&mut supervised));
+        // A name that is still being looked up must not hold the receipt back.
+        runtime.shutdown_background();
+        Ok(self.shut_down(supervised, &observed, host, warn))
+    }
+
+    fn launch(
+        &mut self,
+        runtime: &Runtime,
+        host: &Host,
+        events: Option<File>,
+        warn: &dyn Fn(&str),
+        on_start: impl FnOnce(Started),
+    ) -> Result<Supervised> {
+        let _span =
+            info_span!("launch", session = %self.session.id, run = self.run.number).entered();
+        let _runtime = runtime.enter();
         let state = State::new(&host.state_dir);
+        if self.needs_listener() && self.listener.is_none() {
+            return Err(io::Error::other("it was planned without a port")).step("start the run");
+        }
+
+        // These run other programs, which Ctrl-C must still be able to end along with this one.
         self.secure_keys()?;
-        let signer = self.sign_key.take().map(signing::Key::prove).transpose()?;
+        let signer = match self.sign_key.take() {
+            Some(key) => Some(key.prove()?),
+            None => None,
+        };
         let token = Token::mint()?;
         self.plan.launch.env.insert("STOCKADE_TOKEN".into(), token.0.clone().into());
-        let runtime = crate::runtime::event_loop().step("start the event loop")?;
-        let entered = runtime.enter();
+
         // Before any thread exists, so that every thread has these blocked.
         let signals = Signals::take_over()?;
         let terminal = Terminal::current();
         let stdin = stdin::Relay::if_needed(self.harness.as_ref(), self.mode)
             .step("relay standard input")?;
         let mut link = Link::spawn(stdin.as_ref().map(stdin::Relay::agent_end))?;
+        debug!(
+            keeper = link.keeper.as_raw(),
+            has_terminal = terminal.is_some(),
+            relays_stdin = stdin.is_some(),
+            signs = signer.is_some(),
+            "the keeper is ready"
+        );
 
-        let directories = Directories::make(&mut self, &state)?;
         // The keeper builds the sandbox while the HOME is filled and the run is put on record.
+        let directories = Directories::make(self, &state)?;
         runtime.block_on(link.assign(&self.plan.launch, &self.run));
-        let mut set_up = SetUp::new(directories, &mut self, &state, host, events)?;
-        let early = std::iter::from_fn(|| signals.pending()).collect();
+        let mut set_up = SetUp::new(directories, self, &state, host, events)?;
+        debug!("the run is on record");
+
+        let early_signals = std::iter::from_fn(|| signals.pending()).collect();
         let agent = runtime.block_on(link.start(&self.run, |warning| {
             warn(&warning);
             set_up.record.warnings.push(warning);
         }))?;
-        let (mut record, capture, services, listener, _lock) = set_up.commit(&self, &state);
-        on_start(Started { session: self.session.clone(), run: self.run.clone(), listener, token });
+        info!(agent, "the agent has started");
 
+        // Nothing may fail from here on: the run is owed a receipt.
+        let (run, listener) = set_up.commit(self, &state);
+        on_start(Started { session: self.session.clone(), run: self.run.clone(), listener, token });
         let stdin = stdin.map(stdin::Relay::start);
-        let watch = watch::Watch::new(
-            &self,
-            agent,
-            capture.live(),
-            services.meter.as_deref(),
-            stdin.as_ref(),
-            terminal.as_ref(),
-        );
-        let observed = runtime.block_on(watch.until_ended(&mut link, &signals, early));
-        if observed.outcome.exit.code.is_none() {
-            terminal.inspect(Terminal::restore);
+        Ok(Supervised { agent, early_signals, signer, stdin, terminal, signals, link, run })
+    }
+
+    /// Takes the keys out of this process's arguments, and fetches those that a helper gives.
+    fn secure_keys(&mut self) -> Result<()> {
+        let model = &mut self.plan.model;
+        if model.keys.keys.is_empty() {
+            return Ok(());
         }
-        // A name that is still being looked up must not hold the receipt back.
-        drop(entered);
-        runtime.shutdown_background();
-        let warned = record.warnings.len();
+        let values = model.keys.keys.iter().map(|key| key.value.0.as_bytes());
+        arguments::blank_arguments(values.filter(|key| key.len() >= MIN_BLANKED_KEY))
+            .step("take the key out of the arguments")?;
+        keyring::fetch(model)
+    }
+
+    async fn watch(&self, supervised: &mut Supervised) -> Observed {
+        let Supervised { agent, early_signals, stdin, terminal, signals, link, run, .. } =
+            supervised;
+        let (live, meter) = (run.recording.live(), run.services.meter.as_deref());
+        let watch = Watch::new(self, *agent, live, meter, stdin.as_ref(), terminal.as_ref());
+        watch.until_ended(link, signals, std::mem::take(early_signals)).await
+    }
+
+    fn shut_down(
+        &self,
+        supervised: Supervised,
+        observed: &Observed,
+        host: &Host,
+        warn: &dyn Fn(&str),
+    ) -> Finished {
+        let _span =
+            info_span!("shutdown", session = %self.session.id, run = self.run.number).entered();
+        let state = State::new(&host.state_dir);
+        let Supervised { signer, terminal, link, run, .. } = supervised;
+        let Committed { mut record, recording, services, hold } = run;
+
+        // An agent that was killed had no chance to put the terminal back.
+        if let Some(terminal) = terminal
+            && observed.outcome.exit.code.is_none()
+        {
+            terminal.restore();
+        }
+        let already_shown = record.warnings.len();
         let meter = services.stop(&mut record);
         logins::close(&mut record, &self.session, &state);
-        let (summary, mut log) = capture.finish(&record);
+        let (summary, mut log) = recording.finish(&record);
         let mut receipt =
-            finish::receipt(&record, &self.run, summary, &observed, meter.as_deref(), &mut log);
+            finish::receipt(&record, &self.run, summary, observed, meter.as_deref(), &mut log);
         let closer = Closer::Supervisor(signer.as_ref());
         let sealed = finish::store(&mut receipt, &record, log, &self.session, &state, closer);
+
+        // This waits for the keeper, so the session is free only once nothing of the run is left.
         drop(link);
-        receipt.warnings[warned..].iter().for_each(|warning| warn(warning));
-        let exit_code = ending::exit_code(&receipt, &observed, self.mode, self.plan.strict);
-        Ok(Finished { receipt, exit_code, sealed })
+        drop(hold);
+        for warning in &receipt.warnings[already_shown..] {
+            warn(warning);
+        }
+        let exit_code = ending::exit_code(&receipt, observed, self.mode, self.plan.strict);
+        info!(exit_code, strict = self.plan.strict, "the run is over");
+        Finished { receipt, exit_code, sealed }
     }
 }

@@ -1,6 +1,7 @@
 //! One run, from its options to its receipt: plan, set up, launch, watch, and account.
 
 mod arguments;
+mod choice;
 mod conformance;
 mod ending;
 pub mod finish;
@@ -21,6 +22,7 @@ mod stop_fifo;
 mod terminal;
 mod watch;
 
-pub use job::{Job, SessionChoice};
+pub use choice::SessionChoice;
+pub use job::Job;
 pub use launch::{Finished, Started};
 pub use link::Spare;

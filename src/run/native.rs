@@ -5,8 +5,10 @@ use std::io;
 use std::path::Path;
 use std::time::SystemTime;
 
+use tracing::debug;
+
 use super::record::RunRecord;
-use super::recover;
+use super::recover::{self, Recovery};
 use crate::error::{Code, Context, Error, Result};
 use crate::files::dir::Dir;
 use crate::harness::Harness;
@@ -38,6 +40,7 @@ struct Search<'a> {
     workspace: &'a Path,
     host: &'a Host,
     state: State,
+    recovery: Recovery,
 }
 
 /// `resumed` is the session named by `stockade resume`.
@@ -45,6 +48,7 @@ pub fn choose(
     call: &Invocation,
     resumed: Option<&Session>,
     workspace: &Path,
+    recovery: Recovery,
     host: &Host,
 ) -> Result<(Native, Option<Earlier>)> {
     let harness = call.harness;
@@ -59,7 +63,7 @@ pub fn choose(
     } else if call.mode() == Mode::Utility {
         return Ok((Native { coverage, ..Native::default() }, None));
     }
-    let search = Search { harness, workspace, host, state: State::new(&host.state_dir) };
+    let search = Search { harness, workspace, host, state: State::new(&host.state_dir), recovery };
     let earlier = match (call.wanted()?, resumed) {
         (None, None) => None,
         // The client names the session in its own calls.
@@ -101,17 +105,26 @@ pub fn choose(
     let forks = call.forks() && identity.args != harness.resume.args;
     let mints =
         identity.is_pre_minted() && takes_id && (earlier.is_none() && resumed.is_none() || forks);
-    let uuid = || {
-        let uuid = uuid::Builder::from_random_bytes(random::bytes()?).into_uuid();
-        io::Result::Ok(format!("{}{uuid}", identity.prefix))
+    let minted = if mints {
+        let bytes = random::bytes().step("get random bytes")?;
+        Some(format!("{}{}", identity.prefix, uuid::Builder::from_random_bytes(bytes).into_uuid()))
+    } else {
+        None
     };
     let native = Native {
         resumed: earlier.as_ref().map(|earlier| earlier.id.clone()),
         elsewhere: earlier.as_ref().is_some_and(|earlier| earlier.elsewhere),
-        minted: mints.then(uuid).transpose().step("get random bytes")?,
+        minted,
         forked: call.forks(),
         coverage,
     };
+    debug!(
+        resumes = earlier.is_some(),
+        from_real_home = earlier.as_ref().is_some_and(|earlier| earlier.holder.is_none()),
+        mints,
+        forks = native.forked,
+        "chose the native session"
+    );
     Ok((native, earlier))
 }
 
@@ -197,8 +210,10 @@ impl Search<'_> {
             .filter(|file| file.header.is_main && named(file))
             .max_by_key(|file| file.modified)?;
         stores.inspect(&mut file);
+        if id.starts_with('-') {
+            return None;
+        }
         Some(Earlier { id: id.to_owned(), ..self.describe(file, holder)? })
-            .filter(|found| !found.id.starts_with('-'))
     }
 
     fn held(&self, session: &Session, id: &str) -> Option<Earlier> {
@@ -206,10 +221,18 @@ impl Search<'_> {
     }
 
     fn last_of(&self, session: &Session) -> Option<Earlier> {
-        let _ = recover::look(session, &self.state);
+        if self.recovery == Recovery::Recover {
+            // A session that is damaged is reported when it is asked for.
+            let _ = recover::look(session, &self.state);
+        }
         for run in session.runs().iter().rev() {
-            let id =
-                if run.is_lost() { newest_in(session, self.harness) } else { native_id_of(run) };
+            // Recovery would have read the HOME to make the receipt.
+            let is_unrecovered = self.recovery == Recovery::Skip && !run.receipt().exists();
+            let id = if is_unrecovered || run.is_lost() {
+                newest_in(session, self.harness)
+            } else {
+                native_id_of(run)
+            };
             if let Some(found) = id.and_then(|id| self.held(session, &id)) {
                 return Some(found);
             }
@@ -245,7 +268,9 @@ impl Search<'_> {
         files.sort_by_key(|file| std::cmp::Reverse(file.modified));
         let real = files.into_iter().find_map(|mut file| {
             stores.inspect(&mut file);
-            file.header.cwd.as_ref().filter(|cwd| *cwd == self.workspace)?;
+            if file.header.cwd.as_deref() != Some(self.workspace) {
+                return None;
+            }
             self.describe(file, None)
         });
         real.or(held).ok_or_else(|| {

@@ -5,6 +5,8 @@ use std::fs::{self, File};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tracing::{debug, info, info_span, warn};
+
 use super::ending::Observed;
 use super::finish;
 use super::logins;
@@ -48,35 +50,64 @@ pub fn look(session: &Session, state: &State) -> Result<RunDir> {
 }
 
 /// A run that was killed may hold the only token that is still good.
-pub fn recover_others(state: &State) {
+pub fn recover_login_holders(state: &State) {
     for session in state.login_holders() {
         if !session.dir.exists() {
             let _ = fs::remove_file(state.login_mark(&session));
         }
         // A session that is damaged is reported when it is asked for.
-        let _ = look(&session, state);
+        if let Err(error) = look(&session, state) {
+            debug!(session = %session.id, code = %error.code, "cannot recover a login's holder");
+        }
     }
 }
 
-/// Takes a session for a new run.
+/// Whether a crashed run that is met on the way gets its receipt.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Recovery {
+    Recover,
+    /// For a plan that is only looked at, which leaves what is stored as it is.
+    Skip,
+}
+
+impl Recovery {
+    /// Takes a session that can be continued.
+    pub fn lock(self, session: &Session, state: &State) -> Result<Lock> {
+        let lock = await_idle(session)?;
+        session.check_compatible()?;
+        if self == Self::Recover {
+            recover_crashed_run(session, state, &lock)?;
+        }
+        Ok(lock)
+    }
+}
+
+/// Takes a session to change it.
 pub fn lock(session: &Session, state: &State) -> Result<Lock> {
-    // A supervisor holds on for a moment after it has written the receipt.
-    let (is_over, deadline) =
-        (|| session.latest_run().is_some_and(|run| run.receipt().exists()), Instant::now() + GRACE);
-    let lock = loop {
+    Recovery::Recover.lock(session, state)
+}
+
+/// A supervisor holds on for a moment after it has written the receipt. This tries again, since a
+/// blocking `flock` could not give up when another run takes the session first.
+fn await_idle(session: &Session) -> Result<Lock> {
+    let deadline = Instant::now() + GRACE;
+    let is_over = || session.latest_run().is_some_and(|run| session.has_ended(&run));
+    loop {
         match session.lock() {
             Err(_) if is_over() && Instant::now() < deadline => std::thread::sleep(RETRY),
-            lock => break lock?,
+            lock => return lock,
         }
-    };
-    session.check_compatible()?;
-    recover_crashed_run(session, state, &lock).map(|()| lock)
+    }
 }
 
 /// Asks a run to end. One that is over, or whose processes are dead, needs no telling.
 pub fn ask_to_stop(run: &RunDir) {
-    if let Some(fifo) = Writer::open(&run.keeper()) {
-        fifo.ask_to_stop();
+    match Writer::open(&run.keeper()) {
+        Some(fifo) => {
+            debug!(run = run.number, "asking the run to stop");
+            fifo.ask_to_stop();
+        }
+        None => debug!(run = run.number, "the run has no process left to stop"),
     }
 }
 
@@ -125,22 +156,30 @@ fn await_keeper(session: &Session, run: &RunDir) -> Result<()> {
     remove_tree(&moved).store("remove", &moved)
 }
 
+/// Gives the session's latest run the receipt that its supervisor did not live to write.
 fn recover_crashed_run(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
-    let is_due = |run: &RunDir| !run.receipt().exists() && !session.is_imported();
-    let Some(run) = session.latest_run().filter(is_due) else { return Ok(()) };
+    let Some(run) = session.latest_run() else { return Ok(()) };
+    if run.receipt().exists() || session.is_imported() {
+        return Ok(());
+    }
+    let _span = info_span!("recovery", session = %session.id, run = run.number).entered();
     await_keeper(session, &run)?;
-    // Without its record the run is lost, and what is left of it stays as it is.
-    let Some(mut record) = stored::read::<RunRecord>(&run.record())? else { return Ok(()) };
-    // The log is made before the record, so only a later removal takes it away.
-    let has_lost_log = !run.events().exists();
+    let Some(mut record) = stored::read::<RunRecord>(&run.record())? else {
+        warn!("the run has neither a receipt nor a record, so it stays as it is");
+        return Ok(());
+    };
     logins::close(&mut record, session, state);
     let outcome = last_outcome(&run, &mut record);
+
+    // The log is made before the record, so only a later removal takes it away.
+    let has_lost_log = !run.events().exists();
     let mut log = Log::open(&run.events(), None).store("open", &run.events())?;
-    // The mark goes only once the receipt is there. Without this, removing a receipt would have
-    // the run sealed anew, whatever was done to it.
     let logged_ending = log.ending.take();
     let had_ended = logged_ending.is_some() || has_lost_log || run.path.join(CHECKSUM).exists();
+    // `started` goes only once the receipt is there. Without this test, removing a receipt would
+    // have the run sealed anew, whatever was done to it.
     let replaces_receipt = had_ended && !run.started().exists();
+    info!(had_ended, replaces_receipt, "the run has no receipt and no supervisor");
     if !had_ended && !run.started().exists() {
         File::create(run.started()).store("create", &run.started())?;
     }
@@ -151,34 +190,58 @@ fn recover_crashed_run(session: &Session, state: &State, _lock: &Lock) -> Result
     if session.record().is_ok_and(|it| it.options.sign_key.is_some()) {
         record.warnings.push("the receipt is not signed, since it was made after a crash".into());
     }
-    let prices = record.limits.prices.as_deref().map(Prices::load).transpose();
-    let prices = prices.inspect_err(|error| record.warnings.push(error.message.clone()));
-    let meter = record
-        .harness
-        .as_ref()
-        .map(|_| Meter::open(&run.wire(), record.limits.clone(), prices.ok().flatten()));
-    let meter = meter.transpose().store("read", &run.wire())?.map(Arc::new);
+
+    let meter = reopen_meter(&run, &mut record)?;
     log.meter = meter.clone();
-    let (summary, mut log) =
-        match record.harness.as_ref().filter(|_| record.mode != Some(Mode::Utility)) {
-            None => (Summary::default(), Some(log)),
-            Some(harness) => {
-                let captured = Dir::open(&session.home()).and_then(|home| {
-                    let mut capture = Capture::new(harness, home, &run.evidence(), log);
-                    capture.prime(&record.baseline);
-                    capture.adopt_copies()?;
-                    Ok(capture.finish(record.native.expected()))
-                });
-                captured.unwrap_or_else(|error| (finish::failed_capture(&error), None))
-            }
-        };
+    let (summary, mut log) = capture_again(session, &run, &record, log);
     let observed = Observed { outcome, interrupted: None, awaited_stdin: false };
     let mut receipt =
         finish::receipt(&record, &run, summary, &observed, meter.as_deref(), &mut log);
-    // A supervisor that got so far knew more than is known now.
-    receipt.ending = logged_ending.unwrap_or(receipt.ending);
+    if let Some(ending) = logged_ending {
+        // A supervisor that got so far knew more than is known now.
+        receipt.ending = ending;
+    }
     let closer = Closer::Recovery { replaces_receipt };
-    finish::store(&mut receipt, &record, log, session, state, closer).unstored.map_or(Ok(()), Err)
+    match finish::store(&mut receipt, &record, log, session, state, closer).unstored {
+        Some(error) => Err(error),
+        None => Ok(()),
+    }
+}
+
+/// The meter with what the gateway had seen. A run with no harness has none.
+fn reopen_meter(run: &RunDir, record: &mut RunRecord) -> Result<Option<Arc<Meter>>> {
+    let mut prices = None;
+    if let Some(file) = &record.limits.prices {
+        match Prices::load(file) {
+            Ok(loaded) => prices = Some(loaded),
+            Err(error) => record.warnings.push(error.message),
+        }
+    }
+    if record.harness.is_none() {
+        return Ok(None);
+    }
+    let meter = Meter::open(&run.wire(), record.limits.clone(), prices);
+    Ok(Some(Arc::new(meter.store("read", &run.wire())?)))
+}
+
+/// Takes the capture up where it stopped, and finishes it.
+fn capture_again(
+    session: &Session,
+    run: &RunDir,
+    record: &RunRecord,
+    log: Log,
+) -> (Summary, Option<Log>) {
+    let harness = match &record.harness {
+        Some(harness) if record.mode != Some(Mode::Utility) => harness,
+        _ => return (Summary::default(), Some(log)),
+    };
+    let captured = Dir::open(&session.home()).and_then(|home| {
+        let mut capture = Capture::new(harness, home, &run.evidence(), log);
+        capture.prime(&record.baseline);
+        capture.adopt_copies()?;
+        Ok(capture.finish(record.native.expected()))
+    });
+    captured.unwrap_or_else(|error| (finish::failed_capture(&error), None))
 }
 
 /// What was written down of the run's end, or else the last time that it is known to have lived.

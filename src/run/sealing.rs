@@ -4,7 +4,7 @@ use super::signing::Signer;
 use crate::error::{Code, Context, Error, Result};
 use crate::receipt::Receipt;
 use crate::receipt::seal::{self, Seal};
-use crate::session::{Session, stored};
+use crate::session::{RunDir, Session, stored};
 
 /// Who closes the run.
 #[derive(Clone, Copy)]
@@ -33,29 +33,35 @@ pub fn store(
     closer: Closer,
 ) -> Sealed {
     let run = session.run(receipt.run);
-    let seal = Seal::of(session, &run, head)
-        .inspect_err(|error| receipt.warnings.push(format!("the run cannot be sealed: {error}")));
-    receipt.seal = seal.ok().map(|seal| match closer {
-        Closer::Supervisor(_) => seal,
-        Closer::Recovery { replaces_receipt } => Seal { recovered: true, replaces_receipt, ..seal },
-    });
+    match Seal::of(session, &run, head) {
+        Ok(mut seal) => {
+            if let Closer::Recovery { replaces_receipt } = closer {
+                seal.recovered = true;
+                seal.replaces_receipt = replaces_receipt;
+            }
+            receipt.seal = Some(seal);
+        }
+        Err(error) => receipt.warnings.push(format!("the run cannot be sealed: {error}")),
+    }
     let mut sealed = Sealed::default();
     if let Closer::Supervisor(Some(signer)) = closer {
-        sealed.signature = sign(receipt, signer)
-            .map_err(|error| match receipt.error {
-                Some(_) => receipt.warnings.push(error.to_string()),
-                None => receipt.error = Some(error),
-            })
-            .ok();
+        match sign(receipt, signer) {
+            Ok(signature) => sealed.signature = Some(signature),
+            Err(error) if receipt.error.is_some() => receipt.warnings.push(error.to_string()),
+            Err(error) => receipt.error = Some(error),
+        }
     }
-    let stored = text_of(receipt).and_then(|text| {
-        sealed.text = text;
-        seal::accompany(&run, &sealed.text, sealed.signature.as_deref())
-            .store("write in", &run.path)?;
-        stored::write_text(&run.receipt(), &sealed.text)
-    });
-    sealed.unstored = stored.inspect(|()| drop(std::fs::remove_file(run.started()))).err();
+    sealed.unstored = write(receipt, &run, &mut sealed).err();
     sealed
+}
+
+/// Leaves the text in `sealed` even if it cannot be stored, for the caller's own copy.
+fn write(receipt: &Receipt, run: &RunDir, sealed: &mut Sealed) -> Result<()> {
+    sealed.text = text_of(receipt)?;
+    seal::accompany(run, &sealed.text, sealed.signature.as_deref()).store("write in", &run.path)?;
+    stored::write_text(&run.receipt(), &sealed.text)?;
+    let _ = std::fs::remove_file(run.started());
+    Ok(())
 }
 
 fn text_of(receipt: &Receipt) -> Result<String> {
@@ -67,5 +73,7 @@ fn sign(receipt: &mut Receipt, signer: &Signer) -> Result<String> {
     let mut named = receipt.clone();
     let unsealed = || Code::SigningFailed.error("there is no seal to sign", "See the warnings.");
     named.seal.as_mut().ok_or_else(unsealed)?.signer = Some(signer.fingerprint());
-    signer.sign(&text_of(&named)?).inspect(|_| *receipt = named)
+    let signature = signer.sign(&text_of(&named)?)?;
+    *receipt = named;
+    Ok(signature)
 }

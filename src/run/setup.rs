@@ -16,7 +16,7 @@ use super::{Job, native};
 use crate::error::{Code, Context, Result};
 use crate::files::dir::{Dir, remove_tree};
 use crate::harness::invocation::Mode;
-use crate::harness::settings;
+use crate::harness::{Harness, settings};
 use crate::input;
 use crate::plan::environment::holds_secret;
 use crate::plan::host::Host;
@@ -32,16 +32,31 @@ use crate::transcript::event::Event;
 use crate::transcript::log::Log;
 use crate::transcript::watch::Live;
 
-/// What to remove unless the launch succeeds: directories, and files within a HOME.
+/// What to remove unless the launch succeeds.
 #[derive(Default)]
-struct CleanUp(Vec<PathBuf>, Vec<(PathBuf, PathBuf)>);
+struct CleanUp {
+    /// In the order in which they were made.
+    trees: Vec<PathBuf>,
+    home: PathBuf,
+    /// Relative to `home`, which outlives the launch if the session does.
+    logins: Vec<PathBuf>,
+}
+
+impl CleanUp {
+    fn cancel(&mut self) {
+        self.trees.clear();
+        self.logins.clear();
+    }
+}
 
 impl Drop for CleanUp {
     fn drop(&mut self) {
-        self.1
-            .iter()
-            .for_each(|(home, file)| drop(Dir::open(home).and_then(|it| it.remove_path(file))));
-        self.0.iter().rev().for_each(|path| drop(remove_tree(path)));
+        for file in &self.logins {
+            let _ = Dir::open(&self.home).and_then(|home| home.remove_path(file));
+        }
+        for path in self.trees.iter().rev() {
+            let _ = remove_tree(path);
+        }
     }
 }
 
@@ -63,6 +78,14 @@ pub struct SetUp {
     hold: Hold,
 }
 
+/// What is left of the set-up once the agent runs.
+pub struct Committed {
+    pub record: RunRecord,
+    pub recording: Recording,
+    pub services: Services,
+    pub hold: Hold,
+}
+
 /// The directories and the socket that the sandbox has rules for.
 pub struct Directories {
     home: Dir,
@@ -80,7 +103,7 @@ impl Directories {
             Some(lock) => lock,
             None => {
                 stored::make_dirs(&job.session.dir)?;
-                clean_up.0.push(job.session.dir.clone());
+                clean_up.trees.push(job.session.dir.clone());
                 job.session.lock()?
             }
         };
@@ -88,16 +111,18 @@ impl Directories {
         // A launch that was killed halfway may have left this run's directory. One in which
         // a run began keeps its number, so it is never this one.
         remove_tree(&run.path).store("remove", &run.path)?;
-        clean_up.0.push(run.path.clone());
+        clean_up.trees.push(run.path.clone());
         stored::make_dirs(&run.evidence())?;
-        let logins = job.harness.iter().flat_map(|harness| &harness.carry.login);
-        clean_up.1.extend(logins.map(|file| (plan.place.home.clone(), file.into())));
+        if let Some(harness) = &job.harness {
+            clean_up.home.clone_from(&plan.place.home);
+            clean_up.logins.extend(harness.carry.login.iter().map(PathBuf::from));
+        }
         DirBuilder::new().mode(0o700).create(&plan.place.tmp).store("create", &plan.place.tmp)?;
-        clean_up.0.push(plan.place.tmp.clone());
+        clean_up.trees.push(plan.place.tmp.clone());
         let stop_fifo = StopFifo::create(&run.keeper()).store("create", &run.keeper())?;
         let socket = plan.place.socket();
         let listener = UnixListener::bind(&socket).store("listen on", &socket)?;
-        clean_up.0.push(socket);
+        clean_up.trees.push(socket);
         let home = make_own_dirs(job, state)?;
         let hold = Hold { _lock: lock, _stop_fifo: stop_fifo };
         Ok(Self { home, listener, is_new, clean_up, hold })
@@ -114,110 +139,123 @@ impl SetUp {
     ) -> Result<Self> {
         // In this order, so that a failure lets go of the lock last.
         let Directories { hold, clean_up, is_new, listener, home } = directories;
-        let Job { plan, session, run, .. } = &*job;
-        let harness = job.harness();
-        let filled = home::fill(&home, plan, harness, job.mode == Some(Mode::Interactive), host)?;
-        if let Some((harness, earlier)) = harness.zip(job.import.as_ref()) {
-            native::import(harness, earlier, host, &home)
-                .store("copy the earlier session into", &plan.place.home)?;
-        }
-        let recorded = harness.filter(|_| job.mode != Some(Mode::Utility));
-        let record = RunRecord {
-            session: session.id.clone(),
-            session_version: Some(stored::VERSION),
-            run: run.number,
-            started_at: text::now(),
-            place: plan.place.clone(),
-            workspace: plan.launch.workspace.clone(),
-            command: job.options.command.clone(),
-            policy: plan.policy.clone(),
-            labels: job.options.labels.clone(),
-            contract: plan.launch.contract.clone(),
-            enforcement: plan.launch.enforcement.clone(),
-            harness: harness.cloned(),
-            mode: job.mode,
-            native: plan.native.clone(),
-            baseline: recorded.map(|harness| Capture::baseline(harness, &home)).unwrap_or_default(),
-            carried_in: filled.carried,
-            credentials: filled.credentials,
-            logins: harness
-                .map(|harness| Held::all(plan, harness, host, &home))
-                .unwrap_or_default(),
-            network: NetworkUsed {
-                mode: plan.launch.network,
-                allowed_hosts: plan
-                    .launch
-                    .allow_hosts
-                    .iter()
-                    .filter(|_| plan.launch.network != Network::Open)
-                    .map(ToString::to_string)
-                    .collect(),
-            },
-            gateway: plan.model.outline.clone(),
-            limits: plan.limits.clone(),
-            warnings: plan.warnings.clone(),
-        };
+        let filled = fill_home(job, &home, host)?;
+        let record = record_of(job, filled, &home, host);
         note_secrets(job, state, host, &home)?;
-        let mut log = Log::open(&run.events(), events).store("create", &run.events())?;
-        stored::write(&run.record(), &record)?;
-        if is_new {
-            let (created_at, options) = (jiff::Timestamp::now(), job.options.clone());
-            session.save(&Record {
-                session: session.id.clone(),
-                created_at,
-                options,
-                forked_from: None,
-            })?;
-        }
-        // Before the launch, so that a run whose supervisor is killed at once can still be found.
-        if job.mode != Some(Mode::Utility) {
-            state.note_run(&record.workspace, session)?;
-        }
-        log.write(
-            Event::RunStarted { session: session.id.clone(), run: run.number },
-            Some(&record.started_at),
-            None,
-        );
+        // Before the record, so that recovery can take a record with no log for a removal.
+        let mut log = Log::open(&job.run.events(), events).store("create", &job.run.events())?;
+        put_on_record(job, &record, is_new, state)?;
+        let started = Event::RunStarted { session: job.session.id.clone(), run: job.run.number };
+        log.write(started, Some(&record.started_at), None);
         log.flush();
-        let (is_recorded, evidence) = (recorded.is_some(), run.evidence());
         let services = Services::start(job, &record, &home, state)?;
         log.meter = services.meter.clone();
-        let recording = match job.harness().filter(|_| is_recorded) {
-            None => Recording::Plain(log),
-            Some(harness) => {
-                let mut capture = Capture::new(harness, home, &evidence, log);
-                capture.prime(&record.baseline);
-                Recording::Live(Live::start(capture, &record.place.home).step("start the capture")?)
-            }
-        };
+        let recording = start_recording(job, &record, home, log)?;
         Ok(Self { record, recording, services, listener, is_new, clean_up, hold })
     }
 
-    /// The agent is running, so what was made stays. Nothing here may stop the run any more.
-    pub fn commit(
-        mut self,
-        job: &Job,
-        state: &State,
-    ) -> (RunRecord, Recording, Services, UnixListener, Hold) {
-        self.clean_up.0.clear();
-        self.clean_up.1.clear();
-        let session = &job.session;
-        let known = job.import.iter().map(|earlier| &earlier.id).chain(&job.plan.native.minted);
-        let mut results: Vec<_> = known.map(|id| state.set_holder(id, session)).collect();
-        results.push(File::create(job.run.started()).map(drop).store("create", &job.run.started()));
-        results.push(session.count_run(job.run.number));
-        if !self.is_new && job.saves_options {
-            results.push(
-                session
-                    .record()
-                    .and_then(|old| session.save(&Record { options: job.options.clone(), ..old })),
-            );
+    /// The agent is running, so what was made stays, and whatever fails here is only a warning.
+    pub fn commit(mut self, job: &Job, state: &State) -> (Committed, UnixListener) {
+        self.clean_up.cancel();
+        let Self { mut record, recording, services, listener, is_new, hold, .. } = self;
+        let mut warn_on_failure = |result: Result<()>| {
+            if let Err(error) = result {
+                record.warnings.push(error.message);
+            }
+        };
+        let (session, run) = (&job.session, &job.run);
+        if let Some(earlier) = &job.import {
+            warn_on_failure(state.set_holder(&earlier.id, session));
         }
-        self.record
-            .warnings
-            .extend(results.into_iter().filter_map(|result| Some(result.err()?.message)));
-        (self.record, self.recording, self.services, self.listener, self.hold)
+        if let Some(id) = &job.plan.native.minted {
+            warn_on_failure(state.set_holder(id, session));
+        }
+        warn_on_failure(File::create(run.started()).map(drop).store("create", &run.started()));
+        warn_on_failure(session.count_run(run.number));
+        if !is_new && job.saves_options {
+            warn_on_failure(save_options(job));
+        }
+        (Committed { record, recording, services, hold }, listener)
     }
+}
+
+/// The harness whose store the run is captured from. A utility command records no session.
+fn recorded_harness(job: &Job) -> Option<&Harness> {
+    if job.mode == Some(Mode::Utility) { None } else { job.harness() }
+}
+
+fn fill_home(job: &Job, home: &Dir, host: &Host) -> Result<home::Filled> {
+    let is_interactive = job.mode == Some(Mode::Interactive);
+    let filled = home::fill(home, &job.plan, job.harness(), is_interactive, host)?;
+    if let Some(harness) = job.harness()
+        && let Some(earlier) = &job.import
+    {
+        native::import(harness, earlier, host, home)
+            .store("copy the earlier session into", &job.plan.place.home)?;
+    }
+    Ok(filled)
+}
+
+fn record_of(job: &Job, filled: home::Filled, home: &Dir, host: &Host) -> RunRecord {
+    let (plan, harness) = (&job.plan, job.harness());
+    let allowed_hosts = match plan.launch.network {
+        Network::Open => Vec::new(),
+        _ => plan.launch.allow_hosts.iter().map(ToString::to_string).collect(),
+    };
+    let baseline = recorded_harness(job).map(|harness| Capture::baseline(harness, home));
+    RunRecord {
+        session: job.session.id.clone(),
+        session_version: Some(stored::VERSION),
+        run: job.run.number,
+        started_at: text::now(),
+        place: plan.place.clone(),
+        workspace: plan.launch.workspace.clone(),
+        command: job.options.command.clone(),
+        policy: plan.policy.clone(),
+        labels: job.options.labels.clone(),
+        contract: plan.launch.contract.clone(),
+        enforcement: plan.launch.enforcement.clone(),
+        harness: harness.cloned(),
+        mode: job.mode,
+        native: plan.native.clone(),
+        baseline: baseline.unwrap_or_default(),
+        carried_in: filled.carried,
+        credentials: filled.credentials,
+        logins: harness.map(|harness| Held::all(plan, harness, host, home)).unwrap_or_default(),
+        network: NetworkUsed { mode: plan.launch.network, allowed_hosts },
+        gateway: plan.model.outline.clone(),
+        limits: plan.limits.clone(),
+        warnings: plan.warnings.clone(),
+    }
+}
+
+/// Before the agent starts, so that a run whose supervisor is killed at once can still be found.
+fn put_on_record(job: &Job, record: &RunRecord, is_new: bool, state: &State) -> Result<()> {
+    stored::write(&job.run.record(), record)?;
+    if is_new {
+        job.session.save(&Record {
+            session: job.session.id.clone(),
+            created_at: jiff::Timestamp::now(),
+            options: job.options.clone(),
+            forked_from: None,
+        })?;
+    }
+    if job.mode != Some(Mode::Utility) {
+        state.note_run(&record.workspace, &job.session)?;
+    }
+    Ok(())
+}
+
+fn start_recording(job: &Job, record: &RunRecord, home: Dir, log: Log) -> Result<Recording> {
+    let Some(harness) = recorded_harness(job) else { return Ok(Recording::Plain(log)) };
+    let mut capture = Capture::new(harness, home, &job.run.evidence(), log);
+    capture.prime(&record.baseline);
+    Ok(Recording::Live(Live::start(capture, &record.place.home).step("start the capture")?))
+}
+
+fn save_options(job: &Job) -> Result<()> {
+    let stored = job.session.record()?;
+    job.session.save(&Record { options: job.options.clone(), ..stored })
 }
 
 /// Stores the fingerprints of the run's secrets, with those of the runs whose transcript it
@@ -225,11 +263,17 @@ impl SetUp {
 fn note_secrets(job: &Job, state: &State, host: &Host, home: &Dir) -> Result<()> {
     let Job { plan, session, run, .. } = job;
     let mut known = Known::default();
-    let is_fork = run.number == 1 && session.exists();
-    let parent = is_fork.then(|| session.record()).transpose()?.and_then(|it| it.forked_from);
-    let holder = job.import.as_ref().and_then(|earlier| earlier.holder.clone());
-    let sources = parent.map(|it| state.session(it.session)).into_iter().chain(holder);
-    for source in sources.chain([session.clone()]) {
+    let mut sources = Vec::new();
+    // Only a fork, or a session that the service made, exists before its first run.
+    if run.number == 1
+        && session.exists()
+        && let Some(parent) = session.record()?.forked_from
+    {
+        sources.push(state.session(parent.session));
+    }
+    sources.extend(job.import.as_ref().and_then(|earlier| earlier.holder.clone()));
+    sources.push(session.clone());
+    for source in sources {
         // Each run's file has those of the runs before, so the latest that is there will do.
         if let Some(run) = source.runs().iter().rfind(|run| run.secrets().exists()) {
             known.load(run)?;

@@ -58,7 +58,7 @@ fn carry_out(
         }
         None => SessionChoice::New,
     };
-    let job = spec.plan(choice, host)?;
+    let job = spec.prepare(choice, host)?;
     let workspace = job.plan.launch.workspace.clone();
     let claim = |flag, at: usize| {
         spec.files[at]

@@ -170,10 +170,22 @@ impl Spec {
         Ok((options, warnings))
     }
 
-    pub fn plan(&self, choice: SessionChoice, host: &Host) -> Result<Job> {
+    /// As [`Job::plan`], in a new session.
+    pub fn plan(&self, host: &Host) -> Result<Job> {
         let (options, warnings) = self.options(host)?;
-        let mut job = Job::plan(options, choice, host)?;
-        self.ceiling.iter().try_for_each(|ceiling| ceiling.check(&job))?;
+        self.check(Job::plan(options, SessionChoice::New, host)?, warnings, host)
+    }
+
+    /// As [`Job::prepare`].
+    pub fn prepare(&self, choice: SessionChoice, host: &Host) -> Result<Job> {
+        let (options, warnings) = self.options(host)?;
+        self.check(Job::prepare(options, choice, host)?, warnings, host)
+    }
+
+    fn check(&self, mut job: Job, warnings: Vec<String>, host: &Host) -> Result<Job> {
+        if let Some(ceiling) = &self.ceiling {
+            ceiling.check(&job)?;
+        }
         // These often lie where another run works, which may have left a link there.
         for file in self
             .files
@@ -189,7 +201,9 @@ impl Spec {
                 )));
             }
         }
-        self.require_conformance.then(|| job.require_conformance(host)).transpose()?;
+        if self.require_conformance {
+            job.require_conformance(host)?;
+        }
         job.plan.warnings.splice(0..0, warnings);
         Ok(job)
     }

@@ -8,7 +8,6 @@ use serde_json::{Map, Value};
 use crate::error::{Code, Error, Result};
 use crate::input;
 use crate::plan::host::Host;
-use crate::run::SessionChoice;
 use crate::service::order::Order;
 use crate::service::spec::Spec;
 use crate::session::state::digest;
@@ -89,7 +88,7 @@ pub fn check(job: &Job, host: &Host) -> Result<Vec<PathBuf>> {
     let spec = Spec::parse(&Order { spec: job.spec.clone(), ..Order::default() }, host)?;
     let protected = spec.options(host)?.0.rules().contract.protected.into_iter();
     let files = protected.filter(|rule| !rule.source.is_explicit()).map(|rule| rule.path).collect();
-    match spec.plan(SessionChoice::New, host) {
+    match spec.plan(host) {
         // An earlier job may bring these about.
         Err(error)
             if matches!(

@@ -1,0 +1,139 @@
+//! Decides which session a run belongs to: the one that was named, the one that holds the native
+//! session which the CLI is asked to continue, or a new one.
+
+use tracing::debug;
+
+use super::native::{self, Earlier};
+use super::recover::Recovery;
+use crate::error::{Code, Result};
+use crate::harness::invocation::Invocation;
+use crate::plan::agent::Native;
+use crate::plan::host::Host;
+use crate::plan::options::Options;
+use crate::session::id::SessionId;
+use crate::session::state::State;
+use crate::session::{Lock, Session};
+
+/// Which session the caller asks for.
+pub enum SessionChoice {
+    /// A new one, unless the command asks to continue an earlier one.
+    New,
+    /// This one, whose native session must be continued.
+    Resumed(Session, Lock),
+    /// This one, whose native session is continued if it has one.
+    Within(Session, Lock),
+}
+
+pub struct Chosen {
+    pub session: Session,
+    /// `None` for a session that does not exist yet.
+    pub lock: Option<Lock>,
+    pub native: Native,
+    /// A native session to copy in, from the real HOME or from another session's.
+    pub import: Option<Earlier>,
+    /// The session's options, if it was the CLI's own arguments that led into it.
+    pub stored_options: Option<Options>,
+}
+
+impl SessionChoice {
+    pub(super) fn resolve(
+        self,
+        call: Option<&Invocation>,
+        options: &Options,
+        recovery: Recovery,
+        host: &Host,
+    ) -> Result<Chosen> {
+        let choose_native = |resumed: Option<&Session>| match call {
+            Some(call) => native::choose(call, resumed, &options.workspace, recovery, host),
+            None => Ok((Native::default(), None)),
+        };
+        let (session, lock, continues) = match self {
+            Self::New => {
+                let (native, earlier) = choose_native(None)?;
+                return new_or_holder(native, earlier, options, recovery, host);
+            }
+            Self::Resumed(session, lock) => (session, lock, true),
+            Self::Within(session, lock) => {
+                let continues = continues_within(&session, call, options)?;
+                (session, lock, continues)
+            }
+        };
+        let (native, earlier) = choose_native(continues.then_some(&session))?;
+        if holds_too_much(&session.record()?.options, options) {
+            return Err(Code::InvalidArguments.error(
+                "the session's HOME holds your CLI settings, which this policy leaves out",
+                "Start a new run, with the CLI's own resume arguments.",
+            ));
+        }
+        debug!(session = %session.id, continues, "chose the session that was named");
+        let import = if continues { None } else { earlier };
+        Ok(Chosen { session, lock: Some(lock), native, import, stored_options: None })
+    }
+}
+
+/// Whether a run that the service puts into `session` continues its native session.
+fn continues_within(
+    session: &Session,
+    call: Option<&Invocation>,
+    options: &Options,
+) -> Result<bool> {
+    let stored = session.record()?.options;
+    if has_run(&stored) && stored.workspace != options.workspace {
+        return Err(Code::InvalidWriteContract.error(
+            format!("the session's workspace is {}", stored.workspace.display()),
+            "A session keeps its workspace; create another.",
+        ));
+    }
+    let harness = call.map(|call| call.harness);
+    Ok(stored.harness == options.harness && native::left_off_in(session, harness).is_some())
+}
+
+/// A session keeps its workspace, its user and what was carried into its HOME. Where this run's
+/// differ, the `earlier` native session is copied into a new one.
+fn new_or_holder(
+    native: Native,
+    earlier: Option<Earlier>,
+    options: &Options,
+    recovery: Recovery,
+    host: &Host,
+) -> Result<Chosen> {
+    let state = State::new(&host.state_dir);
+    if let Some(session) = earlier.as_ref().and_then(|earlier| earlier.holder.clone()) {
+        let stored = session.record()?.options;
+        let same_workspace = stored.workspace == options.workspace;
+        let same_user = stored.user == options.user;
+        let too_much = holds_too_much(&stored, options);
+        if same_workspace && same_user && !too_much {
+            debug!(session = %session.id, "chose the session that holds the native session");
+            let lock = Some(recovery.lock(&session, &state)?);
+            return Ok(Chosen {
+                session,
+                lock,
+                native,
+                import: None,
+                stored_options: Some(stored),
+            });
+        }
+        debug!(
+            session = %session.id,
+            same_workspace,
+            same_user,
+            has_unwanted_settings = too_much,
+            "the session that holds the native session does not fit this run"
+        );
+    }
+    let session = state.session(SessionId::mint()?);
+    debug!(session = %session.id, copies_native_session = earlier.is_some(), "chose a new session");
+    Ok(Chosen { session, lock: None, native, import: earlier, stored_options: None })
+}
+
+/// The service makes sessions before their first run, with empty options.
+fn has_run(stored: &Options) -> bool {
+    !stored.command.is_empty()
+}
+
+/// Whether the session's HOME has the user's settings, which a run with `options` must not get.
+fn holds_too_much(stored: &Options, options: &Options) -> bool {
+    let carries = |options: &Options| options.rules().carry_settings != Some(false);
+    has_run(stored) && carries(stored) && !carries(options)
+}
