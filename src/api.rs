@@ -1,6 +1,5 @@
 //! Confined runs from a Rust program.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::Command;
@@ -8,6 +7,7 @@ use std::process::Command;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde_json::Value;
 
+use crate::error::Context;
 use crate::service::order::{Order, Ticket};
 use crate::service::runner::{self, Runner};
 use crate::service::tail::{Lines, POLL};
@@ -131,30 +131,9 @@ impl Running {
     /// The run's events from its first, as `stockade logs --json --unredacted` prints them. This waits for each,
     /// and ends with the run. Reading slowly, or not at all, does not hold the run up.
     pub fn events(&self) -> impl Iterator<Item = Result<Value, Error>> + '_ {
-        let (mut log, mut is_over) = (None, self.runner.has_unread_event());
-        let mut next = move || loop {
-            let lines = match &mut log {
-                Some(lines) => lines,
-                None => log.insert(Lines::open(&self.ticket.events)?),
-            };
-            match lines.next()? {
-                Some(line) => {
-                    return crate::error::Context::step(
-                        serde_json::from_str(line.get()).map_err(io::Error::from),
-                        "read an event",
-                    );
-                }
-                None if is_over => return Ok(None),
-                None => {
-                    let pause = PollTimeout::try_from(POLL).unwrap_or(PollTimeout::ZERO);
-                    is_over = poll(
-                        &mut [PollFd::new(self.runner.socket().as_fd(), PollFlags::POLLIN)],
-                        pause,
-                    ) == Ok(1);
-                }
-            }
-        };
-        std::iter::from_fn(move || next().map_err(public).transpose())
+        let mut events =
+            Events { running: self, log: None, is_over: self.runner.has_unread_event() };
+        std::iter::from_fn(move || events.read().map_err(public).transpose())
     }
 
     /// Asks the run to end, as SIGTERM would. It still gets its receipt.
@@ -166,5 +145,34 @@ impl Running {
     pub fn wait(self) -> Result<Ended, Error> {
         let runner::Ended { exit_code, receipt } = self.runner.wait().map_err(public)?;
         Ok(Ended { exit_code, receipt })
+    }
+}
+
+/// Follows a run's event log.
+struct Events<'a> {
+    running: &'a Running,
+    /// Opened at the first read, where a failure can be returned.
+    log: Option<Lines>,
+    /// The supervisor has given its last word, so the log is whole.
+    is_over: bool,
+}
+
+impl Events<'_> {
+    fn read(&mut self) -> crate::error::Result<Option<Value>> {
+        let Running { runner, ticket } = self.running;
+        let log = match &mut self.log {
+            Some(log) => log,
+            None => self.log.insert(Lines::open(&ticket.events)?),
+        };
+        loop {
+            if let Some(line) = log.next()? {
+                return serde_json::from_str(line.get()).step("read an event");
+            } else if self.is_over {
+                return Ok(None);
+            }
+            let mut socket = [PollFd::new(runner.socket().as_fd(), PollFlags::POLLIN)];
+            let pause = PollTimeout::try_from(POLL).unwrap_or(PollTimeout::ZERO);
+            self.is_over = poll(&mut socket, pause) == Ok(1);
+        }
     }
 }

@@ -164,5 +164,8 @@ fn extract(
     while let read @ 1.. = content.read(&mut buffer).map_err(damaged)? {
         file.write_all(&buffer[..read]).store("write in", into)?;
     }
-    (entry.sha256 == Some(text::hex(&file.hasher.finalize()))).then_some(()).ok_or_else(differs)
+    if entry.sha256 != Some(text::hex(&file.hasher.finalize())) {
+        return Err(differs());
+    }
+    Ok(())
 }

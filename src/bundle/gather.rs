@@ -48,7 +48,7 @@ pub fn gather(session: &Session, redacted: bool) -> Result<Gathered> {
         spool: tempfile::tempfile().store("write in", &std::env::temp_dir())?,
         spooled: BTreeMap::new(),
     };
-    let redactor = redacted.then(|| Redactor::of(session, &runs[0])).transpose()?;
+    let redactor = if redacted { Some(Redactor::of(session, &runs[0])?) } else { None };
     for run in &runs {
         if !run.path.exists() {
             return Err(damaged(session, format!("run {} is gone", run.number)));
@@ -57,7 +57,9 @@ pub fn gather(session: &Session, redacted: bool) -> Result<Gathered> {
     }
     let path = session.dir.join(manifest::SESSION);
     let mut record: Value = stored::read_history(&path)?.unwrap_or_default();
-    redacted.then(|| forget_values(&mut record));
+    if redacted {
+        forget_values(&mut record);
+    }
     gathered.derive(manifest::SESSION.into(), record, redactor.as_ref()).store("bundle", &path)?;
     // What no stockade would take in is not handed out.
     let list = gathered.manifest.text(Path::new("")).store("bundle", &session.dir)?;
@@ -172,7 +174,9 @@ impl Gathered {
         mut value: Value,
         redactor: Option<&Redactor>,
     ) -> io::Result<()> {
-        redactor.inspect(|redactor| redactor.json(&mut value));
+        if let Some(redactor) = redactor {
+            redactor.json(&mut value);
+        }
         let text = stored::to_json(&value)?;
         let (sha256, size) = self.spool(&path, None, |to| to.write_all(text.as_bytes()))?;
         let entry =

@@ -51,15 +51,22 @@ pub(super) struct Digests {
     pub is_redacted: bool,
 }
 
+/// The streams that a run's receipt says it could not digest.
+fn not_sealed_in(run: &Dir) -> Vec<String> {
+    let Ok(file) = run.open_file(seal::RECEIPT.as_ref()) else { return Vec::new() };
+    match serde_json::from_reader(BufReader::new(file)) {
+        Ok(Receipt { seal: Some(seal), .. }) => seal.not_sealed,
+        _ => Vec::new(),
+    }
+}
+
 /// Digests a run's files. An imported run's stand for the originals that its manifest gives, as
 /// far as they agree with it.
 pub(super) fn digest_run(session: &Session, report: &mut RunReport) -> io::Result<Digests> {
     let (number, mut originals) = (report.run, Originals::new());
     let dir = Dir::open(&session.dir)?.subdir(&in_run(number, ""))?;
     // A bundle has no file that is not sealed, and its receipt is not to be believed.
-    let own = (!session.is_imported()).then(|| dir.open_file(seal::RECEIPT.as_ref()).ok());
-    let receipt = own.flatten().and_then(|it| serde_json::from_reader(BufReader::new(it)).ok());
-    let not_sealed = receipt.and_then(|it: Receipt| it.seal).unwrap_or_default().not_sealed;
+    let not_sealed = if session.is_imported() { Vec::new() } else { not_sealed_in(&dir) };
     let is_sealed = |path: &PathBuf| !not_sealed.iter().any(|name| path == Path::new(name));
     for path in files::list(&dir)?.into_iter().filter(is_sealed) {
         match dir.open_file(&path).and_then(|file| files::digest(&file)) {
@@ -118,7 +125,9 @@ pub fn session(session: &Session, demand: &Demand) -> Result<Report> {
         let mut report = RunReport { run: run.number, ..RunReport::default() };
         match digest_run(session, &mut report) {
             Ok(Digests { dir, originals, is_redacted }) => {
-                originals.iter().for_each(|(path, (_, form))| report.count(path, *form));
+                for (path, (_, form)) in &originals {
+                    report.count(path, *form);
+                }
                 let mut check = Check { dir: &dir, originals: &originals, report: &mut report };
                 check.run(&session.id, previous.as_deref(), demand.signers.as_deref())?;
                 if is_redacted
@@ -130,7 +139,9 @@ pub fn session(session: &Session, demand: &Demand) -> Result<Report> {
                     report.fault(Fault::Unsigned, manifest::NAME, what);
                 }
                 previous = originals.get(Path::new(seal::RECEIPT)).map(|it| it.0.clone());
-                checked = if is_redacted { Checked::Redacted } else { checked };
+                if is_redacted {
+                    checked = Checked::Redacted;
+                }
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 report = gone(run.number);

@@ -80,12 +80,13 @@ impl EndedRun {
 
 /// A number with no unit is too likely to be meant as days, unless it is 0.
 pub fn age(text: &str) -> Result<Duration, &'static str> {
-    let is_zero = text.trim_end_matches(char::is_alphabetic) == "0";
-    milliseconds(text)
-        .filter(|_| text.parse::<f64>().is_err())
-        .or(is_zero.then_some(0))
-        .map(Duration::from_millis)
-        .ok_or("expected a duration such as 12h or 30d")
+    const EXPECTED: &str = "expected a duration such as 12h or 30d";
+    if text.trim_end_matches(char::is_alphabetic) == "0" {
+        return Ok(Duration::ZERO);
+    } else if text.parse::<f64>().is_ok() {
+        return Err(EXPECTED);
+    }
+    milliseconds(text).map(Duration::from_millis).ok_or(EXPECTED)
 }
 
 pub fn size(text: &str) -> Result<u64, &'static str> {

@@ -68,7 +68,9 @@ impl Batch {
     pub fn execute(self, host: &Host) -> Result<u8> {
         let mut jobs = jobs::read(&self.file, self.worktrees)?;
         if let Some(key) = &self.sign_key {
-            jobs.iter_mut().for_each(|job| drop(job.spec.insert("sign_key".into(), json!(key))));
+            for job in &mut jobs {
+                job.spec.insert("sign_key".into(), json!(key));
+            }
         }
         let service = Service::new(host)?;
         let mut batch = batch::Batch::open(&service, &self.file)?;
@@ -124,7 +126,9 @@ impl Batch {
             "version": VERSION, "total": outcomes.len(), "succeeded": succeeded, "failed": failed, "not_started": not_started,
             "skipped": skipped, "usage": usage, "cost_usd": cost_usd, "jobs": outcomes,
         });
-        file.map(|file| file.write(&format!("{summary:#}\n"))).transpose()?;
+        if let Some(file) = file {
+            file.write(&format!("{summary:#}\n"))?;
+        }
         if self.json {
             output::json(&summary)?;
         } else {

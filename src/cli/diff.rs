@@ -60,7 +60,9 @@ impl Diff {
                     // Git would take a path outside the workspace for one inside it.
                     let is_outside =
                         file.renamed_from.iter().chain([&file.path]).any(|it| it.is_absolute());
-                    unpatched.extend((is_outside || file.patch.is_empty()).then(|| headline(file)));
+                    if is_outside || file.patch.is_empty() {
+                        unpatched.push(headline(file));
+                    }
                     if is_outside { Ok(()) } else { written(out.write_all(text.as_bytes()), path) }
                 })?;
                 Ok(())

@@ -10,7 +10,9 @@ use crate::text::{name_of, shell_quote};
 pub fn print(plan: &Plan, json: bool) -> Result<()> {
     let mut plan = plan.clone();
     let keys = plan.model.found_keys().clone();
-    plan.launch.argv.iter_mut().for_each(|arg| keys.scrub_os(arg));
+    for arg in &mut plan.launch.argv {
+        keys.scrub_os(arg);
+    }
     for (name, value) in &mut plan.launch.env {
         let private = std::path::Path::new(value).starts_with(&plan.place.home);
         if !private && !environment::is_public(name, value) {
@@ -31,17 +33,33 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     add("enforcement", super::summary::enforcement(&launch.enforcement));
     add("network", name_of(&launch.network));
     if launch.network != Network::Open {
-        launch.allow_hosts.iter().for_each(|rule| add("allow host", rule.to_string()));
+        for rule in &launch.allow_hosts {
+            add("allow host", rule.to_string());
+        }
     }
     let Outline { endpoints, off, readable_secrets } = &plan.model.outline;
-    off.iter().for_each(|why| add("gateway", format!("off, since {why}")));
-    endpoints.iter().for_each(|endpoint| add("endpoint", endpoint.clone()));
-    readable_secrets.iter().for_each(|secret| add("readable", secret.clone()));
-    plan.limits.max_tokens.iter().for_each(|limit| add("max tokens", limit.to_string()));
-    plan.limits.max_cost_usd.iter().for_each(|limit| add("max cost", format!("${limit}")));
-    plan.limits.require_model.iter().for_each(|glob| add("model", glob.clone()));
+    if let Some(why) = off {
+        add("gateway", format!("off, since {why}"));
+    }
+    for endpoint in endpoints {
+        add("endpoint", endpoint.clone());
+    }
+    for secret in readable_secrets {
+        add("readable", secret.clone());
+    }
+    if let Some(limit) = &plan.limits.max_tokens {
+        add("max tokens", limit.to_string());
+    }
+    if let Some(limit) = &plan.limits.max_cost_usd {
+        add("max cost", format!("${limit}"));
+    }
+    for glob in &plan.limits.require_model {
+        add("model", glob.clone());
+    }
     for (label, limit) in [("timeout", launch.timeout_ms), ("idle timeout", plan.idle_timeout_ms)] {
-        limit.into_iter().for_each(|ms| add(label, format!("{}s", ms as f64 / 1000.0)));
+        if let Some(ms) = limit {
+            add(label, format!("{}s", ms as f64 / 1000.0));
+        }
     }
     let mut grants = launch.contract.grants.clone();
     grants.sort_by_key(|grant| std::cmp::Reverse((grant.access, grant.source)));
@@ -54,11 +72,17 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     for rule in &launch.contract.protected {
         add("protect", format!("{} ({})", rule.path.display(), name_of(&rule.source)));
     }
-    launch.contract.sockets.iter().for_each(|path| add("socket", path.display().to_string()));
+    for path in &launch.contract.sockets {
+        add("socket", path.display().to_string());
+    }
     for file in &plan.carried {
         add("carry in", format!("{} ({})", file.from.display(), name_of(&file.how)));
     }
-    launch.env.iter().for_each(|(name, value)| add("env", format!("{name}={}", value.display())));
-    plan.warnings.iter().for_each(|warning| add("warning", warning.clone()));
+    for (name, value) in &launch.env {
+        add("env", format!("{name}={}", value.display()));
+    }
+    for warning in &plan.warnings {
+        add("warning", warning.clone());
+    }
     output::lines(lines)
 }

@@ -26,7 +26,9 @@ pub struct Explain {
 impl Explain {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (plan, warnings) = plan_of(self.flags.request(), host)?;
-        warnings.iter().for_each(|warning| output::warning(warning));
+        for warning in &warnings {
+            output::warning(warning);
+        }
         let answers =
             self.paths.iter().map(|path| explain::explain(&plan.launch.terms(), path, host));
         let answers = answers.collect::<Result<Vec<_>>>()?;

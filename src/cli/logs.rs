@@ -3,6 +3,7 @@
 mod page;
 mod refusals;
 
+use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -45,18 +46,20 @@ pub struct Logs {
     secrets: args::Secrets,
 }
 
+/// Sends on `changed` when a file in `dir` changes. `None` if inotify is unavailable.
+fn watch(dir: &Path, changed: mpsc::SyncSender<()>) -> Option<INotifyWatcher> {
+    let config = Config::default().with_event_kinds(EventKindMask::CORE);
+    let mut watcher = INotifyWatcher::new(move |_| _ = changed.try_send(()), config).ok()?;
+    watcher.watch(dir, RecursiveMode::NonRecursive).ok()?;
+    Some(watcher)
+}
+
 impl Logs {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, state) = self.target.find(host)?;
         let run = history::find_run(&session, &state, self.run)?;
         let (changed, changes) = mpsc::sync_channel(1);
-        let _watcher = self.follow.then(|| {
-            let (changed, config) =
-                (changed.clone(), Config::default().with_event_kinds(EventKindMask::CORE));
-            let mut watcher =
-                INotifyWatcher::new(move |_| changed.try_send(()).unwrap_or(()), config).ok()?;
-            watcher.watch(&run.path, RecursiveMode::NonRecursive).ok().map(|()| watcher)
-        });
+        let _watcher = if self.follow { watch(&run.path, changed.clone()) } else { None };
         let page = Page {
             redactor: self.secrets.redactor(&session, &run)?,
             is_full: self.full,
@@ -72,7 +75,9 @@ impl Logs {
                 return Err(session.missing_from_run(&run, &path));
             }
             refusals.read()?;
-            while let Some(line) = events.next_line()?.filter(|_| !output::reader_has_gone()) {
+            while !output::reader_has_gone()
+                && let Some(line) = events.next_line()?
+            {
                 self.print(&line, &page, &mut refusals)?;
             }
             let due = if is_over { Timestamp::MAX } else { Timestamp::now() - TRANSCRIPT_LAG };

@@ -47,7 +47,7 @@ impl Mcp {
             }
         };
         // A run's TMPDIR is its own, and goes when the run does.
-        let own = host.dir("TMPDIR").filter(|_| host.var("STOCKADE_BIN").is_some());
+        let own = if host.var("STOCKADE_BIN").is_some() { host.dir("TMPDIR") } else { None };
         let key = host
             .var("STOCKADE_SESSION")
             .and_then(|it| it.to_str())
@@ -58,7 +58,9 @@ impl Mcp {
             .map(|bytes| Arc::new(Spills::open(dir, key.unwrap_or("operator"), bytes)));
         let (runs, written) = (service.runs.clone(), spills.clone());
         let finish = move || {
-            written.inspect(|spills| spills.release(None));
+            if let Some(spills) = written {
+                spills.release(None);
+            }
             runs.stop_all();
         };
         let finish_early = finish.clone();

@@ -153,7 +153,9 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
     };
     match command {
         Command::Run(run) => {
-            is_implied.then(|| refuse_misplaced(&args, &run.command)).transpose()?;
+            if is_implied {
+                refuse_misplaced(&args, &run.command)?;
+            }
             return run.execute(&host);
         }
         Command::Resume(resume) => return resume.execute(&host),

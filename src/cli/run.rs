@@ -135,11 +135,18 @@ impl Launch {
         let receipt_file = claim("--receipt", &self.receipt)?;
         let mut signature_file = None;
         let finished = job.and_then(|job| {
-            if let Some(file) = receipt_file.as_ref().filter(|_| job.signs()) {
+            if let Some(file) = &receipt_file
+                && job.signs()
+            {
                 signature_file = file.claim_signature(&workspace, host)?;
             }
-            let events = claim("--events", &self.events)?.map(|file| file.write("")).transpose()?;
-            job.plan.warnings.iter().for_each(|warning| output::warning(warning));
+            let events = match claim("--events", &self.events)? {
+                Some(file) => Some(file.write("")?),
+                None => None,
+            };
+            for warning in &job.plan.warnings {
+                output::warning(warning);
+            }
             job.run(host, events, &output::warning, |started| rpc::serve_run(started, host))
         });
         let Finished { receipt, exit_code, sealed } = match finished {
@@ -149,7 +156,9 @@ impl Launch {
         if !self.quiet {
             output::note(summary::lines(&receipt, "stockade: "));
         }
-        receipt.error.iter().for_each(output::error);
+        if let Some(error) = &receipt.error {
+            output::error(error);
+        }
         output_file::hand_over(sealed, receipt_file, signature_file).map(|()| exit_code)
     }
 

@@ -72,11 +72,15 @@ impl Serve {
         places.extend(
             http.iter().filter_map(|it| it.local_addr().ok()).map(|at| format!("http://{at}/mcp")),
         );
-        let [for_socket, for_http, for_recovery] = [(); 3].map(|()| Arc::clone(&service));
-        let _socket =
-            socket.map(|listener| thread::spawn(move || rpc::serve(&listener, &for_socket)));
-        let _http = http
-            .map(|listener| thread::spawn(move || end.send(mcp::http::serve(listener, for_http))));
+        if let Some(listener) = socket {
+            let service = Arc::clone(&service);
+            thread::spawn(move || rpc::serve(&listener, &service));
+        }
+        if let Some(listener) = http {
+            let service = Arc::clone(&service);
+            thread::spawn(move || end.send(mcp::http::serve(listener, service)));
+        }
+        let for_recovery = Arc::clone(&service);
         // Looking at a session gives a run that was cut off its receipt.
         thread::spawn(move || history::list(&for_recovery.state).is_ok());
         output::note(places.iter().map(|place| format!("stockade: listening on {place}")));
@@ -86,7 +90,9 @@ impl Serve {
         )]);
 
         let outcome = ended.recv().unwrap_or(Ok(()));
-        self.socket.iter().for_each(|path| drop(fs::remove_file(path)));
+        if let Some(path) = &self.socket {
+            let _ = fs::remove_file(path);
+        }
         service.runs.stop_all();
         outcome
     }

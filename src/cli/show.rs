@@ -32,7 +32,9 @@ impl Show {
             let comma = if members.ends_with('{') { "" } else { "," };
             return output::json_text(&format!("{members}{comma}{}", &added[1..]));
         }
-        compatibility.conflicts.iter().for_each(|conflict| output::warning(&conflict.message));
+        for conflict in &compatibility.conflicts {
+            output::warning(&conflict.message);
+        }
         let Some(receipt) = stored::read_history::<Receipt>(&path)? else { return Ok(()) };
         let is_latest = session.latest_run().is_some_and(|latest| latest.number == run.number);
         let is_current = is_latest && !session.is_imported();
@@ -48,11 +50,20 @@ impl Show {
             let note = if session.is_imported() { "as its bundle had it" } else { "unredacted" };
             add("captured in", format!("{} ({note})", run.evidence().display()));
         }
-        receipt.native_session_ids.iter().for_each(|id| add("native id", id.clone()));
-        receipt.labels.iter().for_each(|(key, value)| add("label", format!("{key}={value}")));
-        let problems = receipt.figures.evidence.iter().flat_map(|evidence| &evidence.problems);
-        problems.for_each(|problem| add("problem", summary::problem(problem)));
-        receipt.warnings.iter().for_each(|warning| add("warning", warning.clone()));
+        for id in &receipt.native_session_ids {
+            add("native id", id.clone());
+        }
+        for (key, value) in &receipt.labels {
+            add("label", format!("{key}={value}"));
+        }
+        if let Some(evidence) = &receipt.figures.evidence {
+            for problem in &evidence.problems {
+                add("problem", summary::problem(problem));
+            }
+        }
+        for warning in &receipt.warnings {
+            add("warning", warning.clone());
+        }
         output::lines(summary::redacted(lines, &self.secrets.redactor(&session, &run)?))
     }
 }

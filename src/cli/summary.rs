@@ -43,24 +43,29 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
     if let Some(models) = models.as_ref().filter(|models| !models.is_empty()) {
         add("model", model_names(models));
     }
-    usage.iter().for_each(|usage| add("tokens", tokens(usage)));
+    if let Some(usage) = usage {
+        add("tokens", tokens(usage));
+    }
     let source = match cost_source {
         Some(CostSource::PriceFile) => "the price file",
         _ => "the CLI's own record",
     };
-    cost_usd.iter().for_each(|cost| add("cost", format!("${cost:.4}, by {source}")));
-    tool_calls.iter().for_each(|count| add("tool calls", count.to_string()));
+    if let Some(cost) = cost_usd {
+        add("cost", format!("${cost:.4}, by {source}"));
+    }
+    if let Some(count) = tool_calls {
+        add("tool calls", count.to_string());
+    }
     if let Some(evidence) = evidence.as_ref().filter(|evidence| evidence.status != Status::Complete)
     {
         add("evidence", status(evidence));
     }
-    if let Some(gateway) =
-        receipt.gateway.as_ref().filter(|_| usage.is_some_and(|it| it.responses.is_some()))
+    if usage.is_some_and(|usage| usage.responses.is_some())
+        && let Some(gateway) = &receipt.gateway
+        && let Some(why) = &gateway.reason
     {
         let status = name_of(&gateway.status);
-        gateway.reason.iter().for_each(|why| {
-            add("gateway", format!("{status}, since {why}; the figures are the transcript's"))
-        });
+        add("gateway", format!("{status}, since {why}; the figures are the transcript's"));
     }
     if !receipt.readable_secrets.is_empty() {
         add("readable", some_of(receipt.readable_secrets.iter().cloned(), 0));
@@ -85,8 +90,11 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
 /// The first few of a list, and how many more there are.
 fn some_of(items: impl ExactSizeIterator<Item = String>, omitted: u64) -> String {
     let more = items.len().saturating_sub(SHOWN) as u64 + omitted;
-    let items = items.take(SHOWN).map(|item| clip(&item, 200));
-    items.chain((more > 0).then(|| format!("and {more} more"))).collect::<Vec<_>>().join(", ")
+    let mut items: Vec<_> = items.take(SHOWN).map(|item| clip(&item, 200)).collect();
+    if more > 0 {
+        items.push(format!("and {more} more"));
+    }
+    items.join(", ")
 }
 
 fn changes(effects: &Effects, id: Option<&str>, add: &mut impl FnMut(&str, String)) {
@@ -96,7 +104,9 @@ fn changes(effects: &Effects, id: Option<&str>, add: &mut impl FnMut(&str, Strin
     add("changed", if changes.is_empty() { "nothing".into() } else { text });
     // A run that kept no earlier content has no such list.
     let Some(left_out) = &effects.undo_left_out else { return };
-    if let Some(id) = id.filter(|_| changes.iter().any(|change| change.path.is_relative())) {
+    if let Some(id) = id
+        && changes.iter().any(|change| change.path.is_relative())
+    {
         add(
             "",
             format!(

@@ -17,6 +17,9 @@ use crate::run::recover;
 use crate::session::stored::{self, VERSION};
 use crate::text::name_of;
 
+/// Of the files that a run has redacted, or left out.
+const MAX_LISTED: usize = 10;
+
 #[derive(clap::Args)]
 pub struct Verify {
     /// A session's id or a unique prefix of one, or a bundle's file [default: this workspace's latest]
@@ -159,12 +162,22 @@ fn run_lines(run: &RunReport) -> Vec<String> {
     for (label, Files { count, names }) in
         [("redacted", &run.redacted), ("left out", &run.left_out)]
     {
-        names.iter().take(10).for_each(|name| add(label, name));
-        (*count > 10).then(|| add(label, &format!("and {} more", count - 10)));
+        for name in names.iter().take(MAX_LISTED) {
+            add(label, name);
+        }
+        let more = count.saturating_sub(MAX_LISTED as _);
+        if more > 0 {
+            add(label, &format!("and {more} more"));
+        }
     }
-    run.not_sealed.iter().for_each(|name| add("not sealed", name));
-    run.problems.iter().for_each(|problem| add("problem", &problem.message));
-    (run.problems_omitted > 0)
-        .then(|| add("problem", &format!("and {} more", run.problems_omitted)));
+    for name in &run.not_sealed {
+        add("not sealed", name);
+    }
+    for problem in &run.problems {
+        add("problem", &problem.message);
+    }
+    if run.problems_omitted > 0 {
+        add("problem", &format!("and {} more", run.problems_omitted));
+    }
     lines
 }

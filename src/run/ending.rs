@@ -23,6 +23,12 @@ pub struct Observed {
     pub awaited_stdin: bool,
 }
 
+const EXIT_STRICT: i32 = 123;
+const EXIT_LIMIT: i32 = 124;
+const EXIT_OWN_FAILURE: i32 = 125;
+/// As in a shell, a death by a signal gives this plus the signal's number.
+const EXIT_SIGNAL: i32 = 128;
+
 pub fn decide(
     summary: &Summary,
     observed: &Observed,
@@ -98,8 +104,11 @@ fn own_ending(summary: &Summary, observed: &Observed) -> Ending {
         }
         (Exit { code: Some(0), .. }, None) => Kind::Completed.plain(),
         // A CLI that handles a signal, or a wrapper around one that died of it, exits with these.
-        (Exit { code: Some(code @ (130 | 137 | 143)), .. }, _) if has_harness => {
-            by_signal(code - 128)
+        (Exit { code: Some(code), .. }, _)
+            if has_harness
+                && matches!(code - EXIT_SIGNAL, libc::SIGINT | libc::SIGKILL | libc::SIGTERM) =>
+        {
+            by_signal(code - EXIT_SIGNAL)
         }
         (Exit { code: Some(code), .. }, _) => Kind::Failed.because(format!("exit code {code}")),
         (Exit { code: None, .. }, _) => Kind::Unknown.plain(),
@@ -118,25 +127,25 @@ pub fn exit_code(receipt: &Receipt, observed: &Observed, mode: Option<Mode>, str
         .as_ref()
         .is_none_or(|evidence| evidence.status == Status::Complete);
     let code = match (observed.outcome.cause, receipt.exit) {
-        _ if matches!(receipt.ending.kind, Kind::Timeout | Kind::Budget) => 124,
-        (Some(Cause::NoSession), _) => 125,
+        _ if matches!(receipt.ending.kind, Kind::Timeout | Kind::Budget) => EXIT_LIMIT,
+        (Some(Cause::NoSession), _) => EXIT_OWN_FAILURE,
         (Some(Cause::Signal(signal)), _) | (_, Exit { signal: Some(signal), .. })
             if observed.outcome.cause != Some(Cause::Stop) =>
         {
-            128 + signal
+            EXIT_SIGNAL + signal
         }
-        (Some(_), _) => 128 + libc::SIGTERM,
+        (Some(_), _) => EXIT_SIGNAL + libc::SIGTERM,
         (None, Exit { code: Some(0), .. }) => match receipt.ending.kind {
             // In an interactive CLI, interrupting a turn and then quitting is no cancellation.
             Kind::Interrupted if observed.interrupted.is_some() || mode == Some(Mode::Headless) => {
-                128 + libc::SIGINT
+                EXIT_SIGNAL + libc::SIGINT
             }
             Kind::Completed if whole => 0,
-            _ if strict => 123,
+            _ if strict => EXIT_STRICT,
             _ => 0,
         },
-        (None, Exit { code, .. }) => code.unwrap_or(125),
+        (None, Exit { code, .. }) => code.unwrap_or(EXIT_OWN_FAILURE),
     };
     // A signature that could not be made is no success.
-    if code == 0 && receipt.error.is_some() { 125 } else { code as u8 }
+    if code == 0 && receipt.error.is_some() { EXIT_OWN_FAILURE as u8 } else { code as u8 }
 }

@@ -142,7 +142,8 @@ pub fn receipt(
 fn harness_used(harness: &Harness, native: &Native, recorded: Option<String>) -> HarnessUsed {
     // Most stores name only the version that began the session.
     let is_current = native.resumed.is_none() || harness.evidence.restates_version;
-    let (reported, current) = (&native.coverage.reported, recorded.as_ref().filter(|_| is_current));
+    let current = if is_current { recorded.as_ref() } else { None };
+    let reported = &native.coverage.reported;
     let known: Vec<_> = current.into_iter().chain(reported).collect();
     let is_verified = !known.is_empty() && known.iter().all(|it| native.coverage.covers(it));
     HarnessUsed {

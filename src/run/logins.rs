@@ -16,11 +16,17 @@ use crate::session::login::Held;
 use crate::session::state::State;
 use crate::session::{Session, stored};
 
+/// Between two looks where inotify is unavailable. It doubles after each failure.
 const POLL: Duration = Duration::from_millis(100);
+const MAX_POLL: Duration = Duration::from_secs(30);
+
+enum Wake {
+    Look,
+    Stop,
+}
 
 pub struct Following {
-    /// True asks for another look, and false for the end.
-    wake: SyncSender<bool>,
+    wake: SyncSender<Wake>,
     thread: JoinHandle<Vec<Held>>,
     watcher: Option<INotifyWatcher>,
 }
@@ -46,9 +52,11 @@ impl Following {
             loop {
                 let failed =
                     logins.iter_mut().filter_map(|held| held.sync(&home).err()).count() > 0;
-                retry = if failed { (2 * retry).min(300 * POLL) } else { POLL };
+                retry = if failed { (2 * retry).min(MAX_POLL) } else { POLL };
                 let wait = if watched && !failed { Duration::MAX } else { retry };
-                if let Ok(false) | Err(RecvTimeoutError::Disconnected) = woken.recv_timeout(wait) {
+                if let Ok(Wake::Stop) | Err(RecvTimeoutError::Disconnected) =
+                    woken.recv_timeout(wait)
+                {
                     return logins;
                 }
             }
@@ -61,19 +69,19 @@ impl Following {
     pub fn stop(self) -> Option<Vec<Held>> {
         // Closing it would wait on the kernel; the capture leaves every such descriptor to the exit.
         std::mem::forget(self.watcher);
-        self.wake.send(false).ok()?;
+        self.wake.send(Wake::Stop).ok()?;
         self.thread.join().ok()
     }
 }
 
-fn watch(files: BTreeSet<PathBuf>, wake: SyncSender<bool>) -> notify::Result<INotifyWatcher> {
+fn watch(files: BTreeSet<PathBuf>, wake: SyncSender<Wake>) -> notify::Result<INotifyWatcher> {
     let dirs: BTreeSet<_> =
         files.iter().filter_map(|file| file.parent().map(Path::to_owned)).collect();
     let handler = move |event: notify::Result<notify::Event>| {
         if !event
             .is_ok_and(|it| !it.need_rescan() && it.paths.iter().all(|path| !files.contains(path)))
         {
-            let _ = wake.try_send(true);
+            let _ = wake.try_send(Wake::Look);
         }
     };
     let kinds = EventKindMask::MODIFY_DATA | EventKindMask::MODIFY_NAME;
@@ -92,8 +100,8 @@ pub fn close(record: &mut RunRecord, session: &Session, state: &State) {
     let kept = session.run(record.run).path.join("unreturned-login.json");
     let RunRecord { logins, credentials, warnings, .. } = record;
     for held in logins.iter_mut() {
-        if let Some((error, login)) =
-            held.sync(&home).err().and_then(|it| Some((it, held.unreturned(&home)?)))
+        if let Err(error) = held.sync(&home)
+            && let Some(login) = held.unreturned(&home)
         {
             let saved = stored::write_bytes(&kept, login.to_string().as_bytes());
             let remedy =
@@ -105,11 +113,9 @@ pub fn close(record: &mut RunRecord, session: &Session, state: &State) {
         }
     }
     for file in credentials {
-        warnings.extend(
-            home.remove_path(file.as_ref())
-                .err()
-                .map(|error| format!("cannot remove ~/{file}: {error}")),
-        );
+        if let Err(error) = home.remove_path(file.as_ref()) {
+            warnings.push(format!("cannot remove ~/{file}: {error}"));
+        }
     }
     if !logins.is_empty() {
         let _ = fs::remove_file(state.login_mark(session));

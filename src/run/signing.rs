@@ -49,9 +49,10 @@ impl Key {
         let is_public = path.extension().is_some_and(|it| it == "pub")
             && crate::input::read_regular(&path).is_some_and(|it| !it.contains("PRIVATE KEY"));
         let name = path.as_os_str().as_bytes();
-        let stem =
-            name.strip_suffix(b"-cert.pub").or(name.strip_suffix(b".pub")).filter(|_| is_public);
-        let private = stem.map_or(path.clone(), |stem| OsStr::from_bytes(stem).into());
+        let private = match name.strip_suffix(b"-cert.pub").or(name.strip_suffix(b".pub")) {
+            Some(stem) if is_public => OsStr::from_bytes(stem).into(),
+            _ => path.clone(),
+        };
         if !found.is_file() {
             return Err(failure(named, "it is not a file", CHECK_KEY));
         } else if private.exists() && explain(&launch.terms(), &private, host)?.read {

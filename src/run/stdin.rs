@@ -26,26 +26,34 @@ pub struct Progress {
 }
 
 /// Standard input, if it is a pipe or socket whose other end is still open.
-fn open_pipe() -> Option<(File, bool)> {
+struct OpenPipe {
+    file: File,
+    is_empty: bool,
+}
+
+fn open_pipe() -> Option<OpenPipe> {
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned().ok()?);
     let kind = stdin.metadata().ok()?.file_type();
     let mut fds = [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)];
     poll(&mut fds, PollTimeout::ZERO).ok()?;
     let events = fds[0].revents()?;
     let open = (kind.is_fifo() || kind.is_socket()) && !events.contains(PollFlags::POLLHUP);
-    open.then(|| (stdin, events.is_empty()))
+    open.then_some(OpenPipe { file: stdin, is_empty: events.is_empty() })
 }
 
 /// Whether standard input is an open pipe with nothing in it.
 pub fn is_silent() -> bool {
-    open_pipe().is_some_and(|(_, empty)| empty)
+    open_pipe().is_some_and(|pipe| pipe.is_empty)
 }
 
 impl Relay {
     pub fn if_needed(harness: Option<&Harness>, mode: Option<Mode>) -> io::Result<Option<Self>> {
         let reads = mode == Some(Mode::Headless)
             && harness.is_some_and(|harness| harness.syntax.reads_stdin);
-        let Some((source, _)) = reads.then(open_pipe).flatten() else { return Ok(None) };
+        if !reads {
+            return Ok(None);
+        }
+        let Some(OpenPipe { file: source, .. }) = open_pipe() else { return Ok(None) };
         let (agent_end, our_end) = io::pipe()?;
         Ok(Some(Self { source, agent_end, our_end }))
     }

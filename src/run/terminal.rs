@@ -17,7 +17,8 @@ impl Terminal {
     /// The controlling terminal, if there is one.
     pub fn current() -> Option<Self> {
         let tty = File::open("/dev/tty").ok()?;
-        let modes = termios::tcgetattr(&tty).ok().filter(|_| tcgetpgrp(&tty) == Ok(getpgrp()));
+        let is_foreground = tcgetpgrp(&tty) == Ok(getpgrp());
+        let modes = if is_foreground { termios::tcgetattr(&tty).ok() } else { None };
         Some(Self { tty, modes })
     }
 

@@ -37,6 +37,23 @@ fn idle_for(dirs: impl IntoIterator<Item = PathBuf>) -> Duration {
     changed.and_then(|at| SystemTime::now().duration_since(at).ok()).unwrap_or_default()
 }
 
+fn idle_time(session: &Session) -> Duration {
+    let latest_run = session.latest_run().map(|run| run.path);
+    idle_for(latest_run.into_iter().chain([session.dir.clone()]))
+}
+
+struct Measured {
+    idle: Duration,
+    bytes: u64,
+    session: Session,
+}
+
+impl Measured {
+    fn of(session: Session) -> Self {
+        Self { idle: idle_time(&session), bytes: space(&session.dir), session }
+    }
+}
+
 /// Removes the sessions that have been idle for longer than `age`, and then the idlest until the
 /// rest fit in `size`. A live session stays.
 pub fn collect(
@@ -45,55 +62,62 @@ pub fn collect(
     size: Option<u64>,
     dry_run: bool,
 ) -> Result<Collected> {
-    let idle_time = |it: &Session| {
-        idle_for(it.latest_run().map(|run| run.path).into_iter().chain([it.dir.clone()]))
-    };
-    let measure = |it: Session| (idle_time(&it), space(&it.dir), it);
-    let mut sessions: Vec<_> = state.session_dirs()?.into_iter().map(measure).collect();
-    sessions.sort_by_key(|(idle, ..)| std::cmp::Reverse(*idle));
+    let mut sessions: Vec<_> = state.session_dirs()?.into_iter().map(Measured::of).collect();
+    sessions.sort_by_key(|measured| std::cmp::Reverse(measured.idle));
     let mut total = Collected {
         kept: sessions.len() as u64,
-        kept_bytes: sessions.iter().map(|it| it.1).sum(),
+        kept_bytes: sessions.iter().map(|measured| measured.bytes).sum(),
         ..Collected::default()
     };
-    for (idle, bytes, session) in sessions {
-        let is_due = match session.is_stored() {
-            true => {
-                age.is_some_and(|age| idle > age)
-                    || size.is_some_and(|size| total.kept_bytes > size)
-            }
-            false => idle > ABANDONED_AFTER,
+    for Measured { session, idle, bytes } in sessions {
+        let is_due = if session.is_stored() {
+            age.is_some_and(|age| idle > age) || size.is_some_and(|size| total.kept_bytes > size)
+        } else {
+            idle > ABANDONED_AFTER
         };
-        let removed = match (is_due, dry_run) {
-            (false, true) => continue,
-            (false, false) => {
-                // Tidying is no use of the session, so its time stays.
-                let used = session.dir.metadata().and_then(|it| it.modified());
-                if let (Ok(used), Ok(true)) =
-                    (used, session.purge_binding(SignedDuration::MAX, Timestamp::now()))
-                {
-                    let _ =
-                        std::fs::File::open(&session.dir).and_then(|dir| dir.set_modified(used));
-                }
-                continue;
+        if !is_due {
+            if !dry_run {
+                purge_expired_binding(&session);
             }
-            // It was used, or removed, while the others were measured.
-            _ if idle_time(&session) < idle => continue,
-            (true, true) => session.lock().map(drop),
-            (true, false) => remove(&session, state),
-        };
-        if !removed.as_ref().is_err_and(|error| error.code == Code::SessionBusy) {
-            removed?;
-            (total.kept, total.kept_bytes, total.freed_bytes) =
-                (total.kept - 1, total.kept_bytes - bytes, total.freed_bytes + bytes);
-            total.removed.push(session.id);
+            continue;
         }
+        // It was used, or removed, while the others were measured.
+        if idle_time(&session) < idle {
+            continue;
+        }
+        let removed = if dry_run { session.lock().map(drop) } else { remove(&session, state) };
+        match removed {
+            Err(error) if error.code == Code::SessionBusy => continue,
+            other => other?,
+        }
+        total.kept -= 1;
+        total.kept_bytes -= bytes;
+        total.freed_bytes += bytes;
+        total.removed.push(session.id);
     }
-    for dir in state.unused_workspaces().into_iter().filter(|_| !dry_run) {
+    if !dry_run {
+        total.freed_bytes += remove_unused_workspaces(state)?;
+    }
+    Ok(total)
+}
+
+/// Tidying is no use of the session, so its time is put back.
+fn purge_expired_binding(session: &Session) {
+    let used = session.dir.metadata().and_then(|found| found.modified());
+    let purged = session.purge_binding(SignedDuration::MAX, Timestamp::now());
+    if let (Ok(used), Ok(true)) = (used, purged) {
+        let _ = std::fs::File::open(&session.dir).and_then(|dir| dir.set_modified(used));
+    }
+}
+
+/// Returns the bytes that were freed.
+fn remove_unused_workspaces(state: &State) -> Result<u64> {
+    let mut freed = 0;
+    for dir in state.unused_workspaces() {
         if idle_for([dir.clone(), dir.join("history.jsonl")]) > ABANDONED_AFTER {
-            total.freed_bytes += space(&dir);
+            freed += space(&dir);
             remove_tree(&dir).store("remove", &dir)?;
         }
     }
-    Ok(total)
+    Ok(freed)
 }

@@ -5,22 +5,23 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd;
 use serde_json::Value;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 use super::order::{JobEvent, Order, Ticket};
 use super::output_file::{self, OutputFile, write_refusal};
 use super::rpc;
-use super::spec::Spec;
+use super::spec::{Files, Spec};
 use crate::error::{Context, Error, Result};
 use crate::plan::host::Host;
 use crate::run::{Finished, SessionChoice, Started, recover};
 use crate::sandbox::protocol::{receive, send};
 use crate::session::state::State;
-use crate::session::stored;
+use crate::session::{RunDir, stored};
 
 pub fn main(host: &Host) -> Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().step("take the order")?);
@@ -38,16 +39,84 @@ pub fn main(host: &Host) -> Result<()> {
 
 /// An order that is held to a ceiling may name no file.
 fn refuse(error: Error, order: &Order, host: &Host) -> Error {
-    let path =
-        order.spec.get("receipt").and_then(Value::as_str).filter(|_| order.ceiling.is_none());
-    let claim = |path: &str| OutputFile::claim("receipt", path.as_ref(), &host.cwd, host).ok();
-    write_refusal(error, path.and_then(claim))
+    let file = match order.spec.get("receipt").and_then(Value::as_str) {
+        Some(path) if order.ceiling.is_none() => {
+            OutputFile::claim("receipt", path.as_ref(), &host.cwd, host).ok()
+        }
+        _ => None,
+    };
+    write_refusal(error, file)
+}
+
+/// The agent's standard output or standard error.
+struct Stream {
+    name: &'static str,
+    file: File,
+    location: Location,
+}
+
+enum Location {
+    Named(PathBuf),
+    /// It is kept with the run, whose directory is not there yet.
+    Temporary(TempPath),
+}
+
+impl Stream {
+    fn open(
+        name: &'static str,
+        named: Option<&Path>,
+        workspace: &Path,
+        host: &Host,
+    ) -> Result<Self> {
+        if let Some(path) = named {
+            let file = OutputFile::claim(name, path, workspace, host)?.write("")?;
+            return Ok(Self { name, file, location: Location::Named(host.cwd.join(path)) });
+        }
+        stored::make_dirs(&host.state_dir)?;
+        let temporary =
+            NamedTempFile::new_in(&host.state_dir).store("write in", &host.state_dir)?;
+        let (file, path) = temporary.into_parts();
+        Ok(Self { name, file, location: Location::Temporary(path) })
+    }
+
+    /// Returns where the stream stays, which is empty if it could not be kept.
+    fn place_in(self, run: &RunDir) -> PathBuf {
+        match self.location {
+            Location::Named(path) => path,
+            Location::Temporary(temporary) => {
+                let path = run.path.join(self.name);
+                if temporary.persist(&path).is_ok() { path } else { PathBuf::new() }
+            }
+        }
+    }
+}
+
+/// Opens standard output and standard error, which share one descriptor if they name one file.
+fn open_streams(files: &Files, workspace: &Path, host: &Host) -> Result<(Stream, Stream)> {
+    let stdout = Stream::open("stdout", files.stdout.as_deref(), workspace, host)?;
+    let real = |path: &PathBuf| host.cwd.join(path).canonicalize().ok();
+    let stderr = match (&files.stdout, &files.stderr) {
+        (Some(out), Some(err)) if out == err || (real(out).is_some() && real(out) == real(err)) => {
+            let file = stdout.file.try_clone().step("share the output")?;
+            Stream { name: "stderr", file, location: Location::Named(host.cwd.join(err)) }
+        }
+        _ => Stream::open("stderr", files.stderr.as_deref(), workspace, host)?,
+    };
+    Ok((stdout, stderr))
+}
+
+/// Each byte from the caller stops the run. When the caller is gone, this process follows it.
+fn obey(mut orders: BufReader<UnixStream>) {
+    while let Ok(1) = orders.read(&mut [0]) {
+        let _ = kill(unistd::getpid(), Signal::SIGTERM);
+    }
+    let _ = kill(unistd::getpid(), Signal::SIGKILL);
 }
 
 /// An error means that the agent did not start.
 fn carry_out(
     order: &Order,
-    mut orders: BufReader<UnixStream>,
+    orders: BufReader<UnixStream>,
     socket: &UnixStream,
     host: &Host,
 ) -> Result<JobEvent> {
@@ -60,62 +129,32 @@ fn carry_out(
     };
     let job = spec.prepare(choice, host)?;
     let workspace = job.plan.launch.workspace.clone();
-    let claim = |flag, at: usize| {
-        spec.files[at]
-            .as_ref()
-            .map(|path| OutputFile::claim(flag, path, &workspace, host))
-            .transpose()
-    };
-    let (events, receipt_file) =
-        (claim("events", 2)?.map(|it| it.write("")).transpose()?, claim("receipt", 3)?);
-    let signature_file = match receipt_file.as_ref().filter(|_| job.signs()) {
-        Some(file) => file.claim_signature(&workspace, host)?,
+    let events = match &spec.files.events {
+        Some(path) => Some(OutputFile::claim("events", path, &workspace, host)?.write("")?),
         None => None,
     };
-    // A stream that has no file of its own is kept with the run, whose directory comes later.
-    stored::make_dirs(&host.state_dir)?;
-    let stream = |flag, at| match claim(flag, at)? {
-        Some(named) => Ok((named.write("")?, None)),
-        None => NamedTempFile::new_in(&host.state_dir)
-            .map(|it| it.into_parts())
-            .map(|(file, path)| (file, Some(path)))
-            .store("write in", &host.state_dir),
+    let receipt_file = match &spec.files.receipt {
+        Some(path) => Some(OutputFile::claim("receipt", path, &workspace, host)?),
+        None => None,
     };
-    let (stdout, kept_stdout) = stream("stdout", 0)?;
-    let real = |at: usize| host.cwd.join(spec.files[at].as_ref()?).canonicalize().ok();
-    let is_shared = spec.files[0].is_some()
-        && (spec.files[0] == spec.files[1] || real(0).is_some() && real(0) == real(1));
-    let (stderr, kept_stderr) = if is_shared {
-        (stdout.try_clone().step("share the output")?, None)
-    } else {
-        stream("stderr", 1)?
+    let signature_file = match &receipt_file {
+        Some(file) if job.signs() => file.claim_signature(&workspace, host)?,
+        _ => None,
     };
-    redirect(&spec.stdin, &stdout, &stderr).step("set up the standard streams")?;
+    let (stdout, stderr) = open_streams(&spec.files, &workspace, host)?;
+    redirect(&spec.stdin, &stdout.file, &stderr.file).step("set up the standard streams")?;
 
     let on_start = |started: Started| {
-        let place = |kept: Option<tempfile::TempPath>, name, at: usize| match kept {
-            Some(kept) => kept
-                .persist(started.run.path.join(name))
-                .map(|()| started.run.path.join(name))
-                .unwrap_or_default(),
-            None => host.cwd.join(spec.files[at].clone().unwrap_or_default()),
-        };
-        let (stdout, stderr) = (place(kept_stdout, "stdout", 0), place(kept_stderr, "stderr", 1));
         let ticket = Ticket {
             session: started.session.id.clone(),
             run: started.run.number,
-            stdout,
-            stderr,
+            stdout: stdout.place_in(&started.run),
+            stderr: stderr.place_in(&started.run),
             events: started.run.events(),
         };
         let _ = send(socket, &JobEvent::Started(ticket));
         rpc::serve_run(started, host);
-        std::thread::spawn(move || {
-            while let Ok(1) = orders.read(&mut [0]) {
-                let _ = kill(unistd::getpid(), Signal::SIGTERM);
-            }
-            kill(unistd::getpid(), Signal::SIGKILL)
-        });
+        std::thread::spawn(move || obey(orders));
     };
     let Finished { receipt, exit_code, sealed } = job.run(host, events, &|_| (), on_start)?;
     // The streams are sealed, so this process may add nothing to them.

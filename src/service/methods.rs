@@ -112,7 +112,10 @@ impl Call<'_> {
     }
 
     fn named_session(&self) -> Result<Option<Session>> {
-        self.params.optional::<String>("session")?.map(|_| self.session()).transpose()
+        match self.params.optional::<String>("session")? {
+            Some(_) => self.session().map(Some),
+            None => Ok(None),
+        }
     }
 
     fn position(&self) -> Result<u64> {
@@ -157,12 +160,11 @@ fn bound(
     Binding { mut contract, bound_at, expires_at }: Binding,
     warnings: &[String],
 ) -> Result<Json> {
-    let more = json!({"bound_at": bound_at, "expires_at": expires_at, "warnings": warnings});
-    contract
-        .as_object_mut()
-        .zip(more.as_object())
-        .into_iter()
-        .for_each(|(own, more)| own.extend(more.clone()));
+    if let Some(fields) = contract.as_object_mut() {
+        fields.insert("bound_at".into(), json!(bound_at));
+        fields.insert("expires_at".into(), json!(expires_at));
+        fields.insert("warnings".into(), json!(warnings));
+    }
     raw(&contract)
 }
 
@@ -294,7 +296,9 @@ fn events(call: &Call) -> Result<Json> {
 
 fn list_context(call: &Call) -> Result<Json> {
     let namespace = call.params.optional::<String>("namespace")?;
-    namespace.as_deref().map(context::check_name).transpose()?;
+    if let Some(namespace) = &namespace {
+        context::check_name(namespace)?;
+    }
     let entries = call.service.contexts.load(&call.session()?)?;
     let is_wanted =
         |entry: &&ContextEntry| namespace.as_ref().is_none_or(|wanted| *wanted == entry.namespace);

@@ -114,7 +114,10 @@ impl Service {
             }
         };
         let matches = token.matches(hash.as_deref());
-        session.filter(|_| matches).map(Caller::Session).ok_or_else(unauthorized)
+        match session {
+            Some(session) if matches => Ok(Caller::Session(session)),
+            _ => Err(unauthorized()),
+        }
     }
 
     /// The session that a call means. A session's token reaches no other.

@@ -48,8 +48,14 @@ pub fn hand_over(
     receipt: Option<OutputFile>,
     signature: Option<OutputFile>,
 ) -> Result<()> {
-    receipt.map(|file| file.write(&sealed.text)).transpose()?;
-    signature.zip(sealed.signature).map(|(file, text)| file.write(&text)).transpose()?;
+    if let Some(file) = receipt {
+        file.write(&sealed.text)?;
+    }
+    if let Some(file) = signature
+        && let Some(text) = &sealed.signature
+    {
+        file.write(text)?;
+    }
     sealed.unstored.map_or(Ok(()), Err)
 }
 
@@ -95,8 +101,10 @@ impl OutputFile {
     pub fn claim_signature(&self, workspace: &Path, host: &Host) -> Result<Option<Self>> {
         let has_place =
             !is_descriptor(&self.path) && (self.stream.is_none() || self.path.is_file());
-        let beside = beside(&self.path, ".sig");
-        has_place.then(|| Self::claim(self.flag, &beside, workspace, host)).transpose()
+        if !has_place {
+            return Ok(None);
+        }
+        Self::claim(self.flag, &beside(&self.path, ".sig"), workspace, host).map(Some)
     }
 
     fn failure(&self, error: &io::Error) -> Error {

@@ -25,6 +25,7 @@ const MAX_CONNECTIONS: usize = 512;
 const MAX_AGENT_CONNECTIONS: usize = 32;
 /// Of calls that wait and of subscriptions, on one connection.
 const MAX_PENDING: usize = 256;
+const MAX_AGENT_PENDING: usize = 4;
 const MAX_BATCH: usize = 256;
 /// How long a client may leave its answers unread.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -158,7 +159,9 @@ impl Connection {
                 return;
             } else if line.len() > MAX_MESSAGE {
                 refuse(None, FAILED, Code::LimitExceeded.error("", ""));
-                let _ = line.ends_with(b"\n") || input.skip_until(b'\n').is_ok();
+                if !line.ends_with(b"\n") {
+                    let _ = input.skip_until(b'\n');
+                }
                 continue;
             } else if line.trim_ascii().is_empty() {
                 continue;
@@ -188,7 +191,8 @@ impl Connection {
                 }
                 (.., Ok(request)) => {
                     let (id, counted) = (request.id.clone(), Arc::clone(&pending));
-                    let room = if self.service.own.is_some() { 4 } else { MAX_PENDING };
+                    let room =
+                        if self.service.own.is_some() { MAX_AGENT_PENDING } else { MAX_PENDING };
                     let attend = move || (self.attend(&request), drop(counted));
                     if Arc::strong_count(&pending) > room + 1
                         || thread::Builder::new().spawn_scoped(scope, attend).is_err()
@@ -231,15 +235,23 @@ impl Connection {
             Ok(request) if request.method == "events.subscribe" => {
                 Some(Response::failure(request.id, INVALID_REQUEST, &invalid(""), false))
             }
-            Ok(request) => Some(self.answer(&request)).filter(|_| request.id.is_some()),
+            Ok(request) => {
+                let response = self.answer(&request);
+                // A notification is carried out, and gets no answer.
+                request.id.is_some().then_some(response)
+            }
         };
         let responses: Vec<_> = messages.iter().filter_map(answer).collect();
-        let _ = responses.is_empty() || self.send(&responses);
+        if !responses.is_empty() {
+            self.send(&responses);
+        }
     }
 
     fn attend(&self, request: &Request) {
         let response = self.answer(request);
-        let _ = request.id.is_none() || self.send(&response);
+        if request.id.is_some() {
+            self.send(&response);
+        }
         if request.method == "events.subscribe"
             && response.error.is_none()
             && let Err(error) = self.follow(&request.params)

@@ -92,7 +92,10 @@ impl Drop for Runner {
 
 /// The runs that this process has going.
 #[derive(Clone, Default)]
-pub struct Runs(Arc<(Mutex<Table>, Condvar)>);
+pub struct Runs {
+    table: Arc<Mutex<Table>>,
+    run_ended: Arc<Condvar>,
+}
 
 #[derive(Default)]
 struct Table {
@@ -106,14 +109,16 @@ impl Runs {
         let (runner, ticket) = Runner::start(Command::new("/proc/self/exe"), order)?;
         let (id, socket) = (runner.child.id(), runner.socket().try_clone().step("keep the run")?);
         {
-            let mut table = lock(&self.0.0);
-            table.stopping.then(|| stop(&socket));
+            let mut table = lock(&self.table);
+            if table.stopping {
+                stop(&socket);
+            }
             table.sockets.insert(id, socket);
         }
         on_start(ticket);
         let ended = runner.wait();
-        lock(&self.0.0).sockets.remove(&id);
-        self.0.1.notify_all();
+        lock(&self.table).sockets.remove(&id);
+        self.run_ended.notify_all();
         ended
     }
 
@@ -121,26 +126,26 @@ impl Runs {
     pub fn start(&self, order: Order) -> Result<Ticket> {
         let ((started, ticket), runs) = (std::sync::mpsc::channel(), self.clone());
         let run = move || {
-            runs.run(&order, |ticket| drop(started.send(Ok(ticket))))
-                .map_err(|error| started.send(Err(error)))
-                .is_ok()
+            if let Err(error) = runs.run(&order, |ticket| _ = started.send(Ok(ticket))) {
+                // Nobody listens if the run had started.
+                let _ = started.send(Err(error));
+            }
         };
         std::thread::Builder::new().spawn(run).step("start a thread")?;
         ticket.recv().map_err(std::io::Error::other).step("start the run")?
     }
 
     pub fn is_stopping(&self) -> bool {
-        lock(&self.0.0).stopping
+        lock(&self.table).stopping
     }
 
     /// Ends every run, and waits for their receipts.
     pub fn stop_all(&self) {
-        let mut table = lock(&self.0.0);
+        let mut table = lock(&self.table);
         table.stopping = true;
         table.sockets.values().for_each(stop);
         drop(
-            self.0
-                .1
+            self.run_ended
                 .wait_while(table, |table| !table.sockets.is_empty())
                 .unwrap_or_else(PoisonError::into_inner),
         );

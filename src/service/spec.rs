@@ -28,8 +28,15 @@ pub struct Spec {
     protect: Vec<PathBuf>,
     require_conformance: bool,
     pub stdin: String,
-    /// Standard output, standard error, the events and the receipt.
-    pub files: [Option<PathBuf>; 4],
+    pub files: Files,
+}
+
+/// The files that the caller names for the run's output.
+pub struct Files {
+    pub stdout: Option<PathBuf>,
+    pub stderr: Option<PathBuf>,
+    pub events: Option<PathBuf>,
+    pub receipt: Option<PathBuf>,
 }
 
 fn take<T: DeserializeOwned>(fields: &mut Map<String, Value>, name: &str) -> Result<Option<T>> {
@@ -78,14 +85,18 @@ impl Spec {
                 )));
             }
         }
-        let ceiling =
-            order.ceiling.as_ref().map(|text| Ceiling::new(text, fields, host)).transpose()?;
-        let bound = order
-            .binding
-            .as_ref()
-            .or(order.ceiling.as_ref())
-            .filter(|_| !fields.contains_key("contract"));
-        order.binding.iter().try_for_each(|text| parse_bound(text, host).map(drop))?;
+        let ceiling = match &order.ceiling {
+            Some(text) => Some(Ceiling::new(text, fields, host)?),
+            None => None,
+        };
+        if let Some(text) = &order.binding {
+            parse_bound(text, host)?;
+        }
+        let bound = if fields.contains_key("contract") {
+            None
+        } else {
+            order.binding.as_ref().or(order.ceiling.as_ref())
+        };
         let command: Vec<String> = take(fields, "command")?.unwrap_or_default();
         if command.is_empty() {
             return Err(invalid("`command` must be a list of strings, the program first"));
@@ -107,12 +118,12 @@ impl Spec {
             sign_key: take(fields, "sign_key")?,
             ..Request::default()
         };
-        let files = [
-            take(fields, "stdout")?,
-            take(fields, "stderr")?,
-            take(fields, "events")?,
-            take(fields, "receipt")?,
-        ];
+        let files = Files {
+            stdout: take(fields, "stdout")?,
+            stderr: take(fields, "stderr")?,
+            events: take(fields, "events")?,
+            receipt: take(fields, "receipt")?,
+        };
         let (stdin, require_conformance) =
             (take(fields, "stdin")?, take(fields, "require_conformance")?);
         // One at a time first, so that an error names its key.
@@ -150,7 +161,9 @@ impl Spec {
     pub fn options(&self, host: &Host) -> Result<(Options, Vec<String>)> {
         let mut options = Options::new(self.command.clone(), host);
         let warnings = options.apply(self.request.clone(), host)?;
-        if let Some(name) = self.request.policy.as_ref().filter(|_| self.is_bound) {
+        if let Some(name) = &self.request.policy
+            && self.is_bound
+        {
             let contract = &mut options.policy_rules.contract;
             let mut limit = policy::load(name, host, &options.workspace)?.contract.grants;
             limit.extend(
@@ -165,8 +178,12 @@ impl Spec {
             limit.push(Grant::new("/", Access::Read, Source::Contract));
             contract.narrow(&limit);
         }
-        self.protect.iter().for_each(|file| options.protect(file, host));
-        self.ceiling.iter().try_for_each(|ceiling| ceiling.hold(&mut options, host))?;
+        for file in &self.protect {
+            options.protect(file, host);
+        }
+        if let Some(ceiling) = &self.ceiling {
+            ceiling.hold(&mut options, host)?;
+        }
         Ok((options, warnings))
     }
 
@@ -187,12 +204,11 @@ impl Spec {
             ceiling.check(&job)?;
         }
         // These often lie where another run works, which may have left a link there.
-        for file in self
-            .files
-            .iter()
-            .flatten()
-            .filter(|file| !file.starts_with("/dev") && !file.starts_with("/proc"))
-        {
+        let Files { stdout, stderr, events, receipt } = &self.files;
+        for file in [stdout, stderr, events, receipt].into_iter().flatten() {
+            if file.starts_with("/dev") || file.starts_with("/proc") {
+                continue;
+            }
             let real = host.base(&host.cwd).grant(file, "an output file")?;
             if host.cwd.join(file).is_symlink() || !real.parent().is_some_and(Path::is_dir) {
                 return Err(invalid(format!(

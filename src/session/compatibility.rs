@@ -14,10 +14,20 @@ use crate::error::{Code, Result};
 pub struct Report {
     session_version: Value,
     current_session_version: u32,
-    status: &'static str,
+    status: Status,
     history_readable: bool,
     pub execution_allowed: bool,
     pub conflicts: Vec<Conflict>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Status {
+    Compatible,
+    /// It has no stamp, and is read as version 1.
+    LegacyCompatible,
+    Imported,
+    Conflict,
 }
 
 #[derive(Serialize)]
@@ -46,49 +56,41 @@ impl Session {
         let stamped = stamps(&self.record_path()).version;
         let is_imported = self.is_imported();
         let status = match stamped {
-            _ if is_imported => "imported",
-            Some(_) => "compatible",
-            None => "legacy_compatible",
+            _ if is_imported => Status::Imported,
+            Some(_) => Status::Compatible,
+            None => Status::LegacyCompatible,
         };
         let or_first = |version: Option<Value>| version.unwrap_or(1.into());
         let session_version = or_first(stamped);
-        let run = self.latest_run().map(|run| stamps(&run.record()));
-        let (state, ran_under) =
-            run.map(|run| (or_first(run.version), or_first(run.session_version))).unzip();
         let unknown = |code, part: &str, version: &Value| {
             let message =
                 format!("{part} has version {version}, and this stockade knows {VERSION}");
             (*version != VERSION).then_some(Conflict { code, message })
         };
-        let mismatch = |version| Conflict {
-            code: "session_version_mismatch",
-            message: format!(
-                "the session has version {session_version}, and its latest run had {version}"
-            ),
-        };
-        let conflicts = [
-            unknown("unsupported_session_version", "the session", &session_version),
-            ran_under
-                .as_ref()
-                .and_then(|it| {
-                    unknown("unsupported_session_version", "the latest run's session", it)
-                })
-                .filter(|_| session_version == VERSION),
-            ran_under.filter(|version| *version != session_version).map(mismatch),
-            state.and_then(|version| {
-                unknown("unsupported_runtime_state_version", "the latest run's record", &version)
-            }),
-            unknown(
-                "unsupported_model_context_version",
-                "the context",
-                &or_first(stamps(&self.context_path()).version),
-            ),
-        ];
-        let conflicts: Vec<_> = conflicts.into_iter().flatten().collect();
+        let mut conflicts = Vec::new();
+        conflicts.extend(unknown("unsupported_session_version", "the session", &session_version));
+        if let Some(run) = self.latest_run() {
+            let stamps = stamps(&run.record());
+            let ran_under = or_first(stamps.session_version);
+            if session_version == VERSION {
+                let part = "the latest run's session";
+                conflicts.extend(unknown("unsupported_session_version", part, &ran_under));
+            }
+            if ran_under != session_version {
+                let message = format!(
+                    "the session has version {session_version}, and its latest run had {ran_under}"
+                );
+                conflicts.push(Conflict { code: "session_version_mismatch", message });
+            }
+            let (part, version) = ("the latest run's record", or_first(stamps.version));
+            conflicts.extend(unknown("unsupported_runtime_state_version", part, &version));
+        }
+        let version = or_first(stamps(&self.context_path()).version);
+        conflicts.extend(unknown("unsupported_model_context_version", "the context", &version));
         Report {
             session_version,
             current_session_version: VERSION,
-            status: if conflicts.is_empty() { status } else { "conflict" },
+            status: if conflicts.is_empty() { status } else { Status::Conflict },
             history_readable: true,
             execution_allowed: conflicts.is_empty() && !is_imported,
             conflicts,

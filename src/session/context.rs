@@ -45,11 +45,28 @@ pub struct Contexts {
     cache: Mutex<HashMap<PathBuf, Cached>>,
 }
 
-type Cached = (File, Stamp, Arc<Entries>);
-type Stamp = (u64, u64, i64, i64);
+struct Cached {
+    _file: File,
+    stamp: Stamp,
+    entries: Arc<Entries>,
+}
+
+/// Tells one state of a file from another.
+#[derive(PartialEq)]
+struct Stamp {
+    inode: u64,
+    length: u64,
+    changed_seconds: i64,
+    changed_nanoseconds: i64,
+}
 
 fn stamp(found: &Metadata) -> Stamp {
-    (found.ino(), found.len(), found.ctime(), found.ctime_nsec())
+    Stamp {
+        inode: found.ino(),
+        length: found.len(),
+        changed_seconds: found.ctime(),
+        changed_nanoseconds: found.ctime_nsec(),
+    }
 }
 
 pub fn total_bytes(entries: &Entries) -> u64 {
@@ -115,8 +132,10 @@ impl Contexts {
         };
         let now = stamp(&file.metadata().store("read", &path)?);
         let cache = || stockade_keeper::sys::lock(&self.cache);
-        if let Some((_, _, entries)) = cache().get(&path).filter(|(_, known, _)| *known == now) {
-            return Ok(Arc::clone(entries));
+        if let Some(cached) = cache().get(&path)
+            && cached.stamp == now
+        {
+            return Ok(Arc::clone(&cached.entries));
         }
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).store("read", &path)?;
@@ -138,7 +157,7 @@ impl Contexts {
         if cache.len() >= MAX_CACHED {
             cache.clear();
         }
-        cache.insert(path, (file, now, Arc::clone(&entries)));
+        cache.insert(path, Cached { _file: file, stamp: now, entries: Arc::clone(&entries) });
         Ok(entries)
     }
 

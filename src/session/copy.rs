@@ -12,8 +12,10 @@ use crate::files::dir::{Dir, MAX_DEPTH};
 use crate::harness::glob;
 
 struct Copy<'a> {
-    from: (&'a Path, Dir),
-    into: (&'a Path, Dir),
+    from_path: &'a Path,
+    from: Dir,
+    into_path: &'a Path,
+    into: Dir,
     left_out: &'a [String],
 }
 
@@ -25,8 +27,10 @@ pub fn copy_home(
     left_out: &[String],
 ) -> io::Result<()> {
     let copy = Copy {
-        from: (from, Dir::open(from)?),
-        into: (into, Dir::open(into)?.owned_by(owner)),
+        from_path: from,
+        from: Dir::open(from)?,
+        into_path: into,
+        into: Dir::open(into)?.owned_by(owner),
         left_out,
     };
     copy.directory(Path::new(""))?;
@@ -38,8 +42,8 @@ impl Copy<'_> {
         if dir.iter().count() > MAX_DEPTH {
             return Err(io::Error::other("it is nested too deeply"));
         }
-        self.into.1.make_dirs(dir)?;
-        self.from.1.subdir(dir)?.each_entry(|name, is_dir| {
+        self.into.make_dirs(dir)?;
+        self.from.subdir(dir)?.each_entry(|name, is_dir| {
             let path = dir.join(name);
             match is_dir {
                 true => self.directory(&path),
@@ -52,15 +56,16 @@ impl Copy<'_> {
 
     /// Sockets and the like mean nothing without their process, and are left out.
     fn entry(&self, path: &Path) -> io::Result<()> {
-        match (self.from.1.read_link(path), self.from.1.open_file(path)) {
+        match (self.from.read_link(path), self.from.open_file(path)) {
             _ if self.left_out.iter().any(|glob| glob::matches(glob, path, None)) => Ok(()),
             (Ok(target), _) => {
-                let moved = target.strip_prefix(self.from.0).map(|inner| self.into.0.join(inner));
-                self.into.1.create_link(path, &moved.unwrap_or(target))
+                let moved =
+                    target.strip_prefix(self.from_path).map(|inner| self.into_path.join(inner));
+                self.into.create_link(path, &moved.unwrap_or(target))
             }
             (_, Ok(file)) => {
                 let mode = file.metadata()?.permissions().mode() & 0o700 | 0o600;
-                copy_data(&file, &self.into.1.create_file(path, mode)?)
+                copy_data(&file, &self.into.create_file(path, mode)?)
             }
             (_, Err(error)) if error.raw_os_error().is_some_and(|it| it != libc::ENXIO) => {
                 Err(error)

@@ -41,7 +41,9 @@ pub fn fill(
         let (action, name) =
             (format!("copy {} to", file.from.display()), file.path.to_string_lossy());
         let has_credential = carry(home, file, &plan.model).store(&action, &at(&file.path))?;
-        filled.credentials.extend(has_credential.then(|| name.to_string()));
+        if has_credential {
+            filled.credentials.push(name.to_string());
+        }
         filled.carried.push(name.into_owned());
     }
     if let Some(identity) = git_identity::config(host, workspace) {
@@ -67,10 +69,10 @@ pub fn fill(
 /// Returns whether the file has a credential. A session keeps its own copy of any other.
 fn carry(home: &Dir, file: &Carried, model: &Model) -> io::Result<bool> {
     if file.how == How::Link {
-        return (!home.contains(&file.path))
-            .then(|| home.create_link(&file.path, &file.from))
-            .transpose()
-            .map(|_| false);
+        if !home.contains(&file.path) {
+            home.create_link(&file.path, &file.from)?;
+        }
+        return Ok(false);
     }
     let (mut source, mut bytes) = (File::open(&file.from)?, Vec::new());
     source.read_to_end(&mut bytes)?;

@@ -121,9 +121,9 @@ impl Held {
         let Login { tokens, age, also, .. } = &self.login;
         for path in tokens.iter().chain(also).chain([age]) {
             let value = settings::get(from, path).filter(|it| it.is_string() || it.is_number());
-            value.into_iter().for_each(|it| {
-                settings::set(&mut file, &path.split('.').collect::<Vec<_>>(), it.clone())
-            });
+            if let Some(value) = value {
+                settings::set(&mut file, &path.split('.').collect::<Vec<_>>(), value.clone());
+            }
         }
         Ok(serde_json::to_vec_pretty(&file)?)
     }

@@ -55,9 +55,14 @@ fn replace(path: &Path, bytes: &[u8], synced: bool) -> Result<()> {
     let attempt = || -> io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(dir)?;
         file.write_all(bytes)?;
-        synced.then(|| file.as_file().sync_all()).transpose()?;
+        if synced {
+            file.as_file().sync_all()?;
+        }
         file.persist(path).map_err(|failure| failure.error)?;
-        synced.then(|| fs::File::open(dir)?.sync_all()).transpose().map(drop)
+        if synced {
+            fs::File::open(dir)?.sync_all()?;
+        }
+        Ok(())
     };
     attempt().store("write", path)
 }

@@ -153,7 +153,9 @@ impl<'a> World<'a> {
                 doomed.extend(tree::children_of(pid));
                 at += 1;
             }
-            doomed.into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+            for pid in doomed {
+                let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+            }
         }
         Ok(())
     }

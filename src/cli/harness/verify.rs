@@ -92,7 +92,7 @@ fn take_steps(world: &World, harness: &Harness, version: &str) -> Result<Vec<Out
             continue;
         }
         let trial = world.run(step)?;
-        let earlier = first.as_ref().filter(|_| step == Step::Resume);
+        let earlier = if step == Step::Resume { first.as_ref() } else { None };
         let checks = Judge { harness, version, step, earlier }.checks(&trial);
         let status = if checks.iter().all(|it| it.ok) { Status::Passed } else { Status::Failed };
         if status == Status::Failed {

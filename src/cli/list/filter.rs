@@ -44,10 +44,12 @@ fn ending(text: &str) -> Result<Ending, String> {
 fn moment(text: &str) -> Result<Timestamp, &'static str> {
     let ago = || Timestamp::now().checked_sub(args::age(text).ok()?).ok();
     let in_utc = || jiff::tz::Offset::UTC.to_timestamp(text.parse().ok()?).ok();
+    const EXPECTED: &str = "expected an age such as 12h or 7d, or a date such as 2026-01-31";
     // A bare number is too likely to be meant as days, or as a date.
-    let found =
-        text.parse().ok().or_else(in_utc).or_else(ago).filter(|_| text.parse::<f64>().is_err());
-    found.ok_or("expected an age such as 12h or 7d, or a date such as 2026-01-31")
+    if text.parse::<f64>().is_ok() {
+        return Err(EXPECTED);
+    }
+    text.parse().ok().or_else(in_utc).or_else(ago).ok_or(EXPECTED)
 }
 
 impl Filter {

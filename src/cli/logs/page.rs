@@ -68,13 +68,16 @@ impl Page {
                 (Colour::Dim, "response", format!("{model}, {}{more} tokens", usage.tokens.total()))
             }
             Event::ToolCall { name, input, .. } => {
-                let subject = subject(input).filter(|_| !self.is_full);
+                let subject = if self.is_full { None } else { subject(input) };
                 (Colour::Cyan, "tool call", format!("{name} {}", subject.as_ref().unwrap_or(input)))
             }
             Event::ToolResult { is_error: Some(true), text, .. } => {
                 (Colour::Yellow, "tool error", text.clone())
             }
-            Event::ToolResult { text, .. } => match outcome(text).filter(|_| !self.is_full) {
+            Event::ToolResult { text, .. } if self.is_full => {
+                (Colour::Dim, "tool result", text.clone())
+            }
+            Event::ToolResult { text, .. } => match outcome(text) {
                 Some((0, output)) => (Colour::Dim, "tool result", output),
                 Some((code, output)) => {
                     (Colour::Yellow, "tool error", format!("Exit code {code}\n{output}"))

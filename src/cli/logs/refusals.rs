@@ -42,7 +42,9 @@ impl Refusals {
 
     fn add(&mut self, denial: Denial) {
         let at = denial.first_at.as_ref().and_then(|at| at.parse().ok());
-        if let Some(at) = at.filter(|_| !self.shown.contains_key(&key(&denial))) {
+        if let Some(at) = at
+            && !self.shown.contains_key(&key(&denial))
+        {
             self.waiting.insert((at, key(&denial)), denial);
         }
     }

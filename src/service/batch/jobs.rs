@@ -60,12 +60,11 @@ pub fn read(path: &Path, worktrees: bool) -> Result<Vec<Job>> {
             } else if !ids.insert(id.clone()) {
                 return Err(invalid(format!("an earlier job has the id `{id}`")));
             }
-            let worktree =
-                spec.remove("worktree").map(serde_json::from_value::<Option<bool>>).transpose();
-            let worktree = worktree
-                .map_err(|_| invalid("`worktree` must be true or false"))?
-                .flatten()
-                .unwrap_or(worktrees);
+            let worktree = match spec.remove("worktree") {
+                None | Some(Value::Null) => worktrees,
+                Some(Value::Bool(own)) => own,
+                Some(_) => return Err(invalid("`worktree` must be true or false")),
+            };
             if worktree && spec.contains_key("contract") {
                 return Err(invalid("a contract names its own root, so it cannot have a worktree"));
             }

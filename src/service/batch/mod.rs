@@ -120,9 +120,12 @@ impl<'a> Batch<'a> {
 
     /// The job's earlier outcome, if that stands.
     fn finished(&self, job: &Job) -> Result<Option<Outcome>> {
-        let mut earlier = stored::read::<Outcome>(&self.record(job))?;
-        earlier.iter_mut().for_each(|earlier| self.catch_up(earlier));
-        Ok(earlier.filter(|it| it.is_finished() && (it.succeeded() || !self.retry_failed)))
+        let Some(mut earlier) = stored::read::<Outcome>(&self.record(job))? else {
+            return Ok(None);
+        };
+        self.catch_up(&mut earlier);
+        let stands = earlier.is_finished() && (earlier.succeeded() || !self.retry_failed);
+        Ok(stands.then_some(earlier))
     }
 
     /// Runs the jobs, `width` at a time, and returns their outcomes in the file's order.
@@ -136,7 +139,7 @@ impl<'a> Batch<'a> {
             |job: &Job| Outcome { id: job.id.clone(), line: job.line, ..Outcome::default() };
         let mut outcomes: Vec<_> = jobs.iter().map(blank).collect();
         let queue = Mutex::new(jobs.iter().zip(&mut outcomes));
-        let next = || lock(&queue).next().filter(|_| !self.service.runs.is_stopping());
+        let next = || if self.service.runs.is_stopping() { None } else { lock(&queue).next() };
         std::thread::scope(|scope| {
             for _ in 0..width.min(jobs.len()) {
                 scope.spawn(|| {
@@ -179,11 +182,10 @@ impl<'a> Batch<'a> {
 
     /// A job may have ended without the batch hearing of it.
     fn catch_up(&self, outcome: &mut Outcome) {
-        let Some((id, run)) =
-            outcome.session.clone().zip(outcome.run).filter(|_| outcome.ending.is_none())
-        else {
+        if outcome.ending.is_some() {
             return;
-        };
+        }
+        let (Some(id), Some(run)) = (outcome.session.clone(), outcome.run) else { return };
         let session = self.service.state.session(id);
         let _ = recover::look(&session, &self.service.state);
         if let Ok(Some(receipt)) = stored::read::<Receipt>(&session.run(run).receipt()) {

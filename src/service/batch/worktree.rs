@@ -49,7 +49,9 @@ impl Batch<'_> {
             .as_ref()
             .and_then(|it| crate::input::read_regular(&it.stderr))
             .unwrap_or_default();
-        ticket.map(|it| sessions::remove(&state.session(it.session), state)).transpose()?;
+        if let Some(ticket) = ticket {
+            sessions::remove(&state.session(ticket.session), state)?;
+        }
         if ended.exit_code != 0 {
             let _ = std::fs::remove_dir(&tree);
             return Err(Code::LaunchFailed.error(

@@ -138,7 +138,9 @@ impl Endpoint {
         let binding = self
             .binding(session.as_ref(), &head.headers)
             .map_err(|error| (StatusCode::BAD_REQUEST, error))?;
-        binding.iter().for_each(|(_, ceiling)| drop(head.extensions.insert(ceiling.clone())));
+        if let Some((_, ceiling)) = &binding {
+            head.extensions.insert(ceiling.clone());
+        }
         let response = self.mcp.handle(Request::from_parts(head, Full::new(bytes))).await;
         let session = session.or(response.headers().get(SESSION).cloned());
         if let Some((session, binding)) = session.zip(binding) {

@@ -52,8 +52,10 @@ impl Server {
         ceiling: Option<String>,
     ) -> Result<String> {
         let spills = self.spills.as_deref();
-        if arguments.get("position").is_some_and(|position| position != 0) {
-            spills.inspect(|spills| spills.release(Some(tool.name)));
+        if let Some(spills) = spills
+            && arguments.get("position").is_some_and(|position| position != 0)
+        {
+            spills.release(Some(tool.name));
         }
         let arguments = arguments.into_iter().filter(|(name, _)| name != "token");
         let params =

@@ -52,9 +52,10 @@ fn too_long(value: &Value, depth: usize, around: usize) -> Option<(Option<String
         (Some((namespace, key)), _) if value.get("updated_at").is_some() => {
             Some(format!("the entry {namespace}/{key}"))
         }
-        (_, position) => position
-            .filter(|_| value.get("event").is_some())
-            .map(|it| format!("the event at position {it}")),
+        (_, Some(position)) if value.get("event").is_some() => {
+            Some(format!("the event at position {position}"))
+        }
+        _ => None,
     };
     Some((name.or(record), length))
 }
