@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Union
@@ -132,12 +135,32 @@ def serve(program: _Path = "stockade", env: Mapping[str, str] | None = None) -> 
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "socket")
         command = [os.fspath(program), "serve", "--socket", str(path)]
-        with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as service:
+        # The service would go on ignoring SIGTERM if this program does, and that is how it is ended.
+        restore = _restore_sigterm if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN else None
+        with subprocess.Popen(
+            command, env=env, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", preexec_fn=restore
+        ) as service:
+            messages = service.stderr or ()
+            # The diagnostic log goes there too, and a full pipe would hold the service up.
+            drain = threading.Thread(target=deque, args=(messages, 0), daemon=True)
             try:
-                said = service.stderr.readline() if service.stderr else ""
-                if "listening" not in said:
-                    raise StockadeError("launch_failed", said.strip())
+                _await_listening(messages)
+                drain.start()
                 yield Client(path, _operator_token(os.environ if env is None else env))
             finally:
                 service.terminate()
-                service.communicate()
+                if drain.is_alive():
+                    drain.join()
+
+
+def _restore_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _await_listening(messages: Iterable[str]) -> None:
+    earlier = []
+    for line in messages:
+        if line.startswith("stockade: listening on "):
+            return
+        earlier.append(line)
+    raise StockadeError("launch_failed", "".join(earlier).strip())

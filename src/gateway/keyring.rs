@@ -45,6 +45,7 @@ fn run(helper: &[Secret], (dir, search): &(PathBuf, OsString)) -> Result<Secret,
         .current_dir(dir)
         .env("PWD", dir)
         .env("PATH", search);
+    stockade_keeper::sys::spawn::unblock_signals(&mut command);
     let mut child =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().map_err(|it| failed(&it))?;
     let (deadline, mut output) = (Instant::now() + HELPER_PATIENCE, Vec::new());

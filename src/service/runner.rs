@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::io::{BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::panic::AssertUnwindSafe;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
@@ -33,11 +34,15 @@ impl Runner {
     /// Returns once the agent is running. `stockade` is the program, with no arguments yet.
     pub fn start(mut stockade: Command, order: &Order) -> Result<(Self, Ticket)> {
         let (ours, theirs) = UnixStream::pair().step("create a socket pair")?;
+        // If this program has closed a standard descriptor, the socket may have its number, and
+        // whatever is printed there would stop the run. A duplicate never has one. The original
+        // stays open until the child exists, so that nothing of the child's gets the number either.
+        let socket = ours.try_clone().step("create a socket pair")?;
         stockade.arg(COMMAND).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
-        let child = stockade.spawn().step("start stockade")?;
-        drop(stockade);
-        let _ = send(&ours, order);
-        let mut runner = Self { child, events: BufReader::new(ours) };
+        let child = spawn(stockade).step("start stockade")?;
+        drop(ours);
+        let _ = send(&socket, order);
+        let mut runner = Self { child, events: BufReader::new(socket) };
         match runner.next()? {
             JobEvent::Started(ticket) => Ok((runner, ticket)),
             _ => Err(std::io::Error::other("it answered out of turn")).step("start stockade"),
@@ -76,6 +81,14 @@ impl Runner {
             _ => Err(std::io::Error::other("it answered out of turn")).step("wait for stockade"),
         }
     }
+}
+
+/// Takes `command`, to close this process's copies of what the child was given.
+fn spawn(mut command: Command) -> std::io::Result<Child> {
+    // Where SIGCHLD is ignored, the standard library may panic at a child that could not execute,
+    // since it finds none to wait for.
+    let spawned = std::panic::catch_unwind(AssertUnwindSafe(|| command.spawn()));
+    spawned.unwrap_or_else(|_| Err(std::io::Error::other("it could not be executed")))
 }
 
 /// Asks a run to end. One that has ended needs no telling.

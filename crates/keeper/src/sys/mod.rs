@@ -7,6 +7,7 @@ pub mod files;
 pub mod notify;
 pub mod process;
 pub mod security;
+pub mod spawn;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
