@@ -41,7 +41,6 @@ impl Signals {
         let set: SigSet =
             HANDLED.into_iter().filter(|&signal| !process::is_ignored(signal)).collect();
         set.thread_block().step("block signals")?;
-        process::restore_default(Signal::SIGCHLD).step("restore SIGCHLD")?;
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let source = SignalFd::with_flags(&set, flags).step("create a signalfd")?;
         let duplicate = source.as_fd().try_clone_to_owned();

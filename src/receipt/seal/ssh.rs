@@ -9,7 +9,6 @@ use std::process::{Command, Stdio};
 
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::signal::Signal;
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
@@ -103,8 +102,6 @@ impl Keygen {
 
 /// Returns what the program printed. A failure holds what it complained of.
 fn run(command: &mut Command, input: &[u8]) -> io::Result<String> {
-    // Where the caller ignores it, no exit status can be had.
-    sys::process::restore_default(Signal::SIGCHLD)?;
     let mut stdin = tempfile::tempfile()?;
     stdin.write_all(input).and_then(|()| stdin.rewind())?;
     let mut child = command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
