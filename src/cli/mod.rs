@@ -138,6 +138,8 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
+    // While it is ignored, the kernel discards the exit status of every child.
+    process::restore_default(Signal::SIGCHLD).step("restore SIGCHLD")?;
     let general = ["-h", "--help", "-V", "--version"];
     let is_implied = args.get(1).is_some_and(|arg| {
         arg.as_bytes().starts_with(b"-") && !general.iter().any(|flag| arg == flag)
