@@ -10,7 +10,7 @@ use crate::support::{Fixture, files_in};
 fn only_a_launch_binds_a_port() {
     let mut f = Fixture::new();
     claude::stand_in(&f, "");
-    f.deny_calls(&["socket"]);
+    f.deny_calls(&[&format!("socket={}", libc::EPERM)]);
     for command in [&["--network", "none", "true"][..], &["claude", "-p"]] {
         let printed = f.run(&[&["run", "--dry-run", "--json"], command].concat()).ok().stdout;
         assert_eq!(serde_json::from_str::<Value>(&printed).unwrap()["port"], 0);

@@ -216,7 +216,7 @@ fn ssh_keygen_accepts_the_signature_and_verify_says_whose_it_is() {
         problems(&f, &["--signers", "../ci.signers"]),
         ["3 untrusted_signer receipt.json.sig", "4 unsigned receipt.json"]
     );
-    let dir = "cd ../state/sessions/*/runs; rm -r 3 4; cd 2";
+    let dir = "cd ../state/sessions/*/runs; rm -rf 3 4 ../runs.json; cd 2";
     f.host(&format!(
         "{dir}; echo >>receipt.json; sha256sum receipt.json receipt.json.sig >receipt.sha256"
     ));
