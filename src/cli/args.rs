@@ -50,7 +50,7 @@ impl Secrets {
 #[derive(clap::Args)]
 pub struct EndedRun {
     #[command(flatten)]
-    pub target: Target,
+    target: Target,
     /// Which run [default: the latest that has ended]
     #[arg(long, value_name = "N")]
     pub run: Option<u32>,

@@ -9,6 +9,7 @@ use crate::error::{Code, Result};
 use crate::plan::host::Host;
 use crate::redact::Redactor;
 use crate::run::recover;
+use crate::session::state::State;
 use crate::text::printable;
 
 const MAX_LISTED: usize = 20;
@@ -30,13 +31,14 @@ pub struct Undo {
 
 impl Undo {
     pub fn execute(self, host: &Host) -> Result<()> {
-        let (session, state) = self.choice.target.find(host)?;
+        let (session, _) = self.choice.find(host)?;
         if session.is_imported() {
             let what = format!("{} was imported, so its workspace is elsewhere", session.id);
             return Err(Code::UndoUnavailable.error(what, "Undo it where it ran."));
         }
-        // The lock comes first, or a run that ended meanwhile would be passed over for the one before.
+        let state = State::new(&host.state_dir);
         let _lock = recover::lock(&session, &state)?;
+        // Again, since a run that was live a moment ago was passed over for the one before it.
         let run = self.choice.find_in(&session, &state)?;
         let undo = restore::Undo::plan(&run)?.ok_or_else(|| diff::unobserved(&run))?;
         let (conflicts, redactor) = (&undo.report.conflicts, Redactor::of(&session, &run)?);
