@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::support::table::{DENIED, Works, table};
 use crate::support::{Fixture, Who};
 
 #[test]
@@ -107,10 +108,10 @@ fn a_policy_is_read_as_people_save_it() {
     for bytes in [policy.into(), format!("\u{feff}{policy}").into_bytes(), utf16] {
         f.write("home/.config/stockade/policies/mine.toml", bytes);
         let rows = [
-            ("touch ../home/don*/x 2>&- || touch '../home/données à part/x'", true),
-            ("touch src/x", true),
-            ("touch x", false),
+            ("touch '../home/données à part/x'", Works),
+            ("touch src/x", Works),
+            ("touch x", DENIED),
         ];
-        crate::confinement::table(&f, &["--policy", "mine"], &rows);
+        table(&f, &["--policy", "mine"], &rows);
     }
 }

@@ -4,8 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 
-use crate::confinement::table;
 use crate::support::pty::Pty;
+use crate::support::table::{CROSS_DEVICE, DENIED, Fails, NOT_PERMITTED, Works, table};
 use crate::support::{Fixture, Who, changes, files_in};
 
 #[test]
@@ -38,23 +38,35 @@ fn a_protected_file_inside_a_writable_tree_stays_as_it_is() {
         f.link("ws/linked", "real/target");
         f.host("mkdir held; ln RULES.md held/twin");
         let rows = [
-            ("echo x >sibling && echo x >conf/other && mkdir later && echo x >later/other", true),
-            ("echo x >>RULES.md", false),
-            ("echo x >tmp && mv tmp RULES.md", false),
-            ("sed -i s/b/c/ RULES.md", false),
-            ("echo x >rules.MD", false),
-            ("ln -s RULES.md soft && echo x >soft", false),
-            ("ln RULES.md hard", false),
-            ("echo x >held/twin", false),
-            ("mv held/twin ~/a && echo x >~/a && cmp ~/a RULES.md", false),
-            ("mv conf elsewhere", false),
-            ("rm -rf conf", false),
-            ("echo x >real/target", false),
-            ("rm linked", false),
-            ("echo x >later/secret", false),
-            ("rm -r later && mkdir evil && echo x >evil/secret && ln -s evil later", false),
-            ("mv evil later", false),
-            ("probe listen later/secret", false),
+            ("echo x >sibling && echo x >conf/other && mkdir later && echo x >later/other", Works),
+            (
+                "echo x >>sibling && sed -i s/x/y/ sibling && ln sibling second && mv second third",
+                Works,
+            ),
+            ("ln -s sibling way && echo x >way && rm way && probe listen later/socket", Works),
+            ("mkdir spare && mv spare moved && rm -rf moved", Works),
+            ("echo x >>RULES.md", DENIED),
+            ("echo x >tmp", Works),
+            ("mv tmp RULES.md", DENIED),
+            ("sed -i s/b/c/ RULES.md", DENIED),
+            ("echo x >rules.MD", DENIED),
+            ("ln -s RULES.md soft", Works),
+            ("echo x >soft", DENIED),
+            ("ln RULES.md hard", CROSS_DEVICE),
+            ("echo x >held/twin", DENIED),
+            // `mv` falls back on a copy, so the write reaches another file.
+            ("mv held/twin ~/a && echo x >~/a", Works),
+            ("cmp ~/a RULES.md", Fails("differ")),
+            ("mv conf elsewhere", DENIED),
+            ("rm -rf conf", DENIED),
+            ("echo x >real/target", DENIED),
+            ("rm linked", DENIED),
+            ("echo x >later/secret", DENIED),
+            ("rm -r later && mkdir evil && echo x >evil/secret", Works),
+            ("ln -s evil later", DENIED),
+            ("mv evil later", DENIED),
+            ("mkdir later", Works),
+            ("probe listen later/secret", Fails("EACCES")),
         ];
         let options = ["RULES.md", "conf/secret", "linked", "later/secret"]
             .map(|path| ["--protect", path])
@@ -82,16 +94,21 @@ fn project_settings_and_the_policy_in_use_are_protected_by_default() {
         ".vscode/tasks.json",
         "policy.toml",
     ];
-    let commands = paths.map(|path| format!("mkdir -p $(dirname {path}); echo x >{path}"));
-    let mut rows: Vec<_> = commands.iter().map(|command| (command.as_str(), false)).collect();
-    rows.push(("echo x >.claude/notes.md && echo x >CLAUDE.md", true));
+    let commands = paths.map(|path| format!("echo x >{path}"));
+    let mut rows = vec![("mkdir .claude .codex .vscode", Works)];
+    rows.extend(commands.iter().map(|command| (command.as_str(), DENIED)));
+    rows.push(("echo x >.claude/notes.md && echo x >CLAUDE.md", Works));
     table(&f, &["--policy", "policy.toml", "-w", ".envrc"], &rows);
     table(
         &f,
         &["--unprotect", ".envrc"],
-        &[("echo x >.envrc", true), ("echo x >.mcp.json", false)],
+        &[("echo x >.envrc", Works), ("echo x >.mcp.json", DENIED)],
     );
-    table(&f, &["--unprotect", ".envrc", "--protect", ".envrc"], &[("echo x >.envrc", false)]);
+    table(
+        &f,
+        &["--unprotect", ".envrc", "--protect", ".envrc"],
+        &[("echo x >.envrc", DENIED), ("echo x >sibling", Works)],
+    );
 }
 
 #[test]
@@ -101,23 +118,25 @@ fn single_files_and_paths_that_do_not_exist_yet_can_be_granted() {
         f.write(name, "before\n");
     }
     let rows = [
-        ("echo more >>one.txt && sed -i s/before/after/ one.txt", true),
-        ("sed -i s/before/after/ ../outside/far.txt && grep after ../outside/far.txt", true),
-        ("mkdir -p build/out/a && echo x >build/out/a/file", true),
+        ("echo more >>one.txt && sed -i s/before/after/ one.txt", Works),
+        ("sed -i s/before/after/ ../outside/far.txt && grep after ../outside/far.txt", Works),
+        ("mkdir -p build/out/a && echo x >build/out/a/file", Works),
         (
             "mkdir -p ../outside/new/deep && echo x >../outside/new/deep/file && ls ../outside/new/deep && cat ../outside/new/deep/file",
-            true,
+            Works,
         ),
-        ("rm -r dist && mkdir dist && echo x >dist/new && cat dist/new", true),
-        ("echo x >two.txt", false),
-        ("sed -i s/before/after/ two.txt", false),
-        ("echo x >three.txt", false),
-        ("echo x >build/beside", false),
-        ("cat ../outside/secret", false),
-        ("ls ../outside", false),
-        ("cp one.txt ../outside/.profile", false),
-        ("rm -r ../outside/new/deep && ln -s .. ../outside/new/deep", false),
-        ("rmdir ../outside/new && ln -s . ../outside/new", false),
+        ("rm -r dist && mkdir dist && echo x >dist/new && cat dist/new", Works),
+        ("echo x >two.txt", DENIED),
+        ("sed -i s/before/after/ two.txt", DENIED),
+        ("echo x >three.txt", DENIED),
+        ("echo x >build/beside", DENIED),
+        ("cat ../outside/secret", DENIED),
+        ("ls ../outside", DENIED),
+        ("cp one.txt ../outside/.profile", DENIED),
+        ("rm -r ../outside/new/deep", Works),
+        ("ln -s .. ../outside/new/deep", DENIED),
+        ("rmdir ../outside/new", Works),
+        ("ln -s . ../outside/new", DENIED),
     ];
     let grants = ["one.txt", "build/out", "dist", "../outside/far.txt", "../outside/new/deep"]
         .map(|path| ["-w", path])
@@ -255,9 +274,10 @@ fn roots_broker_lends_none_of_its_privileges() {
         &f,
         &[],
         &[
-            ("echo x >locked", false),
-            ("chown 1 locked", false),
-            ("chmod 600 locked && echo x >locked", true),
+            ("echo x >locked", DENIED),
+            ("chown 0 locked", Works),
+            ("chown 1 locked", NOT_PERMITTED),
+            ("chmod 600 locked && echo x >locked", Works),
         ],
     );
 }
@@ -266,7 +286,7 @@ fn roots_broker_lends_none_of_its_privileges() {
 fn a_process_that_cannot_be_inspected_is_refused_and_reported() {
     let f = Fixture::of(Who::User);
     f.host("install -m 111 /bin/touch unreadable");
-    table(&f, &[], &[("./unreadable file", false)]);
+    table(&f, &[], &[("./unreadable file", DENIED), ("touch twin", Works)]);
     assert!(
         !f.exists("ws/file")
             && f.denials()[0].starts_with("unknown (a process that cannot be inspected)")
@@ -282,13 +302,18 @@ fn the_users_other_terminals_are_out_of_reach() {
         format!("probe call openat cwd {other} 0402"),
         format!("probe call openat cwd {other} 0400"),
     );
+    let chmod = format!("chmod 666 {other}");
     let own = "probe terminal";
     table(
         &f,
         &[],
-        &[(own, true), (&write, false), (&read, false), (&format!("chmod 666 {other}"), false)],
+        &[(own, Works), (&write, Fails("EACCES")), (&read, Fails("EACCES")), (&chmod, DENIED)],
     );
-    table(&f, &["--enforcement", "landlock"], &[(own, true), (&write, true)]);
+    table(
+        &f,
+        &["--enforcement", "landlock"],
+        &[(own, Works), (&write, Works), (&read, Works), (&chmod, Works)],
+    );
 }
 
 #[test]
@@ -303,7 +328,7 @@ fn hosts_that_cannot_run_the_broker_are_told_why_and_what_else_works() {
     table(
         &f,
         &["--enforcement", "landlock"],
-        &[("touch ran", true), ("touch ../outside/file", false)],
+        &[("touch ran", Works), ("touch ../outside/file", DENIED)],
     );
     assert!(f.receipt()["denials"].is_null() && f.receipt()["changes"].is_null());
 
@@ -330,9 +355,10 @@ fn a_grant_on_an_ancestor_does_not_undo_a_protection() {
         &f,
         &["-C", "../outside/project", "-w", ".."],
         &[
-            ("echo x >../beside", true),
-            ("echo x >.envrc", false),
-            ("mv ../project ../moved", false),
+            ("echo x >../beside", Works),
+            ("echo x >.envrc", DENIED),
+            ("mv ../project ../moved", DENIED),
+            ("mkdir ../other && mv ../other ../moved", Works),
         ],
     );
     assert_eq!(
@@ -346,18 +372,21 @@ fn no_hard_link_becomes_an_unwatched_way_to_write() {
     let f = Fixture::new();
     f.host("echo before | tee code.py >.envrc; ln .envrc twin");
     let rows = [
-        ("ln code.py name.md", true),
-        ("ln code.py $XDG_CACHE_HOME/link", false),
-        (": >~/own && ln ~/own brought", false),
-        ("probe call renameat cwd name.md cwd $XDG_CACHE_HOME/link", false),
-        ("exec 3<twin; rm twin; echo x >>/dev/fd/3", false),
+        ("ln code.py name.md", Works),
+        ("ln code.py $XDG_CACHE_HOME/link", CROSS_DEVICE),
+        (": >~/own", Works),
+        ("ln ~/own brought", CROSS_DEVICE),
+        ("probe call renameat cwd name.md cwd $XDG_CACHE_HOME/link", Fails("EXDEV")),
+        (": >single && probe call renameat cwd single cwd $XDG_CACHE_HOME/single", Works),
+        (": >plain && exec 3<plain && echo x >>/dev/fd/3", Works),
+        ("exec 3<twin && rm twin && echo x >>/dev/fd/3", Fails("/dev/fd/3: Permission denied")),
     ];
     table(&f, &[], &rows);
     assert_eq!(f.json(&["explain", "--policy", "docs", "name.md"])[0]["write"], false);
     table(
         &f,
         &["--policy", "docs"],
-        &[("echo x >>name.md", false), ("sed -i s/b/c/ name.md", true)],
+        &[("echo x >>name.md", DENIED), ("sed -i s/b/c/ name.md", Works)],
     );
     assert_eq!([f.read("ws/code.py"), f.read("ws/.envrc")], ["before\n"; 2]);
 }

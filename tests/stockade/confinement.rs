@@ -6,6 +6,7 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 use serde_json::json;
 
 use crate::support::records::codex;
+use crate::support::table::{CROSS_DEVICE, DENIED, Fails, NOT_PERMITTED, Outcome, Works, table};
 use crate::support::{Fixture, NOBODY, OutputOf, Running, Who, text};
 
 /// Runs `check` for each user and each enforcing mode.
@@ -17,24 +18,12 @@ fn everywhere(check: impl Fn(&mut Fixture, &[&str])) {
     }
 }
 
-/// Whether a run in this mode says that it does not enforce `gap`.
-fn is_listed(f: &Fixture, mode: &[&str], gap: &str) -> bool {
+/// `refusal`, unless a run in this mode says that it does not enforce `gap`.
+fn unless_listed(f: &Fixture, mode: &[&str], gap: &str, refusal: Outcome) -> Outcome {
     f.sh(mode, "true").ok();
-    f.receipt()["enforcement"]["not_enforced"].as_array().unwrap().contains(&json!(gap))
-}
-
-/// Asserts which of these commands succeed in one run.
-#[track_caller]
-pub fn table(f: &Fixture, options: &[&str], rows: &[(&str, bool)]) {
-    let script: String = rows
-        .iter()
-        .map(|(command, _)| format!("({command}) >&2 && echo true || echo false\n"))
-        .collect();
-    let out = f.sh(options, &script).ok();
-    assert_eq!(out.stdout.lines().count(), rows.len());
-    for ((command, expected), got) in rows.iter().zip(out.stdout.lines()) {
-        assert_eq!(got, expected.to_string(), "{command} with {options:?}\n{}", out.stderr);
-    }
+    let receipt = f.receipt();
+    let gaps = receipt["enforcement"]["not_enforced"].as_array().unwrap();
+    if gaps.contains(&json!(gap)) { Works } else { refusal }
 }
 
 #[test]
@@ -44,31 +33,37 @@ fn writes_and_reads_stay_inside_the_grants() {
             f.write(name, "before");
         }
         f.write("shown/long", "before");
-        let truncates = is_listed(f, mode, "truncation");
+        let truncates = unless_listed(f, mode, "truncation", Fails("EACCES"));
         let rows = [
-            ("echo x >new && mkdir -p a/b && mv new a/b && ln -s b a/l && rm -r a", true),
+            ("echo x >new && mkdir -p a/b && mv new a/b && ln -s b a/l && rm -r a", Works),
             (
                 "echo x >~/file && echo x >$TMPDIR/file && mv $TMPDIR/file moved && echo x >/dev/null",
-                true,
+                Works,
             ),
-            ("echo x >../extra/new", true),
-            ("cat ../shown/file /etc/passwd", true),
-            ("echo x >../shown/file", false),
-            ("echo x >../ws-old/file", false),
-            ("echo x >../outside/new", false),
-            ("echo x >>../outside/file", false),
-            ("rm ../outside/file", false),
-            ("mv ../outside/file .", false),
-            ("ln ../shown/file hard", false),
-            ("ln -s ../outside/file soft && echo x >soft", false),
+            ("echo x >../extra/new && echo x >>../extra/new && rm ../extra/new", Works),
+            (
+                "probe call truncate ../extra/file 0 && probe call openat cwd ../extra/file 01000",
+                Works,
+            ),
+            ("ln moved second && ls ../shown", Works),
+            ("cat ../shown/file /etc/passwd", Works),
+            ("echo x >../shown/file", DENIED),
+            ("echo x >../ws-old/file", DENIED),
+            ("echo x >../outside/new", DENIED),
+            ("echo x >>../outside/file", DENIED),
+            ("rm ../outside/file", DENIED),
+            ("mv ../outside/file .", DENIED),
+            ("ln ../shown/file hard", CROSS_DEVICE),
+            ("ln -s ../outside/file soft", Works),
+            ("echo x >soft", DENIED),
             ("probe call truncate ../shown/long 0", truncates),
             ("probe call openat cwd ../shown/long 01000", truncates),
-            ("cat ../outside/file", false),
-            ("cat ../home/.ssh/key", false),
-            ("ls ../home", false),
-            ("ls ../state/sessions", false),
-            ("cat ~/../session.json", false),
-            ("echo x >~/../runs/1/receipt.json", false),
+            ("cat ../outside/file", DENIED),
+            ("cat ../home/.ssh/key", DENIED),
+            ("ls ../home", DENIED),
+            ("ls ../state/sessions", DENIED),
+            ("cat ~/../session.json", DENIED),
+            ("echo x >~/../runs/1/receipt.json", DENIED),
         ];
         table(f, &[mode, &["-w", "../extra", "-r", "../shown"]].concat(), &rows);
         assert!(
@@ -79,7 +74,11 @@ fn writes_and_reads_stay_inside_the_grants() {
         table(
             f,
             &[mode, &["--policy", "read-only"]].concat(),
-            &[("cat moved; touch ~/x", true), ("touch x", false), ("rm moved", false)],
+            &[
+                ("cat moved && touch ~/x && rm ~/x", Works),
+                ("touch x", DENIED),
+                ("rm moved", DENIED),
+            ],
         );
     });
 }
@@ -129,20 +128,23 @@ fn other_processes_and_their_sockets_are_out_of_reach_or_listed() {
         let _abstract =
             UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
         let _named = UnixListener::bind(f.path("outside/socket")).unwrap();
-        let listed = |gap| is_listed(f, mode, gap);
+        let unless = |gap, refusal| unless_listed(f, mode, gap, refusal);
+        // The broker and Landlock's scopes refuse an abstract socket with different errors.
+        let scoped = if mode.contains(&"full") { Fails("EACCES") } else { Fails("EPERM") };
         let rows = [
-            ("sleep 9 & kill $!", true),
-            (&format!("probe listen own && probe listen @{name}-own"), true),
-            (&format!("kill -0 {}", bystander.pid()), listed("signals")),
-            (&format!("cat /proc/{}/environ", bystander.pid()), false),
-            (&format!("probe connect @{name}"), listed("abstract_unix_sockets")),
-            ("probe connect ../outside/socket", listed("host_unix_sockets")),
+            ("sleep 9 & kill $!", Works),
+            ("cat /proc/$$/environ >/dev/null", Works),
+            (&format!("probe listen own && probe listen @{name}-own"), Works),
+            (&format!("kill -0 {}", bystander.pid()), unless("signals", NOT_PERMITTED)),
+            (&format!("cat /proc/{}/environ", bystander.pid()), DENIED),
+            (&format!("probe connect @{name}"), unless("abstract_unix_sockets", scoped)),
+            ("probe connect ../outside/socket", unless("host_unix_sockets", Fails("EACCES"))),
         ];
         table(f, mode, &rows);
         table(
             f,
             &[mode, &["--allow-socket", "../outside/socket"]].concat(),
-            &[("probe connect ../outside/socket", true)],
+            &[("probe connect ../outside/socket", Works)],
         );
     });
 }
@@ -196,9 +198,9 @@ fn a_missing_or_old_landlock_is_refused_unless_waived_by_name() {
     f.sh(&[], "touch ran").refuses("enforcement_unavailable", "--enforcement landlock");
     f.write("shown/file", "before");
     let rows = [
-        ("touch ran", true),
-        ("touch ../outside/file", false),
-        ("probe call truncate ../shown/file 0", true),
+        ("touch ran", Works),
+        ("touch ../outside/file", DENIED),
+        ("probe call truncate ../shown/file 0", Works),
     ];
     table(&f, &["--enforcement", "landlock", "-r", "../shown"], &rows);
     let gaps = [
@@ -235,7 +237,7 @@ fn what_landlock_cannot_hold_is_refused() {
     }
     let options =
         ["--enforcement", "landlock", "--policy", "read-only", "-w", "src", "--protect", "other"];
-    table(&f, &options, &[("touch src/new", true), ("touch other", false)]);
+    table(&f, &options, &[("touch src/new", Works), ("touch other", DENIED)]);
 }
 
 #[test]
@@ -244,14 +246,14 @@ fn home_and_the_root_need_a_grant_by_name_and_the_state_directory_is_never_grant
     let home = f.at("home");
     f.sh(&["-C", &home], "true").refuses("invalid_arguments", &format!("-w {home}"));
     f.sh(&["-C", "/"], "true").refuses("invalid_arguments", "-r /");
-    table(&f, &["-C", &home, "-w", "."], &[("touch file", true)]);
-    table(&f, &["-C", &home, "-r", "."], &[("cat file", true), ("touch other", false)]);
+    table(&f, &["-C", &home, "-w", "."], &[("touch file", Works)]);
+    table(&f, &["-C", &home, "-r", "."], &[("cat file", Works), ("touch other", DENIED)]);
     f.sh(&["-w", ".."], "true").refuses("invalid_write_contract", "state directory");
     f.sh(&["-r", "../state/sessions"], "true").refuses("invalid_write_contract", "state directory");
     table(
         &f,
         &["-r", ".."],
-        &[("cat ../home/file", true), ("cat ~/../session.json", false), ("ls ../state", false)],
+        &[("cat ../home/file", Works), ("cat ~/../session.json", DENIED), ("ls ../state", DENIED)],
     );
 }
 
@@ -270,7 +272,8 @@ fn one_run_cannot_widen_the_next() {
     f.sh(&["--policy", "read-only", "-w", "docs"], "true")
         .refuses("invalid_write_contract", "leads up");
     f.prepend_path(&f.at("ws/tools"));
-    table(&f, &["--policy", "read-only"], &[("cat ../secret/bin/key", false)]);
+    table(&f, &["--policy", "read-only"], &[("cat ../secret/bin/key", DENIED), ("ls", Works)]);
+    table(&f, &["-r", "../secret"], &[("cat ../secret/bin/key", Works)]);
 
     f.sh(&["--receipt", "receipt.json"], "ln -s ../outside/victim receipt.json").ok();
     assert!(
@@ -293,7 +296,11 @@ fn user_runs_the_agent_as_someone_else_and_only_root_may_ask() {
     if nix::unistd::geteuid().is_root() {
         out.ok().prints("65534\n65534").says("uid 65534 cannot write");
         f.host(&format!("chown {ids} ."));
-        table(&f, &["--user", &ids], &[("touch file", true), ("ls ~/..", false)]);
+        table(
+            &f,
+            &["--user", &ids],
+            &[("touch file", Works), ("ls ~", Works), ("ls ~/..", DENIED)],
+        );
         f.host(&format!(
             "test $(stat -c %u file) = {NOBODY} -a $(stat -c %u {}) = 0",
             text(&f.receipt()["paths"]["events"])

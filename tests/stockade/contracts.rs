@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::confinement::table;
 use crate::support::records::with;
+use crate::support::table::{DENIED, Works, table};
 use crate::support::{Fixture, OutputOf};
 
 const FILE: &[&str] = &["--contract", "../contract.json"];
@@ -45,12 +45,12 @@ fn a_contract_comes_from_a_file_from_stdin_or_from_the_environment() {
 fn the_variable_only_narrows_and_a_named_contract_may_reach_outside() {
     let mut f = fixture();
     let text = contract(&f, json!({"allowed_prefixes": [".", "../outside"]}));
-    table(&f, FILE, &[("echo >../outside/x", true), ("echo >x", true), ("echo >.envrc", false)]);
+    table(&f, FILE, &[("echo >../outside/x", Works), ("echo >x", Works), ("echo >.envrc", DENIED)]);
     f.set("AXM_WRITE_CONTRACT", text);
     table(
         &f,
         &[],
-        &[("echo >../outside/x", false), ("cat ../outside/file", false), ("echo >x", true)],
+        &[("echo >../outside/x", DENIED), ("cat ../outside/file", DENIED), ("echo >x", Works)],
     );
     f.sh(&["--policy", "read-only"], "echo >x").exits(1).says("cannot widen the policy");
     f.set(
@@ -64,7 +64,7 @@ fn the_variable_only_narrows_and_a_named_contract_may_reach_outside() {
 fn the_default_is_no_writes_and_read_roots_limit_reads() {
     let f = fixture();
     contract(&f, json!({"read_roots": [], "allowed_prefixes": null}));
-    table(&f, FILE, &[("cat src/file", true), ("echo >src/x", false)]);
+    table(&f, FILE, &[("cat src/file", Works), ("echo >src/x", DENIED)]);
     contract(
         &f,
         json!({"read_roots": ["docs", f.at("outside")], "allowed_prefixes": ["src"], "read_path_aliases": [["/mnt/in", f.at("outside")]]}),
@@ -73,8 +73,8 @@ fn the_default_is_no_writes_and_read_roots_limit_reads() {
         &f,
         FILE,
         &[
-            ("cat docs/file ../outside/file src/file && echo >src/x && cat src/x", true),
-            ("cat src-old/file", false),
+            ("cat docs/file ../outside/file src/file && echo >src/x && cat src/x", Works),
+            ("cat src-old/file", DENIED),
         ],
     );
     let answer = &f.json(&[&["explain"], FILE, &["/mnt/in/file"]].concat())[0];
@@ -141,7 +141,7 @@ fn a_contract_is_read_as_people_save_it_and_cannot_rewrite_itself() {
     let text = "\u{feff}{\r\n \"execution_root\": \"~/mon projet/\",\r\n \"allowed_prefixes\": [\"données/\"]\r\n}\r\n";
     f.write("home/mon projet/données/contract.json", text);
     let rows =
-        [("echo >données/x", true), ("echo >x", false), ("echo >données/contract.json", false)];
+        [("echo >données/x", Works), ("echo >x", DENIED), ("echo >données/contract.json", DENIED)];
     table(&f, &["--contract", "../home/mon projet/données/contract.json"], &rows);
 }
 
@@ -174,10 +174,10 @@ fn a_dependency_environment_makes_its_packages_and_editable_installs_readable() 
         &f,
         FILE,
         &[
-            (import, true),
-            ("cat ../by-finder/two/__init__.py", true),
-            ("cat ../private/key", false),
-            ("touch ../by-path/x", false),
+            (import, Works),
+            ("cat ../by-finder/two/__init__.py", Works),
+            ("cat ../private/key", DENIED),
+            ("touch ../by-path/x", DENIED),
         ],
     );
 
@@ -185,7 +185,6 @@ fn a_dependency_environment_makes_its_packages_and_editable_installs_readable() 
         &f,
         json!({"allowed_prefixes": ["src"], "dependency_environment": environment("ws/src/venv")}),
     );
-    f.sh(FILE, "src/venv/bin/python -c 'import dep' && ! cat ../by-path/one.py")
-        .ok()
-        .says("an agent may have written it");
+    f.sh(FILE, "src/venv/bin/python -c 'import dep'").ok().says("an agent may have written it");
+    table(&f, FILE, &[("cat src/file", Works), ("cat ../by-path/one.py", DENIED)]);
 }

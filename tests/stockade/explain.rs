@@ -2,9 +2,9 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::confinement::table;
+use crate::support::table::{DENIED, Fails, Works, table};
 use crate::support::{Fixture, text};
 
 #[test]
@@ -50,23 +50,14 @@ fn explain_names_the_rule_and_a_flag_that_works() {
 fn the_suggested_policy_allows_what_was_refused_and_no_protected_path() {
     let f = Fixture::new();
     let _socket = std::os::unix::net::UnixListener::bind(f.path("outside/socket")).unwrap();
-    let commands = [
-        "echo >a.md",
-        "echo >../outside/log",
-        "echo >'~code.py'",
-        "mkdir ../outside/dir",
-        "probe connect ../outside/socket",
-        "echo >.envrc",
-        "echo >../state/x",
+    let suggestible = [
+        ("echo >../outside/log", DENIED),
+        ("echo >'~code.py'", DENIED),
+        ("mkdir ../outside/dir", DENIED),
+        ("probe connect ../outside/socket", Fails("EACCES")),
     ];
-    let rows = |allowed: usize| {
-        commands
-            .iter()
-            .enumerate()
-            .map(|(index, command)| (*command, index < allowed))
-            .collect::<Vec<_>>()
-    };
-    table(&f, &["--policy", "docs"], &rows(1));
+    let unchanged = [("echo >a.md", Works), ("echo >.envrc", DENIED), ("echo >../state/x", DENIED)];
+    table(&f, &["--policy", "docs"], &[&suggestible[..], &unchanged].concat());
     let suggestion = f.run(&["suggest"]).ok().stdout;
     assert!(
         suggestion.contains("--unprotect .envrc")
@@ -75,10 +66,11 @@ fn the_suggested_policy_allows_what_was_refused_and_no_protected_path() {
     );
     assert_eq!(f.json(&["suggest"])["left_out"].as_array().unwrap().len(), 2);
     f.write("suggested.toml", suggestion);
+    let allowed = suggestible.map(|(command, _)| (command, Works));
     table(
         &f,
         &["--policy", "../suggested.toml"],
-        &[rows(5), vec![("echo >other.py", false)]].concat(),
+        &[&allowed[..], &unchanged, &[("echo >other.py", DENIED)]].concat(),
     );
 
     f.sh(&["--enforcement", "landlock"], "true").ok();
@@ -134,12 +126,20 @@ proptest! {
         };
         let questions: Vec<&str> = questions.iter().filter(usable).map(String::as_str).chain(["z.py"]).collect();
         let answers = f.json(&[&["explain", "--contract", "../contract.json"], &questions[..]].concat());
-        let script: String = questions.iter().map(|path| format!("echo new >'{path}'; cat '{path}' >/dev/null && echo true || echo false\n")).collect();
-        let reads = f.sh(&["--contract", "../contract.json"], &script).ok().stdout;
-        for ((path, answer), read) in questions.iter().zip(answers.as_array().unwrap()).zip(reads.lines()) {
+        let answers = answers.as_array().unwrap();
+        let outcome = |allowed: &Value| if *allowed == true { Works } else { DENIED };
+        let mut rows = vec![("echo new >~/twin && cat ~/twin".to_owned(), Works)];
+        for (path, answer) in questions.iter().zip(answers) {
+            rows.push((format!("echo new >'{path}'"), outcome(&answer["write"])));
+            if answer["write"] == true || f.path("ws").join(path).exists() {
+                rows.push((format!("cat '{path}'"), outcome(&answer["read"])));
+            }
+        }
+        let rows: Vec<_> = rows.iter().map(|(command, outcome)| (command.as_str(), *outcome)).collect();
+        table(&f, &["--contract", "../contract.json"], &rows);
+        for (path, answer) in questions.iter().zip(answers) {
             let content = std::fs::read_to_string(f.path("ws").join(path));
-            prop_assert_eq!(answer["write"] == true, content.as_ref().is_ok_and(|content| content == "new\n"), "{} under {}", answer, &contract);
-            prop_assert!(content.is_err() || answer["read"] == (read == "true"), "{} under {}", answer, &contract);
+            prop_assert_eq!(answer["write"] == true, content.is_ok_and(|content| content == "new\n"), "{} under {}", answer, &contract);
         }
     }
 }

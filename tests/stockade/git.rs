@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::confinement::table;
+use crate::support::table::{DENIED, Works, table};
 use crate::support::{Fixture, Who};
 
 /// A repository at `main`, with a submodule, and a git identity that only the fixture's HOME has.
@@ -42,11 +42,12 @@ fn a_repository_takes_commits_and_a_rebase_and_keeps_its_hooks_and_config() {
         "inner/.git",
     ];
     let commands = sensitive.map(|path| format!("echo x >>{path}"));
-    let mut rows: Vec<_> = commands.iter().map(|command| (command.as_str(), false)).collect();
+    let mut rows: Vec<_> = commands.iter().map(|command| (command.as_str(), DENIED)).collect();
     rows.extend([
-        ("mv .git old", false),
-        ("git config core.fsmonitor x", false),
-        ("cd libs/one && git commit -q --allow-empty -m x", true),
+        ("echo x >>.git/description && echo x >>scripts/other && mv file old", Works),
+        ("mv .git old-git", DENIED),
+        ("git config core.fsmonitor x", DENIED),
+        ("cd libs/one && git commit -q --allow-empty -m x", Works),
     ]);
     table(&f, &["-C", "../main"], &rows);
     assert_eq!(f.json(&["show", "-C", "../main"])["new_repositories"], json!([]));
@@ -66,20 +67,22 @@ fn a_linked_worktree_takes_commits_and_the_main_checkout_stays_unwritable() {
         ".git",
     ];
     let commands = shut.map(|path| format!("echo x >>{path}"));
-    table(&f, &[], &commands.each_ref().map(|command| (command.as_str(), false)));
+    let mut rows = vec![("echo x >>file", Works)];
+    rows.extend(commands.iter().map(|command| (command.as_str(), DENIED)));
+    table(&f, &[], &rows);
     let commit = "git commit -q --allow-empty -m x";
-    table(&f, &["--enforcement", "landlock"], &[(commit, true), (&commands[1], false)]);
-    table(&f, &["--policy", "read-only"], &[("git log -1", true), (commit, false)]);
+    table(&f, &["--enforcement", "landlock"], &[(commit, Works), (&commands[1], DENIED)]);
+    table(&f, &["--policy", "read-only"], &[("git log -1", Works), (commit, DENIED)]);
 }
 
 #[test]
 fn a_submodule_as_the_workspace_takes_commits() {
     let f = with_repository();
     let rows = [
-        ("git checkout -qb topic && git commit -q --allow-empty -m x", true),
-        ("git config a.b c", false),
-        ("echo x >../../file", false),
-        ("cat ../../.git/config", false),
+        ("git checkout -qb topic && git commit -q --allow-empty -m x", Works),
+        ("git config a.b c", DENIED),
+        ("echo x >../../file", DENIED),
+        ("cat ../../.git/config", DENIED),
     ];
     table(&f, &["-C", "../main/libs/one"], &rows);
 }
@@ -98,7 +101,12 @@ fn a_pointer_that_is_not_returned_earns_no_grant() {
         ),
     ] {
         f.sh(&[], &plant).ok();
-        table(&f, &[], &[("cat ../main/.git/HEAD", false), ("touch ../main/.git/refs/x", false)]);
+        let rows = [
+            ("touch own && cat own", Works),
+            ("cat ../main/.git/HEAD", DENIED),
+            ("touch ../main/.git/refs/x", DENIED),
+        ];
+        table(&f, &[], &rows);
         f.host("rm -rf .git fake");
     }
 }
@@ -126,14 +134,14 @@ fn a_planted_pointer_earns_nothing_above_the_workspace() {
     table(
         &f,
         &["-C", "../outside/worktrees/t"],
-        &[("touch ../../refs/x", false), ("ls ../..", false)],
+        &[("touch x && ls", Works), ("touch ../../refs/x", DENIED), ("ls ../..", DENIED)],
     );
     f.sh(
         &["-C", "../main"],
         "echo 'gitdir: ..' >sub/.git; printf '[core]\\nworktree = sub\\n' >config",
     )
     .ok();
-    table(&f, &["-C", "../main/sub"], &[("touch x", true), ("touch ../x", false)]);
+    table(&f, &["-C", "../main/sub"], &[("touch x", Works), ("touch ../x", DENIED)]);
 }
 
 #[test]
@@ -141,9 +149,9 @@ fn worktrees_inside_a_bare_repository_cannot_write_each_other() {
     let f = with_repository();
     f.host("git clone -q --bare ../library ../bare.git; cd ../bare.git; git worktree add -q one; git worktree add -q two");
     let rows = [
-        ("git commit -q --allow-empty -m x", true),
-        ("echo x >../two/file", false),
-        ("echo x >../worktrees/two/index", false),
+        ("git commit -q --allow-empty -m x", Works),
+        ("echo x >../two/file", DENIED),
+        ("echo x >../worktrees/two/index", DENIED),
     ];
     table(&f, &["-C", "../bare.git/one"], &rows);
 }
@@ -153,10 +161,10 @@ fn hooks_are_protected_wherever_they_are_named_and_in_each_granted_repository() 
     let f = with_repository();
     f.host("git config --global core.hooksPath .githooks; mkdir ../main/.githooks ../main/sub");
     let rows = [
-        ("touch ../x ../../library/x", true),
-        ("touch ../.git/hooks/x", false),
-        ("touch ../.githooks/x", false),
-        ("touch ../../library/.git/hooks/x", false),
+        ("touch ../x ../../library/x", Works),
+        ("touch ../.git/hooks/x", DENIED),
+        ("touch ../.githooks/x", DENIED),
+        ("touch ../../library/.git/hooks/x", DENIED),
     ];
     table(&f, &["-C", "../main/sub", "-w", "..", "-w", "../../library"], &rows);
 }
@@ -170,10 +178,10 @@ fn hooks_are_protected_behind_deep_includes_and_from_a_subdirectory() {
          for n in {1..8}; do { echo [include]; yes path=$n | head -300; echo path=$((n + 1)); } >$n; done
          echo '[core] hooksPath = front/.husky/_' >9",
     );
-    let script = "touch file && ! touch .husky/pre-commit";
-    f.sh(&[], &format!("cd front; {script}")).ok();
-    f.sh(&["-C", "front"], &format!("{script} && mkdir .git")).ok();
-    f.sh(&["-C", "front"], script).ok();
+    table(&f, &[], &[("touch front/file", Works), ("touch front/.husky/pre-commit", DENIED)]);
+    let (file, hook) = (("touch file", Works), ("touch .husky/pre-commit", DENIED));
+    table(&f, &["-C", "front"], &[file, hook, ("mkdir .git", Works)]);
+    table(&f, &["-C", "front"], &[file, hook]);
 }
 
 #[test]
@@ -181,5 +189,5 @@ fn includes_that_never_end_do_not_hold_up_the_next_launch() {
     let f = Fixture::new();
     let plant = "mkdir .git; cd .git; echo [include] >config; for n in {1..30}; do ln -s . $n; echo path=$n/config >>config; done";
     f.sh(&[], plant).ok();
-    f.sh(&[], "touch file && ! touch .git/config").ok();
+    table(&f, &[], &[("touch file", Works), ("touch .git/config", DENIED)]);
 }

@@ -4,7 +4,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::json;
 
-use crate::confinement::table;
+use crate::support::table::{CROSS_DEVICE, DENIED, Fails, Works, table};
 use crate::support::{Fixture, changes, eventually, files_in};
 
 const DOCS: &[&str] = &["--policy", "docs"];
@@ -44,26 +44,27 @@ fn only_markdown_remains() {
     let rows = [
         (
             "mkdir -p new/deep && echo x >new/deep/c.Markdown && mv src/b.md new && probe unnamed . d.md",
-            true,
+            Works,
         ),
-        ("mkdir ~/tree && echo x >~/tree/e.md && mv ~/tree .", true),
-        ("echo x >new.py", false),
-        ("echo x >src/code.py", false),
-        ("echo x >old.md.bak", false),
-        ("rm src/code.py", false),
-        ("mv a.md a.py", false),
-        ("mv src/code.py code.md", false),
-        ("mv a.md src/code.py", false),
-        ("ln -s src/code.py link.md", false),
-        ("ln src/code.py link.md", false),
-        ("mkfifo pipe.md", false),
-        ("probe unnamed . d.py", false),
-        ("probe call renameat cwd src cwd moved", false),
-        ("mkdir ~/more && echo x >~/more/f.py && mv ~/more .", false),
-        ("chmod 0 src", false),
+        ("mkdir ~/tree && echo x >~/tree/e.md && mv ~/tree .", Works),
+        ("echo x >new.py", DENIED),
+        ("echo x >src/code.py", DENIED),
+        ("echo x >old.md.bak", DENIED),
+        ("rm src/code.py", DENIED),
+        ("mv a.md a.py", DENIED),
+        ("mv src/code.py code.md", DENIED),
+        ("mv a.md src/code.py", DENIED),
+        ("ln -s src/code.py link.md", DENIED),
+        ("ln src/code.py link.md", CROSS_DEVICE),
+        ("mkfifo pipe.md", DENIED),
+        ("probe unnamed . d.py", Fails("EACCES")),
+        ("probe call renameat cwd src cwd moved", Fails("EACCES")),
+        ("mkdir ~/more && echo x >~/more/f.py", Works),
+        ("mv ~/more .", DENIED),
+        ("chmod 0 src", DENIED),
         // These are made as scratch files are, and so seem to work.
-        ("cp a.md copy.py && echo x >a.md.sh", true),
-        ("mkdir ~/copied && echo x >~/copied/f.py && cp -a ~/copied . && chmod 555 copied", true),
+        ("cp a.md copy.py && echo x >a.md.sh", Works),
+        ("mkdir ~/copied && echo x >~/copied/f.py && cp -a ~/copied . && chmod 555 copied", Works),
     ];
     table(&f, DOCS, &rows);
     let remaining = [

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::confinement::table;
+use crate::support::table::{DENIED, Works, table};
 use crate::support::{Fixture, OutputOf, files_in};
 
 /// Puts the directory of a real program on the fixture's PATH.
@@ -116,11 +116,12 @@ fn version_managers_find_their_installs_read_only_and_without_their_credentials(
 
     let reads: Vec<_> = secrets.split(' ').map(|name| format!("cat ../home/{name}")).collect();
     let mut rows = vec![
-        ("rustc && python && ruby && tool && go", true),
-        ("touch ../home/.cargo/bin/x", false),
-        ("touch $PYENV_ROOT/shims/x", false),
+        ("rustc && python && ruby && tool && go", Works),
+        ("cat ../home/.cargo/bin/rustc && touch x", Works),
+        ("touch ../home/.cargo/bin/x", DENIED),
+        ("touch $PYENV_ROOT/shims/x", DENIED),
     ];
-    rows.extend(reads.iter().map(|command| (command.as_str(), false)));
+    rows.extend(reads.iter().map(|command| (command.as_str(), DENIED)));
     table(&f, &[], &rows);
 }
 

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use crate::confinement::table;
 use crate::support::records::{append, claude, codex, lines, with};
+use crate::support::table::{Fails, Works, table};
 use crate::support::{Fixture, text};
 
 /// A `claude` that records a turn and prints its arguments but for the pins.
@@ -90,7 +90,7 @@ fn resume_keeps_the_options_unless_told_otherwise() {
     assert_eq!(f.receipt()["labels"], json!({"a": "1", "b": "2"}));
     f.run(&["resume", "-w", "."]).ok().prints("kept\nyes\noutside\nworkspace");
     f.run(&["resume", "--policy", "read-only"]).ok().prints("kept");
-    table(&f, &[], &[("test -e ~/kept", false)]);
+    table(&f, &[], &[("ls ~", Works), ("ls ~/kept", Fails("No such file"))]);
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::io::ErrorKind;
 use std::os::unix::net::{UnixDatagram, UnixListener};
 
-use crate::confinement::table;
 use crate::support::Fixture;
+use crate::support::table::{Fails, Works, table};
 
 fn listen(f: &Fixture, name: &str) -> UnixListener {
     let listener = UnixListener::bind(f.path(name)).unwrap();
@@ -20,19 +20,26 @@ fn a_hosts_socket_is_refused_wherever_it_lies_unless_it_is_granted() {
     let datagrams = UnixDatagram::bind(f.path("outside/datagrams")).unwrap();
     datagrams.set_nonblocking(true).unwrap();
     let rows = [
-        ("probe connect ../outside/granted", true),
-        ("probe connect ../outside/socket", false),
-        ("ln -s $PWD/../outside/socket ~/link && probe connect ~/link", false),
-        ("probe connect socket", false),
+        ("probe connect ../outside/granted", Works),
+        ("probe connect ../outside/socket", Fails("EACCES")),
+        ("ln -s $PWD/../outside/socket ~/link", Works),
+        ("probe connect ~/link", Fails("EACCES")),
+        ("probe connect socket", Fails("EACCES")),
     ];
     table(&f, &["--allow-socket", "../outside/granted"], &rows);
     assert_eq!(f.denials(), ["connect outside/socket 2", "connect ws/socket 1"]);
     assert!(granted.accept().is_ok() && outside.accept().is_err() && inside.accept().is_err());
     // A datagram socket is refused outright where Landlock cannot judge its destination.
-    let outcome = f.sh(&[], "probe call socket 1 2 0").stdout;
-    assert_eq!(outcome == "ok\n", f.receipt()["enforcement"]["landlock_abi"].as_u64() >= Some(9));
-    table(&f, &[], &[("probe send ../outside/datagrams", false)]);
+    let abi = f.receipt()["enforcement"]["landlock_abi"].as_u64().unwrap();
+    let rows = [
+        ("probe call socket 1 1 0", Works),
+        ("probe call socket 1 2 0", if abi >= 9 { Works } else { Fails("EACCES") }),
+        ("probe send ../outside/datagrams", Fails("EACCES")),
+    ];
+    table(&f, &[], &rows);
     assert_eq!(datagrams.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    f.sh(&["--enforcement", "none"], "probe send ../outside/datagrams").ok();
+    assert_eq!(datagrams.recv(&mut [0]).unwrap(), 1);
 }
 
 #[test]
@@ -77,7 +84,7 @@ if __name__ == "__main__":
     table(
         &f,
         &["--timeout", "60s"],
-        &[("python3 own.py", true), (&format!("node -e \"{node}\""), true)],
+        &[("python3 own.py", Works), (&format!("node -e \"{node}\""), Works)],
     );
     assert_eq!(f.denials(), [""; 0]);
 }

@@ -5,6 +5,7 @@ pub mod peer;
 pub mod pty;
 pub mod records;
 pub mod service;
+pub mod table;
 pub mod tools;
 
 use std::ffi::OsStr;
