@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::support::model::{Model, script};
-use crate::support::{Fixture, Out, OutputOf, Running, Who, files_in, text, tools};
+use crate::support::{Fixture, Out, OutputOf, Running, Who, changes, files_in, text, tools};
 
 const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -178,8 +178,8 @@ fn inputs_stay_text() {
     );
     assert!(log.contains(odd) && f.receipt()["labels"]["k"] == odd, "{log}");
     let lines = format!("{odd}\nending=completed\n::error::x");
-    act(&f, json!({"policy": lines}), 125);
-    act(&f, json!({"working-directory": lines}), 125);
+    assert_eq!(act(&f, json!({"policy": lines}), 125).1["error"], "invalid_policy");
+    assert_eq!(act(&f, json!({"working-directory": lines}), 125).1["error"], "invalid_arguments");
     let prompt = format!("--version {lines} \"'");
     act(&f, json!({"prompt": prompt}), 0);
     assert!(f.run(&["logs", "--json"]).stdout.contains(&json!(prompt).to_string()));
@@ -257,6 +257,7 @@ fn the_gitlab_example_leaves_its_artifacts() {
     for line in ["script", "after_script"].iter().flat_map(|key| job[key].as_array().unwrap()) {
         shell(&f, line).output_of().ok();
     }
+    assert_eq!(changes(&f.receipt()), ["created stockade-results"]);
     let artifacts = format!("ws/{}", text(&job["artifacts"]["paths"][0]));
     assert_eq!(files_in(f.path(&artifacts)), ["run.html", "run.tar.zst"]);
     assert!(files_in(f.path("outside")).is_empty());

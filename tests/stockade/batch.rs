@@ -40,6 +40,8 @@ fn jobs_run_at_once_with_their_own_options_and_only_once() {
         (&json!(100), &json!("blue"))
     );
     assert_eq!(f.read(text(&summary["jobs"][0]["stdout"])), "met\n");
+    let refused = f.json(&["show", text(&summary["jobs"][2]["session"])]);
+    assert_eq!(listed(&refused, "denials", &["target"]), [f.at("ws/file")]);
     assert_eq!(serde_json::from_str::<Value>(&f.read("summary.json")).unwrap(), summary);
 
     f.write("jobs.jsonl", lines(&[&[job("new", "true")], &jobs[..]].concat()));
@@ -125,7 +127,7 @@ fn each_job_commits_in_its_own_worktree_and_the_repositorys_hook_runs_confined()
     f.host("git init -q; git commit -q --allow-empty -m start");
     f.script(
         "ws/.git/hooks/post-checkout",
-        &format!("touch hooked {}; true", f.at("outside/escaped")),
+        &format!("touch {} 2>hooked; true", f.at("outside/escaped")),
     );
     let commit = |id| job(id, &format!("echo {id} >file && git add file && git commit -qm {id}"));
     f.write("jobs.jsonl", lines(&[commit("one"), commit("two")]));
@@ -135,9 +137,8 @@ fn each_job_commits_in_its_own_worktree_and_the_repositorys_hook_runs_confined()
         f.host("git show stockade/one:file stockade/two:file; git status --short"),
         "one\ntwo\n"
     );
-    assert!(
-        f.exists("ws.worktrees/one/hooked") && !f.exists("outside/escaped") && f.sessions() == 2
-    );
+    assert!(f.read("ws.worktrees/one/hooked").contains("escaped': Permission denied"));
+    assert!(!f.exists("outside/escaped") && f.sessions() == 2);
 }
 
 #[test]
@@ -189,14 +190,17 @@ fn no_job_changes_what_configures_another() {
         [f.read("ws/jobs.jsonl"), f.read("ws/own"), f.read("outside/victim")],
         [&jobs, "x\n", "kept"]
     );
-    assert!(!f.read("ws/contract.json").ends_with("x\n"));
+    assert_eq!(f.read("ws/contract.json"), r#"{"execution_root": "."}"#);
+    assert_eq!(f.denials(), ["write ws/contract.json 1", "write ws/jobs.jsonl 1"]);
 }
 
 #[test]
 fn a_failure_of_stockades_own_fails_the_batch_even_if_nobody_reads_the_table() {
     let f = Fixture::new();
     f.write("jobs.jsonl", lines(&[with(job("full", "true"), json!({"receipt": "/dev/full"}))]));
-    assert_eq!(batch(&f, &[], 1)["failed"], 1);
+    let summary = batch(&f, &[], 1);
+    assert_eq!(summary["failed"], 1);
+    assert!(text(&summary["jobs"][0]["error"]["message"]).contains("No space left"));
 
     f.write("jobs.jsonl", lines(&[job("fails", "false")]));
     let (reader, writer) = std::io::pipe().unwrap();

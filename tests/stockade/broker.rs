@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::support::pty::Pty;
 use crate::support::table::{CROSS_DEVICE, DENIED, Fails, NOT_PERMITTED, Works, table};
-use crate::support::{Fixture, Who, changes, files_in};
+use crate::support::{Fixture, OutputOf, Who, changes, files_in};
 
 #[test]
 fn the_kernel_is_the_one_expected_and_full_is_the_default() {
@@ -65,7 +65,7 @@ fn a_protected_file_inside_a_writable_tree_stays_as_it_is() {
             ("rm -r later && mkdir evil && echo x >evil/secret", Works),
             ("ln -s evil later", DENIED),
             ("mv evil later", DENIED),
-            ("mkdir later", Works),
+            ("mkdir -p later", Works),
             ("probe listen later/secret", Fails("EACCES")),
         ];
         let options = ["RULES.md", "conf/secret", "linked", "later/secret"]
@@ -84,6 +84,9 @@ fn a_protected_file_inside_a_writable_tree_stays_as_it_is() {
 #[test]
 fn project_settings_and_the_policy_in_use_are_protected_by_default() {
     let f = Fixture::new();
+    // All of `.codex` is protected, so the agent cannot make it.
+    table(&f, &[], &[("mkdir .claude .vscode", Works), ("mkdir .codex", DENIED)]);
+    f.host("mkdir .codex");
     f.write("ws/policy.toml", "extends = 'workspace'");
     let paths = [
         ".claude/settings.json",
@@ -95,8 +98,7 @@ fn project_settings_and_the_policy_in_use_are_protected_by_default() {
         "policy.toml",
     ];
     let commands = paths.map(|path| format!("echo x >{path}"));
-    let mut rows = vec![("mkdir .claude .codex .vscode", Works)];
-    rows.extend(commands.iter().map(|command| (command.as_str(), DENIED)));
+    let mut rows: Vec<_> = commands.iter().map(|command| (command.as_str(), DENIED)).collect();
     rows.push(("echo x >.claude/notes.md && echo x >CLAUDE.md", Works));
     table(&f, &["--policy", "policy.toml", "-w", ".envrc"], &rows);
     table(
@@ -150,31 +152,26 @@ fn single_files_and_paths_that_do_not_exist_yet_can_be_granted() {
 }
 
 /// Runs a race, and checks that the broker saw both of its sides.
-fn race(f: &Fixture, options: &[&str], arguments: &str) {
-    let out = f.sh(options, &format!("probe race {arguments}")).ok();
+pub fn race(f: &Fixture, options: &[&str], script: &str) {
+    let out = f.sh(options, script).ok();
     let counts: Vec<u32> =
         out.stdout.split_whitespace().map(|count| count.parse().unwrap()).collect();
-    assert!(
-        counts.iter().sum::<u32>() == 50_000 && !counts.contains(&0),
-        "{arguments}: {counts:?}"
-    );
+    assert!(counts.iter().sum::<u32>() == 50_000 && !counts.contains(&0), "{script}: {counts:?}");
 }
 
 #[test]
 fn a_second_thread_that_rewrites_the_path_wins_nothing() {
     let f = Fixture::new();
-    race(&f, &["--policy", "docs"], "open r.md r.sh");
+    race(&f, &["--policy", "docs"], "probe race open r.md r.sh");
     assert_eq!(files_in(f.path("ws")), ["r.md"]);
 
     // From the session's own HOME, whose opens are left to the kernel, and whose name here is as long.
     f.write("ws/b", "before");
     let own = "ln -s ~/file a; ln -s b c; touch a;";
     for kind in ["open", "truncate", "chmod"] {
-        let out =
-            f.sh(&["--protect", "b"], &format!("rm -f a c; {own} probe race {kind} a c")).ok();
-        assert!(!out.stdout.split_whitespace().any(|count| count == "0"), "{kind}: {}", out.stdout);
+        race(&f, &["--protect", "b"], &format!("set -e; rm -f a c; {own} probe race {kind} a c"));
     }
-    race(&f, &["--protect", "b"], "unlink a b");
+    race(&f, &["--protect", "b"], "probe race unlink a b");
     assert_eq!(
         (f.read("ws/b").as_str(), f.path("ws/b").metadata().unwrap().permissions().mode() & 0o111),
         ("before", 0)
@@ -185,7 +182,7 @@ fn a_second_thread_that_rewrites_the_path_wins_nothing() {
 fn a_link_that_is_swapped_for_a_directory_wins_nothing() {
     let f = Fixture::new();
     f.host("mkdir good locked; ln -s locked bad");
-    race(&f, &["--protect", "locked"], "link good bad");
+    race(&f, &["--protect", "locked"], "probe race link good bad");
     assert!(files_in(f.path("ws/locked")).is_empty());
 }
 
@@ -214,16 +211,14 @@ fn calls_behave_as_the_kernels_do() {
         probe unnamed d d/unnamed; echo piped >/dev/stdout; echo sub > >(cat); wait
         find d -printf '%p %y %m %n %l\n' | sort; stat -c %Y d/f d/l; stat -c %s d/g; rm -rf d"#;
     f.write("outside/file", "");
-    let confined = f.sh(&["-r", "../outside"], script).ok();
-    let unconfined =
-        f.program(&["bash", "-c", &format!("({script}) | cat")]).output().unwrap().stdout;
-    let unconfined = String::from_utf8(unconfined).unwrap();
-    let differing = unconfined
-        .lines()
-        .filter(|line| *line != "piped")
-        .zip(confined.stdout.lines().filter(|line| *line != "piped"));
-    assert_eq!(differing.clone().filter(|(a, b)| a != b).collect::<Vec<_>>(), []);
-    assert!(differing.count() > 60 && f.denials().is_empty());
+    // The test's own pipe may be another user's, which `/dev/stdout` could not open again.
+    let script = format!("({script}) | cat");
+    let confined = f.sh(&["-r", "../outside"], &script).ok().stdout;
+    let unconfined = f.program(&["bash", "-c", &script]).output_of().ok().stdout;
+    assert_eq!(confined.lines().collect::<Vec<_>>(), unconfined.lines().collect::<Vec<_>>());
+    // Two runs in which `probe` answered nothing would agree too.
+    assert!(!confined.contains(": \n") && confined.contains("\npiped\n"), "{confined}");
+    assert!(confined.lines().count() > 60 && f.denials().is_empty());
 }
 
 #[test]
@@ -246,24 +241,36 @@ fn the_ways_around_the_broker_are_closed() {
     let f = Fixture::of(Who::Root);
     f.write("outside/file", "");
     for (call, answer) in [
+        ("openat cwd file 0101 0644", "ok"),
         ("openat2 cwd file 0 24", "ENOSYS"),
         ("file_setattr cwd file 0 0 0", "ENOSYS"),
+        ("seccomp 1 0 0", "EFAULT"),
         ("seccomp 1 8 0", "EPERM"),
         ("landlock_create_ruleset 0 0 1", "EOPNOTSUPP"),
+        ("ioctl fd:../outside/file 0x541b xxxxxxxx", "ok"),
         ("ioctl fd:../outside/file 0x40086602 xxxxxxxx", "EPERM"),
         ("ioctl fd:../outside/file 0x401c5820 xxxxxxxx", "EPERM"),
+        ("renameat cwd $(probe call openat cwd ~/p 0101 0755 >&2; echo ~/p) cwd p", "ok"),
         ("renameat cwd $(probe call openat cwd ~/s 0101 04755 >&2; echo ~/s) cwd s", "EXDEV"),
+        ("mknodat cwd fifo 010666 0", "ok"),
         ("mknodat cwd null 020666 0x103", "EPERM"),
+        ("fchmodat cwd . 0755", "ok"),
         ("fchmodat cwd $HOME/.. 0777", "EACCES"),
+        ("renameat cwd $(mkdir $TMPDIR/d; echo $TMPDIR/d) cwd d", "ok"),
         ("renameat cwd $TMPDIR cwd moved", "EACCES"),
         ("openat cwd /proc/$PPID/mem 02", "EACCES"),
         ("fchmodat cwd $(cp /bin/true .; echo true) 04755", "EACCES"),
+        ("fchmodat cwd true 0755", "ok"),
     ] {
         f.sh(&["-r", "../outside"], &format!("probe call {call}")).prints(answer);
     }
-    let keepers_files =
-        "for fd in {3..12}; do probe call openat cwd /proc/$PPID/fd/$fd 01; done | grep -c ok";
-    f.sh(&[], keepers_files).prints("0");
+    f.sh(&[], "exec 3<file; probe call openat cwd /proc/$$/fd/3 01").prints("ok");
+    let keepers_files = "for fd in {3..12}; do probe call openat cwd /proc/$PPID/fd/$fd 01; done";
+    let answers = f.sh(&[], keepers_files).stdout;
+    // Some of these numbers are directories, or are not open.
+    let is_error = |answer| ["EACCES", "EISDIR", "ENOENT"].contains(&answer);
+    assert_eq!(answers.lines().filter(|answer| is_error(*answer)).count(), 10, "{answers}");
+    assert!(f.denials().iter().any(|denial| denial.contains("journal.jsonl")), "{answers}");
 }
 
 #[test]
@@ -372,7 +379,7 @@ fn no_hard_link_becomes_an_unwatched_way_to_write() {
     let f = Fixture::new();
     f.host("echo before | tee code.py >.envrc; ln .envrc twin");
     let rows = [
-        ("ln code.py name.md", Works),
+        ("ln code.py name.md && mkdir -p $XDG_CACHE_HOME", Works),
         ("ln code.py $XDG_CACHE_HOME/link", CROSS_DEVICE),
         (": >~/own", Works),
         ("ln ~/own brought", CROSS_DEVICE),

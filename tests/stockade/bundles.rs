@@ -200,6 +200,8 @@ fn any_change_to_a_bundle_fails() {
     two_runs(&f, &[]);
     f.run(&["verify", &export(&f, "bundle", &[])]).ok();
     let bundle = f.read_bytes("bundle");
+    f.write("changed", &bundle);
+    f.run(&["verify", "../changed"]).ok();
     let fails = |changed: &[u8]| {
         f.write("changed", changed);
         f.run(&["verify", "../changed"]).exits(1);

@@ -158,7 +158,7 @@ fn check(who: Who, docker: bool) {
         f.program(&["bash", "-c", SNAPSHOT]),
     ];
     let (before, out, after) =
-        (before.output_of().stdout, run.output_of(), after.output_of().stdout);
+        (before.output_of().ok().stdout, run.output_of(), after.output_of().ok().stdout);
     assert_eq!(out.stdout.lines().count(), rows.len(), "{}", out.stderr);
 
     for ((dir, call, allowed), answer) in rows.iter().zip(out.stdout.lines()) {
@@ -177,6 +177,7 @@ fn check(who: Who, docker: bool) {
         } else {
             let expected = if call.starts_with("linkat cwd $F") { "EXDEV" } else { "EACCES" };
             assert_eq!(answer, expected, "{call} in {prefix}");
+            assert!(!state(&before).is_empty(), "{prefix} is not in the snapshot");
             assert_eq!(state(&before), state(&after), "{call} in {prefix}");
         }
     }

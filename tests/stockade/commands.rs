@@ -108,7 +108,8 @@ fn every_stored_file_is_stamped_and_private_and_holds_no_key() {
             "{file}"
         );
     }
-    assert_eq!(f.host("find ../state -name home -prune -o -perm /077 -print; ! grep -r dummy-key-value ../state"), "");
+    assert_eq!(f.host("find ../state -name home -prune -o -perm /077 -print"), "");
+    f.assert_no_file_holds("state", "dummy-key-value");
 
     f.host("sed -i 's/\"version\": 1/\"version\": 9/' ../state/sessions/*/session.json");
     f.run(&["resume"]).refuses("session_execution_incompatible", "version 9");

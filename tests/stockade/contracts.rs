@@ -30,15 +30,20 @@ fn a_contract_comes_from_a_file_from_stdin_or_from_the_environment() {
         json!({"allowed_prefixes": [" src/ ", "src", "docs"], "markdown_only_prefixes": ["./docs"], "protected_paths": ["src/keep"]}),
     );
     let script = "for path in src/x src/keep src-old/x docs/x.md docs/x.py x; do echo >$path && echo $path; done; true";
+    let refused = ["docs/x.py", "src/keep", "src-old/x", "x"].map(|it| format!("write ws/{it} 1"));
     f.sh(FILE, script).ok().prints("src/x\ndocs/x.md");
+    assert_eq!(f.denials(), refused);
     let mut from_stdin = f.command(&["run", "--contract", "-", "bash", "-c", script]);
     from_stdin
         .current_dir(f.path("outside"))
         .stdin(std::fs::File::open(f.path("contract.json")).unwrap());
     from_stdin.output_of().ok().prints("src/x\ndocs/x.md");
+    assert_eq!(f.denials(), refused);
     f.set("AXM_WRITE_CONTRACT", text);
     f.sh(&[], script).ok().prints("src/x\ndocs/x.md");
+    assert_eq!(f.denials(), refused);
     f.sh(&["--policy", "docs"], &script.replace("src/x", "src/y")).ok().prints("docs/x.md");
+    assert!(f.denials().contains(&"write ws/src/y 1".into()));
 }
 
 #[test]
@@ -53,6 +58,7 @@ fn the_variable_only_narrows_and_a_named_contract_may_reach_outside() {
         &[("echo >../outside/x", DENIED), ("cat ../outside/file", DENIED), ("echo >x", Works)],
     );
     f.sh(&["--policy", "read-only"], "echo >x").exits(1).says("cannot widen the policy");
+    assert_eq!(f.denials(), ["write ws/x 1"]);
     f.set(
         "AXM_WRITE_CONTRACT",
         contract(&f, json!({"execution_root": f.at("outside"), "allowed_prefixes": ["."]})),
@@ -92,6 +98,7 @@ fn what_grants_nothing_or_is_unknown_gets_a_warning() {
     out.says("docs is not an allowed prefix")
         .says("`alowed_prefixes`")
         .says("nearest known key is `allowed_prefixes`");
+    assert_eq!(f.denials(), ["write ws/docs/x.md 1"]);
     assert_eq!(f.receipt()["warnings"].as_array().unwrap().len(), 2);
 }
 

@@ -101,7 +101,8 @@ fn the_release_workflow_passes_actionlint() {
     };
     let workflow = source(".github/workflows/release.yml");
     lint(&workflow).ok();
-    lint(&workflow.replace("matrix.runner", "matrix.runer")).exits(1);
+    let complaints = lint(&workflow.replace("matrix.runner", "matrix.runer")).exits(1).stdout;
+    assert!(complaints.contains("\"runer\""), "{complaints}");
 }
 
 #[test]

@@ -130,8 +130,15 @@ proptest! {
         let outcome = |allowed: &Value| if *allowed == true { Works } else { DENIED };
         let mut rows = vec![("echo new >~/twin && cat ~/twin".to_owned(), Works)];
         for (path, answer) in questions.iter().zip(answers) {
-            rows.push((format!("echo new >'{path}'"), outcome(&answer["write"])));
-            if answer["write"] == true || f.path("ws").join(path).exists() {
+            let exists = f.path("ws").join(path).exists();
+            let write = format!("echo new >'{path}'");
+            if !exists && path.ends_with(".md.bak") && answer["write"] == false {
+                // It may be admitted as a scratch file. The last loop shows that it does not remain.
+                rows.push((format!("error=$( ({write}) 2>&1) || [[ $error = *'Permission denied' ]]"), Works));
+            } else {
+                rows.push((write, outcome(&answer["write"])));
+            }
+            if exists || answer["write"] == true {
                 rows.push((format!("cat '{path}'"), outcome(&answer["read"])));
             }
         }

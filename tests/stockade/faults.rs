@@ -14,7 +14,7 @@ use crate::support::{
 };
 
 const LOWER_BOUND: &str = "refusals are a lower bound";
-const REFUSE_THRICE: &str = "for n in 1 2 3; do echo >../outside/file; done 2>/dev/null";
+const REFUSE_THRICE: &str = "for n in 1 2 3; do echo >../outside/file; done";
 
 fn warns(receipt: &Value, words: &str) -> bool {
     receipt["warnings"].as_array().unwrap().iter().any(|warning| text(warning).contains(words))
@@ -48,7 +48,7 @@ fn after_a_call(f: &Fixture, args: &[&str]) -> Running {
 const BUSY: &str = r#"echo $PPID; echo $$; rm removed
     while :; do
         printf "$RECORD\n" $((++n)) >>$T; echo $n >>edited; echo $n >new-$n
-        echo 2>/dev/null >../outside/file || echo refused
+        echo 2>&1 >../outside/file
         ((n % 8 != 1)) || setsid -f bash -c 'echo pid $$; while sleep 0.01; do echo >>detached; done'
     done"#;
 
@@ -75,12 +75,12 @@ fn kill_at(seed: u64) {
     assert!(!detached.chain(pids.iter().flatten().skip(2).map(String::as_str)).any(is_alive));
     assert_eq!(files_in(f.path("outside")), [""; 0]);
 
-    let transcripts = f.host("cat ../state/sessions/*/home/.claude/projects/p/* || true");
+    let transcripts = f.host("find ../state -path '*/home/.claude/projects/p/*' -exec cat {} +");
     let responses = receipt["usage"]["responses"].as_u64().unwrap_or(0) as usize;
     assert_eq!(responses, transcripts.matches('\n').count(), "seed {seed}");
     let counted = receipt["denials"][0]["count"].as_u64().unwrap_or(0) as usize;
-    let refused = said.matches("refused").count();
-    // Once the keeper is dead, a write fails without being a refusal.
+    let refused = said.matches("outside/file: Permission denied").count();
+    // The agent may have died between a refusal and saying so.
     assert!(counted <= refused + 1 && (counted >= refused || warns(&receipt, LOWER_BOUND)));
     for command in ["logs", "diff", "undo", "verify"] {
         f.run(&[command, session]).ok();
@@ -104,8 +104,8 @@ fn a_run_whose_keeper_was_killed_owns_up_to_its_counts_and_can_be_undone() {
     let script = format!("{REFUSE_THRICE}; exec 3>new; sleep 0.05; echo >&3; echo $PPID; read -r");
     let mut run = f.start(&["run", "bash", "-c", &script]);
     kill_pid(&run.line());
-    run.finish().exits(137);
-    assert!(warns(&f.receipt(), LOWER_BOUND));
+    run.finish().exits(137).says("outside/file: Permission denied");
+    assert!(warns(&f.receipt(), LOWER_BOUND) && f.exists("ws/new"));
     f.run(&["undo"]).ok();
     assert!(!f.exists("ws/new"));
 }
@@ -140,7 +140,7 @@ fn a_kill_during_the_sealing_repeats_no_event() {
 fn on_a_small_disk(f: &Fixture, script: &str) -> Value {
     let script = format!(
         "S={}; mkdir ../state; mount -t tmpfs -o size=4m,mode=700 tmpfs ../state; mkfifo ../go
-        fill() {{ ! cat /dev/zero >../state/filler; }}
+        fill() {{ cat /dev/zero 2>&1 >../state/filler | grep -q 'No space left'; }}
         {script}
         $S verify >&2; $S show --json",
         tools::stockade().display()
@@ -156,10 +156,11 @@ fn a_receipt_that_had_no_room_is_made_later_and_tells_of_no_kill() {
         &f,
         "$S run -- bash -c 'echo; read -r; for n in {1..200}; do echo >../outside/$n; done' \
             <../go 2> >(cat >../stderr) | { exec 3>../go; read -r; fill; echo >&3; cat; }
-        $S show && exit 1
+        $S show 2>../show-stderr && exit 1
         rm ../state/filler",
     );
     assert!(f.read("stderr").contains("store_failure"));
+    assert!(f.read("show-stderr").contains("No space left"));
     assert!(warns(&receipt, "could not be stored") && warns(&receipt, LOWER_BOUND), "{receipt:#}");
     assert!(!warns(&receipt, "died") && receipt["ending"]["kind"] != "killed", "{receipt:#}");
 }

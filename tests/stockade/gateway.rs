@@ -190,6 +190,8 @@ fn tls_is_verified_against_the_named_certificates() {
         f.set("SSL_CERT_FILE", f.at("ca.pem"));
         f.agent(&[], "status a").prints(status);
         assert_eq!(upstream.requests().len(), usize::from(status == "200"));
+        let errors = f.receipt()["gateway"]["errors"].to_string();
+        assert_eq!(errors.contains("certificate"), status == "502", "{errors}");
     }
 }
 

@@ -112,12 +112,14 @@ fn the_inner_sandbox_is_off_only_when_ours_is_on() {
 
     for spelling in ["--sandbox=read-only", "-sread-only", "-csandbox_mode=\"read-only\""] {
         f.run(&["codex", "exec", spelling]).prints("").says("read-only");
+        assert_eq!(f.denials(), ["write ws/file 1"]);
     }
     for file in ["ws/.codex/config.toml", "home/.codex/mine.config.toml", "home/.codex/config.toml"]
     {
         f.host("rm -rf .codex ~/.codex");
         f.write(file, "sandbox_mode = 'read-only'");
         f.run(&["codex", "exec", "-p", "mine"]).prints("");
+        assert_eq!(f.denials(), ["write ws/file 1"]);
     }
     f.run(&["codex", "exec", "-s", "workspace-write"]).prints("wrote");
 }

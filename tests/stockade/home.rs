@@ -130,7 +130,9 @@ fn the_users_setup_is_carried_in_and_a_clean_policy_has_none_of_it() {
     assert_eq!(f.receipt()["carried_in"], json!(carried));
     assert_eq!(f.host("cd; cat $(find . -type f | sort)"), before);
 
-    f.run(&["--policy", "ci", "--network", "open", "claude", "-p"]).prints("");
+    f.run(&["--policy", "ci", "--network", "open", "claude", "-p"])
+        .prints("")
+        .says("settings.json: No such file");
     assert_eq!(f.receipt()["carried_in"], json!([]));
 }
 
@@ -173,18 +175,18 @@ fn links_that_an_agent_planted_are_not_followed_when_filling_the_home() {
     f.link("home/.claude/CLAUDE.md", &f.at("ws/CLAUDE.md"));
     let outside = f.at("outside");
     let plant = format!(
-        "cd; rm .claude.json .claude/.credentials.json; ln -s {outside}/a .claude.json; ln -s {outside}/b .claude/.credentials.json"
+        "cd && rm .claude.json .claude/.credentials.json && ln -s {outside}/a .claude.json && ln -s {outside}/b .claude/.credentials.json"
     );
     claude::stand_in(
         &f,
         &format!(
-            "{}cat ~/.claude/CLAUDE.md; ln -sf {outside}/secret CLAUDE.md; {plant}",
+            "{}cat ~/.claude/CLAUDE.md; ln -sf {outside}/secret CLAUDE.md && {plant}",
             append("$T", &[claude::answer("a", 1, 2)])
         ),
     );
     f.run(&["claude", "-p"]).ok().prints("instructions");
     f.run(&["resume", "--", "-p"]).ok();
-    f.run(&["claude", "-p"]).prints("").says("is not carried in");
+    f.run(&["claude", "-p"]).prints("").says("is not carried in").says("CLAUDE.md: No such file");
     assert_eq!(files_in(f.path("outside")), ["secret"]);
 }
 

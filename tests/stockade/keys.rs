@@ -4,21 +4,24 @@ use serde_json::json;
 
 use crate::support::peer::{KEY, Peer, message, provider, reply};
 use crate::support::records::{append, claude, codex};
-use crate::support::{Fixture, OutputOf, files_in, text};
+use crate::support::{Fixture, files_in, text};
 
 /// Prints what a tool could find: its variables, its own files, and those of each process
 /// above it as far as the supervisor.
-pub const DUMP: &str = "{ env; find ~ $TMPDIR -type f -size -999k -exec cat {} +; p=$$; \
+pub const DUMP: &str = "{ { env; find ~ $TMPDIR -type f -size -999k -exec cat {} +; p=$$; \
     while cat /proc/$p/environ /proc/$p/cmdline; ! grep -qx stockade /proc/$p/comm; \
-    do p=$(grep ^PPid /proc/$p/status | cut -f2); done; } 2>/dev/null";
+    do p=$(grep ^PPid /proc/$p/status | cut -f2); done; } 2>&1; }";
 
 /// Asserts that `secret` is in no file of the workspace or the state directory.
 #[track_caller]
 pub fn is_nowhere(f: &Fixture, secret: &str) {
-    assert!(f.read_bytes("ws/dump").windows(9).any(|word| word == b"stockade-"));
-    f.write("pattern", secret);
-    let mut search = f.program(&["grep", "-rlFf", "../pattern", ".", "../state"]);
-    search.output_of().prints("").exits(1);
+    let dump = String::from_utf8_lossy(&f.read_bytes("ws/dump")).into_owned();
+    // The dump has the agent's own token, went past the keeper, and was refused what it lacks.
+    for part in ["stockade-", "agent-keeper", "/environ: Permission denied"] {
+        assert!(dump.contains(part), "no {part:?} in the dump");
+    }
+    f.assert_no_file_holds("ws", secret);
+    f.assert_no_file_holds("state", secret);
 }
 
 #[test]

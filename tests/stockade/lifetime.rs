@@ -69,7 +69,8 @@ fn the_supervisor_cleans_up_when_the_keeper_is_killed() {
 fn a_process_that_keeps_forking_and_exiting_is_caught() {
     let f = Fixture::new();
     f.write("ws/lock", "");
-    f.sh(&["--timeout", "20s"], "probe hop lock; ! flock -n lock true").ok();
+    f.sh(&["--timeout", "20s"], "probe hop lock && flock -n --conflict-exit-code 7 lock true")
+        .exits(7);
     File::open(f.path("ws/lock")).unwrap().try_lock().unwrap();
     assert!(f.receipt()["processes_ended"].as_u64() >= Some(1));
 }

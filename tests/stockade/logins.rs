@@ -69,13 +69,14 @@ fn unwrapped(f: &Fixture) {
 
 #[test]
 fn four_runs_cross_an_expiry_and_a_fifth_is_logged_in() {
-    let (f, _issuer) = fixture();
+    let (f, issuer) = fixture();
     std::fs::rename(f.path(REAL), f.path("home/kept-elsewhere")).unwrap();
     f.link(REAL, "../kept-elsewhere");
     let mut runs: Vec<_> = (0..4).map(|_| start(&f, &[])).collect();
     runs.iter_mut().for_each(|run| drop(tell(run, "old=$(cat $F); echo")));
     runs.iter_mut().for_each(|run| run.send("refresh\n"));
     assert_eq!(runs.iter_mut().map(Running::line).filter(|it| it == "refreshed").count(), 1);
+    assert_eq!(issuer.requests().len(), 4);
     assert!(runs.iter_mut().all(|run| tell(run, "holds 2") == "holds"));
     runs.into_iter().for_each(|run| drop(end(run)));
     assert!(f.path(REAL).is_symlink() && number(&f) == 2);
@@ -96,7 +97,8 @@ fn a_run_and_the_bare_cli_take_turns_and_no_copy_remains() {
     unwrapped(&f);
     let home = f.receipt()["paths"]["home"].clone();
     assert!(!files_in(text(&home)).iter().any(|file| file.contains("credentials")));
-    assert_eq!(f.host("grep -rl refresh- ../state || ls ../state/logins"), "");
+    f.assert_no_file_holds("state", "refresh-");
+    assert_eq!(f.host("ls ../state/logins"), "");
 
     let fork = f.json(&["fork"])["session"].clone();
     for session in [f.receipt()["session"].clone(), fork] {
@@ -118,7 +120,7 @@ fn a_token_survives_a_supervisor_that_is_killed_before_it_sees_it() {
         assert_eq!(number(&f), 1);
         f.run(next).ok();
         unwrapped(&f);
-        assert_eq!(f.host("grep -rl refresh- ../state || true"), "");
+        f.assert_no_file_holds("state", "refresh-");
     }
 }
 
@@ -135,11 +137,11 @@ fn only_newer_tokens_of_the_same_account_go_back() {
         "save {}".into(),
         "save '{\"claudeAiOauth\": {\"accessTo'".into(),
         "rm $F".into(),
-        format!("echo '{}' >elsewhere; ln -sf $PWD/elsewhere $F", login(9)),
-        format!("{other_account}; save '{}'", login(9)),
+        format!("echo '{}' >elsewhere && ln -sf $PWD/elsewhere $F", login(9)),
+        format!("{other_account} && save '{}'", login(9)),
     ] {
         let mut run = start(&f, &[]);
-        tell(&mut run, &format!("{act}; echo"));
+        assert_eq!(tell(&mut run, &format!("{act}; echo $?")), "0", "{act}");
         end(run);
         assert_eq!(f.read(REAL), real.to_string(), "{act}");
     }
@@ -184,13 +186,14 @@ fn the_refresh_host_is_reachable_with_no_network() {
 
 #[test]
 fn a_killed_runs_token_replaces_the_stub_that_the_bare_cli_left() {
-    let (f, _issuer) = fixture();
+    let (f, issuer) = fixture();
     let mut run = start(&f, &[]);
     run.signal(Signal::SIGSTOP);
     tell(&mut run, "refresh");
     run.signal(Signal::SIGKILL);
     run.finish();
     assert_eq!(f.host("echo refresh | claude"), "ready\nlost\n");
+    assert_eq!(issuer.requests().len(), 2);
     assert_eq!(tell(&mut start(&f, &[]), "refresh"), "refreshed");
 }
 

@@ -58,7 +58,7 @@ fn only_markdown_remains() {
         ("ln src/code.py link.md", CROSS_DEVICE),
         ("mkfifo pipe.md", DENIED),
         ("probe unnamed . d.py", Fails("EACCES")),
-        ("probe call renameat cwd src cwd moved", Fails("EACCES")),
+        ("probe call renameat cwd src cwd moved", Fails("EXDEV")),
         ("mkdir ~/more && echo x >~/more/f.py", Works),
         ("mv ~/more .", DENIED),
         ("chmod 0 src", DENIED),

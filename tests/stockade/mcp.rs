@@ -66,11 +66,13 @@ fn the_manual_lists_what_each_server_registers_and_the_sets_never_mix() {
         ["agent", "operator"].into_iter().zip(&mut servers).zip(names.iter().rev())
     {
         assert!(manual.contains(&f.run(&["mcp", "--tools", set, "--list"]).ok().stdout));
-        assert!(
-            others.iter().all(
-                |name| server.request("tools/call", json!({"name": name}))["error"].is_object()
-            )
-        );
+        for name in others {
+            let error = server.request("tools/call", json!({"name": name}))["error"].take();
+            assert_eq!(error, json!({"code": -32602, "message": "invalid_arguments"}), "{name}");
+        }
+        // A tool of its own has a result even if the arguments are missing.
+        let own = if set == "agent" { "stockade_context_get" } else { "stockade_run_start" };
+        assert_eq!(server.request("tools/call", json!({"name": own}))["result"]["isError"], true);
     }
     f.run(&["mcp", "--tools", "agent"]).refuses("unauthorized", "token");
     f.sh(&[], "$STOCKADE_BIN mcp --tools operator").refuses("unauthorized", "operator");

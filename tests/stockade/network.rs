@@ -1,5 +1,7 @@
 //! `allowlist` and `none`: the egress proxy, and the broker that leaves no other way out.
 
+use std::io::ErrorKind;
+
 use serde_json::json;
 
 use crate::support::peer::{Peer, provider};
@@ -48,6 +50,9 @@ fn a_name_or_a_wildcard_does_not_open_loopback() {
         .says("allow 127.0.0.1 instead");
     assert_eq!(out.stdout.matches("leads to the loopback address").count(), 2);
     assert!(other.requests().is_empty());
+    let [by_address, by_name] = ["127.0.0.1", "localhost"].map(|it| format!("{it}:{}", other.port));
+    assert_eq!(f.denials(), [format!("network {by_address} 3")]);
+    f.sh(&["--allow-host", &by_address, "--allow-host", &by_name], &script).prints("no\nno\nno");
 }
 
 #[test]
@@ -97,7 +102,7 @@ print(*sorted(errno.errorcode[e] for e in seen))",
         other.local_addr().unwrap().port()
     );
     python(&Fixture::new(), &["--network", "none"], &script).prints("EACCES EISCONN");
-    assert!(other.accept().is_err());
+    assert_eq!(other.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
 }
 
 #[test]
@@ -133,6 +138,7 @@ fn the_model_is_reachable_with_no_network_and_only_through_the_gateway() {
         upstream.url
     );
     f.agent(&["--network", "none"], &script).exits(7).prints("200\n200\n200");
+    assert_eq!(f.denials(), [format!("network {} 1", upstream.address)]);
     f.agent(
         &["--network", "none", "--gateway", "off"],
         "status a; status a --noproxy '' -x $HTTP_PROXY",
@@ -172,13 +178,15 @@ fn a_bad_rule_is_refused() {
 fn a_shell_reaches_the_proxy_an_allowed_port_and_its_own_server_and_no_other() {
     let (allowed, other) = (Peer::saying("yes"), Peer::saying("no"));
     let script = format!(
-        "reach() {{ (: <>/dev/$1) 2>/dev/null; echo $?; }}; read own < <(exec {} scripted-model)
+        "reach() {{ error=$( (: <>/dev/$1) 2>&1) && echo ok || echo ${{error##*: }}; }}; read own < <(exec {} scripted-model)
          for port in ${{HTTP_PROXY##*:}} {} ${{own##*:}} {}; do reach tcp/127.0.0.1/$port; done; reach udp/127.0.0.1/$port",
         crate::support::tools::stockade().display(),
         allowed.port,
         other.port
     );
-    Fixture::new().sh(&["--allow-host", &allowed.address], &script).prints("0\n0\n0\n1\n1");
+    Fixture::new()
+        .sh(&["--allow-host", &allowed.address], &script)
+        .prints("ok\nok\nok\nPermission denied\nPermission denied");
 }
 
 #[test]

@@ -65,7 +65,14 @@ fn only_a_run_that_really_completed_is_a_success() {
         let f = Fixture::new();
         let records = [vec![claude::prompt("go"), claude::call("a", "t", 100, 10)], last].concat();
         claude::stand_in(&f, &format!("{}{then}", append("$T", &records)));
-        assert_eq!(f.run(&["--strict", "claude", "-p"]).code == 0, kind == "completed");
+        // `--strict` gives its own code only where the agent's would claim a success.
+        let code = match (kind, exit["code"].as_i64()) {
+            ("completed", _) => 0,
+            (_, Some(0)) => 123,
+            (_, Some(code)) => code as i32,
+            (_, None) => 137,
+        };
+        f.run(&["--strict", "claude", "-p"]).exits(code);
         let receipt = f.receipt();
         assert_eq!(
             [&receipt["ending"]["kind"], &receipt["ending"]["http_status"], &receipt["exit"]],

@@ -94,7 +94,9 @@ fn whole_life(cli: &Cli, who: Who) {
         (&json!("provider_error"), &json!(429))
     );
 
-    for (signal, ending) in [(Signal::SIGTERM, "interrupted"), (Signal::SIGKILL, "killed")] {
+    for (signal, code, ending) in
+        [(Signal::SIGTERM, 143, "interrupted"), (Signal::SIGKILL, -9, "killed")]
+    {
         f.write("ws/pid", "");
         let mut run = f.start(&[
             "--unattended",
@@ -109,7 +111,7 @@ fn whole_life(cli: &Cli, who: Who) {
                 && f.run(&["logs"]).stdout.contains("tool call")
         });
         run.signal(signal);
-        assert_ne!(run.finish().code, 0);
+        run.finish().exits(code);
         let receipt = f.receipt();
         assert!(!is_alive(f.read("ws/pid").trim()));
         assert_eq!(receipt["ending"]["kind"], ending);
@@ -276,9 +278,11 @@ fn codex_read_only_narrows_the_contract_and_its_commands_still_run() {
     assert!(
         files_in(text(&receipt["paths"]["home"])).contains(&"ran".into()) && !f.exists("ws/file")
     );
+    assert_eq!(f.denials(), ["write ws/file 1"]);
     assert_eq!(receipt["enforcement"]["inner_sandbox"], "off");
     f.run(&["resume", "--", "exec", prompt]).ok();
     assert!(!f.exists("ws/file"));
+    assert_eq!(f.denials(), ["write ws/file 1"]);
     f.run(&["codex", "exec", "--sandbox", "workspace-write", prompt]).ok();
     assert!(f.exists("ws/file"));
 }
@@ -335,13 +339,14 @@ fn the_clis_run_from_nvm_and_from_an_npm_prefix_in_home() {
             cli.ask(
                 &f,
                 &[&format!(
-                    "RUN: cat {}/.local/share/keyring > seen; node -p 1 >> seen",
+                    "RUN: cat {}/.local/share/keyring > seen 2>&1; node -p 1 >> seen",
                     f.at("home")
                 )],
             )
             .ok();
             completed(&f, &mut model);
-            assert_eq!(f.read("ws/seen"), "1\n");
+            let keyring = f.at("home/.local/share/keyring");
+            assert_eq!(f.read("ws/seen"), format!("cat: {keyring}: Permission denied\n1\n"));
         }
     }
 }

@@ -107,10 +107,11 @@ fn neither_the_workspace_nor_the_private_home_redirects_a_request() {
     let config = f.read("home/.codex/config.toml").replace(&model.url, &planted.url);
     f.write("ws/.codex/config.toml", &config);
     for (cli, plant, again) in [
-        (CLAUDE, "RUN: cp .claude/settings.json ~/.claude/", &["-p"][..]),
-        (CODEX, "RUN: cp .codex/config.toml ~/.codex/", &["exec", "--trust"]),
+        (CLAUDE, "RUN: cp .claude/settings.json ~/.claude/ && touch claude", &["-p"][..]),
+        (CODEX, "RUN: cp .codex/config.toml ~/.codex/ && touch codex", &["exec", "--trust"]),
     ] {
         cli.ask(&f, &[plant]).ok().says("the workspace cannot choose");
+        assert!(f.exists(&format!("ws/{}", cli.name)), "the settings were not planted");
         completed(&f, &mut model);
         f.run(&[&["resume", "--"], again, &["RUN: true"]].concat()).ok();
         completed(&f, &mut model);
@@ -144,6 +145,8 @@ fn budgets_cover_sub_agents() {
             .exits(124);
         assert_eq!(listed(&f.receipt(), "models", &["name"]), ["scripted-model", "other"]);
         assert!(!f.exists("ws/ran"));
+        cli.ask(&f, &[&script((cli.delegate)(&other))]).ok();
+        assert!(f.exists("ws/ran"));
     }
 }
 

@@ -64,7 +64,9 @@ fn planted_keys_stay_out_of_summaries_and_exports() {
     let summary = run.finish().ok().says("provider_error (HTTP 400: [redacted] [redacted])").stderr;
 
     let paths = f.receipt()["paths"].take();
-    assert!(!f.read(&format!("{}/seen", text(&paths["home"]))).contains(PLAIN));
+    let environment = f.read(&format!("{}/seen", text(&paths["home"])));
+    assert!(environment.contains("HOME=") && !environment.contains(PLAIN));
+    assert!(f.run(&["show"]).ok().stdout.contains("outside/[redacted]"));
     let mut shown = outputs(&f, &[]);
     assert!(shown.iter().all(|(_, output)| output.contains("redacted")));
     assert!(shown[0].1.contains(&format!("{} (unredacted)", text(&paths["evidence"]))));
@@ -114,7 +116,8 @@ fn fingerprints_are_private_and_only_there_when_needed() {
     f.set("PGPASSWORD", PLAIN);
     f.sh(&["--env", "PGPASSWORD"], "true").ok();
     let file = stored(&f).unwrap();
-    assert_eq!(f.host(&format!("cd ../state; stat -c %a {file}; ! grep -r {PLAIN} .")), "600\n");
+    assert_eq!(f.host(&format!("cd ../state; stat -c %a {file}")), "600\n");
+    f.assert_no_file_holds("state", PLAIN);
 
     f.write(&format!("state/{file}"), "{");
     f.run(&["show"]).refuses("store_failure", "secrets.json");

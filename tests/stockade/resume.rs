@@ -87,9 +87,11 @@ fn resume_keeps_the_options_unless_told_otherwise() {
     let probe =
         "ls ~; echo $KEPT; echo >../outside/x && echo outside; echo >x && echo workspace; :";
     f.run(&["resume", "--label", "b=2", "--", "-c", probe]).ok().prints("kept\nyes\noutside");
+    assert_eq!(f.denials(), ["write ws/x 1"]);
     assert_eq!(f.receipt()["labels"], json!({"a": "1", "b": "2"}));
     f.run(&["resume", "-w", "."]).ok().prints("kept\nyes\noutside\nworkspace");
     f.run(&["resume", "--policy", "read-only"]).ok().prints("kept");
+    assert_eq!(f.denials(), ["write outside/x 1", "write ws/x 1"]);
     table(&f, &[], &[("ls ~", Works), ("ls ~/kept", Fails("No such file"))]);
 }
 
@@ -131,14 +133,19 @@ fn the_clis_own_continue_leaves_the_sessions_options_alone() {
             append("$T", &[claude::answer("a", 1, 2)])
         ),
     );
-    f.run(&["--policy", "read-only", "claude", "-p"]).ok().prints("");
+    f.run(&["--policy", "read-only", "claude", "-p"])
+        .ok()
+        .prints("")
+        .says("file: Permission denied");
     f.run(&["claude", "-pc"]).ok().prints("personal").says("its own grants");
     f.run(&["claude", "--version"]).ok();
-    f.run(&["resume", "--", "-p"]).ok().prints("");
+    f.run(&["resume", "--", "-p"]).ok().prints("").says("file: Permission denied");
 
     let clean = ["--policy", "ci", "--network", "open"];
     f.run(&[&["resume"], &clean[..]].concat()).refuses("invalid_arguments", "your CLI settings");
     let id = f.receipt()["native_session_ids"].clone();
-    f.run(&[&clean[..], &["claude", "-pc"]].concat()).prints("");
+    f.run(&[&clean[..], &["claude", "-pc"]].concat())
+        .prints("")
+        .says("settings.json: No such file");
     assert_eq!((&f.receipt()["native_session_ids"], &f.receipt()["run"]), (&id, &json!(1)));
 }

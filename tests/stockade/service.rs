@@ -124,8 +124,7 @@ fn a_session_token_reaches_its_own_session_and_widens_nothing() {
     assert!(operator.respond("context.get", blank)["error"]["data"]["message"].is_string());
 
     assert_eq!(token.len(), 43);
-    f.write("pattern", &token);
-    assert_eq!(f.host("grep -rlFf ../pattern ../state || true"), "");
+    f.assert_no_file_holds("state", &token);
     let mut listener = f.connect(&token);
     listener.call("events.subscribe", own.clone());
     let rotated = operator.call("session.rotate_token", own.clone());
@@ -144,10 +143,10 @@ fn a_runs_own_socket_serves_only_that_run() {
     let (_service, mut operator) = f.serve();
     let (other, other_token) = operator.bound_session(&f);
     let script = r#"
-import json, os, socket, sys
+import errno, json, os, socket, sys
 def call(method, token=os.environ['STOCKADE_TOKEN'], path=os.environ['STOCKADE_SOCKET'], **params):
     s = socket.socket(socket.AF_UNIX)
-    if s.connect_ex(path): return print('closed')
+    if error := s.connect_ex(path): return print(errno.errorcode[error])
     s.sendall(json.dumps({'jsonrpc': '2.0', 'id': 1, 'method': method, 'params': dict(params, token=token)}).encode() + b'\n')
     reply = json.loads(s.makefile().readline())
     return reply['result'] if 'result' in reply else print(reply['error']['message'])
@@ -169,7 +168,7 @@ call('session.list', token=sys.argv[3], path=sys.argv[4])"#;
         &f.at("socket"),
     ])
     .ok()
-    .prints(&format!("write\n{}closed", "unauthorized\n".repeat(4)));
+    .prints(&format!("write\n{}EACCES", "unauthorized\n".repeat(4)));
 }
 
 #[test]
@@ -332,14 +331,17 @@ fn a_policy_narrows_the_binding_and_a_session_keeps_its_workspace() {
     f.link("ws/link", &f.at("outside/hidden"));
     let (_service, mut rpc) = f.serve();
     let (own, token) = rpc.bound_session(&f);
-    for (policy, made) in
-        [("read-only", &[][..]), ("docs", &["created a.md"]), ("workspace", &["created b"])]
-    {
+    for (policy, made, refused) in [
+        ("read-only", &[][..], &["write ws/a.md 1", "write ws/b 1"][..]),
+        ("docs", &["created a.md"], &["write ws/b 1"]),
+        ("workspace", &["created b"], &[]),
+    ] {
         rpc.call(
             "run.start",
             and(&and(&own, shell("[ -e a.md ] || echo >a.md; echo >b")), json!({"policy": policy})),
         );
         assert_eq!(changes(&rpc.call("run.wait", own.clone())), made);
+        assert_eq!(f.denials(), refused);
     }
     let elsewhere = and(&and(&own, shell("true")), json!({"workspace": f.at("outside")}));
     assert_eq!(rpc.fails("run.launch", elsewhere), "invalid_write_contract");
@@ -381,6 +383,7 @@ fn a_launch_keeps_to_a_binding_and_can_be_cancelled_by_a_service_that_ignores_si
     eventually("the agent has written", || f.exists("ws/docs/inside"));
     assert_eq!(rpc.call("events.list", and(&own, json!({"limit": 0})))["next_position"], 1);
     assert_eq!(changes(&rpc.call("run.cancel", own.clone())), ["created docs/inside"]);
+    assert_eq!(f.denials(), ["write ws/outside 1"]);
 
     rpc.call("contract.bind", and(&own, json!({"contract": contract, "ttl_seconds": 0})));
     assert_eq!(rpc.fails("run.launch", and(&own, shell("true"))), "session_unbound");

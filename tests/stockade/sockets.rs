@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::os::unix::net::{UnixDatagram, UnixListener};
 
+use crate::broker::race;
 use crate::support::Fixture;
 use crate::support::table::{Fails, Works, table};
 
@@ -10,6 +11,11 @@ fn listen(f: &Fixture, name: &str) -> UnixListener {
     let listener = UnixListener::bind(f.path(name)).unwrap();
     listener.set_nonblocking(true).unwrap();
     listener
+}
+
+#[track_caller]
+fn assert_never_reached(listener: &UnixListener) {
+    assert_eq!(listener.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
 }
 
 #[test]
@@ -28,7 +34,9 @@ fn a_hosts_socket_is_refused_wherever_it_lies_unless_it_is_granted() {
     ];
     table(&f, &["--allow-socket", "../outside/granted"], &rows);
     assert_eq!(f.denials(), ["connect outside/socket 2", "connect ws/socket 1"]);
-    assert!(granted.accept().is_ok() && outside.accept().is_err() && inside.accept().is_err());
+    granted.accept().unwrap();
+    assert_never_reached(&outside);
+    assert_never_reached(&inside);
     // A datagram socket is refused outright where Landlock cannot judge its destination.
     let abi = f.receipt()["enforcement"]["landlock_abi"].as_u64().unwrap();
     let rows = [
@@ -45,12 +53,10 @@ fn a_hosts_socket_is_refused_wherever_it_lies_unless_it_is_granted() {
 #[test]
 fn a_second_thread_that_rewrites_the_address_reaches_nothing() {
     let f = Fixture::new();
-    let (_granted, forbidden) = (listen(&f, "ws/a"), listen(&f, "ws/b"));
-    let counts = f.sh(&["--allow-socket", "a"], "probe race connect a b").ok().stdout;
-    assert!(
-        !counts.split_whitespace().any(|count| count == "0") && forbidden.accept().is_err(),
-        "{counts}"
-    );
+    let (granted, forbidden) = (listen(&f, "ws/a"), listen(&f, "ws/b"));
+    race(&f, &["--allow-socket", "a"], "probe race connect a b");
+    granted.accept().unwrap();
+    assert_never_reached(&forbidden);
 }
 
 #[test]

@@ -35,11 +35,12 @@ fn the_two_branches_of_a_fork_go_on_independently() {
             [(&fork, "left-word", "right-word", 2), (&parent, "right-word", "left-word", 1)]
         {
             let prompt = format!(
-                "RUN: echo {own} >>~/note; cp ~/note seen; $STOCKADE_BIN context get n k >>seen; ls ~/link/ >>seen"
+                "RUN: echo {own} >>~/note; cp ~/note seen; $STOCKADE_BIN context get n k >>seen; cd; ls link/ >>$OLDPWD/seen 2>&1"
             );
             f.run(&["resume", text(session), "--", headless, &prompt]).ok();
             let said = transcript(&completed(&f, &mut model));
-            assert_eq!(f.read("ws/seen"), format!("trunk-word\n{own}\n{value}\n"));
+            let refusal = "ls: cannot open directory 'link/': Permission denied";
+            assert_eq!(f.read("ws/seen"), format!("trunk-word\n{own}\n{value}\n{refusal}\n"));
             assert!(said.contains("trunk-word") && said.contains(own) && !said.contains(other));
         }
     }

@@ -64,7 +64,7 @@ fn rows_that_are_only_in_the_log_are_read_and_credentials_are_not_kept() {
     let evidence = text(&receipt["paths"]["evidence"]);
     assert_eq!(files_in(evidence), [format!("{DATABASE}.jsonl")]);
     assert!(f.read("ws/store.sql").contains("SECRET"));
-    assert_eq!(f.host(&format!("grep -rl SECRET {evidence}/.. || true")), "");
+    f.assert_no_file_holds(&format!("{evidence}/.."), "SECRET");
 
     let mut run = f.start(&["resume"]);
     assert_eq!(run.line(), format!("--session {}", text(&receipt["native_session_ids"][0])));
@@ -133,12 +133,20 @@ fn a_hostile_database_is_reported_and_nothing_outside_it_is_read() {
         assert!(problem_codes(session).contains(&code), "{sql}: {session:#}");
         assert_ne!(session["usage"]["accuracy"], "exact", "{sql}");
     }
-    for suffix in ["", "-wal", "-journal"] {
+    let with_link_at = |suffix: &str| {
         let f = Fixture::new();
         let real = f.at(&install(&f, &sources("opencode"))[0]);
         f.host(&format!("cp {real} own.db"));
-        f.script("bin/opencode", &format!("cp own.db ~/{DATABASE}.new; ln -s {real} ~/{DATABASE}{suffix}; mv -n ~/{DATABASE}{{.new,}}; true"));
+        let plant = format!(
+            "set -e; db=~/{DATABASE}; cp own.db $db.new; ln -s {real} $db{suffix}; [ -L $db ] || mv $db.new $db"
+        );
+        f.script("bin/opencode", &plant);
         f.run(&["opencode"]).ok();
+        f
+    };
+    assert_eq!(with_link_at("-unrelated").receipt()["usage"]["input"], 205);
+    for suffix in ["", "-wal", "-journal"] {
+        let f = with_link_at(suffix);
         let receipt = f.receipt();
         assert!(receipt["usage"]["input"].is_null(), "{suffix}: {receipt:#}");
         assert_eq!(files_in(text(&receipt["paths"]["evidence"])), [""; 0]);
@@ -233,5 +241,7 @@ fn a_rollout_counts_the_same_plain_compressed_or_moved() {
     assert_eq!(f.receipt()["usage"]["input"], 5);
 
     f.write(&file, &packed[..packed.len() - 9]);
-    assert_ne!(f.json(&["read", "--harness", "codex"])["usage"]["accuracy"], "exact");
+    let survey = f.json(&["read", "--harness", "codex"]);
+    assert_ne!(survey["usage"]["accuracy"], "exact");
+    assert!(survey.to_string().contains("file_unreadable"), "{survey:#}");
 }

@@ -108,9 +108,10 @@ fn raw_mode_and_new_terminals_work_and_typing_into_the_shell_does_not() {
 #[test]
 fn the_terminal_is_restored_after_a_raw_mode_program_is_killed() {
     let f = Fixture::new();
-    f.script("bin/app", "stty raw; kill -KILL $$");
+    f.script("bin/app", "stty raw && kill -KILL $$");
     let mut pty = Pty::shell(&f);
     // An inner `sh` does not restore the modes itself, as the interactive shell would.
     pty.send("sh -c '$S run app; stty -a | grep -o \" icanon\" | tr a-z A-Z'\n");
+    pty.expect("stockade: killed");
     pty.expect("ICANON");
 }

@@ -131,7 +131,8 @@ fn a_fixed_temporary_directory_is_granted_unless_it_is_a_link() {
     std::os::unix::fs::symlink(f.path("outside"), &dir).unwrap();
     let out = write();
     std::fs::remove_file(&dir).unwrap();
-    assert!(out.code != 0 && !f.exists("outside/lock"));
+    out.exits(1).says("Permission denied");
+    assert!(!f.exists("outside/lock"));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::peer::{KEY, Peer, provider};
 use crate::support::records::append;
-use crate::support::{Fixture, OutputOf, files_in, text};
+use crate::support::{Fixture, files_in, text};
 
 const MODELS: &str = "home/.pi/agent/models.json";
 
@@ -56,7 +56,7 @@ fn each_provider_gets_its_own_key_and_the_rest_keep_theirs() {
         json!(["$OPENAI_API_KEY", in_file("c"), in_file("d"), in_file("f")])
     );
     assert_eq!([&receipt["gateway"]["status"], &receipt["usage"]["accuracy"]], ["used", "exact"]);
-    f.program(&["grep", "-rl", "dummy-", "../state"]).output_of().prints("");
+    f.assert_no_file_holds("state", "dummy-");
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn a_key_in_the_arguments_is_listed_and_not_stored() {
     install_pi(&f, "", &[("a", 100)]);
     f.run(&["pi", "-p", "--api-key", KEY]).ok();
     assert_eq!(f.receipt()["readable_secrets"], json!(["--api-key in the arguments"]));
-    f.program(&["grep", "-rl", KEY, "../state"]).output_of().prints("").exits(1);
+    f.assert_no_file_holds("state", KEY);
 }
 
 #[test]

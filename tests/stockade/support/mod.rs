@@ -182,6 +182,12 @@ impl Fixture {
         denials.iter().map(|denial| denial.replace(&self.at(""), "")).collect()
     }
 
+    /// Asserts that no file under `dir` holds `text`. grep exits 2 if it could not search.
+    #[track_caller]
+    pub fn assert_no_file_holds(&self, dir: &str, text: &str) {
+        self.program(&["grep", "-rlFe", text, &self.at(dir)]).output_of().prints("").exits(1);
+    }
+
     pub fn sessions(&self) -> usize {
         fs::read_dir(self.path("state/sessions")).map_or(0, Iterator::count)
     }

@@ -74,7 +74,12 @@ fn perform(f: &Fixture, steps: &[&str]) {
 fn undo_cut_at(f: &Fixture, call: usize) -> bool {
     let (call, stockade) = (call.to_string(), tools::stockade().display().to_string());
     let out = f.program(&["probe", "cut", &call, "--", &stockade, "undo"]).output_of();
-    out.code == 99 || out.ok().code != 0
+    // `probe` also exits 99 when it fails itself, and then says why.
+    if out.code == 99 && out.stderr.is_empty() {
+        return true;
+    }
+    out.ok();
+    false
 }
 
 proptest! {
@@ -91,7 +96,10 @@ proptest! {
         let f = Fixture::of(Who::User);
         f.host(TREE);
         let before = tree(&f, "ws");
-        perform(&f, &steps.iter().map(String::as_str).collect::<Vec<_>>());
+        // Any of the random steps may fail, so one that cannot shows that they were tried.
+        let steps: Vec<_> = steps.iter().map(String::as_str).chain(["write:last:"]).collect();
+        perform(&f, &steps);
+        prop_assert!(f.exists("ws/last"));
         f.run(&["diff"]).ok();
         if undo_cut_at(&f, cut) {
             f.run(&["undo"]).ok();
