@@ -37,6 +37,9 @@ def model_env(root, env):
             **dict.fromkeys(["ANTHROPIC_API_KEY", "CODEX_API_KEY"], "dummy-key-0123456789"),
             "NO_PROXY": "127.0.0.1",
             "TMPDIR": str(root / "tmp"),
-            "PATH": f"{PROJECT}/.tools/node_modules/.bin:{Path(shutil.which('node')).parent}:{env['PATH']}",
+            # Otherwise Claude Code runs its commands in zsh wherever that is installed.
+            "SHELL": "/bin/bash",
+            # Node's directory comes after ours, since it may hold another stockade.
+            "PATH": f"{BIN}:{PROJECT}/.tools/node_modules/.bin:{Path(shutil.which('node')).parent}:/usr/bin:/bin",
         }
         model.kill()

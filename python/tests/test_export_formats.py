@@ -84,7 +84,7 @@ def stockade(root, model_env):
         assert done.returncode == status, done.stderr
         return done.stdout
 
-    subprocess.run(["git", "init", "-q", root / "ws"], check=True)
+    subprocess.run(["git", "init", "-q", root / "ws"], env=model_env, check=True)
     return run
 
 
@@ -97,7 +97,8 @@ def exports(stockade):
 
 @pytest.mark.parametrize(("cli", "headless", "provider"), [("claude", "-p", "anthropic"), ("codex", "exec", "openai")])
 def test_a_run_with_a_sub_agent_and_its_resume(stockade, root, cli, headless, provider):
-    script = [{"shell": "echo in > inside; echo out > ../refused"}, *DELEGATE[cli], {"text": ANSWER}]
+    # Codex uses the account's login shell, and shells word their errors differently, so `tee` reports this one.
+    script = [{"shell": "echo in > inside; echo out | tee ../refused"}, *DELEGATE[cli], {"text": ANSWER}]
     stockade("--unattended", cli, headless, "SCRIPT: " + json.dumps(script))
     trajectory, spans = exports(stockade)
     prompt, shell, delegation, *_, answer = trajectory.steps

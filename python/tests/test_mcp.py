@@ -73,7 +73,7 @@ def test_over_http(root, served, mode):
 
 
 @MODES
-def test_no_run_exceeds_the_contract_in_the_header(root, served, mode):
+def test_no_run_exceeds_the_contract_in_the_header(root, env, served, mode):
     url, headers = served
     workspace = str(root / "ws")
     bound = {"execution_root": workspace, "allowed_prefixes": ["docs"]}
@@ -95,7 +95,7 @@ def test_no_run_exceeds_the_contract_in_the_header(root, served, mode):
         ]:
             assert await changes(client, **wider) == "invalid_write_contract", wider
         assert await changes(client, policy="read-only") == []
-        subprocess.run(["git", "init", "-q", root / "ws/docs"], check=True)
+        subprocess.run(["git", "init", "-q", root / "ws/docs"], env=env, check=True)
         hook = {"command": ["touch", "docs/.git/hooks/new"], "contract": {**bound, "allowed_prefixes": ["docs/.git"]}}
         receipt = await call(client, "run_wait", session=(await call(client, "run_start", **hook))["session"])
         assert (receipt["changes"], receipt["exit"]["code"]) == ([], 1)

@@ -84,18 +84,17 @@ fn act(f: &Fixture, inputs: Value, code: i32) -> (String, BTreeMap<String, Strin
 
 #[test]
 fn the_workflows_pass_actionlint_against_the_real_action() {
-    let mut f = Fixture::new();
-    f.set("PATH", format!("{}:{PROJECT}/.tools/conda/bin", std::env::var("PATH").unwrap()));
+    let f = Fixture::new();
     f.host("git init -q");
     f.write("ws/action.yml", source("action.yml"));
     let local = |name| source(&format!("examples/ci/{name}")).replace("OWNER/stockade@REF", "./");
     for name in ["github.yml", "github-sharded.yml"] {
         f.write(&format!("ws/.github/workflows/{name}"), local(name));
     }
-    f.program(&["actionlint"]).output_of().ok();
+    f.actionlint(&[]).ok();
     let misspelt = local("github.yml").replace("prompt:", "promt:").replace(".results", ".result");
     f.write("ws/.github/workflows/github.yml", misspelt);
-    let complaints = f.program(&["actionlint"]).output_of().exits(1).stdout;
+    let complaints = f.actionlint(&[]).exits(1).stdout;
     assert!(complaints.contains("\"promt\"") && complaints.contains("\"result\""), "{complaints}");
 
     let sharded = yaml("examples/ci/github-sharded.yml")["jobs"].take();
@@ -213,7 +212,13 @@ fn without_stockade_the_action_builds_its_own_checkout() {
     let mut f = Fixture::new();
     as_runner(&mut f);
     f.host("mv ../bin/stockade ../built");
-    assert_eq!(act(&f, json!({"command": "true"}), 125).1["error"], "launch_failed");
+    let programs = "bash cat cp jq mkdir mktemp od printf realpath tr true xargs";
+    f.limit_path(&programs.split(' ').collect::<Vec<_>>());
+    let (log, outputs) = act(&f, json!({"command": "true"}), 125);
+    assert!(
+        outputs["error"] == "launch_failed" && log.contains("cargo: command not found"),
+        "{log}"
+    );
     let install = r#"[ "$PWD $1 $3 $4 $5" = "$GITHUB_ACTION_PATH install --path . --root" ] && mkdir "$6/bin" && cp -P ../built "$6/bin/stockade""#;
     f.script("bin/cargo", install);
     act(&f, json!({"command": "true"}), 0);

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::{Fixture, OutputOf, files_in};
+use crate::support::{Fixture, files_in};
 
 const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -93,11 +93,10 @@ fn every_command_that_help_lists_has_a_page() {
 
 #[test]
 fn the_release_workflow_passes_actionlint() {
-    let mut f = Fixture::new();
-    f.set("PATH", format!("{}:{PROJECT}/.tools/conda/bin", std::env::var("PATH").unwrap()));
+    let f = Fixture::new();
     let lint = |workflow: &str| {
         f.write("ws/release.yml", workflow);
-        f.program(&["actionlint", "release.yml"]).output_of()
+        f.actionlint(&["release.yml"])
     };
     let workflow = source(".github/workflows/release.yml");
     lint(&workflow).ok();

@@ -137,7 +137,8 @@ fn a_fixed_temporary_directory_is_granted_unless_it_is_a_link() {
 
 #[test]
 fn doctor_lists_only_the_other_clis_that_are_installed() {
-    let f = Fixture::new();
+    let mut f = Fixture::new();
+    f.limit_path(&[]);
     f.script("bin/pi", "");
     let names = listed(&json!({"checks": f.json(&["doctor"])}), "checks", &["name"]);
     let has = ["claude", "codex", "pi", "gemini"].map(|name| names.contains(&name.into()));

@@ -79,6 +79,24 @@ impl Fixture {
         self.set("PATH", format!("{dir}:{path}"));
     }
 
+    /// Leaves only the fixture's own programs and these on PATH, for a test that needs another to
+    /// be missing whatever the machine has installed.
+    pub fn limit_path(&mut self, programs: &[&str]) {
+        for name in programs {
+            let found = self.host(&format!("type -P {name}"));
+            self.link(&format!("system/{name}"), found.trim());
+        }
+        self.set("PATH", format!("{}:{}", self.at("bin"), self.at("system")));
+    }
+
+    /// Runs actionlint without shellcheck and pyflakes, which it would use if they were installed.
+    pub fn actionlint(&self, files: &[&str]) -> Out {
+        let own = concat!(env!("CARGO_MANIFEST_DIR"), "/.tools/conda/bin");
+        let mut command = self.program(&["actionlint", "-shellcheck=", "-pyflakes="]);
+        command.env("PATH", format!("{own}:{}", std::env::var("PATH").unwrap()));
+        command.args(files).output_of()
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.root.join(name)
     }

@@ -33,6 +33,8 @@ impl Model {
         for (name, value) in [
             ("NO_PROXY", "127.0.0.1"),
             ("TERM", "xterm-256color"),
+            // Otherwise Claude Code runs its commands in zsh wherever that is installed.
+            ("SHELL", "/bin/bash"),
             ("ANTHROPIC_API_KEY", "dummy-anthropic-key-0123456789"),
             ("SCRIPTED_KEY", "dummy-codex-key-0123456789"),
             ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
