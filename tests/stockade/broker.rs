@@ -277,13 +277,16 @@ fn the_ways_around_the_broker_are_closed() {
 fn roots_broker_lends_none_of_its_privileges() {
     let f = Fixture::of(Who::Root);
     f.host("install -m 400 /dev/null locked");
+    // A user namespace that stands in for root has no other user.
+    let given_away =
+        if nix::unistd::geteuid().is_root() { NOT_PERMITTED } else { Fails("Invalid argument") };
     table(
         &f,
         &[],
         &[
             ("echo x >locked", DENIED),
             ("chown 0 locked", Works),
-            ("chown 1 locked", NOT_PERMITTED),
+            ("chown 1 locked", given_away),
             ("chmod 600 locked && echo x >locked", Works),
         ],
     );

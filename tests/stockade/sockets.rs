@@ -41,8 +41,8 @@ fn a_hosts_socket_is_refused_wherever_it_lies_unless_it_is_granted() {
     let abi = f.receipt()["enforcement"]["landlock_abi"].as_u64().unwrap();
     let rows = [
         ("probe call socket 1 1 0", Works),
-        ("probe call socket 1 2 0", if abi >= 9 { Works } else { Fails("EACCES") }),
-        ("probe send ../outside/datagrams", Fails("EACCES")),
+        ("probe call socket 1 2 0", if abi >= 9 { Works } else { Fails("EPERM") }),
+        ("probe send ../outside/datagrams", Fails(if abi >= 9 { "EACCES" } else { "EPERM" })),
     ];
     table(&f, &[], &rows);
     assert_eq!(datagrams.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
