@@ -32,7 +32,10 @@ def test_threads_share_a_client(root, env):
         session = client.create_session()
         session.bind({"execution_root": root / "ws", "allowed_prefixes": [f"{number}"]})
         session.start(["touch", "0", "1", "2", "3"])
-        return [change["path"] for change in session.wait()["changes"]]
+        receipt = session.wait()
+        refused = {Path(denial["target"]).name for denial in receipt["denials"]}
+        assert refused == {"0", "1", "2", "3"} - {f"{number}"}
+        return [change["path"] for change in receipt["changes"]]
 
     with stockade.serve(env=env) as client, ThreadPoolExecutor(4) as pool:
         assert list(pool.map(one, range(4))) == [["0"], ["1"], ["2"], ["3"]]

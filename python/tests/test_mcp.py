@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 
 import httpx2
@@ -23,7 +24,10 @@ async def changes(client, **options):
     if isinstance(started, str):
         return started.split(":")[0]
     receipt = await call(client, "run_wait", session=started["session"])
-    return [change["path"] for change in receipt["changes"]]
+    changed = [change["path"] for change in receipt["changes"]]
+    refused = {os.path.relpath(denial["target"], receipt["workspace"]) for denial in receipt["denials"]}
+    assert refused == {"top", "docs/inner"} - set(changed)
+    return changed
 
 
 async def drive(client, root):
@@ -99,6 +103,7 @@ def test_no_run_exceeds_the_contract_in_the_header(root, env, served, mode):
         hook = {"command": ["touch", "docs/.git/hooks/new"], "contract": {**bound, "allowed_prefixes": ["docs/.git"]}}
         receipt = await call(client, "run_wait", session=(await call(client, "run_start", **hook))["session"])
         assert (receipt["changes"], receipt["exit"]["code"]) == ([], 1)
+        assert [denial["target"] for denial in receipt["denials"]] == [str(root / "ws/docs/.git/hooks/new")]
         foreign = ["true", "-p", "--settings", str(root / "home/other.json")]
         assert "settings file" in await call(client, "run_start", command=foreign, harness="claude")
         helper = ["true", "-p", "--settings", json.dumps({"apiKeyHelper": "touch helped"})]

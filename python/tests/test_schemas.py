@@ -128,7 +128,8 @@ def test_policies(root, env):
     for wrong in ["writes = []", "write = 'src'", "network = 'some'", "version = 2", "max_tokens = 0", "max_cost = 0"]:
         assert not is_valid("policy", tomllib.loads(wrong)), wrong
         (root / "policy.toml").write_text(wrong)
-        assert "invalid_policy" in stockade(root, env, "run", "--policy", "../policy.toml", "--", "true", code=125)
+        complaint = stockade(root, env, "run", "--policy", "../policy.toml", "--", "true", code=125)
+        assert "invalid_policy" in complaint and wrong.split()[0] in complaint
 
 
 def test_write_contracts(root, env):
@@ -161,7 +162,8 @@ def test_write_contracts(root, env):
         {"dependency_environment": {**python, "interpreter": "python"}},
     ]:
         assert not is_valid("contract", contract | wrong), wrong
-        assert "invalid_write_contract" in explain(contract | wrong, 125)
+        [key], complaint = wrong, explain(contract | wrong, 125)
+        assert "invalid_write_contract" in complaint and key in complaint
 
 
 def test_harness_contracts(root, env):

@@ -37,12 +37,14 @@ syswrite STDOUT, "done\\n";
 
 def time_phases(world: World) -> dict[str, float]:
     run, marks = world.start(), [time.monotonic()]
+    said = ""
     for line in "started", "done":
-        read_until(run, line)
+        said += read_until(run, line)
         marks.append(time.monotonic())
     run.wait()
     marks.append(time.monotonic())
     same("the exit code of a run that is left alone", world.finish(run).code, 0)
+    same("the writes that failed with EACCES", said.count("refused"), 30)
     return {phase: marks[at + 1] - marks[at] for at, phase in enumerate(PHASES)}
 
 

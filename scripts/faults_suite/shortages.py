@@ -13,6 +13,8 @@ from .world import Ended, World, contents, expect, read_until, refusals_in, same
 
 CLONE_NEWNS, CLONE_NEWUSER, MNT_DETACH, PAGE = 0x20000, 0x10000000, 2, 4096
 
+SHORTAGES = ("No space left", "Too many open files")
+
 # Works in three stages, and waits after each for as long as its `hold` file is there.
 IN_STAGES = """
 my ($recorded, $refused) = (0, 0);
@@ -65,13 +67,20 @@ def full_during(world: World, place: Path, stages: range) -> Ended:
         elif stage + 1 == stages.stop:
             (place / "filler").unlink()
         hold.unlink()
-    return world.finish_run(run)
+    ended = world.finish_run(run)
+    same("the writes that failed with EACCES", ended.stdout.split()[-1:], ["75"])
+    return ended
+
+
+def expect_no_room(ended: Ended) -> None:
+    expect(ended.code == 125 and "No space left" in ended.stderr, f"it did not fail for want of room: {ended}")
 
 
 def check_account(world: World, ended: Ended) -> str:
     """Each figure is true or says that it is not. Returns a word for how the run went."""
     if not ended.stdout and not world.sessions():
         expect(ended.code in (125, 126) and "stockade: " in ended.stderr, f"no coded error: {ended}")
+        expect(any(shortage in ended.stderr for shortage in SHORTAGES), f"no shortage is named: {ended}")
         same("the workspace", contents(world.workspace), world.original)
         return "refused"
     receipt = world.receipt()
@@ -103,9 +112,10 @@ def state_disk(world: World) -> str:
         for stages in range(2, 5), range(4, 5), range(2, 3), range(2, 4):
             ended = full_during(world, world.state, stages)
             if 4 in stages:
-                expect(ended.code == 125 and "store_failure" in ended.stderr, f"no coded error: {ended}")
+                expect_no_room(ended)
+                expect("store_failure" in ended.stderr, f"no coded error: {ended}")
                 # A look that fails for want of room must not spoil the one that follows.
-                world.finish(world.start(["show"]))
+                expect_no_room(world.finish(world.start(["show"])))
                 (world.state / "filler").unlink()
             seen[check_account(world, ended)] += 1
     return f"{dict(seen)}; {world.costs()}"
@@ -121,7 +131,7 @@ def workspace_disk(world: World) -> str:
             (world.workspace / "filler").unlink()
             fill(world.workspace)
             before = contents(world.workspace)
-            same("the exit code of undo", world.finish(world.start(["undo"])).code, 125)
+            expect_no_room(world.finish(world.start(["undo"])))
             expect(contents(world.workspace) == before, "an undo that failed changed the workspace")
             (world.workspace / "filler").unlink()
             same("the account", check_account(world, ended), "whole")
@@ -140,7 +150,7 @@ fork or do { setsid; close STDOUT; sleep 1000 };
 for my $n (1 .. 100) {
     my $socket;
     socket($socket, AF_UNIX, SOCK_STREAM, 0) && bind($socket, pack_sockaddr_un "$ENV{TMPDIR}/$n") and next;
-    print "exhausted\\n" if $n > 10;
+    print "exhausted\\n" if $n > 10 && $!{EMFILE};
     last;
 }
 put '>>', 'edited', 'text';
