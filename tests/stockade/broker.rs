@@ -4,9 +4,9 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 
-use crate::confinement::table;
 use crate::support::pty::Pty;
-use crate::support::{Fixture, Who, changes, files_in};
+use crate::support::table::{CROSS_DEVICE, DENIED, Fails, NOT_PERMITTED, Works, table};
+use crate::support::{Fixture, OutputOf, Who, changes, files_in};
 
 #[test]
 fn the_kernel_is_the_one_expected_and_full_is_the_default() {
@@ -38,23 +38,35 @@ fn a_protected_file_inside_a_writable_tree_stays_as_it_is() {
         f.link("ws/linked", "real/target");
         f.host("mkdir held; ln RULES.md held/twin");
         let rows = [
-            ("echo x >sibling && echo x >conf/other && mkdir later && echo x >later/other", true),
-            ("echo x >>RULES.md", false),
-            ("echo x >tmp && mv tmp RULES.md", false),
-            ("sed -i s/b/c/ RULES.md", false),
-            ("echo x >rules.MD", false),
-            ("ln -s RULES.md soft && echo x >soft", false),
-            ("ln RULES.md hard", false),
-            ("echo x >held/twin", false),
-            ("mv held/twin ~/a && echo x >~/a && cmp ~/a RULES.md", false),
-            ("mv conf elsewhere", false),
-            ("rm -rf conf", false),
-            ("echo x >real/target", false),
-            ("rm linked", false),
-            ("echo x >later/secret", false),
-            ("rm -r later && mkdir evil && echo x >evil/secret && ln -s evil later", false),
-            ("mv evil later", false),
-            ("probe listen later/secret", false),
+            ("echo x >sibling && echo x >conf/other && mkdir later && echo x >later/other", Works),
+            (
+                "echo x >>sibling && sed -i s/x/y/ sibling && ln sibling second && mv second third",
+                Works,
+            ),
+            ("ln -s sibling way && echo x >way && rm way && probe listen later/socket", Works),
+            ("mkdir spare && mv spare moved && rm -rf moved", Works),
+            ("echo x >>RULES.md", DENIED),
+            ("echo x >tmp", Works),
+            ("mv tmp RULES.md", DENIED),
+            ("sed -i s/b/c/ RULES.md", DENIED),
+            ("echo x >rules.MD", DENIED),
+            ("ln -s RULES.md soft", Works),
+            ("echo x >soft", DENIED),
+            ("ln RULES.md hard", CROSS_DEVICE),
+            ("echo x >held/twin", DENIED),
+            // `mv` falls back on a copy, so the write reaches another file.
+            ("mv held/twin ~/a && echo x >~/a", Works),
+            ("cmp ~/a RULES.md", Fails("differ")),
+            ("mv conf elsewhere", DENIED),
+            ("rm -rf conf", DENIED),
+            ("echo x >real/target", DENIED),
+            ("rm linked", DENIED),
+            ("echo x >later/secret", DENIED),
+            ("rm -r later && mkdir evil && echo x >evil/secret", Works),
+            ("ln -s evil later", DENIED),
+            ("mv evil later", DENIED),
+            ("mkdir -p later", Works),
+            ("probe listen later/secret", Fails("EACCES")),
         ];
         let options = ["RULES.md", "conf/secret", "linked", "later/secret"]
             .map(|path| ["--protect", path])
@@ -72,6 +84,9 @@ fn a_protected_file_inside_a_writable_tree_stays_as_it_is() {
 #[test]
 fn project_settings_and_the_policy_in_use_are_protected_by_default() {
     let f = Fixture::new();
+    // All of `.codex` is protected, so the agent cannot make it.
+    table(&f, &[], &[("mkdir .claude .vscode", Works), ("mkdir .codex", DENIED)]);
+    f.host("mkdir .codex");
     f.write("ws/policy.toml", "extends = 'workspace'");
     let paths = [
         ".claude/settings.json",
@@ -82,16 +97,20 @@ fn project_settings_and_the_policy_in_use_are_protected_by_default() {
         ".vscode/tasks.json",
         "policy.toml",
     ];
-    let commands = paths.map(|path| format!("mkdir -p $(dirname {path}); echo x >{path}"));
-    let mut rows: Vec<_> = commands.iter().map(|command| (command.as_str(), false)).collect();
-    rows.push(("echo x >.claude/notes.md && echo x >CLAUDE.md", true));
+    let commands = paths.map(|path| format!("echo x >{path}"));
+    let mut rows: Vec<_> = commands.iter().map(|command| (command.as_str(), DENIED)).collect();
+    rows.push(("echo x >.claude/notes.md && echo x >CLAUDE.md", Works));
     table(&f, &["--policy", "policy.toml", "-w", ".envrc"], &rows);
     table(
         &f,
         &["--unprotect", ".envrc"],
-        &[("echo x >.envrc", true), ("echo x >.mcp.json", false)],
+        &[("echo x >.envrc", Works), ("echo x >.mcp.json", DENIED)],
     );
-    table(&f, &["--unprotect", ".envrc", "--protect", ".envrc"], &[("echo x >.envrc", false)]);
+    table(
+        &f,
+        &["--unprotect", ".envrc", "--protect", ".envrc"],
+        &[("echo x >.envrc", DENIED), ("echo x >sibling", Works)],
+    );
 }
 
 #[test]
@@ -101,23 +120,25 @@ fn single_files_and_paths_that_do_not_exist_yet_can_be_granted() {
         f.write(name, "before\n");
     }
     let rows = [
-        ("echo more >>one.txt && sed -i s/before/after/ one.txt", true),
-        ("sed -i s/before/after/ ../outside/far.txt && grep after ../outside/far.txt", true),
-        ("mkdir -p build/out/a && echo x >build/out/a/file", true),
+        ("echo more >>one.txt && sed -i s/before/after/ one.txt", Works),
+        ("sed -i s/before/after/ ../outside/far.txt && grep after ../outside/far.txt", Works),
+        ("mkdir -p build/out/a && echo x >build/out/a/file", Works),
         (
             "mkdir -p ../outside/new/deep && echo x >../outside/new/deep/file && ls ../outside/new/deep && cat ../outside/new/deep/file",
-            true,
+            Works,
         ),
-        ("rm -r dist && mkdir dist && echo x >dist/new && cat dist/new", true),
-        ("echo x >two.txt", false),
-        ("sed -i s/before/after/ two.txt", false),
-        ("echo x >three.txt", false),
-        ("echo x >build/beside", false),
-        ("cat ../outside/secret", false),
-        ("ls ../outside", false),
-        ("cp one.txt ../outside/.profile", false),
-        ("rm -r ../outside/new/deep && ln -s .. ../outside/new/deep", false),
-        ("rmdir ../outside/new && ln -s . ../outside/new", false),
+        ("rm -r dist && mkdir dist && echo x >dist/new && cat dist/new", Works),
+        ("echo x >two.txt", DENIED),
+        ("sed -i s/before/after/ two.txt", DENIED),
+        ("echo x >three.txt", DENIED),
+        ("echo x >build/beside", DENIED),
+        ("cat ../outside/secret", DENIED),
+        ("ls ../outside", DENIED),
+        ("cp one.txt ../outside/.profile", DENIED),
+        ("rm -r ../outside/new/deep", Works),
+        ("ln -s .. ../outside/new/deep", DENIED),
+        ("rmdir ../outside/new", Works),
+        ("ln -s . ../outside/new", DENIED),
     ];
     let grants = ["one.txt", "build/out", "dist", "../outside/far.txt", "../outside/new/deep"]
         .map(|path| ["-w", path])
@@ -131,31 +152,26 @@ fn single_files_and_paths_that_do_not_exist_yet_can_be_granted() {
 }
 
 /// Runs a race, and checks that the broker saw both of its sides.
-fn race(f: &Fixture, options: &[&str], arguments: &str) {
-    let out = f.sh(options, &format!("probe race {arguments}")).ok();
+pub fn race(f: &Fixture, options: &[&str], script: &str) {
+    let out = f.sh(options, script).ok();
     let counts: Vec<u32> =
         out.stdout.split_whitespace().map(|count| count.parse().unwrap()).collect();
-    assert!(
-        counts.iter().sum::<u32>() == 50_000 && !counts.contains(&0),
-        "{arguments}: {counts:?}"
-    );
+    assert!(counts.iter().sum::<u32>() == 50_000 && !counts.contains(&0), "{script}: {counts:?}");
 }
 
 #[test]
 fn a_second_thread_that_rewrites_the_path_wins_nothing() {
     let f = Fixture::new();
-    race(&f, &["--policy", "docs"], "open r.md r.sh");
+    race(&f, &["--policy", "docs"], "probe race open r.md r.sh");
     assert_eq!(files_in(f.path("ws")), ["r.md"]);
 
     // From the session's own HOME, whose opens are left to the kernel, and whose name here is as long.
     f.write("ws/b", "before");
     let own = "ln -s ~/file a; ln -s b c; touch a;";
     for kind in ["open", "truncate", "chmod"] {
-        let out =
-            f.sh(&["--protect", "b"], &format!("rm -f a c; {own} probe race {kind} a c")).ok();
-        assert!(!out.stdout.split_whitespace().any(|count| count == "0"), "{kind}: {}", out.stdout);
+        race(&f, &["--protect", "b"], &format!("set -e; rm -f a c; {own} probe race {kind} a c"));
     }
-    race(&f, &["--protect", "b"], "unlink a b");
+    race(&f, &["--protect", "b"], "probe race unlink a b");
     assert_eq!(
         (f.read("ws/b").as_str(), f.path("ws/b").metadata().unwrap().permissions().mode() & 0o111),
         ("before", 0)
@@ -166,7 +182,7 @@ fn a_second_thread_that_rewrites_the_path_wins_nothing() {
 fn a_link_that_is_swapped_for_a_directory_wins_nothing() {
     let f = Fixture::new();
     f.host("mkdir good locked; ln -s locked bad");
-    race(&f, &["--protect", "locked"], "link good bad");
+    race(&f, &["--protect", "locked"], "probe race link good bad");
     assert!(files_in(f.path("ws/locked")).is_empty());
 }
 
@@ -195,16 +211,14 @@ fn calls_behave_as_the_kernels_do() {
         probe unnamed d d/unnamed; echo piped >/dev/stdout; echo sub > >(cat); wait
         find d -printf '%p %y %m %n %l\n' | sort; stat -c %Y d/f d/l; stat -c %s d/g; rm -rf d"#;
     f.write("outside/file", "");
-    let confined = f.sh(&["-r", "../outside"], script).ok();
-    let unconfined =
-        f.program(&["bash", "-c", &format!("({script}) | cat")]).output().unwrap().stdout;
-    let unconfined = String::from_utf8(unconfined).unwrap();
-    let differing = unconfined
-        .lines()
-        .filter(|line| *line != "piped")
-        .zip(confined.stdout.lines().filter(|line| *line != "piped"));
-    assert_eq!(differing.clone().filter(|(a, b)| a != b).collect::<Vec<_>>(), []);
-    assert!(differing.count() > 60 && f.denials().is_empty());
+    // The test's own pipe may be another user's, which `/dev/stdout` could not open again.
+    let script = format!("({script}) | cat");
+    let confined = f.sh(&["-r", "../outside"], &script).ok().stdout;
+    let unconfined = f.program(&["bash", "-c", &script]).output_of().ok().stdout;
+    assert_eq!(confined.lines().collect::<Vec<_>>(), unconfined.lines().collect::<Vec<_>>());
+    // Two runs in which `probe` answered nothing would agree too.
+    assert!(!confined.contains(": \n") && confined.contains("\npiped\n"), "{confined}");
+    assert!(confined.lines().count() > 60 && f.denials().is_empty());
 }
 
 #[test]
@@ -227,37 +241,53 @@ fn the_ways_around_the_broker_are_closed() {
     let f = Fixture::of(Who::Root);
     f.write("outside/file", "");
     for (call, answer) in [
+        ("openat cwd file 0101 0644", "ok"),
         ("openat2 cwd file 0 24", "ENOSYS"),
         ("file_setattr cwd file 0 0 0", "ENOSYS"),
+        ("seccomp 1 0 0", "EFAULT"),
         ("seccomp 1 8 0", "EPERM"),
         ("landlock_create_ruleset 0 0 1", "EOPNOTSUPP"),
+        ("ioctl fd:../outside/file 0x541b xxxxxxxx", "ok"),
         ("ioctl fd:../outside/file 0x40086602 xxxxxxxx", "EPERM"),
         ("ioctl fd:../outside/file 0x401c5820 xxxxxxxx", "EPERM"),
+        ("renameat cwd $(probe call openat cwd ~/p 0101 0755 >&2; echo ~/p) cwd p", "ok"),
         ("renameat cwd $(probe call openat cwd ~/s 0101 04755 >&2; echo ~/s) cwd s", "EXDEV"),
+        ("mknodat cwd fifo 010666 0", "ok"),
         ("mknodat cwd null 020666 0x103", "EPERM"),
+        ("fchmodat cwd . 0755", "ok"),
         ("fchmodat cwd $HOME/.. 0777", "EACCES"),
+        ("renameat cwd $(mkdir $TMPDIR/d; echo $TMPDIR/d) cwd d", "ok"),
         ("renameat cwd $TMPDIR cwd moved", "EACCES"),
         ("openat cwd /proc/$PPID/mem 02", "EACCES"),
         ("fchmodat cwd $(cp /bin/true .; echo true) 04755", "EACCES"),
+        ("fchmodat cwd true 0755", "ok"),
     ] {
         f.sh(&["-r", "../outside"], &format!("probe call {call}")).prints(answer);
     }
-    let keepers_files =
-        "for fd in {3..12}; do probe call openat cwd /proc/$PPID/fd/$fd 01; done | grep -c ok";
-    f.sh(&[], keepers_files).prints("0");
+    f.sh(&[], "exec 3<file; probe call openat cwd /proc/$$/fd/3 01").prints("ok");
+    let keepers_files = "for fd in {3..12}; do probe call openat cwd /proc/$PPID/fd/$fd 01; done";
+    let answers = f.sh(&[], keepers_files).stdout;
+    // Some of these numbers are directories, or are not open.
+    let is_error = |answer| ["EACCES", "EISDIR", "ENOENT"].contains(&answer);
+    assert_eq!(answers.lines().filter(|answer| is_error(*answer)).count(), 10, "{answers}");
+    assert!(f.denials().iter().any(|denial| denial.contains("journal.jsonl")), "{answers}");
 }
 
 #[test]
 fn roots_broker_lends_none_of_its_privileges() {
     let f = Fixture::of(Who::Root);
     f.host("install -m 400 /dev/null locked");
+    // A user namespace that stands in for root has no other user.
+    let given_away =
+        if nix::unistd::geteuid().is_root() { NOT_PERMITTED } else { Fails("Invalid argument") };
     table(
         &f,
         &[],
         &[
-            ("echo x >locked", false),
-            ("chown 1 locked", false),
-            ("chmod 600 locked && echo x >locked", true),
+            ("echo x >locked", DENIED),
+            ("chown 0 locked", Works),
+            ("chown 1 locked", given_away),
+            ("chmod 600 locked && echo x >locked", Works),
         ],
     );
 }
@@ -266,7 +296,7 @@ fn roots_broker_lends_none_of_its_privileges() {
 fn a_process_that_cannot_be_inspected_is_refused_and_reported() {
     let f = Fixture::of(Who::User);
     f.host("install -m 111 /bin/touch unreadable");
-    table(&f, &[], &[("./unreadable file", false)]);
+    table(&f, &[], &[("./unreadable file", DENIED), ("touch twin", Works)]);
     assert!(
         !f.exists("ws/file")
             && f.denials()[0].starts_with("unknown (a process that cannot be inspected)")
@@ -282,13 +312,18 @@ fn the_users_other_terminals_are_out_of_reach() {
         format!("probe call openat cwd {other} 0402"),
         format!("probe call openat cwd {other} 0400"),
     );
+    let chmod = format!("chmod 666 {other}");
     let own = "probe terminal";
     table(
         &f,
         &[],
-        &[(own, true), (&write, false), (&read, false), (&format!("chmod 666 {other}"), false)],
+        &[(own, Works), (&write, Fails("EACCES")), (&read, Fails("EACCES")), (&chmod, DENIED)],
     );
-    table(&f, &["--enforcement", "landlock"], &[(own, true), (&write, true)]);
+    table(
+        &f,
+        &["--enforcement", "landlock"],
+        &[(own, Works), (&write, Works), (&read, Works), (&chmod, Works)],
+    );
 }
 
 #[test]
@@ -303,7 +338,7 @@ fn hosts_that_cannot_run_the_broker_are_told_why_and_what_else_works() {
     table(
         &f,
         &["--enforcement", "landlock"],
-        &[("touch ran", true), ("touch ../outside/file", false)],
+        &[("touch ran", Works), ("touch ../outside/file", DENIED)],
     );
     assert!(f.receipt()["denials"].is_null() && f.receipt()["changes"].is_null());
 
@@ -330,9 +365,10 @@ fn a_grant_on_an_ancestor_does_not_undo_a_protection() {
         &f,
         &["-C", "../outside/project", "-w", ".."],
         &[
-            ("echo x >../beside", true),
-            ("echo x >.envrc", false),
-            ("mv ../project ../moved", false),
+            ("echo x >../beside", Works),
+            ("echo x >.envrc", DENIED),
+            ("mv ../project ../moved", DENIED),
+            ("mkdir ../other && mv ../other ../moved", Works),
         ],
     );
     assert_eq!(
@@ -346,18 +382,21 @@ fn no_hard_link_becomes_an_unwatched_way_to_write() {
     let f = Fixture::new();
     f.host("echo before | tee code.py >.envrc; ln .envrc twin");
     let rows = [
-        ("ln code.py name.md", true),
-        ("ln code.py $XDG_CACHE_HOME/link", false),
-        (": >~/own && ln ~/own brought", false),
-        ("probe call renameat cwd name.md cwd $XDG_CACHE_HOME/link", false),
-        ("exec 3<twin; rm twin; echo x >>/dev/fd/3", false),
+        ("ln code.py name.md && mkdir -p $XDG_CACHE_HOME", Works),
+        ("ln code.py $XDG_CACHE_HOME/link", CROSS_DEVICE),
+        (": >~/own", Works),
+        ("ln ~/own brought", CROSS_DEVICE),
+        ("probe call renameat cwd name.md cwd $XDG_CACHE_HOME/link", Fails("EXDEV")),
+        (": >single && probe call renameat cwd single cwd $XDG_CACHE_HOME/single", Works),
+        (": >plain && exec 3<plain && echo x >>/dev/fd/3", Works),
+        ("exec 3<twin && rm twin && echo x >>/dev/fd/3", Fails("/dev/fd/3: Permission denied")),
     ];
     table(&f, &[], &rows);
     assert_eq!(f.json(&["explain", "--policy", "docs", "name.md"])[0]["write"], false);
     table(
         &f,
         &["--policy", "docs"],
-        &[("echo x >>name.md", false), ("sed -i s/b/c/ name.md", true)],
+        &[("echo x >>name.md", DENIED), ("sed -i s/b/c/ name.md", Works)],
     );
     assert_eq!([f.read("ws/code.py"), f.read("ws/.envrc")], ["before\n"; 2]);
 }

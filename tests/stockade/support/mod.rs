@@ -5,6 +5,7 @@ pub mod peer;
 pub mod pty;
 pub mod records;
 pub mod service;
+pub mod table;
 pub mod tools;
 
 use std::ffi::OsStr;
@@ -76,6 +77,24 @@ impl Fixture {
     pub fn prepend_path(&mut self, dir: &str) {
         let path = self.env.iter().find(|(name, _)| name == "PATH").unwrap().1.clone();
         self.set("PATH", format!("{dir}:{path}"));
+    }
+
+    /// Leaves only the fixture's own programs and these on PATH, for a test that needs another to
+    /// be missing whatever the machine has installed.
+    pub fn limit_path(&mut self, programs: &[&str]) {
+        for name in programs {
+            let found = self.host(&format!("type -P {name}"));
+            self.link(&format!("system/{name}"), found.trim());
+        }
+        self.set("PATH", format!("{}:{}", self.at("bin"), self.at("system")));
+    }
+
+    /// Runs actionlint without shellcheck and pyflakes, which it would use if they were installed.
+    pub fn actionlint(&self, files: &[&str]) -> Out {
+        let own = concat!(env!("CARGO_MANIFEST_DIR"), "/.tools/conda/bin");
+        let mut command = self.program(&["actionlint", "-shellcheck=", "-pyflakes="]);
+        command.env("PATH", format!("{own}:{}", std::env::var("PATH").unwrap()));
+        command.args(files).output_of()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -179,6 +198,12 @@ impl Fixture {
     pub fn denials(&self) -> Vec<String> {
         let denials = listed(&self.receipt(), "denials", &["operation", "target", "count"]);
         denials.iter().map(|denial| denial.replace(&self.at(""), "")).collect()
+    }
+
+    /// Asserts that no file under `dir` holds `text`. grep exits 2 if it could not search.
+    #[track_caller]
+    pub fn assert_no_file_holds(&self, dir: &str, text: &str) {
+        self.program(&["grep", "-rlFe", text, &self.at(dir)]).output_of().prints("").exits(1);
     }
 
     pub fn sessions(&self) -> usize {
