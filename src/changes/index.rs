@@ -1,36 +1,37 @@
 //! Makes the index when a run ends: each changed path, with its version before and after.
 //! Whatever cannot be put back is left out by name, and so is anything whose removal would lose data.
 
+mod links;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{File, Metadata};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::links::Shared;
 use super::pack::Pack;
+use super::patch::{MAX_SHOWN, as_text};
 use super::version::{self, Found, Version};
 use super::{Change, INDEX, LeftOut, Original, Reason, Saved, relative};
 use crate::changes::journal::Stamp;
 use crate::files::ranges;
 use crate::files::seen::Seen;
 use crate::session::stored;
+use links::Shared;
 
 const MAX_CHANGES: usize = 200_000;
 const MAX_LEFT_OUT: usize = 100;
-/// A text file up to this size is saved as the run left it, for `diff`.
-pub const MAX_SHOWN: u64 = 4 << 20;
 /// Past this many bytes, new content is known by its length and time, not by its digest.
 const MAX_DIGESTED: u64 = 2 << 30;
 
 pub struct Index<'a> {
     run: &'a Path,
-    pub(super) workspace: &'a Path,
+    workspace: &'a Path,
     /// Its birth and its last change are the run's start and end, by the file system's clock.
     journal: Metadata,
     pack: Pack,
     notes: Notes,
-    pub(super) shared: Shared,
+    shared: Shared,
 }
 
 #[derive(Default)]
@@ -94,7 +95,7 @@ impl<'a> Index<'a> {
         Ok(())
     }
 
-    pub(super) fn leave_out(&mut self, path: &Path, reason: Reason, is_original: bool) {
+    fn leave_out(&mut self, path: &Path, reason: Reason, is_original: bool) {
         let (mut key, left_out) =
             ((relative(path, self.workspace), reason), &mut self.notes.left_out);
         if left_out.len() >= MAX_LEFT_OUT && !left_out.contains_key(&key) {
@@ -104,7 +105,7 @@ impl<'a> Index<'a> {
         (*files, *originals) = (*files + 1, *originals + u64::from(is_original));
     }
 
-    pub(super) fn compare(&mut self, path: &Path, original: Option<Original>) -> io::Result<()> {
+    fn compare(&mut self, path: &Path, original: Option<Original>) -> io::Result<()> {
         let (failure, ignored) =
             original.as_ref().map_or((None, false), |it| (it.failure, it.ignored));
         let before = original.as_ref().map(|it| it.version.clone());
@@ -138,13 +139,13 @@ impl<'a> Index<'a> {
     }
 
     /// Inode numbers are used again, so they name an original only together with this.
-    pub(super) fn predates_run(&self, file: &Metadata) -> bool {
+    fn predates_run(&self, file: &Metadata) -> bool {
         let births = file.created().ok().zip(self.journal.created().ok());
         births.is_none_or(|(file, run)| file < run)
     }
 
     /// The version that the run left. Text is saved too, while there is room.
-    pub(super) fn read(&mut self, now: &Found, before: Option<&Version>, ignored: bool) -> Version {
+    fn read(&mut self, now: &Found, before: Option<&Version>, ignored: bool) -> Version {
         let mut version = now.version();
         let is_this =
             |it: &&Version| (it.length, it.modified) == (version.length, version.modified);
@@ -163,7 +164,7 @@ impl<'a> Index<'a> {
             version.sha256 = Some(crate::text::sha256(&bytes));
             version.content = match before {
                 Some(before) if before.sha256 == version.sha256 => before.content,
-                _ if ignored || super::patch::as_text(&bytes).is_none() => None,
+                _ if ignored || as_text(&bytes).is_none() => None,
                 _ => self.pack.add(&*bytes, bytes.len() as u64).ok(),
             };
         }

@@ -9,10 +9,11 @@ use std::time::Duration;
 use similar::{ChangeTag, TextDiff};
 
 use super::diff::FileDiff;
-use super::index::MAX_SHOWN;
 use super::pack::Pack;
 use super::version::Version;
 
+/// A text file up to this size is saved as the run left it, for `diff`.
+pub const MAX_SHOWN: u64 = 4 << 20;
 /// After this long the patch is still right, though no longer the shortest.
 const PATIENCE: Duration = Duration::from_secs(1);
 

@@ -1,5 +1,6 @@
 //! The receipt: one per run, on every ending. `docs/receipts.md` describes each field.
 
+pub mod left_out;
 pub mod seal;
 pub mod usage;
 
@@ -15,6 +16,7 @@ use crate::plan::enforcement::Enforcement;
 use crate::plan::policy::Network;
 use crate::receipt::seal::Seal;
 use crate::session::id::SessionId;
+use left_out::LeftOut;
 use usage::{Counts, Usage};
 
 /// What one run did and used, its sub-agents included.
@@ -206,7 +208,7 @@ pub struct Effects {
     #[schemars(with = "Option<Vec<os_text::Text>>")]
     pub new_repositories: Option<Vec<PathBuf>>,
     /// The changes that `undo` cannot take back.
-    pub undo_left_out: Option<Vec<crate::changes::LeftOut>>,
+    pub undo_left_out: Option<Vec<LeftOut>>,
 }
 
 /// The refused calls of one operation on one target. Refused reads cannot be observed.

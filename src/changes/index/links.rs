@@ -5,9 +5,9 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::index::Index;
-use super::version::{Found, Version};
-use super::{Original, Reason};
+use super::Index;
+use crate::changes::version::{Found, Version};
+use crate::changes::{Original, Reason};
 use crate::files::dir::Dir;
 
 /// The changed originals that had several names, by inode.
