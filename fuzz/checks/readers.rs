@@ -9,17 +9,17 @@ use serde_json::{Value, json};
 
 use crate::receipt::Status;
 use crate::receipt::usage::{Counts, SideCalls};
+use crate::transcript::dedup::{Dedup, Stream};
 use crate::transcript::event::Event;
 use crate::transcript::formats::{self, Format};
-use crate::transcript::ledger::{Ledger, Stream};
-use crate::transcript::tally::Summary;
+use crate::transcript::summary::Summary;
 
 pub fn check(data: &[u8]) {
     let Some((heading, sessions)) = super::heading(data) else { return };
     let Some((id, path)) = heading.split_once(' ') else { return };
     let path = Path::new(path);
     let Some(format) = formats::by_id(id).filter(|it| (it.reader)(path).is_some()) else { return };
-    let [mut plain, mut logged, mut drafted] = [(); 3].map(|()| Ledger::new("source"));
+    let [mut plain, mut logged, mut drafted] = [(); 3].map(|()| Dedup::new("source"));
     for session in sessions.split(|&byte| byte == b'\x0c').take(4) {
         let mut header = (format.header)(path);
         session.split(|&byte| byte == b'\n').take(3).all(|line| (format.refine)(&mut header, line));
@@ -37,15 +37,15 @@ pub fn check(data: &[u8]) {
         }
         assert_eq!(all(&expected), all(&found));
     }
-    let torn = read(format, path, sessions.chain(&b"\n{\"type\":"[..]), &mut Ledger::default());
+    let torn = read(format, path, sessions.chain(&b"\n{\"type\":"[..]), &mut Dedup::default());
     assert!(torn.figures.evidence.is_some_and(|evidence| evidence.status != Status::Complete));
 }
 
-fn read(format: &Format, path: &Path, input: impl Read, ledger: &mut Ledger) -> Summary {
+fn read(format: &Format, path: &Path, input: impl Read, dedup: &mut Dedup) -> Summary {
     let mut stream = Stream::open(format, path, path).expect("a transcript");
-    ledger.read(&mut stream, input, 0).expect("input in memory");
-    ledger.settle(&mut stream, 0);
-    std::mem::take(&mut ledger.tally).summarise()
+    dedup.read(&mut stream, input, 0).expect("input in memory");
+    dedup.end_reading(&mut stream, 0);
+    std::mem::take(&mut dedup.summary).build()
 }
 
 fn all(summary: &Summary) -> Value {

@@ -14,8 +14,8 @@ use super::patch::{MAX_SHOWN, as_text};
 use super::version::{self, Found, Version};
 use super::{Change, INDEX, LeftOut, Original, Reason, Saved, relative};
 use crate::changes::journal::Stamp;
+use crate::files::id_set::IdSet;
 use crate::files::ranges;
-use crate::files::seen::Seen;
 use crate::session::stored;
 use links::Shared;
 
@@ -41,7 +41,7 @@ struct Notes {
     read: HashMap<u64, Version>,
     changes: Vec<Change>,
     /// The inodes of the originals that were not saved.
-    unsaved: Seen,
+    unsaved: IdSet,
     /// The changes whose original was not saved, and the new paths that may hold such an original.
     lost: HashMap<usize, Reason>,
     older: Vec<usize>,

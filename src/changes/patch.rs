@@ -15,7 +15,7 @@ use super::version::Version;
 /// A text file up to this size is saved as the run left it, for `diff`.
 pub const MAX_SHOWN: u64 = 4 << 20;
 /// After this long the patch is still right, though no longer the shortest.
-const PATIENCE: Duration = Duration::from_secs(1);
+const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn as_text(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
@@ -109,7 +109,7 @@ impl FileDiff {
     fn add_hunks(&mut self, old: &str, new: &str, out: &mut String) {
         // Only a line feed ends a line, as in git.
         let [old, new] = [old, new].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
-        let diff = TextDiff::configure().timeout(PATIENCE).diff_slices(&old, &new);
+        let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_slices(&old, &new);
         for hunk in diff.unified_diff().iter_hunks() {
             let _ = writeln!(out, "{}", hunk.header());
             for line in hunk.iter_changes() {

@@ -16,7 +16,7 @@ use crate::plan::host::Host;
 use crate::run::recover;
 use crate::service::history;
 use crate::service::tail::Lines;
-use crate::transcript::event::{Entry, Event};
+use crate::transcript::event::{Event, LoggedEvent};
 use page::Page;
 use refusals::Refusals;
 
@@ -84,7 +84,7 @@ impl Logs {
     }
 
     fn print(&self, line: &[u8], page: &Page, refusals: &mut Refusals) -> Result<()> {
-        let entry = match serde_json::from_slice::<Entry>(line) {
+        let entry = match serde_json::from_slice::<LoggedEvent>(line) {
             Ok(entry) => entry,
             Err(error) => {
                 output::warning(&page.redactor.text(&format!("an event cannot be read: {error}")));

@@ -9,7 +9,7 @@ use crate::files::dir::Dir;
 use crate::plan::carry;
 use crate::plan::host::Host;
 use crate::text::name_of;
-use crate::transcript::survey::{NativeSession, Stores};
+use crate::transcript::scan::{NativeSession, Stores};
 
 #[derive(clap::Args)]
 pub struct Read {
@@ -36,23 +36,23 @@ impl Read {
                 .as_ref()
                 .map_or_else(|| carry::original(&harness, host, root), |home| home.join(root))
         };
-        let survey = Stores::new(&harness, |root| Dir::open(&place(root))).survey();
+        let scan = Stores::new(&harness, |root| Dir::open(&place(root))).scan();
         if self.json {
-            return output::json(&survey);
+            return output::json(&scan);
         }
         let heading = ["NATIVE ID", "ENDING", "TOKENS", "TOOL CALLS", "EVIDENCE", "MODELS"]
             .map(String::from)
             .to_vec();
         output::table(
-            &[heading].into_iter().chain(survey.sessions.iter().map(cells)).collect::<Vec<_>>(),
+            &[heading].into_iter().chain(scan.sessions.iter().map(cells)).collect::<Vec<_>>(),
         )?;
-        let of_sessions = survey.sessions.iter().flat_map(|session| &session.figures.evidence);
-        for problem in of_sessions.flat_map(|evidence| &evidence.problems).chain(&survey.problems) {
+        let of_sessions = scan.sessions.iter().flat_map(|session| &session.figures.evidence);
+        for problem in of_sessions.flat_map(|evidence| &evidence.problems).chain(&scan.problems) {
             if problem.file.is_some() {
                 output::warning(&summary::problem(problem));
             }
         }
-        output::lines([format!("total tokens: {}", summary::tokens(&survey.usage))])
+        output::lines([format!("total tokens: {}", summary::tokens(&scan.usage))])
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::{HashMap, VecDeque};
 use jiff::Timestamp;
 use serde_json::{Map, Value};
 
-use super::entries::Item;
+use super::events::Item;
 use crate::receipt::REQUESTED;
 use crate::receipt::usage::Tokens;
 use crate::transcript::event::Event;
@@ -18,7 +18,7 @@ const MAX_DEPTH: usize = 8;
 pub struct Thread {
     pub steps: Vec<Step>,
     /// The call that started this sub-agent, if that is known.
-    pub parent: Option<Place>,
+    pub parent: Option<CallPosition>,
     /// The CLI did not record the call, and the sub-agent's prompt points to it.
     pub is_parent_inferred: bool,
     depth: usize,
@@ -26,7 +26,7 @@ pub struct Thread {
 
 /// Where a call is.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct CallPosition {
     pub thread: usize,
     pub step: usize,
     pub call: usize,
@@ -96,15 +96,18 @@ pub fn time(text: &str) -> Option<Timestamp> {
     text.parse().ok().filter(|time| *time >= Timestamp::UNIX_EPOCH)
 }
 
-pub fn calls(threads: &[Thread]) -> impl Iterator<Item = (Place, &Call)> {
+pub fn calls(threads: &[Thread]) -> impl Iterator<Item = (CallPosition, &Call)> {
     threads.iter().enumerate().flat_map(|(thread, Thread { steps, .. })| {
         steps.iter().enumerate().flat_map(move |(step, Step { calls, .. })| {
-            calls.iter().enumerate().map(move |(call, it)| (Place { thread, step, call }, it))
+            calls
+                .iter()
+                .enumerate()
+                .map(move |(call, it)| (CallPosition { thread, step, call }, it))
         })
     })
 }
 
-impl Place {
+impl CallPosition {
     pub fn call_in(self, threads: &mut [Thread]) -> &mut Call {
         &mut threads[self.thread].steps[self.step].calls[self.call]
     }
@@ -146,7 +149,7 @@ fn link(threads: &mut [Thread], names: &[String]) {
     if threads.len() == 1 {
         return;
     }
-    let (mut recorded, mut by_prompt) = (Vec::new(), HashMap::<String, Vec<Place>>::new());
+    let (mut recorded, mut by_prompt) = (Vec::new(), HashMap::<String, Vec<CallPosition>>::new());
     for (place, call) in calls(threads) {
         match (&call.delegated_to, call.arguments().remove("prompt")) {
             (Some(id), _) if !id.is_empty() => recorded.push((id.clone(), place)),
@@ -158,7 +161,8 @@ fn link(threads: &mut [Thread], names: &[String]) {
         let named = recorded.iter().find(|(id, _)| name.trim_end_matches(".jsonl").ends_with(id));
         let prompted = by_prompt.get(&threads[index].steps[0].text.text).filter(|it| it.len() == 1);
         let parent = named.map(|(_, place)| *place).or(prompted.map(|places| places[0]));
-        let fits = |place: &Place| place.thread < index && threads[place.thread].depth < MAX_DEPTH;
+        let fits =
+            |place: &CallPosition| place.thread < index && threads[place.thread].depth < MAX_DEPTH;
         if let Some(place) = parent.filter(fits) {
             place.call_in(threads).agents.push(index);
             threads[index].depth = threads[place.thread].depth + 1;

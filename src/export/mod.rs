@@ -3,7 +3,7 @@
 
 pub mod atif;
 mod conversation;
-mod entries;
+mod events;
 pub mod html;
 pub mod markdown;
 mod metering;
@@ -28,7 +28,7 @@ use crate::redact::Redactor;
 use crate::session::{RunDir, Session, stored};
 use crate::text;
 use conversation::{Source, Step, Thread};
-pub use entries::Texts;
+pub use events::Texts;
 use metering::Rest;
 use refusals::Cause;
 
@@ -85,8 +85,8 @@ impl Run {
 
         let mut notes = Vec::new();
         let stores = launch.harness.map(|harness| harness.stores).unwrap_or_default();
-        let entries = entries::load(dir, &stores, &redactor, texts, &mut notes)?;
-        let mut threads = conversation::threads(entries);
+        let events = events::load(dir, &stores, &redactor, texts, &mut notes)?;
+        let mut threads = conversation::threads(events);
         let rest = metering::reconcile(&mut threads, &receipt, dir, &redactor, &mut notes)?;
         let causes = refusals::causes(&mut threads, &receipt);
         let command = redactor.text(&command).into_owned();

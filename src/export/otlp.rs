@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::Run;
-use super::conversation::{Call, Place, Response};
+use super::conversation::{Call, CallPosition, Response};
 use crate::receipt::EndingKind;
 use crate::receipt::usage::Tokens;
 use crate::text::{self, name_of};
@@ -75,7 +75,7 @@ pub fn render(run: &Run) -> String {
                 trace.chat(&format!("chat {thread} {step}"), thread, times, response, false);
             }
             for (call, it) in it.calls.iter().enumerate() {
-                trace.tool(Place { thread, step, call }, it);
+                trace.tool(CallPosition { thread, step, call }, it);
             }
         }
     }
@@ -98,7 +98,7 @@ fn agent_key(thread: usize) -> String {
     format!("agent {thread}")
 }
 
-fn call_key(place: Place) -> String {
+fn call_key(place: CallPosition) -> String {
     format!("call {} {} {}", place.thread, place.step, place.call)
 }
 
@@ -222,7 +222,7 @@ impl Trace<'_> {
         self.spans.push(span.to_string());
     }
 
-    fn tool(&mut self, place: Place, call: &Call) {
+    fn tool(&mut self, place: CallPosition, call: &Call) {
         let (mut attributes, failed) = (Attributes::default(), call.is_error == Some(true));
         attributes
             .add("gen_ai.tool.name", &*call.name)

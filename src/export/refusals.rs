@@ -3,7 +3,7 @@
 
 use jiff::Timestamp;
 
-use super::conversation::{self, Call, Place, Thread};
+use super::conversation::{self, Call, CallPosition, Thread};
 use crate::receipt::{Denial, Receipt};
 
 /// What programs print when they are refused.
@@ -13,7 +13,7 @@ const MAX_CANDIDATES: usize = 1000;
 
 #[derive(Clone, Copy)]
 pub struct Cause {
-    pub place: Place,
+    pub place: CallPosition,
     /// The call was running at the first refusal.
     by_time: bool,
     /// Its input or its result names the target.
@@ -35,7 +35,7 @@ pub fn causes(threads: &mut [Thread], receipt: &Receipt) -> Vec<Option<Cause>> {
     // A call that waits for its sub-agent runs for as long as the sub-agent's own do.
     let calls: Vec<_> =
         conversation::calls(threads).filter(|(_, it)| it.agents.is_empty()).collect();
-    let complains = |(_, call): &&(Place, &Call)| {
+    let complains = |(_, call): &&(CallPosition, &Call)| {
         call.result.as_ref().is_some_and(|it| COMPLAINTS.iter().any(|word| it.text.contains(word)))
     };
     let complaining: Vec<_> = calls.iter().filter(complains).take(MAX_CANDIDATES + 1).collect();
@@ -43,7 +43,7 @@ pub fn causes(threads: &mut [Thread], receipt: &Receipt) -> Vec<Option<Cause>> {
         let at = denial.first_at.as_deref().and_then(conversation::time);
         let name = denial.target.file_name().unwrap_or_default().to_string_lossy();
         let name = name.split(':').next().unwrap_or_default();
-        let named = |(_, call): &&(Place, &Call)| {
+        let named = |(_, call): &&(CallPosition, &Call)| {
             let mut texts = call.result.iter().chain([&call.input]);
             !name.is_empty() && texts.any(|it| mentions(&it.text, name))
         };
@@ -51,7 +51,7 @@ pub fn causes(threads: &mut [Thread], receipt: &Receipt) -> Vec<Option<Cause>> {
         if running.len() > MAX_CANDIDATES {
             return None;
         }
-        let among = |calls: &[&(Place, &Call)]| only(calls.iter().copied().filter(named));
+        let among = |calls: &[&(CallPosition, &Call)]| only(calls.iter().copied().filter(named));
         let (place, by_time, by_name) = match among(&running) {
             Some(place) => (place, true, true),
             None if !running.is_empty() => (only(running.into_iter())?, true, false),
@@ -79,6 +79,6 @@ fn was_running(call: &Call, at: Option<Timestamp>) -> bool {
         .is_some_and(|(at, start)| start <= at && call.ended_at.is_none_or(|end| at <= end))
 }
 
-fn only<'a>(mut calls: impl Iterator<Item = &'a (Place, &'a Call)>) -> Option<Place> {
+fn only<'a>(mut calls: impl Iterator<Item = &'a (CallPosition, &'a Call)>) -> Option<CallPosition> {
     calls.next().filter(|_| calls.next().is_none()).map(|(place, _)| *place)
 }

@@ -22,7 +22,7 @@ use crate::plan::hosts::bare;
 use crate::plan::model::Model;
 use crate::plan::upstream::{Upstream, Url};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// The head start that each of a host's addresses has over the next.
 const STAGGER: Duration = Duration::from_millis(200);
 
@@ -46,7 +46,7 @@ pub async fn resolve(host: &str) -> Vec<IpAddr> {
     if let Ok(address) = bare(host).parse() {
         return vec![address];
     }
-    let found = timeout(PATIENCE, tokio::net::lookup_host((host, 0))).await;
+    let found = timeout(CONNECT_TIMEOUT, tokio::net::lookup_host((host, 0))).await;
     found.into_iter().flatten().flatten().map(|found| found.ip()).collect()
 }
 
@@ -94,8 +94,12 @@ fn authorize<B>(request: &mut Request<B>, proxy: &Url) {
     }
 }
 
-async fn patiently<T>(to: &Url, attempt: impl Future<Output = io::Result<T>>) -> Result<T, String> {
-    let result = timeout(PATIENCE, attempt).await.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
+async fn with_timeout<T>(
+    to: &Url,
+    attempt: impl Future<Output = io::Result<T>>,
+) -> Result<T, String> {
+    let result =
+        timeout(CONNECT_TIMEOUT, attempt).await.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
     result.map_err(|error| format!("cannot reach {}: {}", to.authority(), explain(&error)))
 }
 
@@ -141,7 +145,7 @@ impl Dialer {
 
     /// A tunnel, whose content is the two ends' own business.
     pub async fn tunnel(&self, to: &Url, addresses: Vec<SocketAddr>) -> Result<Stream, String> {
-        patiently(to, self.bytes_to(to, Some(addresses))).await
+        with_timeout(to, self.bytes_to(to, Some(addresses))).await
     }
 
     pub async fn http(
@@ -150,7 +154,7 @@ impl Dialer {
         addresses: Option<Vec<SocketAddr>>,
     ) -> Result<Connection, String> {
         let forwarder = self.upstream.proxy_for(to)?.filter(|_| !to.tls);
-        let sender = patiently(to, async {
+        let sender = with_timeout(to, async {
             let stream = match &forwarder {
                 Some(proxy) => self.reach_proxy(proxy).await?,
                 None => self.secure(self.bytes_to(to, addresses).await?, to).await?,

@@ -20,7 +20,7 @@ use crate::plan::model::{Model, Route};
 
 /// Where the protocols carry a key. In any other header, a provider might quote it in an error.
 const USUAL_HEADERS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];
-const HELPER_PATIENCE: Duration = Duration::from_secs(60);
+const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 const HELPER_TTL: Duration = Duration::from_secs(300);
 const MAX_KEY: usize = 16 << 10;
 
@@ -47,7 +47,7 @@ fn run(helper: &[Secret], (dir, search): &(PathBuf, OsString)) -> Result<Secret,
         .env("PATH", search);
     let mut child =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().map_err(|it| failed(&it))?;
-    let (deadline, mut output) = (Instant::now() + HELPER_PATIENCE, Vec::new());
+    let (deadline, mut output) = (Instant::now() + HELPER_TIMEOUT, Vec::new());
     let status = loop {
         let left = deadline.saturating_duration_since(Instant::now());
         if left.is_zero() || output.len() > MAX_KEY {

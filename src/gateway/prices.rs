@@ -32,7 +32,7 @@ pub struct Terms {
 /// Each model's entry stays unparsed until it is needed, since a real file has thousands.
 pub struct Prices(BTreeMap<String, Box<RawValue>>);
 
-type Entry = BTreeMap<String, Value>;
+type Rates = BTreeMap<String, Value>;
 
 impl Prices {
     pub fn load(path: &Path) -> Result<Self> {
@@ -53,7 +53,7 @@ impl Prices {
         Ok(prices)
     }
 
-    fn entry(&self, name: &str) -> Option<Entry> {
+    fn entry(&self, name: &str) -> Option<Rates> {
         serde_json::from_str(self.0.get(name)?.get()).ok()
     }
 
@@ -75,12 +75,12 @@ impl Prices {
     }
 }
 
-fn rate(entry: &Entry, key: &str) -> Option<f64> {
+fn rate(entry: &Rates, key: &str) -> Option<f64> {
     entry.get(key)?.as_f64().filter(|rate| *rate >= 0.0)
 }
 
 /// Fails with the key that is missing.
-fn cost(entry: &Entry, tokens: Tokens, terms: &Terms) -> Result<f64, String> {
+fn cost(entry: &Rates, tokens: Tokens, terms: &Terms) -> Result<f64, String> {
     let threshold = |key: &String| {
         let thousands =
             key.strip_prefix(INPUT)?.strip_prefix("_above_")?.strip_suffix("k_tokens")?;

@@ -25,7 +25,7 @@ const MAX_ERROR: usize = 256 << 10;
 pub struct Witness {
     meter: Arc<Meter>,
     /// As the meter has it; `None` for a call without usage.
-    booked: Option<Exchange>,
+    metered: Option<Exchange>,
     keys: Arc<Keys>,
     reading: Reading,
     /// The wrong model is answering. Its usage is still read, and the agent gets none of it.
@@ -33,15 +33,15 @@ pub struct Witness {
 }
 
 impl Witness {
-    pub fn new(meter: Arc<Meter>, booked: Option<Exchange>, keys: Arc<Keys>) -> Self {
-        Self { meter, booked, keys, reading: Reading::default(), barred: false }
+    pub fn new(meter: Arc<Meter>, metered: Option<Exchange>, keys: Arc<Keys>) -> Self {
+        Self { meter, metered, keys, reading: Reading::default(), barred: false }
     }
 
     fn scrub(&self, bytes: Bytes) -> Bytes {
         self.keys.scrub(&bytes).map_or(bytes, Bytes::from)
     }
 
-    pub fn book(&mut self, state: State, error: Option<(Option<u16>, &str)>) {
+    pub fn report(&mut self, state: State, error: Option<(Option<u16>, &str)>) {
         let read = &self.reading;
         let error = read.error.as_deref().map(|message| (None, message)).or(error);
         let error = error.map(|(http_status, message)| {
@@ -49,16 +49,16 @@ impl Witness {
             self.keys.scrub_text(&mut message);
             Failure { http_status, message: text::clip(&message, 300) }
         });
-        let Some(booked) = self.booked.as_mut().filter(|it| it.state == State::Open) else {
+        let Some(metered) = self.metered.as_mut().filter(|it| it.state == State::Open) else {
             return;
         };
-        let now = Exchange { request: booked.request, state, error, ..read.exchange.clone() };
+        let now = Exchange { request: metered.request, state, error, ..read.exchange.clone() };
         // Some protocols repeat their running counts in every event.
         let is_news = (state, &now.id, &now.model, now.tokens.is_some())
-            != (State::Open, &booked.id, &booked.model, booked.tokens.is_some());
+            != (State::Open, &metered.id, &metered.model, metered.tokens.is_some());
         if is_news {
             self.barred |= !self.meter.update(&now);
-            *booked = now;
+            *metered = now;
         }
     }
 
@@ -72,7 +72,7 @@ impl Witness {
             }
             _ => None,
         });
-        self.book(state, error.filter(|_| state != State::Finished).map(|why| (None, why)));
+        self.report(state, error.filter(|_| state != State::Finished).map(|why| (None, why)));
     }
 }
 
@@ -148,7 +148,7 @@ impl Decoder {
 pub async fn respond(
     response: Response<Incoming>,
     mut witness: Witness,
-    patience: Duration,
+    model_timeout: Duration,
 ) -> Response<Body> {
     let (mut head, mut body) = response.into_parts();
     strip_hop_headers(&mut head.headers);
@@ -165,9 +165,9 @@ pub async fn respond(
         head.headers.get("openai-model").and_then(|it| Some(it.to_str().ok()?.into()));
     let mut decoder = Decoder::take(&mut head.headers);
     if head.status.is_success() {
-        let timer = Box::pin(sleep(patience));
-        let held = (witness.booked.is_some() && witness.meter.requires_model()).then(Vec::new);
-        let relay = Relay { body, decoder, witness, patience, timer, held, last: None };
+        let timer = Box::pin(sleep(model_timeout));
+        let held = (witness.metered.is_some() && witness.meter.requires_model()).then(Vec::new);
+        let relay = Relay { body, decoder, witness, model_timeout, timer, held, last: None };
         return Response::from_parts(head, relay.boxed_unsync());
     }
     // An error is read whole, since this is where providers quote a key.
@@ -178,10 +178,10 @@ pub async fn respond(
         }
         Some(())
     };
-    let _ = timeout(patience.min(Duration::from_secs(10)), read).await;
+    let _ = timeout(model_timeout.min(Duration::from_secs(10)), read).await;
     let bytes = witness.scrub(bytes.into());
     let message = reading::error_message(&bytes).unwrap_or(head.status.to_string());
-    witness.book(State::Refused, Some((Some(head.status.as_u16()), &message)));
+    witness.report(State::Refused, Some((Some(head.status.as_u16()), &message)));
     Response::from_parts(head, whole(bytes))
 }
 
@@ -189,7 +189,7 @@ struct Relay {
     body: Incoming,
     decoder: Decoder,
     witness: Witness,
-    patience: Duration,
+    model_timeout: Duration,
     timer: Pin<Box<Sleep>>,
     /// A response that is not streamed names its model at the end, so under a pin it waits here.
     held: Option<Vec<u8>>,
@@ -204,7 +204,7 @@ impl Relay {
             ready!(self.timer.as_mut().poll(context));
             return Poll::Ready(Err("the response stalled".into()));
         };
-        self.timer.as_mut().reset(Instant::now() + self.patience);
+        self.timer.as_mut().reset(Instant::now() + self.model_timeout);
         let broke =
             |error: &dyn std::error::Error| format!("the response broke off: {}", explain(error));
         let piece = frame
@@ -234,10 +234,10 @@ impl hyper::body::Body for Relay {
         match next {
             Ok(Some(piece)) => {
                 onward = witness.scrub(piece);
-                if witness.booked.is_some() {
+                if witness.metered.is_some() {
                     witness.reading.feed(&onward);
                     let is_done = witness.reading.is_done();
-                    witness.book(
+                    witness.report(
                         if is_done { witness.reading.state(true) } else { State::Open },
                         None,
                     );

@@ -19,7 +19,7 @@ use crate::harness::glob::matches_name;
 use crate::plan::Plan;
 use crate::plan::model::Route;
 
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(600);
+const DEFAULT_MODEL_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_POOLED: usize = 16;
 /// Providers close an idle connection after a minute or more.
 const POOLED_FOR: Duration = Duration::from_secs(45);
@@ -31,7 +31,7 @@ pub struct Gateway {
     keyring: Keyring,
     dialer: Arc<Dialer>,
     meter: Arc<Meter>,
-    patience: Duration,
+    model_timeout: Duration,
     /// By route, with the time of their last use.
     pool: Mutex<Vec<(usize, Instant, Connection)>>,
 }
@@ -95,7 +95,9 @@ impl Gateway {
             keyring: Keyring::new(&plan.model),
             dialer,
             meter,
-            patience: plan.model_timeout_ms.map_or(DEFAULT_PATIENCE, Duration::from_millis),
+            model_timeout: plan
+                .model_timeout_ms
+                .map_or(DEFAULT_MODEL_TIMEOUT, Duration::from_millis),
             pool: Mutex::default(),
         }
     }
@@ -161,7 +163,7 @@ impl Gateway {
             Err(why) => return refuse(request, failure(StatusCode::BAD_REQUEST, &why)).await,
         };
         let mut fail = |state, status: StatusCode, why: &str| {
-            witness.book(state, Some((Some(status.as_u16()), why)));
+            witness.report(state, Some((Some(status.as_u16()), why)));
             failure(status, why)
         };
         let mut connection = match self.connection(index, &mut request, &target).await {
@@ -171,28 +173,29 @@ impl Gateway {
             }
         };
         let url = &self.routes[index].url;
-        let response = match timeout(self.patience, connection.sender.send_request(request)).await {
-            Ok(Ok(response)) => response,
-            Ok(Err(error)) => {
-                return fail(
-                    State::Cut,
-                    StatusCode::BAD_GATEWAY,
-                    &format!("{url} gave no HTTP response: {}", explain(&error)),
-                );
-            }
-            Err(_) => {
-                return fail(
-                    State::Cut,
-                    StatusCode::GATEWAY_TIMEOUT,
-                    &format!("{url} did not answer in time"),
-                );
-            }
-        };
+        let response =
+            match timeout(self.model_timeout, connection.sender.send_request(request)).await {
+                Ok(Ok(response)) => response,
+                Ok(Err(error)) => {
+                    return fail(
+                        State::Cut,
+                        StatusCode::BAD_GATEWAY,
+                        &format!("{url} gave no HTTP response: {}", explain(&error)),
+                    );
+                }
+                Err(_) => {
+                    return fail(
+                        State::Cut,
+                        StatusCode::GATEWAY_TIMEOUT,
+                        &format!("{url} did not answer in time"),
+                    );
+                }
+            };
         self.keep(index, connection);
         if response.status() == StatusCode::UNAUTHORIZED {
             self.keyring.expire().await;
         }
-        relay::respond(response, witness, self.patience).await
+        relay::respond(response, witness, self.model_timeout).await
     }
 
     /// An idle connection or a new one, for which the request is then addressed.

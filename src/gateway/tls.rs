@@ -79,7 +79,7 @@ impl ServerCertVerifier for Verifier {
                 verify_server_name(&ParsedCertificate::try_from(leaf)?, name)
                     .map(|()| ServerCertVerified::assertion())
             }
-            verdict => verdict,
+            result => result,
         }
     }
 

@@ -5,15 +5,15 @@ use nix::sys::signal::Signal;
 
 use super::watch::Seen;
 use crate::error::{Code, Error};
-use crate::gateway::meter::Verdict;
+use crate::gateway::meter::Reconciled;
 use crate::harness::invocation::Mode;
 use crate::receipt::{Ending, EndingKind as Kind, Exit, Receipt, Status};
 use crate::sandbox::protocol::{Cause, GRACE};
-use crate::transcript::tally::Summary;
+use crate::transcript::summary::Summary;
 
 const WAITING: &str = "waiting on stdin, which is still open";
 
-pub fn decide(summary: &Summary, seen: &Seen, verdict: &Verdict) -> (Ending, Option<Error>) {
+pub fn decide(summary: &Summary, seen: &Seen, verdict: &Reconciled) -> (Ending, Option<Error>) {
     let overdue = |limit: &str| match seen.awaited_stdin {
         true => Kind::Timeout.because(format!("the {limit} passed; the agent may be {WAITING}")),
         false => Kind::Timeout.because(format!("the {limit} passed")),
@@ -52,7 +52,7 @@ pub fn decide(summary: &Summary, seen: &Seen, verdict: &Verdict) -> (Ending, Opt
 }
 
 /// The gateway knows of an error that the CLI left out of its record, or recorded without its status.
-fn with_failure(ending: Ending, verdict: &Verdict) -> Ending {
+fn with_failure(ending: Ending, verdict: &Reconciled) -> Ending {
     match (&verdict.last_failure, ending.kind) {
         (Some(failure), Kind::ProviderError) => {
             Ending { http_status: ending.http_status.or(failure.http_status), ..ending }

@@ -16,13 +16,13 @@ use crate::receipt::{Effects, Paths, ProblemCode, RawCaptures, Receipt};
 use crate::session::state::State;
 use crate::session::{RunDir, Session};
 use crate::transcript::event::Event;
-use crate::transcript::log::Log;
-use crate::transcript::tally::{Summary, Tally};
-use crate::transcript::watch::Live;
+use crate::transcript::event_log::EventLog;
+use crate::transcript::live::Live;
+use crate::transcript::summary::{Summary, SummaryBuilder};
 
 pub enum Recording {
     /// There is no native store, only the run's own events.
-    Plain(Log),
+    Plain(EventLog),
     Live(Live),
 }
 
@@ -34,7 +34,7 @@ impl Recording {
         }
     }
 
-    pub fn finish(self, record: &RunRecord) -> (Summary, Option<Log>) {
+    pub fn finish(self, record: &RunRecord) -> (Summary, Option<EventLog>) {
         match self {
             Self::Plain(log) => (Summary::default(), Some(log)),
             Self::Live(live) => match live.stop() {
@@ -46,9 +46,9 @@ impl Recording {
 }
 
 pub fn failed_capture(error: &std::io::Error) -> Summary {
-    let mut tally = Tally::default();
-    tally.problem(ProblemCode::CaptureFailed.plain().because(error));
-    tally.summarise()
+    let mut summary = SummaryBuilder::default();
+    summary.problem(ProblemCode::CaptureFailed.plain().because(error));
+    summary.build()
 }
 
 pub fn receipt(
@@ -57,10 +57,11 @@ pub fn receipt(
     mut summary: Summary,
     seen: &Seen,
     meter: Option<&Meter>,
-    log: &mut Option<Log>,
+    log: &mut Option<EventLog>,
 ) -> Receipt {
     let is_partial = record.harness.as_ref().is_some_and(|harness| harness.gateway.partial);
-    let verdict = meter.map(|meter| meter.close(&mut summary.figures, &record.gateway, is_partial));
+    let verdict =
+        meter.map(|meter| meter.reconcile(&mut summary.figures, &record.gateway, is_partial));
     let verdict = verdict.unwrap_or_default();
     let (ending, error) = ending::decide(&summary, seen, &verdict);
     if let Some(log) = log {
@@ -150,7 +151,7 @@ fn effects(
 pub fn store(
     receipt: &mut Receipt,
     record: &RunRecord,
-    log: Option<Log>,
+    log: Option<EventLog>,
     session: &Session,
     state: &State,
     closer: Closer,

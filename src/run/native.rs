@@ -17,7 +17,7 @@ use crate::plan::host::Host;
 use crate::random;
 use crate::session::state::State;
 use crate::session::{Session, home};
-use crate::transcript::survey::{StoreFile, Stores};
+use crate::transcript::scan::{StoreFile, Stores};
 
 const IN_DATABASE: &str =
     "in a database with other sessions and with credentials, which is not copied to another HOME";

@@ -28,8 +28,8 @@ use crate::session::state::{State, not_found};
 use crate::session::{Lock, RunDir, Session, stored};
 use crate::text;
 use crate::transcript::capture::Capture;
-use crate::transcript::log::Log;
-use crate::transcript::tally::Summary;
+use crate::transcript::event_log::EventLog;
+use crate::transcript::summary::Summary;
 use stockade_keeper::sys;
 
 /// The session's latest run. It has its receipt, unless it is live or another version's.
@@ -129,7 +129,7 @@ fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
     await_keeper(session, &run)?;
     logins::close(&mut record, session, state);
     let outcome = last_outcome(&run, &mut record);
-    let mut log = Log::open(&run.events(), None).store("open", &run.events())?;
+    let mut log = EventLog::open(&run.events(), None).store("open", &run.events())?;
     // The mark goes only once the receipt is there. Without this, removing a receipt would have
     // the run sealed anew, whatever was done to it.
     let logged_ending = log.ending.take();

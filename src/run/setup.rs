@@ -29,8 +29,8 @@ use crate::session::state::State;
 use crate::session::{Lock, Record, home, stored};
 use crate::transcript::capture::Capture;
 use crate::transcript::event::Event;
-use crate::transcript::log::Log;
-use crate::transcript::watch::Live;
+use crate::transcript::event_log::EventLog;
+use crate::transcript::live::Live;
 use crate::{random, text};
 
 /// Sockets are made under TMPDIR, and a socket's path has room for 107 bytes.
@@ -169,7 +169,7 @@ impl SetUp {
             warnings: plan.warnings.clone(),
         };
         note_secrets(job, state, host, &home)?;
-        let mut log = Log::open(&run.events(), events).store("create", &run.events())?;
+        let mut log = EventLog::open(&run.events(), events).store("create", &run.events())?;
         stored::write(&run.record(), &record)?;
         if is_new {
             let (created_at, options) = (jiff::Timestamp::now(), job.options.clone());

@@ -14,7 +14,7 @@ use crate::gateway::meter::Meter;
 use crate::harness::invocation::Mode;
 use crate::sandbox::protocol::{Cause, GRACE, Order, Outcome, Report};
 use crate::sandbox::tree;
-use crate::transcript::watch::Live;
+use crate::transcript::live::Live;
 
 /// How long a CLI may wait for the first byte of its standard input, unless there is a timeout.
 const STDIN_PATIENCE: Duration = Duration::from_secs(20);

@@ -46,11 +46,11 @@ struct Server {
     key: Option<&'static str>,
     served_model: String,
     default_steps: Vec<Step>,
-    books: Mutex<Books>,
+    progress: Mutex<Progress>,
 }
 
 #[derive(Default)]
-struct Books {
+struct Progress {
     served: Served,
     responses: u64,
     attempts: HashMap<String, u32>,
@@ -131,12 +131,12 @@ impl Background {
 
     /// What was served since the last call.
     pub fn take_served(&self) -> Served {
-        std::mem::take(&mut self.server.books().served)
+        std::mem::take(&mut self.server.progress().served)
     }
 
     /// Whether a request has come to a step with a delay.
     pub fn is_delaying(&self) -> bool {
-        self.server.books().is_delaying
+        self.server.progress().is_delaying
     }
 }
 
@@ -149,8 +149,8 @@ impl Served {
 }
 
 impl Server {
-    fn books(&self) -> std::sync::MutexGuard<'_, Books> {
-        stockade_keeper::sys::lock(&self.books)
+    fn progress(&self) -> std::sync::MutexGuard<'_, Progress> {
+        stockade_keeper::sys::lock(&self.progress)
     }
 
     async fn route(&self, request: Request<Incoming>) -> Response<Body> {
@@ -161,7 +161,7 @@ impl Server {
         } else if head.headers.contains_key("upgrade") {
             return failure(426, "only HTTP is spoken here");
         } else if path == "/totals" {
-            return whole(200, &json!(self.books().served));
+            return whole(200, &json!(self.progress().served));
         }
         let body = Limited::new(body, MAX_REQUEST).collect().await.map(|body| body.to_bytes());
         let body = body.ok().and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
@@ -191,9 +191,9 @@ impl Server {
             false => script::current(request, &self.default_steps),
         };
         let attempt =
-            *self.books().attempts.entry(key).and_modify(|count| *count += 1).or_insert(1);
+            *self.progress().attempts.entry(key).and_modify(|count| *count += 1).or_insert(1);
         let step = if step.once && attempt > 1 { Step::default() } else { step };
-        self.books().is_delaying |= step.delay_ms > 0;
+        self.progress().is_delaying |= step.delay_ms > 0;
         tokio::time::sleep(Duration::from_millis(step.delay_ms)).await;
         if let Some(status) =
             step.http_error.filter(|_| step.times.is_none_or(|times| attempt <= times))
@@ -201,7 +201,7 @@ impl Server {
             return failure(status, &format!("scripted error {status}"));
         }
         let cut = step.cut && attempt == 1;
-        let reply = self.book(step, api, tools.is_empty());
+        let reply = self.reply(step, api, tools.is_empty());
         let (whole_reply, events) = match api {
             Api::Anthropic => anthropic::render(&reply),
             Api::Responses => openai::render(&reply, &tools),
@@ -227,10 +227,10 @@ impl Server {
     }
 
     /// Each response's counts differ from every other's, so that one counted twice never adds up.
-    fn book(&self, step: Step, api: Api, is_side_call: bool) -> Reply {
-        let mut books = self.books();
-        books.responses += 1;
-        let n = books.responses;
+    fn reply(&self, step: Step, api: Api, is_side_call: bool) -> Reply {
+        let mut progress = self.progress();
+        progress.responses += 1;
+        let n = progress.responses;
         let tokens = step.tokens.unwrap_or(Tokens {
             input: 100 + n,
             cache_read: 1000 + n,
@@ -238,11 +238,11 @@ impl Server {
             output: 20 + n,
             reasoning: if api == Api::Anthropic { 0 } else { 5 },
         });
-        books.served.usage.add(Counts { responses: 1, tokens });
+        progress.served.usage.add(Counts { responses: 1, tokens });
         if is_side_call {
-            books.served.side_calls.add(Counts { responses: 1, tokens });
+            progress.served.side_calls.add(Counts { responses: 1, tokens });
         }
-        books.served.tool_calls += u64::from(step.shell.is_some() || step.tool.is_some());
+        progress.served.tool_calls += u64::from(step.shell.is_some() || step.tool.is_some());
         let model = step.model.clone().unwrap_or(self.served_model.clone());
         let id = crate::text::hex(&crate::random::bytes::<10>().unwrap_or_default());
         Reply { id, model, tokens, step }

@@ -19,7 +19,7 @@ use crate::session::compatibility::Report;
 use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::{RunDir, Session, stored};
-use crate::transcript::event::{Entry, Event};
+use crate::transcript::event::{Event, LoggedEvent};
 
 #[derive(Default, Serialize)]
 pub struct Latest {
@@ -166,7 +166,7 @@ pub fn progress(run: &RunDir) -> Result<Progress> {
     if counts == Counts::default() {
         let mut log = Lines::open(&run.events())?;
         while let Some(line) = log.next()? {
-            if let Ok(Entry { event: Event::ModelResponse { usage, .. }, .. }) =
+            if let Ok(LoggedEvent { event: Event::ModelResponse { usage, .. }, .. }) =
                 serde_json::from_str(line.get())
             {
                 counts.add(usage);

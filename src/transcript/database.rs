@@ -26,7 +26,7 @@ const MAX_FILE: u64 = 16 << 30;
 const MAX_ROW: usize = 32 << 20;
 const MAX_HEAP: u64 = 256 << 20;
 /// A read may take this long, and a second more for each `BYTES_PER_SECOND` of the database.
-const PATIENCE: Duration = Duration::from_secs(20);
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const BYTES_PER_SECOND: u64 = 4 << 20;
 /// How many times its own size a database may come to as rows, beyond the first few rows.
 const MAX_EXPANSION: u64 = 32;
@@ -48,9 +48,9 @@ impl Database {
         let scratch = tempfile::Builder::new().permissions(private).tempdir_in(scratch)?;
         let copy = scratch.path().join("db");
         let size = (0..ATTEMPTS).find_map(|_| snapshot(dir, path, &copy).transpose());
-        let unsettled = || io::Error::new(ErrorKind::WouldBlock, "a transaction is unfinished");
-        let size = size.ok_or_else(unsettled)??;
-        let deadline = Instant::now() + PATIENCE + Duration::from_secs(size / BYTES_PER_SECOND);
+        let unfinished = || io::Error::new(ErrorKind::WouldBlock, "a transaction is unfinished");
+        let size = size.ok_or_else(unfinished)??;
+        let deadline = Instant::now() + READ_TIMEOUT + Duration::from_secs(size / BYTES_PER_SECOND);
         let connection = connect(&copy, deadline).map_err(io::Error::other)?;
         Ok(Self { connection, deadline, size, _scratch: scratch })
     }
@@ -91,8 +91,8 @@ impl Database {
         tables.iter().try_for_each(|table| {
             let check = format!("PRAGMA integrity_check({})", table.name);
             match self.connection.query_row(&check, [], |row| row.get::<_, String>(0)) {
-                Ok(verdict) if verdict == "ok" => Ok(()),
-                Ok(verdict) => Err(io::Error::other(verdict)),
+                Ok(finding) if finding == "ok" => Ok(()),
+                Ok(finding) => Err(io::Error::other(finding)),
                 Err(error) => Err(io::Error::other(error)),
             }
         })

@@ -77,7 +77,7 @@ impl Event {
 
 /// One line of a run's event log.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Entry {
+pub struct LoggedEvent {
     /// The time that the CLI's record gives, or else when the event was logged.
     pub at: String,
     #[serde(flatten)]

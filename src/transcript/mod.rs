@@ -4,11 +4,12 @@
 pub mod capture;
 mod copies;
 mod database;
+pub mod dedup;
 mod deferred_close;
 pub mod event;
+pub mod event_log;
 pub mod formats;
-pub mod ledger;
-pub mod log;
-pub mod survey;
-pub mod tally;
-pub mod watch;
+pub mod live;
+pub mod replay;
+pub mod scan;
+pub mod summary;

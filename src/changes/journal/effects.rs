@@ -14,7 +14,7 @@ use super::{Entry, Notes, Stamp, each_line, parse, remove_scratch};
 use crate::changes::index::Index;
 use crate::changes::{LeftOut, relative};
 use crate::files::dir::open_exactly;
-use crate::files::seen::Seen;
+use crate::files::id_set::IdSet;
 use crate::receipt::{Change, ChangeKind, Effects};
 
 const MAX_CHANGES: usize = 10_000;
@@ -29,7 +29,7 @@ pub fn effects(
     warnings: &mut Vec<String>,
 ) -> io::Result<Effects> {
     // It holds the inodes that were soiled, and then the paths that have been compared.
-    let mut seen = Seen::default();
+    let mut seen = IdSet::default();
     let mut notes = Notes::read(journal, |inode| seen.insert(seen.key(inode)).map(drop))?;
     sweep(journal, &mut notes, warnings);
     let (mut changes, mut undo_left_out) = (Changes::default(), Some(Vec::new()));
@@ -86,7 +86,7 @@ fn sweep(journal: &Path, notes: &mut Notes, warnings: &mut Vec<String>) {
     }
 }
 
-fn finish(index: Index, seen: &Seen) -> io::Result<Vec<LeftOut>> {
+fn finish(index: Index, seen: &IdSet) -> io::Result<Vec<LeftOut>> {
     // Where the set cannot be read, a file is not taken to be intact.
     let has = |key| seen.contains(key).unwrap_or(true);
     index.finish(|path| has(seen.key(path.as_os_str())), |inode| has(seen.key(inode)))
@@ -115,7 +115,7 @@ impl Changes {
 }
 
 /// A directory counts as nothing.
-fn compare(path: &Path, before: Option<Stamp>, seen: &Seen) -> io::Result<Option<ChangeKind>> {
+fn compare(path: &Path, before: Option<Stamp>, seen: &IdSet) -> io::Result<Option<ChangeKind>> {
     let now = match open_exactly(path, OFlag::O_NOFOLLOW).and_then(fstat) {
         Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => Ok(None),
         now => now.map(|now| Some(Stamp::of(&now)).filter(|now| !now.is_dir())),
@@ -131,7 +131,7 @@ fn compare(path: &Path, before: Option<Stamp>, seen: &Seen) -> io::Result<Option
 }
 
 /// A file that was only renamed or linked has a new change time, and is the same file still.
-fn is_unchanged(before: Stamp, now: Stamp, seen: &Seen) -> io::Result<bool> {
+fn is_unchanged(before: Stamp, now: Stamp, seen: &IdSet) -> io::Result<bool> {
     Ok(before == now
         || before == Stamp { changed: before.changed, ..now }
             && !seen.contains(seen.key(now.inode))?)

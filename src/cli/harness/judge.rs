@@ -12,7 +12,7 @@ use crate::receipt::{
 };
 use crate::scripted::{SERVED_MODEL, Served};
 use crate::text::name_of;
-use crate::transcript::survey::{NativeSession, Stores};
+use crate::transcript::scan::{NativeSession, Stores};
 
 pub struct Judge<'a> {
     pub harness: &'a Harness,
@@ -33,10 +33,10 @@ impl Judge<'_> {
             Err(error) => return vec![check("launch", (false, error.code.to_string()))],
         };
         let open = |root: &_| Dir::open(&receipt.paths.home)?.subdir(root);
-        let survey = Stores::new(self.harness, open).survey();
+        let scan = Stores::new(self.harness, open).scan();
         let is_the_runs =
             |it: &&NativeSession| receipt.native_session_ids == [&*it.native_session_id];
-        let session = survey.sessions.iter().find(is_the_runs);
+        let session = scan.sessions.iter().find(is_the_runs);
         let has_gateway =
             receipt.gateway.as_ref().is_some_and(|it| it.status == GatewayStatus::Used);
         let mut checks = vec![
@@ -44,8 +44,8 @@ impl Judge<'_> {
                 "tool",
                 (trial.seen.is_some(), format!("wrote its file: {}", trial.seen.is_some())),
             ),
-            check("store", self.store(&receipt.figures, &survey.problems)),
-            check("id", self.id(receipt, session.is_some(), survey.sessions.len())),
+            check("store", self.store(&receipt.figures, &scan.problems)),
+            check("id", self.id(receipt, session.is_some(), scan.sessions.len())),
             check("usage", self.usage(&receipt.figures, trial.served, has_gateway)),
             check("model", model(&receipt.figures, !has_gateway && self.records_requested())),
             check("ending", self.ending(receipt.ending.kind, has_gateway || self.records_errors())),

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::receipt::EndingKind;
 use crate::redact::Redactor;
 use crate::text;
-use crate::transcript::event::{Entry, Event};
+use crate::transcript::event::{Event, LoggedEvent};
 
 const WIDTH: usize = 200;
 /// How many lines are shown of what the model says, and of anything else.
@@ -25,7 +25,7 @@ pub struct Page {
 }
 
 impl Page {
-    pub fn print(&self, entry: &Entry) -> Result<()> {
+    pub fn print(&self, entry: &LoggedEvent) -> Result<()> {
         let (colour, label, detail) = self.describe(&entry.event);
         let (label, detail) = (self.redactor.text(label), self.redactor.text(&detail));
         let mut lines: Vec<_> =

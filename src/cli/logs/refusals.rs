@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::receipt::{Denial, Operation, Receipt};
 use crate::service::tail::Lines;
 use crate::session::{RunDir, stored};
-use crate::transcript::event::{Entry, Event};
+use crate::transcript::event::{Event, LoggedEvent};
 
 type Key = (Operation, PathBuf);
 
@@ -62,12 +62,16 @@ impl Refusals {
     }
 
     /// Those from up to that time which have not been shown, and now count as shown.
-    pub fn until(&mut self, time: Timestamp) -> Vec<Entry> {
+    pub fn until(&mut self, time: Timestamp) -> Vec<LoggedEvent> {
         let mut due = Vec::new();
         while let Some(first) = self.waiting.first_entry().filter(|first| first.key().0 <= time) {
             let ((at, key), denial) = first.remove_entry();
             self.shown.insert(key, denial.count);
-            due.push(Entry { at: at.to_string(), event: Event::Denial { denial }, origin: None });
+            due.push(LoggedEvent {
+                at: at.to_string(),
+                event: Event::Denial { denial },
+                origin: None,
+            });
         }
         due
     }

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 
 use crate::error::Error;
 use crate::receipt::Receipt;
-use crate::transcript::event::Entry;
+use crate::transcript::event::LoggedEvent;
 
 /// What `--receipt` writes. Fields, error codes and enumerations may grow.
 #[derive(JsonSchema)]
@@ -36,7 +36,7 @@ pub struct EventLine {
     /// The version of the format, which is 1.
     version: u32,
     #[serde(flatten)]
-    entry: Entry,
+    entry: LoggedEvent,
 }
 
 /// Where a run may write and read. Strings are trimmed, and an unknown key only gets a warning.

@@ -12,7 +12,7 @@ const OPEN_LINES: usize = 600;
 const MAX_NAMES: usize = 1000;
 
 /// Nothing where there are no lines, as for a binary file.
-fn tally(added: u64, removed: u64) -> String {
+fn line_counts(added: u64, removed: u64) -> String {
     match (added, removed) {
         (0, 0) => String::new(),
         _ => format!("<ins>+{}</ins> <del>−{}</del>", grouped(added), grouped(removed)),
@@ -23,7 +23,7 @@ fn tally(added: u64, removed: u64) -> String {
 pub fn total(run: &Run) -> String {
     let files = run.diffed();
     let sum = |count: fn(&FileDiff) -> u64| files.iter().map(count).fold(0, u64::saturating_add);
-    tally(sum(|it| it.lines_added), sum(|it| it.lines_removed))
+    line_counts(sum(|it| it.lines_added), sum(|it| it.lines_removed))
 }
 
 pub fn render(out: &mut String, run: &Run) {
@@ -65,7 +65,7 @@ fn file(out: &mut String, file: &FileDiff, shown: &mut usize) {
         from.unwrap_or_default(),
         Safe(file.path.display()),
         name_of(&file.kind),
-        tally(file.lines_added, file.lines_removed),
+        line_counts(file.lines_added, file.lines_removed),
     );
     file.note.iter().for_each(|note| put!(out, "<p class=hunk>{}</p>", Safe(note)));
     for line in lines.by_ref().take(count) {

@@ -2,8 +2,8 @@
 //! so even a mistake in escaping could neither run code nor make a request.
 
 mod changes;
+mod conversation;
 mod plot;
-mod talk;
 
 use std::fmt::{self, Display, Write};
 
@@ -59,7 +59,7 @@ pub fn render(run: &Run, wording: &Wording) -> String {
     tiles(&mut out, run);
     if receipt.harness.is_some() {
         plot::render(&mut out, run);
-        talk::render(&mut out, run);
+        conversation::render(&mut out, run);
     }
     refusals(&mut out, run);
     changes::render(&mut out, run);
@@ -165,7 +165,7 @@ fn refusals(out: &mut String, run: &Run) {
         let cause = cause.map_or("not matched to a call".into(), |cause| {
             format!(
                 "<a href=#{}>see the call</a>, inferred from {}",
-                talk::anchor(cause.place),
+                conversation::anchor(cause.place),
                 cause.basis()
             )
         });

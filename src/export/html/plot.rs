@@ -76,8 +76,8 @@ pub fn render(out: &mut String, run: &Run) {
     }
     for (index, denial) in run.denials().iter().enumerate() {
         let Some(at) = denial.first_at.as_deref().and_then(conversation::time) else { continue };
-        let target =
-            run.causes[index].map_or(format!("r{index}"), |it| super::talk::anchor(it.place));
+        let target = run.causes[index]
+            .map_or(format!("r{index}"), |it| super::conversation::anchor(it.place));
         put!(
             out,
             "<a href=#{target} tabindex=-1><path class=line d='M{0:.1} 0V{HEIGHT}'/><path class=dot d='M{0:.1} 0v.01'/>\

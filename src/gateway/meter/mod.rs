@@ -1,8 +1,8 @@
 //! The running account of a run's model use, from two witnesses: what the gateway saw on the wire,
 //! and what the transcript claims. It holds the budgets, and the agent cannot touch its record.
 
-mod books;
-mod verdict;
+mod reconcile;
+mod totals;
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
@@ -21,8 +21,8 @@ use crate::receipt::Limit;
 use crate::receipt::usage::{Counts, Tokens};
 use crate::session::stored::{self, Stamped};
 use crate::transcript::event::Origin;
-use books::Books;
-pub use verdict::Verdict;
+pub use reconcile::Reconciled;
+use totals::Totals;
 
 const MAX_REQUESTS: u64 = 100_000;
 /// How long a CLI that is past its budget has to finish without another request.
@@ -79,7 +79,7 @@ pub struct Meter {
 }
 
 struct Inner {
-    books: Books,
+    totals: Totals,
     path: PathBuf,
     record: Option<File>,
     deadline: Option<Instant>,
@@ -106,16 +106,16 @@ impl Inner {
 impl Meter {
     /// Starts an account, or continues from the record that a killed supervisor left.
     pub fn open(path: &Path, limits: Limits, prices: Option<Prices>) -> io::Result<Self> {
-        let mut books = Books::new(limits, prices);
+        let mut totals = Totals::new(limits, prices);
         match File::open(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             file => lines::each(file?, |_, line| {
                 let entry = line.and_then(|line| serde_json::from_slice::<Stamped<_>>(line).ok());
-                entry.into_iter().for_each(|entry| books.witness(entry.body));
+                entry.into_iter().for_each(|entry| totals.witness(entry.body));
                 true
             })?,
         }
-        let inner = Inner { books, path: path.to_owned(), record: None, deadline: None };
+        let inner = Inner { totals, path: path.to_owned(), record: None, deadline: None };
         Ok(Self { inner: Mutex::new(inner), alarm: Notify::new() })
     }
 
@@ -136,7 +136,7 @@ impl Meter {
     /// What the gateway has seen.
     pub fn witnessed(&self) -> Counts {
         self.lock()
-            .books
+            .totals
             .exchanges
             .values()
             .flat_map(Exchange::parts)
@@ -145,22 +145,22 @@ impl Meter {
     }
 
     pub fn requires_model(&self) -> bool {
-        !self.lock().books.limits.require_model.is_empty()
+        !self.lock().totals.limits.require_model.is_empty()
     }
 
-    /// Books a new request, or says why there may be no more.
+    /// Records a new request, or says why there may be no more.
     pub fn admit(&self) -> Result<Exchange, String> {
         let mut inner = self.lock();
-        if let Some((_, why)) = inner.books.breach() {
+        if let Some((_, why)) = inner.totals.breach() {
             self.end_within(&mut inner, Duration::ZERO);
             return Err(why);
         }
-        let exchange = Exchange { request: inner.books.requests() + 1, ..Exchange::default() };
+        let exchange = Exchange { request: inner.totals.requests() + 1, ..Exchange::default() };
         if exchange.request > MAX_REQUESTS {
             return Err(format!("limit_exceeded: a run may make {MAX_REQUESTS} model requests"));
         }
         inner.write(&exchange).map_err(|error| format!("store_failure: {error}"))?;
-        inner.books.witness(exchange.clone());
+        inner.totals.witness(exchange.clone());
         Ok(exchange)
     }
 
@@ -169,10 +169,10 @@ impl Meter {
         let mut inner = self.lock();
         // After a crash, a line that could not be written makes the figures a lower bound.
         let _ = inner.write(exchange);
-        inner.books.witness(exchange.clone());
+        inner.totals.witness(exchange.clone());
         let is_open = exchange.state == State::Open;
-        let is_barred = inner.books.barred(exchange).is_some();
-        match inner.books.breach() {
+        let is_barred = inner.totals.barred(exchange).is_some();
+        match inner.totals.breach() {
             Some((Limit::Model, _)) if is_barred && !is_open => {
                 self.end_within(&mut inner, Duration::ZERO)
             }
@@ -184,8 +184,8 @@ impl Meter {
 
     pub fn claim(&self, claim: &Claim) {
         let mut inner = self.lock();
-        let witnessed = inner.books.claim(claim);
-        if !witnessed && inner.books.breach().is_some() {
+        let witnessed = inner.totals.claim(claim);
+        if !witnessed && inner.totals.breach().is_some() {
             self.end_within(&mut inner, Duration::ZERO);
         }
     }

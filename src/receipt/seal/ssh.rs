@@ -19,7 +19,7 @@ use stockade_keeper::sys;
 const NAMESPACE: &str = "stockade-receipt";
 const PLACES: [&str; 4] = ["/usr/bin", "/bin", "/usr/local/bin", "/run/current-system/sw/bin"];
 /// Time enough to touch a hardware key.
-const PATIENCE_MS: u16 = 60_000;
+const TIMEOUT_MS: u16 = 60_000;
 
 /// A public key, in SSH's wire form.
 #[derive(Clone, PartialEq)]
@@ -110,7 +110,7 @@ fn run(command: &mut Command, input: &[u8]) -> io::Result<String> {
     let mut child = command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let has_ended = child.stdout.as_ref().is_some_and(|pipe| {
         let mut hang_up = [PollFd::new(pipe.as_fd(), PollFlags::empty())];
-        sys::retry(|| poll(&mut hang_up, PATIENCE_MS)) == Ok(1)
+        sys::retry(|| poll(&mut hang_up, TIMEOUT_MS)) == Ok(1)
     });
     if !has_ended {
         child.kill().and_then(|()| child.wait())?;

@@ -17,7 +17,7 @@ use crate::transcript::copies::{self, Stamp};
 const OVERLAP: u64 = 4096;
 
 impl Capture {
-    pub(super) fn copy_log(
+    pub(super) fn copy_appended(
         &mut self,
         path: &Path,
         store: &Store,
@@ -37,7 +37,7 @@ impl Capture {
         let size = source.metadata()?.len();
         let length = ranges::data_end(source, size);
         if length < size {
-            self.ledger.problem(
+            self.dedup.problem(
                 ProblemCode::DamagedLine.in_file(path).at(length).because("the file has a hole"),
             );
         }
@@ -116,7 +116,7 @@ impl Capture {
 
     pub(super) fn next_version(&mut self, path: &Path, file: &mut Tracked, code: ProblemCode) {
         self.parse(path, file, true);
-        self.ledger.problem(code.in_file(path));
+        self.dedup.problem(code.in_file(path));
         let version = (file.version + 1).min(MAX_VERSIONS + 1);
         *file = Tracked { version, stream: self.stream(path, version), ..Tracked::default() };
     }

@@ -71,22 +71,22 @@ impl Capture {
                     let own = || open(&self.home, &store, path)?.plain();
                     if let Ok(input) = if copied { self.copies.open(path) } else { own() } {
                         // What cannot be read now was no less unreadable to the CLI.
-                        let _ = self.ledger.read(stream, section(&input, 0..length), 0);
+                        let _ = self.dedup.read(stream, section(&input, 0..length), 0);
                     }
                 }
                 Some(_) => self.prime_snapshot(path, &store, &mut file),
                 None => {}
             }
-            file.stream.iter_mut().for_each(|stream| self.ledger.settle(stream, length));
+            file.stream.iter_mut().for_each(|stream| self.dedup.end_reading(stream, length));
             self.files.insert(path.clone(), file);
         }
-        let earlier = std::mem::take(&mut self.ledger.tally);
-        self.ledger.tally.cli_version = earlier.cli_version;
+        let earlier = std::mem::take(&mut self.dedup.summary);
+        self.dedup.summary.cli_version = earlier.cli_version;
         self.mute(false);
     }
 
     fn mute(&mut self, muted: bool) {
-        self.ledger.log.iter_mut().for_each(|log| log.muted = muted);
+        self.dedup.log.iter_mut().for_each(|log| log.muted = muted);
     }
 
     /// Takes over the copies that a killed supervisor made.
@@ -110,7 +110,7 @@ impl Capture {
                     self.next_version(&path, &mut file, ProblemCode::FileRewritten);
                 } else if version > 0 {
                     // A document's reader knows what its earlier versions counted.
-                    self.ledger.problem(ProblemCode::FileRewritten.in_file(&path));
+                    self.dedup.problem(ProblemCode::FileRewritten.in_file(&path));
                     file.version = version;
                 }
                 if !store.is_appended() {

@@ -7,9 +7,9 @@ use crate::files::dir::remove_tree;
 use crate::files::ranges;
 use crate::harness::Store;
 use crate::receipt::ProblemCode;
-use crate::transcript::ledger::Stream;
-use crate::transcript::log::Log;
-use crate::transcript::tally::Summary;
+use crate::transcript::dedup::Stream;
+use crate::transcript::event_log::EventLog;
+use crate::transcript::summary::Summary;
 
 impl Tracked {
     /// The file's inode, and how much of it was copied.
@@ -21,9 +21,9 @@ impl Tracked {
 impl Capture {
     /// The last read, once nothing can write any more. `expected` is a session that the CLI was
     /// told to use.
-    pub fn finish(mut self, expected: Option<&str>) -> (Summary, Option<Log>) {
+    pub fn finish(mut self, expected: Option<&str>) -> (Summary, Option<EventLog>) {
         for root in self.harness.clone().roots() {
-            self.scan(root, true);
+            self.sync_dir(root, true);
         }
         let files = std::mem::take(&mut self.files);
         let present = files.iter().filter(|(_, file)| file.failure.is_none());
@@ -57,22 +57,22 @@ impl Capture {
                 || file.stream.as_ref().is_none_or(unused);
             match code {
                 ProblemCode::FileDeleted if routine => {}
-                ProblemCode::FileDeleted => self.ledger.problem(code.in_file(&path)),
+                ProblemCode::FileDeleted => self.dedup.problem(code.in_file(&path)),
                 // Something else has taken the place of a file that was captured.
                 ProblemCode::FileUnreadable if file.copied > 0 => {
-                    self.ledger.problem(ProblemCode::FileRewritten.in_file(&path).because(error));
+                    self.dedup.problem(ProblemCode::FileRewritten.in_file(&path).because(error));
                 }
-                _ => self.ledger.problem(code.in_file(&path).because(error)),
+                _ => self.dedup.problem(code.in_file(&path).because(error)),
             }
         }
         // It is removed with the session if this fails.
         let _ = remove_tree(&self.copies.scratch());
-        let tally = &self.ledger.tally;
-        if let Some(id) = expected.filter(|id| tally.turn.is_some() && !tally.has_session(id)) {
-            self.ledger.problem(
+        let summary = &self.dedup.summary;
+        if let Some(id) = expected.filter(|id| summary.turn.is_some() && !summary.has_session(id)) {
+            self.dedup.problem(
                 ProblemCode::StoreMissing.plain().because(format!("nothing was recorded for {id}")),
             );
         }
-        (self.ledger.tally.summarise(), self.ledger.log)
+        (self.dedup.summary.build(), self.dedup.log)
     }
 }

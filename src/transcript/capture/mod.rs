@@ -1,4 +1,4 @@
-//! Keeps the evidence directory and the tally in step with the stores in the private HOME.
+//! Keeps the evidence directory and the summary in step with the stores in the private HOME.
 //! The promise is that what was captured is kept; a change to it is reported, never followed.
 
 mod appended;
@@ -12,9 +12,9 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use super::copies::{self, Copies, Stamp};
+use super::dedup::{Dedup, Stream};
+use super::event_log::EventLog;
 use super::formats;
-use super::ledger::{Ledger, Stream};
-use super::log::Log;
 use crate::files::dir::Dir;
 use crate::files::ranges::{self, section};
 use crate::harness::Harness;
@@ -46,7 +46,7 @@ pub struct Capture {
     home: Dir,
     copies: Copies,
     files: BTreeMap<PathBuf, Tracked>,
-    ledger: Ledger,
+    dedup: Dedup,
     /// How many times the stores have grown.
     pub growth: u64,
     /// A change was seen and left for a later look.
@@ -54,12 +54,12 @@ pub struct Capture {
 }
 
 impl Capture {
-    pub fn new(harness: &Harness, home: Dir, evidence: &Path, log: Log) -> Self {
-        let mut ledger = Ledger::new(&harness.evidence.served_model);
-        ledger.log = Some(log);
+    pub fn new(harness: &Harness, home: Dir, evidence: &Path, log: EventLog) -> Self {
+        let mut dedup = Dedup::new(&harness.evidence.served_model);
+        dedup.log = Some(log);
         let copies = Copies { root: evidence.to_owned() };
         let (harness, files) = (harness.clone(), BTreeMap::new());
-        Self { harness, home, copies, files, ledger, growth: 0, postponed: false }
+        Self { harness, home, copies, files, dedup, growth: 0, postponed: false }
     }
 
     pub fn roots(&self) -> Vec<&Path> {
@@ -83,19 +83,19 @@ impl Capture {
         let known = self.files.remove(path);
         if known.is_none() && self.files.len() >= MAX_FILES {
             let why = format!("the stores hold more than {MAX_FILES} files");
-            self.ledger.problem(ProblemCode::LimitExceeded.plain().because(why));
+            self.dedup.problem(ProblemCode::LimitExceeded.plain().because(why));
             return None;
         }
         known.or_else(|| Some(Tracked { stream: self.stream(path, 0), ..Tracked::default() }))
     }
 
     /// Catches up with every file under `dir`, which is relative to HOME.
-    pub fn scan(&mut self, dir: &Path, last: bool) {
+    pub fn sync_dir(&mut self, dir: &Path, last: bool) {
         let known = self.files.keys().filter(|path| path.starts_with(dir));
         let mut paths: Vec<_> = known.cloned().collect();
         self.home.walk(dir, &mut |path, listed| match listed {
             Err(error) if last => {
-                self.ledger.problem(ProblemCode::FileUnreadable.in_file(&path).because(error))
+                self.dedup.problem(ProblemCode::FileUnreadable.in_file(&path).because(error))
             }
             Ok(()) if paths.len() <= 2 * MAX_FILES && !self.files.contains_key(&path) => {
                 paths.extend(self.harness.store_of(&path).map(|_| path));
@@ -105,13 +105,13 @@ impl Capture {
         // By name, a parent thread comes before the threads that replay it.
         paths.sort_by_key(|path| (path.iter().count(), path.clone()));
         for path in paths {
-            self.sync(&path, last);
+            self.sync_file(&path, last);
         }
     }
 
     /// Catches up with one file, and returns whether it is still there.
     /// The `last` look compares all of it with its copy.
-    pub fn sync(&mut self, path: &Path, last: bool) -> bool {
+    pub fn sync_file(&mut self, path: &Path, last: bool) -> bool {
         let path = &plain_name(&self.harness, path);
         let Some(store) = self.harness.store_of(path).cloned() else { return true };
         let Some(mut file) = self.track(path) else { return true };
@@ -131,7 +131,7 @@ impl Capture {
             Err(error) => Some((ProblemCode::FileUnreadable, error)),
             Ok(source) => {
                 let copied = if store.is_appended() {
-                    self.copy_log(path, &store, &mut file, source, last)
+                    self.copy_appended(path, &store, &mut file, source, last)
                 } else if store.is_database() {
                     self.copy_database(path, &store, &mut file, &source.file, last)
                 } else {
@@ -154,18 +154,18 @@ impl Capture {
                 let unread = file.parsed..file.copied;
                 let end = if finished { file.copied } else { ranges::lines_end(&copy, unread)? };
                 let start = std::mem::replace(&mut file.parsed, end);
-                self.ledger.read(stream, section(&copy, start..end), start)
+                self.dedup.read(stream, section(&copy, start..end), start)
             });
             if let Err(error) = read {
-                self.ledger.problem(ProblemCode::CaptureFailed.in_file(path).because(error));
+                self.dedup.problem(ProblemCode::CaptureFailed.in_file(path).because(error));
             }
         }
         if finished {
-            self.ledger.settle(stream, file.parsed);
+            self.dedup.end_reading(stream, file.parsed);
         }
     }
 
     pub fn flush(&mut self) {
-        self.ledger.log.iter_mut().for_each(Log::flush);
+        self.dedup.log.iter_mut().for_each(EventLog::flush);
     }
 }

@@ -95,16 +95,16 @@ impl Capture {
 
     /// Hands records to the file's reader, and returns how many tokens they state.
     fn feed(&mut self, file: &mut Tracked, input: impl io::Read, offset: u64) -> io::Result<u64> {
-        self.ledger.stated = 0;
+        self.dedup.stated = 0;
         match &mut file.stream {
             Some(stream) if file.snapshot.blind => {
                 let why = "its state before the run is unknown, so nothing in it is counted";
-                self.ledger.problem(ProblemCode::CaptureFailed.in_file(&stream.file).because(why));
+                self.dedup.problem(ProblemCode::CaptureFailed.in_file(&stream.file).because(why));
             }
-            Some(stream) => self.ledger.read(stream, input, offset)?,
+            Some(stream) => self.dedup.read(stream, input, offset)?,
             None => {}
         }
-        Ok(self.ledger.stated)
+        Ok(self.dedup.stated)
     }
 
     pub(super) fn copy_document(
@@ -123,8 +123,8 @@ impl Capture {
             Ok(()) => {}
             Err(error) if error.kind() != ErrorKind::InvalidData => return Err(error),
             Err(error) if last && file.stream.is_some() => {
-                self.ledger.tally.found = true;
-                self.ledger.problem(ProblemCode::DamagedLine.in_file(path).because(error));
+                self.dedup.summary.found = true;
+                self.dedup.problem(ProblemCode::DamagedLine.in_file(path).because(error));
                 // The bytes are kept, but never over a good copy.
 
                 return self.copies.keep(staged, &Path::new(copies::DAMAGED).join(path));
@@ -135,7 +135,7 @@ impl Capture {
         let length = staged.as_file().metadata()?.len();
         let stated = self.feed(file, OneLine(ranges::section(staged.as_file(), 0..length)), 0)?;
         if stated < std::mem::replace(&mut file.snapshot.stated, stated) {
-            self.ledger.problem(ProblemCode::FileRewritten.in_file(path));
+            self.dedup.problem(ProblemCode::FileRewritten.in_file(path));
             file.version = (file.version + 1).min(MAX_VERSIONS);
         }
         self.copies.keep(staged, &copies::name(path, file.version))?;
@@ -187,9 +187,9 @@ impl Capture {
         let database = self.open_database(path)?;
         let tables = database.tables(layouts(store))?;
         if tables.is_empty() && last {
-            self.ledger.tally.found = true;
+            self.dedup.summary.found = true;
             let why = "the database may hold credentials, so it stays in the session's HOME";
-            self.ledger.problem(ProblemCode::UnsupportedFormat.in_file(path).because(why));
+            self.dedup.problem(ProblemCode::UnsupportedFormat.in_file(path).because(why));
         }
         file.snapshot.pass += 1;
         let mut log = None;
@@ -202,7 +202,7 @@ impl Capture {
             match copy.and_then(|copy| log.insert(copy).write_all_at(line, file.copied)) {
                 Ok(()) => file.copied += line.len() as u64,
                 Err(error) => {
-                    self.ledger.problem(ProblemCode::CaptureFailed.in_file(path).because(error))
+                    self.dedup.problem(ProblemCode::CaptureFailed.in_file(path).because(error))
                 }
             }
             (file.untouched, file.parsed) = (None, file.copied);
@@ -211,7 +211,7 @@ impl Capture {
         })?;
         let Snapshot { rows, pass, .. } = &file.snapshot;
         if rows.values().any(|row| row.pass.is_some_and(|found| found < *pass)) {
-            self.ledger.problem(ProblemCode::FileRewritten.in_file(path).because("rows are gone"));
+            self.dedup.problem(ProblemCode::FileRewritten.in_file(path).because("rows are gone"));
         }
         if last { database.check(&tables) } else { Ok(()) }
     }
@@ -240,7 +240,7 @@ impl Capture {
         let stated = self.feed(file, line, offset)?;
         if stated < before {
             let why = "a row's usage was lowered";
-            self.ledger.problem(ProblemCode::FileRewritten.in_file(path).because(why));
+            self.dedup.problem(ProblemCode::FileRewritten.in_file(path).because(why));
         }
         file.snapshot.rows.insert(name, Row { content, stated, pass });
         Ok(true)

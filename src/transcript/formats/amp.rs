@@ -10,8 +10,8 @@ use super::common::{self, named_by_file, no_refinement};
 use super::fields::Fields;
 use super::{Format, Reader};
 use crate::receipt::EndingKind;
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::UNKNOWN;
 
 pub static FORMAT: Format = Format {
     id: "amp.thread-json",
@@ -81,7 +81,7 @@ impl Reader for Thread {
         Ok(true)
     }
 
-    fn settle(&mut self, _: &mut Out) {}
+    fn end_reading(&mut self, _: &mut Out) {}
 
     fn is_sub_agent(&self) -> bool {
         false

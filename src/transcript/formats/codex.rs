@@ -10,8 +10,8 @@ use serde_json::value::RawValue;
 use super::{Format, Header, Reader, Text, part, readable, record, small, text};
 use crate::receipt::usage::{SideCalls, Tokens};
 use crate::receipt::{Ending, EndingKind, ProblemCode};
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::UNKNOWN;
 
 pub static FORMAT: Format =
     Format { id: "codex.rollout-jsonl", reader, header, refine, layouts: &[] };
@@ -182,7 +182,7 @@ impl Reader for Codex {
         Ok(true)
     }
 
-    fn settle(&mut self, out: &mut Out) {
+    fn end_reading(&mut self, out: &mut Out) {
         self.close_turn(out);
     }
 
@@ -201,7 +201,7 @@ impl Codex {
         }
         // The interactive CLI asks the model for a title and records nothing of it.
         if meta.source == "cli" {
-            out.tally().side_calls = SideCalls::Unrecorded;
+            out.summary().side_calls = SideCalls::Unrecorded;
         }
         out.turn(&self.header.session, None);
         let short = |id: Option<&str>| id.map(|id| crate::text::clip(id, 200));

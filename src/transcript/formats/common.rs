@@ -9,7 +9,7 @@ use super::Header;
 use super::fields::Fields;
 use crate::receipt::usage::Tokens;
 use crate::receipt::{Ending, EndingKind, ProblemCode};
-use crate::transcript::ledger::Out;
+use crate::transcript::dedup::Out;
 
 /// The header of a file that is named after its session.
 pub fn named_by_file(path: &Path) -> Header {

@@ -8,11 +8,11 @@ use serde_json::Result;
 use super::common::{self, named_by_file, provider_error};
 use super::fields::{Fields, damage};
 use super::{Format, Header, Reader};
-use crate::files::seen::Key;
+use crate::files::id_set::Key;
 use crate::receipt::usage::{Counts, Tokens};
 use crate::receipt::{EndingKind, ProblemCode};
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::UNKNOWN;
 
 pub static FORMAT: Format =
     Format { id: "factory.session-jsonl", reader, header, refine, layouts: &[] };
@@ -33,7 +33,7 @@ fn refine(header: &mut Header, line: &[u8]) -> bool {
 fn reader(path: &Path) -> Option<Box<dyn Reader>> {
     let Header { session, is_main: is_log, .. } = header(path);
     Some(match is_log {
-        true => Box::new(Log { session, ..Log::default() }),
+        true => Box::new(Transcript { session, ..Transcript::default() }),
         false => Box::new(Settings { session, counted: Counts::default() }),
     })
 }
@@ -70,7 +70,7 @@ impl Reader for Settings {
         Ok(true)
     }
 
-    fn settle(&mut self, out: &mut Out) {
+    fn end_reading(&mut self, out: &mut Out) {
         if !self.counted.tokens.is_zero() && !out.has_seen(out.key(("log", &self.session))) {
             out.problem_because(ProblemCode::StoreMissing, "there is no log for this total");
         }
@@ -83,7 +83,7 @@ impl Reader for Settings {
 }
 
 #[derive(Default)]
-struct Log {
+struct Transcript {
     session: String,
     is_sub_agent: bool,
     answered: bool,
@@ -91,7 +91,7 @@ struct Log {
     notice: String,
 }
 
-impl Reader for Log {
+impl Reader for Transcript {
     fn line(&mut self, line: &[u8], out: &mut Out) -> Result<bool> {
         let record = Fields::parse(line)?;
         out.at = record.time("timestamp");
@@ -120,10 +120,10 @@ impl Reader for Log {
         Ok(true)
     }
 
-    fn settle(&mut self, out: &mut Out) {
+    fn end_reading(&mut self, out: &mut Out) {
         if std::mem::take(&mut self.answered) && !out.has_seen(growth_key(&self.session, out)) {
             out.problem_because(ProblemCode::UnsupportedFormat, "no total holds these responses");
-            out.tally().understood = false;
+            out.summary().understood = false;
         }
     }
 
@@ -132,7 +132,7 @@ impl Reader for Log {
     }
 }
 
-impl Log {
+impl Transcript {
     fn message(&mut self, record: &Fields, out: &mut Out) -> Result<bool> {
         let message = record.object("message")?;
         let place = (!record.has("id")).then_some(out.offset);

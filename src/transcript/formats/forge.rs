@@ -11,8 +11,8 @@ use super::rows::{self, SessionReader, Table};
 use super::{Format, Reader};
 use crate::receipt::EndingKind;
 use crate::receipt::usage::{Counts, SideCalls, Tokens};
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::UNKNOWN;
 
 pub static FORMAT: Format = Format {
     id: "forge.sqlite",
@@ -101,7 +101,7 @@ impl SessionReader for Conversation {
         out.growth(&model, &mut self.rest, rest);
         out.restate(total);
         // Forge asks for a title, and records nothing of it.
-        out.tally().side_calls = SideCalls::Unrecorded;
+        out.summary().side_calls = SideCalls::Unrecorded;
         out.turn(&self.id, answered.then(|| EndingKind::Completed.plain()));
         Ok(true)
     }

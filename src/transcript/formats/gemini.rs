@@ -10,8 +10,8 @@ use super::fields::{Fields, damage};
 use super::{Format, Header, Reader};
 use crate::receipt::usage::SideCalls;
 use crate::receipt::{EndingKind, ProblemCode};
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::UNKNOWN;
 
 pub static FORMAT: Format = Format { id: "gemini.chat-json", reader, header, refine, layouts: &[] };
 
@@ -74,7 +74,7 @@ impl Reader for Gemini {
     }
 
     /// The chat has no record of an ending, and a tool call may yet be added to an answer.
-    fn settle(&mut self, out: &mut Out) {
+    fn end_reading(&mut self, out: &mut Out) {
         self.give_up(out);
         if let Some(at) = self.answer.take() {
             out.at = at;
@@ -155,7 +155,7 @@ impl Gemini {
         }
         out.preamble = false;
         // Unless a model was named, which the chat does not say, a call chooses one for each turn.
-        out.tally().side_calls = SideCalls::Unrecorded;
+        out.summary().side_calls = SideCalls::Unrecorded;
         if common::wants_text(out, (&self.chat, &id)) {
             out.message(role, &text);
         }

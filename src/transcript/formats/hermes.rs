@@ -10,11 +10,11 @@ use super::common::{self, named_by_file};
 use super::fields::{Fields, damage};
 use super::rows::{self, SessionReader, Table};
 use super::{Format, Header, Reader};
-use crate::files::seen::Key;
+use crate::files::id_set::Key;
 use crate::receipt::EndingKind;
 use crate::receipt::usage::Counts;
-use crate::transcript::ledger::Out;
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::dedup::Out;
+use crate::transcript::summary::UNKNOWN;
 
 const ROUTE: &[&str] = &["model", "billing_provider", "billing_base_url", "billing_mode", "task"];
 const MAX_ROUTES: usize = 100;
@@ -118,7 +118,7 @@ impl SessionReader for Session {
         Ok(true)
     }
 
-    fn settle(&mut self, out: &mut Out) {
+    fn end_reading(&mut self, out: &mut Out) {
         let own = self.routes.iter().filter(|((_, is_own), _)| *is_own);
         let itemised: Counts = own.map(|(_, counts)| *counts).sum();
         let responses = self.answers.unwrap_or(self.total.responses);

@@ -8,11 +8,11 @@ use serde_json::Result;
 use super::common::{self, provider_error};
 use super::fields::Fields;
 use super::{Format, Header, Reader};
-use crate::files::seen::Key;
+use crate::files::id_set::Key;
 use crate::receipt::usage::Tokens;
 use crate::receipt::{Ending, EndingKind};
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::UNKNOWN;
 
 pub static FORMAT: Format = Format { id: "kimi.session-dir", reader, header, refine, layouts: &[] };
 
@@ -101,7 +101,7 @@ impl Reader for Kimi {
         Ok(true)
     }
 
-    fn settle(&mut self, out: &mut Out) {
+    fn end_reading(&mut self, out: &mut Out) {
         self.release("", out);
     }
 

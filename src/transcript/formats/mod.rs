@@ -1,4 +1,4 @@
-//! One reader per native format. A reader turns a transcript's lines into calls on the ledger.
+//! One reader per native format. A reader turns a transcript's lines into calls on an [`Out`].
 
 mod amp;
 mod claude;
@@ -12,7 +12,6 @@ mod hermes;
 mod kimi;
 mod opencode;
 mod pi;
-pub mod replay;
 pub mod rows;
 mod sidecar;
 
@@ -23,7 +22,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
-use super::ledger::Out;
+use super::dedup::Out;
 
 const SMALL: usize = 64 << 10;
 const MAX_ITEMS: usize = 20_000;
@@ -44,7 +43,7 @@ pub trait Reader: Send {
     /// Returns whether the line is a kind of record that the reader knows.
     fn line(&mut self, line: &[u8], out: &mut Out) -> serde_json::Result<bool>;
     /// Reports what was left unfinished, and is then ready for a later run's lines.
-    fn settle(&mut self, out: &mut Out);
+    fn end_reading(&mut self, out: &mut Out);
     fn is_sub_agent(&self) -> bool;
 }
 

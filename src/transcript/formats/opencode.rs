@@ -11,8 +11,8 @@ use super::rows::{self, SessionReader, Table};
 use super::{Format, Header, Reader};
 use crate::receipt::usage::{SideCalls, Tokens};
 use crate::receipt::{Ending, EndingKind};
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::{Totals, UNKNOWN};
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::{CliTotals, UNKNOWN};
 
 const ROWS: Table = Table { order: &["time_created", "id"], json: &["data"], ..Table::USUAL };
 const SESSIONS: Table = Table { session: "id", json: &["model"], ..ROWS };
@@ -60,7 +60,7 @@ struct Session {
     is_sub_agent: bool,
     /// When the latest message was made. An earlier one that changes does not move the turn.
     latest: u64,
-    totals: Totals,
+    totals: CliTotals,
 }
 
 impl SessionReader for Session {
@@ -150,9 +150,9 @@ impl Session {
                 "tokens_reasoning",
             ];
             let tokens = with_reasoning(row.tokens(keys)?);
-            let now = Totals { models: [(UNKNOWN.into(), tokens)].into(), cost_usd: None };
+            let now = CliTotals { models: [(UNKNOWN.into(), tokens)].into(), cost_usd: None };
             out.restate(tokens);
-            out.tally().totals(&self.totals, &now);
+            out.summary().totals(&self.totals, &now);
             self.totals = now;
         }
         Ok(())
@@ -165,7 +165,7 @@ impl Session {
             "user" => {
                 // Version 1 asks for a title after the first prompt, and records nothing of it.
                 if is_v1 && self.latest == 0 && !self.is_sub_agent {
-                    out.tally().side_calls = SideCalls::Unrecorded;
+                    out.summary().side_calls = SideCalls::Unrecorded;
                 }
                 out.mark_seen(out.key(("prompt", row.name("id"))));
                 if common::wants_text(out, row.name("id")) {

@@ -11,8 +11,8 @@ use super::rows::{self, SessionReader, Table};
 use super::{Format, Header, Reader};
 use crate::receipt::EndingKind;
 use crate::receipt::usage::Tokens;
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::UNKNOWN;
 
 pub static PI: Format = Format { id: "pi.session-jsonl", reader, header, refine, layouts: &[] };
 pub static PRIME: Format = Format { id: "prime.session-jsonl", ..PI };
@@ -73,7 +73,7 @@ impl Reader for Pi {
         self.entry(&Fields::parse(line)?, out)
     }
 
-    fn settle(&mut self, _: &mut Out) {}
+    fn end_reading(&mut self, _: &mut Out) {}
 
     fn is_sub_agent(&self) -> bool {
         !self.header.is_main

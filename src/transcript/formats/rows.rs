@@ -7,7 +7,7 @@ use serde_json::Result;
 
 use super::Reader;
 use super::fields::{Fields, damage};
-use crate::transcript::ledger::Out;
+use crate::transcript::dedup::Out;
 
 const MAX_SESSIONS: usize = 10_000;
 
@@ -65,11 +65,11 @@ pub trait SessionReader: Send {
     fn new(session: &str) -> Self;
     /// Returns whether the row is of a kind that the reader knows.
     fn row(&mut self, table: &str, row: &Fields, out: &mut Out) -> Result<bool>;
-    fn settle(&mut self, _: &mut Out) {}
+    fn end_reading(&mut self, _: &mut Out) {}
     fn is_sub_agent(&self) -> bool;
 }
 
-/// Each session's reader, and whether it has had rows since it was settled.
+/// Each session's reader, and whether it has had rows since its reading last ended.
 struct Sessions<R>(BTreeMap<String, (R, bool)>);
 
 pub fn reader<R: SessionReader + 'static>() -> Option<Box<dyn Reader>> {
@@ -89,11 +89,11 @@ impl<R: SessionReader> Reader for Sessions<R> {
         reader.row(&line.name("table"), &line.object("row")?, out)
     }
 
-    fn settle(&mut self, out: &mut Out) {
+    fn end_reading(&mut self, out: &mut Out) {
         for (session, (reader, fed)) in &mut self.0 {
             if std::mem::take(fed) {
                 (out.thread, out.sub_agent) = (Some(session.clone()), reader.is_sub_agent());
-                reader.settle(out);
+                reader.end_reading(out);
             }
         }
     }

@@ -13,7 +13,7 @@ use super::{Format, Reader};
 use crate::receipt::ProblemCode;
 use crate::receipt::usage::Tokens;
 use crate::receipt::{Ending, EndingKind};
-use crate::transcript::ledger::{Out, Response};
+use crate::transcript::dedup::{Out, Response};
 
 pub static MESSAGES: Format = Format {
     id: "sidecar.message-json",
@@ -81,7 +81,7 @@ impl Reader for Sidecar {
         Ok(true)
     }
 
-    fn settle(&mut self, _: &mut Out) {}
+    fn end_reading(&mut self, _: &mut Out) {}
 
     fn is_sub_agent(&self) -> bool {
         false

@@ -11,11 +11,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Format, Header, Reader, part, readable, record, small, text};
-use crate::files::seen::Key;
+use crate::files::id_set::Key;
 use crate::receipt::usage::{SideCalls, Tokens};
 use crate::receipt::{Ending, EndingKind, ProblemCode};
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::{Totals, UNKNOWN};
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::{CliTotals, UNKNOWN};
 use requests::Requests;
 use rows::{CostState, Delegation, Message, ModelTotals, Row};
 
@@ -64,7 +64,7 @@ struct Claude {
     unfinished: Vec<(Key, u64)>,
     last_record: Option<Key>,
     /// The running totals as of the last `cost-state`, or as inherited by a fork.
-    totals: Option<Totals>,
+    totals: Option<CliTotals>,
     /// Whether `totals` came from a `cost-state` of this file's own.
     has_own_totals: bool,
     /// The file starts after a compaction of another session's history.
@@ -84,15 +84,15 @@ impl Reader for Claude {
         }
     }
 
-    fn settle(&mut self, out: &mut Out) {
+    fn end_reading(&mut self, out: &mut Out) {
         let unfinished = self.unfinished.drain(..).map(|(_, offset)| offset);
         for offset in self.requests.take_lost().into_iter().chain(unfinished) {
             out.problem(ProblemCode::ResponseUnfinished, offset);
         }
         if std::mem::take(&mut self.owes_totals) && self.header.is_main {
-            out.tally().side_calls = SideCalls::Unrecorded;
+            out.summary().side_calls = SideCalls::Unrecorded;
         }
-        out.tally().totals_incomplete |=
+        out.summary().totals_incomplete |=
             std::mem::take(&mut self.ahead_of_totals) && self.header.is_main;
         self.has_turn = false;
     }
@@ -256,7 +256,7 @@ impl Claude {
             reasoning: totals.thinking_tokens,
         };
         let models = state.model_usage.into_iter().take(64);
-        let now = Totals {
+        let now = CliTotals {
             models: models
                 .map(|(name, totals)| (crate::text::clip(&name, 200), tokens(totals)))
                 .collect(),
@@ -266,10 +266,10 @@ impl Claude {
         let lacks_parent =
             self.requests.take_copied() || self.starts_compacted && self.totals.is_none();
         if std::mem::replace(&mut self.has_own_totals, true) || !lacks_parent {
-            out.tally().totals(&self.totals.take().unwrap_or_default(), &now);
+            out.summary().totals(&self.totals.take().unwrap_or_default(), &now);
             (self.owes_totals, self.ahead_of_totals) = (false, false);
         } else {
-            out.tally().totals_incomplete = true;
+            out.summary().totals_incomplete = true;
         }
         if let Some(record) = self.last_record {
             out.set_checkpoint(record, &now);

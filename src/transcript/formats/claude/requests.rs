@@ -1,6 +1,6 @@
 //! Pairs a transcript's `api-request` lines with their responses. Either can be written first.
 
-use crate::files::seen::Key;
+use crate::files::id_set::Key;
 
 /// How many unpaired lines of each kind are remembered.
 const WINDOW: usize = 64;

@@ -16,7 +16,7 @@ const KEYS_PER_BUCKET: u64 = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key(u64);
 
-pub struct Seen {
+pub struct IdSet {
     hasher: RandomState,
     memory: HashSet<Key>,
     memory_limit: usize,
@@ -29,14 +29,14 @@ struct Table {
     keys: u64,
 }
 
-impl Default for Seen {
+impl Default for IdSet {
     fn default() -> Self {
         let hasher = RandomState::new();
         Self { hasher, memory: HashSet::new(), memory_limit: IN_MEMORY, tables: Vec::new() }
     }
 }
 
-impl Seen {
+impl IdSet {
     /// An empty set that gives each id the same key as this one does.
     pub fn sibling(&self) -> Self {
         Self { hasher: self.hasher.clone(), ..Self::default() }
@@ -109,10 +109,10 @@ mod tests {
 
     #[test]
     fn keys_are_remembered_across_memory_and_several_tables() {
-        let mut seen = Seen { memory_limit: 100, ..Seen::default() };
-        assert!((0..20_000).all(|n| seen.insert(seen.key(n)).unwrap()));
-        assert!(seen.tables.len() > 1 && seen.memory.len() == 100);
-        assert!((0..20_000).all(|n| !seen.insert(seen.key(n)).unwrap()));
-        assert!(seen.contains(seen.key(19_999)).unwrap() && !seen.contains(seen.key(-1)).unwrap());
+        let mut ids = IdSet { memory_limit: 100, ..IdSet::default() };
+        assert!((0..20_000).all(|n| ids.insert(ids.key(n)).unwrap()));
+        assert!(ids.tables.len() > 1 && ids.memory.len() == 100);
+        assert!((0..20_000).all(|n| !ids.insert(ids.key(n)).unwrap()));
+        assert!(ids.contains(ids.key(19_999)).unwrap() && !ids.contains(ids.key(-1)).unwrap());
     }
 }

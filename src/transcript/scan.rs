@@ -12,8 +12,8 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::database::Database;
+use super::dedup::{Dedup, Stream};
 use super::formats::{self, Format, Header};
-use super::ledger::{Ledger, Stream};
 use crate::files::dir::Dir;
 use crate::files::lines;
 use crate::files::ranges::{self, OneLine};
@@ -71,7 +71,7 @@ impl StoreFile {
 }
 
 #[derive(Serialize)]
-pub struct Survey {
+pub struct Scan {
     pub sessions: Vec<NativeSession>,
     pub usage: Usage,
     /// Parts of the store that could not be listed.
@@ -192,7 +192,7 @@ impl<'a> Stores<'a> {
         });
     }
 
-    pub fn survey(mut self) -> Survey {
+    pub fn scan(mut self) -> Scan {
         let mut files = self.list(true);
         files.iter_mut().for_each(|file| self.inspect(file));
         // A response counts for the first session that holds it, and a fork is the younger file.
@@ -205,7 +205,7 @@ impl<'a> Stores<'a> {
             groups[position].push(file);
         }
         for group in &mut groups {
-            // A log and a document beside it each look for the other when they are settled.
+            // A log and a document beside it each look for the other when their reading ends.
             group.sort_by_key(|file| (!file.is_document, !file.header.is_main));
         }
         let sessions = self.sessions(&groups);
@@ -214,18 +214,18 @@ impl<'a> Stores<'a> {
         if !self.problems.is_empty() {
             usages.push(Usage { accuracy: Accuracy::Unknown, ..Usage::default() });
         }
-        Survey { sessions, usage: Usage::sum(&usages), problems: self.problems }
+        Scan { sessions, usage: Usage::sum(&usages), problems: self.problems }
     }
 
     /// Other threads read ahead, each session in a draft of its own. The drafts are taken in order,
     /// and one that shares anything with an earlier session is read again, so no figure depends on them.
     fn sessions(&self, groups: &[Vec<&StoreFile>]) -> Vec<NativeSession> {
-        let mut ledger = Ledger::new(&self.harness.evidence.served_model);
+        let mut dedup = Dedup::new(&self.harness.evidence.served_model);
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let threads = cores.min(MAX_THREADS).min(groups.len());
         thread::scope(|scope| {
             let start = |first| {
-                let (blank, (sender, drafts)) = (ledger.draft(), mpsc::sync_channel(2));
+                let (blank, (sender, drafts)) = (dedup.draft(), mpsc::sync_channel(2));
                 let work = move || {
                     groups.iter().skip(first).step_by(threads).all(|group| {
                         let size = group.iter().map(|file| file.size()).sum::<Option<u64>>();
@@ -241,24 +241,24 @@ impl<'a> Stores<'a> {
             let drafts: Vec<_> = (0..threads).map(start).collect();
             let sessions = groups.iter().zip(drafts.iter().cycle()).map(|(group, drafts)| {
                 let draft = drafts.recv().ok().flatten();
-                let adopted = draft.and_then(|(read, draft)| ledger.adopt(draft).then_some(read));
-                adopted.unwrap_or_else(|| self.session(group, &mut ledger))
+                let adopted = draft.and_then(|(read, draft)| dedup.adopt(draft).then_some(read));
+                adopted.unwrap_or_else(|| self.session(group, &mut dedup))
             });
             sessions.collect()
         })
     }
 
-    fn session(&self, group: &[&StoreFile], ledger: &mut Ledger) -> NativeSession {
+    fn session(&self, group: &[&StoreFile], dedup: &mut Dedup) -> NativeSession {
         let mut documents = Vec::new();
         for file in group {
-            match self.read(file, ledger) {
+            match self.read(file, dedup) {
                 Some(read) if file.is_document => documents.push(read),
-                Some((mut stream, length)) => ledger.settle(&mut stream, length),
+                Some((mut stream, length)) => dedup.end_reading(&mut stream, length),
                 None => {}
             }
         }
-        documents.iter_mut().for_each(|(stream, length)| ledger.settle(stream, *length));
-        let summary = std::mem::take(&mut ledger.tally).summarise();
+        documents.iter_mut().for_each(|(stream, length)| dedup.end_reading(stream, *length));
+        let summary = std::mem::take(&mut dedup.summary).build();
         NativeSession {
             native_session_id: group[0].header.session.clone(),
             cli_version: summary.cli_version,
@@ -271,23 +271,23 @@ impl<'a> Stores<'a> {
     }
 
     /// Returns the stream and its length, if all of it was read.
-    fn read(&self, file: &StoreFile, ledger: &mut Ledger) -> Option<(Stream, u64)> {
+    fn read(&self, file: &StoreFile, dedup: &mut Dedup) -> Option<(Stream, u64)> {
         if let Some(fault) = &file.fault {
-            ledger.tally.found = true;
-            ledger.problem(fault.clone());
+            dedup.summary.found = true;
+            dedup.problem(fault.clone());
         }
         let mut stream = Stream::open(file.format, &file.inner, &file.path)?;
         let read = match &file.rows {
             Some((lines, parts)) => parts.iter().try_fold(0, |_, part| {
                 let input = ranges::section(lines, part.clone());
-                ledger.read(&mut stream, input, part.start).map(|()| part.end)
+                dedup.read(&mut stream, input, part.start).map(|()| part.end)
             }),
             None => self
                 .lines(file)
-                .and_then(|(input, length)| ledger.read(&mut stream, input, 0).map(|()| length)),
+                .and_then(|(input, length)| dedup.read(&mut stream, input, 0).map(|()| length)),
         };
         let unreadable = |error| ProblemCode::FileUnreadable.in_file(&file.path).because(error);
-        Some((stream, read.map_err(|error| ledger.problem(unreadable(error))).ok()?))
+        Some((stream, read.map_err(|error| dedup.problem(unreadable(error))).ok()?))
     }
 }
 

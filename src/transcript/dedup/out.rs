@@ -1,19 +1,19 @@
-//! What a reader may tell the ledger, and ask of it.
+//! What a reader may report, and what it may ask about earlier records.
 
 use std::hash::Hash;
 use std::path::Path;
 
-use super::{Ledger, MAX_CHECKPOINTS};
-use crate::files::seen::Key;
+use super::{Dedup, MAX_CHECKPOINTS};
+use crate::files::id_set::Key;
 use crate::receipt::usage::{Counts, Tokens};
 use crate::receipt::{Ending, ProblemCode};
 use crate::text;
 use crate::transcript::event::{self, Event, MAX_TEXT, Origin};
-use crate::transcript::tally::{Tally, Totals, Turn};
+use crate::transcript::summary::{CliTotals, SummaryBuilder, Turn};
 
-/// A reader's handle on the ledger, for one line.
+/// A reader's handle on the [`Dedup`], for one line.
 pub struct Out<'a> {
-    ledger: &'a mut Ledger,
+    dedup: &'a mut Dedup,
     file: &'a Path,
     pub offset: u64,
     pub sub_agent: bool,
@@ -40,33 +40,28 @@ impl<'a> Response<'a> {
 }
 
 impl<'a> Out<'a> {
-    pub(super) fn new(
-        ledger: &'a mut Ledger,
-        file: &'a Path,
-        offset: u64,
-        sub_agent: bool,
-    ) -> Self {
+    pub(super) fn new(dedup: &'a mut Dedup, file: &'a Path, offset: u64, sub_agent: bool) -> Self {
         let (thread, delegated_to) = (None, None);
-        Self { ledger, file, offset, sub_agent, thread, delegated_to, at: None, preamble: false }
+        Self { dedup, file, offset, sub_agent, thread, delegated_to, at: None, preamble: false }
     }
 
-    pub fn tally(&mut self) -> &mut Tally {
-        &mut self.ledger.tally
+    pub fn summary(&mut self) -> &mut SummaryBuilder {
+        &mut self.dedup.summary
     }
 
     pub fn key(&self, id: impl Hash) -> Key {
-        self.ledger.seen.key(id)
+        self.dedup.ids.key(id)
     }
 
     /// Whether what is being read is what earlier runs left.
     pub fn is_earlier(&self) -> bool {
-        self.ledger.log.as_ref().is_some_and(|log| log.muted)
+        self.dedup.log.as_ref().is_some_and(|log| log.muted)
     }
 
     pub fn has_seen(&self, key: Key) -> bool {
-        self.ledger.ask(key);
+        self.dedup.ask(key);
         // On an error, leaving a response out keeps the total a lower bound.
-        self.ledger.seen.contains(key).unwrap_or(true)
+        self.dedup.ids.contains(key).unwrap_or(true)
     }
 
     pub fn mark_seen(&mut self, key: Key) {
@@ -74,16 +69,16 @@ impl<'a> Out<'a> {
     }
 
     fn is_new(&mut self, key: Key) -> bool {
-        self.ledger.seen.insert(key).unwrap_or_else(|error| {
-            self.ledger.problem(ProblemCode::LimitExceeded.plain().because(error));
+        self.dedup.ids.insert(key).unwrap_or_else(|error| {
+            self.dedup.problem(ProblemCode::LimitExceeded.plain().because(error));
             false
         })
     }
 
     fn emit(&mut self, event: impl FnOnce() -> Event) {
-        if let Some(events) = &mut self.ledger.uncut {
+        if let Some(events) = &mut self.dedup.uncut {
             events.push(event());
-        } else if let Some(log) = &mut self.ledger.log {
+        } else if let Some(log) = &mut self.dedup.log {
             let mut event = event();
             let long = event.text_mut().map(|(_, text)| text).filter(|text| text.len() > MAX_TEXT);
             let origin = Origin {
@@ -99,7 +94,7 @@ impl<'a> Out<'a> {
     }
 
     pub fn is_logged(&self) -> bool {
-        self.ledger.log.is_some() || self.ledger.uncut.is_some()
+        self.dedup.log.is_some() || self.dedup.uncut.is_some()
     }
 
     /// Whether the record's texts belong in the event log: there is one, and this is no replay.
@@ -110,17 +105,17 @@ impl<'a> Out<'a> {
     /// Returns whether this is the first sight of the response.
     pub fn response(&mut self, key: Key, response: Response) -> bool {
         self.states(response.tokens);
-        let counts = if let Some(counted) = self.ledger.recent.get_mut(&key) {
+        let counts = if let Some(counted) = self.dedup.recent.get_mut(&key) {
             let more = response.tokens.beyond(*counted);
             *counted = counted.plus(more);
             Counts { responses: 0, tokens: more }
         } else if self.is_new(key) {
-            self.ledger.remember(key, response.tokens);
+            self.dedup.remember(key, response.tokens);
             Counts { responses: 1, tokens: response.tokens }
         } else {
             Counts::default()
         };
-        self.book(&response, counts);
+        self.count(&response, counts);
         counts.responses == 1
     }
 
@@ -130,22 +125,22 @@ impl<'a> Out<'a> {
         let more = Counts { responses, tokens: now.tokens.beyond(counted.tokens) };
         counted.add(more);
         self.states(now.tokens);
-        self.book(&Response::new("", model, more.tokens), more);
+        self.count(&Response::new("", model, more.tokens), more);
     }
 
     /// Replaces what the record has stated so far with its own total.
     pub fn restate(&mut self, total: Tokens) {
-        self.ledger.stated = total.total();
+        self.dedup.stated = total.total();
     }
 
     fn states(&mut self, tokens: Tokens) {
-        self.ledger.stated = self.ledger.stated.saturating_add(tokens.total());
+        self.dedup.stated = self.dedup.stated.saturating_add(tokens.total());
     }
 
-    fn book(&mut self, response: &Response, counts: Counts) {
+    fn count(&mut self, response: &Response, counts: Counts) {
         if counts != Counts::default() {
-            let Ledger { tally, source, .. } = &mut *self.ledger;
-            tally.response(response.model, source, response.requested, counts);
+            let Dedup { summary, source, .. } = &mut *self.dedup;
+            summary.response(response.model, source, response.requested, counts);
             let (id, model, source) = (short(response.id), short(response.model), source.clone());
             self.emit(|| Event::ModelResponse { id, model, source, usage: counts });
         }
@@ -153,7 +148,7 @@ impl<'a> Out<'a> {
 
     pub fn tool_call(&mut self, key: Key, id: &str, name: &str, input: impl FnOnce() -> String) {
         if self.is_new(key) {
-            self.tally().tool_calls += 1;
+            self.summary().tool_calls += 1;
             self.emit(|| Event::ToolCall { id: short(id), name: short(name), input: input() });
         }
     }
@@ -174,38 +169,38 @@ impl<'a> Out<'a> {
             return;
         }
         let at = self.at.as_deref().map(short);
-        let last = self.tally().turn.as_ref();
+        let last = self.summary().turn.as_ref();
         let repeated = last.is_some_and(|last| last.session == session && last.ending == ending);
         let at = at.or_else(|| last.map(|last| last.at.clone())).unwrap_or_default();
         if let Some(ending) = ending.clone().filter(|_| !repeated) {
             self.emit(|| Event::Ending { ending });
         }
-        self.tally().turn(Turn { at, session: short(session), ending });
+        self.summary().turn(Turn { at, session: short(session), ending });
     }
 
     pub fn cli_version(&mut self, version: &str) {
-        if self.tally().cli_version.as_deref() != Some(version) {
-            self.tally().cli_version = Some(short(version));
+        if self.summary().cli_version.as_deref() != Some(version) {
+            self.summary().cli_version = Some(short(version));
         }
     }
 
-    pub fn set_checkpoint(&mut self, record: Key, totals: &Totals) {
-        if self.ledger.checkpoints.len() < MAX_CHECKPOINTS && totals.models.len() <= 8 {
-            self.ledger.checkpoints.insert(record, totals.clone());
+    pub fn set_checkpoint(&mut self, record: Key, totals: &CliTotals) {
+        if self.dedup.checkpoints.len() < MAX_CHECKPOINTS && totals.models.len() <= 8 {
+            self.dedup.checkpoints.insert(record, totals.clone());
         }
     }
 
-    pub fn checkpoint(&self, record: Key) -> Option<&Totals> {
-        self.ledger.ask(record);
-        self.ledger.checkpoints.get(&record)
+    pub fn checkpoint(&self, record: Key) -> Option<&CliTotals> {
+        self.dedup.ask(record);
+        self.dedup.checkpoints.get(&record)
     }
 
     pub fn problem(&mut self, code: ProblemCode, offset: u64) {
-        self.ledger.problem(code.in_file(self.file).at(offset));
+        self.dedup.problem(code.in_file(self.file).at(offset));
     }
 
     pub fn problem_because(&mut self, code: ProblemCode, why: impl ToString) {
-        self.ledger.problem(code.in_file(self.file).at(self.offset).because(why));
+        self.dedup.problem(code.in_file(self.file).at(self.offset).because(why));
     }
 }
 

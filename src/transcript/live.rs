@@ -130,18 +130,18 @@ fn follow(mut capture: Capture, shared: &Shared) -> Capture {
         for path in hints {
             if capture.is_file(&path) {
                 // A store that was moved away takes its watches with it.
-                watches_lost |= !capture.sync(&path, false);
+                watches_lost |= !capture.sync_file(&path, false);
             } else {
                 watches_lost |= roots.contains(&path);
                 // Files can appear in a new directory before its watch is in place.
                 look_again = true;
-                capture.scan(&path, false);
+                capture.sync_dir(&path, false);
             }
         }
         if stop {
             return capture;
         } else if rescan {
-            roots.iter().for_each(|root| capture.scan(root, false));
+            roots.iter().for_each(|root| capture.sync_dir(root, false));
         }
         capture.flush();
         look_again |= std::mem::take(&mut capture.postponed);

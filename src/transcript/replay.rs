@@ -7,8 +7,8 @@ use crate::files::dir::Dir;
 use crate::files::ranges::OneLine;
 use crate::harness::Store;
 use crate::transcript::copies::VERSIONS;
+use crate::transcript::dedup::{Dedup, Stream};
 use crate::transcript::event::Event;
-use crate::transcript::ledger::{Ledger, Stream};
 
 /// A longer record is passed over. Shortening it, as capture does, could leave half a secret.
 const MAX_RECORD: u64 = 32 << 20;
@@ -25,13 +25,13 @@ pub fn replay(
         let native = if store.is_database() { name.with_extension("") } else { name.clone() };
         let inner = native.strip_prefix(&store.root).ok().filter(|_| store.holds(&native, None))?;
         let is_document = store.is_document();
-        Some((Stream::open(super::by_id(&store.format)?, inner, file)?, is_document))
+        Some((Stream::open(super::formats::by_id(&store.format)?, inner, file)?, is_document))
     };
     let (mut stream, is_document) = stores.iter().find_map(open).ok_or(ErrorKind::Unsupported)?;
     let input = evidence.open_file(file)?;
     let input: Box<dyn Read> = if is_document { Box::new(OneLine(input)) } else { Box::new(input) };
     let (mut input, mut line, mut offset) = (BufReader::new(input), Vec::new(), 0);
-    let mut ledger = Ledger::default();
+    let mut dedup = Dedup::default();
     loop {
         line.clear();
         let mut length = input.by_ref().take(MAX_RECORD).read_until(b'\n', &mut line)? as u64;
@@ -40,9 +40,9 @@ pub fn replay(
         } else if length == MAX_RECORD && !line.ends_with(b"\n") {
             length += input.skip_until(b'\n')? as u64;
         } else {
-            ledger.uncut = Some(Vec::new());
-            ledger.read_line(&mut stream, Some(&line), offset);
-            ledger.uncut.take().into_iter().flatten().for_each(&mut visit);
+            dedup.uncut = Some(Vec::new());
+            dedup.read_line(&mut stream, Some(&line), offset);
+            dedup.uncut.take().into_iter().flatten().for_each(&mut visit);
         }
         offset += length;
     }

@@ -16,7 +16,7 @@ pub const UNKNOWN: &str = "unknown";
 
 /// The CLI's own running totals, by requested model.
 #[derive(Clone, Debug, Default)]
-pub struct Totals {
+pub struct CliTotals {
     pub models: BTreeMap<String, Tokens>,
     pub cost_usd: Option<f64>,
 }
@@ -31,11 +31,11 @@ pub struct Turn {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct SummaryBuilder {
     /// By name and source.
     served: BTreeMap<(String, String), Counts>,
     requested: BTreeMap<String, Tokens>,
-    totals: Option<Totals>,
+    totals: Option<CliTotals>,
     /// Top-level native sessions, each with the time of its first record and its latest turn.
     sessions: BTreeMap<String, (String, Turn)>,
     problems: Vec<Problem>,
@@ -52,7 +52,7 @@ pub struct Tally {
     pub totals_incomplete: bool,
 }
 
-/// What a tally comes to.
+/// A run's or a native session's figures, as its transcript gives them.
 #[derive(Default)]
 pub struct Summary {
     pub figures: Figures,
@@ -76,7 +76,7 @@ fn sum<'a>(tokens: impl Iterator<Item = &'a Tokens>) -> Tokens {
     tokens.fold(Tokens::default(), |sum, more| sum.plus(*more))
 }
 
-impl Tally {
+impl SummaryBuilder {
     pub fn response(&mut self, model: &str, source: &str, requested: &str, counts: Counts) {
         let key = bounded(&self.served, model, |name| (name, source.to_owned()));
         self.served.entry(key).or_default().add(counts);
@@ -84,8 +84,8 @@ impl Tally {
     }
 
     /// Adds the growth of the CLI's running totals.
-    pub fn totals(&mut self, before: &Totals, now: &Totals) {
-        let zero = || Totals { cost_usd: Some(0.0), ..Totals::default() };
+    pub fn totals(&mut self, before: &CliTotals, now: &CliTotals) {
+        let zero = || CliTotals { cost_usd: Some(0.0), ..CliTotals::default() };
         let totals = self.totals.get_or_insert_with(zero);
         for (name, tokens) in &now.models {
             let earlier = before.models.get(name).copied().unwrap_or_default();
@@ -127,9 +127,9 @@ impl Tally {
         true
     }
 
-    /// Books what the CLI's totals hold beyond the responses, and returns its figure for the cost.
+    /// Counts what the CLI's totals hold beyond the responses, and returns its figure for the cost.
     fn reconcile(&mut self) -> Option<f64> {
-        // Totals that were read twice, from two versions of a file, would count twice.
+        // CliTotals that were read twice, from two versions of a file, would count twice.
         let totals = self.totals.take().filter(|_| self.status != Status::Altered)?;
         let (total, itemised) = (sum(totals.models.values()), sum(self.requested.values()));
         let side = total.beyond(itemised);
@@ -153,7 +153,7 @@ impl Tally {
         totals.cost_usd.filter(|_| whole).map(crate::gateway::prices::round)
     }
 
-    pub fn summarise(mut self) -> Summary {
+    pub fn build(mut self) -> Summary {
         let cost_usd = self.reconcile();
         let mut sessions: Vec<_> = std::mem::take(&mut self.sessions).into_values().collect();
         sessions.sort_by(|a, b| a.0.cmp(&b.0));

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Safe, counted, put, refusal};
-use crate::export::conversation::{Call, Place, Source, Step, Text};
+use crate::export::conversation::{Call, CallPosition, Source, Step, Text};
 use crate::export::{Run, duration, grouped};
 use crate::text;
 
@@ -13,7 +13,7 @@ const GISTS: [&str; 9] =
 /// A longer message is folded.
 const LONG: usize = 1500;
 
-pub fn anchor(place: Place) -> String {
+pub fn anchor(place: CallPosition) -> String {
     format!("c{}-{}-{}", place.thread, place.step, place.call)
 }
 
@@ -59,7 +59,7 @@ fn steps(out: &mut String, run: &Run, thread: usize) {
         *out += "</div><div class=what>";
         message(out, &step.text);
         for (position, it) in step.calls.iter().enumerate() {
-            call(out, run, Place { thread, step: index, call: position }, it);
+            call(out, run, CallPosition { thread, step: index, call: position }, it);
         }
         if step.text.text.is_empty() && step.calls.is_empty() {
             *out += "<p class=quiet>No text.</p>";
@@ -97,7 +97,7 @@ fn message(out: &mut String, said: &Text) {
     }
 }
 
-fn call(out: &mut String, run: &Run, place: Place, call: &Call) {
+fn call(out: &mut String, run: &Run, place: CallPosition, call: &Call) {
     let arguments = call.arguments();
     let values = GISTS.iter().filter_map(|name| arguments.get(*name)).chain(arguments.values());
     let gist = values.filter_map(Value::as_str).next().unwrap_or_default().trim();

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::books::{Books, problem};
+use super::totals::{Totals, problem};
 use super::{Exchange, Failure, Meter, State};
 use crate::gateway::prices::{Terms, round};
 use crate::plan::model::Outline;
@@ -12,12 +12,12 @@ use crate::receipt::{
     Budget, CostSource, Figures, GatewayReport, GatewayStatus, Model, ModelError, Problem,
     ProblemCode, SideCall,
 };
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::summary::UNKNOWN;
 
 const MAX_LISTED: usize = 100;
 
 #[derive(Default)]
-pub struct Verdict {
+pub struct Reconciled {
     pub gateway: Option<GatewayReport>,
     pub budget: Option<Budget>,
     /// How a limit was passed.
@@ -30,26 +30,31 @@ pub struct Verdict {
 
 impl Meter {
     /// Corrects `figures`, which are the transcript's. A gateway that `is_partial` may be passed by.
-    pub fn close(&self, figures: &mut Figures, outline: &Outline, is_partial: bool) -> Verdict {
-        let books = &mut self.lock().books;
-        let mut verdict = Verdict::default();
-        let mut report = report(books, outline);
+    pub fn reconcile(
+        &self,
+        figures: &mut Figures,
+        outline: &Outline,
+        is_partial: bool,
+    ) -> Reconciled {
+        let totals = &mut self.lock().totals;
+        let mut reconciled = Reconciled::default();
+        let mut report = report(totals, outline);
         let is_mixed =
-            is_partial && report.status == GatewayStatus::Used && has_unrouted(books, figures);
+            is_partial && report.status == GatewayStatus::Used && has_unrouted(totals, figures);
         if is_mixed {
             report.reason =
                 Some("some responses may have come from a provider that has no route".into());
-            take_larger(books, figures);
+            take_larger(totals, figures);
         } else if report.status == GatewayStatus::Used {
-            prefer_wire(books, figures, &mut report, &mut verdict.problems);
+            prefer_wire(totals, figures, &mut report, &mut reconciled.problems);
         } else {
-            spend_side_calls(books, figures);
+            spend_side_calls(totals, figures);
         }
-        if books.prices.is_some() && !is_mixed {
+        if totals.prices.is_some() && !is_mixed {
             let spent =
-                if report.status == GatewayStatus::Used { &books.wire } else { &books.beside };
+                if report.status == GatewayStatus::Used { &totals.wire } else { &totals.beside };
             if let Some(why) = &spent.unpriced {
-                verdict.warnings.push(why.clone());
+                reconciled.warnings.push(why.clone());
             } else if figures
                 .usage
                 .is_some_and(|usage| usage.accuracy == Accuracy::Exact || spent.tokens > 0)
@@ -58,9 +63,9 @@ impl Meter {
                     (Some(round(spent.usd)), Some(CostSource::PriceFile));
             }
         }
-        let (exceeded, breach) = books.breach().unzip();
-        let ((tokens, usd), limits) = (books.spent(), &books.limits);
-        let is_priced = books.wire.unpriced.is_none() && books.beside.unpriced.is_none();
+        let (exceeded, breach) = totals.breach().unzip();
+        let ((tokens, usd), limits) = (totals.spent(), &totals.limits);
+        let is_priced = totals.wire.unpriced.is_none() && totals.beside.unpriced.is_none();
         let budget = limits.any().then(|| Budget {
             max_tokens: limits.max_tokens,
             max_cost_usd: limits.max_cost_usd,
@@ -72,18 +77,19 @@ impl Meter {
                 .filter(|_| is_priced)
                 .map(|limit| round((usd - limit).max(0.0))),
         });
-        let last_failure = books.exchanges.values().next_back().and_then(|last| last.error.clone());
-        Verdict { gateway: Some(report), budget, breach, last_failure, ..verdict }
+        let last_failure =
+            totals.exchanges.values().next_back().and_then(|last| last.error.clone());
+        Reconciled { gateway: Some(report), budget, breach, last_failure, ..reconciled }
     }
 }
 
-fn report(books: &Books, outline: &Outline) -> GatewayReport {
-    let exchanges = || books.exchanges.values();
+fn report(totals: &Totals, outline: &Outline) -> GatewayReport {
+    let exchanges = || totals.exchanges.values();
     let is_unreadable = exchanges().any(|it| it.state == State::Unread)
         && exchanges().all(|it| it.tokens.is_none());
     let (status, reason) = match &outline.off {
         Some(why) => (GatewayStatus::Off, Some(why.as_str())),
-        None if books.requests() == 0 => {
+        None if totals.requests() == 0 => {
             (GatewayStatus::Unused, Some("no model request reached it"))
         }
         None if is_unreadable => {
@@ -106,7 +112,7 @@ fn report(books: &Books, outline: &Outline) -> GatewayReport {
         status,
         reason: reason.map(Into::into),
         endpoints: outline.endpoints.clone(),
-        requests: books.requests(),
+        requests: totals.requests(),
         errors: errors.into_iter().map(error).collect(),
         side_calls: None,
         side_calls_omitted: 0,
@@ -114,22 +120,22 @@ fn report(books: &Books, outline: &Outline) -> GatewayReport {
 }
 
 /// Without the wire, the calls that a CLI records only in its totals are known at the very end.
-fn spend_side_calls(books: &mut Books, figures: &Figures) {
+fn spend_side_calls(totals: &mut Totals, figures: &Figures) {
     let total = figures.counts().map_or(0, |it| it.tokens.total());
-    let mut rest = total.saturating_sub(books.beside.tokens);
-    books.beside.tokens += rest;
+    let mut rest = total.saturating_sub(totals.beside.tokens);
+    totals.beside.tokens += rest;
     for model in figures.models.iter().flatten().rev().filter(|it| it.usage.responses == 0) {
         if let Some(left) = rest.checked_sub(model.usage.tokens.total()) {
             rest = left;
             let terms = Terms { is_total: true, ..Terms::default() };
-            match books.priced(&model.name, model.usage.tokens, &terms).1 {
-                Ok(usd) => books.beside.usd += usd,
-                Err(why) => books.beside.unpriced = Some(why),
+            match totals.priced(&model.name, model.usage.tokens, &terms).1 {
+                Ok(usd) => totals.beside.usd += usd,
+                Err(why) => totals.beside.unpriced = Some(why),
             }
         }
     }
     if rest > 0 {
-        books
+        totals
             .beside
             .unpriced
             .get_or_insert("the model of the CLI's side calls is not known".into());
@@ -141,22 +147,22 @@ fn sum<'a>(exchanges: impl IntoIterator<Item = &'a &'a Exchange>) -> Counts {
 }
 
 /// Whether the transcript has use, or tells of side calls, that the wire does not explain.
-fn has_unrouted(books: &Books, figures: &Figures) -> bool {
+fn has_unrouted(totals: &Totals, figures: &Figures) -> bool {
     let lacks_side_calls = figures.usage.is_some_and(|usage| {
         usage.side_calls == SideCalls::Unrecorded
-            && usage.counts().is_some_and(|it| it.tokens.total() >= books.wire.tokens)
+            && usage.counts().is_some_and(|it| it.tokens.total() >= totals.wire.tokens)
     });
     let is_explained =
-        !books.has_stray_claim || books.anonymous.tokens.total() == books.wire.tokens;
-    books.unwitnessed != Counts::default() || !is_explained || lacks_side_calls
+        !totals.has_stray_claim || totals.anonymous.tokens.total() == totals.wire.tokens;
+    totals.unwitnessed != Counts::default() || !is_explained || lacks_side_calls
 }
 
 /// Each witness may have missed some responses, so neither gives more than a lower bound.
-fn take_larger(books: &Books, figures: &mut Figures) {
+fn take_larger(totals: &Totals, figures: &mut Figures) {
     let recorded = figures.counts().unwrap_or_default();
     let mut total = recorded;
-    if recorded.tokens.total() < books.wire.tokens {
-        let responses: Vec<_> = books.exchanges.values().filter(|it| it.is_response()).collect();
+    if recorded.tokens.total() < totals.wire.tokens {
+        let responses: Vec<_> = totals.exchanges.values().filter(|it| it.is_response()).collect();
         let models = figures.models.insert(models(&responses));
         total = models.iter().map(|model| model.usage).sum();
     }
@@ -165,22 +171,22 @@ fn take_larger(books: &Books, figures: &mut Figures) {
 }
 
 fn prefer_wire(
-    books: &Books,
+    totals: &Totals,
     figures: &mut Figures,
     report: &mut GatewayReport,
     problems: &mut Vec<Problem>,
 ) {
-    let responses: Vec<_> = books.exchanges.values().filter(|it| it.is_response()).collect();
+    let responses: Vec<_> = totals.exchanges.values().filter(|it| it.is_response()).collect();
     let is_whole =
-        books.exchanges.values().all(|it| matches!(it.state, State::Finished | State::Refused));
+        totals.exchanges.values().all(|it| matches!(it.state, State::Finished | State::Refused));
     let (claimed, mut unclaimed): (Vec<_>, Vec<_>) = responses.iter().partition(|exchange| {
-        let claimed = exchange.id.as_ref().and_then(|id| books.by_id.get(id));
+        let claimed = exchange.id.as_ref().and_then(|id| totals.by_id.get(id));
         claimed.is_some_and(|claimed| claimed.counts != Counts::default())
     });
-    problems.extend(books.unwitnessed_problems.iter().cloned());
-    problems.extend(contradictions(books, &claimed, figures).take(MAX_LISTED));
+    problems.extend(totals.unwitnessed_problems.iter().cloned());
+    problems.extend(contradictions(totals, &claimed, figures).take(MAX_LISTED));
 
-    let (rest, anonymous) = (sum(&unclaimed).tokens.total(), books.anonymous.tokens.total());
+    let (rest, anonymous) = (sum(&unclaimed).tokens.total(), totals.anonymous.tokens.total());
     if anonymous > rest && is_whole {
         let why =
             format!("the transcript has {} tokens more than the gateway saw", anonymous - rest);
@@ -209,7 +215,7 @@ fn prefer_wire(
     let has_more =
         problems.is_empty() && recorded.is_some_and(|it| it.tokens.total() > total.tokens.total());
     let is_exact =
-        is_whole && books.unwitnessed == Counts::default() && anonymous <= rest && !has_more;
+        is_whole && totals.unwitnessed == Counts::default() && anonymous <= rest && !has_more;
     let accuracy = if is_exact { Accuracy::Exact } else { Accuracy::LowerBound };
     let side_calls = if unclaimed.is_empty() { SideCalls::None } else { SideCalls::Listed };
     figures.usage = Some(Usage::new(total, accuracy, side_calls));
@@ -238,7 +244,7 @@ fn models(responses: &[&Exchange]) -> Vec<Model> {
 }
 
 fn contradictions<'a>(
-    books: &'a Books,
+    totals: &'a Totals,
     claimed: &[&'a Exchange],
     figures: &Figures,
 ) -> impl Iterator<Item = Problem> + use<'a> {
@@ -250,7 +256,7 @@ fn contradictions<'a>(
     // A transcript that is known to be partial may fall short of the wire.
     let may_lag = figures.evidence.as_ref().is_none_or(|it| !it.problems.is_empty());
     by_id.into_iter().filter_map(move |(id, group)| {
-        let (claim, wire) = (books.by_id.get(id)?, sum(&group));
+        let (claim, wire) = (totals.by_id.get(id)?, sum(&group));
         let [said, seen] = [claim.counts.tokens, wire.tokens].map(|it| (it.prompt(), it.output));
         let is_final = group.iter().all(|it| it.state == State::Finished);
         let exceeds = said.0 > seen.0 || said.1 > seen.1;

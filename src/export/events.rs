@@ -12,8 +12,8 @@ use crate::harness::Store;
 use crate::redact::Redactor;
 use crate::session::RunDir;
 use crate::text;
-use crate::transcript::event::{self, Entry, Event, MAX_TEXT, Origin};
-use crate::transcript::formats::replay::replay;
+use crate::transcript::event::{self, Event, LoggedEvent, MAX_TEXT, Origin};
+use crate::transcript::replay::replay;
 
 const MAX_EVENTS: usize = 100_000;
 /// How much text is fetched from the captured files in all.
@@ -119,9 +119,9 @@ pub fn load(
 
 fn read_log(dir: &RunDir, texts: Texts, notes: &mut Vec<String>) -> Result<Vec<Item>> {
     let (mut items, mut dropped, mut unreadable) = (VecDeque::new(), 0, 0);
-    let visit = |entry: Option<Entry>| {
+    let visit = |entry: Option<LoggedEvent>| {
         unreadable += u64::from(entry.is_none());
-        let Some(Entry { at, event, origin: Some(origin), .. }) = entry else { return };
+        let Some(LoggedEvent { at, event, origin: Some(origin), .. }) = entry else { return };
         if texts == Texts::FinalMessage {
             if origin.sub_agent
                 || !matches!(&event, Event::Message { role, .. } if role == "assistant")

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::event::{Entry, Event, Origin};
+use super::event::{Event, LoggedEvent, Origin};
 use crate::files::lines;
 use crate::files::ranges::section;
 use crate::gateway::meter::{Claim, Meter};
@@ -19,9 +19,9 @@ use crate::receipt::seal::chain::Chain;
 use crate::session::stored;
 use crate::text;
 
-const PATIENCE_MS: u16 = 2000;
+const PIPE_TIMEOUT_MS: u16 = 2000;
 
-pub struct Log {
+pub struct EventLog {
     /// The run's own file and the one that `--events` names, each until it fails.
     files: [Option<BufWriter<Sink>>; 2],
     chain: Chain,
@@ -46,7 +46,7 @@ struct Logged {
 }
 
 impl Logged {
-    fn note(&mut self, entry: Entry) {
+    fn note(&mut self, entry: LoggedEvent) {
         let Some(Origin { file, offset, .. }) = entry.origin else {
             return self.others.extend(serde_json::to_string(&entry.event).ok());
         };
@@ -89,7 +89,8 @@ impl Write for Sink {
             return self.file.write(bytes);
         }
         let has_room = || {
-            poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)], PATIENCE_MS) != Ok(0)
+            poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)], PIPE_TIMEOUT_MS)
+                != Ok(0)
         };
         self.stalled = self.stalled || !has_room();
         if self.stalled {
@@ -103,7 +104,7 @@ impl Write for Sink {
     }
 }
 
-impl Log {
+impl EventLog {
     /// Opens a log, or continues the one that a killed supervisor left.
     pub fn open(path: &Path, mirror: Option<File>) -> io::Result<Self> {
         let mut file =
@@ -112,8 +113,8 @@ impl Log {
         let (mut chain, mut ending) = (Chain::default(), None);
         if let Some(last) = file.metadata()?.len().checked_sub(1) {
             lines::each(&file, |_, line| {
-                let entry = line.and_then(|line| serde_json::from_slice::<Entry>(line).ok());
-                if let Some(Entry { event: Event::RunEnded { ending: found }, .. }) = &entry {
+                let entry = line.and_then(|line| serde_json::from_slice::<LoggedEvent>(line).ok());
+                if let Some(LoggedEvent { event: Event::RunEnded { ending: found }, .. }) = &entry {
                     ending = Some(found.clone());
                 }
                 entry.into_iter().for_each(|entry| logged.note(entry));
@@ -145,7 +146,8 @@ impl Log {
             return;
         }
         let at = at.map_or_else(text::now, |at| text::clip(at, 40));
-        match stored::to_line(&Entry { at, event, origin }).map(|line| self.chain.link(&line)) {
+        match stored::to_line(&LoggedEvent { at, event, origin }).map(|line| self.chain.link(&line))
+        {
             Ok(line) => self.each_file(|file| file.write_all(line.as_bytes())),
             Err(error) => drop(self.failure.get_or_insert(error)),
         }

@@ -1,5 +1,5 @@
-//! Where readers report what they find. The ledger counts each response and tool call once,
-//! however many files repeat it, and passes what is new to the tally and the event log.
+//! Where readers report what they find. Each response and tool call is counted once, however
+//! many files repeat it, and what is new goes to the summary and the event log.
 
 mod out;
 
@@ -9,11 +9,11 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use super::event::Event;
+use super::event_log::EventLog;
 use super::formats::{Format, Reader};
-use super::log::Log;
-use super::tally::{Tally, Totals};
+use super::summary::{CliTotals, SummaryBuilder};
+use crate::files::id_set::{IdSet, Key};
 use crate::files::lines;
-use crate::files::seen::{Key, Seen};
 use crate::receipt::usage::Tokens;
 use crate::receipt::{Problem, ProblemCode};
 pub use out::{Out, Response};
@@ -23,20 +23,20 @@ const RECENT: usize = 8192;
 const MAX_CHECKPOINTS: usize = 10_000;
 
 #[derive(Default)]
-pub struct Ledger {
-    seen: Seen,
+pub struct Dedup {
+    ids: IdSet,
     recent: HashMap<Key, Tokens>,
     recent_order: VecDeque<Key>,
     /// The CLI's running totals as of a record, which a fork of that record starts from.
-    checkpoints: HashMap<Key, Totals>,
-    /// In a draft, the keys that were looked for. Another ledger might have known them.
+    checkpoints: HashMap<Key, CliTotals>,
+    /// In a draft, the keys that were looked for. An earlier session might have had them.
     asked: Option<RefCell<Vec<Key>>>,
     /// What the harness contract says that model names mean.
     source: String,
     /// The tokens that the records state, new or not, since this was last reset.
     pub stated: u64,
-    pub tally: Tally,
-    pub log: Option<Log>,
+    pub summary: SummaryBuilder,
+    pub log: Option<EventLog>,
     /// If set, it gets the events in place of a log, with their texts whole.
     pub uncut: Option<Vec<Event>>,
 }
@@ -66,26 +66,26 @@ impl Stream {
     }
 }
 
-impl Ledger {
+impl Dedup {
     pub fn new(source: &str) -> Self {
         Self { source: source.to_owned(), ..Self::default() }
     }
 
-    /// An empty ledger, in which another thread can read a session ahead of its turn.
+    /// An empty copy, in which another thread can read a session ahead of its turn.
     pub fn draft(&self) -> Self {
         let asked = Some(RefCell::default());
-        Self { seen: self.seen.sibling(), asked, ..Self::new(&self.source) }
+        Self { ids: self.ids.sibling(), asked, ..Self::new(&self.source) }
     }
 
     /// Takes over what a draft has seen, unless reading its session here could have come out
     /// otherwise, as a fork's would. Returns whether it did.
     pub fn adopt(&mut self, draft: Self) -> bool {
         let is_known = |key: &Key| {
-            self.checkpoints.contains_key(key) || self.seen.contains(*key).unwrap_or(true)
+            self.checkpoints.contains_key(key) || self.ids.contains(*key).unwrap_or(true)
         };
         if draft.asked.is_none_or(|asked| asked.borrow().iter().any(is_known))
             || self.checkpoints.len() + draft.checkpoints.len() >= MAX_CHECKPOINTS
-            || !self.seen.merge(draft.seen)
+            || !self.ids.merge(draft.ids)
         {
             return false;
         }
@@ -120,7 +120,7 @@ impl Ledger {
         if line.is_some_and(<[u8]>::is_empty) {
             return;
         }
-        (self.tally.found, stream.fed) = (true, true);
+        (self.summary.found, stream.fed) = (true, true);
         let sub_agent = stream.reader.is_sub_agent();
         let mut out = Out::new(self, &stream.file, offset, sub_agent);
         let read = line.map(|line| stream.reader.line(line, &mut out));
@@ -129,7 +129,7 @@ impl Ledger {
             Some(Ok(_)) if out.preamble => {}
             Some(Ok(known)) => {
                 stream.understood |= known;
-                self.tally.understood |= known;
+                self.summary.understood |= known;
             }
             Some(Err(error)) => out.problem_because(ProblemCode::DamagedLine, error),
             None => out.problem_because(ProblemCode::LimitExceeded, "the line is too long"),
@@ -137,21 +137,21 @@ impl Ledger {
     }
 
     /// Ends a stretch of reading. What is still open at this point was never finished.
-    pub fn settle(&mut self, stream: &mut Stream, offset: u64) {
+    pub fn end_reading(&mut self, stream: &mut Stream, offset: u64) {
         if !std::mem::take(&mut stream.fed) {
             return;
         }
         let sub_agent = stream.reader.is_sub_agent();
-        stream.reader.settle(&mut Out::new(self, &stream.file, offset, sub_agent));
+        stream.reader.end_reading(&mut Out::new(self, &stream.file, offset, sub_agent));
         if !stream.substantial {
-            self.tally.understood = true;
+            self.summary.understood = true;
         } else if !stream.understood && !sub_agent {
             self.problem(ProblemCode::UnsupportedFormat.in_file(&stream.file));
         }
     }
 
     pub fn problem(&mut self, problem: Problem) {
-        if self.tally.problem(problem.clone())
+        if self.summary.problem(problem.clone())
             && let Some(log) = &mut self.log
         {
             log.write(Event::Problem { problem }, None, None);

@@ -8,7 +8,7 @@ use crate::gateway::prices::{Prices, Terms, round};
 use crate::plan::budget::Limits;
 use crate::receipt::usage::{Counts, Tokens};
 use crate::receipt::{Limit, Problem, ProblemCode, REQUESTED};
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::summary::UNKNOWN;
 
 const MAX_PROBLEMS: usize = 20;
 /// How many responses in a row may break off before their usage, under a budget.
@@ -25,7 +25,7 @@ pub struct Claimed {
 }
 
 #[derive(Default)]
-pub struct Books {
+pub struct Totals {
     pub limits: Limits,
     pub prices: Option<Prices>,
     pub exchanges: BTreeMap<u64, Exchange>,
@@ -92,7 +92,7 @@ impl Exchange {
     }
 }
 
-impl Books {
+impl Totals {
     pub fn new(limits: Limits, prices: Option<Prices>) -> Self {
         Self { limits, prices, ..Self::default() }
     }
