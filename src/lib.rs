@@ -3,18 +3,23 @@
 //! The interface is the `stockade` command; see the manual in `docs/`. [`Run`] starts a run from a
 //! Rust program.
 
-// Each layer imports only from the layers listed after it.
-mod api;
-mod cli;
+// Each module imports only from those below it, which `tests/stockade/layout.rs` checks. The blank
+// lines keep rustfmt from sorting them.
 #[cfg(fuzzing)]
 pub mod fuzzing;
+
+mod api;
+
+mod cli;
 
 mod service;
 
 mod bundle;
+
 mod export;
 
 mod run;
+
 mod scripted;
 
 mod sandbox;
@@ -26,6 +31,7 @@ mod changes;
 mod transcript;
 
 mod receipt;
+
 mod redact;
 
 mod session;
@@ -38,8 +44,9 @@ mod harness;
 
 mod files;
 
-mod error;
 mod input;
+
+mod error;
 mod os_text;
 mod random;
 mod runtime;

@@ -9,9 +9,10 @@ use serde_json::{Value, json};
 
 use crate::receipt::Status;
 use crate::receipt::usage::{Counts, SideCalls};
-use crate::transcript::dedup::{Dedup, Stream};
+use crate::transcript::dedup::Dedup;
 use crate::transcript::event::Event;
 use crate::transcript::formats::{self, Format};
+use crate::transcript::stream::Stream;
 use crate::transcript::summary::Summary;
 
 pub fn check(data: &[u8]) {
@@ -43,8 +44,8 @@ pub fn check(data: &[u8]) {
 
 fn read(format: &Format, path: &Path, input: impl Read, dedup: &mut Dedup) -> Summary {
     let mut stream = Stream::open(format, path, path).expect("a transcript");
-    dedup.read(&mut stream, input, 0).expect("input in memory");
-    dedup.end_reading(&mut stream, 0);
+    stream.read(dedup, input, 0).expect("input in memory");
+    stream.end_reading(dedup, 0);
     std::mem::take(&mut dedup.summary).build()
 }
 

@@ -116,7 +116,3 @@ fn cost(entry: &Rates, tokens: Tokens, terms: &Terms) -> Result<f64, String> {
     })
     .try_fold(searches, |sum, part| Ok(sum + part?))
 }
-
-pub fn round(usd: f64) -> f64 {
-    (usd * 1e9).round() / 1e9 + 0.0
-}

@@ -165,5 +165,11 @@ pub fn total(
     let (usages, costs): (Vec<_>, Vec<_>) =
         runs.filter_map(|(usage, cost)| Some((usage?, cost))).unzip();
     let usage = (!usages.is_empty()).then(|| Usage::sum(&usages));
-    (usage, usage.and(costs.into_iter().sum::<Option<f64>>()).map(crate::gateway::prices::round))
+    (usage, usage.and(costs.into_iter().sum::<Option<f64>>()).map(round_usd))
+}
+
+/// Rounds to a billionth of a dollar, so that a sum of floats prints as the figure it stands for.
+pub fn round_usd(usd: f64) -> f64 {
+    // An empty sum is -0.0, and adding zero drops the sign.
+    (usd * 1e9).round() / 1e9 + 0.0
 }

@@ -148,7 +148,9 @@ fn settle(session: &Session, state: &State, _lock: &Lock) -> Result<()> {
         .as_ref()
         .map(|_| Meter::open(&run.wire(), record.limits.clone(), prices.ok().flatten()));
     let meter = meter.transpose().store("read", &run.wire())?.map(Arc::new);
-    log.meter = meter.clone();
+    if let Some(meter) = &meter {
+        log.send_claims_to(meter.clone());
+    }
     let (summary, mut log) =
         match record.harness.as_ref().filter(|_| record.mode != Some(Mode::Utility)) {
             None => (Summary::default(), Some(log)),

@@ -192,7 +192,9 @@ impl SetUp {
         log.flush();
         let (is_recorded, evidence) = (recorded.is_some(), run.evidence());
         let services = Services::start(job, &record, &home, state)?;
-        log.meter = services.meter.clone();
+        if let Some(meter) = &services.meter {
+            log.send_claims_to(meter.clone());
+        }
         let recording = match job.harness().filter(|_| is_recorded) {
             None => Recording::Plain(log),
             Some(harness) => {

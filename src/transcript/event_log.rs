@@ -13,13 +13,27 @@ use nix::poll::{PollFd, PollFlags, poll};
 use super::event::{Event, LoggedEvent, Origin};
 use crate::files::lines;
 use crate::files::ranges::section;
-use crate::gateway::meter::{Claim, Meter};
 use crate::receipt::Ending;
 use crate::receipt::seal::chain::Chain;
+use crate::receipt::usage::Counts;
 use crate::session::stored;
 use crate::text;
 
 const PIPE_TIMEOUT_MS: u16 = 2000;
+
+/// A response as the transcript has it, or an increase in one.
+pub struct Claim<'a> {
+    pub id: &'a str,
+    pub model: &'a str,
+    pub source: &'a str,
+    pub counts: Counts,
+    pub origin: Option<&'a Origin>,
+}
+
+/// Checks the transcript's responses as they are read. The gateway's meter is the one listener.
+pub trait ClaimListener: Send + Sync {
+    fn claim(&self, claim: &Claim);
+}
 
 pub struct EventLog {
     /// The run's own file and the one that `--events` names, each until it fails.
@@ -33,7 +47,7 @@ pub struct EventLog {
     /// The first failure to write. The run goes on, and its receipt says so.
     pub failure: Option<io::Error>,
     /// Is told of each of this run's responses.
-    pub meter: Option<Arc<Meter>>,
+    listener: Option<Arc<dyn ClaimListener>>,
 }
 
 /// What an earlier supervisor logged, which a recovery comes upon again.
@@ -128,7 +142,11 @@ impl EventLog {
             chain = Chain::follow(section(&file, 0..u64::MAX))?.0;
         }
         let files = [Some(file), mirror].map(|file| file.map(Sink::new).map(BufWriter::new));
-        Ok(Self { files, chain, ending, logged, muted: false, failure: None, meter: None })
+        Ok(Self { files, chain, ending, logged, muted: false, failure: None, listener: None })
+    }
+
+    pub fn send_claims_to(&mut self, listener: Arc<dyn ClaimListener>) {
+        self.listener = Some(listener);
     }
 
     /// The head of the chain, unless the run's own file lacks some of it.
@@ -137,12 +155,15 @@ impl EventLog {
     }
 
     pub fn write(&mut self, event: Event, at: Option<&str>, origin: Option<Origin>) {
-        if let (Event::ModelResponse { id, model, source, usage }, Some(meter), false) =
-            (&event, &self.meter, self.muted)
-        {
-            meter.claim(&Claim { id, model, source, counts: *usage, origin: origin.as_ref() });
+        if self.muted {
+            return;
         }
-        if self.muted || self.logged.take(&event, origin.as_ref()) {
+        if let Event::ModelResponse { id, model, source, usage } = &event
+            && let Some(listener) = &self.listener
+        {
+            listener.claim(&Claim { id, model, source, counts: *usage, origin: origin.as_ref() });
+        }
+        if self.logged.take(&event, origin.as_ref()) {
             return;
         }
         let at = at.map_or_else(text::now, |at| text::clip(at, 40));

@@ -12,4 +12,5 @@ pub mod formats;
 pub mod live;
 pub mod replay;
 pub mod scan;
+pub mod stream;
 pub mod summary;

@@ -3,12 +3,13 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
+use super::copies::VERSIONS;
+use super::dedup::Dedup;
+use super::event::Event;
+use super::stream::Stream;
 use crate::files::dir::Dir;
 use crate::files::ranges::OneLine;
 use crate::harness::Store;
-use crate::transcript::copies::VERSIONS;
-use crate::transcript::dedup::{Dedup, Stream};
-use crate::transcript::event::Event;
 
 /// A longer record is passed over. Shortening it, as capture does, could leave half a secret.
 const MAX_RECORD: u64 = 32 << 20;
@@ -41,7 +42,7 @@ pub fn replay(
             length += input.skip_until(b'\n')? as u64;
         } else {
             dedup.uncut = Some(Vec::new());
-            dedup.read_line(&mut stream, Some(&line), offset);
+            stream.read_line(&mut dedup, Some(&line), offset);
             dedup.uncut.take().into_iter().flatten().for_each(&mut visit);
         }
         offset += length;

@@ -12,8 +12,9 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::database::Database;
-use super::dedup::{Dedup, Stream};
+use super::dedup::Dedup;
 use super::formats::{self, Format, Header};
+use super::stream::Stream;
 use crate::files::dir::Dir;
 use crate::files::lines;
 use crate::files::ranges::{self, OneLine};
@@ -253,11 +254,11 @@ impl<'a> Stores<'a> {
         for file in group {
             match self.read(file, dedup) {
                 Some(read) if file.is_document => documents.push(read),
-                Some((mut stream, length)) => dedup.end_reading(&mut stream, length),
+                Some((mut stream, length)) => stream.end_reading(dedup, length),
                 None => {}
             }
         }
-        documents.iter_mut().for_each(|(stream, length)| dedup.end_reading(stream, *length));
+        documents.iter_mut().for_each(|(stream, length)| stream.end_reading(dedup, *length));
         let summary = std::mem::take(&mut dedup.summary).build();
         NativeSession {
             native_session_id: group[0].header.session.clone(),
@@ -280,11 +281,11 @@ impl<'a> Stores<'a> {
         let read = match &file.rows {
             Some((lines, parts)) => parts.iter().try_fold(0, |_, part| {
                 let input = ranges::section(lines, part.clone());
-                dedup.read(&mut stream, input, part.start).map(|()| part.end)
+                stream.read(dedup, input, part.start).map(|()| part.end)
             }),
             None => self
                 .lines(file)
-                .and_then(|(input, length)| dedup.read(&mut stream, input, 0).map(|()| length)),
+                .and_then(|(input, length)| stream.read(dedup, input, 0).map(|()| length)),
         };
         let unreadable = |error| ProblemCode::FileUnreadable.in_file(&file.path).because(error);
         Some((stream, read.map_err(|error| dedup.problem(unreadable(error))).ok()?))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens, Usage};
+use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens, Usage, round_usd};
 use crate::receipt::{
     CostSource, Ending, Evidence, Figures, Model, Problem, ProblemCode, REQUESTED, Status,
 };
@@ -150,7 +150,7 @@ impl SummaryBuilder {
         } else if side.total() > 0 {
             self.side_calls = SideCalls::Unrecorded;
         }
-        totals.cost_usd.filter(|_| whole).map(crate::gateway::prices::round)
+        totals.cost_usd.filter(|_| whole).map(round_usd)
     }
 
     pub fn build(mut self) -> Summary {

@@ -20,7 +20,7 @@ use crate::plan::budget::Limits;
 use crate::receipt::Limit;
 use crate::receipt::usage::{Counts, Tokens};
 use crate::session::stored::{self, Stamped};
-use crate::transcript::event::Origin;
+use crate::transcript::event_log::{Claim, ClaimListener};
 pub use reconcile::Reconciled;
 use totals::Totals;
 
@@ -61,15 +61,6 @@ pub enum State {
 pub struct Failure {
     pub http_status: Option<u16>,
     pub message: String,
-}
-
-/// A response as the transcript has it, or an increase in one.
-pub struct Claim<'a> {
-    pub id: &'a str,
-    pub model: &'a str,
-    pub source: &'a str,
-    pub counts: Counts,
-    pub origin: Option<&'a Origin>,
 }
 
 pub struct Meter {
@@ -181,8 +172,10 @@ impl Meter {
         }
         !is_barred
     }
+}
 
-    pub fn claim(&self, claim: &Claim) {
+impl ClaimListener for Meter {
+    fn claim(&self, claim: &Claim) {
         let mut inner = self.lock();
         let witnessed = inner.totals.claim(claim);
         if !witnessed && inner.totals.breach().is_some() {

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use super::totals::{Totals, problem};
 use super::{Exchange, Failure, Meter, State};
-use crate::gateway::prices::{Terms, round};
+use crate::gateway::prices::Terms;
 use crate::plan::model::Outline;
-use crate::receipt::usage::{Accuracy, Counts, SideCalls, Usage};
+use crate::receipt::usage::{Accuracy, Counts, SideCalls, Usage, round_usd};
 use crate::receipt::{
     Budget, CostSource, Figures, GatewayReport, GatewayStatus, Model, ModelError, Problem,
     ProblemCode, SideCall,
@@ -60,7 +60,7 @@ impl Meter {
                 .is_some_and(|usage| usage.accuracy == Accuracy::Exact || spent.tokens > 0)
             {
                 (figures.cost_usd, figures.cost_source) =
-                    (Some(round(spent.usd)), Some(CostSource::PriceFile));
+                    (Some(round_usd(spent.usd)), Some(CostSource::PriceFile));
             }
         }
         let (exceeded, breach) = totals.breach().unzip();
@@ -75,7 +75,7 @@ impl Meter {
             overshoot_usd: limits
                 .max_cost_usd
                 .filter(|_| is_priced)
-                .map(|limit| round((usd - limit).max(0.0))),
+                .map(|limit| round_usd((usd - limit).max(0.0))),
         });
         let last_failure =
             totals.exchanges.values().next_back().and_then(|last| last.error.clone());

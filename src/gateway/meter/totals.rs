@@ -3,11 +3,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Claim, Exchange, State};
-use crate::gateway::prices::{Prices, Terms, round};
+use super::{Exchange, State};
+use crate::gateway::prices::{Prices, Terms};
 use crate::plan::budget::Limits;
-use crate::receipt::usage::{Counts, Tokens};
+use crate::receipt::usage::{Counts, Tokens, round_usd};
 use crate::receipt::{Limit, Problem, ProblemCode, REQUESTED};
+use crate::transcript::event_log::Claim;
 use crate::transcript::summary::UNKNOWN;
 
 const MAX_PROBLEMS: usize = 20;
@@ -249,7 +250,7 @@ impl Totals {
     pub fn spent(&self) -> (u64, f64) {
         (
             self.wire.tokens.saturating_add(self.beside.tokens),
-            round(self.wire.usd + self.beside.usd),
+            round_usd(self.wire.usd + self.beside.usd),
         )
     }
 
@@ -266,7 +267,7 @@ impl Totals {
         let over_cost = || {
             let limit = self.limits.max_cost_usd?;
             let over = (usd > limit).then(|| {
-                format!("${usd} was spent, ${} over the limit of ${limit}", round(usd - limit))
+                format!("${usd} was spent, ${} over the limit of ${limit}", round_usd(usd - limit))
             });
             let unpriced = self.wire.unpriced.as_ref().or(self.beside.unpriced.as_ref());
             Some((

@@ -71,13 +71,13 @@ impl Capture {
                     let own = || open(&self.home, &store, path)?.plain();
                     if let Ok(input) = if copied { self.copies.open(path) } else { own() } {
                         // What cannot be read now was no less unreadable to the CLI.
-                        let _ = self.dedup.read(stream, section(&input, 0..length), 0);
+                        let _ = stream.read(&mut self.dedup, section(&input, 0..length), 0);
                     }
                 }
                 Some(_) => self.prime_snapshot(path, &store, &mut file),
                 None => {}
             }
-            file.stream.iter_mut().for_each(|stream| self.dedup.end_reading(stream, length));
+            file.stream.iter_mut().for_each(|stream| stream.end_reading(&mut self.dedup, length));
             self.files.insert(path.clone(), file);
         }
         let earlier = std::mem::take(&mut self.dedup.summary);

@@ -7,8 +7,8 @@ use crate::files::dir::remove_tree;
 use crate::files::ranges;
 use crate::harness::Store;
 use crate::receipt::ProblemCode;
-use crate::transcript::dedup::Stream;
 use crate::transcript::event_log::EventLog;
+use crate::transcript::stream::Stream;
 use crate::transcript::summary::Summary;
 
 impl Tracked {

@@ -12,9 +12,10 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use super::copies::{self, Copies, Stamp};
-use super::dedup::{Dedup, Stream};
+use super::dedup::Dedup;
 use super::event_log::EventLog;
 use super::formats;
+use super::stream::Stream;
 use crate::files::dir::Dir;
 use crate::files::ranges::{self, section};
 use crate::harness::Harness;
@@ -154,14 +155,14 @@ impl Capture {
                 let unread = file.parsed..file.copied;
                 let end = if finished { file.copied } else { ranges::lines_end(&copy, unread)? };
                 let start = std::mem::replace(&mut file.parsed, end);
-                self.dedup.read(stream, section(&copy, start..end), start)
+                stream.read(&mut self.dedup, section(&copy, start..end), start)
             });
             if let Err(error) = read {
                 self.dedup.problem(ProblemCode::CaptureFailed.in_file(path).because(error));
             }
         }
         if finished {
-            self.dedup.end_reading(stream, file.parsed);
+            stream.end_reading(&mut self.dedup, file.parsed);
         }
     }
 

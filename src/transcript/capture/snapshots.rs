@@ -101,7 +101,7 @@ impl Capture {
                 let why = "its state before the run is unknown, so nothing in it is counted";
                 self.dedup.problem(ProblemCode::CaptureFailed.in_file(&stream.file).because(why));
             }
-            Some(stream) => self.dedup.read(stream, input, offset)?,
+            Some(stream) => stream.read(&mut self.dedup, input, offset)?,
             None => {}
         }
         Ok(self.dedup.stated)

@@ -5,17 +5,13 @@ mod out;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
 
 use super::event::Event;
 use super::event_log::EventLog;
-use super::formats::{Format, Reader};
 use super::summary::{CliTotals, SummaryBuilder};
 use crate::files::id_set::{IdSet, Key};
-use crate::files::lines;
+use crate::receipt::Problem;
 use crate::receipt::usage::Tokens;
-use crate::receipt::{Problem, ProblemCode};
 pub use out::{Out, Response};
 
 /// How many of the latest responses can still be raised by a later record.
@@ -39,31 +35,6 @@ pub struct Dedup {
     pub log: Option<EventLog>,
     /// If set, it gets the events in place of a log, with their texts whole.
     pub uncut: Option<Vec<Event>>,
-}
-
-/// One transcript that is being read.
-pub struct Stream {
-    pub file: PathBuf,
-    reader: Box<dyn Reader>,
-    /// Whether there were lines, and whether any of them was a known kind of record.
-    fed: bool,
-    understood: bool,
-    /// Whether any line was more than a preamble.
-    pub substantial: bool,
-}
-
-impl Stream {
-    /// `inner` is the file's path within its store. `None` if it is not a transcript.
-    pub fn open(format: &Format, inner: &Path, file: &Path) -> Option<Self> {
-        let reader = (format.reader)(inner)?;
-        Some(Self {
-            file: file.to_owned(),
-            reader,
-            fed: false,
-            understood: false,
-            substantial: false,
-        })
-    }
 }
 
 impl Dedup {
@@ -103,50 +74,6 @@ impl Dedup {
         self.recent_order.push_back(response);
         if self.recent_order.len() > RECENT {
             self.recent_order.pop_front().and_then(|oldest| self.recent.remove(&oldest));
-        }
-    }
-
-    /// Reads lines that start at `offset` in the stream's file.
-    pub fn read(&mut self, stream: &mut Stream, input: impl Read, offset: u64) -> io::Result<()> {
-        lines::each(input, |at, line| {
-            self.read_line(stream, line, offset + at);
-            true
-        })
-    }
-
-    /// `line` is `None` if it was too long to hold.
-    pub fn read_line(&mut self, stream: &mut Stream, line: Option<&[u8]>, offset: u64) {
-        let line = line.map(|line| line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii());
-        if line.is_some_and(<[u8]>::is_empty) {
-            return;
-        }
-        (self.summary.found, stream.fed) = (true, true);
-        let sub_agent = stream.reader.is_sub_agent();
-        let mut out = Out::new(self, &stream.file, offset, sub_agent);
-        let read = line.map(|line| stream.reader.line(line, &mut out));
-        stream.substantial |= !out.preamble || !matches!(read, Some(Ok(_)));
-        match read {
-            Some(Ok(_)) if out.preamble => {}
-            Some(Ok(known)) => {
-                stream.understood |= known;
-                self.summary.understood |= known;
-            }
-            Some(Err(error)) => out.problem_because(ProblemCode::DamagedLine, error),
-            None => out.problem_because(ProblemCode::LimitExceeded, "the line is too long"),
-        }
-    }
-
-    /// Ends a stretch of reading. What is still open at this point was never finished.
-    pub fn end_reading(&mut self, stream: &mut Stream, offset: u64) {
-        if !std::mem::take(&mut stream.fed) {
-            return;
-        }
-        let sub_agent = stream.reader.is_sub_agent();
-        stream.reader.end_reading(&mut Out::new(self, &stream.file, offset, sub_agent));
-        if !stream.substantial {
-            self.summary.understood = true;
-        } else if !stream.understood && !sub_agent {
-            self.problem(ProblemCode::UnsupportedFormat.in_file(&stream.file));
         }
     }
 

@@ -40,7 +40,7 @@ impl<'a> Response<'a> {
 }
 
 impl<'a> Out<'a> {
-    pub(super) fn new(dedup: &'a mut Dedup, file: &'a Path, offset: u64, sub_agent: bool) -> Self {
+    pub fn new(dedup: &'a mut Dedup, file: &'a Path, offset: u64, sub_agent: bool) -> Self {
         let (thread, delegated_to) = (None, None);
         Self { dedup, file, offset, sub_agent, thread, delegated_to, at: None, preamble: false }
     }
