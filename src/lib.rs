@@ -20,6 +20,8 @@ mod export;
 
 mod run;
 
+mod diagnostics;
+
 mod scripted;
 
 mod sandbox;

@@ -43,7 +43,7 @@ use crate::error::{Code, Context, Error, Result};
 use crate::plan::host::Host;
 use crate::run::Spare;
 use crate::sandbox::{keeper, protocol};
-use crate::{scripted, service};
+use crate::{diagnostics, scripted, service};
 use stockade_keeper::sys::process;
 
 /// Runs agent CLIs under a write contract that the kernel enforces, and hands back a receipt.
@@ -145,12 +145,17 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
     if is_implied {
         args.insert(1, "run".into());
     }
-    let host = Host::current()?;
+    let mut host = Host::current()?;
+    let log_started = diagnostics::start(&mut host);
     let command = match Cli::try_parse_from(&args) {
         Ok(cli) => cli.command,
         Err(usage) if !usage.use_stderr() => return output::print(&usage.to_string()).map(|()| 0),
         Err(usage) => return Err(run::refuse_usage(usage_error(&usage), &args, &host)),
     };
+    // A job reports its errors to the process that started it.
+    if !matches!(command, Command::Job) {
+        log_started.clone().map_err(|error| run::refuse_usage(error, &args, &host))?;
+    }
     match command {
         Command::Run(run) => {
             is_implied.then(|| refuse_misplaced(&args, &run.command)).transpose()?;
@@ -165,7 +170,7 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Command::Undo(undo) => undo.execute(&host),
         Command::Export(export) => export.execute(&host),
         Command::Import(import) => import.execute(&host),
-        Command::Job => service::job::main(&host),
+        Command::Job => service::job::main(&host, log_started),
         Command::Fork(fork) => fork.execute(&host),
         Command::Gc(gc) => gc.execute(&host),
         Command::Serve(serve) => serve.execute(&host),

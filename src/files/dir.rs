@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::dir::Type;
@@ -76,6 +77,22 @@ impl Dir {
         } else {
             Err(io::Error::other("not a regular file"))
         }
+    }
+
+    /// Opens a regular file for appending, and creates it as a private one if it is missing.
+    pub fn open_to_append(&self, path: &Path) -> io::Result<File> {
+        // Without O_NONBLOCK, a FIFO in the file's place would wait for a reader.
+        let flags = OFlag::O_WRONLY | OFlag::O_APPEND | OFlag::O_CREAT | OFlag::O_NONBLOCK;
+        let private = Mode::S_IRUSR | Mode::S_IWUSR;
+        let file = File::from(self.beneath(path, flags | OFlag::O_NOCTTY, private)?);
+        let found = file.metadata()?;
+        if !found.is_file() {
+            return Err(io::Error::other("not a regular file"));
+        }
+        if found.nlink() > 1 {
+            return Err(io::Error::other("it is a hard link to another file"));
+        }
+        Ok(file)
     }
 
     pub fn read_link(&self, path: &Path) -> io::Result<PathBuf> {

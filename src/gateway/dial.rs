@@ -15,6 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
+use tracing::debug;
 
 use super::{BUFFER, explain, tls};
 use crate::error::Result;
@@ -56,6 +57,7 @@ async fn connect(to: &Url, addresses: Option<Vec<SocketAddr>>) -> io::Result<Str
         Some(addresses) => addresses,
         None => resolve(&to.host).await.into_iter().map(|ip| (ip, to.port).into()).collect(),
     };
+    debug!(host = to.host, ?addresses, "connecting");
     let mut attempts = JoinSet::new();
     for (turn, address) in (0..16).zip(addresses) {
         let wait = if address.ip().is_loopback() { Duration::ZERO } else { STAGGER * turn };
@@ -120,6 +122,7 @@ impl Dialer {
     }
 
     async fn reach_proxy(&self, proxy: &Url) -> io::Result<Stream> {
+        debug!(%proxy, "going through the caller's proxy");
         let reached = async { self.secure(connect(proxy, None).await?, proxy).await }.await;
         reached.map_err(|error| io::Error::other(format!("the proxy {proxy}: {error}")))
     }

@@ -14,6 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, split};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
+use tracing::{debug, info};
 
 use super::dial::{self, Dialer, Stream};
 use super::{Body, OnRefusal, explain, plain, refuse, strip_hop_headers, whole};
@@ -80,6 +81,7 @@ impl Egress {
                 return refuse(request, plain(StatusCode::FORBIDDEN, &why)).await;
             }
         };
+        info!(?addresses, "allowed");
         if request.method() == Method::CONNECT {
             return tunnel(request, self.dialer.tunnel(&to, addresses).await, permit);
         }
@@ -101,6 +103,7 @@ impl Egress {
         connection.address(&mut request, to, &target)?;
         let mut response =
             connection.sender.send_request(request).await.map_err(|it| explain(&it))?;
+        debug!(status = response.status().as_u16(), "the host answered");
         strip_hop_headers(response.headers_mut());
         *response.version_mut() = hyper::Version::HTTP_11;
         Ok(response.map(|body| body.map_err(io::Error::other).boxed_unsync()))

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use hyper::header::{HeaderMap, HeaderValue};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use subtle::ConstantTimeEq;
+use tracing::{debug, warn};
 
 use super::lock;
 use crate::error::{Code, Result};
@@ -109,11 +110,14 @@ impl Keyring {
         if Instant::now() < *due || keys.keys.iter().all(|key| key.helper.is_none()) {
             return keys;
         }
+        debug!("asking the key helpers again");
         let (mut fresh, place) = (Keys::clone(&keys), self.place.clone());
         let refreshed = tokio::task::spawn_blocking(move || {
             for key in fresh.keys.iter_mut().filter(|key| !key.value.0.is_empty()) {
-                if let Some(Ok(value)) = key.helper.as_ref().map(|helper| run(helper, &place)) {
-                    key.value = value;
+                let Some(helper) = &key.helper else { continue };
+                match run(helper, &place) {
+                    Ok(value) => key.value = value,
+                    Err(why) => warn!(why, "the earlier key stays in use"),
                 }
             }
             fresh

@@ -24,11 +24,13 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tracing::{Instrument, Span, debug, field, info, info_span, warn};
 
 use crate::error::{Context, Result};
 use crate::gateway::meter::Meter;
 use crate::plan::Plan;
 use crate::plan::policy::Network;
+use crate::text;
 use dial::Dialer;
 use egress::Egress;
 use routes::Gateway;
@@ -38,6 +40,11 @@ const MAX_CONNECTIONS: u64 = 1024;
 /// The descriptors that connections leave for the capture and the receipt.
 const RESERVED: u64 = 256;
 const BUFFER: usize = 64 << 10;
+/// A longer path or host would crowd the message out of a line of the log.
+const MAX_LOGGED_NAME: usize = 300;
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+/// How long the body of a refused request is read for.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Body = UnsyncBoxBody<Bytes, io::Error>;
 /// Is told the target of each refusal.
@@ -78,6 +85,13 @@ impl Server {
         let wanted = soft.max(hard.min(2 * MAX_CONNECTIONS + RESERVED));
         let limit = setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).map_or(soft, |()| wanted);
         let room = (limit.saturating_sub(RESERVED) / 2).clamp(64, MAX_CONNECTIONS);
+        debug!(
+            port = self.port,
+            gateway = self.gateway.is_some(),
+            egress = self.egress.is_some(),
+            max_connections = room,
+            "listening for the agent"
+        );
         let (server, room) = (Arc::new(self), Arc::new(Semaphore::new(room as usize)));
         tokio::spawn(async move {
             while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
@@ -86,7 +100,10 @@ impl Server {
                         drop(tokio::spawn(Arc::clone(&server).serve(socket, permit)))
                     }
                     // The connection stays queued, so trying again at once would spin.
-                    Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+                    Err(error) => {
+                        warn!(%error, "cannot accept a connection");
+                        tokio::time::sleep(ACCEPT_RETRY).await;
+                    }
                 }
             }
         });
@@ -102,7 +119,9 @@ impl Server {
         });
         let mut http = hyper::server::conn::http1::Builder::new();
         let connection = http.max_buf_size(BUFFER).serve_connection(TokioIo::new(socket), service);
-        let _ = connection.with_upgrades().await;
+        if let Err(error) = connection.with_upgrades().await {
+            debug!(why = explain(&error), "a connection from the agent broke off");
+        }
     }
 
     async fn route(
@@ -116,11 +135,39 @@ impl Server {
         let for_gateway = request.method() != hyper::Method::CONNECT
             && request.uri().authority().is_none_or(is_ours);
         match (&self.gateway, &self.egress) {
-            (Some(gateway), _) if for_gateway => gateway.handle(request).await,
-            (_, Some(egress)) if !for_gateway => egress.handle(request, permit).await,
+            (Some(gateway), _) if for_gateway => {
+                let span = gateway_span(&request);
+                gateway.handle(request).instrument(span).await
+            }
+            (_, Some(egress)) if !for_gateway => {
+                let span = egress_span(&request);
+                egress.handle(request, permit).instrument(span).await
+            }
             _ => refuse(request, plain(StatusCode::NOT_FOUND, "nothing is served here")).await,
         }
     }
+}
+
+/// The query is left out, since some protocols carry the key there. The meter numbers the request.
+fn gateway_span(request: &Request<Incoming>) -> Span {
+    info_span!(
+        parent: None,
+        "gateway",
+        method = %request.method(),
+        path = text::clip(request.uri().path(), MAX_LOGGED_NAME),
+        request = field::Empty,
+    )
+}
+
+/// Of a plain request's URL, the user, the path and the query may each hold a secret.
+fn egress_span(request: &Request<Incoming>) -> Span {
+    info_span!(
+        parent: None,
+        "egress",
+        method = %request.method(),
+        host = request.uri().host().map(|host| text::clip(host, MAX_LOGGED_NAME)),
+        port = request.uri().port_u16(),
+    )
 }
 
 fn whole(bytes: impl Into<Bytes>) -> Body {
@@ -136,6 +183,7 @@ fn respond(status: StatusCode, content_type: &'static str, body: String) -> Resp
 
 /// The reason is in the status line too, since that is all that clients show of a failed tunnel.
 fn plain(status: StatusCode, why: &str) -> Response<Body> {
+    info!(status = status.as_u16(), why, "refused");
     let why = format!("stockade: {why}");
     let mut response = respond(status, "text/plain", format!("{why}\n"));
     if let Ok(phrase) = hyper::ext::ReasonPhrase::try_from(why) {
@@ -148,7 +196,7 @@ fn plain(status: StatusCode, why: &str) -> Response<Body> {
 async fn refuse(request: Request<Incoming>, response: Response<Body>) -> Response<Body> {
     let mut body = request.into_body();
     let drain = async { while let Some(Ok(_)) = body.frame().await {} };
-    let _ = tokio::time::timeout(Duration::from_secs(2), drain).await;
+    let _ = tokio::time::timeout(DRAIN_TIMEOUT, drain).await;
     response
 }
 

@@ -12,11 +12,13 @@ use hyper::Response;
 use hyper::body::{Bytes, Frame, Incoming};
 use hyper::header::{self, HeaderValue};
 use tokio::time::{Instant, Sleep, sleep, timeout};
+use tracing::{Span, info, trace};
 
 use super::reading::{self, MAX_EVENT, Reading};
 use super::{Body, explain, strip_hop_headers, whole};
 use crate::gateway::meter::{Exchange, Failure, Meter, State};
 use crate::plan::keys::Keys;
+use crate::receipt::usage::Tokens;
 use crate::text;
 
 const MAX_ERROR: usize = 256 << 10;
@@ -30,11 +32,20 @@ pub struct Witness {
     reading: Reading,
     /// The wrong model is answering. Its usage is still read, and the agent gets none of it.
     barred: bool,
+    /// The request's, which the server has left by the time it asks for the body.
+    span: Span,
 }
 
 impl Witness {
     pub fn new(meter: Arc<Meter>, metered: Option<Exchange>, keys: Arc<Keys>) -> Self {
-        Self { meter, metered, keys, reading: Reading::default(), barred: false }
+        Self {
+            meter,
+            metered,
+            keys,
+            reading: Reading::default(),
+            barred: false,
+            span: Span::current(),
+        }
     }
 
     fn scrub(&self, bytes: Bytes) -> Bytes {
@@ -57,7 +68,9 @@ impl Witness {
         let is_news = (state, &now.id, &now.model, now.tokens.is_some())
             != (State::Open, &metered.id, &metered.model, metered.tokens.is_some());
         if is_news {
+            let _entered = self.span.enter();
             self.barred |= !self.meter.update(&now);
+            log_progress(&now, self.barred);
             *metered = now;
         }
     }
@@ -73,6 +86,18 @@ impl Witness {
             _ => None,
         });
         self.report(state, error.filter(|_| state != State::Finished).map(|why| (None, why)));
+    }
+}
+
+/// The message of an error is the provider's text, which may quote the request, so it is left out.
+fn log_progress(exchange: &Exchange, withheld: bool) {
+    let Exchange { state, id, model, tokens, .. } = exchange;
+    let (id, served_model) = (id.as_deref(), model.as_deref());
+    if *state == State::Open {
+        trace!(id, served_model, withheld, "the response began");
+    } else {
+        let (input, output) = (tokens.map(Tokens::prompt), tokens.map(|tokens| tokens.output));
+        info!(?state, id, served_model, input, output, withheld, "the request ended");
     }
 }
 
@@ -259,6 +284,7 @@ impl hyper::body::Body for Relay {
                 });
             }
             Err(why) => {
+                info!(parent: &witness.span, why, "the response is incomplete");
                 witness.end_stream(Some(&why));
                 *last = Some(Err(io::Error::other(why)));
             }

@@ -9,6 +9,7 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use serde_json::json;
 use tokio::time::timeout;
+use tracing::{Span, debug, info};
 
 use super::dial::{Connection, Dialer};
 use super::keyring::{self, Keyring};
@@ -71,6 +72,7 @@ fn classify(method: &Method, path: &str, also: &[String]) -> Option<Call> {
 
 /// An error in a form that all the protocols' clients can show.
 fn failure(status: StatusCode, why: &str) -> Response<Body> {
+    info!(status = status.as_u16(), why, "refused");
     let kind = match status.as_u16() {
         401 => "authentication_error",
         500.. => "api_error",
@@ -147,6 +149,7 @@ impl Gateway {
             Ok(read) => read,
             Err((status, why)) => return refuse(request, failure(status, &why)).await,
         };
+        debug!(route = index, endpoint = %self.routes[index].url, ?call, "routed");
         let keys = self.keyring.current().await;
         strip_hop_headers(request.headers_mut());
         if !keyring::swap(request.headers_mut(), &self.routes[index], &keys) {
@@ -158,10 +161,17 @@ impl Gateway {
         }
         // A compressor may hold events back.
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let mut witness = match (call == Call::Metered).then(|| self.meter.admit()).transpose() {
-            Ok(exchange) => Witness::new(Arc::clone(&self.meter), exchange, keys),
-            Err(why) => return refuse(request, failure(StatusCode::BAD_REQUEST, &why)).await,
+        let metered = match call {
+            Call::Free => None,
+            Call::Metered => match self.meter.admit() {
+                Ok(exchange) => {
+                    Span::current().record("request", exchange.request);
+                    Some(exchange)
+                }
+                Err(why) => return refuse(request, failure(StatusCode::BAD_REQUEST, &why)).await,
+            },
         };
+        let mut witness = Witness::new(Arc::clone(&self.meter), metered, keys);
         let mut fail = |state, status: StatusCode, why: &str| {
             witness.report(state, Some((Some(status.as_u16()), why)));
             failure(status, why)
@@ -191,6 +201,7 @@ impl Gateway {
                     );
                 }
             };
+        info!(endpoint = %url, status = response.status().as_u16(), "the provider answered");
         self.keep(index, connection);
         if response.status() == StatusCode::UNAUTHORIZED {
             self.keyring.expire().await;
@@ -213,6 +224,7 @@ impl Gateway {
                 pool.iter().rposition(|(route, _, it)| *route == index && it.sender.is_ready());
             ready.map(|at| pool.remove(at).2)
         };
+        debug!(reused = idle.is_some(), "taking a connection");
         let connection = match idle {
             Some(connection) => connection,
             None => self.dialer.http(url, None).await?,

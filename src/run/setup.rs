@@ -259,7 +259,9 @@ fn note_secrets(job: &Job, state: &State, host: &Host, home: &Dir) -> Result<()>
         let mut tokens = login.tokens.iter().filter_map(|it| settings::get(&file, it)?.as_str());
         tokens.try_for_each(|token| known.add(token.as_bytes()))?;
     }
-    known.save(run)
+    known.save(run)?;
+    crate::diagnostics::hide(known);
+    Ok(())
 }
 
 /// Makes the places that the agent uses, gives them to its user, and returns its HOME.

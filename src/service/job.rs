@@ -61,7 +61,8 @@ pub enum News {
     Failed(Error),
 }
 
-pub fn main(host: &Host) -> Result<()> {
+/// The order is refused unless the diagnostic log started, or was not asked for.
+pub fn main(host: &Host, log_started: Result<()>) -> Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().step("take the order")?);
     // The run is no part of the caller's terminal, whose signals reach it through the caller.
     let _ = (unistd::setsid(), nix::sys::prctl::set_name(c"stockade"));
@@ -69,7 +70,9 @@ pub fn main(host: &Host) -> Result<()> {
     stockade_keeper::sys::process::restore_default(Signal::SIGTERM).step("restore SIGTERM")?;
     let mut orders = BufReader::new(socket.try_clone().step("take the order")?);
     let news = receive(&mut orders).step("take the order").and_then(|order| {
-        carry_out(&order, orders, &socket, host).map_err(|error| refuse(error, &order, host))
+        log_started
+            .and_then(|()| carry_out(&order, orders, &socket, host))
+            .map_err(|error| refuse(error, &order, host))
     });
     let news = news.unwrap_or_else(News::Failed);
     send(&socket, &news).step("report the run")

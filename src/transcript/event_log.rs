@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use nix::poll::{PollFd, PollFlags, poll};
+use tracing::warn;
 
 use super::event::{Event, LoggedEvent, Origin};
 use crate::files::lines;
@@ -181,6 +182,7 @@ impl EventLog {
     fn each_file(&mut self, act: impl Fn(&mut BufWriter<Sink>) -> io::Result<()>) {
         for slot in &mut self.files {
             if let Some(Err(error)) = slot.as_mut().map(&act) {
+                warn!(%error, "no more events are written to one of their files");
                 self.failure.get_or_insert(error);
                 *slot = None;
             }

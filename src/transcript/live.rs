@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use notify::{Config, EventKindMask, INotifyWatcher, RecursiveMode, Watcher};
+use tracing::{debug, warn};
 
 use super::capture::Capture;
 use super::deferred_close::DeferredClose;
@@ -51,8 +52,14 @@ pub struct Live {
 impl Live {
     pub fn start(capture: Capture, home: &Path) -> io::Result<Self> {
         let shared = Arc::new(Shared::default());
-        let watcher = watch(&capture, home, &shared).inspect_err(|_| shared.lock().polling = true);
-        let watcher = watcher.ok().map(|watcher| (watcher, DeferredClose::of_inotify().ok()));
+        let watcher = match watch(&capture, home, &shared) {
+            Ok(watcher) => Some((watcher, DeferredClose::of_inotify().ok())),
+            Err(error) => {
+                warn!(parent: &capture.span, %error, "polling, since the stores cannot be watched");
+                shared.lock().polling = true;
+                None
+            }
+        };
         let inbox = Arc::clone(&shared);
         let thread =
             thread::Builder::new().name("capture".into()).spawn(move || follow(capture, &inbox))?;
@@ -99,7 +106,9 @@ fn watch(capture: &Capture, home: &Path, shared: &Arc<Shared>) -> notify::Result
 }
 
 fn follow(mut capture: Capture, shared: &Shared) -> Capture {
+    let _entered = capture.span.clone().entered();
     let roots: Vec<PathBuf> = capture.roots().into_iter().map(Path::to_owned).collect();
+    debug!(?roots, "following the stores");
     let mut scan_at: Option<Instant> = None;
     loop {
         let idle = |inbox: &mut Inbox| {
@@ -147,7 +156,10 @@ fn follow(mut capture: Capture, shared: &Shared) -> Capture {
         look_again |= std::mem::take(&mut capture.postponed);
 
         let mut inbox = shared.lock();
-        inbox.polling |= watches_lost;
+        if watches_lost && !inbox.polling {
+            debug!("polling, since a store may have been moved with its watches");
+            inbox.polling = true;
+        }
         if capture.growth > before {
             inbox.last_growth = Some(Instant::now());
         }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use tracing::{debug, info};
+
 use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens, Usage, round_usd};
 use crate::receipt::{
     CostSource, Ending, Evidence, Figures, Model, Problem, ProblemCode, REQUESTED, Status,
@@ -123,6 +125,14 @@ impl SummaryBuilder {
             self.problems_omitted += 1;
             return false;
         }
+        // A parser's message about a damaged line may quote the line.
+        let why = if problem.code == ProblemCode::DamagedLine {
+            None
+        } else {
+            problem.message.as_deref()
+        };
+        let Problem { code, file, offset, .. } = &problem;
+        info!(?code, file, offset, why, "the transcript has a problem");
         self.problems.push(problem);
         true
     }
@@ -175,6 +185,13 @@ impl SummaryBuilder {
             Status::Complete if self.side_calls != SideCalls::Unrecorded => Accuracy::Exact,
             _ => Accuracy::LowerBound,
         };
+        debug!(
+            ?accuracy,
+            status = ?self.status,
+            understood = self.understood,
+            side_calls = ?self.side_calls,
+            "added up the transcript"
+        );
         let counts: Counts = self.served.values().copied().sum();
         let models =
             self.served.into_iter().map(|((name, source), usage)| Model { name, source, usage });

@@ -14,6 +14,7 @@ mod confinement;
 mod context;
 mod contracts;
 mod described;
+mod diagnostics;
 mod effects;
 mod explain;
 mod exports;

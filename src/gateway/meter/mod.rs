@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+use tracing::{debug, info, warn};
 
 use super::prices::{Prices, Terms};
 use crate::files::lines;
@@ -120,6 +121,11 @@ impl Meter {
     }
 
     fn end_within(&self, inner: &mut Inner, time: Duration) {
+        if inner.deadline.is_none()
+            && let Some((limit, why)) = inner.totals.breach()
+        {
+            info!(?limit, why, within = ?time, "a limit is passed, so the run must end");
+        }
         inner.deadline = inner.deadline.into_iter().chain([Instant::now() + time]).min();
         self.alarm.notify_one();
     }
@@ -159,7 +165,9 @@ impl Meter {
     pub fn update(&self, exchange: &Exchange) -> bool {
         let mut inner = self.lock();
         // After a crash, a line that could not be written makes the figures a lower bound.
-        let _ = inner.write(exchange);
+        if let Err(error) = inner.write(exchange) {
+            warn!(%error, "cannot write the meter's record");
+        }
         inner.totals.witness(exchange.clone());
         let is_open = exchange.state == State::Open;
         let is_barred = inner.totals.barred(exchange).is_some();
@@ -178,6 +186,7 @@ impl ClaimListener for Meter {
     fn claim(&self, claim: &Claim) {
         let mut inner = self.lock();
         let witnessed = inner.totals.claim(claim);
+        debug!(id = claim.id, model = claim.model, witnessed, "the transcript has a response");
         if !witnessed && inner.totals.breach().is_some() {
             self.end_within(&mut inner, Duration::ZERO);
         }

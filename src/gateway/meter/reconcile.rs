@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 
+use tracing::info;
+
 use super::totals::{Totals, problem};
 use super::{Exchange, Failure, Meter, State};
 use crate::gateway::prices::Terms;
@@ -50,6 +52,13 @@ impl Meter {
         } else {
             spend_side_calls(totals, figures);
         }
+        info!(
+            gateway = ?report.status,
+            why = report.reason,
+            requests = report.requests,
+            problems = reconciled.problems.len(),
+            "compared the gateway's figures with the transcript's"
+        );
         if totals.prices.is_some() && !is_mixed {
             let spent =
                 if report.status == GatewayStatus::Used { &totals.wire } else { &totals.beside };
@@ -166,6 +175,7 @@ fn take_larger(totals: &Totals, figures: &mut Figures) {
         let models = figures.models.insert(models(&responses));
         total = models.iter().map(|model| model.usage).sum();
     }
+    info!(why = "a provider with no route may have been used", "the usage is a lower bound");
     figures.usage = Some(Usage::new(total, Accuracy::LowerBound, SideCalls::Unrecorded));
     (figures.cost_usd, figures.cost_source) = (None, None);
 }
@@ -214,9 +224,20 @@ fn prefer_wire(
     // A CLI's totals may know of use that the gateway could not read.
     let has_more =
         problems.is_empty() && recorded.is_some_and(|it| it.tokens.total() > total.tokens.total());
-    let is_exact =
-        is_whole && totals.unwitnessed == Counts::default() && anonymous <= rest && !has_more;
-    let accuracy = if is_exact { Accuracy::Exact } else { Accuracy::LowerBound };
+    let shortfall = if !is_whole {
+        Some("a response broke off or gave no usage")
+    } else if totals.unwitnessed != Counts::default() {
+        Some("the transcript has responses that never passed the gateway")
+    } else if anonymous > rest || has_more {
+        Some("the transcript has more tokens than the gateway saw")
+    } else {
+        None
+    };
+    let mut accuracy = Accuracy::Exact;
+    if let Some(why) = shortfall {
+        info!(why, "the usage is a lower bound");
+        accuracy = Accuracy::LowerBound;
+    }
     let side_calls = if unclaimed.is_empty() { SideCalls::None } else { SideCalls::Listed };
     figures.usage = Some(Usage::new(total, accuracy, side_calls));
     figures.models = Some(models);

@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
 use super::source::{header_end, open, plain_name};
 use super::{Capture, MAX_FILES, MAX_VERSIONS, Tracked, snapshots};
@@ -57,6 +58,8 @@ impl Capture {
 
     /// Reads the earlier runs' records, so that a resume or a fork does not count them again.
     pub fn prime(&mut self, baseline: &[Baseline]) {
+        let _entered = self.span.clone().entered();
+        debug!(files = baseline.len(), "reading what earlier runs left");
         self.mute(true);
         for earlier in baseline {
             let (path, length) = (&earlier.path, earlier.length);
@@ -91,6 +94,8 @@ impl Capture {
 
     /// Takes over the copies that a killed supervisor made.
     pub fn adopt_copies(&mut self) -> io::Result<()> {
+        let _entered = self.span.clone().entered();
+        debug!("taking over the copies of a supervisor that was killed");
         let evidence = Dir::open(&self.copies.root)?;
         for version in 0..=MAX_VERSIONS {
             let Ok(dir) = evidence.subdir(&copies::name(Path::new(""), version)) else { continue };

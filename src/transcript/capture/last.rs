@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use tracing::debug;
+
 use super::{Capture, Tracked};
 use crate::files::dir::remove_tree;
 use crate::files::ranges;
@@ -22,6 +24,7 @@ impl Capture {
     /// The last read, once nothing can write any more. `expected` is a session that the CLI was
     /// told to use.
     pub fn finish(mut self, expected: Option<&str>) -> (Summary, Option<EventLog>) {
+        let _entered = self.span.clone().entered();
         for root in self.harness.clone().roots() {
             self.sync_dir(root, true);
         }
@@ -56,7 +59,9 @@ impl Capture {
                 || moved
                 || file.stream.as_ref().is_none_or(unused);
             match code {
-                ProblemCode::FileDeleted if routine => {}
+                ProblemCode::FileDeleted if routine => {
+                    debug!(file = ?path, moved, "a file is gone, in the CLI's normal course")
+                }
                 ProblemCode::FileDeleted => self.dedup.problem(code.in_file(&path)),
                 // Something else has taken the place of a file that was captured.
                 ProblemCode::FileUnreadable if file.copied > 0 => {

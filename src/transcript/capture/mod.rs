@@ -11,6 +11,8 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use tracing::{Span, debug, info_span, trace};
+
 use super::copies::{self, Copies, Stamp};
 use super::dedup::Dedup;
 use super::event_log::EventLog;
@@ -52,6 +54,8 @@ pub struct Capture {
     pub growth: u64,
     /// A change was seen and left for a later look.
     pub postponed: bool,
+    /// Entered by whichever thread has the capture.
+    pub span: Span,
 }
 
 impl Capture {
@@ -60,7 +64,8 @@ impl Capture {
         dedup.log = Some(log);
         let copies = Copies { root: evidence.to_owned() };
         let (harness, files) = (harness.clone(), BTreeMap::new());
-        Self { harness, home, copies, files, dedup, growth: 0, postponed: false }
+        let span = info_span!(parent: None, "capture", harness = harness.name);
+        Self { harness, home, copies, files, dedup, growth: 0, postponed: false, span }
     }
 
     pub fn roots(&self) -> Vec<&Path> {
@@ -87,7 +92,12 @@ impl Capture {
             self.dedup.problem(ProblemCode::LimitExceeded.plain().because(why));
             return None;
         }
-        known.or_else(|| Some(Tracked { stream: self.stream(path, 0), ..Tracked::default() }))
+        if known.is_some() {
+            return known;
+        }
+        let stream = self.stream(path, 0);
+        debug!(file = ?path, is_transcript = stream.is_some(), "found a new file");
+        Some(Tracked { stream, ..Tracked::default() })
     }
 
     /// Catches up with every file under `dir`, which is relative to HOME.
@@ -142,6 +152,7 @@ impl Capture {
             }
         };
         self.parse(path, &mut file, false);
+        trace!(file = ?path, last, copied = file.copied, failure = ?file.failure.as_ref().map(|(code, _)| code), "looked at a file");
         let present = !matches!(file.failure, Some((ProblemCode::FileDeleted, _)));
         self.files.insert(path.to_owned(), file);
         present
