@@ -27,6 +27,7 @@ mod harness_checks;
 mod home;
 mod identities;
 mod keys;
+mod layout;
 mod lifetime;
 mod listing;
 mod logins;
