@@ -13,14 +13,18 @@ pub fn check(data: &[u8]) {
     let chunks = sizes.bytes().map(|size| rest.split_off(..rest.len().min(size.into())));
     let chunks: Vec<_> = chunks.flatten().collect();
     assert_eq!(whole, outcome(chunks.into_iter().chain([rest])));
-    if let Some(crlf) = text::replace(body, b"\n", b"\r\n").filter(|_| !body.contains(&b'\r')) {
+    if !body.contains(&b'\r')
+        && let Some(crlf) = text::replace(body, b"\n", b"\r\n")
+    {
         assert_eq!(whole, outcome(crlf.chunks(3)));
     }
 }
 
 fn outcome<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> String {
     let mut reading = Reading::default();
-    chunks.into_iter().for_each(|chunk| reading.feed(chunk));
+    for chunk in chunks {
+        reading.feed(chunk);
+    }
     let if_cut = reading.state(false);
     reading.finish();
     format!("{:?}", (if_cut, reading.state(true), reading.exchange, reading.error))

@@ -77,7 +77,9 @@ impl Diff {
         mut visit: impl FnMut(FileDiff) -> Result<()>,
     ) -> Result<Option<Self>> {
         if let Some(mut rendered) = stored::read_history::<Self>(&run.path.join(RENDERED))? {
-            rendered.files.drain(..).try_for_each(visit)?;
+            for file in rendered.files.drain(..) {
+                visit(file)?;
+            }
             return Ok(Some(rendered));
         }
         let Some(record) = Record::of(run)? else { return Ok(None) };
@@ -112,7 +114,11 @@ impl Diff {
 /// For each new path that holds what a deleted one held, that deletion.
 fn renames(record: &Record) -> HashMap<&Path, &Change> {
     let is_new = |change: &&Change| change.before.is_none() && change.is_certain;
-    let key = |it: &Version| it.sha256.clone().filter(|_| it.length > 0).map(|sum| (it.mode, sum));
+    // All empty files are alike, which says nothing of a rename.
+    let key = |version: &Version| match &version.sha256 {
+        Some(sum) if version.length > 0 => Some((version.mode, sum.clone())),
+        _ => None,
+    };
     let created = record.changes.iter().filter(is_new);
     let by_content: HashMap<_, _> =
         created.filter_map(|change| Some((key(change.after.as_ref()?)?, change))).collect();

@@ -82,9 +82,10 @@ impl FileDiff {
             let _ = write!(head, "similarity index 100%\nrename from {from}\nrename to {to}\n");
         }
         if !both.is_some_and(|(old, new)| old.has_content_of(new)) {
-            let texts =
-                pack.map(|pack| io::Result::Ok(text_of(before, pack)?.zip(text_of(after, pack)?)));
-            let Some((old, new)) = texts.transpose()?.flatten() else { return Ok(false) };
+            let Some(pack) = pack else { return Ok(false) };
+            let (Some(old), Some(new)) = (text_of(before, pack)?, text_of(after, pack)?) else {
+                return Ok(false);
+            };
             let side = |name: &str, version: Option<&Version>| match version {
                 None => "/dev/null".to_owned(),
                 Some(_) if name.contains(' ') => format!("{name}\t"),

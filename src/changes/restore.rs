@@ -83,8 +83,9 @@ impl Undo {
     pub fn apply(mut self, aside: &Path) -> Result<Report> {
         let mut opened = Vec::new();
         for change in &self.record.changes {
-            let closed = Found::directory_at(&change.path).filter(|it| it.version().is_closed());
-            if let Some(dir) = closed.filter(|dir| dir.set_mode(dir.version().mode | OPEN).is_ok())
+            if let Some(dir) = Found::directory_at(&change.path)
+                && dir.version().is_closed()
+                && dir.set_mode(dir.version().mode | OPEN).is_ok()
             {
                 opened.push((change.path.clone(), dir.version().mode));
             }
@@ -92,14 +93,16 @@ impl Undo {
         let result = self.set_aside(aside).and_then(|()| self.stage()).and_then(|()| self.swap());
         for (path, mode) in opened.iter().rev() {
             let is_new = self.record.change_at(path).is_some_and(|it| it.before.is_none());
-            if let Some(dir) = Found::directory_at(path).filter(|_| is_new || result.is_err()) {
+            if (is_new || result.is_err())
+                && let Some(dir) = Found::directory_at(path)
+            {
                 let _ = dir.set_mode(*mode);
             }
         }
         result?;
         for Change { path, before, .. } in self.record.changes.iter().rev() {
             if let Some(before) = before.as_ref().filter(|it| it.is_closed()) {
-                stage::dress(path, before, 0).map_err(|error| failed(path, &error))?;
+                stage::set_owner_and_mode(path, before, 0).map_err(|error| failed(path, &error))?;
             }
         }
         Ok(self.report)
@@ -140,7 +143,9 @@ impl Undo {
                 let twin = twins.get(&before.inode).or(change.found_at.as_ref());
                 let twin = twin.and_then(|path| Found::matching(path, before));
                 if let Err(error) = stage::stage(&staged, before, twin, &pack) {
-                    made.iter().for_each(|path| stage::discard(path));
+                    for path in &made {
+                        stage::discard(path);
+                    }
                     return Err(failed(&change.path, &error));
                 }
             }
@@ -173,9 +178,11 @@ impl Undo {
         }
         let not_empty: HashSet<_> = self.report.not_empty.iter().collect();
         self.report.removed.retain(|path| !not_empty.contains(path));
-        pending.zip(staged).fold(result, |result, (change, staged)| {
-            result.and(stage::place(change, &staged).map_err(|error| failed(&change.path, &error)))
-        })
+        for (change, staged) in pending.zip(staged) {
+            let placed = stage::place(change, &staged);
+            result = result.and(placed.map_err(|error| failed(&change.path, &error)));
+        }
+        result
     }
 }
 
@@ -217,14 +224,12 @@ impl Record {
     /// Whether the original was not saved, and is no longer where the run moved it.
     fn has_no_source(&self, at: usize) -> bool {
         let Change { before, found_at, .. } = &self.changes[at];
-        before.as_ref().filter(|it| it.has_content() && it.content.is_none()).is_some_and(
-            |before| {
-                found_at
-                    .iter()
-                    .chain([&self.staged(at)])
-                    .all(|it| Found::matching(it, before).is_none())
-            },
-        )
+        let Some(before) = before else { return false };
+        if !before.has_content() || before.content.is_some() {
+            return false;
+        }
+        let holds_it = |path: &Path| Found::matching(path, before).is_some();
+        !found_at.as_deref().is_some_and(holds_it) && !holds_it(&self.staged(at))
     }
 
     /// The nearest directory above `path` that is there both before and after the run.

@@ -38,7 +38,7 @@ pub fn discard(staged: &Path) {
 }
 
 /// Gives what is at `path` the owner and the mode of the original, with `added` bits.
-pub fn dress(path: &Path, original: &Version, added: u32) -> io::Result<()> {
+pub fn set_owner_and_mode(path: &Path, original: &Version, added: u32) -> io::Result<()> {
     let made = Found::at(path)?.ok_or(Errno::ENOENT)?;
     let (uid, gid) = (Some(original.owner.0.into()), Some(original.owner.1.into()));
     let is_owned = made.version().owner == original.owner
@@ -68,13 +68,16 @@ fn link_or_copy(file: &Found, dir: &Dir, name: &OsStr) -> io::Result<bool> {
 /// Makes `original` at `path`: from `twin`, which is the same, or else from its saved copy.
 pub fn stage(path: &Path, original: &Version, twin: Option<Found>, pack: &Pack) -> io::Result<()> {
     let (dir, name) = vacate(path, 0o777)?;
-    match (twin.filter(|_| original.has_content()), original.content) {
-        (Some(twin), _) if link_or_copy(&twin, &dir, name)? => return Ok(()),
-        (Some(_), _) => {}
-        (None, Some(span)) if original.is(libc::S_IFLNK) => {
+    match (twin, original.content) {
+        (Some(twin), _) if original.has_content() => {
+            if link_or_copy(&twin, &dir, name)? {
+                return Ok(());
+            }
+        }
+        (_, Some(span)) if original.is(libc::S_IFLNK) => {
             unistd::symlinkat(OsStr::from_bytes(&pack.bytes(span)?), &dir, name)?;
         }
-        (None, Some(span)) => {
+        (_, Some(span)) => {
             io::copy(&mut pack.read(span)?, &mut dir.create_file(name.as_ref(), 0o600)?)?;
         }
         _ if original.has_content() => return Err(io::Error::other("its only copy is gone")),
@@ -84,7 +87,7 @@ pub fn stage(path: &Path, original: &Version, twin: Option<Found>, pack: &Pack) 
     if original.sha256.is_some() && made.sha256 != original.sha256 {
         return Err(io::Error::other("its saved copy is damaged"));
     }
-    dress(path, original, 0)
+    set_owner_and_mode(path, original, 0)
 }
 
 /// Keeps the file at `path`, if there is one, as `kept`. Returns whether there was.
@@ -116,7 +119,7 @@ pub fn place(change: &Change, staged: &Path) -> io::Result<()> {
             let (dir, name) = parent_of(&change.path)?;
             stat::mkdirat(&dir, name, Mode::S_IRWXU)?;
         }
-        return dress(&change.path, before, libc::S_IRWXU);
+        return set_owner_and_mode(&change.path, before, libc::S_IRWXU);
     }
     let ((dir, name), (staging, staged)) = (parent_of(&change.path)?, parent_of(staged)?);
     // Build tools must see that it changed. One that was not saved is known by its time.

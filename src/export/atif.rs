@@ -77,7 +77,8 @@ fn trajectory(run: &Run, index: usize) -> Value {
     let answers = steps.iter().filter(|step| step.source == Source::Agent);
     let mut used = answers.map(|step| step.response.as_ref()?.tokens);
     let sum = used.try_fold(Tokens::default(), |sum, more| Some(sum.plus(more?)));
-    out["final_metrics"] = totals(sum.filter(|_| responses().next().is_some()), steps.len());
+    let has_responses = responses().next().is_some();
+    out["final_metrics"] = totals(if has_responses { sum } else { None }, steps.len());
     let is_child = |child: &usize| run.threads[*child].parent.map_or(0, |it| it.thread) == index;
     let children = (index + 1..run.threads.len()).filter(is_child);
     let children: Vec<_> = children.map(|child| trajectory(run, child)).collect();

@@ -131,7 +131,9 @@ pub fn threads(items: Vec<Item>) -> Vec<Thread> {
     let (mut threads, mut names) = (vec![Thread::default()], vec![String::new()]);
     for ((sub_agent, name), items) in lanes {
         let mut builder = Builder::default();
-        items.into_iter().for_each(|item| builder.add(item));
+        for item in items {
+            builder.add(item);
+        }
         if !sub_agent {
             threads[0].steps.extend(builder.steps);
         } else if !builder.steps.is_empty() {
@@ -206,7 +208,9 @@ impl Builder {
 
     fn say(&mut self, source: Source, at: Option<Timestamp>, text: Text) {
         self.begin(source, at);
-        self.steps.last_mut().into_iter().zip([text]).for_each(|(step, text)| step.text = text);
+        if let Some(step) = self.steps.last_mut() {
+            step.text = text;
+        }
     }
 
     fn add(&mut self, Item { at, event, origin }: Item) {
@@ -239,9 +243,11 @@ impl Builder {
             }
             // What raises no known response is a total, and belongs to no step.
             Event::ModelResponse { id, usage, .. } => {
-                let step =
-                    self.responses.get(&id).filter(|_| !id.is_empty() && usage.responses == 0);
-                if let Some(response) = step.and_then(|&step| self.steps[step].response.as_mut()) {
+                if !id.is_empty()
+                    && usage.responses == 0
+                    && let Some(&step) = self.responses.get(&id)
+                    && let Some(response) = &mut self.steps[step].response
+                {
                     response.tokens = Some(response.tokens.unwrap_or_default().plus(usage.tokens));
                 }
                 return;

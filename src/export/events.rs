@@ -48,8 +48,16 @@ struct Wanted {
     found: VecDeque<(String, bool)>,
 }
 
-/// By kind of event, id or role, and logged text.
-type Wants = BTreeMap<(u8, String, String), Wanted>;
+/// In this order, a cut text sorts just before the whole texts that start with it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct TextKey {
+    kind: TextKind,
+    /// The event's id or role.
+    label: String,
+    text: String,
+}
+
+type Wants = BTreeMap<TextKey, Wanted>;
 
 pub fn load(
     dir: &RunDir,
@@ -65,30 +73,37 @@ pub fn load(
         let kind = kind(event);
         let Some((label, text)) = event.text_mut() else { continue };
         if origin.cut && texts != Texts::None {
-            let key = (kind, label.to_owned(), text.trim_end_matches('…').to_owned());
+            let key = TextKey {
+                kind,
+                label: label.to_owned(),
+                text: text.trim_end_matches('…').to_owned(),
+            };
             files.entry(origin.file.clone()).or_default().entry(key).or_default().items.push(index);
-        } else if kind == 0 {
+        } else if kind == TextKind::Message {
             uncut.insert(text.clone());
         }
     }
-    items.iter_mut().for_each(|item| redact(item, redactor));
+    for item in &mut items {
+        redact(item, redactor);
+    }
 
     let mut room = MAX_FETCHED;
     for (file, mut wants) in files {
         let consider = |mut event: Event| {
             let kind = kind(&event);
             let Some((label, text)) = event.text_mut() else { return };
-            let key = (kind, label.to_owned(), std::mem::take(text));
+            let key = TextKey { kind, label: label.to_owned(), text: std::mem::take(text) };
             let Some((start, wanted)) = wants.range_mut(..=&key).next_back() else { return };
-            let is_it = (start.0, &start.1) == (kind, &key.1) && key.2.starts_with(&start.2);
-            if !is_it || uncut.contains(&key.2) {
+            let is_it =
+                start.kind == kind && start.label == key.label && key.text.starts_with(&start.text);
+            if !is_it || uncut.contains(&key.text) {
                 return;
             }
             // Redaction moves offsets, so they are no guide. This run's records are a file's last.
             if wanted.found.len() == wanted.items.len() {
                 room += wanted.found.pop_front().map_or(0, |(text, _)| text.len());
             }
-            let (whole, limit) = (redact_text(&key.2, kind, redactor), texts.limit().min(room));
+            let (whole, limit) = (redact_text(&key.text, kind, redactor), texts.limit().min(room));
             let kept = text::clip(&whole, limit.max(MAX_TEXT));
             room = room.saturating_sub(kept.len());
             let is_cut = kept != whole;
@@ -146,13 +161,18 @@ fn read_log(dir: &RunDir, texts: Texts, notes: &mut Vec<String>) -> Result<Vec<I
     Ok(items.into())
 }
 
-const CALL: u8 = 1;
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum TextKind {
+    Message,
+    ToolInput,
+    ToolOutput,
+}
 
-fn kind(event: &Event) -> u8 {
+fn kind(event: &Event) -> TextKind {
     match event {
-        Event::Message { .. } => 0,
-        Event::ToolCall { .. } => CALL,
-        _ => 2,
+        Event::Message { .. } => TextKind::Message,
+        Event::ToolCall { .. } => TextKind::ToolInput,
+        _ => TextKind::ToolOutput,
     }
 }
 
@@ -168,16 +188,18 @@ fn redact(item: &mut Item, redactor: &Redactor) {
         }
         _ => Vec::new(),
     };
-    names.into_iter().for_each(|name| *name = redactor.text(name).into_owned());
+    for name in names {
+        *name = redactor.text(name).into_owned();
+    }
 }
 
 /// In a call's arguments, JSON's escapes could hide a secret.
-fn redact_text(text: &str, kind: u8, redactor: &Redactor) -> String {
-    match (kind == CALL).then(|| serde_json::from_str(text)) {
-        Some(Ok(mut arguments @ Value::Object(_))) => {
-            redactor.json(&mut arguments);
-            arguments.to_string()
-        }
-        _ => redactor.text(text).into_owned(),
+fn redact_text(text: &str, kind: TextKind, redactor: &Redactor) -> String {
+    if kind == TextKind::ToolInput
+        && let Ok(mut arguments @ Value::Object(_)) = serde_json::from_str(text)
+    {
+        redactor.json(&mut arguments);
+        return arguments.to_string();
     }
+    redactor.text(text).into_owned()
 }

@@ -62,7 +62,9 @@ pub fn causes(threads: &mut [Thread], receipt: &Receipt) -> Vec<Option<Cause>> {
     };
     let causes: Vec<_> = receipt.effects.denials.iter().flatten().map(cause).collect();
     for (denial, cause) in causes.iter().enumerate() {
-        cause.iter().for_each(|cause| cause.place.call_in(threads).refusals.push(denial));
+        if let Some(cause) = cause {
+            cause.place.call_in(threads).refusals.push(denial);
+        }
     }
     causes
 }
@@ -80,5 +82,8 @@ fn was_running(call: &Call, at: Option<Timestamp>) -> bool {
 }
 
 fn only<'a>(mut calls: impl Iterator<Item = &'a (CallPosition, &'a Call)>) -> Option<CallPosition> {
-    calls.next().filter(|_| calls.next().is_none()).map(|(place, _)| *place)
+    match (calls.next(), calls.next()) {
+        (Some((place, _)), None) => Some(*place),
+        _ => None,
+    }
 }

@@ -29,6 +29,14 @@ struct Table {
     keys: u64,
 }
 
+enum OnDisk {
+    Found,
+    /// With the offset of a slot for the key in the newest table, if that has one.
+    Missing {
+        free: Option<u64>,
+    },
+}
+
 impl Default for IdSet {
     fn default() -> Self {
         let hasher = RandomState::new();
@@ -58,24 +66,23 @@ impl IdSet {
     }
 
     pub fn contains(&self, key: Key) -> io::Result<bool> {
-        Ok(self.memory.contains(&key) || self.search(key)?.is_ok())
+        Ok(self.memory.contains(&key) || matches!(self.search(key)?, OnDisk::Found))
     }
 
-    /// Finds `key` on disk, or else gives a free slot for it in the newest table.
-    fn search(&self, key: Key) -> io::Result<Result<(), Option<u64>>> {
+    fn search(&self, key: Key) -> io::Result<OnDisk> {
         let mut free = None;
         for table in &self.tables {
             let (start, mut bucket) = (key.0 % table.buckets * BUCKET as u64, [0; BUCKET]);
             table.file.read_exact_at(&mut bucket, start)?;
             let (slots, _) = bucket.as_chunks();
             if slots.contains(&key.0.to_ne_bytes()) {
-                return Ok(Ok(()));
+                return Ok(OnDisk::Found);
             }
             let empty = slots.iter().position(|slot| *slot == [0; 8]);
             let has_room = table.keys < table.buckets * KEYS_PER_BUCKET;
-            free = empty.filter(|_| has_room).map(|slot| start + 8 * slot as u64);
+            free = if has_room { empty.map(|slot| start + 8 * slot as u64) } else { None };
         }
-        Ok(Err(free))
+        Ok(OnDisk::Missing { free })
     }
 
     /// Returns whether the key is new.
@@ -86,8 +93,8 @@ impl IdSet {
             return Ok(false);
         }
         match (self.search(key)?, self.tables.last_mut()) {
-            (Ok(()), _) => Ok(false),
-            (Err(Some(slot)), Some(table)) => {
+            (OnDisk::Found, _) => Ok(false),
+            (OnDisk::Missing { free: Some(slot) }, Some(table)) => {
                 table.keys += 1;
                 table.file.write_all_at(&key.0.to_ne_bytes(), slot).map(|()| true)
             }

@@ -24,6 +24,8 @@ use crate::plan::model::Model;
 use crate::plan::upstream::{Upstream, Url};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// How many of a host's addresses are tried.
+const MAX_ADDRESSES: u32 = 16;
 /// The head start that each of a host's addresses has over the next.
 const STAGGER: Duration = Duration::from_millis(200);
 
@@ -59,7 +61,7 @@ async fn connect(to: &Url, addresses: Option<Vec<SocketAddr>>) -> io::Result<Str
     };
     debug!(host = to.host, ?addresses, "connecting");
     let mut attempts = JoinSet::new();
-    for (turn, address) in (0..16).zip(addresses) {
+    for (turn, address) in (0..MAX_ADDRESSES).zip(addresses) {
         let wait = if address.ip().is_loopback() { Duration::ZERO } else { STAGGER * turn };
         attempts.spawn(async move {
             if !wait.is_zero() {
@@ -108,7 +110,7 @@ async fn with_timeout<T>(
 impl Dialer {
     pub fn new(model: &Model) -> Result<Self> {
         let needs_tls = model.upstream.has_tls_proxy() || model.routes.iter().any(|it| it.url.tls);
-        let tls = needs_tls.then(|| tls::connector(&model.upstream.ca_files)).transpose()?;
+        let tls = if needs_tls { Some(tls::connector(&model.upstream.ca_files)?) } else { None };
         Ok(Self { upstream: model.upstream.clone(), tls })
     }
 
@@ -156,7 +158,9 @@ impl Dialer {
         to: &Url,
         addresses: Option<Vec<SocketAddr>>,
     ) -> Result<Connection, String> {
-        let forwarder = self.upstream.proxy_for(to)?.filter(|_| !to.tls);
+        let proxy = self.upstream.proxy_for(to)?;
+        // TLS goes through a tunnel, so only plain requests are handed to the proxy.
+        let forwarder = if to.tls { None } else { proxy };
         let sender = with_timeout(to, async {
             let stream = match &forwarder {
                 Some(proxy) => self.reach_proxy(proxy).await?,
@@ -176,13 +180,15 @@ impl Connection {
         to: &Url,
         target: &str,
     ) -> Result<(), String> {
-        let origin = self.forwarder.as_ref().map(|_| to.to_string()).unwrap_or_default();
+        let origin = if self.forwarder.is_some() { to.to_string() } else { String::new() };
         *request.uri_mut() =
             format!("{origin}{target}").parse().map_err(|error| explain(&error))?;
         *request.version_mut() = hyper::Version::HTTP_11;
         let host = HeaderValue::from_str(&to.authority()).map_err(|error| explain(&error))?;
         request.headers_mut().insert(header::HOST, host);
-        self.forwarder.iter().for_each(|proxy| authorize(request, proxy));
+        if let Some(proxy) = &self.forwarder {
+            authorize(request, proxy);
+        }
         Ok(())
     }
 }

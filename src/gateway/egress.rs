@@ -115,22 +115,29 @@ fn tunnel(
     far: Result<Stream, String>,
     permit: Arc<OwnedSemaphorePermit>,
 ) -> Response<Body> {
-    let mut far = match far {
+    let far = match far {
         Ok(far) => far,
         Err(why) => return plain(StatusCode::BAD_GATEWAY, &why),
     };
     tokio::spawn(async move {
         let _permit = permit;
-        let mut near = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
-        let ((near_in, near_out), (far_in, far_out)) = (split(&mut near), split(&mut far));
+        let Ok(near) = hyper::upgrade::on(request).await else { return };
+        let ((near_in, near_out), (far_in, far_out)) = (split(TokioIo::new(near)), split(far));
         let (mut up, mut down) = (pin!(pour(near_in, far_out)), pin!(pour(far_in, near_out)));
-        // A side that never answers the other's close must not keep its place for good.
         tokio::select! {
-            ended = &mut up => timeout(LINGER, ended.ok().map(|()| down)?).await.ok(),
-            ended = &mut down => timeout(LINGER, ended.ok().map(|()| up)?).await.ok(),
+            ended = &mut up => linger(ended, down).await,
+            ended = &mut down => linger(ended, up).await,
         }
     });
     Response::new(whole(""))
+}
+
+/// After one direction has ended cleanly, gives the other some time. A side that never answers the
+/// other's close must not keep its place for good.
+async fn linger(first: io::Result<()>, other: impl Future) {
+    if first.is_ok() {
+        let _ = timeout(LINGER, other).await;
+    }
 }
 
 async fn pour(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {

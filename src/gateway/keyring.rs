@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use hyper::header::{HeaderMap, HeaderValue};
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use subtle::ConstantTimeEq;
 use tracing::{debug, warn};
@@ -75,11 +75,13 @@ fn run(helper: &[Secret], (dir, search): &(PathBuf, OsString)) -> Result<Secret,
         }
     };
     let key = String::from_utf8_lossy(&output).trim().to_owned();
-    match status.success() {
-        true if !key.is_empty() && HeaderValue::from_str(&key).is_ok() => Ok(Secret(key)),
-        true => Err(failed(&"it did not print one line")),
-        false => Err(failed(&status)),
+    if !status.success() {
+        return Err(failed(&status));
     }
+    if key.is_empty() || HeaderValue::from_str(&key).is_err() {
+        return Err(failed(&"it did not print one line"));
+    }
+    Ok(Secret(key))
 }
 
 pub struct Keyring {
@@ -148,8 +150,9 @@ pub fn swap(headers: &mut HeaderMap, route: &Route, keys: &Keys) -> bool {
             key.and_then(|key| HeaderValue::from_str(&format!("{scheme}{}", key.value.0)).ok());
         has_token |= real.is_some();
         headers.remove(name);
-        if let Some((name, value)) =
-            name.parse::<hyper::header::HeaderName>().ok().zip(real.or(route.open.then_some(given)))
+        let onward = if route.open { real.or(Some(given)) } else { real };
+        if let Some(value) = onward
+            && let Ok(name) = name.parse::<HeaderName>()
         {
             headers.insert(name, value);
         }

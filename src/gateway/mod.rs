@@ -60,16 +60,17 @@ impl Server {
     pub fn new(plan: &Plan, meter: Option<Arc<Meter>>, on_refusal: OnRefusal) -> Result<Self> {
         let (launch, model) = (&plan.launch, &plan.model);
         let dialer = Arc::new(Dialer::new(model)?);
-        let meter = meter.filter(|_| !model.routes.is_empty());
-        let egress = Egress {
-            rules: launch.allow_hosts.clone(),
-            dialer: Arc::clone(&dialer),
-            on_refusal,
-            port: launch.port,
+        let gateway = match meter {
+            Some(meter) if !model.routes.is_empty() => {
+                Some(Gateway::new(plan, Arc::clone(&dialer), meter))
+            }
+            _ => None,
         };
+        let egress =
+            Egress { rules: launch.allow_hosts.clone(), dialer, on_refusal, port: launch.port };
         Ok(Self {
             port: launch.port,
-            gateway: meter.map(|meter| Gateway::new(plan, dialer, meter)),
+            gateway,
             egress: (launch.network != Network::Open).then_some(egress),
         })
     }
@@ -97,7 +98,7 @@ impl Server {
             while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
                 match listener.accept().await {
                     Ok((socket, _)) => {
-                        drop(tokio::spawn(Arc::clone(&server).serve(socket, permit)))
+                        tokio::spawn(Arc::clone(&server).serve(socket, permit));
                     }
                     // The connection stays queued, so trying again at once would spin.
                     Err(error) => {

@@ -86,14 +86,16 @@ fn cost(entry: &Rates, tokens: Tokens, terms: &Terms) -> Result<f64, String> {
             key.strip_prefix(INPUT)?.strip_prefix("_above_")?.strip_suffix("k_tokens")?;
         thousands.parse::<u64>().ok().filter(|limit| tokens.prompt() > limit.saturating_mul(1000))
     };
-    let size = entry
-        .keys()
-        .filter_map(threshold)
-        .max()
-        .filter(|_| !terms.is_total)
-        .map(|limit| format!("_above_{limit}k_tokens"));
-    let tier = terms.tier.as_ref().map(|tier| format!("_{tier}"));
-    let suffix: String = size.into_iter().chain(tier).collect();
+    let mut suffix = String::new();
+    // A total of several responses says nothing of a prompt's length, so it gets the price for short ones.
+    if !terms.is_total
+        && let Some(limit) = entry.keys().filter_map(threshold).max()
+    {
+        suffix += &format!("_above_{limit}k_tokens");
+    }
+    if let Some(tier) = &terms.tier {
+        suffix += &format!("_{tier}");
+    }
     let long_write = terms.long_cache_write.min(tokens.cache_write);
     let own_rate = rate(entry, &format!("output_cost_per_reasoning_token{suffix}"));
     let reasoning = own_rate.map_or(0, |_| tokens.reasoning.min(tokens.output));
@@ -105,14 +107,17 @@ fn cost(entry: &Rates, tokens: Tokens, terms: &Terms) -> Result<f64, String> {
         ("output_cost_per_token", tokens.output - reasoning),
         ("output_cost_per_reasoning_token", reasoning),
     ];
-    let per_search =
-        entry.get(SEARCH).and_then(|sizes| sizes["search_context_size_medium"].as_f64());
-    let searches =
-        per_search.or((terms.searches == 0).then_some(0.0)).ok_or(SEARCH)? * terms.searches as f64;
-    let used = parts.into_iter().filter(|(_, count)| *count > 0);
-    used.map(|(key, count)| {
-        let key = format!("{key}{suffix}");
-        rate(entry, &key).map(|rate| rate * count as f64).ok_or(key)
-    })
-    .try_fold(searches, |sum, part| Ok(sum + part?))
+    let mut usd = 0.0;
+    if terms.searches > 0 {
+        let per_search =
+            entry.get(SEARCH).and_then(|sizes| sizes["search_context_size_medium"].as_f64());
+        usd += per_search.ok_or(SEARCH)? * terms.searches as f64;
+    }
+    for (key, count) in parts {
+        if count > 0 {
+            let key = format!("{key}{suffix}");
+            usd += rate(entry, &key).ok_or(key)? * count as f64;
+        }
+    }
+    Ok(usd)
 }

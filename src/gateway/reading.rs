@@ -95,8 +95,10 @@ impl Reading {
 
     fn extend(&mut self, bytes: &[u8]) {
         if self.skipping || self.data.len() + self.line.len() + bytes.len() > MAX_EVENT {
-            (self.skipping, self.lost_event, self.line, self.data) =
-                (true, true, Vec::new(), Vec::new());
+            self.skipping = true;
+            self.lost_event = true;
+            self.line = Vec::new();
+            self.data = Vec::new();
         } else {
             self.line.extend_from_slice(bytes);
         }
@@ -127,7 +129,11 @@ impl Reading {
         let body = std::mem::take(&mut self.line);
         // Gemini streams a list unless it is asked for events.
         match serde_json::from_slice::<Vec<&RawValue>>(&body) {
-            Ok(items) => items.iter().for_each(|item| self.event(item.get().as_bytes(), false)),
+            Ok(items) => {
+                for item in items {
+                    self.event(item.get().as_bytes(), false);
+                }
+            }
             Err(_) => self.event(&body, true),
         }
         self.done = true;
@@ -140,35 +146,37 @@ impl Reading {
     /// `is_whole` says that the provider ended the response itself.
     pub fn state(&self, is_whole: bool) -> State {
         let is_response = self.exchange.is_response();
-        match self.done || self.stopped {
-            is_over if (is_over || is_whole) && self.has_final_usage => State::Finished,
-            _ if self.error.is_some() => {
-                if is_response {
-                    State::Cut
-                } else {
-                    State::Refused
-                }
-            }
-            true => State::Unread,
-            false if is_whole && (self.lost_event || !is_response) => State::Unread,
-            false => State::Cut,
+        let is_over = self.done || self.stopped;
+        if (is_over || is_whole) && self.has_final_usage {
+            State::Finished
+        } else if self.error.is_some() {
+            if is_response { State::Cut } else { State::Refused }
+        } else if is_over || is_whole && (self.lost_event || !is_response) {
+            State::Unread
+        } else {
+            State::Cut
         }
     }
 
     fn event(&mut self, json: &[u8], is_last: bool) {
         let Ok(event) = serde_json::from_slice::<Event>(json) else {
-            return self.lost_event = true;
+            self.lost_event = true;
+            return;
         };
         let inner =
             event.message.or(event.response).and_then(|it| serde_json::from_str(it.get()).ok());
         match event.kind.as_deref() {
             Some("message_start" | "response.created" | "response.in_progress") => {
-                inner.iter().for_each(|inner| self.take(inner, false))
+                if let Some(inner) = &inner {
+                    self.take(inner, false);
+                }
             }
             Some("message_delta") => self.take(&event, true),
             Some("message_stop") => self.done = true,
             Some("response.completed" | "response.incomplete" | "response.failed") => {
-                inner.iter().for_each(|inner| self.take(inner, true));
+                if let Some(inner) = &inner {
+                    self.take(inner, true);
+                }
                 self.done = true;
             }
             Some("error") => {
@@ -242,8 +250,8 @@ fn tokens(usage: &Value, before: Tokens) -> Option<Tokens> {
             count("/candidatesTokenCount").saturating_add(thoughts),
             thoughts,
         )
-    } else if let Some(prompt) =
-        at(&["/prompt_tokens"]).filter(|_| usage.get("input_tokens").is_none())
+    } else if let Some(prompt) = at(&["/prompt_tokens"])
+        && usage.get("input_tokens").is_none()
     {
         let read = at(&[
             "/prompt_tokens_details/cached_tokens",

@@ -21,7 +21,11 @@ use crate::plan::keys::Keys;
 use crate::receipt::usage::Tokens;
 use crate::text;
 
+/// How much of an error's body is read, and for how long.
 const MAX_ERROR: usize = 256 << 10;
+const ERROR_TIMEOUT: Duration = Duration::from_secs(10);
+/// Where an error's message is cut for the receipt.
+const MAX_MESSAGE: usize = 300;
 
 /// Keeps the meter's entry for one request. Dropping it means that the request was cancelled.
 pub struct Witness {
@@ -52,14 +56,16 @@ impl Witness {
         self.keys.scrub(&bytes).map_or(bytes, Bytes::from)
     }
 
-    pub fn report(&mut self, state: State, error: Option<(Option<u16>, &str)>) {
+    /// Tells the meter how far the request has got. An error in the response itself wins over `error`.
+    pub fn report(&mut self, state: State, mut error: Option<Failure>) {
         let read = &self.reading;
-        let error = read.error.as_deref().map(|message| (None, message)).or(error);
-        let error = error.map(|(http_status, message)| {
-            let mut message = message.to_owned();
-            self.keys.scrub_text(&mut message);
-            Failure { http_status, message: text::clip(&message, 300) }
-        });
+        if let Some(message) = &read.error {
+            error = Some(Failure { http_status: None, message: message.clone() });
+        }
+        if let Some(Failure { message, .. }) = &mut error {
+            self.keys.scrub_text(message);
+            *message = text::clip(message, MAX_MESSAGE);
+        }
         let Some(metered) = self.metered.as_mut().filter(|it| it.state == State::Open) else {
             return;
         };
@@ -75,18 +81,32 @@ impl Witness {
         }
     }
 
-    /// The stream is over: by the provider's doing if `error` is `None`.
-    fn end_stream(&mut self, error: Option<&str>) {
-        let state = self.reading.state(error.is_none());
-        let error = error.filter(|why| !why.is_empty()).or(match state {
-            State::Cut if error.is_none() => Some("the response broke off"),
-            State::Unread if !self.reading.exchange.is_response() => {
+    fn end_stream(&mut self, end: StreamEnd) {
+        let state = self.reading.state(matches!(end, StreamEnd::ByProvider));
+        let why = match (state, end) {
+            (State::Finished, _) => None,
+            (_, StreamEnd::Broken(why)) => Some(why),
+            (State::Cut, StreamEnd::ByProvider) => Some("the response broke off"),
+            (State::Unread, _) if !self.reading.exchange.is_response() => {
                 Some("the response is in no protocol that is known")
             }
             _ => None,
-        });
-        self.report(state, error.filter(|_| state != State::Finished).map(|why| (None, why)));
+        };
+        if let Some(why) = why
+            && self.metered.is_some()
+        {
+            info!(parent: &self.span, why, "the response gave no final usage");
+        }
+        self.report(state, why.map(|why| Failure { http_status: None, message: why.into() }));
     }
+}
+
+#[derive(Clone, Copy)]
+enum StreamEnd<'a> {
+    ByProvider,
+    /// The agent hung up, or the run ended.
+    Cancelled,
+    Broken(&'a str),
 }
 
 /// The message of an error is the provider's text, which may quote the request, so it is left out.
@@ -103,7 +123,7 @@ fn log_progress(exchange: &Exchange, withheld: bool) {
 
 impl Drop for Witness {
     fn drop(&mut self) {
-        self.end_stream(Some(""));
+        self.end_stream(StreamEnd::Cancelled);
     }
 }
 
@@ -203,10 +223,11 @@ pub async fn respond(
         }
         Some(())
     };
-    let _ = timeout(model_timeout.min(Duration::from_secs(10)), read).await;
+    let _ = timeout(model_timeout.min(ERROR_TIMEOUT), read).await;
     let bytes = witness.scrub(bytes.into());
     let message = reading::error_message(&bytes).unwrap_or(head.status.to_string());
-    witness.report(State::Refused, Some((Some(head.status.as_u16()), &message)));
+    witness
+        .report(State::Refused, Some(Failure { http_status: Some(head.status.as_u16()), message }));
     Response::from_parts(head, whole(bytes))
 }
 
@@ -232,13 +253,9 @@ impl Relay {
         self.timer.as_mut().reset(Instant::now() + self.model_timeout);
         let broke =
             |error: &dyn std::error::Error| format!("the response broke off: {}", explain(error));
-        let piece = frame
-            .transpose()
-            .map_err(|it| broke(&it))?
-            .map(|it| it.into_data().unwrap_or_default());
-        Poll::Ready(
-            piece.map(|piece| self.decoder.decode(piece)).transpose().map_err(|it| broke(&it)),
-        )
+        let Some(frame) = frame else { return Poll::Ready(Ok(None)) };
+        let piece = frame.map_err(|error| broke(&error))?.into_data().unwrap_or_default();
+        Poll::Ready(self.decoder.decode(piece).map(Some).map_err(|error| broke(&error)))
     }
 }
 
@@ -267,7 +284,8 @@ impl hyper::body::Body for Relay {
                         None,
                     );
                 }
-                if let Some(held) = held.as_mut().filter(|_| witness.reading.is_json == Some(true))
+                if witness.reading.is_json == Some(true)
+                    && let Some(held) = held
                 {
                     held.extend(std::mem::take(&mut onward));
                     held.truncate(MAX_EVENT);
@@ -275,7 +293,7 @@ impl hyper::body::Body for Relay {
             }
             Ok(None) => {
                 witness.reading.finish();
-                witness.end_stream(None);
+                witness.end_stream(StreamEnd::ByProvider);
                 onward = held.take().unwrap_or_default().into();
                 *last = Some(if witness.barred {
                     Err(io::Error::other("the wrong model answered"))
@@ -284,8 +302,7 @@ impl hyper::body::Body for Relay {
                 });
             }
             Err(why) => {
-                info!(parent: &witness.span, why, "the response is incomplete");
-                witness.end_stream(Some(&why));
+                witness.end_stream(StreamEnd::Broken(&why));
                 *last = Some(Err(io::Error::other(why)));
             }
         }

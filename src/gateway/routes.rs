@@ -15,7 +15,7 @@ use super::dial::{Connection, Dialer};
 use super::keyring::{self, Keyring};
 use super::relay::{self, Witness};
 use super::{Body, explain, lock, refuse, respond, strip_hop_headers};
-use crate::gateway::meter::{Meter, State};
+use crate::gateway::meter::{Failure, Meter, State};
 use crate::harness::glob::matches_name;
 use crate::plan::Plan;
 use crate::plan::model::Route;
@@ -33,8 +33,21 @@ pub struct Gateway {
     dialer: Arc<Dialer>,
     meter: Arc<Meter>,
     model_timeout: Duration,
-    /// By route, with the time of their last use.
-    pool: Mutex<Vec<(usize, Instant, Connection)>>,
+    pool: Mutex<Vec<Pooled>>,
+}
+
+struct Pooled {
+    route: usize,
+    last_used: Instant,
+    connection: Connection,
+}
+
+/// A request that is for a model route.
+struct Routed {
+    route: usize,
+    call: Call,
+    /// The path and the query at the endpoint.
+    target: String,
 }
 
 #[derive(Debug, PartialEq)]
@@ -104,11 +117,8 @@ impl Gateway {
         }
     }
 
-    /// The route that a request is for, what kind of call it is, and its target at the endpoint.
-    fn read(
-        &self,
-        request: &Request<Incoming>,
-    ) -> Result<(usize, Call, String), (StatusCode, String)> {
+    /// Fails with the status and the reason to refuse the request with.
+    fn find_route(&self, request: &Request<Incoming>) -> Result<Routed, (StatusCode, String)> {
         let (uri, headers) = (request.uri(), request.headers());
         // A web page can send requests to loopback too.
         if headers.contains_key(header::ORIGIN)
@@ -130,11 +140,8 @@ impl Gateway {
         let found = self.routes.iter().enumerate().find_map(|(index, route)| {
             let path = uri.path().strip_prefix(&format!("/{index}"))?;
             let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-            Some((
-                index,
-                classify(request.method(), path, &self.also)?,
-                format!("{}{path}{query}", route.url.path),
-            ))
+            let call = classify(request.method(), path, &self.also)?;
+            Some(Routed { route: index, call, target: format!("{}{path}{query}", route.url.path) })
         });
         found.ok_or_else(|| {
             (
@@ -145,8 +152,8 @@ impl Gateway {
     }
 
     pub async fn handle(&self, mut request: Request<Incoming>) -> Response<Body> {
-        let (index, call, target) = match self.read(&request) {
-            Ok(read) => read,
+        let Routed { route: index, call, target } = match self.find_route(&request) {
+            Ok(routed) => routed,
             Err((status, why)) => return refuse(request, failure(status, &why)).await,
         };
         debug!(route = index, endpoint = %self.routes[index].url, ?call, "routed");
@@ -173,7 +180,10 @@ impl Gateway {
         };
         let mut witness = Witness::new(Arc::clone(&self.meter), metered, keys);
         let mut fail = |state, status: StatusCode, why: &str| {
-            witness.report(state, Some((Some(status.as_u16()), why)));
+            witness.report(
+                state,
+                Some(Failure { http_status: Some(status.as_u16()), message: why.into() }),
+            );
             failure(status, why)
         };
         let mut connection = match self.connection(index, &mut request, &target).await {
@@ -219,10 +229,13 @@ impl Gateway {
         let url = &self.routes[index].url;
         let idle = {
             let mut pool = lock(&self.pool);
-            pool.retain(|(_, used, it)| used.elapsed() < POOLED_FOR && !it.sender.is_closed());
-            let ready =
-                pool.iter().rposition(|(route, _, it)| *route == index && it.sender.is_ready());
-            ready.map(|at| pool.remove(at).2)
+            pool.retain(|idle| {
+                idle.last_used.elapsed() < POOLED_FOR && !idle.connection.sender.is_closed()
+            });
+            let ready = pool
+                .iter()
+                .rposition(|idle| idle.route == index && idle.connection.sender.is_ready());
+            ready.map(|at| pool.remove(at).connection)
         };
         debug!(reused = idle.is_some(), "taking a connection");
         let connection = match idle {
@@ -235,7 +248,7 @@ impl Gateway {
     fn keep(&self, index: usize, connection: Connection) {
         let mut pool = lock(&self.pool);
         if pool.len() < MAX_POOLED {
-            pool.push((index, Instant::now(), connection));
+            pool.push(Pooled { route: index, last_used: Instant::now(), connection });
         }
     }
 }

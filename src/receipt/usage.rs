@@ -68,7 +68,9 @@ impl Counts {
 impl std::iter::Sum for Counts {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
         let mut total = Self::default();
-        parts.for_each(|part| total.add(part));
+        for part in parts {
+            total.add(part);
+        }
         total
     }
 }
@@ -164,8 +166,11 @@ pub fn total(
 ) -> (Option<Usage>, Option<f64>) {
     let (usages, costs): (Vec<_>, Vec<_>) =
         runs.filter_map(|(usage, cost)| Some((usage?, cost))).unzip();
-    let usage = (!usages.is_empty()).then(|| Usage::sum(&usages));
-    (usage, usage.and(costs.into_iter().sum::<Option<f64>>()).map(round_usd))
+    if usages.is_empty() {
+        return (None, None);
+    }
+    let cost: Option<f64> = costs.into_iter().sum();
+    (Some(Usage::sum(&usages)), cost.map(round_usd))
 }
 
 /// Rounds to a billionth of a dollar, so that a sum of floats prints as the figure it stands for.

@@ -15,6 +15,11 @@ use crate::{random, text};
 
 /// The shortest value that can be told from other text, and the part by which a search finds one.
 const HEAD: usize = 8;
+/// Of a value with several lines, how many are also known singly, and the shortest that is.
+const MAX_LINES: usize = 256;
+const MIN_LINE: usize = 16;
+const BACKSPACE: u8 = 8;
+const FORM_FEED: u8 = 12;
 
 /// The content of `secrets.json`: fingerprints by their salt.
 #[derive(Default, Serialize, Deserialize)]
@@ -54,19 +59,22 @@ impl Known {
     pub fn add(&mut self, value: &[u8]) -> Result<()> {
         let plain = Unescaped::new(value.trim_ascii()).text;
         // JSON has these as `\b` and `\f`, which are read as the letters.
-        if plain.iter().any(|byte| matches!(byte, 8 | 12)) {
+        if plain.iter().any(|byte| matches!(*byte, BACKSPACE | FORM_FEED)) {
             let letter = |&byte| match byte {
-                8 => b'b',
-                12 => b'f',
+                BACKSPACE => b'b',
+                FORM_FEED => b'f',
                 other => other,
             };
             self.add(&plain.iter().map(letter).collect::<Vec<_>>())?;
         }
         // A diff or a listing puts something before each line. Short lines are too common.
         if plain.contains(&b'\n') {
-            let lines =
-                plain.split(|&byte| byte == b'\n').filter(|line| line.trim_ascii().len() >= 16);
-            lines.take(256).try_for_each(|line| self.add(line))?;
+            let lines = plain
+                .split(|&byte| byte == b'\n')
+                .filter(|line| line.trim_ascii().len() >= MIN_LINE);
+            for line in lines.take(MAX_LINES) {
+                self.add(line)?;
+            }
         }
         let value = &plain[run_of(&plain, 0, |_| true)];
         // A password such as `postgres` is also an ordinary word, and its fingerprint no secret.
@@ -92,14 +100,18 @@ impl Known {
     }
 
     pub(super) fn find(&self, text: &[u8], found: &mut Vec<Span>) {
-        self.fingerprints.iter().for_each(|(salt, set)| search(salt, set, text, found));
+        for (salt, set) in &self.fingerprints {
+            search(salt, set, text, found);
+        }
     }
 }
 
 fn search(salt: &str, set: &BTreeSet<Fingerprint>, text: &[u8], found: &mut Vec<Span>) {
     let (hashes, mut heads) = (Hashes::new(salt, text), [false; 1 << 12]);
     let slot = |head: u16| usize::from(head >> 4);
-    set.iter().for_each(|print| heads[slot(print.head)] = true);
+    for print in set {
+        heads[slot(print.head)] = true;
+    }
     // With each, where its last match ended.
     let mut prints: Vec<_> = set.iter().map(|it| (it, hashes.shift(it.length.into()), 0)).collect();
     let mut cuts = cut_words(text).peekable();

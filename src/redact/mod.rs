@@ -43,7 +43,10 @@ impl Redactor {
     pub fn of(session: &Session, run: &RunDir) -> Result<Self> {
         let mut known = Known::default();
         let others = session.runs().into_iter().filter(|other| other.number != run.number);
-        others.chain([run.clone()]).try_for_each(|run| known.load(&run))?;
+        for other in others {
+            known.load(&other)?;
+        }
+        known.load(run)?;
         Ok(Self::knowing(known))
     }
 
@@ -92,7 +95,10 @@ impl Redactor {
 
     /// `None` if `text` holds no secret.
     fn whole(&self, text: &str, is_json: bool) -> Option<String> {
-        let spans = Some(self.find(text.as_bytes())).filter(|spans| !spans.is_empty())?;
+        let spans = self.find(text.as_bytes());
+        if spans.is_empty() {
+            return None;
+        }
         let mut out = Vec::new();
         Splice::new(is_json).write(text.as_bytes(), 0..text.len(), &spans, &mut out);
         Some(String::from_utf8_lossy(&out).into_owned())

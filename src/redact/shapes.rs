@@ -140,6 +140,8 @@ fn key_block(text: &[u8], header: Span, found: &mut Vec<Span>) -> usize {
             short = short.into_iter().chain([run]).max_by_key(Span::len);
         }
     }
-    found.extend(short.filter(|_| text[at.min(text.len())..].starts_with(b"-----")));
+    if text[at.min(text.len())..].starts_with(b"-----") {
+        found.extend(short);
+    }
     at
 }

@@ -61,7 +61,9 @@ impl Splice {
 
     fn keep(&mut self, bytes: &[u8], out: &mut Vec<u8>) {
         if self.is_json {
-            bytes.iter().for_each(|&byte| _ = self.follow(byte));
+            for &byte in bytes {
+                self.follow(byte);
+            }
         }
         out.extend(bytes);
     }

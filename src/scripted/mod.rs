@@ -165,7 +165,9 @@ impl Server {
         }
         let body = Limited::new(body, MAX_REQUEST).collect().await.map(|body| body.to_bytes());
         let body = body.ok().and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
-        let api = match path.rsplit(['/', ':']).next().filter(|_| head.method == Method::POST) {
+        let action =
+            if head.method == Method::POST { path.rsplit(['/', ':']).next() } else { None };
+        let api = match action {
             Some("count_tokens") => return whole(200, &json!({"input_tokens": 1000})),
             Some("countTokens") => return whole(200, &json!({"totalTokens": 1000})),
             Some("messages") => Api::Anthropic,
@@ -195,8 +197,8 @@ impl Server {
         let step = if step.once && attempt > 1 { Step::default() } else { step };
         self.progress().is_delaying |= step.delay_ms > 0;
         tokio::time::sleep(Duration::from_millis(step.delay_ms)).await;
-        if let Some(status) =
-            step.http_error.filter(|_| step.times.is_none_or(|times| attempt <= times))
+        if let Some(status) = step.http_error
+            && step.times.is_none_or(|times| attempt <= times)
         {
             return failure(status, &format!("scripted error {status}"));
         }
@@ -216,8 +218,10 @@ impl Server {
             let kind = event["type"].as_str();
             matches!(kind, None | Some("content_block_stop" | "response.output_item.done"))
         };
-        let kept =
-            events.iter().position(ends_content).filter(|_| cut).map_or(events.len(), |at| at + 1);
+        let kept = match events.iter().position(ends_content) {
+            Some(at) if cut => at + 1,
+            _ => events.len(),
+        };
         let frames = events[..kept].iter().map(|event| match (event["type"].as_str(), event) {
             (Some(kind), _) => format!("event: {kind}\ndata: {event}\n\n"),
             (None, Value::String(word)) => format!("data: {word}\n\n"),

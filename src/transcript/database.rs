@@ -69,7 +69,9 @@ impl Database {
                     whole &= table.optional;
                 }
             }
-            tables.extend(present.into_iter().filter(|_| whole));
+            if whole {
+                tables.extend(present);
+            }
         }
         Ok(tables)
     }
@@ -88,14 +90,15 @@ impl Database {
 
     /// Fails if a table is damaged in a way that could hide rows.
     pub fn check(&self, tables: &[&Table]) -> io::Result<()> {
-        tables.iter().try_for_each(|table| {
+        for table in tables {
             let check = format!("PRAGMA integrity_check({})", table.name);
             match self.connection.query_row(&check, [], |row| row.get::<_, String>(0)) {
-                Ok(finding) if finding == "ok" => Ok(()),
-                Ok(finding) => Err(io::Error::other(finding)),
-                Err(error) => Err(io::Error::other(error)),
+                Ok(finding) if finding == "ok" => {}
+                Ok(finding) => return Err(io::Error::other(finding)),
+                Err(error) => return Err(io::Error::other(error)),
             }
-        })
+        }
+        Ok(())
     }
 
     /// Calls `visit` with each row's session and its line, in the form that `formats::rows` reads.
@@ -133,7 +136,9 @@ fn snapshot(dir: &Dir, path: &Path, copy: &Path) -> io::Result<Option<u64>> {
     };
     let head = |suffix| {
         let mut head = Vec::new();
-        open(suffix)?.map(|file| file.take(32).read_to_end(&mut head)).transpose()?;
+        if let Some(file) = open(suffix)? {
+            file.take(32).read_to_end(&mut head)?;
+        }
         io::Result::Ok(head)
     };
     let main = dir.open_file(path)?;
@@ -211,13 +216,14 @@ fn line_of(
             ValueRef::Integer(number) => serde_json::to_writer(&mut line, &number)?,
             ValueRef::Real(number) => serde_json::to_writer(&mut line, &number)?,
             ValueRef::Text(text) => write_text(&mut line, text, is_json)?,
-            ValueRef::Blob(bytes) => match is_json.then(|| unpack(bytes)).and_then(Result::ok) {
-                Some(text) => write_text(&mut line, &text, true)?,
-                None => {
+            ValueRef::Blob(bytes) => {
+                if is_json && let Ok(text) = unpack(bytes) {
+                    write_text(&mut line, &text, true)?;
+                } else {
                     let encoded = base64::engine::general_purpose::STANDARD.encode(bytes);
                     serde_json::to_writer(&mut line, &encoded)?;
                 }
-            },
+            }
         }
         if line.len() > MAX_ROW {
             return Err(io::Error::other("a row is too large"));

@@ -61,9 +61,10 @@ struct Logged {
 }
 
 impl Logged {
-    fn note(&mut self, entry: LoggedEvent) {
-        let Some(Origin { file, offset, .. }) = entry.origin else {
-            return self.others.extend(serde_json::to_string(&entry.event).ok());
+    fn note(&mut self, logged: LoggedEvent) {
+        let Some(Origin { file, offset, .. }) = logged.origin else {
+            self.others.extend(serde_json::to_string(&logged.event).ok());
+            return;
         };
         let (last, events) = self.records.entry(file).or_default();
         (*last, *events) = (offset, if *last == offset { *events + 1 } else { 1 });
@@ -128,11 +129,14 @@ impl EventLog {
         let (mut chain, mut ending) = (Chain::default(), None);
         if let Some(last) = file.metadata()?.len().checked_sub(1) {
             lines::each(&file, |_, line| {
-                let entry = line.and_then(|line| serde_json::from_slice::<LoggedEvent>(line).ok());
-                if let Some(LoggedEvent { event: Event::RunEnded { ending: found }, .. }) = &entry {
-                    ending = Some(found.clone());
+                if let Some(line) = line
+                    && let Ok(earlier) = serde_json::from_slice::<LoggedEvent>(line)
+                {
+                    if let Event::RunEnded { ending: found } = &earlier.event {
+                        ending = Some(found.clone());
+                    }
+                    logged.note(earlier);
                 }
-                entry.into_iter().for_each(|entry| logged.note(entry));
                 true
             })?;
             let mut end = [0];
@@ -171,7 +175,9 @@ impl EventLog {
         match stored::to_line(&LoggedEvent { at, event, origin }).map(|line| self.chain.link(&line))
         {
             Ok(line) => self.each_file(|file| file.write_all(line.as_bytes())),
-            Err(error) => drop(self.failure.get_or_insert(error)),
+            Err(error) => {
+                self.failure.get_or_insert(error);
+            }
         }
     }
 

@@ -150,7 +150,9 @@ fn follow(mut capture: Capture, shared: &Shared) -> Capture {
         if stop {
             return capture;
         } else if rescan {
-            roots.iter().for_each(|root| capture.sync_dir(root, false));
+            for root in &roots {
+                capture.sync_dir(root, false);
+            }
         }
         capture.flush();
         look_again |= std::mem::take(&mut capture.postponed);

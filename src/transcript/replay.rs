@@ -24,7 +24,10 @@ pub fn replay(
     let name: PathBuf = file.iter().skip(if file.starts_with(VERSIONS) { 2 } else { 0 }).collect();
     let open = |store: &Store| {
         let native = if store.is_database() { name.with_extension("") } else { name.clone() };
-        let inner = native.strip_prefix(&store.root).ok().filter(|_| store.holds(&native, None))?;
+        if !store.holds(&native, None) {
+            return None;
+        }
+        let inner = native.strip_prefix(&store.root).ok()?;
         let is_document = store.is_document();
         Some((Stream::open(super::formats::by_id(&store.format)?, inner, file)?, is_document))
     };
@@ -43,7 +46,9 @@ pub fn replay(
         } else {
             dedup.uncut = Some(Vec::new());
             stream.read_line(&mut dedup, Some(&line), offset);
-            dedup.uncut.take().into_iter().flatten().for_each(&mut visit);
+            for event in dedup.uncut.take().unwrap_or_default() {
+                visit(event);
+            }
         }
         offset += length;
     }

@@ -195,7 +195,9 @@ impl<'a> Stores<'a> {
 
     pub fn scan(mut self) -> Scan {
         let mut files = self.list(true);
-        files.iter_mut().for_each(|file| self.inspect(file));
+        for file in &mut files {
+            self.inspect(file);
+        }
         // A response counts for the first session that holds it, and a fork is the younger file.
         files.sort_by(|a, b| (a.created, &a.path).cmp(&(b.created, &b.path)));
         let mut groups: Vec<Vec<&StoreFile>> = Vec::new();
@@ -230,20 +232,28 @@ impl<'a> Stores<'a> {
                 let work = move || {
                     groups.iter().skip(first).step_by(threads).all(|group| {
                         let size = group.iter().map(|file| file.size()).sum::<Option<u64>>();
-                        let draft = size.filter(|&size| size <= MAX_DRAFT).map(|_| blank.draft());
-                        let read = draft.map(|mut it| (self.session(group, &mut it), it));
+                        let mut read = None;
+                        if size.is_some_and(|size| size <= MAX_DRAFT) {
+                            let mut draft = blank.draft();
+                            read = Some((self.session(group, &mut draft), draft));
+                        }
                         sender.send(read).is_ok()
                     })
                 };
                 // A thread that does not start sends nothing, and its sessions are read here.
-                let _ = (threads > 1).then(|| thread::Builder::new().spawn_scoped(scope, work));
+                if threads > 1 {
+                    let _ = thread::Builder::new().spawn_scoped(scope, work);
+                }
                 drafts
             };
             let drafts: Vec<_> = (0..threads).map(start).collect();
             let sessions = groups.iter().zip(drafts.iter().cycle()).map(|(group, drafts)| {
-                let draft = drafts.recv().ok().flatten();
-                let adopted = draft.and_then(|(read, draft)| dedup.adopt(draft).then_some(read));
-                adopted.unwrap_or_else(|| self.session(group, &mut dedup))
+                if let Ok(Some((session, draft))) = drafts.recv()
+                    && dedup.adopt(draft)
+                {
+                    return session;
+                }
+                self.session(group, &mut dedup)
             });
             sessions.collect()
         })
@@ -258,7 +268,9 @@ impl<'a> Stores<'a> {
                 None => {}
             }
         }
-        documents.iter_mut().for_each(|(stream, length)| stream.end_reading(dedup, *length));
+        for (mut stream, length) in documents {
+            stream.end_reading(dedup, length);
+        }
         let summary = std::mem::take(&mut dedup.summary).build();
         NativeSession {
             native_session_id: group[0].header.session.clone(),
@@ -287,8 +299,13 @@ impl<'a> Stores<'a> {
                 .lines(file)
                 .and_then(|(input, length)| stream.read(dedup, input, 0).map(|()| length)),
         };
-        let unreadable = |error| ProblemCode::FileUnreadable.in_file(&file.path).because(error);
-        Some((stream, read.map_err(|error| dedup.problem(unreadable(error))).ok()?))
+        match read {
+            Ok(length) => Some((stream, length)),
+            Err(error) => {
+                dedup.problem(ProblemCode::FileUnreadable.in_file(&file.path).because(error));
+                None
+            }
+        }
     }
 }
 
@@ -321,10 +338,10 @@ fn sessions_in(dir: &Dir, mut file: StoreFile, whole: bool) -> io::Result<Vec<St
             parts += usize::from(joined.is_none());
         }
         (&*lines).write_all(line)?;
-        match parts <= MAX_PARTS && sessions.len() <= MAX_SESSIONS {
-            true => Ok(()),
-            false => Err(io::Error::other("there are too many sessions")),
+        if parts > MAX_PARTS || sessions.len() > MAX_SESSIONS {
+            return Err(io::Error::other("there are too many sessions"));
         }
+        Ok(())
     });
     let checked = exported.and_then(|()| if whole { database.check(&tables) } else { Ok(()) });
     let fault = match checked {
@@ -335,7 +352,7 @@ fn sessions_in(dir: &Dir, mut file: StoreFile, whole: bool) -> io::Result<Vec<St
     for at in 0..sessions.len() {
         let parent = |&at: &usize| {
             let header = &sessions[at].header;
-            positions.get(&header.session).copied().filter(|_| !header.is_main)
+            if header.is_main { None } else { positions.get(&header.session).copied() }
         };
         let top = std::iter::successors(Some(at), parent).take(MAX_NESTING).last().unwrap_or(at);
         sessions[at].header.session = sessions[top].header.session.clone();

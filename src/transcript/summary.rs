@@ -138,9 +138,12 @@ impl SummaryBuilder {
     }
 
     /// Counts what the CLI's totals hold beyond the responses, and returns its figure for the cost.
-    fn reconcile(&mut self) -> Option<f64> {
+    fn count_side_calls(&mut self) -> Option<f64> {
         // CliTotals that were read twice, from two versions of a file, would count twice.
-        let totals = self.totals.take().filter(|_| self.status != Status::Altered)?;
+        if self.status == Status::Altered {
+            return None;
+        }
+        let totals = self.totals.take()?;
         let (total, itemised) = (sum(totals.models.values()), sum(self.requested.values()));
         let side = total.beyond(itemised);
         let whole = itemised.beyond(total).total() == 0 && !self.totals_incomplete;
@@ -160,11 +163,11 @@ impl SummaryBuilder {
         } else if side.total() > 0 {
             self.side_calls = SideCalls::Unrecorded;
         }
-        totals.cost_usd.filter(|_| whole).map(round_usd)
+        if whole { totals.cost_usd.map(round_usd) } else { None }
     }
 
     pub fn build(mut self) -> Summary {
-        let cost_usd = self.reconcile();
+        let cost_usd = self.count_side_calls();
         let mut sessions: Vec<_> = std::mem::take(&mut self.sessions).into_values().collect();
         sessions.sort_by(|a, b| a.0.cmp(&b.0));
         if sessions.iter().any(|(_, turn)| turn.ending.is_none()) {

@@ -29,7 +29,9 @@ pub fn total(run: &Run) -> String {
 pub fn render(out: &mut String, run: &Run) {
     *out += "<section id=changes><h2>Changes</h2>";
     let (files, mut shown) = (run.diffed(), 0);
-    files.iter().for_each(|it| file(out, it, &mut shown));
+    for changed in files {
+        file(out, changed, &mut shown);
+    }
     let (mut rows, mut rest, effects) =
         (String::new(), run.changes_beyond_diff(), &run.receipt.effects);
     for change in rest.by_ref().take(MAX_NAMES) {
@@ -67,7 +69,9 @@ fn file(out: &mut String, file: &FileDiff, shown: &mut usize) {
         name_of(&file.kind),
         line_counts(file.lines_added, file.lines_removed),
     );
-    file.note.iter().for_each(|note| put!(out, "<p class=hunk>{}</p>", Safe(note)));
+    if let Some(note) = &file.note {
+        put!(out, "<p class=hunk>{}</p>", Safe(note));
+    }
     for line in lines.by_ref().take(count) {
         let class = match line.bytes().next() {
             Some(b'+') => " class=added",

@@ -134,7 +134,9 @@ fn call(out: &mut String, run: &Run, place: CallPosition, call: &Call) {
             refusal(run, at)
         );
     }
-    call.agents.iter().for_each(|&thread| sub_agent(out, run, thread));
+    for &thread in &call.agents {
+        sub_agent(out, run, thread);
+    }
     *out += "</div>";
 }
 

@@ -97,7 +97,9 @@ fn heading(out: &mut String, run: &Run, wording: &Wording) {
         let title = status.map_or("Notes".into(), |it| format!("The evidence is {}", name_of(&it)));
         let open = if lines.len() <= 5 { " open" } else { "" };
         put!(out, "<details class='notice warn'{open}><summary>{title}</summary><ul>");
-        lines.iter().for_each(|line| put!(out, "<li>{}", Safe(line)));
+        for line in &lines {
+            put!(out, "<li>{}", Safe(line));
+        }
         *out += "</ul></details>\n";
     }
 }
@@ -190,17 +192,27 @@ fn details(out: &mut String, run: &Run, wording: &Wording) {
     let mut row = |label: &str, text: &str| put!(out, "<dt>{label}<dd>{}\n", Safe(text));
     row("Session", &format!("{}, run {}", receipt.session, receipt.run));
     row("Command", &text::clip(&run.command, 2000));
-    receipt.exit.code.iter().for_each(|code| row("Exit code", &code.to_string()));
-    receipt.exit.signal.iter().for_each(|signal| row("Signal", &signal.to_string()));
-    wording.tokens.iter().for_each(|tokens| row("Tokens", tokens));
+    if let Some(code) = &receipt.exit.code {
+        row("Exit code", &code.to_string());
+    }
+    if let Some(signal) = &receipt.exit.signal {
+        row("Signal", &signal.to_string());
+    }
+    if let Some(tokens) = &wording.tokens {
+        row("Tokens", tokens);
+    }
     for (model, (name, caveat)) in receipt.figures.models.iter().flatten().zip(run.models()) {
         row("Model", &format!("{name}{caveat}: {}", counted(model.usage.tokens.total(), "token")));
     }
-    receipt.figures.evidence.iter().for_each(|it| row("Evidence", &name_of(&it.status)));
+    if let Some(evidence) = &receipt.figures.evidence {
+        row("Evidence", &name_of(&evidence.status));
+    }
     row("Policy", &receipt.policy);
     row("Enforcement", &wording.enforcement);
     row("Network", &name_of(&receipt.network.mode));
-    receipt.labels.iter().for_each(|(key, value)| row("Label", &format!("{key}={value}")));
+    for (key, value) in &receipt.labels {
+        row("Label", &format!("{key}={value}"));
+    }
     row("Secrets", if run.redacted { "redacted" } else { "not redacted" });
     *out += "</dl></section>\n";
 }

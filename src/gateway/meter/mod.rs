@@ -85,8 +85,10 @@ impl Inner {
                 let mut file =
                     OpenOptions::new().create(true).append(true).mode(0o600).open(&self.path)?;
                 // A failed write may have left half a line.
-                file.write_all(if file.metadata()?.len() > 0 { b"\n" } else { b"" })
-                    .map(|()| file)?
+                if file.metadata()?.len() > 0 {
+                    file.write_all(b"\n")?;
+                }
+                file
             }
         };
         file.write_all(stored::to_line(exchange)?.as_bytes())?;
@@ -102,8 +104,11 @@ impl Meter {
         match File::open(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             file => lines::each(file?, |_, line| {
-                let entry = line.and_then(|line| serde_json::from_slice::<Stamped<_>>(line).ok());
-                entry.into_iter().for_each(|entry| totals.witness(entry.body));
+                if let Some(line) = line
+                    && let Ok(exchange) = serde_json::from_slice::<Stamped<_>>(line)
+                {
+                    totals.witness(exchange.body);
+                }
                 true
             })?,
         }
@@ -126,7 +131,8 @@ impl Meter {
         {
             info!(?limit, why, within = ?time, "a limit is passed, so the run must end");
         }
-        inner.deadline = inner.deadline.into_iter().chain([Instant::now() + time]).min();
+        let due = Instant::now() + time;
+        inner.deadline = Some(inner.deadline.map_or(due, |earlier| earlier.min(due)));
         self.alarm.notify_one();
     }
 

@@ -81,10 +81,10 @@ impl Meter {
             require_model: limits.require_model.clone(),
             exceeded,
             overshoot_tokens: limits.max_tokens.map(|limit| tokens.saturating_sub(limit)),
-            overshoot_usd: limits
-                .max_cost_usd
-                .filter(|_| is_priced)
-                .map(|limit| round_usd((usd - limit).max(0.0))),
+            overshoot_usd: match limits.max_cost_usd {
+                Some(limit) if is_priced => Some(round_usd((usd - limit).max(0.0))),
+                _ => None,
+            },
         });
         let last_failure =
             totals.exchanges.values().next_back().and_then(|last| last.error.clone());
@@ -137,7 +137,7 @@ fn spend_side_calls(totals: &mut Totals, figures: &Figures) {
         if let Some(left) = rest.checked_sub(model.usage.tokens.total()) {
             rest = left;
             let terms = Terms { is_total: true, ..Terms::default() };
-            match totals.priced(&model.name, model.usage.tokens, &terms).1 {
+            match totals.priced(&model.name, model.usage.tokens, &terms).usd {
                 Ok(usd) => totals.beside.usd += usd,
                 Err(why) => totals.beside.unpriced = Some(why),
             }
@@ -271,9 +271,9 @@ fn contradictions<'a>(
 ) -> impl Iterator<Item = Problem> + use<'a> {
     // Some proxies give every response the same id.
     let mut by_id = BTreeMap::<&str, Vec<&Exchange>>::new();
-    claimed
-        .iter()
-        .for_each(|it| by_id.entry(it.id.as_deref().unwrap_or_default()).or_default().push(it));
+    for exchange in claimed {
+        by_id.entry(exchange.id.as_deref().unwrap_or_default()).or_default().push(exchange);
+    }
     // A transcript that is known to be partial may fall short of the wire.
     let may_lag = figures.evidence.as_ref().is_none_or(|it| !it.problems.is_empty());
     by_id.into_iter().filter_map(move |(id, group)| {

@@ -60,11 +60,21 @@ pub struct Spent {
     pub unpriced: Option<String>,
 }
 
+/// Some tokens, with their cost or the reason why that is not known.
+pub struct Priced {
+    pub tokens: Tokens,
+    pub usd: Result<f64, String>,
+}
+
 impl Spent {
-    fn change(&mut self, from: (Tokens, Result<f64, String>), to: (Tokens, Result<f64, String>)) {
-        self.tokens = self.tokens.saturating_sub(from.0.total()).saturating_add(to.0.total());
-        self.usd += to.1.as_ref().unwrap_or(&0.0) - from.1.unwrap_or(0.0);
-        self.unpriced = self.unpriced.take().or(to.1.err());
+    /// Replaces one response's part in the total.
+    fn change(&mut self, from: Priced, to: Priced) {
+        self.tokens =
+            self.tokens.saturating_sub(from.tokens.total()).saturating_add(to.tokens.total());
+        self.usd += to.usd.as_ref().unwrap_or(&0.0) - from.usd.unwrap_or(0.0);
+        if let Err(why) = to.usd {
+            self.unpriced.get_or_insert(why);
+        }
     }
 }
 
@@ -102,14 +112,12 @@ impl Totals {
         self.exchanges.last_key_value().map_or(0, |(last, _)| *last)
     }
 
-    pub fn priced(
-        &self,
-        model: &str,
-        tokens: Tokens,
-        terms: &Terms,
-    ) -> (Tokens, Result<f64, String>) {
-        let prices = self.prices.as_ref().filter(|_| !tokens.is_zero());
-        (tokens, prices.map_or(Ok(0.0), |prices| prices.cost(model, tokens, terms)))
+    pub fn priced(&self, model: &str, tokens: Tokens, terms: &Terms) -> Priced {
+        let usd = match &self.prices {
+            Some(prices) if !tokens.is_zero() => prices.cost(model, tokens, terms),
+            _ => Ok(0.0),
+        };
+        Priced { tokens, usd }
     }
 
     /// The model in a response that the run must not use; `Some(None)` if it names none.
@@ -125,16 +133,27 @@ impl Totals {
         }
     }
 
-    fn spent_on(&self, exchange: &Exchange) -> (Tokens, Result<f64, String>) {
-        let terms = |counts: Counts| {
-            if counts.responses > 0 { exchange.terms.clone() } else { Terms::default() }
-        };
-        let parts = exchange
-            .parts()
-            .map(|(model, counts)| self.priced(model, counts.tokens, &terms(counts)));
-        parts.fold((Tokens::default(), Ok(0.0)), |sum, part| {
-            (sum.0.plus(part.0), sum.1.and_then(|usd| Ok(usd + part.1?)))
-        })
+    fn spent_on(&self, exchange: &Exchange) -> Priced {
+        let mut sum = Priced { tokens: Tokens::default(), usd: Ok(0.0) };
+        for (model, counts) in exchange.parts() {
+            // The terms describe the response itself, not what was used beside it.
+            let terms = if counts.responses > 0 { &exchange.terms } else { &Terms::default() };
+            let part = self.priced(model, counts.tokens, terms);
+            sum.tokens = sum.tokens.plus(part.tokens);
+            sum.usd = sum.usd.and_then(|usd| Ok(usd + part.usd?));
+        }
+        sum
+    }
+
+    /// The limit that needs each response's usage, if there is one.
+    fn limit_on_usage(&self) -> Option<Limit> {
+        if self.limits.max_tokens.is_some() {
+            Some(Limit::Tokens)
+        } else if self.limits.max_cost_usd.is_some() {
+            Some(Limit::Cost)
+        } else {
+            None
+        }
     }
 
     fn wrong_model(&mut self, model: Option<&str>) {
@@ -161,16 +180,11 @@ impl Totals {
             }
             _ => {}
         }
-        let counted = self
-            .limits
-            .max_tokens
-            .map(|_| Limit::Tokens)
-            .or(self.limits.max_cost_usd.map(|_| Limit::Cost));
-        if let Some(limit) = counted.filter(|_| self.uncounted >= MAX_UNCOUNTED) {
-            self.fault.get_or_insert((
-                limit,
-                "a response gave no usage, so the budget cannot be held".into(),
-            ));
+        if self.uncounted >= MAX_UNCOUNTED
+            && let Some(limit) = self.limit_on_usage()
+        {
+            let why = "a response gave no usage, so the budget cannot be held";
+            self.fault.get_or_insert((limit, why.into()));
         }
         match &exchange.id {
             Some(id) => _ = self.by_id.entry(id.clone()).or_default(),
@@ -180,8 +194,9 @@ impl Totals {
         }
         let was_finished =
             self.exchanges.get(&exchange.request).is_some_and(|it| it.state == State::Finished);
-        if let Some(tokens) =
-            exchange.tokens.filter(|_| exchange.state == State::Finished && !was_finished)
+        if exchange.state == State::Finished
+            && !was_finished
+            && let Some(tokens) = exchange.tokens
         {
             *self.unmatched.entry((tokens.prompt(), tokens.output)).or_default() += 1;
         }
@@ -231,8 +246,10 @@ impl Totals {
     }
 
     fn spend_beside(&mut self, claim: &Claim) {
-        let raised = self.recent.get(claim.id).filter(|_| claim.counts.responses == 0);
-        let before = raised.copied().unwrap_or_default();
+        let before = match self.recent.get(claim.id) {
+            Some(&earlier) if claim.counts.responses == 0 => earlier,
+            _ => Tokens::default(),
+        };
         let after = before.plus(claim.counts.tokens);
         if self.prices.is_some() && !claim.id.is_empty() {
             if self.recent.len() >= MAX_RECENT {
@@ -257,25 +274,24 @@ impl Totals {
     /// The limit that the run has passed, and how.
     pub fn breach(&self) -> Option<(Limit, String)> {
         let (tokens, usd) = self.spent();
-        let over_tokens = || {
-            let limit = self.limits.max_tokens.filter(|limit| tokens > *limit)?;
-            Some((
-                Limit::Tokens,
-                format!("{tokens} tokens were used, {} over the limit of {limit}", tokens - limit),
-            ))
-        };
-        let over_cost = || {
-            let limit = self.limits.max_cost_usd?;
-            let over = (usd > limit).then(|| {
-                format!("${usd} was spent, ${} over the limit of ${limit}", round_usd(usd - limit))
-            });
-            let unpriced = self.wire.unpriced.as_ref().or(self.beside.unpriced.as_ref());
-            Some((
-                Limit::Cost,
-                over.or(unpriced.map(|why| format!("{why}, so the budget cannot be held")))?,
-            ))
-        };
-        self.fault.clone().or_else(over_tokens).or_else(over_cost)
+        if self.fault.is_some() {
+            return self.fault.clone();
+        }
+        if let Some(limit) = self.limits.max_tokens
+            && tokens > limit
+        {
+            let why =
+                format!("{tokens} tokens were used, {} over the limit of {limit}", tokens - limit);
+            return Some((Limit::Tokens, why));
+        }
+        let limit = self.limits.max_cost_usd?;
+        if usd > limit {
+            let why =
+                format!("${usd} was spent, ${} over the limit of ${limit}", round_usd(usd - limit));
+            return Some((Limit::Cost, why));
+        }
+        let unpriced = self.wire.unpriced.as_ref().or(self.beside.unpriced.as_ref())?;
+        Some((Limit::Cost, format!("{unpriced}, so the budget cannot be held")))
     }
 }
 

@@ -103,10 +103,13 @@ impl Check<'_> {
             self.report.fault(Fault::Unsealed, RECEIPT, "has no seal, so nothing can be checked");
             return None;
         };
-        let seal = Some(seal).filter(|it| it.len() <= MAX_SEAL);
-        let seal = seal.and_then(|seal| serde_json::from_str(seal).ok());
-        seal.is_none().then(|| self.report.fault(Fault::Changed, RECEIPT, "has a damaged seal"));
-        seal
+        if seal.len() <= MAX_SEAL
+            && let Ok(seal) = serde_json::from_str(seal)
+        {
+            return Some(seal);
+        }
+        self.report.fault(Fault::Changed, RECEIPT, "has a damaged seal");
+        None
     }
 
     fn checksum(&mut self, is_sealed: bool) {
@@ -137,7 +140,9 @@ impl Check<'_> {
                 report.fault(Fault::Changed, path, "has changed");
             }
         };
-        seal.files.iter().for_each(|file| compare(self.report, file));
+        for file in &seal.files {
+            compare(self.report, file);
+        }
         if seal.files_omitted > 0 {
             let listed = self.dir.open_file(OVERFLOW.as_ref()).and_then(|file| {
                 let mut list = BufReader::new(file);
@@ -188,8 +193,10 @@ impl Check<'_> {
             return Ok(());
         };
         if !self.is_original(RECEIPT) {
-            let what = "was changed by redaction, so its signature cannot be checked";
-            signers.inspect(|_| self.report.fault(Fault::Unsigned, RECEIPT, what));
+            if signers.is_some() {
+                let what = "was changed by redaction, so its signature cannot be checked";
+                self.report.fault(Fault::Unsigned, RECEIPT, what);
+            }
             return Ok(());
         }
         if signers.is_some() && self.digest(OVERFLOW).is_some() && !self.is_original(OVERFLOW) {

@@ -69,10 +69,11 @@ fn is_among(names: &[&str], path: &Path) -> bool {
 
 impl Seal {
     /// Digests a run that is over. `head` is the log's as it was written, if it was written whole.
-    pub fn of(session: &Session, run: &RunDir, mut head: Option<String>) -> io::Result<Self> {
+    pub fn of(session: &Session, run: &RunDir, head: Option<String>) -> io::Result<Self> {
         let (dir, mut seal, mut overflow) = (Dir::open(&run.path)?, Self::default(), Vec::new());
         // A supervisor that was killed while it sealed may have left these.
-        [OVERFLOW, SIGNATURE].iter().try_for_each(|name| dir.remove(name.as_ref()))?;
+        dir.remove(OVERFLOW.as_ref())?;
+        dir.remove(SIGNATURE.as_ref())?;
         for path in files::list(&dir)?.into_iter().filter(|path| !is_among(&AROUND, path)) {
             let file = dir.open_file(&path);
             if is_among(&STREAMS, &path) && !file.as_ref().is_ok_and(is_dense) {
@@ -80,22 +81,31 @@ impl Seal {
                 continue;
             }
             let is_log = path == Path::new(EVENTS);
-            let sha256 = head.take_if(|_| is_log).map_or_else(|| files::digest(&file?), Ok)?;
+            let sha256 = match &head {
+                Some(head) if is_log => head.clone(),
+                _ => files::digest(&file?)?,
+            };
             if is_log {
                 seal.events_head.clone_from(&sha256);
             }
             let fits = seal.files.len() < MAX_LISTED && path.as_os_str().len() <= MAX_LISTED_NAME;
-            if fits { &mut seal.files } else { &mut overflow }.push(FileDigest { path, sha256 });
+            let list = if fits { &mut seal.files } else { &mut overflow };
+            list.push(FileDigest { path, sha256 });
         }
         if !overflow.is_empty() {
             let mut file = BufWriter::new(dir.create_file(OVERFLOW.as_ref(), 0o600)?);
-            overflow.iter().try_for_each(|it| file.write_all(stored::to_line(it)?.as_bytes()))?;
+            for digest in &overflow {
+                file.write_all(stored::to_line(digest)?.as_bytes())?;
+            }
             let sha256 = files::digest(&file.into_inner()?)?;
             seal.files.push(FileDigest { path: OVERFLOW.into(), sha256 });
             seal.files_omitted = overflow.len() as u64;
         }
-        let before = (run.number > 1).then(|| fs::read(session.run(run.number - 1).receipt()));
-        seal.previous_receipt = before.and_then(Result::ok).map(text::sha256);
+        if run.number > 1
+            && let Ok(previous) = fs::read(session.run(run.number - 1).receipt())
+        {
+            seal.previous_receipt = Some(text::sha256(previous));
+        }
         Ok(seal)
     }
 }
@@ -121,7 +131,9 @@ pub fn accompany(run: &RunDir, receipt: &str, signature: Option<&str>) -> io::Re
     let dir = Dir::open(&run.path)?;
     let write =
         |name: &str, text: &str| dir.create_file(name.as_ref(), 0o600)?.write_all(text.as_bytes());
-    signature.map(|signature| write(SIGNATURE, signature)).transpose()?;
+    if let Some(signature) = signature {
+        write(SIGNATURE, signature)?;
+    }
     let signature = signature.map(text::sha256);
     write(CHECKSUM, &checksum(&text::sha256(receipt), signature.as_deref()))
 }

@@ -80,7 +80,9 @@ impl Capture {
                 Some(_) => self.prime_snapshot(path, &store, &mut file),
                 None => {}
             }
-            file.stream.iter_mut().for_each(|stream| stream.end_reading(&mut self.dedup, length));
+            if let Some(stream) = &mut file.stream {
+                stream.end_reading(&mut self.dedup, length);
+            }
             self.files.insert(path.clone(), file);
         }
         let earlier = std::mem::take(&mut self.dedup.summary);
@@ -89,7 +91,9 @@ impl Capture {
     }
 
     fn mute(&mut self, muted: bool) {
-        self.dedup.log.iter_mut().for_each(|log| log.muted = muted);
+        if let Some(log) = &mut self.dedup.log {
+            log.muted = muted;
+        }
     }
 
     /// Takes over the copies that a killed supervisor made.

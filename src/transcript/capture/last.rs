@@ -1,6 +1,6 @@
 //! Ends a capture, and judges each file that is gone or could not be copied.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tracing::debug;
 
@@ -13,11 +13,11 @@ use crate::transcript::event_log::EventLog;
 use crate::transcript::stream::Stream;
 use crate::transcript::summary::Summary;
 
-impl Tracked {
-    /// The file's inode, and how much of it was copied.
-    fn place(&self) -> (u64, u64) {
-        (self.stamp.inode, self.copied)
-    }
+/// A file that the last look found in the stores.
+struct Present {
+    path: PathBuf,
+    inode: u64,
+    copied: u64,
 }
 
 impl Capture {
@@ -29,38 +29,22 @@ impl Capture {
             self.sync_dir(root, true);
         }
         let files = std::mem::take(&mut self.files);
-        let present = files.iter().filter(|(_, file)| file.failure.is_none());
-        let present: Vec<_> = present.map(|(path, file)| (path.clone(), file.place())).collect();
+        let mut present = Vec::new();
+        for (path, file) in files.iter().filter(|(_, file)| file.failure.is_none()) {
+            present.push(Present {
+                path: path.clone(),
+                inode: file.stamp.inode,
+                copied: file.copied,
+            });
+        }
         for (path, mut file) in files {
             self.parse(&path, &mut file, true);
-            let (inode, copied) = file.place();
-            let Some((code, error)) = file.failure else { continue };
-            let store = self.harness.store_of(&path).filter(|store| !store.by_header);
-            let wanted =
-                expected.is_some_and(|id| store.is_some_and(|store| store.holds(&path, Some(id))));
-            // Compressing a file as it is moved gives it a new inode.
-            let same_bytes = |other: &Path| {
-                let (ours, theirs) = (self.copies.open(&path)?, self.copies.open(other)?);
-                ranges::same(&ours, &theirs, 0..copied, 0)
-            };
-            // A new file may be given a deleted one's inode, so a log must have the same bytes too.
-            let is_log = copied > 0 && self.harness.store_of(&path).is_some_and(Store::is_appended);
-            let moved = present.iter().any(|(other, place)| {
-                let namesake = copied > 0 && other.file_name() == path.file_name();
-                let is_same = || same_bytes(other).unwrap_or(false);
-                place.1 >= copied
-                    && (place.0 == inode && !is_log || (place.0 == inode || namesake) && is_same())
-            });
-            // The CLIs themselves expire old sessions, archive files, and drop spilled results
-            // and transcripts that they began and never used.
-            let by_header = self.harness.store_of(&path).is_some_and(|store| store.by_header);
-            let unused = |stream: &Stream| by_header && !stream.substantial;
-            let routine = file.untouched.is_some() && !wanted
-                || moved
-                || file.stream.as_ref().is_none_or(unused);
+            let Some((code, error)) = file.failure.take() else { continue };
             match code {
-                ProblemCode::FileDeleted if routine => {
-                    debug!(file = ?path, moved, "a file is gone, in the CLI's normal course")
+                ProblemCode::FileDeleted
+                    if self.is_routine_loss(&path, &file, expected, &present) =>
+                {
+                    debug!(file = ?path, "a file is gone, in the CLI's normal course")
                 }
                 ProblemCode::FileDeleted => self.dedup.problem(code.in_file(&path)),
                 // Something else has taken the place of a file that was captured.
@@ -79,5 +63,45 @@ impl Capture {
             );
         }
         (self.dedup.summary.build(), self.dedup.log)
+    }
+
+    /// The CLIs themselves expire old sessions, archive files, and drop spilled results and
+    /// transcripts that they began and never used.
+    fn is_routine_loss(
+        &self,
+        path: &Path,
+        file: &Tracked,
+        expected: Option<&str>,
+        present: &[Present],
+    ) -> bool {
+        let store = self.harness.store_of(path);
+        let by_header = store.is_some_and(|store| store.by_header);
+        let is_expected = !by_header
+            && expected.is_some()
+            && store.is_some_and(|store| store.holds(path, expected));
+        let is_expired = file.untouched.is_some() && !is_expected;
+        let is_unused = |stream: &Stream| by_header && !stream.substantial;
+        is_expired
+            || file.stream.as_ref().is_none_or(is_unused)
+            || present.iter().any(|other| self.was_moved_to(path, file, other))
+    }
+
+    fn was_moved_to(&self, path: &Path, file: &Tracked, other: &Present) -> bool {
+        if other.copied < file.copied {
+            return false;
+        }
+        // A new file may be given a deleted one's inode, so a log must have the same bytes too.
+        let is_log = file.copied > 0 && self.harness.store_of(path).is_some_and(Store::is_appended);
+        let has_same_inode = other.inode == file.stamp.inode;
+        if has_same_inode && !is_log {
+            return true;
+        }
+        // Compressing a file as it is moved gives it a new inode.
+        let has_same_name = file.copied > 0 && other.path.file_name() == path.file_name();
+        let has_same_bytes = || {
+            let (ours, theirs) = (self.copies.open(path)?, self.copies.open(&other.path)?);
+            ranges::same(&ours, &theirs, 0..file.copied, 0)
+        };
+        (has_same_inode || has_same_name) && has_same_bytes().unwrap_or(false)
     }
 }

@@ -109,7 +109,9 @@ impl Capture {
                 self.dedup.problem(ProblemCode::FileUnreadable.in_file(&path).because(error))
             }
             Ok(()) if paths.len() <= 2 * MAX_FILES && !self.files.contains_key(&path) => {
-                paths.extend(self.harness.store_of(&path).map(|_| path));
+                if self.harness.store_of(&path).is_some() {
+                    paths.push(path);
+                }
             }
             _ => {}
         });
@@ -178,6 +180,8 @@ impl Capture {
     }
 
     pub fn flush(&mut self) {
-        self.dedup.log.iter_mut().for_each(EventLog::flush);
+        if let Some(log) = &mut self.dedup.log {
+            log.flush();
+        }
     }
 }

@@ -22,10 +22,13 @@ impl Source {
 }
 
 pub(super) fn plain_name(harness: &Harness, path: &Path) -> PathBuf {
-    let packed = ranges::is_packed(path) && harness.store_of(path).is_some();
-    let plain = packed.then(|| path.with_extension(""));
-    let is_log = |plain: &PathBuf| harness.store_of(plain).is_some_and(Store::is_appended);
-    plain.filter(is_log).unwrap_or_else(|| path.to_owned())
+    if ranges::is_packed(path) && harness.store_of(path).is_some() {
+        let plain = path.with_extension("");
+        if harness.store_of(&plain).is_some_and(Store::is_appended) {
+            return plain;
+        }
+    }
+    path.to_owned()
 }
 
 pub(super) fn open(home: &Dir, store: &Store, path: &Path) -> io::Result<Source> {

@@ -61,19 +61,25 @@ impl Dedup {
             return false;
         }
         self.checkpoints.extend(draft.checkpoints);
-        draft.recent_order.iter().for_each(|key| self.remember(*key, draft.recent[key]));
+        for key in &draft.recent_order {
+            self.remember(*key, draft.recent[key]);
+        }
         true
     }
 
     fn ask(&self, key: Key) {
-        self.asked.iter().for_each(|asked| asked.borrow_mut().push(key));
+        if let Some(asked) = &self.asked {
+            asked.borrow_mut().push(key);
+        }
     }
 
     fn remember(&mut self, response: Key, tokens: Tokens) {
         self.recent.insert(response, tokens);
         self.recent_order.push_back(response);
-        if self.recent_order.len() > RECENT {
-            self.recent_order.pop_front().and_then(|oldest| self.recent.remove(&oldest));
+        if self.recent_order.len() > RECENT
+            && let Some(oldest) = self.recent_order.pop_front()
+        {
+            self.recent.remove(&oldest);
         }
     }
 

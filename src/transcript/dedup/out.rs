@@ -11,6 +11,11 @@ use crate::text;
 use crate::transcript::event::{self, Event, MAX_TEXT, Origin};
 use crate::transcript::summary::{CliTotals, SummaryBuilder, Turn};
 
+/// The totals of more models are not kept as a checkpoint, which bounds the memory that those take.
+const MAX_CHECKPOINT_MODELS: usize = 8;
+/// Where an id, a role or a name from a transcript is cut.
+const MAX_NAME: usize = 200;
+
 /// A reader's handle on the [`Dedup`], for one line.
 pub struct Out<'a> {
     dedup: &'a mut Dedup,
@@ -80,14 +85,20 @@ impl<'a> Out<'a> {
             events.push(event());
         } else if let Some(log) = &mut self.dedup.log {
             let mut event = event();
-            let long = event.text_mut().map(|(_, text)| text).filter(|text| text.len() > MAX_TEXT);
+            let mut cut = false;
+            if let Some((_, text)) = event.text_mut()
+                && text.len() > MAX_TEXT
+            {
+                *text = format!("{}…", event::opening(text));
+                cut = true;
+            }
             let origin = Origin {
                 file: self.file.to_string_lossy().into_owned(),
                 offset: self.offset,
                 sub_agent: self.sub_agent,
                 thread: self.thread.clone(),
                 delegated_to: self.delegated_to.take().as_deref().map(short),
-                cut: long.map(|text| *text = format!("{}…", event::opening(text))).is_some(),
+                cut,
             };
             log.write(event, self.at.as_deref(), Some(origin));
         }
@@ -172,7 +183,7 @@ impl<'a> Out<'a> {
         let last = self.summary().turn.as_ref();
         let repeated = last.is_some_and(|last| last.session == session && last.ending == ending);
         let at = at.or_else(|| last.map(|last| last.at.clone())).unwrap_or_default();
-        if let Some(ending) = ending.clone().filter(|_| !repeated) {
+        if !repeated && let Some(ending) = ending.clone() {
             self.emit(|| Event::Ending { ending });
         }
         self.summary().turn(Turn { at, session: short(session), ending });
@@ -185,7 +196,9 @@ impl<'a> Out<'a> {
     }
 
     pub fn set_checkpoint(&mut self, record: Key, totals: &CliTotals) {
-        if self.dedup.checkpoints.len() < MAX_CHECKPOINTS && totals.models.len() <= 8 {
+        if self.dedup.checkpoints.len() < MAX_CHECKPOINTS
+            && totals.models.len() <= MAX_CHECKPOINT_MODELS
+        {
             self.dedup.checkpoints.insert(record, totals.clone());
         }
     }
@@ -205,5 +218,5 @@ impl<'a> Out<'a> {
 }
 
 fn short(name: &str) -> String {
-    text::clip(name, 200)
+    text::clip(name, MAX_NAME)
 }

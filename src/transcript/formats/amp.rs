@@ -66,9 +66,11 @@ impl Reader for Thread {
             let id = event.name("toMessageId");
             // A title's event may point at a message too, and is another response.
             let is_side_call = event.name("operationType").starts_with("title");
-            let own = paid.get_mut(&id).filter(|_| !is_side_call);
-            if own.is_some_and(|paid| std::mem::replace(paid, true)) {
-                continue;
+            if !is_side_call && let Some(is_paid) = paid.get_mut(&id) {
+                if *is_paid {
+                    continue;
+                }
+                *is_paid = true;
             }
             let tokens = event.object("tokens")?.tokens(["input", READ, WRITE, "output", "?"])?;
             let model = &event.name_or(&["model"], UNKNOWN);

@@ -239,7 +239,9 @@ impl Codex {
 
     fn usage_record(&mut self, payload: &Payload, out: &mut Out) -> serde_json::Result<()> {
         let tokens = part::<Usage>(payload.usage)?.tokens();
-        if let Some(offset) = self.unpaid.filter(|_| self.overdue) {
+        if self.overdue
+            && let Some(offset) = self.unpaid
+        {
             out.problem(ProblemCode::ResponseUnfinished, offset);
         }
         self.itemised = true;
@@ -340,8 +342,10 @@ impl Codex {
                 None
             }
             "task_complete" | "turn_complete" => {
-                let error = event.error.map(|error| small(error.get().as_bytes())).transpose()?;
-                let ending = error.map_or(EndingKind::Completed.plain(), |error| failure(&error));
+                let ending = match event.error {
+                    Some(error) => failure(&small(error.get().as_bytes())?),
+                    None => EndingKind::Completed.plain(),
+                };
                 // A stream that broke off may have been billed; a refusal with a status was not.
                 self.awaiting &=
                     ending.message.as_ref().is_some_and(|text| text.contains("disconnected"));

@@ -79,11 +79,7 @@ impl SessionReader for Conversation {
                 let content = common::lasting_part(&text.text("content"));
                 let identity =
                     out.key((&self.id, identity.map(|it| common::lasting_part(it.get())), content));
-                let paid = entry
-                    .has("usage")
-                    .then(|| tokens(&entry.object("usage")?))
-                    .transpose()?
-                    .flatten();
+                let paid = if entry.has("usage") { tokens(&entry.object("usage")?)? } else { None };
                 total = total.plus(paid.unwrap_or_default());
                 model = text.name_or(&["model"], &model);
                 match paid {

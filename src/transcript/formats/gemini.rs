@@ -17,9 +17,11 @@ pub static FORMAT: Format = Format { id: "gemini.chat-json", reader, header, ref
 
 /// A sub-agent's chat is `<project>/chats/<parent's id>/<id>.jsonl`.
 fn header(path: &Path) -> Header {
-    match path.iter().nth(2).filter(|_| path.iter().count() > 3) {
-        Some(parent) => Header { session: parent.to_string_lossy().into(), ..Header::default() },
-        None => named_by_file(path),
+    match path.iter().collect::<Vec<_>>()[..] {
+        [_, _, parent, _, ..] => {
+            Header { session: parent.to_string_lossy().into(), ..Header::default() }
+        }
+        _ => named_by_file(path),
     }
 }
 
@@ -67,7 +69,9 @@ impl Reader for Gemini {
             // What these take out of the chat was paid for all the same.
             let (set, patch) = (record.inner("$set"), record.inner("$patch"));
             self.pay(&patch, out)?;
-            patch.each("updates")?.try_for_each(|update| self.pay(&update?, out))?;
+            for update in patch.each("updates")? {
+                self.pay(&update?, out)?;
+            }
             return self.messages(&set, out);
         }
         self.message(&record, out)

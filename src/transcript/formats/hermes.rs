@@ -157,7 +157,9 @@ impl Session {
             _ => return Ok(()),
         }
         if role == "assistant" {
-            self.answers.iter_mut().for_each(|answers| *answers += 1);
+            if let Some(answers) = &mut self.answers {
+                *answers += 1;
+            }
             if self.total.tokens.is_zero() && row.has("finish_reason") {
                 common::unpaid(out);
             }

@@ -173,7 +173,10 @@ impl Session {
                 }
                 None
             }
-            "assistant" => self.answer(row, &data, out)?.filter(|_| is_v1),
+            "assistant" => {
+                let ending = self.answer(row, &data, out)?;
+                if is_v1 { ending } else { None }
+            }
             "idle" => Some(match &*data.name("outcome") {
                 "succeeded" => EndingKind::Completed.plain(),
                 "failed" => failure(&data.inner("error")),

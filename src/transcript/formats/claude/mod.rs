@@ -43,7 +43,9 @@ fn refine(header: &mut Header, line: &[u8]) -> bool {
     }
     if let Ok(start) = record::<Start>(line) {
         header.cwd = start.cwd;
-        if let Some(session) = start.session.filter(|_| header.session.starts_with("agent-")) {
+        if header.session.starts_with("agent-")
+            && let Some(session) = start.session
+        {
             header.session = session;
         }
     }
@@ -78,10 +80,12 @@ struct Claude {
 
 impl Reader for Claude {
     fn line(&mut self, line: &[u8], out: &mut Out) -> serde_json::Result<bool> {
-        match (!out.is_logged()).then(|| quick::row(line)).flatten() {
-            Some(row) => self.row(row, quick::message, line, out),
-            None => self.row(record(line)?, Message::parse, line, out),
+        if !out.is_logged()
+            && let Some(row) = quick::row(line)
+        {
+            return self.row(row, quick::message, line, out);
         }
+        self.row(record(line)?, Message::parse, line, out)
     }
 
     fn end_reading(&mut self, out: &mut Out) {
@@ -119,9 +123,9 @@ impl Claude {
             ("api-request", _) => {
                 let [id, content] =
                     [&row.id, &row.request_digest].map(|field| text(field).map(|id| out.key(id)));
-                let lost = self.requests.request(id, content, out.offset);
-                lost.into_iter()
-                    .for_each(|offset| out.problem(ProblemCode::ResponseUnfinished, offset));
+                if let Some(lost) = self.requests.request(id, content, out.offset) {
+                    out.problem(ProblemCode::ResponseUnfinished, lost);
+                }
             }
             ("system", Some("api_error")) => self.requests.refusal(),
             ("system", Some("compact_boundary")) => {
@@ -144,7 +148,9 @@ impl Claude {
         if let Some(uuid) = text(&row.uuid) {
             let record = out.key(uuid);
             self.last_record = Some(record);
-            if let Some(inherited) = out.checkpoint(record).filter(|_| !self.has_own_totals) {
+            if let Some(inherited) = out.checkpoint(record)
+                && !self.has_own_totals
+            {
                 self.totals = Some(inherited.clone());
                 self.requests.take_copied();
             }
@@ -215,7 +221,7 @@ impl Claude {
             Some(_) => Some(EndingKind::Completed.plain()),
             None => (tokens.output > 1).then(|| EndingKind::Completed.plain()),
         };
-        self.turn(out, ending.filter(|_| !calls_tool));
+        self.turn(out, if calls_tool { None } else { ending });
     }
 
     fn user<M>(&mut self, message: Message, row: &Row<M>, out: &mut Out) {
@@ -260,7 +266,7 @@ impl Claude {
             models: models
                 .map(|(name, totals)| (crate::text::clip(&name, 200), tokens(totals)))
                 .collect(),
-            cost_usd: state.cost.filter(|_| state.has_unknown_model_cost != Some(true)),
+            cost_usd: if state.has_unknown_model_cost == Some(true) { None } else { state.cost },
         };
         // A fork's totals include its parent's, and say nothing unless those are known.
         let lacks_parent =

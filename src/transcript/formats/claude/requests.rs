@@ -35,10 +35,15 @@ impl Requests {
             Some(at) => _ = self.unrequested.remove(at),
             None => self.unanswered.push((id, offset)),
         }
-        let oldest = (self.unanswered.len() > WINDOW).then(|| self.unanswered.remove(0))?;
-        let was_refused = self.refused > 0;
-        self.refused -= usize::from(was_refused);
-        (!was_refused).then_some(oldest.1)
+        if self.unanswered.len() <= WINDOW {
+            return None;
+        }
+        let (_, oldest_offset) = self.unanswered.remove(0);
+        if self.refused > 0 {
+            self.refused -= 1;
+            return None;
+        }
+        Some(oldest_offset)
     }
 
     pub fn response(&mut self, response: Key, request: Option<Key>) {
@@ -49,7 +54,9 @@ impl Requests {
         match self.unanswered.iter().rposition(|&(id, _)| id == request || request.is_none()) {
             Some(at) => _ = self.unanswered.remove(at),
             None => {
-                request.into_iter().for_each(|request| remember(&mut self.unrequested, request))
+                if let Some(request) = request {
+                    remember(&mut self.unrequested, request);
+                }
             }
         }
     }
