@@ -7,8 +7,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::receipt::Status;
 use crate::receipt::usage::{Counts, SideCalls};
+use crate::receipt::{ModelSource, Status};
 use crate::transcript::dedup::Dedup;
 use crate::transcript::event::Event;
 use crate::transcript::formats::{self, Format};
@@ -20,7 +20,8 @@ pub fn check(data: &[u8]) {
     let Some((id, path)) = heading.split_once(' ') else { return };
     let path = Path::new(path);
     let Some(format) = formats::by_id(id).filter(|it| (it.reader)(path).is_some()) else { return };
-    let [mut plain, mut logged, mut drafted] = [(); 3].map(|()| Dedup::new("source"));
+    let [mut plain, mut logged, mut drafted] =
+        [(); 3].map(|()| Dedup::new(ModelSource::SessionRecord));
     for session in sessions.split(|&byte| byte == b'\x0c').take(4) {
         let mut header = (format.header)(path);
         session.split(|&byte| byte == b'\n').take(3).all(|line| (format.refine)(&mut header, line));

@@ -5,7 +5,7 @@ use crate::plan::enforcement::Enforcement;
 use crate::plan::policy::Network;
 use crate::receipt::usage::{Accuracy, Usage};
 use crate::receipt::{
-    Change, CostSource, Denial, Effects, Ending, Evidence, Figures, Model, Problem, REQUESTED,
+    Change, CostSource, Denial, Effects, Ending, Evidence, Figures, Model, ModelSource, Problem,
     Receipt, Status,
 };
 use crate::redact::Redactor;
@@ -145,7 +145,8 @@ pub fn ending(ending: &Ending) -> String {
 }
 
 pub fn model_names(models: &[Model]) -> String {
-    let name = |model: &Model| match (model.source == REQUESTED, model.usage.responses) {
+    let name = |model: &Model| match (model.source == ModelSource::Requested, model.usage.responses)
+    {
         (true, 0) => format!("{} (requested for side calls)", model.name),
         (true, _) => format!("{} (requested; the served model is unknown)", model.name),
         (false, _) => model.name.clone(),

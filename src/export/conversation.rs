@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::{Map, Value};
 
 use super::events::Item;
-use crate::receipt::REQUESTED;
+use crate::receipt::ModelSource;
 use crate::receipt::usage::Tokens;
 use crate::transcript::event::Event;
 
@@ -238,7 +238,7 @@ impl Builder {
                 self.responses.insert(id.clone(), step);
                 // A CLI that records only totals gives a response no counts.
                 let tokens = Some(usage.tokens).filter(|it| !it.is_zero());
-                let is_requested = source == REQUESTED;
+                let is_requested = source == ModelSource::Requested;
                 self.steps[step].response = Some(Response { id, at, model, is_requested, tokens });
             }
             // What raises no known response is a total, and belongs to no step.

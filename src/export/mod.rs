@@ -23,7 +23,7 @@ use crate::error::{Context, Result};
 use crate::harness::Store;
 use crate::os_text;
 use crate::receipt::usage::Accuracy;
-use crate::receipt::{Change, CostSource, Denial, REQUESTED, Receipt};
+use crate::receipt::{Change, CostSource, Denial, ModelSource, Receipt};
 use crate::redact::Redactor;
 use crate::session::{RunDir, Session, stored};
 use crate::text;
@@ -161,9 +161,9 @@ impl Run {
 
     /// Each model's name, and a caveat if it is not known to have answered.
     fn models(&self) -> impl Iterator<Item = (&str, &'static str)> {
-        let caveat = |source: &str| if source == REQUESTED { " (requested)" } else { "" };
+        let caveat = |source| if source == ModelSource::Requested { " (requested)" } else { "" };
         let models = self.receipt.figures.models.iter().flatten();
-        models.map(move |model| (model.name.as_str(), caveat(&model.source)))
+        models.map(move |model| (model.name.as_str(), caveat(model.source)))
     }
 
     fn is_lower_bound(&self) -> bool {

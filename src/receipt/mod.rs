@@ -11,6 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::harness::Harness;
 use crate::os_text;
 use crate::plan::enforcement::Enforcement;
 use crate::plan::policy::Network;
@@ -274,12 +275,29 @@ pub struct Model {
     pub name: String,
     /// `session-record` and `provider-response` name the served model, and `turn-context` only the
     /// requested one.
-    pub source: String,
+    #[schemars(with = "String")]
+    pub source: ModelSource,
     pub usage: Counts,
 }
 
-/// The source of a model name that is only the requested one.
-pub const REQUESTED: &str = "turn-context";
+/// Where a model's name was read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ModelSource {
+    ProviderResponse,
+    SessionRecord,
+    /// The name is only the one that was asked for. This claims the least, so it is the default.
+    #[default]
+    #[serde(rename = "turn-context")]
+    Requested,
+}
+
+impl ModelSource {
+    /// What the model names in this CLI's transcripts mean.
+    pub fn of(harness: &Harness) -> Self {
+        serde_json::from_value(harness.evidence.served_model.as_str().into()).unwrap_or_default()
+    }
+}
 
 /// How a run or a turn ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::files::lines;
 use crate::receipt::usage::Counts;
-use crate::receipt::{Denial, Ending, Problem};
+use crate::receipt::{Denial, Ending, ModelSource, Problem};
 use crate::session::id::SessionId;
 
 /// The most text that an event holds. The captured file has the rest.
@@ -34,7 +34,8 @@ pub enum Event {
     ModelResponse {
         id: String,
         model: String,
-        source: String,
+        #[schemars(with = "String")]
+        source: ModelSource,
         usage: Counts,
     },
     ToolCall {

@@ -14,9 +14,9 @@ use tracing::warn;
 use super::event::{Event, LoggedEvent, Origin};
 use crate::files::lines;
 use crate::files::ranges::section;
-use crate::receipt::Ending;
 use crate::receipt::seal::chain::Chain;
 use crate::receipt::usage::Counts;
+use crate::receipt::{Ending, ModelSource};
 use crate::session::stored;
 use crate::text;
 
@@ -26,7 +26,7 @@ const PIPE_TIMEOUT_MS: u16 = 2000;
 pub struct Claim<'a> {
     pub id: &'a str,
     pub model: &'a str,
-    pub source: &'a str,
+    pub source: ModelSource,
     pub counts: Counts,
     pub origin: Option<&'a Origin>,
 }
@@ -166,7 +166,13 @@ impl EventLog {
         if let Event::ModelResponse { id, model, source, usage } = &event
             && let Some(listener) = &self.listener
         {
-            listener.claim(&Claim { id, model, source, counts: *usage, origin: origin.as_ref() });
+            listener.claim(&Claim {
+                id,
+                model,
+                source: *source,
+                counts: *usage,
+                origin: origin.as_ref(),
+            });
         }
         if self.logged.take(&event, origin.as_ref()) {
             return;

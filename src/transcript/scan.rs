@@ -20,7 +20,7 @@ use crate::files::lines;
 use crate::files::ranges::{self, OneLine};
 use crate::harness::{Harness, Store};
 use crate::receipt::usage::{Accuracy, Usage};
-use crate::receipt::{Ending, EndingKind, Figures, Problem, ProblemCode};
+use crate::receipt::{Ending, EndingKind, Figures, ModelSource, Problem, ProblemCode};
 
 const MAX_PARTS: usize = 1_000_000;
 const MAX_SESSIONS: usize = 50_000;
@@ -223,7 +223,7 @@ impl<'a> Stores<'a> {
     /// Other threads read ahead, each session in a draft of its own. The drafts are taken in order,
     /// and one that shares anything with an earlier session is read again, so no figure depends on them.
     fn sessions(&self, groups: &[Vec<&StoreFile>]) -> Vec<NativeSession> {
-        let mut dedup = Dedup::new(&self.harness.evidence.served_model);
+        let mut dedup = Dedup::new(ModelSource::of(self.harness));
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let threads = cores.min(MAX_THREADS).min(groups.len());
         thread::scope(|scope| {

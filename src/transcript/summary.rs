@@ -6,7 +6,7 @@ use tracing::{debug, info};
 
 use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens, Usage, round_usd};
 use crate::receipt::{
-    CostSource, Ending, Evidence, Figures, Model, Problem, ProblemCode, REQUESTED, Status,
+    CostSource, Ending, Evidence, Figures, Model, ModelSource, Problem, ProblemCode, Status,
 };
 use crate::text;
 
@@ -35,7 +35,7 @@ pub struct Turn {
 #[derive(Default)]
 pub struct SummaryBuilder {
     /// By name and source.
-    served: BTreeMap<(String, String), Counts>,
+    served: BTreeMap<(String, ModelSource), Counts>,
     requested: BTreeMap<String, Tokens>,
     totals: Option<CliTotals>,
     /// Top-level native sessions, each with the time of its first record and its latest turn.
@@ -79,8 +79,8 @@ fn sum<'a>(tokens: impl Iterator<Item = &'a Tokens>) -> Tokens {
 }
 
 impl SummaryBuilder {
-    pub fn response(&mut self, model: &str, source: &str, requested: &str, counts: Counts) {
-        let key = bounded(&self.served, model, |name| (name, source.to_owned()));
+    pub fn response(&mut self, model: &str, source: ModelSource, requested: &str, counts: Counts) {
+        let key = bounded(&self.served, model, |name| (name, source));
         self.served.entry(key).or_default().add(counts);
         add_tokens(&mut self.requested, requested, counts.tokens);
     }
@@ -157,7 +157,12 @@ impl SummaryBuilder {
                 by_model = BTreeMap::from([(UNKNOWN.to_owned(), side)]);
             }
             for (name, tokens) in by_model {
-                self.response(&name, REQUESTED, &name, Counts { responses: 0, tokens });
+                self.response(
+                    &name,
+                    ModelSource::Requested,
+                    &name,
+                    Counts { responses: 0, tokens },
+                );
             }
             self.side_calls = self.side_calls.max(SideCalls::Included);
         } else if side.total() > 0 {

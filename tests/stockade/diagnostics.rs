@@ -265,7 +265,7 @@ fn jobs_log_where_their_starter_does_and_not_in_their_own_output() {
     assert_eq!(f.read("log").matches("the provider answered").count(), 3);
 
     let (_service, mut client) = f.serve();
-    let ticket = client.call("run.start", json!({"command": ["claude", "-p"]}));
+    let ticket = client.call("run.launch", json!({"command": ["claude", "-p"]}));
     client.call("run.wait", json!({"session": ticket["session"]}));
     assert_eq!(f.read("log").matches("the provider answered").count(), 4);
 

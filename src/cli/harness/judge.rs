@@ -8,7 +8,7 @@ use crate::harness::conformance::Check;
 use crate::harness::verify::Step;
 use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens};
 use crate::receipt::{
-    EndingKind, Figures, GatewayStatus, Problem, ProblemCode, REQUESTED, Receipt, Status,
+    EndingKind, Figures, GatewayStatus, ModelSource, Problem, ProblemCode, Receipt, Status,
 };
 use crate::scripted::{SERVED_MODEL, Served};
 use crate::text::name_of;
@@ -71,7 +71,7 @@ impl Judge<'_> {
     }
 
     fn records_requested(&self) -> bool {
-        self.harness.evidence.served_model == REQUESTED
+        ModelSource::of(self.harness) == ModelSource::Requested
     }
 
     /// A turn that broke off may be recorded as unfinished; nothing else may be wrong.
@@ -148,11 +148,12 @@ impl Judge<'_> {
 fn model(figures: &Figures, may_be_requested: bool) -> (bool, String) {
     let models: Vec<_> =
         figures.models.iter().flatten().filter(|it| it.usage.responses > 0).collect();
-    let is_right = models.iter().all(|model| match model.source == REQUESTED {
+    let is_right = models.iter().all(|model| match model.source == ModelSource::Requested {
         true => may_be_requested,
         false => model.name == SERVED_MODEL,
     });
-    let names: Vec<_> = models.iter().map(|it| format!("{} ({})", it.name, it.source)).collect();
+    let names: Vec<_> =
+        models.iter().map(|it| format!("{} ({})", it.name, name_of(&it.source))).collect();
     (is_right && !models.is_empty(), names.join(", "))
 }
 

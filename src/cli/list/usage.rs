@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::cli::{output, summary};
 use crate::error::Result;
 use crate::receipt::usage::{Accuracy, Counts, SideCalls, Usage};
-use crate::receipt::{Model, REQUESTED};
+use crate::receipt::{Model, ModelSource};
 use crate::redact::Redactor;
 use crate::service::history::{self, Brief, Row};
 use crate::session::state::State;
@@ -89,7 +89,10 @@ fn add_up(runs: &[Spent]) -> Totals {
         let mut shares = BTreeMap::<Key, Counts>::new();
         let mut rest = usage.counts().unwrap_or_default();
         for Model { name, source, usage } in models {
-            shares.entry(key(Some(name.clone()), source == REQUESTED)).or_default().add(*usage);
+            shares
+                .entry(key(Some(name.clone()), *source == ModelSource::Requested))
+                .or_default()
+                .add(*usage);
             rest.responses = rest.responses.saturating_sub(usage.responses);
             rest.tokens = rest.tokens.beyond(usage.tokens);
         }

@@ -11,8 +11,8 @@ use crate::gateway::prices::Terms;
 use crate::plan::model::Outline;
 use crate::receipt::usage::{Accuracy, Counts, SideCalls, Usage, round_usd};
 use crate::receipt::{
-    Budget, CostSource, Figures, GatewayReport, GatewayStatus, Model, ModelError, Problem,
-    ProblemCode, SideCall,
+    Budget, CostSource, Figures, GatewayReport, GatewayStatus, Model, ModelError, ModelSource,
+    Problem, ProblemCode, SideCall,
 };
 use crate::transcript::summary::UNKNOWN;
 
@@ -256,9 +256,11 @@ fn models(responses: &[&Exchange]) -> Vec<Model> {
         let name = if is_known || models.len() < MAX_LISTED { name } else { UNKNOWN };
         match models.iter_mut().find(|model| model.name == name) {
             Some(model) => model.usage.add(usage),
-            None => {
-                models.push(Model { name: name.into(), source: "provider-response".into(), usage })
-            }
+            None => models.push(Model {
+                name: name.into(),
+                source: ModelSource::ProviderResponse,
+                usage,
+            }),
         }
     }
     models

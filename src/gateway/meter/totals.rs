@@ -7,7 +7,7 @@ use super::{Exchange, State};
 use crate::gateway::prices::{Prices, Terms};
 use crate::plan::budget::Limits;
 use crate::receipt::usage::{Counts, Tokens, round_usd};
-use crate::receipt::{Limit, Problem, ProblemCode, REQUESTED};
+use crate::receipt::{Limit, ModelSource, Problem, ProblemCode};
 use crate::transcript::event_log::Claim;
 use crate::transcript::summary::UNKNOWN;
 
@@ -205,7 +205,8 @@ impl Totals {
 
     /// Returns whether the gateway saw the response too, as far as can be told yet.
     pub fn claim(&mut self, claim: &Claim) -> bool {
-        let served = (claim.source != REQUESTED && claim.model != UNKNOWN).then_some(claim.model);
+        let served = (claim.source != ModelSource::Requested && claim.model != UNKNOWN)
+            .then_some(claim.model);
         if let Some(claimed) = self.by_id.get_mut(claim.id) {
             claimed.counts.add(claim.counts);
             claimed.model = served.map(Into::into);

@@ -21,7 +21,7 @@ use super::stream::Stream;
 use crate::files::dir::Dir;
 use crate::files::ranges::{self, section};
 use crate::harness::Harness;
-use crate::receipt::ProblemCode;
+use crate::receipt::{ModelSource, ProblemCode};
 pub use earlier::Baseline;
 use snapshots::Snapshot;
 use source::{open, plain_name};
@@ -60,7 +60,7 @@ pub struct Capture {
 
 impl Capture {
     pub fn new(harness: &Harness, home: Dir, evidence: &Path, log: EventLog) -> Self {
-        let mut dedup = Dedup::new(&harness.evidence.served_model);
+        let mut dedup = Dedup::new(ModelSource::of(harness));
         dedup.log = Some(log);
         let copies = Copies { root: evidence.to_owned() };
         let (harness, files) = (harness.clone(), BTreeMap::new());

@@ -10,8 +10,8 @@ use super::event::Event;
 use super::event_log::EventLog;
 use super::summary::{CliTotals, SummaryBuilder};
 use crate::files::id_set::{IdSet, Key};
-use crate::receipt::Problem;
 use crate::receipt::usage::Tokens;
+use crate::receipt::{ModelSource, Problem};
 pub use out::{Out, Response};
 
 /// How many of the latest responses can still be raised by a later record.
@@ -28,7 +28,7 @@ pub struct Dedup {
     /// In a draft, the keys that were looked for. An earlier session might have had them.
     asked: Option<RefCell<Vec<Key>>>,
     /// What the harness contract says that model names mean.
-    source: String,
+    source: ModelSource,
     /// The tokens that the records state, new or not, since this was last reset.
     pub stated: u64,
     pub summary: SummaryBuilder,
@@ -38,14 +38,14 @@ pub struct Dedup {
 }
 
 impl Dedup {
-    pub fn new(source: &str) -> Self {
-        Self { source: source.to_owned(), ..Self::default() }
+    pub fn new(source: ModelSource) -> Self {
+        Self { source, ..Self::default() }
     }
 
     /// An empty copy, in which another thread can read a session ahead of its turn.
     pub fn draft(&self) -> Self {
         let asked = Some(RefCell::default());
-        Self { ids: self.ids.sibling(), asked, ..Self::new(&self.source) }
+        Self { ids: self.ids.sibling(), asked, ..Self::new(self.source) }
     }
 
     /// Takes over what a draft has seen, unless reading its session here could have come out

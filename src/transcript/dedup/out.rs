@@ -150,9 +150,9 @@ impl<'a> Out<'a> {
 
     fn count(&mut self, response: &Response, counts: Counts) {
         if counts != Counts::default() {
-            let Dedup { summary, source, .. } = &mut *self.dedup;
-            summary.response(response.model, source, response.requested, counts);
-            let (id, model, source) = (short(response.id), short(response.model), source.clone());
+            let source = self.dedup.source;
+            self.summary().response(response.model, source, response.requested, counts);
+            let (id, model) = (short(response.id), short(response.model));
             self.emit(|| Event::ModelResponse { id, model, source, usage: counts });
         }
     }
