@@ -1,79 +1,126 @@
 //! The source's own shape: no modules import each other in a cycle, and the top-level ones import
 //! only those that `src/lib.rs` declares after them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::path::Path;
 
-use proc_macro2::{Delimiter, TokenStream, TokenTree};
+use proc_macro2::{Delimiter, Group, TokenStream, TokenTree};
 
 /// A path from the crate's root, one name an item.
 type Names = Vec<String>;
 
 /// A crate's modules, each with the paths that its code mentions. It is read as tokens, so that
 /// paths inside macros count, and comments and strings do not.
+#[derive(Default)]
 struct Crate {
     mentions: BTreeMap<Names, Vec<Names>>,
+    /// What each name that a `use` brings into a module stands for.
+    aliases: BTreeMap<Names, Names>,
     /// The top-level modules, in the order of their declarations.
     order: Vec<String>,
 }
 
+/// One path in the source, with the name that a `use` of it would bring in.
+struct Mention {
+    path: Names,
+    name: String,
+}
+
 impl Crate {
     fn read(src: &Path) -> Self {
-        let mut found = Self { mentions: BTreeMap::new(), order: Vec::new() };
-        found.read_file(&src.join("lib.rs"), src, &[]);
+        let mut found = Self::default();
+        found.read_file(&src.join("lib.rs"), &[]);
         found
     }
 
-    /// `dir` holds the files of the module's children.
-    fn read_file(&mut self, file: &Path, dir: &Path, module: &[String]) {
-        let source = fs::read_to_string(file).unwrap();
-        self.read_tokens(source.parse().unwrap(), dir, module);
+    fn read_file(&mut self, file: &Path, module: &[String]) {
+        let source = fs::read_to_string(file).unwrap_or_else(|error| panic!("{file:?}: {error}"));
+        self.read_tokens(source.parse().unwrap(), file, module);
     }
 
-    fn read_tokens(&mut self, stream: TokenStream, dir: &Path, module: &[String]) {
+    fn read_tokens(&mut self, stream: TokenStream, file: &Path, module: &[String]) {
         self.mentions.entry(module.to_vec()).or_default();
         let tokens: Vec<_> = stream.into_iter().collect();
         let mut rest = &tokens[..];
+        let mut stated_path = None;
         while let [first, after @ ..] = rest {
+            let mut mentions = Vec::new();
             rest = match (first, after) {
                 (TokenTree::Ident(word), [TokenTree::Ident(name), body, after @ ..])
                     if word == "mod" =>
                 {
-                    self.read_child(&name.to_string(), body, dir, module);
+                    self.read_child(&name.to_string(), body, stated_path.take(), file, module);
+                    after
+                }
+                (TokenTree::Ident(word), _) if word == "use" => {
+                    let after = read_paths(after, module.to_vec(), &mut mentions);
+                    for Mention { path, name } in &mentions {
+                        self.aliases.insert(child(module, name), path.clone());
+                    }
                     after
                 }
                 (TokenTree::Ident(word), _) if word == "crate" || word == "super" => {
-                    let mut paths = Vec::new();
-                    let after = read_paths(rest, module.to_vec(), &mut paths);
-                    self.mentions.entry(module.to_vec()).or_default().extend(paths);
-                    after
+                    read_paths(rest, module.to_vec(), &mut mentions)
                 }
                 (TokenTree::Group(group), _) => {
-                    self.read_tokens(group.stream(), dir, module);
+                    stated_path = path_attribute(group).or(stated_path);
+                    self.read_tokens(group.stream(), file, module);
                     after
                 }
                 _ => after,
             };
+            let paths = mentions.into_iter().map(|mention| mention.path);
+            self.mentions.entry(module.to_vec()).or_default().extend(paths);
         }
     }
 
-    /// `body` is what follows `mod NAME`: a block, or a semicolon.
-    fn read_child(&mut self, name: &str, body: &TokenTree, dir: &Path, parent: &[String]) {
-        // Tests may use anything, and the fuzz checks lie outside `src`.
-        if name == "tests" || name == "fuzzing" {
+    /// `body` is what follows `mod NAME` in `file`: a block, or a semicolon.
+    fn read_child(
+        &mut self,
+        name: &str,
+        body: &TokenTree,
+        stated_path: Option<String>,
+        file: &Path,
+        parent: &[String],
+    ) {
+        // Unit tests may use anything.
+        if name == "tests" {
             return;
         }
         if parent.is_empty() {
             self.order.push(name.to_owned());
         }
-        let module = [parent, &[name.to_owned()]].concat();
-        let dir = dir.join(name);
-        match body {
-            TokenTree::Group(block) => self.read_tokens(block.stream(), &dir, &module),
-            _ if dir.join("mod.rs").exists() => self.read_file(&dir.join("mod.rs"), &dir, &module),
-            _ => self.read_file(&dir.with_extension("rs"), &dir, &module),
+        let module = child(parent, name);
+        if let TokenTree::Group(block) = body {
+            return self.read_tokens(block.stream(), file, &module);
+        }
+        let owns_its_directory = file.ends_with("mod.rs") || file.ends_with("lib.rs");
+        let dir = if owns_its_directory {
+            file.with_file_name(name)
+        } else {
+            file.with_extension("").join(name)
+        };
+        let own_file = match stated_path {
+            Some(path) => file.with_file_name(path),
+            None if dir.join("mod.rs").exists() => dir.join("mod.rs"),
+            None => dir.with_extension("rs"),
+        };
+        self.read_file(&own_file, &module);
+    }
+
+    /// Follows `path` through the re-exports of `module`'s ancestors, which could hide a cycle.
+    fn resolve<'a>(&'a self, module: &[String], mut path: &'a [String]) -> &'a [String] {
+        let mut followed = BTreeSet::new();
+        loop {
+            let shared = module.iter().zip(path).take_while(|(a, b)| a == b).count();
+            let Some(name) = path.get(..=shared) else { return path };
+            match self.aliases.get(name) {
+                Some(target) if !self.mentions.contains_key(name) && followed.insert(name) => {
+                    path = target
+                }
+                _ => return path,
+            }
         }
     }
 
@@ -82,6 +129,7 @@ impl Crate {
         let mut imports = BTreeMap::<_, BTreeSet<_>>::new();
         for (module, paths) in &self.mentions {
             for path in paths {
+                let path = self.resolve(module, path);
                 // Without a difference, the path leads to the module's own ancestor or descendant.
                 let Some(depth) = module.iter().zip(path).position(|(a, b)| a != b) else {
                     continue;
@@ -100,7 +148,7 @@ impl Crate {
         let mut cycles = BTreeSet::new();
         for &start in imports.keys() {
             let mut reached = BTreeSet::new();
-            let mut routes = std::collections::VecDeque::from([vec![start]]);
+            let mut routes = VecDeque::from([vec![start]]);
             while let Some(mut route) = routes.pop_front() {
                 let Some(onward) = imports.get(route[route.len() - 1]) else { continue };
                 if onward.contains(start) {
@@ -140,13 +188,14 @@ impl Crate {
 fn read_paths<'a>(
     mut tokens: &'a [TokenTree],
     mut path: Names,
-    found: &mut Vec<Names>,
+    found: &mut Vec<Mention>,
 ) -> &'a [TokenTree] {
     while let [first, after @ ..] = tokens {
         tokens = after;
         match first {
             TokenTree::Ident(name) if name == "crate" => path.clear(),
             TokenTree::Ident(name) if name == "super" => drop(path.pop()),
+            TokenTree::Ident(name) if name == "self" => {}
             TokenTree::Ident(name) => path.push(name.to_string()),
             TokenTree::Group(list) if list.delimiter() == Delimiter::Brace => {
                 let list: Vec<_> = list.stream().into_iter().collect();
@@ -162,21 +211,42 @@ fn read_paths<'a>(
             _ => break,
         }
     }
-    found.push(path);
+    let name = match tokens {
+        [TokenTree::Ident(word), name, ..] if word == "as" => name.to_string(),
+        _ => path.last().cloned().unwrap_or_default(),
+    };
+    found.push(Mention { path, name });
     tokens
+}
+
+fn child(module: &[String], name: &str) -> Names {
+    [module, &[name.to_owned()]].concat()
+}
+
+/// The file that `#[path = "..."]` names.
+fn path_attribute(group: &Group) -> Option<String> {
+    let tokens: Vec<_> = group.stream().into_iter().collect();
+    match &tokens[..] {
+        [TokenTree::Ident(key), _, TokenTree::Literal(file)]
+            if key == "path" && group.delimiter() == Delimiter::Bracket =>
+        {
+            Some(file.to_string().trim_matches('"').to_owned())
+        }
+        _ => None,
+    }
 }
 
 fn is_mark(token: &TokenTree, mark: char) -> bool {
     matches!(token, TokenTree::Punct(found) if found.as_char() == mark)
 }
 
-static PROJECT: LazyLock<PathBuf> = LazyLock::new(|| env!("CARGO_MANIFEST_DIR").into());
+const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
 #[test]
 fn no_modules_import_each_other_in_a_cycle() {
     let mut cycles = Vec::new();
     for src in ["src", "crates/keeper/src"] {
-        let found = Crate::read(&PROJECT.join(src));
+        let found = Crate::read(&Path::new(PROJECT).join(src));
         assert!(!found.imports().is_empty(), "no import was found in {src}");
         cycles.extend(found.cycles().iter().map(|cycle| format!("{src}: {cycle}")));
     }
@@ -185,7 +255,7 @@ fn no_modules_import_each_other_in_a_cycle() {
 
 #[test]
 fn top_level_imports_point_down_the_list() {
-    let upward = Crate::read(&PROJECT.join("src")).upward_imports();
+    let upward = Crate::read(&Path::new(PROJECT).join("src")).upward_imports();
     assert!(upward.is_empty(), "{upward:#?}");
 }
 
@@ -205,7 +275,10 @@ fn a_cycle_is_found_however_it_is_spelt_and_only_then() {
         made_up(&[
             ("lib.rs", "mod top; mod low;"),
             ("low.rs", "pub struct Low;"),
-            ("top/mod.rs", "mod a; mod b; mod c; pub struct Shared; use a::A;"),
+            (
+                "top/mod.rs",
+                "mod a; mod b; mod c; pub struct Shared; use a::A; pub use a::B as Renamed;",
+            ),
             ("top/a.rs", "use super::{Shared, b::{self, B}}; use crate::low::Low;"),
             ("top/b.rs", "mod inner;"),
             ("top/b/inner.rs", "fn f() { println!(\"{}\", super::super::c::C); }"),
@@ -215,6 +288,8 @@ fn a_cycle_is_found_however_it_is_spelt_and_only_then() {
     for closing in [
         "use crate::top::a::A;",
         "use super::a as other;",
+        "use super::A;",
+        "use crate::top::Renamed;",
         "use crate::{low, top::a::*};",
         "fn f() -> Vec<super::a::A> { todo!() }",
         "mod inline { use super::super::a; }",
