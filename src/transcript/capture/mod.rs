@@ -108,10 +108,12 @@ impl Capture {
             Err(error) if last => {
                 self.dedup.problem(ProblemCode::FileUnreadable.in_file(&path).because(error))
             }
-            Ok(()) if paths.len() <= 2 * MAX_FILES && !self.files.contains_key(&path) => {
-                if self.harness.store_of(&path).is_some() {
-                    paths.push(path);
-                }
+            Ok(())
+                if paths.len() <= 2 * MAX_FILES
+                    && !self.files.contains_key(&path)
+                    && self.harness.store_of(&path).is_some() =>
+            {
+                paths.push(path)
             }
             _ => {}
         });
