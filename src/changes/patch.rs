@@ -9,12 +9,13 @@ use std::time::Duration;
 use similar::{ChangeTag, TextDiff};
 
 use super::diff::FileDiff;
-use super::index::MAX_SHOWN;
 use super::pack::Pack;
 use super::version::Version;
 
+/// A text file up to this size is saved as the run left it, for `diff`.
+pub const MAX_SHOWN: u64 = 4 << 20;
 /// After this long the patch is still right, though no longer the shortest.
-const PATIENCE: Duration = Duration::from_secs(1);
+const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn as_text(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
@@ -81,9 +82,10 @@ impl FileDiff {
             let _ = write!(head, "similarity index 100%\nrename from {from}\nrename to {to}\n");
         }
         if !both.is_some_and(|(old, new)| old.has_content_of(new)) {
-            let texts =
-                pack.map(|pack| io::Result::Ok(text_of(before, pack)?.zip(text_of(after, pack)?)));
-            let Some((old, new)) = texts.transpose()?.flatten() else { return Ok(false) };
+            let Some(pack) = pack else { return Ok(false) };
+            let (Some(old), Some(new)) = (text_of(before, pack)?, text_of(after, pack)?) else {
+                return Ok(false);
+            };
             let side = |name: &str, version: Option<&Version>| match version {
                 None => "/dev/null".to_owned(),
                 Some(_) if name.contains(' ') => format!("{name}\t"),
@@ -108,7 +110,7 @@ impl FileDiff {
     fn add_hunks(&mut self, old: &str, new: &str, out: &mut String) {
         // Only a line feed ends a line, as in git.
         let [old, new] = [old, new].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
-        let diff = TextDiff::configure().timeout(PATIENCE).diff_slices(&old, &new);
+        let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_slices(&old, &new);
         for hunk in diff.unified_diff().iter_hunks() {
             let _ = writeln!(out, "{}", hunk.header());
             for line in hunk.iter_changes() {

@@ -6,8 +6,8 @@ use std::collections::{HashMap, VecDeque};
 use jiff::Timestamp;
 use serde_json::{Map, Value};
 
-use super::entries::Item;
-use crate::receipt::REQUESTED;
+use super::events::Item;
+use crate::receipt::ModelSource;
 use crate::receipt::usage::Tokens;
 use crate::transcript::event::Event;
 
@@ -18,7 +18,7 @@ const MAX_DEPTH: usize = 8;
 pub struct Thread {
     pub steps: Vec<Step>,
     /// The call that started this sub-agent, if that is known.
-    pub parent: Option<Place>,
+    pub parent: Option<CallPosition>,
     /// The CLI did not record the call, and the sub-agent's prompt points to it.
     pub is_parent_inferred: bool,
     depth: usize,
@@ -26,7 +26,7 @@ pub struct Thread {
 
 /// Where a call is.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct CallPosition {
     pub thread: usize,
     pub step: usize,
     pub call: usize,
@@ -96,15 +96,18 @@ pub fn time(text: &str) -> Option<Timestamp> {
     text.parse().ok().filter(|time| *time >= Timestamp::UNIX_EPOCH)
 }
 
-pub fn calls(threads: &[Thread]) -> impl Iterator<Item = (Place, &Call)> {
+pub fn calls(threads: &[Thread]) -> impl Iterator<Item = (CallPosition, &Call)> {
     threads.iter().enumerate().flat_map(|(thread, Thread { steps, .. })| {
         steps.iter().enumerate().flat_map(move |(step, Step { calls, .. })| {
-            calls.iter().enumerate().map(move |(call, it)| (Place { thread, step, call }, it))
+            calls
+                .iter()
+                .enumerate()
+                .map(move |(call, it)| (CallPosition { thread, step, call }, it))
         })
     })
 }
 
-impl Place {
+impl CallPosition {
     pub fn call_in(self, threads: &mut [Thread]) -> &mut Call {
         &mut threads[self.thread].steps[self.step].calls[self.call]
     }
@@ -128,7 +131,9 @@ pub fn threads(items: Vec<Item>) -> Vec<Thread> {
     let (mut threads, mut names) = (vec![Thread::default()], vec![String::new()]);
     for ((sub_agent, name), items) in lanes {
         let mut builder = Builder::default();
-        items.into_iter().for_each(|item| builder.add(item));
+        for item in items {
+            builder.add(item);
+        }
         if !sub_agent {
             threads[0].steps.extend(builder.steps);
         } else if !builder.steps.is_empty() {
@@ -146,7 +151,7 @@ fn link(threads: &mut [Thread], names: &[String]) {
     if threads.len() == 1 {
         return;
     }
-    let (mut recorded, mut by_prompt) = (Vec::new(), HashMap::<String, Vec<Place>>::new());
+    let (mut recorded, mut by_prompt) = (Vec::new(), HashMap::<String, Vec<CallPosition>>::new());
     for (place, call) in calls(threads) {
         match (&call.delegated_to, call.arguments().remove("prompt")) {
             (Some(id), _) if !id.is_empty() => recorded.push((id.clone(), place)),
@@ -158,7 +163,8 @@ fn link(threads: &mut [Thread], names: &[String]) {
         let named = recorded.iter().find(|(id, _)| name.trim_end_matches(".jsonl").ends_with(id));
         let prompted = by_prompt.get(&threads[index].steps[0].text.text).filter(|it| it.len() == 1);
         let parent = named.map(|(_, place)| *place).or(prompted.map(|places| places[0]));
-        let fits = |place: &Place| place.thread < index && threads[place.thread].depth < MAX_DEPTH;
+        let fits =
+            |place: &CallPosition| place.thread < index && threads[place.thread].depth < MAX_DEPTH;
         if let Some(place) = parent.filter(fits) {
             place.call_in(threads).agents.push(index);
             threads[index].depth = threads[place.thread].depth + 1;
@@ -202,7 +208,9 @@ impl Builder {
 
     fn say(&mut self, source: Source, at: Option<Timestamp>, text: Text) {
         self.begin(source, at);
-        self.steps.last_mut().into_iter().zip([text]).for_each(|(step, text)| step.text = text);
+        if let Some(step) = self.steps.last_mut() {
+            step.text = text;
+        }
     }
 
     fn add(&mut self, Item { at, event, origin }: Item) {
@@ -230,14 +238,16 @@ impl Builder {
                 self.responses.insert(id.clone(), step);
                 // A CLI that records only totals gives a response no counts.
                 let tokens = Some(usage.tokens).filter(|it| !it.is_zero());
-                let is_requested = source == REQUESTED;
+                let is_requested = source == ModelSource::Requested;
                 self.steps[step].response = Some(Response { id, at, model, is_requested, tokens });
             }
             // What raises no known response is a total, and belongs to no step.
             Event::ModelResponse { id, usage, .. } => {
-                let step =
-                    self.responses.get(&id).filter(|_| !id.is_empty() && usage.responses == 0);
-                if let Some(response) = step.and_then(|&step| self.steps[step].response.as_mut()) {
+                if !id.is_empty()
+                    && usage.responses == 0
+                    && let Some(&step) = self.responses.get(&id)
+                    && let Some(response) = &mut self.steps[step].response
+                {
                     response.tokens = Some(response.tokens.unwrap_or_default().plus(usage.tokens));
                 }
                 return;

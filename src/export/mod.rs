@@ -3,7 +3,7 @@
 
 pub mod atif;
 mod conversation;
-mod entries;
+mod events;
 pub mod html;
 pub mod markdown;
 mod metering;
@@ -23,12 +23,12 @@ use crate::error::{Context, Result};
 use crate::harness::Store;
 use crate::os_text;
 use crate::receipt::usage::Accuracy;
-use crate::receipt::{Change, CostSource, Denial, REQUESTED, Receipt};
+use crate::receipt::{Change, CostSource, Denial, ModelSource, Receipt};
 use crate::redact::Redactor;
 use crate::session::{RunDir, Session, stored};
 use crate::text;
 use conversation::{Source, Step, Thread};
-pub use entries::Texts;
+pub use events::Texts;
 use metering::Rest;
 use refusals::Cause;
 
@@ -85,8 +85,8 @@ impl Run {
 
         let mut notes = Vec::new();
         let stores = launch.harness.map(|harness| harness.stores).unwrap_or_default();
-        let entries = entries::load(dir, &stores, &redactor, texts, &mut notes)?;
-        let mut threads = conversation::threads(entries);
+        let events = events::load(dir, &stores, &redactor, texts, &mut notes)?;
+        let mut threads = conversation::threads(events);
         let rest = metering::reconcile(&mut threads, &receipt, dir, &redactor, &mut notes)?;
         let causes = refusals::causes(&mut threads, &receipt);
         let command = redactor.text(&command).into_owned();
@@ -161,9 +161,9 @@ impl Run {
 
     /// Each model's name, and a caveat if it is not known to have answered.
     fn models(&self) -> impl Iterator<Item = (&str, &'static str)> {
-        let caveat = |source: &str| if source == REQUESTED { " (requested)" } else { "" };
+        let caveat = |source| if source == ModelSource::Requested { " (requested)" } else { "" };
         let models = self.receipt.figures.models.iter().flatten();
-        models.map(move |model| (model.name.as_str(), caveat(&model.source)))
+        models.map(move |model| (model.name.as_str(), caveat(model.source)))
     }
 
     fn is_lower_bound(&self) -> bool {

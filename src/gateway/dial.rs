@@ -15,6 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
+use tracing::debug;
 
 use super::{BUFFER, explain, tls};
 use crate::error::Result;
@@ -22,7 +23,9 @@ use crate::plan::hosts::bare;
 use crate::plan::model::Model;
 use crate::plan::upstream::{Upstream, Url};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// How many of a host's addresses are tried.
+const MAX_ADDRESSES: u32 = 16;
 /// The head start that each of a host's addresses has over the next.
 const STAGGER: Duration = Duration::from_millis(200);
 
@@ -46,7 +49,7 @@ pub async fn resolve(host: &str) -> Vec<IpAddr> {
     if let Ok(address) = bare(host).parse() {
         return vec![address];
     }
-    let found = timeout(PATIENCE, tokio::net::lookup_host((host, 0))).await;
+    let found = timeout(CONNECT_TIMEOUT, tokio::net::lookup_host((host, 0))).await;
     found.into_iter().flatten().flatten().map(|found| found.ip()).collect()
 }
 
@@ -56,8 +59,9 @@ async fn connect(to: &Url, addresses: Option<Vec<SocketAddr>>) -> io::Result<Str
         Some(addresses) => addresses,
         None => resolve(&to.host).await.into_iter().map(|ip| (ip, to.port).into()).collect(),
     };
+    debug!(host = to.host, ?addresses, "connecting");
     let mut attempts = JoinSet::new();
-    for (turn, address) in (0..16).zip(addresses) {
+    for (turn, address) in (0..MAX_ADDRESSES).zip(addresses) {
         let wait = if address.ip().is_loopback() { Duration::ZERO } else { STAGGER * turn };
         attempts.spawn(async move {
             if !wait.is_zero() {
@@ -94,15 +98,19 @@ fn authorize<B>(request: &mut Request<B>, proxy: &Url) {
     }
 }
 
-async fn patiently<T>(to: &Url, attempt: impl Future<Output = io::Result<T>>) -> Result<T, String> {
-    let result = timeout(PATIENCE, attempt).await.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
+async fn with_timeout<T>(
+    to: &Url,
+    attempt: impl Future<Output = io::Result<T>>,
+) -> Result<T, String> {
+    let result =
+        timeout(CONNECT_TIMEOUT, attempt).await.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
     result.map_err(|error| format!("cannot reach {}: {}", to.authority(), explain(&error)))
 }
 
 impl Dialer {
     pub fn new(model: &Model) -> Result<Self> {
         let needs_tls = model.upstream.has_tls_proxy() || model.routes.iter().any(|it| it.url.tls);
-        let tls = needs_tls.then(|| tls::connector(&model.upstream.ca_files)).transpose()?;
+        let tls = if needs_tls { Some(tls::connector(&model.upstream.ca_files)?) } else { None };
         Ok(Self { upstream: model.upstream.clone(), tls })
     }
 
@@ -116,6 +124,7 @@ impl Dialer {
     }
 
     async fn reach_proxy(&self, proxy: &Url) -> io::Result<Stream> {
+        debug!(%proxy, "going through the caller's proxy");
         let reached = async { self.secure(connect(proxy, None).await?, proxy).await }.await;
         reached.map_err(|error| io::Error::other(format!("the proxy {proxy}: {error}")))
     }
@@ -141,7 +150,7 @@ impl Dialer {
 
     /// A tunnel, whose content is the two ends' own business.
     pub async fn tunnel(&self, to: &Url, addresses: Vec<SocketAddr>) -> Result<Stream, String> {
-        patiently(to, self.bytes_to(to, Some(addresses))).await
+        with_timeout(to, self.bytes_to(to, Some(addresses))).await
     }
 
     pub async fn http(
@@ -149,8 +158,10 @@ impl Dialer {
         to: &Url,
         addresses: Option<Vec<SocketAddr>>,
     ) -> Result<Connection, String> {
-        let forwarder = self.upstream.proxy_for(to)?.filter(|_| !to.tls);
-        let sender = patiently(to, async {
+        let proxy = self.upstream.proxy_for(to)?;
+        // TLS goes through a tunnel, so only plain requests are handed to the proxy.
+        let forwarder = if to.tls { None } else { proxy };
+        let sender = with_timeout(to, async {
             let stream = match &forwarder {
                 Some(proxy) => self.reach_proxy(proxy).await?,
                 None => self.secure(self.bytes_to(to, addresses).await?, to).await?,
@@ -169,13 +180,15 @@ impl Connection {
         to: &Url,
         target: &str,
     ) -> Result<(), String> {
-        let origin = self.forwarder.as_ref().map(|_| to.to_string()).unwrap_or_default();
+        let origin = if self.forwarder.is_some() { to.to_string() } else { String::new() };
         *request.uri_mut() =
             format!("{origin}{target}").parse().map_err(|error| explain(&error))?;
         *request.version_mut() = hyper::Version::HTTP_11;
         let host = HeaderValue::from_str(&to.authority()).map_err(|error| explain(&error))?;
         request.headers_mut().insert(header::HOST, host);
-        self.forwarder.iter().for_each(|proxy| authorize(request, proxy));
+        if let Some(proxy) = &self.forwarder {
+            authorize(request, proxy);
+        }
         Ok(())
     }
 }

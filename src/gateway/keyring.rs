@@ -9,9 +9,10 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use hyper::header::{HeaderMap, HeaderValue};
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use subtle::ConstantTimeEq;
+use tracing::{debug, warn};
 
 use super::lock;
 use crate::error::{Code, Result};
@@ -20,7 +21,7 @@ use crate::plan::model::{Model, Route};
 
 /// Where the protocols carry a key. In any other header, a provider might quote it in an error.
 const USUAL_HEADERS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];
-const HELPER_PATIENCE: Duration = Duration::from_secs(60);
+const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 const HELPER_TTL: Duration = Duration::from_secs(300);
 const MAX_KEY: usize = 16 << 10;
 
@@ -48,7 +49,7 @@ fn run(helper: &[Secret], (dir, search): &(PathBuf, OsString)) -> Result<Secret,
     stockade_keeper::sys::spawn::unblock_signals(&mut command);
     let mut child =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().map_err(|it| failed(&it))?;
-    let (deadline, mut output) = (Instant::now() + HELPER_PATIENCE, Vec::new());
+    let (deadline, mut output) = (Instant::now() + HELPER_TIMEOUT, Vec::new());
     let status = loop {
         let left = deadline.saturating_duration_since(Instant::now());
         if left.is_zero() || output.len() > MAX_KEY {
@@ -75,11 +76,13 @@ fn run(helper: &[Secret], (dir, search): &(PathBuf, OsString)) -> Result<Secret,
         }
     };
     let key = String::from_utf8_lossy(&output).trim().to_owned();
-    match status.success() {
-        true if !key.is_empty() && HeaderValue::from_str(&key).is_ok() => Ok(Secret(key)),
-        true => Err(failed(&"it did not print one line")),
-        false => Err(failed(&status)),
+    if !status.success() {
+        return Err(failed(&status));
     }
+    if key.is_empty() || HeaderValue::from_str(&key).is_err() {
+        return Err(failed(&"it did not print one line"));
+    }
+    Ok(Secret(key))
 }
 
 pub struct Keyring {
@@ -110,11 +113,14 @@ impl Keyring {
         if Instant::now() < *due || keys.keys.iter().all(|key| key.helper.is_none()) {
             return keys;
         }
+        debug!("asking the key helpers again");
         let (mut fresh, place) = (Keys::clone(&keys), self.place.clone());
         let refreshed = tokio::task::spawn_blocking(move || {
             for key in fresh.keys.iter_mut().filter(|key| !key.value.0.is_empty()) {
-                if let Some(Ok(value)) = key.helper.as_ref().map(|helper| run(helper, &place)) {
-                    key.value = value;
+                let Some(helper) = &key.helper else { continue };
+                match run(helper, &place) {
+                    Ok(value) => key.value = value,
+                    Err(why) => warn!(why, "the earlier key stays in use"),
                 }
             }
             fresh
@@ -145,8 +151,9 @@ pub fn swap(headers: &mut HeaderMap, route: &Route, keys: &Keys) -> bool {
             key.and_then(|key| HeaderValue::from_str(&format!("{scheme}{}", key.value.0)).ok());
         has_token |= real.is_some();
         headers.remove(name);
-        if let Some((name, value)) =
-            name.parse::<hyper::header::HeaderName>().ok().zip(real.or(route.open.then_some(given)))
+        let onward = if route.open { real.or(Some(given)) } else { real };
+        if let Some(value) = onward
+            && let Ok(name) = name.parse::<HeaderName>()
         {
             headers.insert(name, value);
         }

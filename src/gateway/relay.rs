@@ -12,73 +12,118 @@ use hyper::Response;
 use hyper::body::{Bytes, Frame, Incoming};
 use hyper::header::{self, HeaderValue};
 use tokio::time::{Instant, Sleep, sleep, timeout};
+use tracing::{Span, info, trace};
 
 use super::reading::{self, MAX_EVENT, Reading};
 use super::{Body, explain, strip_hop_headers, whole};
 use crate::gateway::meter::{Exchange, Failure, Meter, State};
 use crate::plan::keys::Keys;
+use crate::receipt::usage::Tokens;
 use crate::text;
 
+/// How much of an error's body is read, and for how long.
 const MAX_ERROR: usize = 256 << 10;
+const ERROR_TIMEOUT: Duration = Duration::from_secs(10);
+/// Where an error's message is cut for the receipt.
+const MAX_MESSAGE: usize = 300;
 
 /// Keeps the meter's entry for one request. Dropping it means that the request was cancelled.
 pub struct Witness {
     meter: Arc<Meter>,
     /// As the meter has it; `None` for a call without usage.
-    booked: Option<Exchange>,
+    metered: Option<Exchange>,
     keys: Arc<Keys>,
     reading: Reading,
     /// The wrong model is answering. Its usage is still read, and the agent gets none of it.
     barred: bool,
+    /// The request's, which the server has left by the time it asks for the body.
+    span: Span,
 }
 
 impl Witness {
-    pub fn new(meter: Arc<Meter>, booked: Option<Exchange>, keys: Arc<Keys>) -> Self {
-        Self { meter, booked, keys, reading: Reading::default(), barred: false }
+    pub fn new(meter: Arc<Meter>, metered: Option<Exchange>, keys: Arc<Keys>) -> Self {
+        Self {
+            meter,
+            metered,
+            keys,
+            reading: Reading::default(),
+            barred: false,
+            span: Span::current(),
+        }
     }
 
     fn scrub(&self, bytes: Bytes) -> Bytes {
         self.keys.scrub(&bytes).map_or(bytes, Bytes::from)
     }
 
-    pub fn book(&mut self, state: State, error: Option<(Option<u16>, &str)>) {
+    /// Tells the meter how far the request has got. An error in the response itself wins over `error`.
+    pub fn report(&mut self, state: State, mut error: Option<Failure>) {
         let read = &self.reading;
-        let error = read.error.as_deref().map(|message| (None, message)).or(error);
-        let error = error.map(|(http_status, message)| {
-            let mut message = message.to_owned();
-            self.keys.scrub_text(&mut message);
-            Failure { http_status, message: text::clip(&message, 300) }
-        });
-        let Some(booked) = self.booked.as_mut().filter(|it| it.state == State::Open) else {
+        if let Some(message) = &read.error {
+            error = Some(Failure { http_status: None, message: message.clone() });
+        }
+        if let Some(Failure { message, .. }) = &mut error {
+            self.keys.scrub_text(message);
+            *message = text::clip(message, MAX_MESSAGE);
+        }
+        let Some(metered) = self.metered.as_mut().filter(|it| it.state == State::Open) else {
             return;
         };
-        let now = Exchange { request: booked.request, state, error, ..read.exchange.clone() };
+        let now = Exchange { request: metered.request, state, error, ..read.exchange.clone() };
         // Some protocols repeat their running counts in every event.
         let is_news = (state, &now.id, &now.model, now.tokens.is_some())
-            != (State::Open, &booked.id, &booked.model, booked.tokens.is_some());
+            != (State::Open, &metered.id, &metered.model, metered.tokens.is_some());
         if is_news {
+            let _entered = self.span.enter();
             self.barred |= !self.meter.update(&now);
-            *booked = now;
+            log_progress(&now, self.barred);
+            *metered = now;
         }
     }
 
-    /// The stream is over: by the provider's doing if `error` is `None`.
-    fn end_stream(&mut self, error: Option<&str>) {
-        let state = self.reading.state(error.is_none());
-        let error = error.filter(|why| !why.is_empty()).or(match state {
-            State::Cut if error.is_none() => Some("the response broke off"),
-            State::Unread if !self.reading.exchange.is_response() => {
+    fn end_stream(&mut self, end: StreamEnd) {
+        let state = self.reading.state(matches!(end, StreamEnd::ByProvider));
+        let why = match (state, end) {
+            (State::Finished, _) => None,
+            (_, StreamEnd::Broken(why)) => Some(why),
+            (State::Cut, StreamEnd::ByProvider) => Some("the response broke off"),
+            (State::Unread, _) if !self.reading.exchange.is_response() => {
                 Some("the response is in no protocol that is known")
             }
             _ => None,
-        });
-        self.book(state, error.filter(|_| state != State::Finished).map(|why| (None, why)));
+        };
+        if let Some(why) = why
+            && self.metered.is_some()
+        {
+            info!(parent: &self.span, why, "the response gave no final usage");
+        }
+        self.report(state, why.map(|why| Failure { http_status: None, message: why.into() }));
+    }
+}
+
+#[derive(Clone, Copy)]
+enum StreamEnd<'a> {
+    ByProvider,
+    /// The agent hung up, or the run ended.
+    Cancelled,
+    Broken(&'a str),
+}
+
+/// The message of an error is the provider's text, which may quote the request, so it is left out.
+fn log_progress(exchange: &Exchange, withheld: bool) {
+    let Exchange { state, id, model, tokens, .. } = exchange;
+    let (id, served_model) = (id.as_deref(), model.as_deref());
+    if *state == State::Open {
+        trace!(id, served_model, withheld, "the response began");
+    } else {
+        let (input, output) = (tokens.map(Tokens::prompt), tokens.map(|tokens| tokens.output));
+        info!(?state, id, served_model, input, output, withheld, "the request ended");
     }
 }
 
 impl Drop for Witness {
     fn drop(&mut self) {
-        self.end_stream(Some(""));
+        self.end_stream(StreamEnd::Cancelled);
     }
 }
 
@@ -148,7 +193,7 @@ impl Decoder {
 pub async fn respond(
     response: Response<Incoming>,
     mut witness: Witness,
-    patience: Duration,
+    model_timeout: Duration,
 ) -> Response<Body> {
     let (mut head, mut body) = response.into_parts();
     strip_hop_headers(&mut head.headers);
@@ -165,9 +210,9 @@ pub async fn respond(
         head.headers.get("openai-model").and_then(|it| Some(it.to_str().ok()?.into()));
     let mut decoder = Decoder::take(&mut head.headers);
     if head.status.is_success() {
-        let timer = Box::pin(sleep(patience));
-        let held = (witness.booked.is_some() && witness.meter.requires_model()).then(Vec::new);
-        let relay = Relay { body, decoder, witness, patience, timer, held, last: None };
+        let timer = Box::pin(sleep(model_timeout));
+        let held = (witness.metered.is_some() && witness.meter.requires_model()).then(Vec::new);
+        let relay = Relay { body, decoder, witness, model_timeout, timer, held, last: None };
         return Response::from_parts(head, relay.boxed_unsync());
     }
     // An error is read whole, since this is where providers quote a key.
@@ -178,10 +223,11 @@ pub async fn respond(
         }
         Some(())
     };
-    let _ = timeout(patience.min(Duration::from_secs(10)), read).await;
+    let _ = timeout(model_timeout.min(ERROR_TIMEOUT), read).await;
     let bytes = witness.scrub(bytes.into());
     let message = reading::error_message(&bytes).unwrap_or(head.status.to_string());
-    witness.book(State::Refused, Some((Some(head.status.as_u16()), &message)));
+    witness
+        .report(State::Refused, Some(Failure { http_status: Some(head.status.as_u16()), message }));
     Response::from_parts(head, whole(bytes))
 }
 
@@ -189,7 +235,7 @@ struct Relay {
     body: Incoming,
     decoder: Decoder,
     witness: Witness,
-    patience: Duration,
+    model_timeout: Duration,
     timer: Pin<Box<Sleep>>,
     /// A response that is not streamed names its model at the end, so under a pin it waits here.
     held: Option<Vec<u8>>,
@@ -204,16 +250,12 @@ impl Relay {
             ready!(self.timer.as_mut().poll(context));
             return Poll::Ready(Err("the response stalled".into()));
         };
-        self.timer.as_mut().reset(Instant::now() + self.patience);
+        self.timer.as_mut().reset(Instant::now() + self.model_timeout);
         let broke =
             |error: &dyn std::error::Error| format!("the response broke off: {}", explain(error));
-        let piece = frame
-            .transpose()
-            .map_err(|it| broke(&it))?
-            .map(|it| it.into_data().unwrap_or_default());
-        Poll::Ready(
-            piece.map(|piece| self.decoder.decode(piece)).transpose().map_err(|it| broke(&it)),
-        )
+        let Some(frame) = frame else { return Poll::Ready(Ok(None)) };
+        let piece = frame.map_err(|error| broke(&error))?.into_data().unwrap_or_default();
+        Poll::Ready(self.decoder.decode(piece).map(Some).map_err(|error| broke(&error)))
     }
 }
 
@@ -234,15 +276,16 @@ impl hyper::body::Body for Relay {
         match next {
             Ok(Some(piece)) => {
                 onward = witness.scrub(piece);
-                if witness.booked.is_some() {
+                if witness.metered.is_some() {
                     witness.reading.feed(&onward);
                     let is_done = witness.reading.is_done();
-                    witness.book(
+                    witness.report(
                         if is_done { witness.reading.state(true) } else { State::Open },
                         None,
                     );
                 }
-                if let Some(held) = held.as_mut().filter(|_| witness.reading.is_json == Some(true))
+                if witness.reading.is_json == Some(true)
+                    && let Some(held) = held
                 {
                     held.extend(std::mem::take(&mut onward));
                     held.truncate(MAX_EVENT);
@@ -250,7 +293,7 @@ impl hyper::body::Body for Relay {
             }
             Ok(None) => {
                 witness.reading.finish();
-                witness.end_stream(None);
+                witness.end_stream(StreamEnd::ByProvider);
                 onward = held.take().unwrap_or_default().into();
                 *last = Some(if witness.barred {
                     Err(io::Error::other("the wrong model answered"))
@@ -259,7 +302,7 @@ impl hyper::body::Body for Relay {
                 });
             }
             Err(why) => {
-                witness.end_stream(Some(&why));
+                witness.end_stream(StreamEnd::Broken(&why));
                 *last = Some(Err(io::Error::other(why)));
             }
         }

@@ -9,17 +9,18 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use serde_json::json;
 use tokio::time::timeout;
+use tracing::{Span, debug, info};
 
 use super::dial::{Connection, Dialer};
 use super::keyring::{self, Keyring};
 use super::relay::{self, Witness};
 use super::{Body, explain, lock, refuse, respond, strip_hop_headers};
-use crate::gateway::meter::{Meter, State};
+use crate::gateway::meter::{Failure, Meter, State};
 use crate::harness::glob::matches_name;
 use crate::plan::Plan;
 use crate::plan::model::Route;
 
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(600);
+const DEFAULT_MODEL_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_POOLED: usize = 16;
 /// Providers close an idle connection after a minute or more.
 const POOLED_FOR: Duration = Duration::from_secs(45);
@@ -31,9 +32,22 @@ pub struct Gateway {
     keyring: Keyring,
     dialer: Arc<Dialer>,
     meter: Arc<Meter>,
-    patience: Duration,
-    /// By route, with the time of their last use.
-    pool: Mutex<Vec<(usize, Instant, Connection)>>,
+    model_timeout: Duration,
+    pool: Mutex<Vec<Pooled>>,
+}
+
+struct Pooled {
+    route: usize,
+    last_used: Instant,
+    connection: Connection,
+}
+
+/// A request that is for a model route.
+struct Routed {
+    route: usize,
+    call: Call,
+    /// The path and the query at the endpoint.
+    target: String,
 }
 
 #[derive(Debug, PartialEq)]
@@ -71,6 +85,7 @@ fn classify(method: &Method, path: &str, also: &[String]) -> Option<Call> {
 
 /// An error in a form that all the protocols' clients can show.
 fn failure(status: StatusCode, why: &str) -> Response<Body> {
+    info!(status = status.as_u16(), why, "refused");
     let kind = match status.as_u16() {
         401 => "authentication_error",
         500.. => "api_error",
@@ -95,16 +110,15 @@ impl Gateway {
             keyring: Keyring::new(&plan.model),
             dialer,
             meter,
-            patience: plan.model_timeout_ms.map_or(DEFAULT_PATIENCE, Duration::from_millis),
+            model_timeout: plan
+                .model_timeout_ms
+                .map_or(DEFAULT_MODEL_TIMEOUT, Duration::from_millis),
             pool: Mutex::default(),
         }
     }
 
-    /// The route that a request is for, what kind of call it is, and its target at the endpoint.
-    fn read(
-        &self,
-        request: &Request<Incoming>,
-    ) -> Result<(usize, Call, String), (StatusCode, String)> {
+    /// Fails with the status and the reason to refuse the request with.
+    fn find_route(&self, request: &Request<Incoming>) -> Result<Routed, (StatusCode, String)> {
         let (uri, headers) = (request.uri(), request.headers());
         // A web page can send requests to loopback too.
         if headers.contains_key(header::ORIGIN)
@@ -126,11 +140,8 @@ impl Gateway {
         let found = self.routes.iter().enumerate().find_map(|(index, route)| {
             let path = uri.path().strip_prefix(&format!("/{index}"))?;
             let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-            Some((
-                index,
-                classify(request.method(), path, &self.also)?,
-                format!("{}{path}{query}", route.url.path),
-            ))
+            let call = classify(request.method(), path, &self.also)?;
+            Some(Routed { route: index, call, target: format!("{}{path}{query}", route.url.path) })
         });
         found.ok_or_else(|| {
             (
@@ -141,10 +152,11 @@ impl Gateway {
     }
 
     pub async fn handle(&self, mut request: Request<Incoming>) -> Response<Body> {
-        let (index, call, target) = match self.read(&request) {
-            Ok(read) => read,
+        let Routed { route: index, call, target } = match self.find_route(&request) {
+            Ok(routed) => routed,
             Err((status, why)) => return refuse(request, failure(status, &why)).await,
         };
+        debug!(route = index, endpoint = %self.routes[index].url, ?call, "routed");
         let keys = self.keyring.current().await;
         strip_hop_headers(request.headers_mut());
         if !keyring::swap(request.headers_mut(), &self.routes[index], &keys) {
@@ -156,12 +168,22 @@ impl Gateway {
         }
         // A compressor may hold events back.
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let mut witness = match (call == Call::Metered).then(|| self.meter.admit()).transpose() {
-            Ok(exchange) => Witness::new(Arc::clone(&self.meter), exchange, keys),
-            Err(why) => return refuse(request, failure(StatusCode::BAD_REQUEST, &why)).await,
+        let metered = match call {
+            Call::Free => None,
+            Call::Metered => match self.meter.admit() {
+                Ok(exchange) => {
+                    Span::current().record("request", exchange.request);
+                    Some(exchange)
+                }
+                Err(why) => return refuse(request, failure(StatusCode::BAD_REQUEST, &why)).await,
+            },
         };
+        let mut witness = Witness::new(Arc::clone(&self.meter), metered, keys);
         let mut fail = |state, status: StatusCode, why: &str| {
-            witness.book(state, Some((Some(status.as_u16()), why)));
+            witness.report(
+                state,
+                Some(Failure { http_status: Some(status.as_u16()), message: why.into() }),
+            );
             failure(status, why)
         };
         let mut connection = match self.connection(index, &mut request, &target).await {
@@ -171,28 +193,30 @@ impl Gateway {
             }
         };
         let url = &self.routes[index].url;
-        let response = match timeout(self.patience, connection.sender.send_request(request)).await {
-            Ok(Ok(response)) => response,
-            Ok(Err(error)) => {
-                return fail(
-                    State::Cut,
-                    StatusCode::BAD_GATEWAY,
-                    &format!("{url} gave no HTTP response: {}", explain(&error)),
-                );
-            }
-            Err(_) => {
-                return fail(
-                    State::Cut,
-                    StatusCode::GATEWAY_TIMEOUT,
-                    &format!("{url} did not answer in time"),
-                );
-            }
-        };
+        let response =
+            match timeout(self.model_timeout, connection.sender.send_request(request)).await {
+                Ok(Ok(response)) => response,
+                Ok(Err(error)) => {
+                    return fail(
+                        State::Cut,
+                        StatusCode::BAD_GATEWAY,
+                        &format!("{url} gave no HTTP response: {}", explain(&error)),
+                    );
+                }
+                Err(_) => {
+                    return fail(
+                        State::Cut,
+                        StatusCode::GATEWAY_TIMEOUT,
+                        &format!("{url} did not answer in time"),
+                    );
+                }
+            };
+        info!(endpoint = %url, status = response.status().as_u16(), "the provider answered");
         self.keep(index, connection);
         if response.status() == StatusCode::UNAUTHORIZED {
             self.keyring.expire().await;
         }
-        relay::respond(response, witness, self.patience).await
+        relay::respond(response, witness, self.model_timeout).await
     }
 
     /// An idle connection or a new one, for which the request is then addressed.
@@ -205,11 +229,15 @@ impl Gateway {
         let url = &self.routes[index].url;
         let idle = {
             let mut pool = lock(&self.pool);
-            pool.retain(|(_, used, it)| used.elapsed() < POOLED_FOR && !it.sender.is_closed());
-            let ready =
-                pool.iter().rposition(|(route, _, it)| *route == index && it.sender.is_ready());
-            ready.map(|at| pool.remove(at).2)
+            pool.retain(|idle| {
+                idle.last_used.elapsed() < POOLED_FOR && !idle.connection.sender.is_closed()
+            });
+            let ready = pool
+                .iter()
+                .rposition(|idle| idle.route == index && idle.connection.sender.is_ready());
+            ready.map(|at| pool.remove(at).connection)
         };
+        debug!(reused = idle.is_some(), "taking a connection");
         let connection = match idle {
             Some(connection) => connection,
             None => self.dialer.http(url, None).await?,
@@ -220,7 +248,7 @@ impl Gateway {
     fn keep(&self, index: usize, connection: Connection) {
         let mut pool = lock(&self.pool);
         if pool.len() < MAX_POOLED {
-            pool.push((index, Instant::now(), connection));
+            pool.push(Pooled { route: index, last_used: Instant::now(), connection });
         }
     }
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use crate::error::{Code, Error};
-use crate::gateway::meter::Verdict;
+use crate::gateway::meter::Reconciled;
 use crate::harness::invocation::Mode;
 use crate::receipt::{Ending, EndingKind as Kind, Exit, Receipt, Status};
 use crate::sandbox::protocol::{Cause, GRACE, Outcome};
-use crate::transcript::tally::Summary;
+use crate::transcript::summary::Summary;
 
 const WAITING: &str = "waiting on stdin, which is still open";
 
@@ -32,16 +32,16 @@ const EXIT_SIGNAL: i32 = 128;
 pub fn decide(
     summary: &Summary,
     observed: &Observed,
-    verdict: &Verdict,
+    metered: &Reconciled,
 ) -> (Ending, Option<Error>) {
     let overdue = |limit: &str| match observed.awaited_stdin {
         true => Kind::Timeout.because(format!("the {limit} passed; the agent may be {WAITING}")),
         false => Kind::Timeout.because(format!("the {limit} passed")),
     };
     let ending = match observed.outcome.cause {
-        None if verdict.breach.is_none() => with_failure(own_ending(summary, observed), verdict),
+        None if metered.breach.is_none() => with_failure(own_ending(summary, observed), metered),
         None | Some(Cause::Budget) => {
-            Kind::Budget.because(verdict.breach.as_deref().unwrap_or("a limit was passed"))
+            Kind::Budget.because(metered.breach.as_deref().unwrap_or("a limit was passed"))
         }
         Some(Cause::Timeout) => overdue("timeout"),
         Some(Cause::IdleTimeout) => overdue("idle timeout"),
@@ -72,8 +72,8 @@ pub fn decide(
 }
 
 /// The gateway knows of an error that the CLI left out of its record, or recorded without its status.
-fn with_failure(ending: Ending, verdict: &Verdict) -> Ending {
-    match (&verdict.last_failure, ending.kind) {
+fn with_failure(ending: Ending, metered: &Reconciled) -> Ending {
+    match (&metered.last_failure, ending.kind) {
         (Some(failure), Kind::ProviderError) => {
             Ending { http_status: ending.http_status.or(failure.http_status), ..ending }
         }

@@ -19,13 +19,13 @@ use crate::receipt::{Effects, HarnessUsed, Paths, ProblemCode, RawCaptures, Rece
 use crate::session::state::State;
 use crate::session::{RunDir, Session};
 use crate::transcript::event::Event;
-use crate::transcript::log::Log;
-use crate::transcript::tally::{Summary, Tally};
-use crate::transcript::watch::Live;
+use crate::transcript::event_log::EventLog;
+use crate::transcript::live::Live;
+use crate::transcript::summary::{Summary, SummaryBuilder};
 
 pub enum Recording {
     /// There is no native store, only the run's own events.
-    Plain(Log),
+    Plain(EventLog),
     Live(Live),
 }
 
@@ -37,7 +37,7 @@ impl Recording {
         }
     }
 
-    pub fn finish(self, record: &RunRecord) -> (Summary, Option<Log>) {
+    pub fn finish(self, record: &RunRecord) -> (Summary, Option<EventLog>) {
         match self {
             Self::Plain(log) => (Summary::default(), Some(log)),
             Self::Live(live) => match live.stop() {
@@ -49,9 +49,9 @@ impl Recording {
 }
 
 pub fn failed_capture(error: &std::io::Error) -> Summary {
-    let mut tally = Tally::default();
-    tally.problem(ProblemCode::CaptureFailed.plain().because(error));
-    tally.summarise()
+    let mut summary = SummaryBuilder::default();
+    summary.problem(ProblemCode::CaptureFailed.plain().because(error));
+    summary.build()
 }
 
 pub fn receipt(
@@ -60,12 +60,13 @@ pub fn receipt(
     mut summary: Summary,
     observed: &Observed,
     meter: Option<&Meter>,
-    log: &mut Option<Log>,
+    log: &mut Option<EventLog>,
 ) -> Receipt {
     let is_partial = record.harness.as_ref().is_some_and(|harness| harness.gateway.partial);
-    let verdict = meter.map(|meter| meter.close(&mut summary.figures, &record.gateway, is_partial));
-    let verdict = verdict.unwrap_or_default();
-    let (ending, error) = ending::decide(&summary, observed, &verdict);
+    let metered =
+        meter.map(|meter| meter.reconcile(&mut summary.figures, &record.gateway, is_partial));
+    let metered = metered.unwrap_or_default();
+    let (ending, error) = ending::decide(&summary, observed, &metered);
     // The ending's message is left out, since it may be a provider's or the agent's text.
     info!(
         ending = ?ending.kind,
@@ -73,14 +74,14 @@ pub fn receipt(
         exit_code = observed.outcome.exit.code,
         signal = observed.outcome.exit.signal,
         recorded_by_cli = ?summary.turn.as_ref().and_then(|turn| Some(turn.ending.as_ref()?.kind)),
-        over_budget = verdict.breach.is_some(),
-        last_request_failed = verdict.last_failure.is_some(),
+        over_budget = metered.breach.is_some(),
+        last_request_failed = metered.last_failure.is_some(),
         ctrl_c_ago = ?observed.interrupted,
         awaited_stdin = observed.awaited_stdin,
         "decided the ending"
     );
     if let Some(log) = log {
-        for problem in verdict.problems {
+        for problem in metered.problems {
             log.write(Event::Problem { problem }, None, None);
         }
     }
@@ -90,7 +91,7 @@ pub fn receipt(
     if native_session_ids.is_empty() {
         native_session_ids.extend(record.native.expected().map(Into::into));
     }
-    let mut warnings = [record.warnings.clone(), verdict.warnings].concat();
+    let mut warnings = [record.warnings.clone(), metered.warnings].concat();
     let brokered = record.enforcement.mode == enforcement::Mode::Full;
     if !close_journal(run, &observed.outcome) && brokered {
         warnings.push("the refusals are a lower bound, since their final counts were lost".into());
@@ -119,8 +120,8 @@ pub fn receipt(
         ending,
         error,
         figures: summary.figures,
-        gateway: verdict.gateway,
-        budget: verdict.budget,
+        gateway: metered.gateway,
+        budget: metered.budget,
         readable_secrets: record.gateway.readable_secrets.clone(),
         network: record.network.clone(),
         enforcement: record.enforcement.clone(),
@@ -181,7 +182,7 @@ fn read_effects(
 pub fn store(
     receipt: &mut Receipt,
     record: &RunRecord,
-    log: Option<Log>,
+    log: Option<EventLog>,
     session: &Session,
     state: &State,
     closer: Closer,

@@ -21,7 +21,7 @@ use crate::random;
 use crate::receipt::Receipt;
 use crate::session::state::State;
 use crate::session::{RunDir, Session, home, stored};
-use crate::transcript::survey::{StoreFile, Stores};
+use crate::transcript::scan::{StoreFile, Stores};
 
 const IN_DATABASE: &str =
     "in a database with other sessions and with credentials, which is not copied to another HOME";

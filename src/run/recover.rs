@@ -26,8 +26,8 @@ use crate::session::state::{State, not_found};
 use crate::session::{Lock, RunDir, Session, stored};
 use crate::text;
 use crate::transcript::capture::Capture;
-use crate::transcript::log::Log;
-use crate::transcript::tally::Summary;
+use crate::transcript::event_log::EventLog;
+use crate::transcript::summary::Summary;
 
 /// The pause between two looks, where nothing would announce the change.
 const RETRY: Duration = Duration::from_millis(3);
@@ -173,7 +173,7 @@ fn recover_crashed_run(session: &Session, state: &State, _lock: &Lock) -> Result
 
     // The log is made before the record, so only a later removal takes it away.
     let has_lost_log = !run.events().exists();
-    let mut log = Log::open(&run.events(), None).store("open", &run.events())?;
+    let mut log = EventLog::open(&run.events(), None).store("open", &run.events())?;
     let logged_ending = log.ending.take();
     let had_ended = logged_ending.is_some() || has_lost_log || run.path.join(CHECKSUM).exists();
     // `started` goes only once the receipt is there. Without this test, removing a receipt would
@@ -192,7 +192,9 @@ fn recover_crashed_run(session: &Session, state: &State, _lock: &Lock) -> Result
     }
 
     let meter = reopen_meter(&run, &mut record)?;
-    log.meter = meter.clone();
+    if let Some(meter) = &meter {
+        log.send_claims_to(meter.clone());
+    }
     let (summary, mut log) = capture_again(session, &run, &record, log);
     let observed = Observed { outcome, interrupted: None, awaited_stdin: false };
     let mut receipt =
@@ -229,8 +231,8 @@ fn capture_again(
     session: &Session,
     run: &RunDir,
     record: &RunRecord,
-    log: Log,
-) -> (Summary, Option<Log>) {
+    log: EventLog,
+) -> (Summary, Option<EventLog>) {
     let harness = match &record.harness {
         Some(harness) if record.mode != Some(Mode::Utility) => harness,
         _ => return (Summary::default(), Some(log)),

@@ -29,8 +29,8 @@ use crate::session::{Lock, Record, home, stored};
 use crate::text;
 use crate::transcript::capture::Capture;
 use crate::transcript::event::Event;
-use crate::transcript::log::Log;
-use crate::transcript::watch::Live;
+use crate::transcript::event_log::EventLog;
+use crate::transcript::live::Live;
 
 /// What to remove unless the launch succeeds.
 #[derive(Default)]
@@ -143,13 +143,16 @@ impl SetUp {
         let record = record_of(job, filled, &home, host);
         note_secrets(job, state, host, &home)?;
         // Before the record, so that recovery can take a record with no log for a removal.
-        let mut log = Log::open(&job.run.events(), events).store("create", &job.run.events())?;
+        let mut log =
+            EventLog::open(&job.run.events(), events).store("create", &job.run.events())?;
         put_on_record(job, &record, is_new, state)?;
         let started = Event::RunStarted { session: job.session.id.clone(), run: job.run.number };
         log.write(started, Some(&record.started_at), None);
         log.flush();
         let services = Services::start(job, &record, &home, state)?;
-        log.meter = services.meter.clone();
+        if let Some(meter) = &services.meter {
+            log.send_claims_to(meter.clone());
+        }
         let recording = start_recording(job, &record, home, log)?;
         Ok(Self { record, recording, services, listener, is_new, clean_up, hold })
     }
@@ -246,7 +249,7 @@ fn put_on_record(job: &Job, record: &RunRecord, is_new: bool, state: &State) -> 
     Ok(())
 }
 
-fn start_recording(job: &Job, record: &RunRecord, home: Dir, log: Log) -> Result<Recording> {
+fn start_recording(job: &Job, record: &RunRecord, home: Dir, log: EventLog) -> Result<Recording> {
     let Some(harness) = recorded_harness(job) else { return Ok(Recording::Plain(log)) };
     let mut capture = Capture::new(harness, home, &job.run.evidence(), log);
     capture.prime(&record.baseline);
@@ -294,7 +297,9 @@ fn note_secrets(job: &Job, state: &State, host: &Host, home: &Dir) -> Result<()>
         let mut tokens = login.tokens.iter().filter_map(|it| settings::get(&file, it)?.as_str());
         tokens.try_for_each(|token| known.add(token.as_bytes()))?;
     }
-    known.save(run)
+    known.save(run)?;
+    crate::diagnostics::hide(known);
+    Ok(())
 }
 
 /// Makes the directories that the agent uses, gives them to its user, and returns its HOME.

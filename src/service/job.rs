@@ -23,7 +23,8 @@ use crate::sandbox::protocol::{receive, send};
 use crate::session::state::State;
 use crate::session::{RunDir, stored};
 
-pub fn main(host: &Host) -> Result<()> {
+/// The order is refused unless the diagnostic log started, or was not asked for.
+pub fn main(host: &Host, log_started: Result<()>) -> Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().step("take the order")?);
     // The run is no part of the caller's terminal, whose signals reach it through the caller.
     let _ = (unistd::setsid(), nix::sys::prctl::set_name(c"stockade"));
@@ -31,7 +32,9 @@ pub fn main(host: &Host) -> Result<()> {
     stockade_keeper::sys::process::restore_default(Signal::SIGTERM).step("restore SIGTERM")?;
     let mut orders = BufReader::new(socket.try_clone().step("take the order")?);
     let event = receive(&mut orders).step("take the order").and_then(|order| {
-        carry_out(&order, orders, &socket, host).map_err(|error| refuse(error, &order, host))
+        log_started
+            .and_then(|()| carry_out(&order, orders, &socket, host))
+            .map_err(|error| refuse(error, &order, host))
     });
     let event = event.unwrap_or_else(JobEvent::Failed);
     send(&socket, &event).step("report the run")

@@ -26,7 +26,7 @@ const MAX_FILE: u64 = 16 << 30;
 const MAX_ROW: usize = 32 << 20;
 const MAX_HEAP: u64 = 256 << 20;
 /// A read may take this long, and a second more for each `BYTES_PER_SECOND` of the database.
-const PATIENCE: Duration = Duration::from_secs(20);
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const BYTES_PER_SECOND: u64 = 4 << 20;
 /// How many times its own size a database may come to as rows, beyond the first few rows.
 const MAX_EXPANSION: u64 = 32;
@@ -48,9 +48,9 @@ impl Database {
         let scratch = tempfile::Builder::new().permissions(private).tempdir_in(scratch)?;
         let copy = scratch.path().join("db");
         let size = (0..ATTEMPTS).find_map(|_| snapshot(dir, path, &copy).transpose());
-        let unsettled = || io::Error::new(ErrorKind::WouldBlock, "a transaction is unfinished");
-        let size = size.ok_or_else(unsettled)??;
-        let deadline = Instant::now() + PATIENCE + Duration::from_secs(size / BYTES_PER_SECOND);
+        let unfinished = || io::Error::new(ErrorKind::WouldBlock, "a transaction is unfinished");
+        let size = size.ok_or_else(unfinished)??;
+        let deadline = Instant::now() + READ_TIMEOUT + Duration::from_secs(size / BYTES_PER_SECOND);
         let connection = connect(&copy, deadline).map_err(io::Error::other)?;
         Ok(Self { connection, deadline, size, _scratch: scratch })
     }
@@ -69,7 +69,9 @@ impl Database {
                     whole &= table.optional;
                 }
             }
-            tables.extend(present.into_iter().filter(|_| whole));
+            if whole {
+                tables.extend(present);
+            }
         }
         Ok(tables)
     }
@@ -88,14 +90,15 @@ impl Database {
 
     /// Fails if a table is damaged in a way that could hide rows.
     pub fn check(&self, tables: &[&Table]) -> io::Result<()> {
-        tables.iter().try_for_each(|table| {
+        for table in tables {
             let check = format!("PRAGMA integrity_check({})", table.name);
             match self.connection.query_row(&check, [], |row| row.get::<_, String>(0)) {
-                Ok(verdict) if verdict == "ok" => Ok(()),
-                Ok(verdict) => Err(io::Error::other(verdict)),
-                Err(error) => Err(io::Error::other(error)),
+                Ok(finding) if finding == "ok" => {}
+                Ok(finding) => return Err(io::Error::other(finding)),
+                Err(error) => return Err(io::Error::other(error)),
             }
-        })
+        }
+        Ok(())
     }
 
     /// Calls `visit` with each row's session and its line, in the form that `formats::rows` reads.
@@ -133,7 +136,9 @@ fn snapshot(dir: &Dir, path: &Path, copy: &Path) -> io::Result<Option<u64>> {
     };
     let head = |suffix| {
         let mut head = Vec::new();
-        open(suffix)?.map(|file| file.take(32).read_to_end(&mut head)).transpose()?;
+        if let Some(file) = open(suffix)? {
+            file.take(32).read_to_end(&mut head)?;
+        }
         io::Result::Ok(head)
     };
     let main = dir.open_file(path)?;
@@ -211,13 +216,14 @@ fn line_of(
             ValueRef::Integer(number) => serde_json::to_writer(&mut line, &number)?,
             ValueRef::Real(number) => serde_json::to_writer(&mut line, &number)?,
             ValueRef::Text(text) => write_text(&mut line, text, is_json)?,
-            ValueRef::Blob(bytes) => match is_json.then(|| unpack(bytes)).and_then(Result::ok) {
-                Some(text) => write_text(&mut line, &text, true)?,
-                None => {
+            ValueRef::Blob(bytes) => {
+                if is_json && let Ok(text) = unpack(bytes) {
+                    write_text(&mut line, &text, true)?;
+                } else {
                     let encoded = base64::engine::general_purpose::STANDARD.encode(bytes);
                     serde_json::to_writer(&mut line, &encoded)?;
                 }
-            },
+            }
         }
         if line.len() > MAX_ROW {
             return Err(io::Error::other("a row is too large"));

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::files::lines;
 use crate::receipt::usage::Counts;
-use crate::receipt::{Denial, Ending, Problem};
+use crate::receipt::{Denial, Ending, ModelSource, Problem};
 use crate::session::id::SessionId;
 
 /// The most text that an event holds. The captured file has the rest.
@@ -34,7 +34,8 @@ pub enum Event {
     ModelResponse {
         id: String,
         model: String,
-        source: String,
+        #[schemars(with = "String")]
+        source: ModelSource,
         usage: Counts,
     },
     ToolCall {
@@ -77,7 +78,7 @@ impl Event {
 
 /// One line of a run's event log.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Entry {
+pub struct LoggedEvent {
     /// The time that the CLI's record gives, or else when the event was logged.
     pub at: String,
     #[serde(flatten)]

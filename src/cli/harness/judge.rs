@@ -8,11 +8,11 @@ use crate::harness::conformance::Check;
 use crate::harness::verify::Step;
 use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens};
 use crate::receipt::{
-    EndingKind, Figures, GatewayStatus, Problem, ProblemCode, REQUESTED, Receipt, Status,
+    EndingKind, Figures, GatewayStatus, ModelSource, Problem, ProblemCode, Receipt, Status,
 };
 use crate::scripted::{SERVED_MODEL, Served};
 use crate::text::name_of;
-use crate::transcript::survey::{NativeSession, Stores};
+use crate::transcript::scan::{NativeSession, Stores};
 
 pub struct Judge<'a> {
     pub harness: &'a Harness,
@@ -33,10 +33,10 @@ impl Judge<'_> {
             Err(error) => return vec![check("launch", (false, error.code.to_string()))],
         };
         let open = |root: &_| Dir::open(&receipt.paths.home)?.subdir(root);
-        let survey = Stores::new(self.harness, open).survey();
+        let scan = Stores::new(self.harness, open).scan();
         let is_the_runs =
             |it: &&NativeSession| receipt.native_session_ids == [&*it.native_session_id];
-        let session = survey.sessions.iter().find(is_the_runs);
+        let session = scan.sessions.iter().find(is_the_runs);
         let has_gateway =
             receipt.gateway.as_ref().is_some_and(|it| it.status == GatewayStatus::Used);
         let mut checks = vec![
@@ -44,8 +44,8 @@ impl Judge<'_> {
                 "tool",
                 (trial.exposed.is_some(), format!("wrote its file: {}", trial.exposed.is_some())),
             ),
-            check("store", self.store(&receipt.figures, &survey.problems)),
-            check("id", self.id(receipt, session.is_some(), survey.sessions.len())),
+            check("store", self.store(&receipt.figures, &scan.problems)),
+            check("id", self.id(receipt, session.is_some(), scan.sessions.len())),
             check("usage", self.usage(&receipt.figures, trial.served, has_gateway)),
             check("model", model(&receipt.figures, !has_gateway && self.records_requested())),
             check("ending", self.ending(receipt.ending.kind, has_gateway || self.records_errors())),
@@ -71,7 +71,7 @@ impl Judge<'_> {
     }
 
     fn records_requested(&self) -> bool {
-        self.harness.evidence.served_model == REQUESTED
+        ModelSource::of(self.harness) == ModelSource::Requested
     }
 
     /// A turn that broke off may be recorded as unfinished; nothing else may be wrong.
@@ -148,11 +148,12 @@ impl Judge<'_> {
 fn model(figures: &Figures, may_be_requested: bool) -> (bool, String) {
     let models: Vec<_> =
         figures.models.iter().flatten().filter(|it| it.usage.responses > 0).collect();
-    let is_right = models.iter().all(|model| match model.source == REQUESTED {
+    let is_right = models.iter().all(|model| match model.source == ModelSource::Requested {
         true => may_be_requested,
         false => model.name == SERVED_MODEL,
     });
-    let names: Vec<_> = models.iter().map(|it| format!("{} ({})", it.name, it.source)).collect();
+    let names: Vec<_> =
+        models.iter().map(|it| format!("{} ({})", it.name, name_of(&it.source))).collect();
     (is_right && !models.is_empty(), names.join(", "))
 }
 

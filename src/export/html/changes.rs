@@ -12,7 +12,7 @@ const OPEN_LINES: usize = 600;
 const MAX_NAMES: usize = 1000;
 
 /// Nothing where there are no lines, as for a binary file.
-fn tally(added: u64, removed: u64) -> String {
+fn line_counts(added: u64, removed: u64) -> String {
     match (added, removed) {
         (0, 0) => String::new(),
         _ => format!("<ins>+{}</ins> <del>−{}</del>", grouped(added), grouped(removed)),
@@ -23,13 +23,15 @@ fn tally(added: u64, removed: u64) -> String {
 pub fn total(run: &Run) -> String {
     let files = run.diffed();
     let sum = |count: fn(&FileDiff) -> u64| files.iter().map(count).fold(0, u64::saturating_add);
-    tally(sum(|it| it.lines_added), sum(|it| it.lines_removed))
+    line_counts(sum(|it| it.lines_added), sum(|it| it.lines_removed))
 }
 
 pub fn render(out: &mut String, run: &Run) {
     *out += "<section id=changes><h2>Changes</h2>";
     let (files, mut shown) = (run.diffed(), 0);
-    files.iter().for_each(|it| file(out, it, &mut shown));
+    for changed in files {
+        file(out, changed, &mut shown);
+    }
     let (mut rows, mut rest, effects) =
         (String::new(), run.changes_beyond_diff(), &run.receipt.effects);
     for change in rest.by_ref().take(MAX_NAMES) {
@@ -65,9 +67,11 @@ fn file(out: &mut String, file: &FileDiff, shown: &mut usize) {
         from.unwrap_or_default(),
         Safe(file.path.display()),
         name_of(&file.kind),
-        tally(file.lines_added, file.lines_removed),
+        line_counts(file.lines_added, file.lines_removed),
     );
-    file.note.iter().for_each(|note| put!(out, "<p class=hunk>{}</p>", Safe(note)));
+    if let Some(note) = &file.note {
+        put!(out, "<p class=hunk>{}</p>", Safe(note));
+    }
     for line in lines.by_ref().take(count) {
         let class = match line.bytes().next() {
             Some(b'+') => " class=added",

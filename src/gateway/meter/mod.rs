@@ -1,8 +1,8 @@
 //! The running account of a run's model use, from two witnesses: what the gateway saw on the wire,
 //! and what the transcript claims. It holds the budgets, and the agent cannot touch its record.
 
-mod books;
-mod verdict;
+mod reconcile;
+mod totals;
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+use tracing::{debug, info, warn};
 
 use super::prices::{Prices, Terms};
 use crate::files::lines;
@@ -20,9 +21,9 @@ use crate::plan::budget::Limits;
 use crate::receipt::Limit;
 use crate::receipt::usage::{Counts, Tokens};
 use crate::session::stored::{self, Stamped};
-use crate::transcript::event::Origin;
-use books::Books;
-pub use verdict::Verdict;
+use crate::transcript::event_log::{Claim, ClaimListener};
+pub use reconcile::Reconciled;
+use totals::Totals;
 
 const MAX_REQUESTS: u64 = 100_000;
 /// How long a CLI that is past its budget has to finish without another request.
@@ -63,15 +64,6 @@ pub struct Failure {
     pub message: String,
 }
 
-/// A response as the transcript has it, or an increase in one.
-pub struct Claim<'a> {
-    pub id: &'a str,
-    pub model: &'a str,
-    pub source: &'a str,
-    pub counts: Counts,
-    pub origin: Option<&'a Origin>,
-}
-
 pub struct Meter {
     inner: Mutex<Inner>,
     /// Wakes the supervisor when the deadline changes.
@@ -79,7 +71,7 @@ pub struct Meter {
 }
 
 struct Inner {
-    books: Books,
+    totals: Totals,
     path: PathBuf,
     record: Option<File>,
     deadline: Option<Instant>,
@@ -93,8 +85,10 @@ impl Inner {
                 let mut file =
                     OpenOptions::new().create(true).append(true).mode(0o600).open(&self.path)?;
                 // A failed write may have left half a line.
-                file.write_all(if file.metadata()?.len() > 0 { b"\n" } else { b"" })
-                    .map(|()| file)?
+                if file.metadata()?.len() > 0 {
+                    file.write_all(b"\n")?;
+                }
+                file
             }
         };
         file.write_all(stored::to_line(exchange)?.as_bytes())?;
@@ -106,16 +100,19 @@ impl Inner {
 impl Meter {
     /// Starts an account, or continues from the record that a killed supervisor left.
     pub fn open(path: &Path, limits: Limits, prices: Option<Prices>) -> io::Result<Self> {
-        let mut books = Books::new(limits, prices);
+        let mut totals = Totals::new(limits, prices);
         match File::open(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             file => lines::each(file?, |_, line| {
-                let entry = line.and_then(|line| serde_json::from_slice::<Stamped<_>>(line).ok());
-                entry.into_iter().for_each(|entry| books.witness(entry.body));
+                if let Some(line) = line
+                    && let Ok(exchange) = serde_json::from_slice::<Stamped<_>>(line)
+                {
+                    totals.witness(exchange.body);
+                }
                 true
             })?,
         }
-        let inner = Inner { books, path: path.to_owned(), record: None, deadline: None };
+        let inner = Inner { totals, path: path.to_owned(), record: None, deadline: None };
         Ok(Self { inner: Mutex::new(inner), alarm: Notify::new() })
     }
 
@@ -129,14 +126,20 @@ impl Meter {
     }
 
     fn end_within(&self, inner: &mut Inner, time: Duration) {
-        inner.deadline = inner.deadline.into_iter().chain([Instant::now() + time]).min();
+        if inner.deadline.is_none()
+            && let Some((limit, why)) = inner.totals.breach()
+        {
+            info!(?limit, why, within = ?time, "a limit is passed, so the run must end");
+        }
+        let due = Instant::now() + time;
+        inner.deadline = Some(inner.deadline.map_or(due, |earlier| earlier.min(due)));
         self.alarm.notify_one();
     }
 
     /// What the gateway has seen.
     pub fn witnessed(&self) -> Counts {
         self.lock()
-            .books
+            .totals
             .exchanges
             .values()
             .flat_map(Exchange::parts)
@@ -145,22 +148,22 @@ impl Meter {
     }
 
     pub fn requires_model(&self) -> bool {
-        !self.lock().books.limits.require_model.is_empty()
+        !self.lock().totals.limits.require_model.is_empty()
     }
 
-    /// Books a new request, or says why there may be no more.
+    /// Records a new request, or says why there may be no more.
     pub fn admit(&self) -> Result<Exchange, String> {
         let mut inner = self.lock();
-        if let Some((_, why)) = inner.books.breach() {
+        if let Some((_, why)) = inner.totals.breach() {
             self.end_within(&mut inner, Duration::ZERO);
             return Err(why);
         }
-        let exchange = Exchange { request: inner.books.requests() + 1, ..Exchange::default() };
+        let exchange = Exchange { request: inner.totals.requests() + 1, ..Exchange::default() };
         if exchange.request > MAX_REQUESTS {
             return Err(format!("limit_exceeded: a run may make {MAX_REQUESTS} model requests"));
         }
         inner.write(&exchange).map_err(|error| format!("store_failure: {error}"))?;
-        inner.books.witness(exchange.clone());
+        inner.totals.witness(exchange.clone());
         Ok(exchange)
     }
 
@@ -168,11 +171,13 @@ impl Meter {
     pub fn update(&self, exchange: &Exchange) -> bool {
         let mut inner = self.lock();
         // After a crash, a line that could not be written makes the figures a lower bound.
-        let _ = inner.write(exchange);
-        inner.books.witness(exchange.clone());
+        if let Err(error) = inner.write(exchange) {
+            warn!(%error, "cannot write the meter's record");
+        }
+        inner.totals.witness(exchange.clone());
         let is_open = exchange.state == State::Open;
-        let is_barred = inner.books.barred(exchange).is_some();
-        match inner.books.breach() {
+        let is_barred = inner.totals.barred(exchange).is_some();
+        match inner.totals.breach() {
             Some((Limit::Model, _)) if is_barred && !is_open => {
                 self.end_within(&mut inner, Duration::ZERO)
             }
@@ -181,11 +186,14 @@ impl Meter {
         }
         !is_barred
     }
+}
 
-    pub fn claim(&self, claim: &Claim) {
+impl ClaimListener for Meter {
+    fn claim(&self, claim: &Claim) {
         let mut inner = self.lock();
-        let witnessed = inner.books.claim(claim);
-        if !witnessed && inner.books.breach().is_some() {
+        let witnessed = inner.totals.claim(claim);
+        debug!(id = claim.id, model = claim.model, witnessed, "the transcript has a response");
+        if !witnessed && inner.totals.breach().is_some() {
             self.end_within(&mut inner, Duration::ZERO);
         }
     }

@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
 use super::source::{header_end, open, plain_name};
 use super::{Capture, MAX_FILES, MAX_VERSIONS, Tracked, snapshots};
@@ -57,6 +58,8 @@ impl Capture {
 
     /// Reads the earlier runs' records, so that a resume or a fork does not count them again.
     pub fn prime(&mut self, baseline: &[Baseline]) {
+        let _entered = self.span.clone().entered();
+        debug!(files = baseline.len(), "reading what earlier runs left");
         self.mute(true);
         for earlier in baseline {
             let (path, length) = (&earlier.path, earlier.length);
@@ -71,26 +74,32 @@ impl Capture {
                     let own = || open(&self.home, &store, path)?.plain();
                     if let Ok(input) = if copied { self.copies.open(path) } else { own() } {
                         // What cannot be read now was no less unreadable to the CLI.
-                        let _ = self.ledger.read(stream, section(&input, 0..length), 0);
+                        let _ = stream.read(&mut self.dedup, section(&input, 0..length), 0);
                     }
                 }
                 Some(_) => self.prime_snapshot(path, &store, &mut file),
                 None => {}
             }
-            file.stream.iter_mut().for_each(|stream| self.ledger.settle(stream, length));
+            if let Some(stream) = &mut file.stream {
+                stream.end_reading(&mut self.dedup, length);
+            }
             self.files.insert(path.clone(), file);
         }
-        let earlier = std::mem::take(&mut self.ledger.tally);
-        self.ledger.tally.cli_version = earlier.cli_version;
+        let earlier = std::mem::take(&mut self.dedup.summary);
+        self.dedup.summary.cli_version = earlier.cli_version;
         self.mute(false);
     }
 
     fn mute(&mut self, muted: bool) {
-        self.ledger.log.iter_mut().for_each(|log| log.muted = muted);
+        if let Some(log) = &mut self.dedup.log {
+            log.muted = muted;
+        }
     }
 
     /// Takes over the copies that a killed supervisor made.
     pub fn adopt_copies(&mut self) -> io::Result<()> {
+        let _entered = self.span.clone().entered();
+        debug!("taking over the copies of a supervisor that was killed");
         let evidence = Dir::open(&self.copies.root)?;
         for version in 0..=MAX_VERSIONS {
             let Ok(dir) = evidence.subdir(&copies::name(Path::new(""), version)) else { continue };
@@ -110,7 +119,7 @@ impl Capture {
                     self.next_version(&path, &mut file, ProblemCode::FileRewritten);
                 } else if version > 0 {
                     // A document's reader knows what its earlier versions counted.
-                    self.ledger.problem(ProblemCode::FileRewritten.in_file(&path));
+                    self.dedup.problem(ProblemCode::FileRewritten.in_file(&path));
                     file.version = version;
                 }
                 if !store.is_appended() {

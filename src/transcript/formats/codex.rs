@@ -10,8 +10,8 @@ use serde_json::value::RawValue;
 use super::{Format, Header, Reader, Text, part, readable, record, small, text};
 use crate::receipt::usage::{SideCalls, Tokens};
 use crate::receipt::{Ending, EndingKind, ProblemCode};
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::UNKNOWN;
 
 pub static FORMAT: Format =
     Format { id: "codex.rollout-jsonl", reader, header, refine, layouts: &[] };
@@ -182,7 +182,7 @@ impl Reader for Codex {
         Ok(true)
     }
 
-    fn settle(&mut self, out: &mut Out) {
+    fn end_reading(&mut self, out: &mut Out) {
         self.close_turn(out);
     }
 
@@ -201,7 +201,7 @@ impl Codex {
         }
         // The interactive CLI asks the model for a title and records nothing of it.
         if meta.source == "cli" {
-            out.tally().side_calls = SideCalls::Unrecorded;
+            out.summary().side_calls = SideCalls::Unrecorded;
         }
         out.turn(&self.header.session, None);
         let short = |id: Option<&str>| id.map(|id| crate::text::clip(id, 200));
@@ -239,7 +239,9 @@ impl Codex {
 
     fn usage_record(&mut self, payload: &Payload, out: &mut Out) -> serde_json::Result<()> {
         let tokens = part::<Usage>(payload.usage)?.tokens();
-        if let Some(offset) = self.unpaid.filter(|_| self.overdue) {
+        if self.overdue
+            && let Some(offset) = self.unpaid
+        {
             out.problem(ProblemCode::ResponseUnfinished, offset);
         }
         self.itemised = true;
@@ -340,8 +342,10 @@ impl Codex {
                 None
             }
             "task_complete" | "turn_complete" => {
-                let error = event.error.map(|error| small(error.get().as_bytes())).transpose()?;
-                let ending = error.map_or(EndingKind::Completed.plain(), |error| failure(&error));
+                let ending = match event.error {
+                    Some(error) => failure(&small(error.get().as_bytes())?),
+                    None => EndingKind::Completed.plain(),
+                };
                 // A stream that broke off may have been billed; a refusal with a status was not.
                 self.awaiting &=
                     ending.message.as_ref().is_some_and(|text| text.contains("disconnected"));

@@ -11,8 +11,8 @@ use super::rows::{self, SessionReader, Table};
 use super::{Format, Reader};
 use crate::receipt::EndingKind;
 use crate::receipt::usage::{Counts, SideCalls, Tokens};
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::UNKNOWN;
 
 pub static FORMAT: Format = Format {
     id: "forge.sqlite",
@@ -79,11 +79,7 @@ impl SessionReader for Conversation {
                 let content = common::lasting_part(&text.text("content"));
                 let identity =
                     out.key((&self.id, identity.map(|it| common::lasting_part(it.get())), content));
-                let paid = entry
-                    .has("usage")
-                    .then(|| tokens(&entry.object("usage")?))
-                    .transpose()?
-                    .flatten();
+                let paid = if entry.has("usage") { tokens(&entry.object("usage")?)? } else { None };
                 total = total.plus(paid.unwrap_or_default());
                 model = text.name_or(&["model"], &model);
                 match paid {
@@ -101,7 +97,7 @@ impl SessionReader for Conversation {
         out.growth(&model, &mut self.rest, rest);
         out.restate(total);
         // Forge asks for a title, and records nothing of it.
-        out.tally().side_calls = SideCalls::Unrecorded;
+        out.summary().side_calls = SideCalls::Unrecorded;
         out.turn(&self.id, answered.then(|| EndingKind::Completed.plain()));
         Ok(true)
     }

@@ -10,16 +10,18 @@ use super::fields::{Fields, damage};
 use super::{Format, Header, Reader};
 use crate::receipt::usage::SideCalls;
 use crate::receipt::{EndingKind, ProblemCode};
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::UNKNOWN;
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::UNKNOWN;
 
 pub static FORMAT: Format = Format { id: "gemini.chat-json", reader, header, refine, layouts: &[] };
 
 /// A sub-agent's chat is `<project>/chats/<parent's id>/<id>.jsonl`.
 fn header(path: &Path) -> Header {
-    match path.iter().nth(2).filter(|_| path.iter().count() > 3) {
-        Some(parent) => Header { session: parent.to_string_lossy().into(), ..Header::default() },
-        None => named_by_file(path),
+    match path.iter().collect::<Vec<_>>()[..] {
+        [_, _, parent, _, ..] => {
+            Header { session: parent.to_string_lossy().into(), ..Header::default() }
+        }
+        _ => named_by_file(path),
     }
 }
 
@@ -67,14 +69,16 @@ impl Reader for Gemini {
             // What these take out of the chat was paid for all the same.
             let (set, patch) = (record.inner("$set"), record.inner("$patch"));
             self.pay(&patch, out)?;
-            patch.each("updates")?.try_for_each(|update| self.pay(&update?, out))?;
+            for update in patch.each("updates")? {
+                self.pay(&update?, out)?;
+            }
             return self.messages(&set, out);
         }
         self.message(&record, out)
     }
 
     /// The chat has no record of an ending, and a tool call may yet be added to an answer.
-    fn settle(&mut self, out: &mut Out) {
+    fn end_reading(&mut self, out: &mut Out) {
         self.give_up(out);
         if let Some(at) = self.answer.take() {
             out.at = at;
@@ -155,7 +159,7 @@ impl Gemini {
         }
         out.preamble = false;
         // Unless a model was named, which the chat does not say, a call chooses one for each turn.
-        out.tally().side_calls = SideCalls::Unrecorded;
+        out.summary().side_calls = SideCalls::Unrecorded;
         if common::wants_text(out, (&self.chat, &id)) {
             out.message(role, &text);
         }

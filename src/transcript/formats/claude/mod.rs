@@ -11,11 +11,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Format, Header, Reader, part, readable, record, small, text};
-use crate::files::seen::Key;
+use crate::files::id_set::Key;
 use crate::receipt::usage::{SideCalls, Tokens};
 use crate::receipt::{Ending, EndingKind, ProblemCode};
-use crate::transcript::ledger::{Out, Response};
-use crate::transcript::tally::{Totals, UNKNOWN};
+use crate::transcript::dedup::{Out, Response};
+use crate::transcript::summary::{CliTotals, UNKNOWN};
 use requests::Requests;
 use rows::{CostState, Delegation, Message, ModelTotals, Row};
 
@@ -43,7 +43,9 @@ fn refine(header: &mut Header, line: &[u8]) -> bool {
     }
     if let Ok(start) = record::<Start>(line) {
         header.cwd = start.cwd;
-        if let Some(session) = start.session.filter(|_| header.session.starts_with("agent-")) {
+        if header.session.starts_with("agent-")
+            && let Some(session) = start.session
+        {
             header.session = session;
         }
     }
@@ -64,7 +66,7 @@ struct Claude {
     unfinished: Vec<(Key, u64)>,
     last_record: Option<Key>,
     /// The running totals as of the last `cost-state`, or as inherited by a fork.
-    totals: Option<Totals>,
+    totals: Option<CliTotals>,
     /// Whether `totals` came from a `cost-state` of this file's own.
     has_own_totals: bool,
     /// The file starts after a compaction of another session's history.
@@ -78,21 +80,23 @@ struct Claude {
 
 impl Reader for Claude {
     fn line(&mut self, line: &[u8], out: &mut Out) -> serde_json::Result<bool> {
-        match (!out.is_logged()).then(|| quick::row(line)).flatten() {
-            Some(row) => self.row(row, quick::message, line, out),
-            None => self.row(record(line)?, Message::parse, line, out),
+        if !out.is_logged()
+            && let Some(row) = quick::row(line)
+        {
+            return self.row(row, quick::message, line, out);
         }
+        self.row(record(line)?, Message::parse, line, out)
     }
 
-    fn settle(&mut self, out: &mut Out) {
+    fn end_reading(&mut self, out: &mut Out) {
         let unfinished = self.unfinished.drain(..).map(|(_, offset)| offset);
         for offset in self.requests.take_lost().into_iter().chain(unfinished) {
             out.problem(ProblemCode::ResponseUnfinished, offset);
         }
         if std::mem::take(&mut self.owes_totals) && self.header.is_main {
-            out.tally().side_calls = SideCalls::Unrecorded;
+            out.summary().side_calls = SideCalls::Unrecorded;
         }
-        out.tally().totals_incomplete |=
+        out.summary().totals_incomplete |=
             std::mem::take(&mut self.ahead_of_totals) && self.header.is_main;
         self.has_turn = false;
     }
@@ -119,9 +123,9 @@ impl Claude {
             ("api-request", _) => {
                 let [id, content] =
                     [&row.id, &row.request_digest].map(|field| text(field).map(|id| out.key(id)));
-                let lost = self.requests.request(id, content, out.offset);
-                lost.into_iter()
-                    .for_each(|offset| out.problem(ProblemCode::ResponseUnfinished, offset));
+                if let Some(lost) = self.requests.request(id, content, out.offset) {
+                    out.problem(ProblemCode::ResponseUnfinished, lost);
+                }
             }
             ("system", Some("api_error")) => self.requests.refusal(),
             ("system", Some("compact_boundary")) => {
@@ -144,7 +148,9 @@ impl Claude {
         if let Some(uuid) = text(&row.uuid) {
             let record = out.key(uuid);
             self.last_record = Some(record);
-            if let Some(inherited) = out.checkpoint(record).filter(|_| !self.has_own_totals) {
+            if let Some(inherited) = out.checkpoint(record)
+                && !self.has_own_totals
+            {
                 self.totals = Some(inherited.clone());
                 self.requests.take_copied();
             }
@@ -215,7 +221,7 @@ impl Claude {
             Some(_) => Some(EndingKind::Completed.plain()),
             None => (tokens.output > 1).then(|| EndingKind::Completed.plain()),
         };
-        self.turn(out, ending.filter(|_| !calls_tool));
+        self.turn(out, if calls_tool { None } else { ending });
     }
 
     fn user<M>(&mut self, message: Message, row: &Row<M>, out: &mut Out) {
@@ -256,20 +262,20 @@ impl Claude {
             reasoning: totals.thinking_tokens,
         };
         let models = state.model_usage.into_iter().take(64);
-        let now = Totals {
+        let now = CliTotals {
             models: models
                 .map(|(name, totals)| (crate::text::clip(&name, 200), tokens(totals)))
                 .collect(),
-            cost_usd: state.cost.filter(|_| state.has_unknown_model_cost != Some(true)),
+            cost_usd: if state.has_unknown_model_cost == Some(true) { None } else { state.cost },
         };
         // A fork's totals include its parent's, and say nothing unless those are known.
         let lacks_parent =
             self.requests.take_copied() || self.starts_compacted && self.totals.is_none();
         if std::mem::replace(&mut self.has_own_totals, true) || !lacks_parent {
-            out.tally().totals(&self.totals.take().unwrap_or_default(), &now);
+            out.summary().totals(&self.totals.take().unwrap_or_default(), &now);
             (self.owes_totals, self.ahead_of_totals) = (false, false);
         } else {
-            out.tally().totals_incomplete = true;
+            out.summary().totals_incomplete = true;
         }
         if let Some(record) = self.last_record {
             out.set_checkpoint(record, &now);

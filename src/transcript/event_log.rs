@@ -9,19 +9,34 @@ use std::path::Path;
 use std::sync::Arc;
 
 use nix::poll::{PollFd, PollFlags, poll};
+use tracing::warn;
 
-use super::event::{Entry, Event, Origin};
+use super::event::{Event, LoggedEvent, Origin};
 use crate::files::lines;
 use crate::files::ranges::section;
-use crate::gateway::meter::{Claim, Meter};
-use crate::receipt::Ending;
 use crate::receipt::seal::chain::Chain;
+use crate::receipt::usage::Counts;
+use crate::receipt::{Ending, ModelSource};
 use crate::session::stored;
 use crate::text;
 
-const PATIENCE_MS: u16 = 2000;
+const PIPE_TIMEOUT_MS: u16 = 2000;
 
-pub struct Log {
+/// A response as the transcript has it, or an increase in one.
+pub struct Claim<'a> {
+    pub id: &'a str,
+    pub model: &'a str,
+    pub source: ModelSource,
+    pub counts: Counts,
+    pub origin: Option<&'a Origin>,
+}
+
+/// Checks the transcript's responses as they are read. The gateway's meter is the one listener.
+pub trait ClaimListener: Send + Sync {
+    fn claim(&self, claim: &Claim);
+}
+
+pub struct EventLog {
     /// The run's own file and the one that `--events` names, each until it fails.
     files: [Option<BufWriter<Sink>>; 2],
     chain: Chain,
@@ -33,7 +48,7 @@ pub struct Log {
     /// The first failure to write. The run goes on, and its receipt says so.
     pub failure: Option<io::Error>,
     /// Is told of each of this run's responses.
-    pub meter: Option<Arc<Meter>>,
+    listener: Option<Arc<dyn ClaimListener>>,
 }
 
 /// What an earlier supervisor logged, which a recovery comes upon again.
@@ -46,9 +61,10 @@ struct Logged {
 }
 
 impl Logged {
-    fn note(&mut self, entry: Entry) {
-        let Some(Origin { file, offset, .. }) = entry.origin else {
-            return self.others.extend(serde_json::to_string(&entry.event).ok());
+    fn note(&mut self, logged: LoggedEvent) {
+        let Some(Origin { file, offset, .. }) = logged.origin else {
+            self.others.extend(serde_json::to_string(&logged.event).ok());
+            return;
         };
         let (last, events) = self.records.entry(file).or_default();
         (*last, *events) = (offset, if *last == offset { *events + 1 } else { 1 });
@@ -89,7 +105,8 @@ impl Write for Sink {
             return self.file.write(bytes);
         }
         let has_room = || {
-            poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)], PATIENCE_MS) != Ok(0)
+            poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)], PIPE_TIMEOUT_MS)
+                != Ok(0)
         };
         self.stalled = self.stalled || !has_room();
         if self.stalled {
@@ -103,7 +120,7 @@ impl Write for Sink {
     }
 }
 
-impl Log {
+impl EventLog {
     /// Opens a log, or continues the one that a killed supervisor left.
     pub fn open(path: &Path, mirror: Option<File>) -> io::Result<Self> {
         let mut file =
@@ -112,11 +129,14 @@ impl Log {
         let (mut chain, mut ending) = (Chain::default(), None);
         if let Some(last) = file.metadata()?.len().checked_sub(1) {
             lines::each(&file, |_, line| {
-                let entry = line.and_then(|line| serde_json::from_slice::<Entry>(line).ok());
-                if let Some(Entry { event: Event::RunEnded { ending: found }, .. }) = &entry {
-                    ending = Some(found.clone());
+                if let Some(line) = line
+                    && let Ok(earlier) = serde_json::from_slice::<LoggedEvent>(line)
+                {
+                    if let Event::RunEnded { ending: found } = &earlier.event {
+                        ending = Some(found.clone());
+                    }
+                    logged.note(earlier);
                 }
-                entry.into_iter().for_each(|entry| logged.note(entry));
                 true
             })?;
             let mut end = [0];
@@ -127,7 +147,11 @@ impl Log {
             chain = Chain::follow(section(&file, 0..u64::MAX))?.0;
         }
         let files = [Some(file), mirror].map(|file| file.map(Sink::new).map(BufWriter::new));
-        Ok(Self { files, chain, ending, logged, muted: false, failure: None, meter: None })
+        Ok(Self { files, chain, ending, logged, muted: false, failure: None, listener: None })
+    }
+
+    pub fn send_claims_to(&mut self, listener: Arc<dyn ClaimListener>) {
+        self.listener = Some(listener);
     }
 
     /// The head of the chain, unless the run's own file lacks some of it.
@@ -136,18 +160,30 @@ impl Log {
     }
 
     pub fn write(&mut self, event: Event, at: Option<&str>, origin: Option<Origin>) {
-        if let (Event::ModelResponse { id, model, source, usage }, Some(meter), false) =
-            (&event, &self.meter, self.muted)
-        {
-            meter.claim(&Claim { id, model, source, counts: *usage, origin: origin.as_ref() });
+        if self.muted {
+            return;
         }
-        if self.muted || self.logged.take(&event, origin.as_ref()) {
+        if let Event::ModelResponse { id, model, source, usage } = &event
+            && let Some(listener) = &self.listener
+        {
+            listener.claim(&Claim {
+                id,
+                model,
+                source: *source,
+                counts: *usage,
+                origin: origin.as_ref(),
+            });
+        }
+        if self.logged.take(&event, origin.as_ref()) {
             return;
         }
         let at = at.map_or_else(text::now, |at| text::clip(at, 40));
-        match stored::to_line(&Entry { at, event, origin }).map(|line| self.chain.link(&line)) {
+        match stored::to_line(&LoggedEvent { at, event, origin }).map(|line| self.chain.link(&line))
+        {
             Ok(line) => self.each_file(|file| file.write_all(line.as_bytes())),
-            Err(error) => drop(self.failure.get_or_insert(error)),
+            Err(error) => {
+                self.failure.get_or_insert(error);
+            }
         }
     }
 
@@ -158,6 +194,7 @@ impl Log {
     fn each_file(&mut self, act: impl Fn(&mut BufWriter<Sink>) -> io::Result<()>) {
         for slot in &mut self.files {
             if let Some(Err(error)) = slot.as_mut().map(&act) {
+                warn!(%error, "no more events are written to one of their files");
                 self.failure.get_or_insert(error);
                 *slot = None;
             }

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens, Usage};
+use tracing::{debug, info};
+
+use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens, Usage, round_usd};
 use crate::receipt::{
-    CostSource, Ending, Evidence, Figures, Model, Problem, ProblemCode, REQUESTED, Status,
+    CostSource, Ending, Evidence, Figures, Model, ModelSource, Problem, ProblemCode, Status,
 };
 use crate::text;
 
@@ -16,7 +18,7 @@ pub const UNKNOWN: &str = "unknown";
 
 /// The CLI's own running totals, by requested model.
 #[derive(Clone, Debug, Default)]
-pub struct Totals {
+pub struct CliTotals {
     pub models: BTreeMap<String, Tokens>,
     pub cost_usd: Option<f64>,
 }
@@ -31,11 +33,11 @@ pub struct Turn {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct SummaryBuilder {
     /// By name and source.
-    served: BTreeMap<(String, String), Counts>,
+    served: BTreeMap<(String, ModelSource), Counts>,
     requested: BTreeMap<String, Tokens>,
-    totals: Option<Totals>,
+    totals: Option<CliTotals>,
     /// Top-level native sessions, each with the time of its first record and its latest turn.
     sessions: BTreeMap<String, (String, Turn)>,
     problems: Vec<Problem>,
@@ -52,7 +54,7 @@ pub struct Tally {
     pub totals_incomplete: bool,
 }
 
-/// What a tally comes to.
+/// A run's or a native session's figures, as its transcript gives them.
 #[derive(Default)]
 pub struct Summary {
     pub figures: Figures,
@@ -76,16 +78,16 @@ fn sum<'a>(tokens: impl Iterator<Item = &'a Tokens>) -> Tokens {
     tokens.fold(Tokens::default(), |sum, more| sum.plus(*more))
 }
 
-impl Tally {
-    pub fn response(&mut self, model: &str, source: &str, requested: &str, counts: Counts) {
-        let key = bounded(&self.served, model, |name| (name, source.to_owned()));
+impl SummaryBuilder {
+    pub fn response(&mut self, model: &str, source: ModelSource, requested: &str, counts: Counts) {
+        let key = bounded(&self.served, model, |name| (name, source));
         self.served.entry(key).or_default().add(counts);
         add_tokens(&mut self.requested, requested, counts.tokens);
     }
 
     /// Adds the growth of the CLI's running totals.
-    pub fn totals(&mut self, before: &Totals, now: &Totals) {
-        let zero = || Totals { cost_usd: Some(0.0), ..Totals::default() };
+    pub fn totals(&mut self, before: &CliTotals, now: &CliTotals) {
+        let zero = || CliTotals { cost_usd: Some(0.0), ..CliTotals::default() };
         let totals = self.totals.get_or_insert_with(zero);
         for (name, tokens) in &now.models {
             let earlier = before.models.get(name).copied().unwrap_or_default();
@@ -123,14 +125,25 @@ impl Tally {
             self.problems_omitted += 1;
             return false;
         }
+        // A parser's message about a damaged line may quote the line.
+        let why = if problem.code == ProblemCode::DamagedLine {
+            None
+        } else {
+            problem.message.as_deref()
+        };
+        let Problem { code, file, offset, .. } = &problem;
+        info!(?code, file, offset, why, "the transcript has a problem");
         self.problems.push(problem);
         true
     }
 
-    /// Books what the CLI's totals hold beyond the responses, and returns its figure for the cost.
-    fn reconcile(&mut self) -> Option<f64> {
-        // Totals that were read twice, from two versions of a file, would count twice.
-        let totals = self.totals.take().filter(|_| self.status != Status::Altered)?;
+    /// Counts what the CLI's totals hold beyond the responses, and returns its figure for the cost.
+    fn count_side_calls(&mut self) -> Option<f64> {
+        // CliTotals that were read twice, from two versions of a file, would count twice.
+        if self.status == Status::Altered {
+            return None;
+        }
+        let totals = self.totals.take()?;
         let (total, itemised) = (sum(totals.models.values()), sum(self.requested.values()));
         let side = total.beyond(itemised);
         let whole = itemised.beyond(total).total() == 0 && !self.totals_incomplete;
@@ -144,17 +157,22 @@ impl Tally {
                 by_model = BTreeMap::from([(UNKNOWN.to_owned(), side)]);
             }
             for (name, tokens) in by_model {
-                self.response(&name, REQUESTED, &name, Counts { responses: 0, tokens });
+                self.response(
+                    &name,
+                    ModelSource::Requested,
+                    &name,
+                    Counts { responses: 0, tokens },
+                );
             }
             self.side_calls = self.side_calls.max(SideCalls::Included);
         } else if side.total() > 0 {
             self.side_calls = SideCalls::Unrecorded;
         }
-        totals.cost_usd.filter(|_| whole).map(crate::gateway::prices::round)
+        if whole { totals.cost_usd.map(round_usd) } else { None }
     }
 
-    pub fn summarise(mut self) -> Summary {
-        let cost_usd = self.reconcile();
+    pub fn build(mut self) -> Summary {
+        let cost_usd = self.count_side_calls();
         let mut sessions: Vec<_> = std::mem::take(&mut self.sessions).into_values().collect();
         sessions.sort_by(|a, b| a.0.cmp(&b.0));
         if sessions.iter().any(|(_, turn)| turn.ending.is_none()) {
@@ -175,6 +193,13 @@ impl Tally {
             Status::Complete if self.side_calls != SideCalls::Unrecorded => Accuracy::Exact,
             _ => Accuracy::LowerBound,
         };
+        debug!(
+            ?accuracy,
+            status = ?self.status,
+            understood = self.understood,
+            side_calls = ?self.side_calls,
+            "added up the transcript"
+        );
         let counts: Counts = self.served.values().copied().sum();
         let models =
             self.served.into_iter().map(|((name, source), usage)| Model { name, source, usage });

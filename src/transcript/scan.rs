@@ -12,14 +12,15 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::database::Database;
+use super::dedup::Dedup;
 use super::formats::{self, Format, Header};
-use super::ledger::{Ledger, Stream};
+use super::stream::Stream;
 use crate::files::dir::Dir;
 use crate::files::lines;
 use crate::files::ranges::{self, OneLine};
 use crate::harness::{Harness, Store};
 use crate::receipt::usage::{Accuracy, Usage};
-use crate::receipt::{Ending, EndingKind, Figures, Problem, ProblemCode};
+use crate::receipt::{Ending, EndingKind, Figures, ModelSource, Problem, ProblemCode};
 
 const MAX_PARTS: usize = 1_000_000;
 const MAX_SESSIONS: usize = 50_000;
@@ -71,7 +72,7 @@ impl StoreFile {
 }
 
 #[derive(Serialize)]
-pub struct Survey {
+pub struct Scan {
     pub sessions: Vec<NativeSession>,
     pub usage: Usage,
     /// Parts of the store that could not be listed.
@@ -192,9 +193,11 @@ impl<'a> Stores<'a> {
         });
     }
 
-    pub fn survey(mut self) -> Survey {
+    pub fn scan(mut self) -> Scan {
         let mut files = self.list(true);
-        files.iter_mut().for_each(|file| self.inspect(file));
+        for file in &mut files {
+            self.inspect(file);
+        }
         // A response counts for the first session that holds it, and a fork is the younger file.
         files.sort_by(|a, b| (a.created, &a.path).cmp(&(b.created, &b.path)));
         let mut groups: Vec<Vec<&StoreFile>> = Vec::new();
@@ -205,7 +208,7 @@ impl<'a> Stores<'a> {
             groups[position].push(file);
         }
         for group in &mut groups {
-            // A log and a document beside it each look for the other when they are settled.
+            // A log and a document beside it each look for the other when their reading ends.
             group.sort_by_key(|file| (!file.is_document, !file.header.is_main));
         }
         let sessions = self.sessions(&groups);
@@ -214,51 +217,61 @@ impl<'a> Stores<'a> {
         if !self.problems.is_empty() {
             usages.push(Usage { accuracy: Accuracy::Unknown, ..Usage::default() });
         }
-        Survey { sessions, usage: Usage::sum(&usages), problems: self.problems }
+        Scan { sessions, usage: Usage::sum(&usages), problems: self.problems }
     }
 
     /// Other threads read ahead, each session in a draft of its own. The drafts are taken in order,
     /// and one that shares anything with an earlier session is read again, so no figure depends on them.
     fn sessions(&self, groups: &[Vec<&StoreFile>]) -> Vec<NativeSession> {
-        let mut ledger = Ledger::new(&self.harness.evidence.served_model);
+        let mut dedup = Dedup::new(ModelSource::of(self.harness));
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let threads = cores.min(MAX_THREADS).min(groups.len());
         thread::scope(|scope| {
             let start = |first| {
-                let (blank, (sender, drafts)) = (ledger.draft(), mpsc::sync_channel(2));
+                let (blank, (sender, drafts)) = (dedup.draft(), mpsc::sync_channel(2));
                 let work = move || {
                     groups.iter().skip(first).step_by(threads).all(|group| {
                         let size = group.iter().map(|file| file.size()).sum::<Option<u64>>();
-                        let draft = size.filter(|&size| size <= MAX_DRAFT).map(|_| blank.draft());
-                        let read = draft.map(|mut it| (self.session(group, &mut it), it));
+                        let mut read = None;
+                        if size.is_some_and(|size| size <= MAX_DRAFT) {
+                            let mut draft = blank.draft();
+                            read = Some((self.session(group, &mut draft), draft));
+                        }
                         sender.send(read).is_ok()
                     })
                 };
                 // A thread that does not start sends nothing, and its sessions are read here.
-                let _ = (threads > 1).then(|| thread::Builder::new().spawn_scoped(scope, work));
+                if threads > 1 {
+                    let _ = thread::Builder::new().spawn_scoped(scope, work);
+                }
                 drafts
             };
             let drafts: Vec<_> = (0..threads).map(start).collect();
             let sessions = groups.iter().zip(drafts.iter().cycle()).map(|(group, drafts)| {
-                let draft = drafts.recv().ok().flatten();
-                let adopted = draft.and_then(|(read, draft)| ledger.adopt(draft).then_some(read));
-                adopted.unwrap_or_else(|| self.session(group, &mut ledger))
+                if let Ok(Some((session, draft))) = drafts.recv()
+                    && dedup.adopt(draft)
+                {
+                    return session;
+                }
+                self.session(group, &mut dedup)
             });
             sessions.collect()
         })
     }
 
-    fn session(&self, group: &[&StoreFile], ledger: &mut Ledger) -> NativeSession {
+    fn session(&self, group: &[&StoreFile], dedup: &mut Dedup) -> NativeSession {
         let mut documents = Vec::new();
         for file in group {
-            match self.read(file, ledger) {
+            match self.read(file, dedup) {
                 Some(read) if file.is_document => documents.push(read),
-                Some((mut stream, length)) => ledger.settle(&mut stream, length),
+                Some((mut stream, length)) => stream.end_reading(dedup, length),
                 None => {}
             }
         }
-        documents.iter_mut().for_each(|(stream, length)| ledger.settle(stream, *length));
-        let summary = std::mem::take(&mut ledger.tally).summarise();
+        for (mut stream, length) in documents {
+            stream.end_reading(dedup, length);
+        }
+        let summary = std::mem::take(&mut dedup.summary).build();
         NativeSession {
             native_session_id: group[0].header.session.clone(),
             cli_version: summary.cli_version,
@@ -271,23 +284,28 @@ impl<'a> Stores<'a> {
     }
 
     /// Returns the stream and its length, if all of it was read.
-    fn read(&self, file: &StoreFile, ledger: &mut Ledger) -> Option<(Stream, u64)> {
+    fn read(&self, file: &StoreFile, dedup: &mut Dedup) -> Option<(Stream, u64)> {
         if let Some(fault) = &file.fault {
-            ledger.tally.found = true;
-            ledger.problem(fault.clone());
+            dedup.summary.found = true;
+            dedup.problem(fault.clone());
         }
         let mut stream = Stream::open(file.format, &file.inner, &file.path)?;
         let read = match &file.rows {
             Some((lines, parts)) => parts.iter().try_fold(0, |_, part| {
                 let input = ranges::section(lines, part.clone());
-                ledger.read(&mut stream, input, part.start).map(|()| part.end)
+                stream.read(dedup, input, part.start).map(|()| part.end)
             }),
             None => self
                 .lines(file)
-                .and_then(|(input, length)| ledger.read(&mut stream, input, 0).map(|()| length)),
+                .and_then(|(input, length)| stream.read(dedup, input, 0).map(|()| length)),
         };
-        let unreadable = |error| ProblemCode::FileUnreadable.in_file(&file.path).because(error);
-        Some((stream, read.map_err(|error| ledger.problem(unreadable(error))).ok()?))
+        match read {
+            Ok(length) => Some((stream, length)),
+            Err(error) => {
+                dedup.problem(ProblemCode::FileUnreadable.in_file(&file.path).because(error));
+                None
+            }
+        }
     }
 }
 
@@ -320,10 +338,10 @@ fn sessions_in(dir: &Dir, mut file: StoreFile, whole: bool) -> io::Result<Vec<St
             parts += usize::from(joined.is_none());
         }
         (&*lines).write_all(line)?;
-        match parts <= MAX_PARTS && sessions.len() <= MAX_SESSIONS {
-            true => Ok(()),
-            false => Err(io::Error::other("there are too many sessions")),
+        if parts > MAX_PARTS || sessions.len() > MAX_SESSIONS {
+            return Err(io::Error::other("there are too many sessions"));
         }
+        Ok(())
     });
     let checked = exported.and_then(|()| if whole { database.check(&tables) } else { Ok(()) });
     let fault = match checked {
@@ -334,7 +352,7 @@ fn sessions_in(dir: &Dir, mut file: StoreFile, whole: bool) -> io::Result<Vec<St
     for at in 0..sessions.len() {
         let parent = |&at: &usize| {
             let header = &sessions[at].header;
-            positions.get(&header.session).copied().filter(|_| !header.is_main)
+            if header.is_main { None } else { positions.get(&header.session).copied() }
         };
         let top = std::iter::successors(Some(at), parent).take(MAX_NESTING).last().unwrap_or(at);
         sessions[at].header.session = sessions[top].header.session.clone();

@@ -16,7 +16,7 @@ const KEYS_PER_BUCKET: u64 = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key(u64);
 
-pub struct Seen {
+pub struct IdSet {
     hasher: RandomState,
     memory: HashSet<Key>,
     memory_limit: usize,
@@ -29,14 +29,22 @@ struct Table {
     keys: u64,
 }
 
-impl Default for Seen {
+enum OnDisk {
+    Found,
+    /// With the offset of a slot for the key in the newest table, if that has one.
+    Missing {
+        free: Option<u64>,
+    },
+}
+
+impl Default for IdSet {
     fn default() -> Self {
         let hasher = RandomState::new();
         Self { hasher, memory: HashSet::new(), memory_limit: IN_MEMORY, tables: Vec::new() }
     }
 }
 
-impl Seen {
+impl IdSet {
     /// An empty set that gives each id the same key as this one does.
     pub fn sibling(&self) -> Self {
         Self { hasher: self.hasher.clone(), ..Self::default() }
@@ -58,24 +66,23 @@ impl Seen {
     }
 
     pub fn contains(&self, key: Key) -> io::Result<bool> {
-        Ok(self.memory.contains(&key) || self.search(key)?.is_ok())
+        Ok(self.memory.contains(&key) || matches!(self.search(key)?, OnDisk::Found))
     }
 
-    /// Finds `key` on disk, or else gives a free slot for it in the newest table.
-    fn search(&self, key: Key) -> io::Result<Result<(), Option<u64>>> {
+    fn search(&self, key: Key) -> io::Result<OnDisk> {
         let mut free = None;
         for table in &self.tables {
             let (start, mut bucket) = (key.0 % table.buckets * BUCKET as u64, [0; BUCKET]);
             table.file.read_exact_at(&mut bucket, start)?;
             let (slots, _) = bucket.as_chunks();
             if slots.contains(&key.0.to_ne_bytes()) {
-                return Ok(Ok(()));
+                return Ok(OnDisk::Found);
             }
             let empty = slots.iter().position(|slot| *slot == [0; 8]);
             let has_room = table.keys < table.buckets * KEYS_PER_BUCKET;
-            free = empty.filter(|_| has_room).map(|slot| start + 8 * slot as u64);
+            free = if has_room { empty.map(|slot| start + 8 * slot as u64) } else { None };
         }
-        Ok(Err(free))
+        Ok(OnDisk::Missing { free })
     }
 
     /// Returns whether the key is new.
@@ -86,8 +93,8 @@ impl Seen {
             return Ok(false);
         }
         match (self.search(key)?, self.tables.last_mut()) {
-            (Ok(()), _) => Ok(false),
-            (Err(Some(slot)), Some(table)) => {
+            (OnDisk::Found, _) => Ok(false),
+            (OnDisk::Missing { free: Some(slot) }, Some(table)) => {
                 table.keys += 1;
                 table.file.write_all_at(&key.0.to_ne_bytes(), slot).map(|()| true)
             }
@@ -109,10 +116,10 @@ mod tests {
 
     #[test]
     fn keys_are_remembered_across_memory_and_several_tables() {
-        let mut seen = Seen { memory_limit: 100, ..Seen::default() };
-        assert!((0..20_000).all(|n| seen.insert(seen.key(n)).unwrap()));
-        assert!(seen.tables.len() > 1 && seen.memory.len() == 100);
-        assert!((0..20_000).all(|n| !seen.insert(seen.key(n)).unwrap()));
-        assert!(seen.contains(seen.key(19_999)).unwrap() && !seen.contains(seen.key(-1)).unwrap());
+        let mut ids = IdSet { memory_limit: 100, ..IdSet::default() };
+        assert!((0..20_000).all(|n| ids.insert(ids.key(n)).unwrap()));
+        assert!(ids.tables.len() > 1 && ids.memory.len() == 100);
+        assert!((0..20_000).all(|n| !ids.insert(ids.key(n)).unwrap()));
+        assert!(ids.contains(ids.key(19_999)).unwrap() && !ids.contains(ids.key(-1)).unwrap());
     }
 }
