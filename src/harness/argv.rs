@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::{Harness, Syntax};
+use super::definition::{Harness, Syntax};
 
 /// Programs whose first operand is the thing that they run.
 const LAUNCHERS: &[&str] = &[

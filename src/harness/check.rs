@@ -1,8 +1,8 @@
 //! Validates a harness contract, collecting every problem rather than stopping at the first.
 
+use super::definition::{Harness, Store};
 use super::gateway::{Providers, Route};
 use super::glob::matches_name;
-use super::{Harness, Store};
 
 const FORMATS: &[&str] = &[
     "claude-code.projects-jsonl",

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Harness;
+use super::definition::{Harness, distinct};
 use super::verify::Step;
 use crate::files::dir;
 
@@ -95,7 +95,7 @@ pub fn covered_versions(harness: &Harness, config_dir: &Path) -> Vec<String> {
         .filter(|it| it.harness == harness.name && it.contract == harness.digest)
         .partition(|it| it.holds_for(harness));
     let versions = good.into_iter().map(|it| it.cli_version);
-    super::distinct(versions.filter(|version| bad.iter().all(|it| it.cli_version != *version)))
+    distinct(versions.filter(|version| bad.iter().all(|it| it.cli_version != *version)))
 }
 
 /// What a launch knows of its CLI's conformance.

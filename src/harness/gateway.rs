@@ -6,7 +6,7 @@ use std::path::Path;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Additions;
+use super::additions::Additions;
 
 /// How the CLI reaches its model. A reference such as `env:NAME` or `FILE:dotted.path` names a
 /// value, and a template holds references in braces.

@@ -3,7 +3,8 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use super::{Harness, problems};
+use super::check::problems;
+use super::definition::{Harness, distinct};
 use crate::error::{Code, Error, Result};
 use crate::files::dir;
 use crate::input;
@@ -33,7 +34,7 @@ impl Catalog {
     pub fn names(&self) -> Vec<String> {
         let files = dir::entries(&self.user_dir).map(|e| e.path());
         let own = files.filter(|path| is_contract_file(path)).map(|path| stem(&path));
-        super::distinct(own.chain(BUILT_IN.iter().map(|(name, _)| (*name).to_owned())))
+        distinct(own.chain(BUILT_IN.iter().map(|(name, _)| (*name).to_owned())))
     }
 
     /// A valid contract, by name or from a file.

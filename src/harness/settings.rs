@@ -5,9 +5,9 @@ use std::path::Path;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::Object;
+pub type Object = Map<String, Value>;
 
 /// How settings reach the CLI on its command line.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -51,6 +51,13 @@ pub fn parse(path: &Path, source: &str) -> Result<Object, String> {
     } else {
         serde_json::from_str(source).map_err(|error| error.to_string())
     }
+}
+
+/// A settings file, or nothing if it is malformed, which the CLI will report.
+pub fn read(name: impl AsRef<Path>, from: &Path) -> Object {
+    crate::input::read_regular(from)
+        .and_then(|source| parse(name.as_ref(), &source).ok())
+        .unwrap_or_default()
 }
 
 /// JSON serves as YAML too.

@@ -2,24 +2,22 @@
 //! the pins are merged with the user's settings, and the CLI's own sandbox gives way to ours.
 
 use std::ffi::OsString;
-use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Place;
-use super::carry::Carried;
+use super::context::Context;
 use super::environment::Env;
-use super::host::Host;
 use super::model::{self, Model};
-use super::pins::{Given, pin, profile_file, read_settings, take_inner_sandbox, user_settings};
-use super::policy::{Network, Rules};
-use super::sources::Sources;
+use super::paths::Place;
+use super::pins::{Given, profile_file, take_inner_sandbox, user_settings};
+use super::policy::Network;
+use super::sources::{Origin, Sources};
 use super::upstream::Upstream;
 use crate::error::Result;
 use crate::harness::conformance::Coverage;
 use crate::harness::invocation::{Invocation, Mode};
-use crate::harness::settings::{self, Placeholders};
+use crate::harness::settings::{self, Placeholders, Style};
 use crate::harness::{Additions, Harness, Object};
 
 /// What is known of the CLI and of its native sessions before a run starts.
@@ -33,18 +31,6 @@ pub struct Native {
     /// Whether the run branches off the resumed session rather than adding to it.
     pub forked: bool,
     pub coverage: Coverage,
-}
-
-pub struct Context<'a> {
-    pub host: &'a Host,
-    pub place: &'a Place,
-    pub workspace: &'a Path,
-    pub rules: &'a Rules,
-    pub native: &'a Native,
-    pub carried: &'a [Carried],
-    /// The agent's environment so far.
-    pub env: &'a Env,
-    pub confined: bool,
 }
 
 #[derive(Default)]
@@ -77,7 +63,12 @@ impl Agent {
     }
 }
 
-pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Result<Agent> {
+pub fn prepare(
+    harness: &Harness,
+    command: &[OsString],
+    native: &Native,
+    context: Context,
+) -> Result<Agent> {
     let Context { host, place, workspace, rules, .. } = context;
     let syntax = &harness.syntax;
     let mut call = Invocation::new(harness, command);
@@ -93,7 +84,7 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
     let (mut given, mut profile) = (Given::default(), None);
     let mut from_files = Object::new();
     if mode != Mode::Utility {
-        name_session(&mut call, &context, &from_policy)?;
+        name_session(&mut call, native, &context, &from_policy)?;
         (given, profile) = (Given::read(&call, &context)?, profile_file(&call));
         from_files = user_settings(harness, profile.as_ref(), context.carried);
     }
@@ -133,7 +124,7 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
             .settings
             .project_file
             .as_ref()
-            .map(|file| read_settings(file, &workspace.join(file)));
+            .map(|file| settings::read(file, &workspace.join(file)));
         agent.read_only = take_inner_sandbox(
             &mut call,
             &given.settings,
@@ -170,8 +161,13 @@ pub fn prepare(harness: &Harness, command: &[OsString], context: Context) -> Res
 }
 
 /// Adds the policy's arguments, and those that resume or name the native session.
-fn name_session(call: &mut Invocation, context: &Context, from_policy: &[String]) -> Result<()> {
-    let Context { place, workspace, native, .. } = context;
+fn name_session(
+    call: &mut Invocation,
+    native: &Native,
+    context: &Context,
+    from_policy: &[String],
+) -> Result<()> {
+    let Context { place, workspace, .. } = context;
     if let Some(id) = &native.resumed {
         let placeholders = Placeholders { home: &place.home, workspace, env: &|_| None };
         let elsewhere = call.harness.resume.elsewhere.iter().filter(|_| native.elsewhere);
@@ -192,6 +188,50 @@ fn pin_model(harness: &Harness, context: &Context, agent: &mut Agent) -> Object 
     let table = harness.gateway.env_in.iter().find_map(|table| table.strip_prefix("settings:"));
     let variables = variables.into_iter().map(|(name, value)| (name, Value::from(value)));
     table.map(|table| (table.to_owned(), variables.collect())).into_iter().collect()
+}
+
+fn pin(call: &mut Invocation, given: Given, pins: Object, place: &Place, agent: &mut Agent) {
+    let Harness { settings: channel, syntax, inner_sandbox, .. } = call.harness;
+    let Some(flag) = channel.flags.first().filter(|_| !pins.is_empty()) else { return };
+    let mut merged = Value::from(given.settings);
+    let held_key = agent.model.keys.mask(&Origin::Arguments, &mut merged);
+    let Value::Object(mut merged) = merged else { return };
+    let own = if held_key { merged.clone() } else { Object::new() };
+    for key in settings::merge(&mut merged, pins.clone()) {
+        // The gateway and the proxy take over what the user set for these.
+        let is_taken_over =
+            key.rsplit('.').next().is_some_and(|name| agent.pinned_env.contains_key(name))
+                || agent.model.pins.iter().any(|pin| pin.settings.contains_key(&key));
+        if !inner_sandbox.keys.contains(&key) && !is_taken_over {
+            agent
+                .warnings
+                .push(format!("the setting `{key}` is pinned by stockade; yours is ignored"));
+        }
+    }
+    let values: Vec<OsString> = match channel.style {
+        Style::KeyValue => {
+            if held_key {
+                call.args.take(&channel.flags);
+            }
+            let rendered = own
+                .iter()
+                .chain(&pins)
+                .filter_map(|(key, value)| settings::render_key_value(key, value));
+            rendered.map(Into::into).collect()
+        }
+        Style::Json => {
+            call.args.take(&channel.flags);
+            let json = Value::Object(merged).to_string();
+            // What was in a file may be secret, and arguments are visible to every user.
+            if given.file.is_some() || held_key {
+                agent.settings_file = Some(json);
+                vec![place.settings_file.clone().into()]
+            } else {
+                vec![json.into()]
+            }
+        }
+    };
+    values.into_iter().for_each(|value| call.args.push(syntax, &[flag.into(), value]));
 }
 
 impl Native {

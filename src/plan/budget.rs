@@ -4,9 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::enforcement::unavailable;
-use crate::error::Result;
-use crate::harness::{Harness, glob};
+use crate::harness::glob;
 use crate::os_text;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -52,34 +50,5 @@ impl Limits {
         let flat = |text: &str| text.replace('/', "\n");
         let matches = |glob: &String| glob::matches(&flat(glob), Path::new(&flat(name)), None);
         self.require_model.is_empty() || self.require_model.iter().any(matches)
-    }
-
-    /// Refuses the limits that nothing could hold. `off` says why there is no gateway.
-    pub fn check(&self, harness: Option<&Harness>, off: Option<&str>) -> Result<()> {
-        if !self.any() {
-            return Ok(());
-        }
-        let Some(harness) = harness else {
-            let what = "a command with no harness has no usage or model to hold to a budget";
-            return Err(unavailable(
-                what,
-                "Name its contract with --harness, or leave the budget out.",
-            ));
-        };
-        if self.max_cost_usd.is_some() && self.prices.is_none() {
-            let what = "--max-cost needs prices, since no cost is recorded while the CLI runs";
-            return Err(unavailable(
-                what,
-                "Add --prices FILE, in LiteLLM's JSON form, or use --max-tokens.",
-            ));
-        }
-        let requested_only = harness.evidence.served_model == "turn-context";
-        if let Some(why) = off.filter(|_| requested_only && !self.require_model.is_empty()) {
-            let name = &harness.name;
-            let what =
-                format!("{name} does not record the served model, and there is no gateway: {why}");
-            return Err(unavailable(what, "Leave out --require-model."));
-        }
-        Ok(())
     }
 }

@@ -5,9 +5,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::Place;
 use super::base::DEFAULTS;
 use super::host::Host;
+use super::paths::Place;
 use crate::error::{Code, Result};
 use crate::harness::glob::matches_name;
 use crate::harness::{Harness, invocation};
@@ -127,6 +127,13 @@ pub fn grants_reads(name: &str) -> bool {
     name == "PATH" || any_matches(&DEFAULTS.path_env, name)
 }
 
+pub fn looks_secret(name: &str) -> bool {
+    let name = name.to_lowercase();
+    let words = ["key", "apikey", "token", "secret", "password", "passphrase", "pat", "cookie"];
+    let last = name.rsplit(['_', '-']).next().unwrap_or_default();
+    words.contains(&last) || ["auth", "authorization", "credentials"].contains(&last)
+}
+
 /// Whether a variable is likely to hold a secret itself, and not the name or the place of one.
 pub fn holds_secret(name: &str, value: &OsStr) -> bool {
     let name = name.to_lowercase();
@@ -136,7 +143,7 @@ pub fn holds_secret(name: &str, value: &OsStr) -> bool {
     };
     let pointers = ["file", "path", "dir", "url", "name", "id", "arn", "type", "source", "limit"];
     let last = words.last().unwrap_or(&"");
-    let is_named = super::keys::looks_secret(&name)
+    let is_named = looks_secret(&name)
         || words.iter().any(says_so) && !pointers.contains(last)
         || words.len() > 1 && ["pass", "pwd"].contains(last);
     is_named && !(Path::new(value).is_absolute() && Path::new(value).exists())

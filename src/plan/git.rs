@@ -4,8 +4,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
-use super::grants::protect_by_default;
 use super::host::Host;
+use super::protections::protect_by_default;
 use crate::contract::git_config;
 use crate::contract::path::{Base, covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};

@@ -1,22 +1,22 @@
 //! Completes the user's contract with what every run needs, and keeps the state directory
 //! and the real HOME out of it.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::Place;
 use super::base::DEFAULTS;
 use super::carry::{Carried, How};
 use super::host::Host;
+use super::paths::Place;
 use super::policy::Network;
+use super::protections::{default_protections, protect_by_default};
 use super::trust::Trust;
 use crate::contract::decide::TERMINALS;
-use crate::contract::path::{Base, Resolved, covers, resolve};
-use crate::contract::{Access, Contract, Grant, Protection, Source};
+use crate::contract::path::{covers, resolve};
+use crate::contract::{Access, Contract, Grant, Source};
 use crate::error::{Code, Result};
 use crate::files::dir;
-use crate::harness::{Harness, load};
+use crate::harness::Harness;
 
 /// Refuses grants that are unsafe whoever asked for them.
 pub fn check(contract: &mut Contract, workspace: &Path, host: &Host) -> Result<()> {
@@ -51,13 +51,6 @@ pub fn check(contract: &mut Contract, workspace: &Path, host: &Host) -> Result<(
         }
     }
     Ok(())
-}
-
-/// Relative to the workspace, and without git's.
-fn default_protections(harness: Option<&Harness>) -> impl Iterator<Item = PathBuf> {
-    let own = harness.into_iter().flat_map(|harness| &harness.workspace.protect);
-    let listed = DEFAULTS.protect.iter().chain(own).cloned();
-    load::built_in_protections().into_iter().chain(listed).map(PathBuf::from)
 }
 
 pub fn add_defaults(
@@ -114,19 +107,6 @@ pub fn add_fixed_temp_dirs(contract: &mut Contract, harness: &Harness, uid: u32)
         if is_own && resolve(&dir).is_ok_and(|found| found.real == dir) {
             contract.grants.push(Grant::new(dir, Access::Write, Source::Settings));
         }
-    }
-}
-
-/// A protected directory often holds links into the workspace, as hooks do.
-pub fn protect_link_targets(contract: &mut Contract, base: Base) {
-    let dirs = contract.protected.iter().flat_map(|rule| dir::entries(&rule.path));
-    let links: Vec<_> =
-        dirs.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())).collect();
-    // A link to the workspace itself would otherwise take every write away.
-    let leads_inward =
-        |link: &PathBuf| resolve(link).is_ok_and(|found| !covers(&found.real, base.workspace));
-    for link in links.iter().map(fs::DirEntry::path).filter(leads_inward) {
-        protect_by_default(contract, base, &link);
     }
 }
 
@@ -199,13 +179,4 @@ fn instructions(harness: &Harness, trust: &Trust) -> Vec<PathBuf> {
     let files = dirs.flat_map(|dir| names.iter().map(move |name| dir.join(name)));
     // An ancestor may have been an earlier run's workspace, so a link here is not followed.
     files.filter(|file| file.symlink_metadata().is_ok_and(|found| found.is_file())).collect()
-}
-
-/// Protects `path`, and the links that lead to it, without the user having asked.
-pub fn protect_by_default(contract: &mut Contract, base: Base, path: &Path) {
-    let path = base.absolute(path);
-    let paths = resolve(&path).map_or(vec![path], Resolved::locations);
-    contract
-        .protected
-        .extend(paths.into_iter().map(|path| Protection { path, source: Source::Default }));
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::environment::Env;
+use super::environment::{self, Env, looks_secret};
 use super::sources::{EVERY, Field, Found, Origin, Sources};
 use crate::harness::gateway::{Gateway, Route};
 use crate::harness::settings;
@@ -50,13 +50,6 @@ pub struct Keys {
     tail: usize,
     /// Only the edited fields get a token, since a provider with no route may need the same key.
     edits_only: bool,
-}
-
-pub fn looks_secret(name: &str) -> bool {
-    let name = name.to_lowercase();
-    let words = ["key", "apikey", "token", "secret", "password", "passphrase", "pat", "cookie"];
-    let last = name.rsplit(['_', '-']).next().unwrap_or_default();
-    words.contains(&last) || ["auth", "authorization", "credentials"].contains(&last)
 }
 
 fn is_secret_header(name: &str, value: &str) -> bool {
@@ -237,7 +230,7 @@ impl Keys {
 
     /// Whether `text` holds a key, or is a `NAME=VALUE` that sets one.
     pub fn are_in(&self, text: &OsStr) -> bool {
-        let name = super::environment::split(text).and_then(|(name, value)| value.and(Some(name)));
+        let name = environment::split(text).and_then(|(name, value)| value.and(Some(name)));
         let is_named =
             |field: &Field| field.origin == Origin::Environment && Some(field.name()) == name;
         self.scrub(text.as_encoded_bytes()).is_some() || self.fields().any(is_named)

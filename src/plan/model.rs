@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::agent::Context;
-use super::environment;
+use super::context::Context;
+use super::environment::{self, looks_secret};
 use super::hosts::Rule;
-use super::keys::{Binding, Keys, looks_secret};
+use super::keys::{Binding, Keys};
 use super::sources::{EVERY, Field, Origin, Sources};
 use super::upstream::{Upstream, Url};
 use crate::contract::Contract;

@@ -181,7 +181,7 @@ impl Options {
     }
 
     pub fn protect(&mut self, file: &Path, host: &Host) {
-        super::grants::protect_by_default(
+        super::protections::protect_by_default(
             &mut self.flag_rules.contract,
             host.base(&self.workspace),
             file,

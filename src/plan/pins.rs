@@ -1,14 +1,10 @@
 //! Reads the settings that the user gave a CLI, and pins stockade's over them.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
-use super::agent::{Agent, Context};
 use super::carry::Carried;
-use super::sources::Origin;
-use super::{Place, enforcement};
+use super::context::Context;
+use super::enforcement;
 use crate::error::{Code, Result};
 use crate::harness::argv::Item;
 use crate::harness::invocation::Invocation;
@@ -86,13 +82,6 @@ pub fn take_inner_sandbox(call: &mut Invocation, given: &Object, files: &[Object
     Ok(chosen.map_or_else(|| files.iter().filter_map(setting).any(is_read_only), is_read_only))
 }
 
-/// A settings file, or nothing if it is malformed, which the CLI will report.
-pub fn read_settings(name: impl AsRef<Path>, from: &Path) -> Object {
-    input::read_regular(from)
-        .and_then(|source| settings::parse(name.as_ref(), &source).ok())
-        .unwrap_or_default()
-}
-
 pub fn profile_file(call: &Invocation) -> Option<String> {
     let channel = &call.harness.settings;
     let chosen = call.args.items.iter().rfind(|item| item.is_flag(&channel.profile_flags))?;
@@ -106,52 +95,8 @@ pub fn user_settings(harness: &Harness, profile: Option<&String>, carried: &[Car
         let file = carried.iter().find(|file| file.path == Path::new(name));
         settings::merge(
             &mut merged,
-            file.map(|file| read_settings(name, &file.from)).unwrap_or_default(),
+            file.map(|file| settings::read(name, &file.from)).unwrap_or_default(),
         );
     }
     merged
-}
-
-pub fn pin(call: &mut Invocation, given: Given, pins: Object, place: &Place, agent: &mut Agent) {
-    let Harness { settings: channel, syntax, inner_sandbox, .. } = call.harness;
-    let Some(flag) = channel.flags.first().filter(|_| !pins.is_empty()) else { return };
-    let mut merged = Value::from(given.settings);
-    let held_key = agent.model.keys.mask(&Origin::Arguments, &mut merged);
-    let Value::Object(mut merged) = merged else { return };
-    let own = if held_key { merged.clone() } else { Object::new() };
-    for key in settings::merge(&mut merged, pins.clone()) {
-        // The gateway and the proxy take over what the user set for these.
-        let is_taken_over =
-            key.rsplit('.').next().is_some_and(|name| agent.pinned_env.contains_key(name))
-                || agent.model.pins.iter().any(|pin| pin.settings.contains_key(&key));
-        if !inner_sandbox.keys.contains(&key) && !is_taken_over {
-            agent
-                .warnings
-                .push(format!("the setting `{key}` is pinned by stockade; yours is ignored"));
-        }
-    }
-    let values: Vec<OsString> = match channel.style {
-        Style::KeyValue => {
-            if held_key {
-                call.args.take(&channel.flags);
-            }
-            let rendered = own
-                .iter()
-                .chain(&pins)
-                .filter_map(|(key, value)| settings::render_key_value(key, value));
-            rendered.map(Into::into).collect()
-        }
-        Style::Json => {
-            call.args.take(&channel.flags);
-            let json = Value::Object(merged).to_string();
-            // What was in a file may be secret, and arguments are visible to every user.
-            if given.file.is_some() || held_key {
-                agent.settings_file = Some(json);
-                vec![place.settings_file.clone().into()]
-            } else {
-                vec![json.into()]
-            }
-        }
-    };
-    values.into_iter().for_each(|value| call.args.push(syntax, &[flag.into(), value]));
 }

@@ -237,7 +237,7 @@ impl Written {
         limits
             .prices
             .iter()
-            .for_each(|file| super::grants::protect_by_default(&mut contract, base, file));
+            .for_each(|file| super::protections::protect_by_default(&mut contract, base, file));
         let unprotect =
             self.unprotect.iter().map(|path| base.protection(path, &field("unprotect")));
         Ok(Rules {
@@ -300,7 +300,7 @@ pub fn load(choice: &OsStr, host: &Host, workspace: &Path) -> Result<Rules> {
     let mut rules = Rules::default();
     rules.contract.grants.push(Grant::new(workspace, Access::Read, Source::Policy));
     for file in files {
-        super::grants::protect_by_default(&mut rules.contract, base, &file);
+        super::protections::protect_by_default(&mut rules.contract, base, &file);
     }
     layers.into_iter().rev().for_each(|layer| rules.layer(layer));
     Ok(rules)

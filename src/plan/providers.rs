@@ -1,7 +1,7 @@
 //! Routes that stand for each provider in a settings file. The agent's copy of an entry gets the
 //! gateway's address and a token; an entry that is not understood is left as it is.
 
-use super::agent::Context;
+use super::context::Context;
 use super::hosts::Rule;
 use super::keys::Binding;
 use super::model::{Model, Route};

@@ -10,11 +10,10 @@ use serde_json::{Value, json};
 
 use super::carry::{Carried, How};
 use super::environment::Env;
-use super::pins::read_settings;
 use crate::files::dir;
 use crate::harness::glob::{self, matches_name};
 use crate::harness::invocation::{Invocation, Mode};
-use crate::harness::{Harness, Object};
+use crate::harness::{Harness, Object, settings};
 
 /// In place of a provider's name: every provider, in every profile.
 pub const EVERY: &str = "*";
@@ -175,7 +174,7 @@ impl<'a> Sources<'a> {
             }
             (_, Some(file)) => look(
                 Origin::Uncopied(file.into()),
-                &read_settings(file, &self.workspace.join(file)).into(),
+                &settings::read(file, &self.workspace.join(file)).into(),
                 path,
             ),
             _ if place.starts_with('/') => {
@@ -186,7 +185,7 @@ impl<'a> Sources<'a> {
                 {
                     look(
                         Origin::Uncopied(entry.path()),
-                        &read_settings(entry.path(), &entry.path()).into(),
+                        &settings::read(entry.path(), &entry.path()).into(),
                         path,
                     );
                 }

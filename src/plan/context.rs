@@ -1,0 +1,20 @@
+//! What is settled before the CLI's call and its way to the model are planned.
+
+use std::path::Path;
+
+use super::carry::Carried;
+use super::environment::Env;
+use super::host::Host;
+use super::paths::Place;
+use super::policy::Rules;
+
+pub struct Context<'a> {
+    pub host: &'a Host,
+    pub place: &'a Place,
+    pub workspace: &'a Path,
+    pub rules: &'a Rules,
+    pub carried: &'a [Carried],
+    /// The agent's environment so far.
+    pub env: &'a Env,
+    pub confined: bool,
+}

@@ -1,0 +1,32 @@
+//! Where a run's own files are.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::os_text;
+
+/// Where a run's own files are, or will be.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Place {
+    pub session: String,
+    #[serde(with = "os_text")]
+    pub home: PathBuf,
+    #[serde(with = "os_text")]
+    pub tmp: PathBuf,
+    #[serde(with = "os_text")]
+    pub cache: PathBuf,
+    /// Holds the CLI's merged settings; the agent can read it and not write it.
+    #[serde(with = "os_text")]
+    pub settings_file: PathBuf,
+    /// The loopback port of the gateway and the egress proxy, or 0 if the run has neither.
+    #[serde(default)]
+    pub port: u16,
+}
+
+impl Place {
+    /// Where the agent reaches its supervisor: beside its TMPDIR, so that it cannot be replaced.
+    pub fn socket(&self) -> PathBuf {
+        self.tmp.with_extension("sock")
+    }
+}

@@ -1,0 +1,39 @@
+//! The protections that nobody asked for: files that would later run outside the sandbox.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::base::DEFAULTS;
+use crate::contract::path::{Base, Resolved, covers, resolve};
+use crate::contract::{Contract, Protection, Source};
+use crate::files::dir;
+use crate::harness::{Harness, load};
+
+/// Relative to the workspace, and without git's.
+pub fn default_protections(harness: Option<&Harness>) -> impl Iterator<Item = PathBuf> {
+    let own = harness.into_iter().flat_map(|harness| &harness.workspace.protect);
+    let listed = DEFAULTS.protect.iter().chain(own).cloned();
+    load::built_in_protections().into_iter().chain(listed).map(PathBuf::from)
+}
+
+/// A protected directory often holds links into the workspace, as hooks do.
+pub fn protect_link_targets(contract: &mut Contract, base: Base) {
+    let dirs = contract.protected.iter().flat_map(|rule| dir::entries(&rule.path));
+    let links: Vec<_> =
+        dirs.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())).collect();
+    // A link to the workspace itself would otherwise take every write away.
+    let leads_inward =
+        |link: &PathBuf| resolve(link).is_ok_and(|found| !covers(&found.real, base.workspace));
+    for link in links.iter().map(fs::DirEntry::path).filter(leads_inward) {
+        protect_by_default(contract, base, &link);
+    }
+}
+
+/// Protects `path`, and the links that lead to it, without the user having asked.
+pub fn protect_by_default(contract: &mut Contract, base: Base, path: &Path) {
+    let path = base.absolute(path);
+    let paths = resolve(&path).map_or(vec![path], Resolved::locations);
+    contract
+        .protected
+        .extend(paths.into_iter().map(|path| Protection { path, source: Source::Default }));
+}

@@ -1,0 +1,67 @@
+//! The Plan itself: a plain value that `--dry-run` prints and a run carries out.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::agent::Native;
+use super::carry::Carried;
+use super::enforcement::Enforcement;
+use super::environment::Env;
+use super::model::Model;
+use super::options::User;
+use super::paths::Place;
+use super::policy::Network;
+use super::{budget, hosts};
+use crate::contract::Contract;
+use crate::os_text;
+
+/// The part of a Plan that the keeper carries out.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Launch {
+    #[serde(with = "os_text")]
+    pub workspace: PathBuf,
+    #[serde(with = "os_text")]
+    pub program: PathBuf,
+    #[serde(with = "os_text")]
+    pub argv: Vec<OsString>,
+    #[serde(with = "os_text")]
+    pub env: Env,
+    #[serde(flatten)]
+    pub contract: Contract,
+    pub enforcement: Enforcement,
+    pub network: Network,
+    pub allow_hosts: Vec<hosts::Rule>,
+    pub port: u16,
+    pub user: Option<User>,
+    pub timeout_ms: Option<u64>,
+    pub undo_limit: u64,
+    pub undo_all: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Plan {
+    #[serde(flatten)]
+    pub launch: Launch,
+    pub place: Place,
+    pub policy: String,
+    pub native: Native,
+    pub carried: Vec<Carried>,
+    pub idle_timeout_ms: Option<u64>,
+    pub model_timeout_ms: Option<u64>,
+    #[serde(rename = "gateway", serialize_with = "outline")]
+    pub model: Model,
+    pub limits: budget::Limits,
+    pub login_writeback: bool,
+    pub strict: bool,
+    /// The CLI's own sandbox was set to read-only, which took the write grants away.
+    pub read_only: bool,
+    pub warnings: Vec<String>,
+    #[serde(skip)]
+    pub settings_file: Option<String>,
+}
+
+fn outline<S: serde::Serializer>(model: &Model, serializer: S) -> Result<S::Ok, S::Error> {
+    model.outline.serialize(serializer)
+}
