@@ -15,7 +15,7 @@ use crate::harness::invocation::Invocation;
 use crate::harness::load::Catalog;
 use crate::input;
 use crate::plan::hosts::{self, Rule};
-use crate::plan::policy::{Rules, Written};
+use crate::plan::policy::{PolicyFile, Rules};
 
 pub fn check(data: &[u8]) {
     let Some((heading, source)) = super::heading(data) else { return };
@@ -51,7 +51,8 @@ fn grants(kind: &str, source: &str, root: &Path) {
         }
         return;
     }
-    let written = toml::from_str::<Written>(source).map_err(|it| input::toml_problem(source, &it));
+    let written =
+        toml::from_str::<PolicyFile>(source).map_err(|it| input::toml_problem(source, &it));
     if let Some(rules) = written.ok().and_then(|it| it.resolve(base, Some("file")).ok()) {
         check(&rules.contract, true);
         // A resume reads them back.

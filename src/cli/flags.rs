@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::plan::enforcement::Mode;
 use crate::plan::options::{Request, User};
-use crate::plan::policy::{Network, Written};
+use crate::plan::policy::{Network, PolicyFile};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Switch {
@@ -110,7 +110,7 @@ pub struct Flags {
 
 impl Flags {
     pub fn request(self) -> Request {
-        let rules = Written {
+        let rules = PolicyFile {
             write: self.write,
             write_markdown: self.write_markdown,
             read: self.read,
@@ -134,7 +134,7 @@ impl Flags {
             prices: self.prices,
             undo_limit: self.undo_limit,
             undo_all: self.undo_all.then_some(true),
-            ..Written::default()
+            ..PolicyFile::default()
         };
         let Self { workspace, harness, policy, contract, enforcement, user, label: labels, .. } =
             self;

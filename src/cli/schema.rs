@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::output;
 use crate::error::Result;
 use crate::harness::Harness;
-use crate::plan::policy::Written;
+use crate::plan::policy::PolicyFile;
 
 /// The harness contract's `#[serde(alias)]` names, which schemars passes over.
 const ALIASES: [(&str, &str); 6] = [
@@ -47,7 +47,7 @@ impl Schema {
         output::json(&match self.name {
             Name::Receipt => generate::<forms::ReceiptFile>("receipt", allow_growth),
             Name::Event => generate::<forms::EventLine>("event", allow_growth),
-            Name::Policy => generate::<Written>("policy", |_| {}),
+            Name::Policy => generate::<PolicyFile>("policy", |_| {}),
             Name::Contract => generate::<forms::WriteContract>("write contract", |_| {}),
             Name::Harness => generate::<Harness>("harness contract", add_aliases),
         })

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::context::Context;
 use super::environment::Env;
 use super::model::{self, Model};
-use super::paths::Place;
+use super::paths::RunPaths;
 use super::pins::{Given, profile_file, take_inner_sandbox, user_settings};
 use super::policy::Network;
 use super::sources::{Origin, Sources};
@@ -42,7 +42,7 @@ pub struct Agent {
     pub model: Model,
     /// The user asked the CLI's own sandbox for read-only, so ours must be.
     pub read_only: bool,
-    /// The content of the place's settings file, if the arguments name it.
+    /// The content of the run's settings file, if the arguments name it.
     pub settings_file: Option<String>,
     pub warnings: Vec<String>,
 }
@@ -52,12 +52,12 @@ impl Agent {
         command: &[OsString],
         env: &Env,
         network: Network,
-        place: &Place,
+        paths: &RunPaths,
     ) -> Self {
         let var =
             |name: &str| Some(env.get(name)?.to_str()?.to_owned()).filter(|it| !it.is_empty());
         let model = Model::bare(Upstream::new(var, Vec::new()));
-        let variables = model.proxy_variables(network != Network::Open, place.port).into_iter();
+        let variables = model.proxy_variables(network != Network::Open, paths.port).into_iter();
         let pinned_env = variables.map(|(name, value)| (name, value.into())).collect();
         Self { argv: command.to_vec(), pinned_env, model, ..Self::default() }
     }
@@ -69,15 +69,15 @@ pub fn prepare(
     native: &Native,
     context: Context,
 ) -> Result<Agent> {
-    let Context { host, place, workspace, rules, .. } = context;
+    let Context { host, paths, workspace, rules, .. } = context;
     let syntax = &harness.syntax;
     let mut call = Invocation::new(harness, command);
-    call.check("the arguments", &place.home, workspace)?;
+    call.check("the arguments", &paths.home, workspace)?;
     call.check_complete()?;
     let from_policy = rules.args.get(&harness.name).cloned().unwrap_or_default();
     let alone: Vec<OsString> =
         [&harness.name].into_iter().chain(&from_policy).map(Into::into).collect();
-    Invocation::new(harness, &alone).check("the policy's args", &place.home, workspace)?;
+    Invocation::new(harness, &alone).check("the policy's args", &paths.home, workspace)?;
 
     let mut agent = Agent::default();
     let mode = call.mode();
@@ -116,7 +116,7 @@ pub fn prepare(
         return Ok(Agent { argv: call.argv(), ..agent });
     }
     let lookup = |name: &str| Some(context.env.get(name)?.to_string_lossy().into_owned());
-    let placeholders = Placeholders { home: &place.home, workspace, env: &lookup };
+    let placeholders = Placeholders { home: &paths.home, workspace, env: &lookup };
     let fill =
         |args: &[String]| -> Vec<_> { args.iter().filter_map(|a| placeholders.fill(a)).collect() };
     if context.confined {
@@ -155,8 +155,8 @@ pub fn prepare(
         );
         agent.env.extend(additions.env.iter().map(|(name, value)| (name.clone(), value.into())));
     }
-    pin(&mut call, given, pins, place, &mut agent);
-    call.check("the final arguments", &place.home, workspace)?;
+    pin(&mut call, given, pins, paths, &mut agent);
+    call.check("the final arguments", &paths.home, workspace)?;
     Ok(Agent { argv: call.argv(), ..agent })
 }
 
@@ -167,9 +167,9 @@ fn name_session(
     context: &Context,
     from_policy: &[String],
 ) -> Result<()> {
-    let Context { place, workspace, .. } = context;
+    let Context { paths, workspace, .. } = context;
     if let Some(id) = &native.resumed {
-        let placeholders = Placeholders { home: &place.home, workspace, env: &|_| None };
+        let placeholders = Placeholders { home: &paths.home, workspace, env: &|_| None };
         let elsewhere = call.harness.resume.elsewhere.iter().filter(|_| native.elsewhere);
         call.resume(id, &elsewhere.filter_map(|arg| placeholders.fill(arg)).collect::<Vec<_>>());
     }
@@ -182,7 +182,7 @@ fn name_session(
 /// where the CLI lets a settings file override its environment.
 fn pin_model(harness: &Harness, context: &Context, agent: &mut Agent) -> Object {
     let restricted = context.rules.restricts_network();
-    let mut variables = agent.model.proxy_variables(restricted, context.place.port);
+    let mut variables = agent.model.proxy_variables(restricted, context.paths.port);
     variables.extend(agent.model.pins.iter().flat_map(|pin| pin.env.clone()));
     agent.pinned_env.extend(variables.iter().map(|(name, value)| (name.clone(), value.into())));
     let table = harness.gateway.env_in.iter().find_map(|table| table.strip_prefix("settings:"));
@@ -190,7 +190,7 @@ fn pin_model(harness: &Harness, context: &Context, agent: &mut Agent) -> Object 
     table.map(|table| (table.to_owned(), variables.collect())).into_iter().collect()
 }
 
-fn pin(call: &mut Invocation, given: Given, pins: Object, place: &Place, agent: &mut Agent) {
+fn pin(call: &mut Invocation, given: Given, pins: Object, paths: &RunPaths, agent: &mut Agent) {
     let Harness { settings: channel, syntax, inner_sandbox, .. } = call.harness;
     let Some(flag) = channel.flags.first().filter(|_| !pins.is_empty()) else { return };
     let mut merged = Value::from(given.settings);
@@ -225,7 +225,7 @@ fn pin(call: &mut Invocation, given: Given, pins: Object, place: &Place, agent: 
             // What was in a file may be secret, and arguments are visible to every user.
             if given.file.is_some() || held_key {
                 agent.settings_file = Some(json);
-                vec![place.settings_file.clone().into()]
+                vec![paths.settings_file.clone().into()]
             } else {
                 vec![json.into()]
             }

@@ -9,7 +9,7 @@ use super::environment::{self, Env};
 use super::host::Host;
 use super::model::Model;
 use super::options::{Options, User};
-use super::paths::Place;
+use super::paths::RunPaths;
 use super::policy::Rules;
 use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
@@ -25,7 +25,7 @@ pub fn build(
     options: &Options,
     harness: Option<&Harness>,
     native: Native,
-    place: Place,
+    place: RunPaths,
     host: &Host,
 ) -> Result<Plan> {
     let (rules, workspace) = (options.rules(), options.workspace.as_path());
@@ -52,7 +52,7 @@ pub fn build(
         Some(harness) => {
             let (place, rules, native, confined) = (&place, &rules, &native, mode != Mode::None);
             let (carried, env) = (&carried, &env);
-            let context = Context { host, place, workspace, rules, carried, env, confined };
+            let context = Context { host, paths: place, workspace, rules, carried, env, confined };
             agent::prepare(harness, &options.command, native, context)?
         }
     };

@@ -5,12 +5,12 @@ use std::path::Path;
 use super::carry::Carried;
 use super::environment::Env;
 use super::host::Host;
-use super::paths::Place;
+use super::paths::RunPaths;
 use super::policy::Rules;
 
 pub struct Context<'a> {
     pub host: &'a Host,
-    pub place: &'a Place,
+    pub paths: &'a RunPaths,
     pub workspace: &'a Path,
     pub rules: &'a Rules,
     pub carried: &'a [Carried],

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::base::DEFAULTS;
 use super::host::Host;
-use super::paths::Place;
+use super::paths::RunPaths;
 use crate::error::{Code, Result};
 use crate::harness::glob::matches_name;
 use crate::harness::{Harness, invocation};
@@ -38,7 +38,12 @@ fn own_where(
 }
 
 /// What the agent gets of the caller's environment without anyone asking.
-pub fn inherited(host: &Host, harness: Option<&Harness>, place: &Place, workspace: &Path) -> Env {
+pub fn inherited(
+    host: &Host,
+    harness: Option<&Harness>,
+    paths: &RunPaths,
+    workspace: &Path,
+) -> Env {
     let passes = |name: &str| {
         let harness_own =
             harness.is_some_and(|Harness { environment, forbidden_env, store_env, .. }| {
@@ -50,14 +55,14 @@ pub fn inherited(host: &Host, harness: Option<&Harness>, place: &Place, workspac
     };
     let mut env: Env = own_where(host, passes).collect();
     env.entry("PATH".into()).or_insert(super::toolchains::DEFAULT_PATH.into());
-    env.insert("HOME".into(), place.home.clone().into());
-    env.insert("TMPDIR".into(), place.tmp.clone().into());
+    env.insert("HOME".into(), paths.home.clone().into());
+    env.insert("TMPDIR".into(), paths.tmp.clone().into());
     env.insert("PWD".into(), workspace.into());
-    env.insert("STOCKADE_SESSION".into(), place.session.clone().into());
-    env.insert("STOCKADE_SOCKET".into(), place.socket().into());
+    env.insert("STOCKADE_SESSION".into(), paths.session.clone().into());
+    env.insert("STOCKADE_SOCKET".into(), paths.socket().into());
     env.extend(std::env::current_exe().map(|own| ("STOCKADE_BIN".into(), own.into())));
     for (name, folder) in &DEFAULTS.caches {
-        env.insert(name.clone(), place.cache.join(folder).into());
+        env.insert(name.clone(), paths.cache.join(folder).into());
     }
     if let Some(harness) = harness {
         // A variable that also moves a file from the top of HOME is better left unset.
@@ -65,7 +70,7 @@ pub fn inherited(host: &Host, harness: Option<&Harness>, place: &Place, workspac
         let moves_more = |name| top_level && harness.carry.moved_by.as_ref() == Some(name);
         for (name, path) in &harness.store_env {
             if host.var(name).is_some() && !moves_more(name) {
-                env.insert(name.clone(), place.home.join(path).into());
+                env.insert(name.clone(), paths.home.join(path).into());
             }
         }
     }
@@ -77,7 +82,7 @@ pub fn requested(
     rules: &[OsString],
     host: &Host,
     harness: Option<&Harness>,
-    place: &Place,
+    paths: &RunPaths,
     workspace: &Path,
 ) -> Result<Env> {
     let mut env = Env::new();
@@ -104,7 +109,7 @@ pub fn requested(
     }
     if let Some(harness) = harness {
         for (name, value) in &env {
-            invocation::check_variable(harness, name, value, &place.home, workspace)?;
+            invocation::check_variable(harness, name, value, &paths.home, workspace)?;
         }
         env.retain(|name, value| !(value.is_empty() && harness.store_env.contains_key(name)));
     }

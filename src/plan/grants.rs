@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::base::DEFAULTS;
 use super::carry::{Carried, How};
 use super::host::Host;
-use super::paths::Place;
+use super::paths::RunPaths;
 use super::policy::Network;
 use super::protections::{default_protections, protect_by_default};
 use super::trust::Trust;
@@ -57,7 +57,7 @@ pub fn add_defaults(
     contract: &mut Contract,
     workspace: &Path,
     harness: Option<&Harness>,
-    place: &Place,
+    paths: &RunPaths,
     network: Network,
     host: &Host,
 ) {
@@ -90,9 +90,9 @@ pub fn add_defaults(
         parts.map(move |path| Grant::new(path, grant.access, grant.source))
     });
     contract.grants.extend(split);
-    contract.sockets.push(place.socket());
-    contract.semaphores = Some(place.tmp.clone());
-    let own = [&place.home, &place.tmp, &place.cache];
+    contract.sockets.push(paths.socket());
+    contract.semaphores = Some(paths.tmp.clone());
+    let own = [&paths.home, &paths.tmp, &paths.cache];
     contract.grants.extend(own.map(|path| Grant::new(path, Access::Write, Source::Session)));
 }
 

@@ -30,5 +30,5 @@ pub mod trust;
 pub mod upstream;
 
 pub use build::build;
-pub use paths::Place;
+pub use paths::RunPaths;
 pub use resolved::{Launch, Plan};

@@ -147,7 +147,7 @@ impl Model {
 
     /// Where the agent will reach the route that is added next.
     pub(super) fn next_address(&self, context: &Context) -> String {
-        format!("http://127.0.0.1:{}/{}", context.place.port, self.routes.len())
+        format!("http://127.0.0.1:{}/{}", context.paths.port, self.routes.len())
     }
 
     fn follow(

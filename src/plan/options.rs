@@ -11,7 +11,7 @@ use super::enforcement::Mode;
 use super::environment;
 use super::host::Host;
 use super::keys::Keys;
-use super::policy::{self, Rules, Written};
+use super::policy::{self, PolicyFile, Rules};
 use crate::contract::json::{self, Document, PythonEnvironment};
 use crate::contract::path::covers;
 use crate::contract::{Contract, Source};
@@ -31,7 +31,7 @@ pub struct Request {
     pub contract: Option<PathBuf>,
     /// A contract that is given whole, in place of a file.
     pub contract_text: Option<String>,
-    pub rules: Written,
+    pub rules: PolicyFile,
     pub enforcement: Option<Mode>,
     pub user: Option<User>,
     pub labels: Vec<(String, String)>,

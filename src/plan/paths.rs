@@ -8,7 +8,7 @@ use crate::os_text;
 
 /// Where a run's own files are, or will be.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Place {
+pub struct RunPaths {
     pub session: String,
     #[serde(with = "os_text")]
     pub home: PathBuf,
@@ -24,7 +24,7 @@ pub struct Place {
     pub port: u16,
 }
 
-impl Place {
+impl RunPaths {
     /// Where the agent reaches its supervisor: beside its TMPDIR, so that it cannot be replaced.
     pub fn socket(&self) -> PathBuf {
         self.tmp.with_extension("sock")

@@ -41,7 +41,7 @@ pub enum Network {
 /// Lists add to those of the extended policy, and single values replace.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Written {
+pub struct PolicyFile {
     #[schemars(range(min = 1, max = 1))]
     pub version: Option<i64>,
     /// A policy's name or file. Without it, nothing in the workspace is writable.
@@ -161,7 +161,7 @@ impl Rules {
     }
 }
 
-impl Written {
+impl PolicyFile {
     /// `origin` is the policy's name, or `None` for the command line.
     pub fn resolve(self, base: Base, origin: Option<&str>) -> Result<Rules> {
         let source = if origin.is_some() { Source::Policy } else { Source::Flag };
@@ -286,7 +286,7 @@ pub fn load(choice: &OsStr, host: &Host, workspace: &Path) -> Result<Rules> {
             Some(file) => input::read_file(file, Code::InvalidPolicy)?,
             None => built_in(&choice, host)?.to_owned(),
         };
-        let mut written: Written = toml::from_str(&source)
+        let mut written: PolicyFile = toml::from_str(&source)
             .map_err(|error| invalid(&origin, &input::toml_problem(&source, &error)))?;
         if written.version.is_some_and(|version| version != 1) {
             return Err(invalid(&origin, "version must be 1"));

@@ -11,7 +11,7 @@ use super::enforcement::Enforcement;
 use super::environment::Env;
 use super::model::Model;
 use super::options::User;
-use super::paths::Place;
+use super::paths::RunPaths;
 use super::policy::Network;
 use super::{budget, hosts};
 use crate::contract::Contract;
@@ -44,7 +44,7 @@ pub struct Launch {
 pub struct Plan {
     #[serde(flatten)]
     pub launch: Launch,
-    pub place: Place,
+    pub place: RunPaths,
     pub policy: String,
     pub native: Native,
     pub carried: Vec<Carried>,

@@ -30,7 +30,7 @@ use crate::plan::agent::Native;
 use crate::plan::host::Host;
 use crate::plan::options::Options;
 use crate::plan::policy::Network;
-use crate::plan::{self, Place, Plan};
+use crate::plan::{self, Plan, RunPaths};
 use crate::receipt::Receipt;
 use crate::session::id::SessionId;
 use crate::session::state::State;
@@ -133,7 +133,7 @@ impl Job {
         let listener = listens.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
         let address =
             listener.as_ref().ok().and_then(|listener| listener.as_ref()?.local_addr().ok());
-        let place = Place {
+        let place = RunPaths {
             session: session.id.to_string(),
             home: session.home(),
             tmp: setup::temp_dir(host, &options.workspace)?,

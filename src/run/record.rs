@@ -12,7 +12,7 @@ use crate::contract::Contract;
 use crate::harness::Harness;
 use crate::harness::invocation::Mode;
 use crate::os_text;
-use crate::plan::Place;
+use crate::plan::RunPaths;
 use crate::plan::agent::Native;
 use crate::plan::budget::Limits;
 use crate::plan::enforcement::Enforcement;
@@ -32,7 +32,7 @@ pub struct RunRecord {
     pub session_version: Option<u32>,
     pub run: u32,
     pub started_at: String,
-    pub place: Place,
+    pub place: RunPaths,
     #[serde(with = "os_text")]
     pub workspace: PathBuf,
     #[serde(with = "os_text")]

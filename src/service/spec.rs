@@ -150,7 +150,7 @@ impl Spec {
             (take(fields, "stdin")?, take(fields, "require_conformance")?);
         // One at a time first, so that an error names its key.
         for (name, value) in fields.iter() {
-            let alone = serde_json::from_value::<policy::Written>(
+            let alone = serde_json::from_value::<policy::PolicyFile>(
                 Map::from_iter([(name.clone(), value.clone())]).into(),
             );
             match alone {
