@@ -1,10 +1,10 @@
-//! Reads git's config files as data, for the few keys that decide grants and identity.
+//! Reads git's config files as data, for the few keys that decide grants, protections and identity.
 
 use std::iter::Peekable;
 use std::path::Path;
 use std::str::Chars;
 
-pub struct Entry {
+pub struct Setting {
     /// In lower case, as is `key`.
     pub section: String,
     pub subsection: String,
@@ -12,21 +12,35 @@ pub struct Entry {
     pub value: String,
 }
 
+impl Setting {
+    /// A setting by its whole name, such as `filter.lfs.clean`.
+    pub fn named(name: &str, value: &str) -> Option<Self> {
+        let (head, key) = name.rsplit_once('.')?;
+        let (section, subsection) = head.split_once('.').unwrap_or((head, ""));
+        Some(Self {
+            section: section.to_lowercase(),
+            subsection: subsection.into(),
+            key: key.to_lowercase(),
+            value: value.into(),
+        })
+    }
+}
+
 type Input<'a> = Peekable<Chars<'a>>;
 
 const BLANKS: [char; 3] = [' ', '\t', '\r'];
 
-/// The file's entries in order; none if it cannot be read.
-pub fn read(path: &Path) -> Vec<Entry> {
+/// The file's settings in order; none if it cannot be read.
+pub fn read(path: &Path) -> Vec<Setting> {
     parse(&crate::input::read_regular(path).unwrap_or_default())
 }
 
 /// A file that git accepts means here what it means to git, or a hook could go unprotected.
-fn parse(source: &str) -> Vec<Entry> {
+fn parse(source: &str) -> Vec<Setting> {
     let source = source.replace("\r\n", "\n");
     let input = &mut source.chars().peekable();
     let (mut section, mut subsection) = (String::new(), String::new());
-    let mut entries = Vec::new();
+    let mut settings = Vec::new();
     while let Some(first) = input.next() {
         match first {
             '#' | ';' => _ = take(input, |c| c != '\n'),
@@ -34,17 +48,20 @@ fn parse(source: &str) -> Vec<Entry> {
             _ if first.is_ascii_alphabetic() => {
                 let rest = take(input, |c| c.is_ascii_alphanumeric() || c == '-');
                 take(input, |c| BLANKS.contains(&c));
-                entries.extend(input.next_if_eq(&'=').map(|_| Entry {
-                    section: section.clone(),
-                    subsection: subsection.clone(),
-                    key: format!("{first}{rest}").to_lowercase(),
-                    value: value(input),
-                }));
+                // A key with no `=` is the boolean `true`, which no caller needs.
+                if input.next_if_eq(&'=').is_some() {
+                    settings.push(Setting {
+                        section: section.clone(),
+                        subsection: subsection.clone(),
+                        key: format!("{first}{rest}").to_lowercase(),
+                        value: value(input),
+                    });
+                }
             }
             _ => {}
         }
     }
-    entries
+    settings
 }
 
 fn take(input: &mut Input, belongs: impl Fn(char) -> bool) -> String {
@@ -80,7 +97,9 @@ fn value(input: &mut Input) -> String {
                 break;
             }
             _ if BLANKS.contains(&c) => {
-                value.extend((!value.is_empty()).then_some(c));
+                if !value.is_empty() {
+                    value.push(c);
+                }
                 continue;
             }
             _ => value.push(c),
@@ -104,8 +123,8 @@ mod tests {
             ("[core]\nhooksPath = \" a#\\t\"\u{a0} ", "core||hookspath| a#\t\u{a0}"),
             ("[a]\nb = c\\\\\nd\ne =", "a||b|c\\ & a||e|"),
         ] {
-            let entries = super::parse(source).into_iter();
-            let found = entries.map(|it| [it.section, it.subsection, it.key, it.value].join("|"));
+            let settings = super::parse(source).into_iter();
+            let found = settings.map(|it| [it.section, it.subsection, it.key, it.value].join("|"));
             assert_eq!(found.collect::<Vec<_>>().join(" & "), expected, "{source:?}");
         }
     }

@@ -63,7 +63,7 @@ impl Host {
         Base { workspace, home: &self.home }
     }
 
-    /// The user's git config files, in the order that git reads them.
+    /// The user's git config files that apply now, in the order that git reads them.
     pub fn git_configs(&self) -> Vec<PathBuf> {
         let xdg = self.config_dir.with_file_name("git").join("config");
         self.dir("GIT_CONFIG_GLOBAL")

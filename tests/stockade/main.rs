@@ -22,6 +22,7 @@ mod findings;
 mod formats;
 mod gateway;
 mod git;
+mod git_programs;
 mod harness_checks;
 mod home;
 mod identities;

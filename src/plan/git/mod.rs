@@ -1,13 +1,23 @@
 //! The repository that exists at launch: what of it is protected, and the git directories
 //! outside the workspace that a linked worktree or a submodule needs. git itself is never run.
 
-use std::collections::{BTreeSet, VecDeque};
+mod configs;
+mod programs;
+mod scripts;
+mod shell;
+
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use tracing::debug;
+
+use self::configs::{Configs, Paths};
+use self::programs::{HOOKS, Kind, Runnable};
+use self::scripts::Scripts;
 use super::host::Host;
 use super::protections::protect_by_default;
 use crate::contract::git_config;
-use crate::contract::path::{Base, covers, resolve};
+use crate::contract::path::{covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};
 use crate::files::dir;
 use crate::input::read_regular;
@@ -30,52 +40,60 @@ const SHARED: [&str; 11] = [
     "info/refs",
 ];
 const MAX_DEPTH: usize = 16;
-/// Of files, for one repository. An agent can make configs that include one another without end.
-const MAX_INCLUDED: usize = 256;
 
 /// `brokered` says whether single files can be granted.
 pub fn add(contract: &mut Contract, workspace: &Path, host: &Host, brokered: bool) {
-    let access = contract.grant_for(workspace).map(|grant| grant.access);
-    let writable =
-        contract.grants.iter().filter(|grant| grant.writes()).map(|grant| grant.path.as_path());
-    let above =
-        workspace.ancestors().filter(|dir| contract.grant_for(dir).is_some_and(Grant::writes));
-    // A repository's hooks may lie in a subdirectory that is the workspace.
-    let around = workspace.ancestors().filter(|dir| dir.join(".git").exists());
-    let checkouts: BTreeSet<PathBuf> =
-        writable.chain(above).chain(around).chain([workspace]).map(Path::to_owned).collect();
-    let mut git = Git { contract, base: host.base(workspace), host };
+    let paths = Paths::new(host);
+    let shared_files = paths.shared_files(workspace);
+    let shared = Configs::with_variables(shared_files.iter().cloned(), &paths);
+    let search = writable_search_dirs(contract, host);
+    let checkouts = checkouts(contract, workspace);
+    let mut git = Git { contract, workspace, host, paths, shared: &shared, search };
+    for file in &shared_files {
+        git.protect_if_writable(file, "a git config");
+    }
+    // These configs apply to a repository that is made later, and may name any path.
+    git.protect_named_in(&shared, workspace);
+
     for checkout in checkouts {
         let dot_git = checkout.join(".git");
         if dot_git.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
             git.protect(&dot_git);
         }
-        let named =
-            pointee(&dot_git, "gitdir:").or_else(|| real(&dot_git)).filter(|dir| dir.is_dir());
-        let Some(own) = named else { continue };
+        let named = pointee(&dot_git, "gitdir:").or_else(|| real(&dot_git));
+        let Some(own) = named.filter(|dir| dir.is_dir()) else { continue };
         let common = common_dir(&own, &dot_git);
         git.protect_repository(common.as_ref().unwrap_or(&own), &checkout, 0);
-        // The agent can write any pointer inside the workspace, and none that points back from outside.
-        let is_outside = !covers(workspace, &own) && !covers(&own, workspace);
-        let Some(access) = access.filter(|_| checkout == workspace && is_outside) else { continue };
-        let mut parts = vec![own.clone()];
-        let repository = match common {
-            Some(common) => {
-                let shared = SHARED.iter().map(|name| common.join(name));
-                parts.extend(shared.filter(|path| {
-                    real(path).as_ref() == Some(path) && (brokered || path.is_dir())
-                }));
-                common
-            }
-            None if is_submodule_of(&own, workspace) => own,
-            None => continue,
-        };
-        git.contract.grants.push(Grant::new(repository, Access::Read, Source::Git));
-        let parts = parts
-            .into_iter()
-            .filter(|path| access == Access::Write && !covers(path, &host.state_dir));
-        git.contract.grants.extend(parts.map(|path| Grant::new(path, Access::Write, Source::Git)));
+        if checkout == workspace {
+            git.grant_outside(own, common, brokered);
+        }
     }
+}
+
+/// The directories whose repositories an agent could tamper with.
+fn checkouts(contract: &Contract, workspace: &Path) -> BTreeSet<PathBuf> {
+    let writable =
+        contract.grants.iter().filter(|grant| grant.writes()).map(|grant| grant.path.as_path());
+    let above = workspace.ancestors().filter(|dir| is_writable(contract, dir));
+    // A repository's hooks may lie in a subdirectory that is the workspace.
+    let around = workspace.ancestors().filter(|dir| dir.join(".git").exists());
+    writable.chain(above).chain(around).chain([workspace]).map(Path::to_owned).collect()
+}
+
+fn is_writable(contract: &Contract, path: &Path) -> bool {
+    contract.grant_for(path).is_some_and(Grant::writes)
+}
+
+/// Whether anything at, above or beneath `dir` is writable.
+fn meets_write_grant(contract: &Contract, dir: &Path) -> bool {
+    let meets = |grant: &Grant| grant.covers(dir) || covers(dir, &grant.path);
+    contract.grants.iter().any(|grant| grant.writes() && meets(grant))
+}
+
+fn writable_search_dirs(contract: &Contract, host: &Host) -> Vec<PathBuf> {
+    let dirs = std::env::split_paths(host.var("PATH").unwrap_or_default());
+    let is_exposed = |dir: &Path| real(dir).is_some_and(|dir| meets_write_grant(contract, &dir));
+    dirs.filter(|dir| dir.is_relative() || is_exposed(dir)).collect()
 }
 
 fn is_submodule_of(git_dir: &Path, checkout: &Path) -> bool {
@@ -104,9 +122,8 @@ fn common_dir(own: &Path, dot_git: &Path) -> Option<PathBuf> {
 
 /// A submodule's checkout.
 fn checkout_of(git_dir: &Path) -> Option<PathBuf> {
-    let entries = git_config::read(&git_dir.join("config"));
-    let worktree =
-        entries.iter().rfind(|entry| entry.section == "core" && entry.key == "worktree")?;
+    let settings = git_config::read(&git_dir.join("config"));
+    let worktree = settings.iter().rfind(|it| it.section == "core" && it.key == "worktree")?;
     real(&git_dir.join(&worktree.value))
 }
 
@@ -118,63 +135,158 @@ fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 struct Git<'a> {
     contract: &'a mut Contract,
-    base: Base<'a>,
+    workspace: &'a Path,
     host: &'a Host,
+    paths: Paths<'a>,
+    /// The system's and the user's configs, which apply to every repository.
+    shared: &'a Configs,
+    /// The entries of PATH in which an agent could change a program.
+    search: Vec<PathBuf>,
 }
 
 impl Git<'_> {
-    fn protect(&mut self, path: &Path) {
-        protect_by_default(self.contract, self.base, path);
-    }
-
-    /// Protects the files that these configs include, and the hooks that any of them names.
-    fn protect_named_in(&mut self, mut configs: VecDeque<PathBuf>, checkout: &Path) {
-        let mut known = BTreeSet::new();
-        while let Some(config) = configs.pop_front() {
-            for entry in git_config::read(&config) {
-                let from = |dir| self.host.base(dir).absolute(entry.value.as_ref());
-                match (entry.section.as_str(), entry.key.as_str()) {
-                    ("core", "hookspath") => self.protect_hooks(&from(checkout), checkout),
-                    ("include" | "includeif", "path") => {
-                        let included = from(config.parent().unwrap_or(&config));
-                        let is_new = known.len() < MAX_INCLUDED && known.insert(included.clone());
-                        if is_new && !included.is_dir() && included != Path::new("/dev/null") {
-                            self.protect(&included);
-                            configs.push_back(included);
-                        }
-                    }
-                    _ => {}
-                }
+    /// Grants the git directory `own` of a workspace that is a linked worktree or a submodule.
+    fn grant_outside(&mut self, own: PathBuf, common: Option<PathBuf>, brokered: bool) {
+        let workspace = self.workspace;
+        let Some(access) = self.contract.grant_for(workspace).map(|it| it.access) else { return };
+        // The agent can write any pointer inside the workspace, and none that points back from outside.
+        if covers(workspace, &own) || covers(&own, workspace) {
+            return;
+        }
+        let mut parts = vec![own.clone()];
+        let repository = match common {
+            Some(common) => {
+                let shared = SHARED.iter().map(|name| common.join(name));
+                parts.extend(shared.filter(|path| {
+                    real(path).as_ref() == Some(path) && (brokered || path.is_dir())
+                }));
+                common
+            }
+            None if is_submodule_of(&own, workspace) => own,
+            None => return debug!(git_dir = ?own, "not granted: it does not point back"),
+        };
+        self.contract.grants.push(Grant::new(repository, Access::Read, Source::Git));
+        for path in parts {
+            if access == Access::Write && !covers(&path, &self.host.state_dir) {
+                self.contract.grants.push(Grant::new(path, Access::Write, Source::Git));
             }
         }
     }
 
-    fn protect_hooks(&mut self, hooks: &Path, checkout: &Path) {
-        // Husky's hooks directory is `_`, and its scripts lie beside that.
-        let hooks = hooks.parent().filter(|_| hooks.ends_with("_")).unwrap_or(hooks);
-        if hooks != Path::new("/dev/null") && real(hooks).is_some_and(|it| !covers(&it, checkout)) {
-            self.protect(hooks);
+    fn protect(&mut self, path: &Path) {
+        protect_by_default(self.contract, self.host.base(self.workspace), path);
+    }
+
+    /// Most of what a config names lies outside the grants, and each rule costs the broker time.
+    fn protect_if_writable(&mut self, path: &Path, why: &str) {
+        let Ok(resolved) = resolve(path) else { return };
+        if covers(&resolved.real, self.workspace) {
+            return;
+        }
+        if resolved.locations().iter().any(|it| meets_write_grant(self.contract, it)) {
+            debug!(?path, why, "protected for git");
+            self.protect(path);
+        }
+    }
+
+    /// Protects the files that `configs` include, and what they have git run in `checkout`.
+    fn protect_named_in(&mut self, configs: &Configs, checkout: &Path) {
+        for file in &configs.included {
+            self.protect(file);
+        }
+        for runnable in &configs.runnable {
+            self.protect_runnable(runnable, checkout);
+        }
+    }
+
+    fn protect_runnable(&mut self, Runnable { name, kind, value }: &Runnable, checkout: &Path) {
+        let mut scripts = Scripts::new(self.host, checkout, &self.search);
+        match kind {
+            Kind::Line => scripts.add_line(value),
+            Kind::Program => scripts.add_program(value),
+            Kind::Hooks | Kind::Directory => {
+                for dir in self.paths.expand(value, checkout) {
+                    self.protect_directory(&dir, *kind, checkout);
+                }
+                return debug!(why = name, path = value, "protected for git");
+            }
+        }
+        for path in scripts.found {
+            self.protect_if_writable(&path, name);
+        }
+    }
+
+    fn protect_directory(&mut self, dir: &Path, kind: Kind, checkout: &Path) {
+        let holds_sources = |dir: &Path| real(dir).is_none_or(|real| covers(&real, checkout));
+        if dir == Path::new("/dev/null") {
+            return;
+        }
+        if holds_sources(dir) {
+            // Protecting it whole would take every write away.
+            let names = if kind == Kind::Hooks { HOOKS } else { &["hooks", "config"] };
+            for name in names {
+                self.protect(&dir.join(name));
+            }
+        } else if let Some(parent) = dir.parent()
+            && dir.ends_with("_")
+            && !holds_sources(parent)
+        {
+            // Husky's hooks directory is `_`, and its scripts lie beside that.
+            self.protect(parent);
+        } else {
+            self.protect(dir);
+        }
+    }
+
+    fn protect_sensitive(&mut self, git_dir: &Path) {
+        for name in SENSITIVE {
+            self.protect(&git_dir.join(name));
         }
     }
 
     fn protect_repository(&mut self, git_dir: &Path, checkout: &Path, depth: usize) {
-        SENSITIVE.iter().for_each(|name| self.protect(&git_dir.join(name)));
-        let named = (depth > 0).then(|| checkout_of(git_dir)).flatten();
-        named.iter().for_each(|named| self.protect(&named.join(".git")));
-        let checkout = named.as_deref().unwrap_or(checkout);
-        let own = ["config", "config.worktree"].map(|name| git_dir.join(name));
-        self.protect_named_in(self.host.git_configs().into_iter().chain(own).collect(), checkout);
+        self.protect_sensitive(git_dir);
+        let mut checkout = checkout.to_owned();
+        if depth > 0
+            && let Some(submodule) = checkout_of(git_dir)
+        {
+            self.protect(&submodule.join(".git"));
+            checkout = submodule;
+        }
+        let files = ["config", "config.worktree"].map(|name| git_dir.join(name));
+        let own = Configs::of_files(files, &self.paths);
+        // The workspace has had the shared configs already.
+        if checkout != self.workspace {
+            self.protect_named_in(self.shared, &checkout);
+        }
+        self.protect_named_in(&own, &checkout);
         for worktree in subdirectories(&git_dir.join("worktrees")) {
-            SENSITIVE.iter().for_each(|name| self.protect(&worktree.join(name)));
-            pointee(&worktree.join("gitdir"), "").inspect(|pointer| self.protect(pointer));
+            self.protect_worktree(&worktree, &own);
             self.protect_modules(&worktree.join("modules"), depth + 1);
         }
         self.protect_modules(&git_dir.join("modules"), depth + 1);
     }
 
+    fn protect_worktree(&mut self, git_dir: &Path, repository: &Configs) {
+        self.protect_sensitive(git_dir);
+        let Some(pointer) = pointee(&git_dir.join("gitdir"), "") else { return };
+        self.protect(&pointer);
+        let checkout = pointer.parent().unwrap_or(&pointer);
+        let own = Configs::of_files([git_dir.join("config.worktree")], &self.paths);
+        self.protect_named_in(&own, checkout);
+        // A relative path names another file in each worktree.
+        if meets_write_grant(self.contract, checkout) {
+            self.protect_named_in(self.shared, checkout);
+            self.protect_named_in(repository, checkout);
+        }
+    }
+
     /// A submodule's name may hold slashes, so its git directory lies at any depth.
     fn protect_modules(&mut self, dir: &Path, depth: usize) {
-        for inner in subdirectories(dir).filter(|_| depth < MAX_DEPTH) {
+        if depth >= MAX_DEPTH {
+            return;
+        }
+        for inner in subdirectories(dir) {
             if inner.join("HEAD").exists() || inner.join("config").is_file() {
                 self.protect_repository(&inner, &inner, depth);
             } else {
