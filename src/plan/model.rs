@@ -104,6 +104,12 @@ pub fn plan(harness: &Harness, sources: Sources, context: &Context) -> Result<Mo
     });
     if context.rules.restricts_network() {
         model.pins.push(gateway.offline.clone());
+        let is_unknown =
+            !gateway.routes.is_empty() && !gateway.partial && model.outline.endpoints.is_empty();
+        if is_unknown && context.rules.allow_hosts.is_empty() {
+            let warning = "the model's endpoint is not known, so it cannot be reached; name it with --allow-host";
+            model.warnings.push(warning.into());
+        }
     }
     model.account_for_secrets(harness, &sources, context);
     if let Some(route) = model.routes.first() {
@@ -112,9 +118,9 @@ pub fn plan(harness: &Harness, sources: Sources, context: &Context) -> Result<Mo
         let overridden = gateway.overridden.iter().flat_map(|it| sources.all(it, &provider));
         let is_same =
             |text: &str| Url::parse(text).is_ok_and(|url| url.to_string() == route.url.to_string());
-        for found in
-            overridden.filter(|found| !found.text().is_some_and(|it| it == provider || is_same(it)))
-        {
+        for found in overridden.filter(|found| {
+            !found.is_off() && !found.text().is_some_and(|it| it == provider || is_same(it))
+        }) {
             let what = format!(
                 "{} is ignored: the workspace cannot choose the model endpoint",
                 found.field.describe()
@@ -150,6 +156,7 @@ impl Model {
         format!("http://127.0.0.1:{}/{}", context.paths.port, self.routes.len())
     }
 
+    /// Puts the gateway in front of the route that the CLI would take, or notes why it cannot.
     fn follow(
         &mut self,
         route: &gateway::Route,
@@ -157,30 +164,45 @@ impl Model {
         sources: &Sources,
         context: &Context,
     ) -> Result<()> {
-        let url = sources.fill(&route.url, provider).map(|text| Url::parse(&text));
-        self.outline.endpoints.extend(url.iter().flatten().map(Url::to_string));
+        let text = sources.fill(&route.url, provider);
         let off = match &route.direct {
             _ if context.rules.gateway == Some(false) => Some(TURNED_OFF.into()),
             // The pins are dotted keys.
             None if provider.contains(['.', '*']) => Some(format!("`{provider}` cannot be pinned")),
-            None if url.is_none() => Some(format!("the endpoint of `{provider}` is not known")),
             reason => reason.clone(),
         };
-        let Some(url) = url.clone().filter(|_| off.is_none()) else {
-            let known = url.into_iter().flatten();
-            self.hosts.extend(known.flat_map(|url| Rule::for_endpoint(&url.host, url.port)));
-            self.outline.off = off;
+        let Some(text) = text else {
+            let unknown = format!("the endpoint of `{provider}` is not known");
+            self.outline.off = Some(off.unwrap_or(unknown));
             return Ok(());
         };
+        if off.is_some() {
+            if let Ok(url) = Url::parse(&text) {
+                self.outline.endpoints.push(url.to_string());
+                self.hosts.extend(Rule::for_endpoint(&url.host, url.port));
+            }
+            self.outline.off = off;
+            return Ok(());
+        }
+
         let unusable =
             |what| Code::InvalidArguments.error(what, "Correct it, or add `--gateway off`.");
-        let url = url.and_then(|url| match url.credentials {
+        // The CLI may be able to read that file, and find another endpoint there than the default.
+        let is_default = route.url.contains(&text);
+        if is_default && let Some(file) = sources.unparsed().next() {
+            let file = file.display();
+            return Err(unusable(format!(
+                "~/{file} does not parse, so the model endpoint is not known"
+            )));
+        }
+        let url = Url::parse(&text).and_then(|url| match url.credentials {
             Some(_) => Err("it holds a password"),
             None => Ok(url),
         });
         let url =
             url.map_err(|why| unusable(format!("the model endpoint cannot be used: {why}")))?;
         self.upstream.proxy_for(&url).map_err(unusable)?;
+        self.outline.endpoints.push(url.to_string());
 
         let keys = self.keys.take(route, sources, provider, &|_| false);
         let address = self.next_address(context);

@@ -76,6 +76,15 @@ impl Found {
     pub fn text(&self) -> Option<&str> {
         self.value.as_str().map(str::trim).filter(|text| !text.is_empty())
     }
+
+    /// The value as a condition spells it.
+    fn as_word(&self) -> String {
+        self.value.as_str().map_or_else(|| self.value.to_string(), Into::into)
+    }
+
+    pub fn is_off(&self) -> bool {
+        ["0", "false", "no", "off"].contains(&self.as_word().to_lowercase().as_str())
+    }
 }
 
 fn descend(value: &Value, rest: &[&str], field: &mut Field, found: &mut Vec<Found>) {
@@ -205,8 +214,12 @@ impl<'a> Sources<'a> {
     /// The value that the CLI would use, for a decision about where keys go.
     pub fn decide(&self, reference: &str, provider: &str) -> Option<Found> {
         let found = self.all(reference, provider).into_iter().next()?;
-        self.decisive.borrow_mut().extend(self.real_file(&found.field).map(Path::to_owned));
+        self.note_decisive(&found.field);
         Some(found)
+    }
+
+    fn note_decisive(&self, field: &Field) {
+        self.decisive.borrow_mut().extend(self.real_file(field).map(Path::to_owned));
     }
 
     pub fn real_file(&self, field: &Field) -> Option<&'a Path> {
@@ -216,21 +229,36 @@ impl<'a> Sources<'a> {
         self.files.iter().find(|(file, _)| file.path == *path).map(|(file, _)| &*file.from)
     }
 
+    /// Whether a condition holds: one of the tests that `|` joins.
     pub fn holds(&self, condition: &str, provider: &str) -> bool {
-        condition.split('|').map(str::trim).any(|test| {
-            let (test, wanted) = test.strip_prefix('!').map_or((test, true), |rest| (rest, false));
-            let (reference, value) =
-                test.split_once('=').map_or((test, None), |(a, b)| (a, Some(b)));
-            let found = self.decide(reference, provider).map(|found| match found.value {
-                Value::String(text) => text,
-                other => other.to_string(),
-            });
-            let is_off = |text: &str| ["0", "false", "no", "off"].contains(&&*text.to_lowercase());
-            wanted
-                == found.is_some_and(|text| {
-                    value.map_or(!is_off(&text), |value| glob::matches(value, text.as_ref(), None))
-                })
+        condition.split('|').map(str::trim).any(|test| match test.strip_prefix('!') {
+            Some(test) => !self.passes(test, provider),
+            None => self.passes(test, provider),
         })
+    }
+
+    /// `REFERENCE` or `REFERENCE=glob`. Where a reference covers several names, one is enough.
+    fn passes(&self, test: &str, provider: &str) -> bool {
+        let (reference, glob) = match test.split_once('=') {
+            Some((reference, glob)) => (reference, Some(glob)),
+            None => (test, None),
+        };
+        let mut names = BTreeSet::new();
+        for found in self.all(reference, provider) {
+            // The first value of a name overrides the others.
+            if !names.insert(found.field.name().to_owned()) {
+                continue;
+            }
+            self.note_decisive(&found.field);
+            let passes = match glob {
+                Some(glob) => glob::matches(glob, found.as_word().as_ref(), None),
+                None => !found.is_off(),
+            };
+            if passes {
+                return true;
+            }
+        }
+        false
     }
 
     /// The first of these templates whose every `{REFERENCE}` has a value.

@@ -15,6 +15,7 @@ mod context;
 mod contracts;
 mod described;
 mod effects;
+mod endpoints;
 mod explain;
 mod exports;
 mod faults;
