@@ -5,13 +5,14 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tracing::debug;
 
 use super::context::Context;
 use super::environment::Env;
+use super::host::Host;
 use super::model::{self, Model};
 use super::paths::RunPaths;
 use super::pins::{Given, profile_file, take_inner_sandbox, user_settings};
-use super::policy::Network;
 use super::sources::{Origin, Sources};
 use super::upstream::Upstream;
 use crate::error::Result;
@@ -36,41 +37,61 @@ pub struct Native {
 #[derive(Default)]
 pub struct Agent {
     pub argv: Vec<OsString>,
-    pub env: Env,
+    /// Variables that the contract adds, and that `--env` may override.
+    env: Env,
     /// Variables that nothing may override.
-    pub pinned_env: Env,
+    pinned_env: Env,
     pub model: Model,
     /// The user asked the CLI's own sandbox for read-only, so ours must be.
     pub read_only: bool,
     /// The content of the run's settings file, if the arguments name it.
     pub settings_file: Option<String>,
-    pub warnings: Vec<String>,
 }
 
 impl Agent {
-    pub fn without_harness(
-        command: &[OsString],
-        env: &Env,
-        network: Network,
-        paths: &RunPaths,
-    ) -> Self {
-        let var =
-            |name: &str| Some(env.get(name)?.to_str()?.to_owned()).filter(|it| !it.is_empty());
+    fn without_harness(command: &[OsString], context: &Context) -> Self {
+        let var = |name: &str| {
+            Some(context.env.get(name)?.to_str()?.to_owned()).filter(|it| !it.is_empty())
+        };
         let model = Model::bare(Upstream::new(var, Vec::new()));
-        let variables = model.proxy_variables(network != Network::Open, paths.port).into_iter();
-        let pinned_env = variables.map(|(name, value)| (name, value.into())).collect();
+        let variables =
+            model.proxy_variables(context.rules.restricts_network(), context.paths.port);
+        let pinned_env = variables.into_iter().map(|(name, value)| (name, value.into())).collect();
         Self { argv: command.to_vec(), pinned_env, model, ..Self::default() }
+    }
+
+    /// The agent's whole environment. Each layer overrides those before it.
+    pub fn complete_env(
+        &self,
+        mut env: Env,
+        of_tools: Vec<(String, OsString)>,
+        requested: Env,
+    ) -> Env {
+        env.extend(of_tools);
+        env.extend(self.env.clone());
+        env.extend(requested);
+        self.model.keys.mask_env(&mut env);
+        env.extend(self.pinned_env.clone());
+        env
+    }
+
+    fn set_argv(&mut self, call: &Invocation) {
+        self.argv = call.argv();
+        for arg in &mut self.argv {
+            self.model.keys.scrub_os(arg);
+        }
     }
 }
 
 pub fn prepare(
-    harness: &Harness,
+    harness: Option<&Harness>,
     command: &[OsString],
     native: &Native,
-    context: Context,
+    context: &Context,
+    warnings: &mut Vec<String>,
 ) -> Result<Agent> {
-    let Context { host, paths, workspace, rules, .. } = context;
-    let syntax = &harness.syntax;
+    let Some(harness) = harness else { return Ok(Agent::without_harness(command, context)) };
+    let Context { host, paths, workspace, rules, carried, .. } = *context;
     let mut call = Invocation::new(harness, command);
     call.check("the arguments", &paths.home, workspace)?;
     call.check_complete()?;
@@ -79,59 +100,74 @@ pub fn prepare(
         [&harness.name].into_iter().chain(&from_policy).map(Into::into).collect();
     Invocation::new(harness, &alone).check("the policy's args", &paths.home, workspace)?;
 
-    let mut agent = Agent::default();
     let mode = call.mode();
+    debug!(?mode, resumed = native.resumed, minted = native.minted, "the CLI's call");
     let (mut given, mut profile) = (Given::default(), None);
     let mut from_files = Object::new();
     if mode != Mode::Utility {
-        name_session(&mut call, native, &context, &from_policy)?;
-        (given, profile) = (Given::read(&call, &context)?, profile_file(&call));
-        from_files = user_settings(harness, profile.as_ref(), context.carried);
+        name_session(&mut call, native, context, &from_policy)?;
+        given = Given::read(&call, context)?;
+        profile = profile_file(&call);
+        from_files = user_settings(harness, profile.as_ref(), carried);
     }
-    let mut effective = from_files.clone();
-    settings::merge(&mut effective, given.settings.clone());
-    for path in &harness.environment.named_by {
-        let names = settings::strings_at(&effective, path).into_iter();
-        agent
-            .env
-            .extend(names.filter_map(|name| Some((name.to_owned(), host.var(name)?.to_owned()))));
-    }
-    let env = agent.env.clone().into_iter().chain(context.env.clone()).collect();
-    let sources = Sources::new(
-        &call,
-        workspace,
-        &env,
-        (&given.settings, given.file.as_deref()),
-        profile,
-        context.carried,
-    );
-    agent.model = model::plan(harness, sources, &context)?;
-    let mut pins = pin_model(harness, &context, &mut agent);
+    let named = named_variables(harness, &from_files, &given.settings, host);
+    let env = named.clone().into_iter().chain(context.env.clone()).collect();
+    let sources = Sources::new(&call, workspace, &env, &given, profile, carried);
+    let model = model::plan(harness, sources, context, warnings)?;
+    let mut agent = Agent { env: named, model, ..Agent::default() };
+    let mut pins = pin_model(harness, context, &mut agent);
     if mode == Mode::Utility {
         if call.args.words().next().is_some() {
-            agent
-                .warnings
-                .push("what this command changes stays in the session's private HOME".into());
+            warnings.push("what this command changes stays in the session's private HOME".into());
         }
-        return Ok(Agent { argv: call.argv(), ..agent });
-    }
-    let lookup = |name: &str| Some(context.env.get(name)?.to_string_lossy().into_owned());
-    let placeholders = Placeholders { home: &paths.home, workspace, env: &lookup };
-    let fill =
-        |args: &[String]| -> Vec<_> { args.iter().filter_map(|a| placeholders.fill(a)).collect() };
-    if context.confined {
-        let project = harness
-            .settings
-            .project_file
-            .as_ref()
-            .map(|file| settings::read(file, &workspace.join(file)));
-        agent.read_only = take_inner_sandbox(
-            &mut call,
-            &given.settings,
-            &[from_files, project.unwrap_or_default()],
-        )?;
+        agent.set_argv(&call);
+        return Ok(agent);
     }
 
+    if context.confined {
+        let mut files = vec![from_files];
+        if let Some(file) = &harness.settings.project_file {
+            files.push(settings::read(file, &workspace.join(file)));
+        }
+        agent.read_only = take_inner_sandbox(&mut call, &given.settings, &files)?;
+    }
+    add_from_contract(&mut call, mode, context, &mut pins, &mut agent);
+    pin(&mut call, given, pins, paths, &mut agent, warnings);
+    call.check("the final arguments", &paths.home, workspace)?;
+    if agent.read_only {
+        warnings.push("the CLI's sandbox was set to read-only, so this run is read-only".into());
+    }
+    agent.set_argv(&call);
+    Ok(agent)
+}
+
+/// The caller's variables that the CLI's settings name, such as a provider's key.
+fn named_variables(harness: &Harness, from_files: &Object, given: &Object, host: &Host) -> Env {
+    let mut effective = from_files.clone();
+    settings::merge(&mut effective, given.clone());
+    let mut env = Env::new();
+    for path in &harness.environment.named_by {
+        for name in settings::strings_at(&effective, path) {
+            if let Some(value) = host.var(name) {
+                env.insert(name.into(), value.into());
+            }
+        }
+    }
+    env
+}
+
+/// Adds the arguments, settings and variables that the contract has for this kind of run.
+fn add_from_contract(
+    call: &mut Invocation,
+    mode: Mode,
+    context: &Context,
+    pins: &mut Object,
+    agent: &mut Agent,
+) {
+    let (harness, rules) = (call.harness, context.rules);
+    let lookup = |name: &str| Some(context.env.get(name)?.to_string_lossy().into_owned());
+    let placeholders =
+        Placeholders { home: &context.paths.home, workspace: context.workspace, env: &lookup };
     let conditions: [(&Additions, bool); 5] = [
         (&harness.always, true),
         (&harness.interactive, mode == Mode::Interactive),
@@ -139,25 +175,20 @@ pub fn prepare(
         (&harness.unattended, rules.unattended == Some(true)),
         (&harness.mcp, rules.mcp == Some(true)),
     ];
-    let applying =
-        conditions.into_iter().filter_map(|(additions, applies)| applies.then_some(additions));
+    let applying = conditions.into_iter().filter(|(_, applies)| *applies).map(|(it, _)| it);
     for additions in applying.chain(&agent.model.pins) {
+        // A flag that the user gave is not repeated, but their MCP servers come beside ours.
+        let repeats = std::ptr::eq(additions, &harness.mcp);
         let headless = if mode == Mode::Headless { &additions.headless_args[..] } else { &[] };
         for args in [&additions.args[..], headless] {
-            // The user's own servers come beside ours.
-            if call.args.find(args).is_none() || std::ptr::eq(additions, &harness.mcp) {
-                call.args.push(syntax, &fill(args));
+            if repeats || call.args.find(args).is_none() {
+                let filled: Vec<_> = args.iter().filter_map(|arg| placeholders.fill(arg)).collect();
+                call.args.push(&harness.syntax, &filled);
             }
         }
-        settings::merge(
-            &mut pins,
-            placeholders.fill_object(&additions.settings).unwrap_or_default(),
-        );
+        settings::merge(pins, placeholders.fill_object(&additions.settings).unwrap_or_default());
         agent.env.extend(additions.env.iter().map(|(name, value)| (name.clone(), value.into())));
     }
-    pin(&mut call, given, pins, paths, &mut agent);
-    call.check("the final arguments", &paths.home, workspace)?;
-    Ok(Agent { argv: call.argv(), ..agent })
 }
 
 /// Adds the policy's arguments, and those that resume or name the native session.
@@ -170,12 +201,16 @@ fn name_session(
     let Context { paths, workspace, .. } = context;
     if let Some(id) = &native.resumed {
         let placeholders = Placeholders { home: &paths.home, workspace, env: &|_| None };
-        let elsewhere = call.harness.resume.elsewhere.iter().filter(|_| native.elsewhere);
-        call.resume(id, &elsewhere.filter_map(|arg| placeholders.fill(arg)).collect::<Vec<_>>());
+        let elsewhere = if native.elsewhere { &call.harness.resume.elsewhere[..] } else { &[] };
+        let elsewhere: Vec<_> = elsewhere.iter().filter_map(|arg| placeholders.fill(arg)).collect();
+        call.resume(id, &elsewhere);
     }
     call.args.push(&call.harness.syntax, from_policy);
     call.check_complete()?;
-    native.minted.iter().try_for_each(|id| call.mint(id))
+    if let Some(id) = &native.minted {
+        call.mint(id)?;
+    }
+    Ok(())
 }
 
 /// Pins the variables that lead to the gateway and the proxy. Returns them as settings too,
@@ -186,13 +221,27 @@ fn pin_model(harness: &Harness, context: &Context, agent: &mut Agent) -> Object 
     variables.extend(agent.model.pins.iter().flat_map(|pin| pin.env.clone()));
     agent.pinned_env.extend(variables.iter().map(|(name, value)| (name.clone(), value.into())));
     let table = harness.gateway.env_in.iter().find_map(|table| table.strip_prefix("settings:"));
-    let variables = variables.into_iter().map(|(name, value)| (name, Value::from(value)));
-    table.map(|table| (table.to_owned(), variables.collect())).into_iter().collect()
+    let mut pins = Object::new();
+    if let Some(table) = table {
+        pins.insert(table.into(), variables.into_iter().collect::<Value>());
+    }
+    pins
 }
 
-fn pin(call: &mut Invocation, given: Given, pins: Object, paths: &RunPaths, agent: &mut Agent) {
+/// Lays `pins` over the settings that the user gave, and puts the result in the arguments.
+fn pin(
+    call: &mut Invocation,
+    given: Given,
+    pins: Object,
+    paths: &RunPaths,
+    agent: &mut Agent,
+    warnings: &mut Vec<String>,
+) {
     let Harness { settings: channel, syntax, inner_sandbox, .. } = call.harness;
-    let Some(flag) = channel.flags.first().filter(|_| !pins.is_empty()) else { return };
+    let Some(flag) = channel.flags.first() else { return };
+    if pins.is_empty() {
+        return;
+    }
     let mut merged = Value::from(given.settings);
     let held_key = agent.model.keys.mask(&Origin::Arguments, &mut merged);
     let Value::Object(mut merged) = merged else { return };
@@ -203,9 +252,7 @@ fn pin(call: &mut Invocation, given: Given, pins: Object, paths: &RunPaths, agen
             key.rsplit('.').next().is_some_and(|name| agent.pinned_env.contains_key(name))
                 || agent.model.pins.iter().any(|pin| pin.settings.contains_key(&key));
         if !inner_sandbox.keys.contains(&key) && !is_taken_over {
-            agent
-                .warnings
-                .push(format!("the setting `{key}` is pinned by stockade; yours is ignored"));
+            warnings.push(format!("the setting `{key}` is pinned by stockade; yours is ignored"));
         }
     }
     let values: Vec<OsString> = match channel.style {
@@ -231,12 +278,15 @@ fn pin(call: &mut Invocation, given: Given, pins: Object, paths: &RunPaths, agen
             }
         }
     };
-    values.into_iter().for_each(|value| call.args.push(syntax, &[flag.into(), value]));
+    for value in values {
+        call.args.push(syntax, &[flag.into(), value]);
+    }
 }
 
 impl Native {
     /// The session that this run's records should go to, where that is known.
     pub fn expected(&self) -> Option<&str> {
-        self.minted.as_deref().or(self.resumed.as_deref().filter(|_| !self.forked))
+        let continued = if self.forked { None } else { self.resumed.as_deref() };
+        self.minted.as_deref().or(continued)
     }
 }

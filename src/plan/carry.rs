@@ -3,9 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use nix::unistd::{AccessFlags, access};
 use serde::Serialize;
+use tracing::debug;
 
 use super::host::Host;
+use super::policy::Rules;
 use super::trust::Trust;
 use crate::files::dir;
 use crate::harness::Harness;
@@ -48,66 +51,98 @@ impl Carried {
 
 /// Where the user's own copy of `path`, which is relative to HOME, really is.
 pub fn original(harness: &Harness, host: &Host, path: &Path) -> PathBuf {
-    let moved = harness.carry.moved_by.as_ref().and_then(|name| {
-        let (dir, declared) = (host.cwd.join(host.var(name)?), harness.store_env.get(name)?);
-        let top_level = (path.components().count() == 1).then_some(path);
-        Some(dir.join(path.strip_prefix(declared).ok().or(top_level)?))
-    });
-    moved.unwrap_or_else(|| host.home.join(path))
+    if let Some(name) = &harness.carry.moved_by
+        && let (Some(dir), Some(declared)) = (host.var(name), harness.store_env.get(name))
+    {
+        let dir = host.cwd.join(dir);
+        if let Ok(inner) = path.strip_prefix(declared) {
+            return dir.join(inner);
+        }
+        // A file at the top of HOME, such as `.claude.json`, moves into that directory too.
+        if path.components().count() == 1 {
+            return dir.join(path);
+        }
+    }
+    host.home.join(path)
 }
 
 pub fn find(
-    harness: &Harness,
+    harness: Option<&Harness>,
+    rules: &Rules,
     trust: &Trust,
-    carries: impl Fn(How) -> bool,
     warnings: &mut Vec<String>,
 ) -> Vec<Carried> {
-    let carry = &harness.carry;
-    let mut wanted: Vec<(PathBuf, How)> = Vec::new();
-    let mut add = |dir: &Path, pattern: &str, how| {
-        let entries = dir::entries(&original(harness, trust.host, dir));
+    let Some(harness) = harness else { return Vec::new() };
+    let mut carried = Vec::new();
+    for (path, how) in wanted(harness, rules, trust.host) {
+        let source = original(harness, trust.host, &path);
+        let Ok(metadata) = source.metadata() else { continue };
+        let mut leave =
+            |why| warnings.push(format!("{} is not carried in: {why}", source.display()));
+        let is_small_file = metadata.is_file() && metadata.len() <= MAX_SETTINGS;
+        if how != How::Link && !is_small_file {
+            leave("it is not a small file");
+        } else if let Some(from) = trust.derive(&source) {
+            carried.push(Carried { path, from, how });
+        } else {
+            leave("where it leads cannot be trusted");
+        }
+    }
+    carried
+}
+
+/// The paths under HOME that the contract and the rules ask for, whether or not they exist.
+fn wanted(harness: &Harness, rules: &Rules, host: &Host) -> Vec<(PathBuf, How)> {
+    let matching = |dir: &str, pattern: &str, how| -> Vec<(PathBuf, How)> {
+        let entries = dir::entries(&original(harness, host, dir.as_ref()));
         let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
         // Hidden entries are the CLI's own, and it wants to write them.
         let names = names.filter(|name| !name.starts_with('.') && matches_name(pattern, name));
-        wanted.extend(names.map(|name| (dir.join(name), how)));
+        names.map(|name| (Path::new(dir).join(name), how)).collect()
     };
-    carry.link.iter().for_each(|dir| add(dir.as_ref(), "*", How::Link));
-    let (globs, files): (Vec<_>, Vec<_>) = carry.copy.iter().partition(|path| path.contains('*'));
-    for (dir, pattern) in globs.iter().filter_map(|glob| glob.rsplit_once('/')) {
-        add(dir.as_ref(), pattern, How::Copy);
-    }
-    wanted.extend(files.iter().map(|path| (path.into(), How::Copy)));
-    wanted.extend(carry.login.iter().map(|path| (path.into(), How::Login)));
-    wanted.retain(|(_, how)| carries(*how));
-    wanted.sort_by(|a, b| a.0.cmp(&b.0));
-
-    let found = wanted.into_iter().filter_map(|(path, how)| {
-        let source = original(harness, trust.host, &path);
-        let metadata = source.metadata().ok()?;
-        let fits = how == How::Link || metadata.is_file() && metadata.len() <= MAX_SETTINGS;
-        let from = trust.derive(&source).filter(|_| fits);
-        if from.is_none() {
-            let why =
-                if fits { "where it leads cannot be trusted" } else { "it is not a small file" };
-            warnings.push(format!("{} is not carried in: {why}", source.display()));
+    let mut wanted = Vec::new();
+    let carries_settings = rules.carry_settings != Some(false);
+    if carries_settings {
+        for dir in &harness.carry.link {
+            wanted.extend(matching(dir, "*", How::Link));
         }
-        Some(Carried { path, from: from?, how })
-    });
-    found.collect()
+        for path in &harness.carry.copy {
+            if !path.contains('*') {
+                wanted.push((path.into(), How::Copy));
+            } else if let Some((dir, pattern)) = path.rsplit_once('/') {
+                wanted.extend(matching(dir, pattern, How::Copy));
+            }
+        }
+    } else {
+        debug!("no settings are carried in: `carry_settings` is off");
+    }
+    if carries_settings || rules.login_writeback == Some(true) {
+        wanted.extend(harness.carry.login.iter().map(|path| (path.into(), How::Login)));
+    }
+    wanted.sort_by(|a, b| a.0.cmp(&b.0));
+    wanted
+}
+
+/// A key helper runs in the supervisor, and its files may hold the key.
+pub fn leave_out(carried: &mut Vec<Carried>, helper_files: &[PathBuf]) {
+    carried.retain(|file| !helper_files.contains(&file.from));
 }
 
 /// A refresh voids the token before it, so one that cannot go back logs the user out.
 pub fn login_warnings(logins: &[Login], carried: &[Carried], writes_back: bool) -> Vec<String> {
-    let warning = |login: &Login| {
-        let real = &carried.iter().find(|file| file.path == Path::new(&login.file))?.from;
+    let mut warnings = Vec::new();
+    for login in logins {
+        let Some(file) = carried.iter().find(|file| file.path == Path::new(&login.file)) else {
+            continue;
+        };
         let is_writable =
-            nix::unistd::access(real.parent()?, nix::unistd::AccessFlags::W_OK).is_ok();
-        (!writes_back || !is_writable).then(|| {
-            let (real, other) = (real.display(), &login.alternative);
-            format!("a login that this run refreshes will not go back to {real}, which would log you out; a key does not rotate: {other}")
-        })
-    };
-    logins.iter().filter_map(warning).collect()
+            file.from.parent().is_some_and(|dir| access(dir, AccessFlags::W_OK).is_ok());
+        if !writes_back || !is_writable {
+            let (real, other) = (file.from.display(), &login.alternative);
+            warnings.push(format!("a login that this run refreshes will not go back to {real}, which would log you out; a key does not rotate: {other}"));
+        }
+    }
+    warnings
 }
 
 /// The carried-in login files whose content no `[[gateway.logins]]` entry describes.
@@ -118,14 +153,20 @@ pub fn undescribed_logins<'a>(harness: &Harness, carried: &'a [Carried]) -> Vec<
 }
 
 /// Those never go back. Only a file of variables, or one that names no refresh token, cannot rotate.
-pub fn rotation_warning(undescribed: &[&Carried]) -> Option<String> {
-    let may_rotate = |file: &&&Carried| {
-        !file.path.ends_with(".env")
-            && file.parse().is_none_or(|it| it.to_string().to_lowercase().contains("refresh"))
-    };
-    let files: Vec<_> =
-        undescribed.iter().filter(may_rotate).map(|it| it.from.to_string_lossy()).collect();
-    (!files.is_empty()).then(|| {
-        format!("a login that this run refreshes will not go back to {}, which may log you out; an API key does not rotate", files.join(" or "))
-    })
+pub fn rotation_warning(harness: Option<&Harness>, carried: &[Carried]) -> Option<String> {
+    let mut files = Vec::new();
+    for file in undescribed_logins(harness?, carried) {
+        let may_rotate = !file.path.ends_with(".env")
+            && file.parse().is_none_or(|it| it.to_string().to_lowercase().contains("refresh"));
+        if may_rotate {
+            files.push(file.from.to_string_lossy());
+        }
+    }
+    if files.is_empty() {
+        return None;
+    }
+    let files = files.join(" or ");
+    Some(format!(
+        "a login that this run refreshes will not go back to {files}, which may log you out; an API key does not rotate"
+    ))
 }

@@ -4,13 +4,12 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use tracing::debug;
+
 use super::base::DEFAULTS;
 use super::carry::{Carried, How};
 use super::host::Host;
 use super::paths::RunPaths;
-use super::policy::Network;
-use super::protections::{default_protections, protect_by_default};
-use super::trust::Trust;
 use crate::contract::decide::TERMINALS;
 use crate::contract::path::{covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};
@@ -18,8 +17,9 @@ use crate::error::{Code, Result};
 use crate::files::dir;
 use crate::harness::Harness;
 
-/// Refuses grants that are unsafe whoever asked for them.
-pub fn check(contract: &mut Contract, workspace: &Path, host: &Host) -> Result<()> {
+/// The contract that the user asked for, unless a grant in it is unsafe whoever asks.
+pub fn requested(asked: &Contract, workspace: &Path, host: &Host) -> Result<Contract> {
+    let mut contract = asked.clone();
     if covers(workspace, &host.home) {
         // The policy's "the workspace" was written with a project in mind.
         contract.grants.retain(|grant| grant.source != Source::Policy || grant.path != workspace);
@@ -50,54 +50,72 @@ pub fn check(contract: &mut Contract, workspace: &Path, host: &Host) -> Result<(
             ));
         }
     }
-    Ok(())
+    Ok(contract)
 }
 
-pub fn add_defaults(
+pub fn add_reads(
     contract: &mut Contract,
-    workspace: &Path,
-    harness: Option<&Harness>,
-    paths: &RunPaths,
-    network: Network,
-    host: &Host,
+    paths: impl IntoIterator<Item = PathBuf>,
+    source: Source,
 ) {
+    contract.grants.extend(paths.into_iter().map(|path| Grant::new(path, Access::Read, source)));
+}
+
+/// The user's settings that the CLI reads where they are.
+pub fn add_settings(
+    contract: &mut Contract,
+    carried: &[Carried],
+    harness: Option<&Harness>,
+    workspace: &Path,
+) {
+    let links = carried.iter().filter(|file| file.how == How::Link);
+    add_reads(contract, links.map(|file| file.from.clone()), Source::Settings);
+    if let Some(harness) = harness {
+        add_reads(contract, instructions(harness, workspace), Source::Settings);
+    }
+}
+
+/// The system's directories less the real HOME, its devices, and its look-up services.
+pub fn add_system(contract: &mut Contract, home: &Path, restricts_network: bool) {
     let existing = |paths: &[PathBuf]| -> Vec<PathBuf> {
         paths.iter().filter_map(|path| path.canonicalize().ok()).collect()
     };
     let mut system = existing(&DEFAULTS.read);
     system.extend(std::env::current_exe());
     for root in system {
-        let parts = if host.home == Path::new("/") { vec![root] } else { around(root, &host.home) };
-        contract
-            .grants
-            .extend(parts.into_iter().map(|path| Grant::new(path, Access::Read, Source::Default)));
+        let parts = if home == Path::new("/") { vec![root] } else { around(root, home) };
+        add_reads(contract, parts, Source::Default);
     }
     let devices = existing(&DEFAULTS.devices).into_iter().chain([TERMINALS.into()]);
     contract.grants.extend(devices.map(|path| Grant::new(path, Access::Write, Source::Default)));
     // These look host names up, which would be a way out.
-    if network == Network::Open {
+    if !restricts_network {
         contract.sockets.extend(existing(&DEFAULTS.sockets));
     }
+}
 
-    for path in default_protections(harness).chain([host.config_dir.clone()]) {
-        protect_by_default(contract, host.base(workspace), &path);
+/// Replaces each grant that covers `hole` by grants on everything else beneath it.
+pub fn cut_out(contract: &mut Contract, hole: &Path) {
+    for grant in std::mem::take(&mut contract.grants) {
+        for path in around(grant.path, hole) {
+            contract.grants.push(Grant::new(path, grant.access, grant.source));
+        }
     }
+}
 
-    // Everything so far is kept clear of the state directory; the session's own parts lie in it.
-    let grants = std::mem::take(&mut contract.grants).into_iter();
-    let split = grants.flat_map(|grant| {
-        let parts = around(grant.path, &host.state_dir).into_iter();
-        parts.map(move |path| Grant::new(path, grant.access, grant.source))
-    });
-    contract.grants.extend(split);
+pub fn add_session(contract: &mut Contract, paths: &RunPaths, has_settings_file: bool) {
     contract.sockets.push(paths.socket());
     contract.semaphores = Some(paths.tmp.clone());
     let own = [&paths.home, &paths.tmp, &paths.cache];
     contract.grants.extend(own.map(|path| Grant::new(path, Access::Write, Source::Session)));
+    if has_settings_file {
+        add_reads(contract, [paths.settings_file.clone()], Source::Session);
+    }
 }
 
 /// Grants the CLI's directories in /tmp, but none that another user could have prepared.
-pub fn add_fixed_temp_dirs(contract: &mut Contract, harness: &Harness, uid: u32) {
+pub fn add_fixed_temp_dirs(contract: &mut Contract, harness: Option<&Harness>, uid: u32) {
+    let Some(harness) = harness else { return };
     for name in &harness.fixed_temp_dirs {
         let dir = PathBuf::from(name.replace("{uid}", &uid.to_string()));
         let is_own = match dir.symlink_metadata() {
@@ -106,6 +124,8 @@ pub fn add_fixed_temp_dirs(contract: &mut Contract, harness: &Harness, uid: u32)
         };
         if is_own && resolve(&dir).is_ok_and(|found| found.real == dir) {
             contract.grants.push(Grant::new(dir, Access::Write, Source::Settings));
+        } else {
+            debug!(?dir, "not granted: it is a link, a file or another user's");
         }
     }
 }
@@ -162,20 +182,10 @@ fn around(root: PathBuf, hole: &Path) -> Vec<PathBuf> {
     plain.map(|entry| entry.path()).filter(|path| !covers(path, hole)).collect()
 }
 
-/// The user's settings that the CLI reads where they are.
-pub fn settings_reads<'a>(
-    carried: &'a [Carried],
-    harness: Option<&Harness>,
-    trust: &Trust,
-) -> impl Iterator<Item = PathBuf> + use<'a> {
-    let links = carried.iter().filter(|file| file.how == How::Link).map(|file| file.from.clone());
-    links.chain(harness.map(|harness| instructions(harness, trust)).unwrap_or_default())
-}
-
 /// The instruction files in the workspace's ancestors, which the CLI reads too.
-fn instructions(harness: &Harness, trust: &Trust) -> Vec<PathBuf> {
+fn instructions(harness: &Harness, workspace: &Path) -> Vec<PathBuf> {
     let names = &harness.workspace.instructions;
-    let dirs = trust.workspace.ancestors().skip(1);
+    let dirs = workspace.ancestors().skip(1);
     let files = dirs.flat_map(|dir| names.iter().map(move |name| dir.join(name)));
     // An ancestor may have been an earlier run's workspace, so a link here is not followed.
     files.filter(|file| file.symlink_metadata().is_ok_and(|found| found.is_file())).collect()

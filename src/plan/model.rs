@@ -6,21 +6,21 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tracing::debug;
 
 use super::context::Context;
-use super::environment::{self, looks_secret};
 use super::hosts::Rule;
 use super::keys::{Binding, Keys};
-use super::sources::{EVERY, Field, Origin, Sources};
+use super::sources::{Found, Origin, Sources};
+use super::trust::Trust;
 use super::upstream::{Upstream, Url};
+use super::{exposure, providers};
 use crate::contract::Contract;
 use crate::contract::decide::Region;
 use crate::contract::path::{Resolved, resolve};
 use crate::error::{Code, Context as _, Result};
-use crate::harness::gateway::{self, Login};
-use crate::harness::glob::matches_name;
+use crate::harness::gateway::{self, Gateway, Login, Providers};
 use crate::harness::{Additions, Harness};
-use crate::plan::trust::Trust;
 
 const TURNED_OFF: &str = "it was turned off";
 
@@ -59,7 +59,6 @@ pub struct Model {
     pub also: Vec<String>,
     /// The directory and the PATH of a key helper, neither of which an agent can write.
     pub helper_place: (PathBuf, std::ffi::OsString),
-    pub warnings: Vec<String>,
     /// The carried-in files whose keys are not known, by their paths under HOME.
     pub unparsed: Vec<PathBuf>,
     /// The real files that chose the endpoint or a helper, and those that hold a key.
@@ -67,7 +66,12 @@ pub struct Model {
     key_files: BTreeSet<PathBuf>,
 }
 
-pub fn plan(harness: &Harness, sources: Sources, context: &Context) -> Result<Model> {
+pub fn plan(
+    harness: &Harness,
+    sources: Sources,
+    context: &Context,
+    warnings: &mut Vec<String>,
+) -> Result<Model> {
     let gateway = &harness.gateway;
     let var = |name: &str| Some(sources.decide(&format!("env:{name}"), "")?.text()?.to_owned());
     let names = gateway.ca_env.iter().map(String::as_str).chain(["SSL_CERT_FILE"]);
@@ -79,67 +83,91 @@ pub fn plan(harness: &Harness, sources: Sources, context: &Context) -> Result<Mo
         also: gateway.also.clone(),
         ..Model::default()
     };
-    for login in &gateway.logins {
-        let has = |path| !sources.all(&format!("{}:{path}", login.file), "").is_empty();
-        if login.tokens.iter().any(has) {
-            model.hosts.extend(login.refresh_hosts.iter().filter_map(|host| host.parse().ok()));
-            model.outline.readable_secrets.push(format!("the login in ~/{}", login.file));
-            model.logins.push(login.clone());
+    model.find_logins(gateway, &sources);
+
+    let provider = sources.fill(&gateway.provider, "").unwrap_or_default();
+    let holds = |route: &gateway::Route| route.when.iter().all(|it| sources.holds(it, &provider));
+    if let Some(index) = gateway.routes.iter().position(holds) {
+        let route = &gateway.routes[index];
+        debug!(index, provider, when = ?route.when, "the contract's first route that holds");
+        model.follow(route, &provider, &sources, context)?;
+    }
+    for table in &gateway.providers {
+        model.route_providers(table, &sources, context);
+    }
+    if !model.routes.is_empty() {
+        model.outline.off = None;
+    } else if model.outline.off.is_none() {
+        model.outline.off = Some(why_no_route(gateway, &sources, context));
+    }
+    if context.rules.restricts_network() {
+        model.pins.push(gateway.offline.clone());
+        let has_one_endpoint = !gateway.routes.is_empty() && !gateway.partial;
+        let is_unknown = has_one_endpoint && model.outline.endpoints.is_empty();
+        if is_unknown && context.rules.allow_hosts.is_empty() {
+            let why = "the model's endpoint is not known, so it cannot be reached";
+            warnings.push(format!("{why}; name it with --allow-host"));
         }
     }
 
-    let provider = sources.fill(&gateway.provider, "").unwrap_or_default();
-    let holds = |route: &&gateway::Route| route.when.iter().all(|it| sources.holds(it, &provider));
-    if let Some(route) = gateway.routes.iter().find(holds) {
-        model.follow(route, &provider, &sources, context)?;
-    }
-    gateway.providers.iter().for_each(|table| model.route_providers(table, &sources, context));
-    model.outline.off = model.routes.is_empty().then(|| {
-        model.outline.off.take().unwrap_or_else(|| match sources.unparsed().next() {
-            _ if gateway.providers.is_empty() => "the harness contract has no route for it".into(),
-            _ if context.rules.gateway == Some(false) => TURNED_OFF.into(),
-            Some(file) => format!("~/{} does not parse", file.display()),
-            None => "the CLI's settings name no provider that it can stand in front of".into(),
-        })
-    });
-    if context.rules.restricts_network() {
-        model.pins.push(gateway.offline.clone());
-        let is_unknown =
-            !gateway.routes.is_empty() && !gateway.partial && model.outline.endpoints.is_empty();
-        if is_unknown && context.rules.allow_hosts.is_empty() {
-            let warning = "the model's endpoint is not known, so it cannot be reached; name it with --allow-host";
-            model.warnings.push(warning.into());
-        }
-    }
-    model.account_for_secrets(harness, &sources, context);
+    let hides_others = !model.routes.is_empty() && !gateway.partial;
+    let exposure = exposure::account(&mut model.keys, hides_others, harness, &sources, context);
+    model.found = exposure.found;
+    model.outline.readable_secrets.extend(exposure.readable);
+    model.unparsed = sources.unparsed().map(Path::to_owned).collect();
+    let files = model.keys.fields().filter_map(|field| sources.real_file(field));
+    model.key_files = files.map(Path::to_owned).collect();
     if let Some(route) = model.routes.first() {
-        let mut own = gateway.readable.iter().filter(|it| it.starts_with("workspace/"));
-        let has_own_key = own.any(|it| !sources.all(it, &provider).is_empty());
-        let overridden = gateway.overridden.iter().flat_map(|it| sources.all(it, &provider));
-        let is_same =
-            |text: &str| Url::parse(text).is_ok_and(|url| url.to_string() == route.url.to_string());
-        for found in overridden.filter(|found| {
-            !found.is_off() && !found.text().is_some_and(|it| it == provider || is_same(it))
-        }) {
-            let what = format!(
-                "{} is ignored: the workspace cannot choose the model endpoint",
-                found.field.describe()
-            );
-            if has_own_key && route.open {
-                let what = format!("{what}, and its key would go to {}", route.url);
-                return Err(Code::InvalidArguments.error(
-                    what,
-                    "Name that file in the CLI's arguments, or add `--gateway off`.",
-                ));
-            }
-            model.warnings.push(what);
-        }
+        check_workspace_settings(route, gateway, &provider, &sources, warnings)?;
     }
     // With no gateway, the settings still choose which host a restricted run may reach.
     if context.rules.gateway != Some(false) || context.rules.restricts_network() {
         model.decisive = sources.into_decisive();
     }
     Ok(model)
+}
+
+fn why_no_route(gateway: &Gateway, sources: &Sources, context: &Context) -> String {
+    if gateway.providers.is_empty() {
+        "the harness contract has no route for it".into()
+    } else if context.rules.gateway == Some(false) {
+        TURNED_OFF.into()
+    } else if let Some(file) = sources.unparsed().next() {
+        format!("~/{} does not parse", file.display())
+    } else {
+        "the CLI's settings name no provider that it can stand in front of".into()
+    }
+}
+
+/// Warns of an endpoint in the workspace's settings, which the pins override. If those settings
+/// hold a key too, that would go to the wrong endpoint, so the launch is refused.
+fn check_workspace_settings(
+    route: &Route,
+    gateway: &Gateway,
+    provider: &str,
+    sources: &Sources,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
+    let mut own = gateway.readable.iter().filter(|it| it.starts_with("workspace/"));
+    let has_own_key = own.any(|it| !sources.all(it, provider).is_empty());
+    let is_same =
+        |text: &str| Url::parse(text).is_ok_and(|url| url.to_string() == route.url.to_string());
+    let agrees = |found: &Found| {
+        found.is_off() || found.text().is_some_and(|text| text == provider || is_same(text))
+    };
+    let overridden = gateway.overridden.iter().flat_map(|it| sources.all(it, provider));
+    for found in overridden.filter(|found| !agrees(found)) {
+        let field = found.field.describe();
+        let what = format!("{field} is ignored: the workspace cannot choose the model endpoint");
+        if has_own_key && route.open {
+            return Err(Code::InvalidArguments.error(
+                format!("{what}, and its key would go to {}", route.url),
+                "Name that file in the CLI's arguments, or add `--gateway off`.",
+            ));
+        }
+        warnings.push(what);
+    }
+    Ok(())
 }
 
 impl Model {
@@ -152,7 +180,7 @@ impl Model {
     }
 
     /// Where the agent will reach the route that is added next.
-    pub(super) fn next_address(&self, context: &Context) -> String {
+    fn next_address(&self, context: &Context) -> String {
         format!("http://127.0.0.1:{}/{}", context.paths.port, self.routes.len())
     }
 
@@ -215,70 +243,32 @@ impl Model {
         Ok(())
     }
 
-    /// Hides the keys that the run has no use for, and lists the secrets that stay.
-    fn account_for_secrets(&mut self, harness: &Harness, sources: &Sources, context: &Context) {
-        let rules = context.rules.env.iter().filter_map(|rule| environment::split(rule));
-        let asked_for: Vec<_> = rules.map(|(pattern, _)| pattern).collect();
-        let spares = |field: &Field| {
-            field.origin == Origin::Environment
-                && asked_for.iter().any(|pattern| matches_name(pattern, field.name()))
-        };
-        let (mut others, mut readable) = (self.keys.clone(), Vec::new());
-        for route in &harness.gateway.routes {
-            others.take(route, sources, EVERY, &spares);
+    fn route_providers(&mut self, table: &Providers, sources: &Sources, context: &Context) {
+        for provider in providers::find(table, sources) {
+            let providers::Provider { name, url, address, is_understood } = provider;
+            let is_reachable = url.credentials.is_none() && self.upstream.proxy_for(&url).is_ok();
+            if !is_understood || !is_reachable || context.rules.gateway == Some(false) {
+                debug!(provider = name, endpoint = %url, is_understood, is_reachable, "no route");
+                self.hosts.extend(Rule::for_endpoint(&url.host, url.port));
+                continue;
+            }
+            let keys = providers::hide_keys(&mut self.keys, &name, table, sources, context);
+            self.keys.edit(address, self.next_address(context).into());
+            self.outline.endpoints.push(url.to_string());
+            // The CLI may prefer a credential from its login file or its arguments.
+            self.routes.push(Route { url, keys, open: true });
         }
-        for table in &harness.gateway.providers {
-            let edited: Vec<_> = others.fields().cloned().collect();
-            let unrouted = sources.all(&table.key, EVERY).into_iter();
-            for found in unrouted.filter(|found| !edited.contains(&found.field)) {
-                readable.push(found.field.clone());
-                others.hide(found);
+    }
+
+    fn find_logins(&mut self, gateway: &Gateway, sources: &Sources) {
+        for login in &gateway.logins {
+            let has = |path| !sources.all(&format!("{}:{path}", login.file), "").is_empty();
+            if login.tokens.iter().any(has) {
+                self.hosts.extend(login.refresh_hosts.iter().filter_map(|host| host.parse().ok()));
+                self.outline.readable_secrets.push(format!("the login in ~/{}", login.file));
+                self.logins.push(login.clone());
             }
         }
-        let variables = sources.all("env:*", "").into_iter();
-        for found in variables.filter(|found| looks_secret(found.field.name())) {
-            if found.field.origin == Origin::Environment && !spares(&found.field) {
-                others.hide(found);
-            } else {
-                readable.push(found.field);
-            }
-        }
-        self.found = others.everywhere();
-        let passed = harness.environment.pass.iter();
-        let passed = passed.flat_map(|name| sources.all(&format!("process:{name}"), ""));
-        passed.filter(|it| looks_secret(it.field.name())).for_each(|key| _ = self.found.hide(key));
-        if self.routes.is_empty() || harness.gateway.partial {
-            readable.extend(others.fields().cloned());
-        } else {
-            self.keys = others;
-        }
-        let named = harness.gateway.readable.iter().flat_map(|it| sources.all(it, EVERY));
-        let is_a_key = |text: &str| self.keys.keys.iter().any(|key| key.value.0 == text);
-        readable.extend(
-            named
-                .filter(|found| match found.field.origin {
-                    Origin::Uncopied(_) => true,
-                    _ if harness.gateway.partial => true,
-                    _ => !found.text().is_some_and(is_a_key),
-                })
-                .map(|found| found.field),
-        );
-        let (uncopied, hidden): (Vec<_>, Vec<_>) =
-            self.keys.fields().partition(|it| matches!(it.origin, Origin::Uncopied(_)));
-        readable.retain(|field| !hidden.contains(&field));
-        readable.extend(uncopied.into_iter().cloned());
-        let listed = &mut self.outline.readable_secrets;
-        listed.extend(readable.iter().map(Field::describe));
-        let logins = super::carry::undescribed_logins(harness, context.carried);
-        listed.extend(logins.iter().map(|file| format!("any in ~/{}", file.path.display())));
-        listed.extend(
-            sources
-                .unparsed()
-                .map(|file| format!("any in ~/{}, which does not parse", file.display())),
-        );
-        self.unparsed = sources.unparsed().map(Path::to_owned).collect();
-        let files = self.keys.fields().filter_map(|field| sources.real_file(field));
-        self.key_files = files.map(Path::to_owned).collect();
     }
 
     /// Whether the command line named a key helper, which runs unconfined.
@@ -302,8 +292,8 @@ impl Model {
         resolved.flat_map(Resolved::locations).collect()
     }
 
-    /// Refuses to rely on what an agent could have written, and lists the keys that the grants expose.
-    pub fn check(&mut self, contract: &Contract, trust: &Trust, confined: bool) -> Result<()> {
+    /// Refuses to rely on what an agent could have written.
+    pub fn check(&self, contract: &Contract, trust: &Trust) -> Result<()> {
         let helpers = self.helper_files(&trust.host.home);
         let is_exposed =
             |file: &&PathBuf| trust.is_writable(file) && contract.region(file) != Region::Protected;
@@ -313,6 +303,11 @@ impl Model {
                 "Move it out of the workspace and the write grants, or check it and add --protect for it.",
             ));
         }
+        Ok(())
+    }
+
+    /// A key helper runs unconfined, so its PATH has no directory that an agent could write.
+    pub fn choose_helper_search(&mut self, trust: &Trust) {
         if self.keys.keys.iter().any(|key| key.helper.is_some()) {
             let search = std::env::split_paths(trust.host.var("PATH").unwrap_or_default());
             let is_safe = |dir: &PathBuf| {
@@ -323,9 +318,14 @@ impl Model {
             let search = std::env::join_paths(search.filter(is_safe).chain(["/usr/bin".into()]));
             self.helper_place = (trust.host.home.clone(), search.unwrap_or_default());
         }
+    }
+
+    /// Adds the keys that the grants expose to the readable secrets.
+    pub fn list_granted_secrets(&mut self, contract: &Contract, home: &Path, confined: bool) {
+        let helpers = self.helper_files(home);
         let listed = &mut self.outline.readable_secrets;
         let private_helpers =
-            helpers.iter().filter(|file| file.starts_with(&trust.host.home) && file.is_file());
+            helpers.iter().filter(|file| file.starts_with(home) && file.is_file());
         let granted = self
             .key_files
             .iter()
@@ -337,7 +337,6 @@ impl Model {
         }
         listed.sort();
         listed.dedup();
-        Ok(())
     }
 
     /// The variables that lead the agent to the gateway, and in a restricted run to the proxy.

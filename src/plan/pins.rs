@@ -1,4 +1,4 @@
-//! Reads the settings that the user gave a CLI, and pins stockade's over them.
+//! Reads the settings that the user gave a CLI, over which stockade pins its own.
 
 use std::path::{Path, PathBuf};
 
@@ -43,11 +43,12 @@ impl Given {
         let (flag, value) =
             (item.flag.clone().unwrap_or_default(), item.value.clone().unwrap_or_default());
         let inline = item.text().filter(|text| text.trim_start().starts_with('{'));
-        let named = || context.host.base(context.workspace).grant(value.as_ref(), &flag);
-        let file = inline.is_none().then(named).transpose()?;
-        let source = match &file {
-            Some(file) => input::read_file(file, Code::InvalidArguments)?,
-            None => inline.unwrap_or_default().to_owned(),
+        let (source, file) = match inline {
+            Some(text) => (text.to_owned(), None),
+            None => {
+                let file = context.host.base(context.workspace).grant(value.as_ref(), &flag)?;
+                (input::read_file(&file, Code::InvalidArguments)?, Some(file))
+            }
         };
         let settings = serde_json::from_str(&source).map_err(|error| {
             let origin =
@@ -92,11 +93,9 @@ pub fn profile_file(call: &Invocation) -> Option<String> {
 pub fn user_settings(harness: &Harness, profile: Option<&String>, carried: &[Carried]) -> Object {
     let mut merged = Object::new();
     for name in harness.settings.file.iter().chain(profile) {
-        let file = carried.iter().find(|file| file.path == Path::new(name));
-        settings::merge(
-            &mut merged,
-            file.map(|file| settings::read(name, &file.from)).unwrap_or_default(),
-        );
+        if let Some(file) = carried.iter().find(|file| file.path == Path::new(name)) {
+            settings::merge(&mut merged, settings::read(name, &file.from));
+        }
     }
     merged
 }

@@ -4,20 +4,34 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::base::DEFAULTS;
+use super::host::Host;
 use crate::contract::path::{Base, Resolved, covers, resolve};
 use crate::contract::{Contract, Protection, Source};
 use crate::files::dir;
 use crate::harness::{Harness, load};
 
-/// Relative to the workspace, and without git's.
-pub fn default_protections(harness: Option<&Harness>) -> impl Iterator<Item = PathBuf> {
-    let own = harness.into_iter().flat_map(|harness| &harness.workspace.protect);
-    let listed = DEFAULTS.protect.iter().chain(own).cloned();
-    load::built_in_protections().into_iter().chain(listed).map(PathBuf::from)
+/// The files of shells, editors, the CLIs and stockade itself. Git's are added apart.
+pub fn add_defaults(
+    contract: &mut Contract,
+    workspace: &Path,
+    harness: Option<&Harness>,
+    host: &Host,
+) {
+    let base = host.base(workspace);
+    let own = harness.map_or(&[][..], |harness| &harness.workspace.protect);
+    for path in load::built_in_protections().iter().chain(&DEFAULTS.protect).chain(own) {
+        protect_by_default(contract, base, path.as_ref());
+    }
+    protect_by_default(contract, base, &host.config_dir);
+}
+
+/// Takes the default protections off these paths. One that the user asked for stays.
+pub fn lift(contract: &mut Contract, paths: &[PathBuf]) {
+    contract.protected.retain(|rule| rule.source.is_explicit() || !paths.contains(&rule.path));
 }
 
 /// A protected directory often holds links into the workspace, as hooks do.
-pub fn protect_link_targets(contract: &mut Contract, base: Base) {
+pub fn add_link_targets(contract: &mut Contract, base: Base) {
     let dirs = contract.protected.iter().flat_map(|rule| dir::entries(&rule.path));
     let links: Vec<_> =
         dirs.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())).collect();

@@ -20,6 +20,18 @@ fn has_extension(path: &Path, wanted: &str) -> bool {
 
 /// The paths to make readable. `trust` knows what this run can write.
 pub fn reads(
+    environments: &[PythonEnvironment],
+    trust: &Trust,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for environment in environments {
+        paths.extend(reads_of(environment, trust, warnings)?);
+    }
+    Ok(paths)
+}
+
+fn reads_of(
     environment: &PythonEnvironment,
     trust: &Trust,
     warnings: &mut Vec<String>,
@@ -56,12 +68,12 @@ pub fn reads(
     }
 
     let mut tools = Toolchains::none(trust);
-    for part in
-        venv.iter().flat_map(|venv| ["bin", "lib", "pyvenv.cfg"].map(|part| venv.join(part)))
-    {
-        // A link among these could lead anywhere.
-        if !part.is_symlink() {
-            tools.read(&part);
+    if let Some(venv) = &venv {
+        for part in ["bin", "lib", "pyvenv.cfg"].map(|part| venv.join(part)) {
+            // A link among these could lead anywhere.
+            if !part.is_symlink() {
+                tools.read(&part);
+            }
         }
     }
     // The interpreter's link may be an earlier run's, so it must at least lead to a Python.
@@ -83,9 +95,9 @@ pub fn reads(
                 && !(is_in_workspace && is_hidden);
             if is_trusted && holds_python(&source) {
                 tools.read(&source);
-                warnings.extend(
-                    is_in_workspace.then(|| format!("{names}, which is therefore readable")),
-                );
+                if is_in_workspace {
+                    warnings.push(format!("{names}, which is therefore readable"));
+                }
             } else {
                 warnings
                     .push(format!("{names}, and an agent may have written it; grant that with -r"));
@@ -107,7 +119,10 @@ fn sources_named_in(file: &Path) -> Vec<PathBuf> {
             .file_name()
             .is_some_and(|name| name.as_encoded_bytes().starts_with(b"__editable__"));
     let is_list = has_extension(file, "pth") || has_extension(file, "egg-link");
-    let text = (is_finder || is_list).then(|| read_regular(file)).flatten().unwrap_or_default();
+    if !is_finder && !is_list {
+        return Vec::new();
+    }
+    let text = read_regular(file).unwrap_or_default();
     let lines = text.lines().map(str::trim);
     if is_finder {
         let mappings =

@@ -10,10 +10,11 @@ use serde_json::{Value, json};
 
 use super::carry::{Carried, How};
 use super::environment::Env;
+use super::pins::Given;
 use crate::files::dir;
 use crate::harness::glob::{self, matches_name};
 use crate::harness::invocation::{Invocation, Mode};
-use crate::harness::{Harness, Object, settings};
+use crate::harness::{Harness, settings};
 
 /// In place of a provider's name: every provider, in every profile.
 pub const EVERY: &str = "*";
@@ -89,8 +90,10 @@ impl Found {
 
 fn descend(value: &Value, rest: &[&str], field: &mut Field, found: &mut Vec<Found>) {
     let Some((first, rest)) = rest.split_first() else {
-        let is_set = !value.is_null() && value != "";
-        return found.extend(is_set.then(|| Found { field: field.clone(), value: value.clone() }));
+        if !value.is_null() && value != "" {
+            found.push(Found { field: field.clone(), value: value.clone() });
+        }
+        return;
     };
     let members = value.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), value));
     let items = value.as_array().into_iter().flatten().enumerate();
@@ -108,7 +111,7 @@ impl<'a> Sources<'a> {
         call: &Invocation<'a>,
         workspace: &'a Path,
         env: &Env,
-        (given, given_file): (&Object, Option<&'a Path>),
+        given: &'a Given,
         profile: Option<String>,
         carried: &'a [Carried],
     ) -> Self {
@@ -119,11 +122,11 @@ impl<'a> Sources<'a> {
         let copies = carried.iter().filter(|file| file.how != How::Link);
         let mut sources = Self {
             harness: call.harness,
-            given_file,
+            given_file: given.file.as_deref(),
             reads_user_file: true,
             workspace,
             env: env.collect(),
-            given: given.clone().into(),
+            given: given.settings.clone().into(),
             run: json!({"headless": call.mode() == Mode::Headless, "flag": flags.collect::<Value>()}),
             profile,
             files: copies.map(|file| (file, OnceCell::new())).collect(),
@@ -170,14 +173,16 @@ impl<'a> Sources<'a> {
             ("settings", _) => {
                 look(Origin::Arguments, &self.given, path);
                 let channel = &self.harness.settings;
-                let every = channel.profile_file.as_ref().filter(|_| provider == EVERY);
-                let every = every.map(|file| file.replace("{profile}", "*"));
-                let own = self
-                    .profile
-                    .iter()
-                    .chain(&channel.file)
-                    .filter(|_| self.reads_user_file || provider == EVERY);
-                for file in every.iter().chain(own).chain(&channel.system_file) {
+                let mut files = Vec::new();
+                if provider == EVERY {
+                    files.extend(
+                        channel.profile_file.as_ref().map(|it| it.replace("{profile}", "*")),
+                    );
+                }
+                if provider == EVERY || self.reads_user_file {
+                    files.extend(self.profile.iter().chain(&channel.file).cloned());
+                }
+                for file in files.iter().chain(&channel.system_file) {
                     self.search(file, path, provider, found);
                 }
             }
@@ -223,10 +228,13 @@ impl<'a> Sources<'a> {
     }
 
     pub fn real_file(&self, field: &Field) -> Option<&'a Path> {
-        let Origin::Home(path) = &field.origin else {
-            return self.given_file.filter(|_| field.origin == Origin::Arguments);
-        };
-        self.files.iter().find(|(file, _)| file.path == *path).map(|(file, _)| &*file.from)
+        match &field.origin {
+            Origin::Arguments => self.given_file,
+            Origin::Home(path) => {
+                self.files.iter().find(|(file, _)| file.path == *path).map(|(file, _)| &*file.from)
+            }
+            _ => None,
+        }
     }
 
     /// Whether a condition holds: one of the tests that `|` joins.

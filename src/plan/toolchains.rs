@@ -18,6 +18,9 @@ use crate::files::dir;
 
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
+/// Enough for a `#!` line, and for the keys at the top of `pyvenv.cfg`.
+const HEAD_BYTES: usize = 1024;
+
 /// The parts of an installation prefix that programs need. Credential files lie beside them.
 const PREFIX_PARTS: &[&str] = &[
     "bin",
@@ -70,12 +73,15 @@ impl<'a> Toolchains<'a> {
         Self { trust, reads: BTreeSet::new(), env: Vec::new() }
     }
 
-    pub fn find(trust: &'a Trust, search: &OsStr) -> Self {
+    /// The installs of `program`, of the version managers, and of what is on the PATH `search`.
+    pub fn find(trust: &'a Trust, search: &OsStr, program: &Path) -> Self {
         let mut found = Self::none(trust);
         for (variable, manager) in &DEFAULTS.managers {
             let root = trust.host.dir(variable).unwrap_or(trust.host.home.join(&manager.default));
             if let Some(root) = trust.derive(&root) {
-                manager.read.iter().for_each(|part| found.read(&root.join(part)));
+                for part in &manager.read {
+                    found.read(&root.join(part));
+                }
                 found.env.push((variable.clone(), root.into()));
             }
         }
@@ -85,6 +91,7 @@ impl<'a> Toolchains<'a> {
         for dir in std::env::split_paths(search).filter(|dir| dir.is_absolute()) {
             found.path_entry(&dir);
         }
+        found.command(program);
         found
     }
 
@@ -120,14 +127,17 @@ impl<'a> Toolchains<'a> {
             return;
         }
         self.packages(dir);
-        let Some(prefix) = dir.parent().filter(|_| dir.ends_with("bin") || dir.ends_with("sbin"))
-        else {
+        let is_bin = dir.ends_with("bin") || dir.ends_with("sbin");
+        if !is_bin {
             return;
-        };
+        }
+        let Some(prefix) = dir.parent() else { return };
         // In `~` and `~/.local`, `share` holds every program's data, logins included.
         let parts = if self.trust.is_shared(prefix) { &["lib", "libexec"] } else { PREFIX_PARTS };
         let go = if prefix.join("pkg/tool").is_dir() { GO_PARTS } else { &[] };
-        parts.iter().chain(go).for_each(|part| self.read(&prefix.join(part)));
+        for part in parts.iter().chain(go) {
+            self.read(&prefix.join(part));
+        }
         if let Some(base) = venv_base(prefix).and_then(|base| self.trust.derive(&base)) {
             self.path_entry(&base);
         }
@@ -160,7 +170,7 @@ impl<'a> Toolchains<'a> {
     }
 
     /// The command itself and, if it is a script, its interpreter.
-    pub fn command(&mut self, path: &Path) {
+    fn command(&mut self, path: &Path) {
         if let Some(interpreter) = self.install_of(path).and_then(|real| interpreter_of(&real)) {
             // A virtual environment's interpreter is a link to one elsewhere, and both are needed.
             self.path_entry(interpreter.parent().unwrap_or(&interpreter));
@@ -184,11 +194,11 @@ fn interpreter_of(script: &Path) -> Option<PathBuf> {
 }
 
 fn head(path: &Path) -> Option<String> {
-    let mut bytes = Vec::with_capacity(1024);
-    File::open(Some(path).filter(|path| path.is_file())?)
-        .ok()?
-        .take(1024)
-        .read_to_end(&mut bytes)
-        .ok()?;
+    // Opening a FIFO would wait for its writer.
+    if !path.is_file() {
+        return None;
+    }
+    let mut bytes = Vec::with_capacity(HEAD_BYTES);
+    File::open(path).ok()?.take(HEAD_BYTES as u64).read_to_end(&mut bytes).ok()?;
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }

@@ -3,6 +3,8 @@
 
 use std::path::{Path, PathBuf};
 
+use tracing::debug;
+
 use super::host::Host;
 use crate::contract::Contract;
 use crate::contract::path::{covers, resolve};
@@ -41,7 +43,11 @@ impl<'a> Trust<'a> {
         path.metadata().ok()?;
         let resolved = resolve(path).ok()?;
         let escapes = self.writable.iter().any(|area| resolved.escape_from(area).is_some());
-        (!escapes && !covers(&self.host.state_dir, &resolved.real)).then_some(resolved.real)
+        if escapes || covers(&self.host.state_dir, &resolved.real) {
+            debug!(?path, real = ?resolved.real, "not followed: an agent could have made it");
+            return None;
+        }
+        Some(resolved.real)
     }
 
     /// As [`Self::follow`], for a read grant that nobody asked for by name: never the whole of
