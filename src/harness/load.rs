@@ -97,14 +97,6 @@ impl Catalog {
     }
 }
 
-/// The project files that the built-in harnesses protect, whichever of them runs.
-pub fn built_in_protections() -> Vec<String> {
-    // This is on the path of every launch, so it parses no TOML. A test holds it to the parser's answer.
-    let list = |source: &'static str| source.rsplit_once("\nprotect = [")?.1.split(']').next();
-    let lists = BUILT_IN.iter().filter_map(|(_, source)| list(source));
-    lists.flat_map(|list| list.split('"').skip(1).step_by(2)).map(Into::into).collect()
-}
-
 fn parse(source: &str, name: &str) -> Result<Harness, String> {
     let mut harness: Harness = if source.trim_start().starts_with('{') {
         serde_json::from_str(source).map_err(|error| error.to_string())?
@@ -138,15 +130,16 @@ fn invalid(origin: &OsStr, why: &str) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::harness::Object;
 
     #[test]
-    fn built_in_contracts_are_valid_and_their_protections_are_found() {
-        let mut protections = Vec::new();
-        for (name, source) in BUILT_IN {
-            let harness = parse(source, name).unwrap();
-            assert_eq!(problems(&harness), Vec::<String>::new());
-            protections.extend(harness.workspace.protect);
+    fn the_install_scripts_pin_the_versions_that_the_contracts_name() {
+        let file = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cli-versions.json");
+        let pinned: Object = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+        assert!(!pinned.is_empty());
+        for (name, version) in pinned {
+            let (_, source) = BUILT_IN.iter().find(|(known, _)| *known == name).unwrap();
+            assert_eq!(version, parse(source, &name).unwrap().cli_version, "{name}");
         }
-        assert_eq!(built_in_protections(), protections);
     }
 }

@@ -15,6 +15,7 @@ pub struct Defaults {
     pub env: Vec<String>,
     pub path_env: Vec<String>,
     pub protect: Vec<String>,
+    pub harness_protect: Vec<String>,
     pub caches: BTreeMap<String, String>,
     pub managers: BTreeMap<String, Manager>,
 }
@@ -29,3 +30,19 @@ pub struct Manager {
 pub static DEFAULTS: LazyLock<Defaults> = LazyLock::new(|| {
     toml::from_str(include_str!("../../policies/base.toml")).expect("the embedded file is valid")
 });
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use crate::harness::load::Catalog;
+
+    #[test]
+    fn harness_protect_lists_what_the_built_in_contracts_protect() {
+        let empty = tempfile::tempdir().unwrap();
+        let catalog = Catalog::new(empty.path());
+        let load = |name: String| catalog.load(name.as_ref()).unwrap().workspace.protect;
+        let protected: BTreeSet<_> = catalog.names().into_iter().flat_map(load).collect();
+        assert_eq!(super::DEFAULTS.harness_protect, Vec::from_iter(protected));
+    }
+}

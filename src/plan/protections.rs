@@ -8,7 +8,7 @@ use super::host::Host;
 use crate::contract::path::{Base, Resolved, covers, resolve};
 use crate::contract::{Contract, Protection, Source};
 use crate::files::dir;
-use crate::harness::{Harness, load};
+use crate::harness::Harness;
 
 /// The files of shells, editors, the CLIs and stockade itself. Git's are added apart.
 pub fn add_defaults(
@@ -19,7 +19,7 @@ pub fn add_defaults(
 ) {
     let base = host.base(workspace);
     let own = harness.map_or(&[][..], |harness| &harness.workspace.protect);
-    for path in load::built_in_protections().iter().chain(&DEFAULTS.protect).chain(own) {
+    for path in DEFAULTS.harness_protect.iter().chain(&DEFAULTS.protect).chain(own) {
         protect_by_default(contract, base, path.as_ref());
     }
     protect_by_default(contract, base, &host.config_dir);
