@@ -5,6 +5,8 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use encoding_rs::UTF_8;
+
 use crate::error::{Code, Result};
 use crate::text::clip;
 
@@ -40,10 +42,13 @@ fn read_up_to(input: impl Read, origin: &str, code: Code, limit: u64) -> Result<
 /// The first megabyte of a regular file that the agent may have written.
 pub fn read_regular(path: &Path) -> Option<String> {
     let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+    if !file.metadata().ok()?.is_file() {
+        return None;
+    }
     let mut bytes = Vec::new();
-    file.metadata().ok().filter(|found| found.is_file())?;
     file.take(MAX_INPUT).read_to_end(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+    let (text, _) = UTF_8.decode_with_bom_removal(&bytes);
+    Some(text.into_owned())
 }
 
 fn unreadable(origin: &str, error: &io::Error, code: Code) -> crate::error::Error {
@@ -52,16 +57,8 @@ fn unreadable(origin: &str, error: &io::Error, code: Code) -> crate::error::Erro
 
 /// Decodes UTF-8, or UTF-16 that starts with a byte-order mark as PowerShell writes it.
 pub fn decode(bytes: &[u8]) -> Option<String> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().filter(|_| odd.is_empty())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    }
+    let (text, _, is_malformed) = UTF_8.decode(bytes);
+    if is_malformed { None } else { Some(text.into_owned()) }
 }
 
 /// A TOML error on one line, with its line number.
@@ -93,12 +90,20 @@ pub fn check_depth(json: &[u8], limit: usize, origin: &str) -> Result<()> {
     Ok(())
 }
 
-/// A number of bytes, such as `500M` or `1.5GiB`.
+/// A number of bytes, such as `500M` or `1.5GiB`. Every unit is a power of 1024.
 pub fn parse_size(text: &str) -> Option<u64> {
-    let text = text.to_uppercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = unit.trim_end_matches("IB").trim_end_matches('B');
-    let power = ["", "K", "M", "G", "T"].iter().position(|it| *it == unit)?;
-    let number = number.trim().parse::<f64>().ok().filter(|it| *it >= 0.0)?;
-    Some((number * 1024f64.powi(power as i32)) as u64)
+    parse_size::Config::new().with_binary().parse_size(text).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_unit_of_a_size_is_binary() {
+        for text in ["1536", "1.5K", "1.5kb", "1.5 KiB"] {
+            assert_eq!(super::parse_size(text), Some(1536), "{text}");
+        }
+        for text in ["", "M", "-1", "1,5K", "1X"] {
+            assert_eq!(super::parse_size(text), None, "{text}");
+        }
+    }
 }

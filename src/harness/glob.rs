@@ -1,5 +1,8 @@
 //! Store globs. `*` stays within a segment, `**/` spans any number of segments or none,
 //! a bare `**` matches anything, and `{id}` is the native session id taken literally.
+//!
+//! The `globset` crate has another language: there `a**` stops at a slash, and `?`, `[` and `{` are
+//! special. It also compiles a regex for each pattern, where a launch uses most patterns once.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;

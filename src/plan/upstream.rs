@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::Uri;
+use percent_encoding::percent_decode_str;
 
 use super::hosts::{Rule, literal};
 use super::keys::Secret;
@@ -44,7 +45,10 @@ impl Url {
             "" | ":" => 80,
             _ => authority.port_u16().ok_or("its port is not valid")?,
         };
-        let basic = |user| Secret(format!("Basic {}", BASE64_STANDARD.encode(unescape(user))));
+        let basic = |user| {
+            let user: Vec<u8> = percent_decode_str(user).collect();
+            Secret(format!("Basic {}", BASE64_STANDARD.encode(user)))
+        };
         Ok(Self {
             tls,
             host: authority.host().to_ascii_lowercase(),
@@ -68,18 +72,6 @@ impl fmt::Display for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}://{}", if self.tls { "https" } else { "http" }, self.authority())
     }
-}
-
-fn unescape(text: &str) -> Vec<u8> {
-    let mut parts = text.split('%');
-    let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
-    for part in parts {
-        match part.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
-            Some(byte) => bytes.extend([&[byte], &part.as_bytes()[2..]].concat()),
-            None => bytes.extend([b"%", part.as_bytes()].concat()),
-        }
-    }
-    bytes
 }
 
 #[derive(Clone, Debug, Default)]
