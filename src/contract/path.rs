@@ -125,8 +125,8 @@ impl Base<'_> {
             .map_err(|error| refuse(&format!("cannot be resolved: {error}"), "Correct the path."))
     }
 
-    /// The real location of a grant. An earlier run may have planted any link in the workspace,
-    /// so one that leads out of it, or up within it, is refused.
+    /// The real location of a grant. If `out` is a link to a directory outside the workspace, or to
+    /// one of its own ancestors, `-w out` is refused, because an earlier run could have made that link.
     pub fn grant(&self, path: &Path, field: &str) -> Result<PathBuf> {
         let resolved = self.resolve(path, field)?;
         let mut inside = resolved.links.iter().filter(|link| covers(self.workspace, link));

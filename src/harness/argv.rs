@@ -143,7 +143,10 @@ fn split_flags(syntax: &Syntax, arg: OsString) -> Vec<Item> {
     }
     let letters = (1..=last).map(|at| {
         let attached = if at == last { &bytes[at + 1..] } else { &[] };
-        let value = (!attached.is_empty()).then(|| attached.strip_prefix(b"=").unwrap_or(attached));
+        let value = match attached {
+            [] => None,
+            [b'=', value @ ..] | value => Some(value),
+        };
         item(&[b'-', bytes[at]], value, owned(&[&[b'-', bytes[at]], attached].concat()))
     });
     letters.collect()
@@ -165,8 +168,7 @@ pub fn program_len(harness: &Harness, argv: &[OsString]) -> usize {
                 .any(|known| name.strip_prefix(known.as_str()).is_some_and(is_suffix))
     };
     let launches = argv.first().and_then(name).is_some_and(|name| LAUNCHERS.contains(&&*name));
-    let operand =
-        argv.iter().skip(1).position(|arg| !is_flag(arg)).map(|at| at + 1).filter(|_| launches);
+    let operand = if launches { (1..argv.len()).find(|&at| !is_flag(&argv[at])) } else { None };
     // The CLI's own arguments may mention its name too, so the search ends where they begin.
     let Syntax { value_flags, list_flags, headless, .. } = &harness.syntax;
     let is_clis = |arg: &OsString| {

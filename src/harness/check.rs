@@ -100,7 +100,9 @@ impl Report {
             &route.header_variables,
             &route.helpers,
         ];
-        keys.into_iter().flatten().for_each(|key| self.reference(field, key, harness));
+        for key in keys.into_iter().flatten() {
+            self.reference(field, key, harness);
+        }
         if route.direct.is_none() {
             self.require(!route.url.is_empty(), &format!("{field}.url"), "is missing");
             let pins = serde_json::to_string(&route.pin).is_ok_and(|pin| pin.contains("{gateway}"));

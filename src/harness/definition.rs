@@ -107,7 +107,7 @@ impl Store {
 
     /// Whether the store holds `path`, which is relative to HOME, for session `id` or for any.
     pub fn holds(&self, path: &Path, id: Option<&str>) -> bool {
-        let id = id.filter(|_| !self.shared);
+        let id = if self.shared { None } else { id };
         let inner = path.strip_prefix(&self.root);
         inner.is_ok_and(|inner| self.files.iter().any(|pattern| glob::matches(pattern, inner, id)))
     }

@@ -117,8 +117,11 @@ impl<'a> Invocation<'a> {
         let differs = self.mode() == Mode::Interactive && !resume.interactive_args.is_empty();
         let args = with_id(if differs { &resume.interactive_args } else { &resume.args }, id);
         if let Some(word) = self.resume_word(&resume.by_id) {
-            let given = self.args.words().find(|&at| at > word).filter(|_| !latest);
-            if let Some(at) = given {
+            // After a "latest" flag, the next word is the prompt and no id.
+            let next = self.args.words().find(|&at| at > word);
+            if let Some(at) = next
+                && !latest
+            {
                 self.args.items.remove(at);
             }
             self.args.insert(word + 1, syntax, &[id]);
@@ -159,7 +162,9 @@ impl<'a> Invocation<'a> {
             }
         }
         let command = self.args.find(&harness.forbidden_commands);
-        if let Some(at) = command.filter(|_| self.mode() != Mode::Headless) {
+        if let Some(at) = command
+            && self.mode() != Mode::Headless
+        {
             return Err(forbidden_token(self.args.items[at].text().unwrap_or_default(), origin));
         }
         for flag in harness.store_env.keys().filter(|name| name.starts_with("--")) {

@@ -54,7 +54,7 @@ impl Catalog {
         let harness =
             parse(&source, &stem(&path)).map_err(|why| invalid(path.as_os_str(), &why))?;
         let is_built_in = BUILT_IN.iter().any(|(_, own)| *own == source);
-        let digest = (!is_built_in).then(|| text::sha256(&source));
+        let digest = if is_built_in { None } else { Some(text::sha256(&source)) };
         Ok(Harness { digest, ..harness })
     }
 

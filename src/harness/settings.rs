@@ -115,7 +115,10 @@ pub fn get<'a>(document: &'a Value, path: &str) -> Option<&'a Value> {
 
 /// Sets the value at a path, making tables of whatever is in the way.
 pub fn set(document: &mut Value, path: &[&str], value: Value) {
-    let Some((first, rest)) = path.split_first() else { return *document = value };
+    let Some((first, rest)) = path.split_first() else {
+        *document = value;
+        return;
+    };
     if let Some(item) = first.parse::<usize>().ok().and_then(|at| document.get_mut(at)) {
         return set(item, rest, value);
     } else if !document.is_object() {

@@ -15,10 +15,17 @@ pub fn ask(mut run: Command, program: &[std::ffi::OsString]) -> Result<Option<St
     run.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = run.spawn().step("ask the CLI for its version")?;
     let mut output = Vec::new();
-    let read = child.stdout.take().map(|pipe| pipe.take(MAX_OUTPUT).read_to_end(&mut output));
+    // The pipe is closed before the wait, which ends a CLI that goes on printing.
+    let read = match child.stdout.take() {
+        Some(pipe) => pipe.take(MAX_OUTPUT).read_to_end(&mut output),
+        None => Ok(0),
+    };
     let status = child.wait().step("wait for the CLI's version")?;
-    read.transpose().step("read the CLI's version")?;
-    Ok(find(&String::from_utf8_lossy(&output)).filter(|_| status.success()).map(Into::into))
+    read.step("read the CLI's version")?;
+    if !status.success() {
+        return Ok(None);
+    }
+    Ok(find(&String::from_utf8_lossy(&output)).map(Into::into))
 }
 
 /// The first word that is a number, less its `v`.

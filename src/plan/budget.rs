@@ -39,9 +39,10 @@ impl Limits {
             Some(("max_tokens", "a positive number of tokens"))
         } else if self.max_cost_usd.is_some_and(|usd| !usd.is_finite() || usd <= 0.0) {
             Some(("max_cost", "a positive number of dollars"))
+        } else if !self.require_model.iter().all(is_glob) {
+            Some(("require_model", "one model's name, in which `*` stands for any text"))
         } else {
-            let remedy = "one model's name, in which `*` stands for any text";
-            (!self.require_model.iter().all(is_glob)).then_some(("require_model", remedy))
+            None
         }
     }
 

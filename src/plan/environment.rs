@@ -22,7 +22,10 @@ pub fn split(rule: &OsStr) -> Option<(&str, Option<&OsStr>)> {
         && name.matches('*').count() < 2
         && !name.contains(char::is_whitespace)
         && !rule.as_bytes().contains(&0);
-    valid.then(|| (name, parts.next().map(OsStr::from_bytes)))
+    if !valid {
+        return None;
+    }
+    Some((name, parts.next().map(OsStr::from_bytes)))
 }
 
 fn any_matches(patterns: &[String], name: &str) -> bool {
@@ -60,7 +63,9 @@ pub fn inherited(
     env.insert("PWD".into(), workspace.into());
     env.insert("STOCKADE_SESSION".into(), paths.session.clone().into());
     env.insert("STOCKADE_SOCKET".into(), paths.socket().into());
-    env.extend(std::env::current_exe().map(|own| ("STOCKADE_BIN".into(), own.into())));
+    if let Ok(own) = std::env::current_exe() {
+        env.insert("STOCKADE_BIN".into(), own.into());
+    }
     for (name, folder) in &DEFAULTS.caches {
         env.insert(name.clone(), paths.cache.join(folder).into());
     }
@@ -87,9 +92,10 @@ pub fn requested(
 ) -> Result<Env> {
     let mut env = Env::new();
     for (pattern, value) in rules.iter().filter_map(|rule| split(rule)) {
-        match value {
-            Some(value) => drop(env.insert(pattern.to_owned(), value.to_owned())),
-            None => env.extend(own_where(host, |name| matches_name(pattern, name))),
+        if let Some(value) = value {
+            env.insert(pattern.to_owned(), value.to_owned());
+        } else {
+            env.extend(own_where(host, |name| matches_name(pattern, name)));
         }
     }
     if let Some(name) = ["HOME", "STOCKADE_SESSION", "STOCKADE_SOCKET", "STOCKADE_TOKEN"]

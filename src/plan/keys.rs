@@ -15,6 +15,7 @@ use crate::text;
 
 /// A shorter key is a placeholder such as `ollama`, which may also be the name of something.
 const DISTINCTIVE: usize = 16;
+const TOKEN_BYTES: usize = 24;
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Secret(pub String);
@@ -47,6 +48,7 @@ pub struct Keys {
     /// What the agent gets in place of each field's value.
     edits: Vec<(Field, Value)>,
     seed: [u8; 32],
+    /// How much of a key's end the CLI stores, in order to recognise it.
     tail: usize,
     /// Only the edited fields get a token, since a provider with no route may need the same key.
     edits_only: bool,
@@ -75,13 +77,14 @@ impl Keys {
     fn add(&mut self, value: &str, helper: Option<Vec<Secret>>) -> usize {
         use sha2::Digest;
         let known = self.keys.iter().position(|key| key.value.0 == value && key.helper == helper);
-        known.unwrap_or_else(|| {
-            let digest =
-                sha2::Sha256::digest([&self.seed[..], &self.keys.len().to_be_bytes()].concat());
-            let token = Secret(format!("stockade-{}", text::hex(&digest[..24])));
-            self.keys.push(Key { token, value: Secret(value.into()), helper });
-            self.keys.len() - 1
-        })
+        if let Some(index) = known {
+            return index;
+        }
+        let index = self.keys.len();
+        let digest = sha2::Sha256::digest([&self.seed[..], &index.to_be_bytes()].concat());
+        let token = Secret(format!("stockade-{}", text::hex(&digest[..TOKEN_BYTES])));
+        self.keys.push(Key { token, value: Secret(value.into()), helper });
+        index
     }
 
     /// The same keys, for finding every copy of them.
@@ -149,11 +152,15 @@ impl Keys {
             self.hide_headers(found, &mut bindings);
         }
         for reference in &route.helpers {
-            let chosen = (provider != EVERY).then(|| sources.decide(reference, provider)).flatten();
+            let chosen = if provider == EVERY { None } else { sources.decide(reference, provider) };
             for found in all(reference) {
+                // Each is hidden, and only the one that the CLI would use is ever run.
                 let is_chosen = chosen.as_ref().is_some_and(|chosen| chosen.field == found.field);
-                let key = self.hide_helper(found).filter(|_| is_chosen);
-                bindings.extend(key.map(|key| Binding { key, header: None }));
+                if let Some(key) = self.hide_helper(found)
+                    && is_chosen
+                {
+                    bindings.push(Binding { key, header: None });
+                }
             }
         }
         bindings
@@ -161,11 +168,12 @@ impl Keys {
 
     fn hide_headers(&mut self, Found { field, value }: Found, bindings: &mut Vec<Binding>) {
         let mut disguise = |name: &str, value: &str| {
-            is_secret_header(name.trim(), value.trim()).then(|| {
-                let (key, disguised) = self.disguise(value);
-                bindings.push(Binding { key, header: Some(name.trim().to_lowercase()) });
-                disguised
-            })
+            if !is_secret_header(name.trim(), value.trim()) {
+                return None;
+            }
+            let (key, disguised) = self.disguise(value);
+            bindings.push(Binding { key, header: Some(name.trim().to_lowercase()) });
+            Some(disguised)
         };
         let mut edited = value.clone();
         if let Value::String(lines) = &mut edited {
@@ -211,15 +219,28 @@ impl Keys {
     /// `bytes` with each key that is long enough to be told from other text replaced by its token.
     pub fn scrub(&self, bytes: &[u8]) -> Option<Vec<u8>> {
         let distinctive = self.keys.iter().filter(|key| key.value.0.len() >= DISTINCTIVE);
-        let pairs = distinctive.map(|key| (key.value.0.as_bytes(), key.token.0.as_bytes()));
-        let tails =
-            pairs.clone().filter(|_| self.tail >= DISTINCTIVE).filter_map(|(value, token)| {
-                let tail = |length: usize| length.checked_sub(self.tail);
-                Some((&value[tail(value.len())?..], &token[tail(token.len())?..]))
-            });
-        pairs.chain(tails).fold(None, |scrubbed: Option<Vec<u8>>, (value, token)| {
-            text::replace(scrubbed.as_deref().unwrap_or(bytes), value, token).or(scrubbed)
-        })
+        let mut pairs: Vec<_> =
+            distinctive.map(|key| (key.value.0.as_bytes(), key.token.0.as_bytes())).collect();
+        // Tails come after every whole key, which replacing its tail would break up.
+        if self.tail >= DISTINCTIVE {
+            for (value, token) in pairs.clone() {
+                if value.len().min(token.len()) >= self.tail {
+                    pairs.push((
+                        &value[value.len() - self.tail..],
+                        &token[token.len() - self.tail..],
+                    ));
+                }
+            }
+        }
+        let mut scrubbed: Option<Vec<u8>> = None;
+        for (value, token) in pairs {
+            if let Some(replaced) =
+                text::replace(scrubbed.as_deref().unwrap_or(bytes), value, token)
+            {
+                scrubbed = Some(replaced);
+            }
+        }
+        scrubbed
     }
 
     pub fn scrub_os(&self, text: &mut OsString) {
@@ -268,7 +289,11 @@ impl Keys {
         for (field, value) in self.edits.iter().filter(|it| it.0.origin == Origin::Environment) {
             env.insert(field.name().into(), value.as_str().unwrap_or_default().into());
         }
-        env.values_mut().filter(|_| !self.edits_only).for_each(|value| self.scrub_os(value));
+        if !self.edits_only {
+            for value in env.values_mut() {
+                self.scrub_os(value);
+            }
+        }
     }
 
     /// The agent's copy of a file under HOME, if that differs from the original.
@@ -282,7 +307,8 @@ impl Keys {
             (true, Value::Object(masked)) => settings::render(path, &masked)
                 .map(|text| Some(text.into()))
                 .map_err(std::io::Error::other),
-            _ => Ok(self.scrub(bytes).filter(|_| !self.edits_only)),
+            _ if self.edits_only => Ok(None),
+            _ => Ok(self.scrub(bytes)),
         }
     }
 }

@@ -54,8 +54,14 @@ impl std::str::FromStr for User {
         };
         let (uid, gid) = text.split_once(':').map_or((text, None), |(uid, gid)| (uid, Some(gid)));
         let uid = id(uid)?;
-        let account = || Some(nix::unistd::User::from_uid(uid.into()).ok()??.gid.as_raw());
-        Ok(Self { uid, gid: gid.map(id).transpose()?.or_else(account).unwrap_or(uid) })
+        let gid = match gid {
+            Some(gid) => id(gid)?,
+            None => match nix::unistd::User::from_uid(uid.into()) {
+                Ok(Some(account)) => account.gid.as_raw(),
+                _ => uid,
+            },
+        };
+        Ok(Self { uid, gid })
     }
 }
 
@@ -102,7 +108,9 @@ impl Options {
 
     /// Takes the model keys out, since options are stored. `--env KEY=VALUE` becomes `--env KEY`.
     pub fn forget(&mut self, keys: &Keys) {
-        self.command.iter_mut().for_each(|arg| keys.scrub_os(arg));
+        for arg in &mut self.command {
+            keys.scrub_os(arg);
+        }
         for rules in [&mut self.policy_rules, &mut self.flag_rules] {
             for rule in rules.env.iter_mut().filter(|rule| keys.are_in(rule)) {
                 *rule = environment::split(rule).map_or("", |(name, _)| name).into();
@@ -120,15 +128,13 @@ impl Options {
     /// Applies a request and returns its warnings.
     pub fn apply(&mut self, request: Request, host: &Host) -> Result<Vec<String>> {
         let fresh = self.policy.is_empty();
-        let named =
-            request.contract.as_deref().map(|path| read_contract(path, host)).transpose()?;
-        let given = request
-            .contract_text
-            .as_deref()
-            .map(|text| parse_contract(text.as_bytes(), "the contract", host));
-        let named = named.or(given.transpose()?);
+        let named = match (&request.contract, &request.contract_text) {
+            (Some(path), _) => Some(read_contract(path, host)?),
+            (None, Some(text)) => Some(parse_contract(text.as_bytes(), "the contract", host)?),
+            (None, None) => None,
+        };
         let inherited = inherited_contract(host)?;
-        let earlier = (!fresh).then_some(self.workspace.as_path());
+        let earlier = if fresh { None } else { Some(self.workspace.as_path()) };
         let outer = match (&named, &request.workspace) {
             (Some(named), None) => named.root.clone(),
             _ => host.workspace(request.workspace.as_deref().or(earlier))?,
@@ -169,13 +175,15 @@ impl Options {
             if let Some(file) = &file {
                 self.protect(file, host);
             }
-            self.harness = (choice != "none").then(|| file.map_or(choice, Into::into));
+            self.harness =
+                if choice == "none" { None } else { Some(file.map_or(choice, Into::into)) };
         }
         self.enforcement = request.enforcement.or(self.enforcement);
         self.user = request.user.or(self.user);
         self.labels.extend(request.labels);
         if let Some(key) = request.sign_key {
-            self.sign_key = (key != Path::new("none")).then(|| host.base(&host.cwd).absolute(&key));
+            let file = host.base(&host.cwd).absolute(&key);
+            self.sign_key = if key == Path::new("none") { None } else { Some(file) };
         }
         Ok(warnings)
     }
@@ -267,6 +275,6 @@ fn read_contract(path: &Path, host: &Host) -> Result<Document> {
 }
 
 fn inherited_contract(host: &Host) -> Result<Option<Document>> {
-    let parse = |value: &OsStr| parse_contract(value.as_encoded_bytes(), CONTRACT_VARIABLE, host);
-    host.var(CONTRACT_VARIABLE).map(parse).transpose()
+    let Some(value) = host.var(CONTRACT_VARIABLE) else { return Ok(None) };
+    parse_contract(value.as_encoded_bytes(), CONTRACT_VARIABLE, host).map(Some)
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::budget::Limits;
 use super::host::Host;
 use super::hosts::Rule;
+use super::protections::protect_by_default;
 use crate::contract::path::Base;
 use crate::contract::{Access, Contract, Grant, Protection, Source};
 use crate::error::{Code, Error, Result};
@@ -24,6 +25,7 @@ const BUILT_IN: &[(&str, &str)] = &[
 ];
 
 const MAX_EXTENDS: usize = 16;
+const TEN_YEARS_MS: u64 = 10 * 365 * 24 * 60 * 60 * 1000;
 
 /// What the agent may reach: anything, its model and the allowed hosts, or its model alone.
 #[derive(
@@ -199,19 +201,20 @@ impl PolicyFile {
             return Err(code.error(what, "Write NAME to pass a variable, or NAME=VALUE to set it."));
         }
         let duration = |key, text: Option<String>| {
-            let parse = |text: String| {
-                milliseconds(&text).ok_or_else(|| {
-                    let what = format!("{}: `{text}` is not a positive duration", field(key));
-                    code.error(what, "Write it like 90s, 10m or 1h30m.")
-                })
-            };
-            text.map(parse).transpose()
+            let Some(text) = text else { return Ok(None) };
+            milliseconds(&text).map(Some).ok_or_else(|| {
+                let what = format!("{}: `{text}` is not a positive duration", field(key));
+                code.error(what, "Write it like 90s, 10m or 1h30m.")
+            })
         };
-        let hosts_imply = (!self.allow_hosts.is_empty()).then_some(Network::Allowlist);
-        if hosts_imply.is_some() && self.network.is_some_and(|mode| mode != Network::Allowlist) {
-            let what = format!("{}: allowed hosts need the mode `allowlist`", field("network"));
-            return Err(code.error(what, "Remove the hosts, or the network mode."));
-        }
+        let network = match self.network {
+            mode if self.allow_hosts.is_empty() => mode,
+            None | Some(Network::Allowlist) => Some(Network::Allowlist),
+            Some(_) => {
+                let what = format!("{}: allowed hosts need the mode `allowlist`", field("network"));
+                return Err(code.error(what, "Remove the hosts, or the network mode."));
+            }
+        };
         let host_rule = |text: &String| {
             text.parse().map_err(|why| {
                 let what = format!("{}: `{text}` cannot be used: {why}", field("allow_hosts"));
@@ -234,10 +237,10 @@ impl PolicyFile {
                 code.error(what, "Write it like 500M or 2G.")
             })
         };
-        limits
-            .prices
-            .iter()
-            .for_each(|file| super::protections::protect_by_default(&mut contract, base, file));
+        // An agent that could change the prices could spend past `max_cost`.
+        if let Some(file) = &limits.prices {
+            protect_by_default(&mut contract, base, file);
+        }
         let unprotect =
             self.unprotect.iter().map(|path| base.protection(path, &field("unprotect")));
         Ok(Rules {
@@ -245,7 +248,7 @@ impl PolicyFile {
             unprotect: unprotect.collect::<Result<Vec<_>>>()?.concat(),
             timeout_ms: duration("timeout", self.timeout)?,
             idle_timeout_ms: duration("idle_timeout", self.idle_timeout)?,
-            network: self.network.or(hosts_imply),
+            network,
             undo_limit_bytes: self.undo_limit.map(size).transpose()?,
             undo_all: self.undo_all,
             env: self.env,
@@ -268,7 +271,7 @@ pub fn milliseconds(text: &str) -> Option<u64> {
     let bare = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
     let span: jiff::Span = format!("{text}{}", if bare { "s" } else { "" }).parse().ok()?;
     let total = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.as_millis();
-    u64::try_from(total).ok().filter(|ms| (1..=10 * 365 * 86_400_000).contains(ms))
+    u64::try_from(total).ok().filter(|ms| (1..=TEN_YEARS_MS).contains(ms))
 }
 
 /// Loads a policy by name or from a file, with those that it extends.
@@ -286,23 +289,25 @@ pub fn load(choice: &OsStr, host: &Host, workspace: &Path) -> Result<Rules> {
             Some(file) => input::read_file(file, Code::InvalidPolicy)?,
             None => built_in(&choice, host)?.to_owned(),
         };
-        let mut written: PolicyFile = toml::from_str(&source)
+        let mut policy: PolicyFile = toml::from_str(&source)
             .map_err(|error| invalid(&origin, &input::toml_problem(&source, &error)))?;
-        if written.version.is_some_and(|version| version != 1) {
+        if policy.version.is_some_and(|version| version != 1) {
             return Err(invalid(&origin, "version must be 1"));
         } else if layers.len() == MAX_EXTENDS {
             return Err(invalid(&origin, "extends goes round in a circle, or over 16 levels deep"));
         }
-        next = written.extends.take().map(OsString::from);
-        layers.push(written.resolve(base, Some(&origin))?);
+        next = policy.extends.take().map(OsString::from);
+        layers.push(policy.resolve(base, Some(&origin))?);
         files.extend(file);
     }
     let mut rules = Rules::default();
     rules.contract.grants.push(Grant::new(workspace, Access::Read, Source::Policy));
     for file in files {
-        super::protections::protect_by_default(&mut rules.contract, base, &file);
+        protect_by_default(&mut rules.contract, base, &file);
     }
-    layers.into_iter().rev().for_each(|layer| rules.layer(layer));
+    for layer in layers.into_iter().rev() {
+        rules.layer(layer);
+    }
     Ok(rules)
 }
 

@@ -111,14 +111,18 @@ impl Upstream {
             rules.iter().flatten().any(|rule| rule.matches(&to.host, to.port))
         };
         let proxy = if to.tls { &self.https_proxy } else { &self.http_proxy };
-        let proxy = proxy.as_ref().filter(|_| !self.no_proxy.split([',', ' ']).any(exempts));
-        let parse = |Secret(text): &Secret| {
-            let scheme = if text.contains("://") { "" } else { "http://" };
-            Url::parse(&format!("{scheme}{text}"))
-                .map_err(|why| format!("the proxy for {to} cannot be used: {why}"))
-        };
+        let Some(Secret(text)) = proxy else { return Ok(None) };
+        if self.no_proxy.split([',', ' ']).any(exempts) {
+            return Ok(None);
+        }
+        let scheme = if text.contains("://") { "" } else { "http://" };
         let is_local =
             to.host == "localhost" || literal(&to.host).is_some_and(|it| it.is_loopback());
-        proxy.map(parse).filter(|parsed| parsed.is_ok() || !is_local).transpose()
+        match Url::parse(&format!("{scheme}{text}")) {
+            Ok(proxy) => Ok(Some(proxy)),
+            // This host can be reached without the proxy.
+            Err(_) if is_local => Ok(None),
+            Err(why) => Err(format!("the proxy for {to} cannot be used: {why}")),
+        }
     }
 }
