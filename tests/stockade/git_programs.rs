@@ -210,3 +210,12 @@ fn a_script_can_be_unprotected() {
     assert_protects(&f, &["release"], &[]);
     f.sh(&["--unprotect", "release"], "echo x >>release").ok();
 }
+
+#[test]
+fn commands_that_grow_without_end_do_not_hold_up_the_next_launch() {
+    let doubling = format!("a=x; {} ./after-doubling", "a=$a$a; ".repeat(80));
+    let nested = format!("./before-nesting {}", "$(".repeat(50_000));
+    let wandering = format!("{} true", "cd a; ".repeat(20_000));
+    let f = with_aliases(&[&doubling, &nested, &wandering]);
+    assert_protects(&f, &["after-doubling", "before-nesting"], &["file"]);
+}

@@ -90,6 +90,11 @@ fn meets_write_grant(contract: &Contract, dir: &Path) -> bool {
     contract.grants.iter().any(|grant| grant.writes() && meets(grant))
 }
 
+/// Protecting such a directory whole would take every write away.
+fn holds_checkout(dir: &Path, checkout: &Path) -> bool {
+    real(dir).is_some_and(|real| covers(&real, checkout))
+}
+
 fn writable_search_dirs(contract: &Contract, host: &Host) -> Vec<PathBuf> {
     let dirs = std::env::split_paths(host.var("PATH").unwrap_or_default());
     let is_exposed = |dir: &Path| real(dir).is_some_and(|dir| meets_write_grant(contract, &dir));
@@ -200,36 +205,44 @@ impl Git<'_> {
     }
 
     fn protect_runnable(&mut self, Runnable { name, kind, value }: &Runnable, checkout: &Path) {
-        let mut scripts = Scripts::new(self.host, checkout, &self.search);
+        let scripts = Scripts::new(self.host, checkout, &self.search);
+        let mut named = Vec::new();
         match kind {
-            Kind::Line => scripts.add_line(value),
-            Kind::Program => scripts.add_program(value),
-            Kind::Hooks | Kind::Directory => {
+            Kind::Line => named = scripts.of_line(value),
+            Kind::Program => named = scripts.of_program(value),
+            Kind::Hooks => {
                 for dir in self.paths.expand(value, checkout) {
-                    self.protect_directory(&dir, *kind, checkout);
+                    debug!(path = ?dir, why = name, "protected for git");
+                    self.protect_hooks(&dir, checkout);
                 }
-                return debug!(why = name, path = value, "protected for git");
+            }
+            Kind::Directory => {
+                for dir in self.paths.expand(value, checkout) {
+                    if holds_checkout(&dir, checkout) {
+                        named.extend(["hooks", "config"].map(|part| dir.join(part)));
+                    } else {
+                        named.push(dir);
+                    }
+                }
             }
         }
-        for path in scripts.found {
+        for path in named {
             self.protect_if_writable(&path, name);
         }
     }
 
-    fn protect_directory(&mut self, dir: &Path, kind: Kind, checkout: &Path) {
-        let holds_sources = |dir: &Path| real(dir).is_none_or(|real| covers(&real, checkout));
+    /// Wherever they lie, since a hook outside the grants may be a link into them.
+    fn protect_hooks(&mut self, dir: &Path, checkout: &Path) {
         if dir == Path::new("/dev/null") {
             return;
         }
-        if holds_sources(dir) {
-            // Protecting it whole would take every write away.
-            let names = if kind == Kind::Hooks { HOOKS } else { &["hooks", "config"] };
-            for name in names {
+        if holds_checkout(dir, checkout) {
+            for name in HOOKS {
                 self.protect(&dir.join(name));
             }
         } else if let Some(parent) = dir.parent()
             && dir.ends_with("_")
-            && !holds_sources(parent)
+            && !holds_checkout(parent, checkout)
         {
             // Husky's hooks directory is `_`, and its scripts lie beside that.
             self.protect(parent);

@@ -6,8 +6,13 @@ use std::path::{Path, PathBuf};
 use super::shell::{self, Scope, UNKNOWN};
 use crate::plan::host::Host;
 
+// An agent can write the config of a repository that it made, and the next launch reads that.
 /// Of wrappers and `sh -c` within one another.
 const MAX_NESTING: usize = 16;
+/// Of lines that one command hands to `sh -c` or `eval`.
+const MAX_LINES: usize = 32;
+/// Of files that one command runs.
+const MAX_FOUND: usize = 64;
 
 /// Words after which, and after whose options, a command begins.
 const WRAPPERS: &[&str] = &[
@@ -43,20 +48,27 @@ pub struct Scripts<'a> {
     search: &'a [PathBuf],
     /// Where the last `cd` led.
     dir: PathBuf,
-    pub found: Vec<PathBuf>,
+    lines: usize,
+    found: Vec<PathBuf>,
 }
 
 impl<'a> Scripts<'a> {
     pub fn new(host: &'a Host, checkout: &'a Path, search: &'a [PathBuf]) -> Self {
-        Self { host, checkout, search, dir: checkout.to_owned(), found: Vec::new() }
+        Self { host, checkout, search, dir: checkout.to_owned(), lines: 0, found: Vec::new() }
     }
 
-    pub fn add_line(&mut self, line: &str) {
+    pub fn of_line(mut self, line: &str) -> Vec<PathBuf> {
         self.line(line, 0);
+        self.found
+    }
+
+    pub fn of_program(mut self, name: &str) -> Vec<PathBuf> {
+        self.program(name);
+        self.found
     }
 
     /// A program that does not exist yet counts if it is named by its path: an agent could make it.
-    pub fn add_program(&mut self, name: &str) {
+    fn program(&mut self, name: &str) {
         if name.contains('/') {
             return self.file(name, true);
         }
@@ -65,6 +77,10 @@ impl<'a> Scripts<'a> {
     }
 
     fn line(&mut self, line: &str, depth: usize) {
+        self.lines += 1;
+        if self.lines > MAX_LINES {
+            return;
+        }
         let host = self.host;
         let variable = |name: &str| Some(host.var(name)?.to_str()?.to_owned());
         let scope = Scope { top: &self.checkout.to_string_lossy(), variable: &variable };
@@ -75,10 +91,10 @@ impl<'a> Scripts<'a> {
 
     fn command(&mut self, words: &[String], depth: usize) {
         let Some((program, args)) = words.split_first() else { return };
-        if depth == MAX_NESTING {
+        if depth == MAX_NESTING || self.found.len() >= MAX_FOUND {
             return;
         }
-        self.add_program(program);
+        self.program(program);
         let name = unversioned(program);
         let runs_rest = args.first().is_some_and(|word| word == "run" || word == "exec");
         if name == "cd" {
@@ -106,6 +122,7 @@ impl<'a> Scripts<'a> {
     fn change_dir(&mut self, args: &[String]) {
         if let Some(dir) = args.iter().find(|word| !is_option(word))
             && !dir.contains(UNKNOWN)
+            && self.dir.as_os_str().len() + dir.len() < libc::PATH_MAX as usize
         {
             self.dir = self.host.base(&self.dir).absolute(dir.as_ref());
         }

@@ -10,8 +10,8 @@ pub const UNKNOWN: char = '\0';
 
 /// An agent can write the config of a repository that it made, and so nest without end.
 const MAX_NESTING: usize = 8;
-/// No path is longer, and an assignment can double a variable's length.
-const MAX_VALUE: usize = libc::PATH_MAX as usize;
+/// In bytes, for one line. Each assignment could otherwise double a variable's length.
+const MAX_EXPANDED: usize = 4096;
 
 /// What a line's expansions stand for.
 pub struct Scope<'a> {
@@ -23,7 +23,8 @@ pub struct Scope<'a> {
 /// The words of each command, those in substitutions included, less assignments and output files.
 pub fn commands(line: &str, scope: &Scope) -> Vec<Vec<String>> {
     let input = line.chars().peekable();
-    let mut parser = Parser { input, scope, assigned: BTreeMap::new(), commands: Vec::new() };
+    let mut parser =
+        Parser { input, scope, assigned: BTreeMap::new(), expanded: 0, commands: Vec::new() };
     parser.list(None, 0);
     parser.commands
 }
@@ -45,6 +46,7 @@ struct Parser<'a> {
     input: Peekable<Chars<'a>>,
     scope: &'a Scope<'a>,
     assigned: BTreeMap<String, String>,
+    expanded: usize,
     commands: Vec<Vec<String>>,
 }
 
@@ -114,7 +116,10 @@ impl Parser<'_> {
                         _ => self.expansion(depth),
                     };
                     match value {
-                        Some(value) if word.len() + value.len() <= MAX_VALUE => word += &value,
+                        Some(value) if self.expanded + value.len() <= MAX_EXPANDED => {
+                            self.expanded += value.len();
+                            word += &value;
+                        }
                         _ => word.push(UNKNOWN),
                     }
                 }
