@@ -42,9 +42,6 @@ impl Carried {
     /// The original's content, if it is JSON, TOML or YAML.
     pub fn parse(&self) -> Option<serde_json::Value> {
         let source = crate::input::decode(&fs::read(&self.from).ok()?)?;
-        if source.trim().is_empty() {
-            return Some(serde_json::json!({}));
-        }
         crate::harness::settings::parse(&self.path, &source).ok().map(Into::into)
     }
 }

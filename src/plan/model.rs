@@ -217,7 +217,7 @@ impl Model {
             |what| Code::InvalidArguments.error(what, "Correct it, or add `--gateway off`.");
         // The CLI may be able to read that file, and find another endpoint there than the default.
         let is_default = route.url.contains(&text);
-        if is_default && let Some(file) = sources.unparsed().next() {
+        if is_default && let Some(file) = sources.in_doubt() {
             let file = file.display();
             return Err(unusable(format!(
                 "~/{file} does not parse, so the model endpoint is not known"

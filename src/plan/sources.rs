@@ -15,6 +15,7 @@ use crate::files::dir;
 use crate::harness::glob::{self, matches_name};
 use crate::harness::invocation::{Invocation, Mode};
 use crate::harness::{Harness, settings};
+use crate::input;
 
 /// In place of a provider's name: every provider, in every profile.
 pub const EVERY: &str = "*";
@@ -55,6 +56,8 @@ pub struct Sources<'a> {
     files: Vec<(&'a Carried, OnceCell<Option<Value>>)>,
     /// The real files whose values decided where keys go.
     decisive: RefCell<BTreeSet<PathBuf>>,
+    /// The first file that does not parse, and yet mentions a setting that was to decide that.
+    in_doubt: OnceCell<PathBuf>,
 }
 
 impl Field {
@@ -131,6 +134,7 @@ impl<'a> Sources<'a> {
             profile,
             files: copies.map(|file| (file, OnceCell::new())).collect(),
             decisive: RefCell::default(),
+            in_doubt: OnceCell::new(),
         };
         let unread_when = &call.harness.settings.file_unread_when;
         sources.reads_user_file =
@@ -218,9 +222,27 @@ impl<'a> Sources<'a> {
 
     /// The value that the CLI would use, for a decision about where keys go.
     pub fn decide(&self, reference: &str, provider: &str) -> Option<Found> {
-        let found = self.all(reference, provider).into_iter().next()?;
+        let found = self.all_deciding(reference, provider).into_iter().next()?;
         self.note_decisive(&found.field);
         Some(found)
+    }
+
+    /// As [`Self::all`], and notes a file that may hold one more value. A CLI can read some files
+    /// that do not parse here: Claude Code takes JSON that is not UTF-8, for one.
+    fn all_deciding(&self, reference: &str, provider: &str) -> Vec<Found> {
+        let found = self.all(reference, provider);
+        let name = reference.rsplit([':', '.']).next().unwrap_or_default().trim_end_matches('*');
+        let is_in_files = !reference.starts_with("flag:") && !reference.starts_with("run:");
+        for file in self.unparsed_files() {
+            if is_in_files && input::read_regular(&file.from).is_some_and(|it| it.contains(name)) {
+                self.in_doubt.get_or_init(|| file.path.clone());
+            }
+        }
+        found
+    }
+
+    pub fn in_doubt(&self) -> Option<&Path> {
+        self.in_doubt.get().map(PathBuf::as_path)
     }
 
     fn note_decisive(&self, field: &Field) {
@@ -252,7 +274,7 @@ impl<'a> Sources<'a> {
             None => (test, None),
         };
         let mut names = BTreeSet::new();
-        for found in self.all(reference, provider) {
+        for found in self.all_deciding(reference, provider) {
             // The first value of a name overrides the others.
             if !names.insert(found.field.name().to_owned()) {
                 continue;
@@ -283,8 +305,12 @@ impl<'a> Sources<'a> {
 
     /// The files that were consulted and could not be parsed, so that their keys are not known.
     pub fn unparsed(&self) -> impl Iterator<Item = &Path> {
+        self.unparsed_files().map(|file| &*file.path)
+    }
+
+    fn unparsed_files(&self) -> impl Iterator<Item = &Carried> {
         let unparsed = self.files.iter().filter(|(_, content)| content.get() == Some(&None));
-        unparsed.map(|(file, _)| &*file.path)
+        unparsed.map(|(file, _)| *file)
     }
 
     pub fn into_decisive(self) -> BTreeSet<PathBuf> {

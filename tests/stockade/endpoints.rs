@@ -139,15 +139,16 @@ fn settings_that_do_not_parse_do_not_stand_for_the_default_endpoint() {
     f.run(&["--dry-run", "codex", "exec"])
         .refuses("invalid_arguments", "config.toml does not parse");
 
-    let settings = r#"{"env": {"ANTHROPIC_BASE_URL": "https://own.test"}, /* mine */}"#;
+    // Claude Code reads this file, although it is not UTF-8.
+    let settings = b"{\"x\": \"\xe9\", \"env\": {\"ANTHROPIC_BASE_URL\": \"https://own.test\"}}";
     f.write("home/.claude/settings.json", settings);
     let call = ["--dry-run", "claude", "-p"];
     f.run(&call).refuses("invalid_arguments", "settings.json does not parse");
     f.run(&[&["--gateway", "off"], &call[..]].concat()).ok();
 
-    f.write("home/.claude/settings.json", "\n");
+    f.write("home/.claude/settings.json", r#"{"model": "m",}"#);
     assert_eq!(plan(&f, &call[1..])["gateway"]["endpoints"], json!(["https://api.anthropic.com"]));
-    f.write("home/.claude/settings.json", "{");
+    f.write("home/.claude/settings.json", settings);
     f.set("ANTHROPIC_BASE_URL", "https://named.test");
     assert_eq!(plan(&f, &call[1..])["gateway"]["endpoints"], json!(["https://named.test"]));
 }
