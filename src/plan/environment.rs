@@ -5,9 +5,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::Place;
 use super::base::DEFAULTS;
 use super::host::Host;
+use super::paths::RunPaths;
 use crate::error::{Code, Result};
 use crate::harness::glob::matches_name;
 use crate::harness::{Harness, invocation};
@@ -22,7 +22,10 @@ pub fn split(rule: &OsStr) -> Option<(&str, Option<&OsStr>)> {
         && name.matches('*').count() < 2
         && !name.contains(char::is_whitespace)
         && !rule.as_bytes().contains(&0);
-    valid.then(|| (name, parts.next().map(OsStr::from_bytes)))
+    if !valid {
+        return None;
+    }
+    Some((name, parts.next().map(OsStr::from_bytes)))
 }
 
 fn any_matches(patterns: &[String], name: &str) -> bool {
@@ -38,7 +41,12 @@ fn own_where(
 }
 
 /// What the agent gets of the caller's environment without anyone asking.
-pub fn inherited(host: &Host, harness: Option<&Harness>, place: &Place, workspace: &Path) -> Env {
+pub fn inherited(
+    host: &Host,
+    harness: Option<&Harness>,
+    paths: &RunPaths,
+    workspace: &Path,
+) -> Env {
     let passes = |name: &str| {
         let harness_own =
             harness.is_some_and(|Harness { environment, forbidden_env, store_env, .. }| {
@@ -50,14 +58,16 @@ pub fn inherited(host: &Host, harness: Option<&Harness>, place: &Place, workspac
     };
     let mut env: Env = own_where(host, passes).collect();
     env.entry("PATH".into()).or_insert(super::toolchains::DEFAULT_PATH.into());
-    env.insert("HOME".into(), place.home.clone().into());
-    env.insert("TMPDIR".into(), place.tmp.clone().into());
+    env.insert("HOME".into(), paths.home.clone().into());
+    env.insert("TMPDIR".into(), paths.tmp.clone().into());
     env.insert("PWD".into(), workspace.into());
-    env.insert("STOCKADE_SESSION".into(), place.session.clone().into());
-    env.insert("STOCKADE_SOCKET".into(), place.socket().into());
-    env.extend(std::env::current_exe().map(|own| ("STOCKADE_BIN".into(), own.into())));
+    env.insert("STOCKADE_SESSION".into(), paths.session.clone().into());
+    env.insert("STOCKADE_SOCKET".into(), paths.socket().into());
+    if let Ok(own) = std::env::current_exe() {
+        env.insert("STOCKADE_BIN".into(), own.into());
+    }
     for (name, folder) in &DEFAULTS.caches {
-        env.insert(name.clone(), place.cache.join(folder).into());
+        env.insert(name.clone(), paths.cache.join(folder).into());
     }
     if let Some(harness) = harness {
         // A variable that also moves a file from the top of HOME is better left unset.
@@ -65,7 +75,7 @@ pub fn inherited(host: &Host, harness: Option<&Harness>, place: &Place, workspac
         let moves_more = |name| top_level && harness.carry.moved_by.as_ref() == Some(name);
         for (name, path) in &harness.store_env {
             if host.var(name).is_some() && !moves_more(name) {
-                env.insert(name.clone(), place.home.join(path).into());
+                env.insert(name.clone(), paths.home.join(path).into());
             }
         }
     }
@@ -77,14 +87,15 @@ pub fn requested(
     rules: &[OsString],
     host: &Host,
     harness: Option<&Harness>,
-    place: &Place,
+    paths: &RunPaths,
     workspace: &Path,
 ) -> Result<Env> {
     let mut env = Env::new();
     for (pattern, value) in rules.iter().filter_map(|rule| split(rule)) {
-        match value {
-            Some(value) => drop(env.insert(pattern.to_owned(), value.to_owned())),
-            None => env.extend(own_where(host, |name| matches_name(pattern, name))),
+        if let Some(value) = value {
+            env.insert(pattern.to_owned(), value.to_owned());
+        } else {
+            env.extend(own_where(host, |name| matches_name(pattern, name)));
         }
     }
     if let Some(name) = ["HOME", "STOCKADE_SESSION", "STOCKADE_SOCKET", "STOCKADE_TOKEN"]
@@ -104,7 +115,7 @@ pub fn requested(
     }
     if let Some(harness) = harness {
         for (name, value) in &env {
-            invocation::check_variable(harness, name, value, &place.home, workspace)?;
+            invocation::check_variable(harness, name, value, &paths.home, workspace)?;
         }
         env.retain(|name, value| !(value.is_empty() && harness.store_env.contains_key(name)));
     }
@@ -127,6 +138,13 @@ pub fn grants_reads(name: &str) -> bool {
     name == "PATH" || any_matches(&DEFAULTS.path_env, name)
 }
 
+pub fn looks_secret(name: &str) -> bool {
+    let name = name.to_lowercase();
+    let words = ["key", "apikey", "token", "secret", "password", "passphrase", "pat", "cookie"];
+    let last = name.rsplit(['_', '-']).next().unwrap_or_default();
+    words.contains(&last) || ["auth", "authorization", "credentials"].contains(&last)
+}
+
 /// Whether a variable is likely to hold a secret itself, and not the name or the place of one.
 pub fn holds_secret(name: &str, value: &OsStr) -> bool {
     let name = name.to_lowercase();
@@ -136,7 +154,7 @@ pub fn holds_secret(name: &str, value: &OsStr) -> bool {
     };
     let pointers = ["file", "path", "dir", "url", "name", "id", "arn", "type", "source", "limit"];
     let last = words.last().unwrap_or(&"");
-    let is_named = super::keys::looks_secret(&name)
+    let is_named = looks_secret(&name)
         || words.iter().any(says_so) && !pointers.contains(last)
         || words.len() > 1 && ["pass", "pwd"].contains(last);
     is_named && !(Path::new(value).is_absolute() && Path::new(value).exists())

@@ -10,11 +10,12 @@ use serde_json::{Value, json};
 
 use super::carry::{Carried, How};
 use super::environment::Env;
-use super::pins::read_settings;
+use super::pins::Given;
 use crate::files::dir;
 use crate::harness::glob::{self, matches_name};
 use crate::harness::invocation::{Invocation, Mode};
-use crate::harness::{Harness, Object};
+use crate::harness::{Harness, settings};
+use crate::input;
 
 /// In place of a provider's name: every provider, in every profile.
 pub const EVERY: &str = "*";
@@ -55,6 +56,8 @@ pub struct Sources<'a> {
     files: Vec<(&'a Carried, OnceCell<Option<Value>>)>,
     /// The real files whose values decided where keys go.
     decisive: RefCell<BTreeSet<PathBuf>>,
+    /// The first file that does not parse, and yet mentions a setting that was to decide that.
+    in_doubt: OnceCell<PathBuf>,
 }
 
 impl Field {
@@ -77,12 +80,23 @@ impl Found {
     pub fn text(&self) -> Option<&str> {
         self.value.as_str().map(str::trim).filter(|text| !text.is_empty())
     }
+
+    /// The value as a condition spells it.
+    fn as_word(&self) -> String {
+        self.value.as_str().map_or_else(|| self.value.to_string(), Into::into)
+    }
+
+    pub fn is_off(&self) -> bool {
+        ["0", "false", "no", "off"].contains(&self.as_word().to_lowercase().as_str())
+    }
 }
 
 fn descend(value: &Value, rest: &[&str], field: &mut Field, found: &mut Vec<Found>) {
     let Some((first, rest)) = rest.split_first() else {
-        let is_set = !value.is_null() && value != "";
-        return found.extend(is_set.then(|| Found { field: field.clone(), value: value.clone() }));
+        if !value.is_null() && value != "" {
+            found.push(Found { field: field.clone(), value: value.clone() });
+        }
+        return;
     };
     let members = value.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), value));
     let items = value.as_array().into_iter().flatten().enumerate();
@@ -100,7 +114,7 @@ impl<'a> Sources<'a> {
         call: &Invocation<'a>,
         workspace: &'a Path,
         env: &Env,
-        (given, given_file): (&Object, Option<&'a Path>),
+        given: &'a Given,
         profile: Option<String>,
         carried: &'a [Carried],
     ) -> Self {
@@ -111,15 +125,16 @@ impl<'a> Sources<'a> {
         let copies = carried.iter().filter(|file| file.how != How::Link);
         let mut sources = Self {
             harness: call.harness,
-            given_file,
+            given_file: given.file.as_deref(),
             reads_user_file: true,
             workspace,
             env: env.collect(),
-            given: given.clone().into(),
+            given: given.settings.clone().into(),
             run: json!({"headless": call.mode() == Mode::Headless, "flag": flags.collect::<Value>()}),
             profile,
             files: copies.map(|file| (file, OnceCell::new())).collect(),
             decisive: RefCell::default(),
+            in_doubt: OnceCell::new(),
         };
         let unread_when = &call.harness.settings.file_unread_when;
         sources.reads_user_file =
@@ -162,20 +177,22 @@ impl<'a> Sources<'a> {
             ("settings", _) => {
                 look(Origin::Arguments, &self.given, path);
                 let channel = &self.harness.settings;
-                let every = channel.profile_file.as_ref().filter(|_| provider == EVERY);
-                let every = every.map(|file| file.replace("{profile}", "*"));
-                let own = self
-                    .profile
-                    .iter()
-                    .chain(&channel.file)
-                    .filter(|_| self.reads_user_file || provider == EVERY);
-                for file in every.iter().chain(own).chain(&channel.system_file) {
+                let mut files = Vec::new();
+                if provider == EVERY {
+                    files.extend(
+                        channel.profile_file.as_ref().map(|it| it.replace("{profile}", "*")),
+                    );
+                }
+                if provider == EVERY || self.reads_user_file {
+                    files.extend(self.profile.iter().chain(&channel.file).cloned());
+                }
+                for file in files.iter().chain(&channel.system_file) {
                     self.search(file, path, provider, found);
                 }
             }
             (_, Some(file)) => look(
                 Origin::Uncopied(file.into()),
-                &read_settings(file, &self.workspace.join(file)).into(),
+                &settings::read(file, &self.workspace.join(file)).into(),
                 path,
             ),
             _ if place.starts_with('/') => {
@@ -186,7 +203,7 @@ impl<'a> Sources<'a> {
                 {
                     look(
                         Origin::Uncopied(entry.path()),
-                        &read_settings(entry.path(), &entry.path()).into(),
+                        &settings::read(entry.path(), &entry.path()).into(),
                         path,
                     );
                 }
@@ -205,33 +222,73 @@ impl<'a> Sources<'a> {
 
     /// The value that the CLI would use, for a decision about where keys go.
     pub fn decide(&self, reference: &str, provider: &str) -> Option<Found> {
-        let found = self.all(reference, provider).into_iter().next()?;
-        self.decisive.borrow_mut().extend(self.real_file(&found.field).map(Path::to_owned));
+        let found = self.all_deciding(reference, provider).into_iter().next()?;
+        self.note_decisive(&found.field);
         Some(found)
     }
 
-    pub fn real_file(&self, field: &Field) -> Option<&'a Path> {
-        let Origin::Home(path) = &field.origin else {
-            return self.given_file.filter(|_| field.origin == Origin::Arguments);
-        };
-        self.files.iter().find(|(file, _)| file.path == *path).map(|(file, _)| &*file.from)
+    /// As [`Self::all`], and notes a file that may hold one more value. A CLI can read some files
+    /// that do not parse here: Claude Code takes JSON that is not UTF-8, for one.
+    fn all_deciding(&self, reference: &str, provider: &str) -> Vec<Found> {
+        let found = self.all(reference, provider);
+        let name = reference.rsplit([':', '.']).next().unwrap_or_default().trim_end_matches('*');
+        let is_in_files = !reference.starts_with("flag:") && !reference.starts_with("run:");
+        for file in self.unparsed_files() {
+            if is_in_files && input::read_regular(&file.from).is_some_and(|it| it.contains(name)) {
+                self.in_doubt.get_or_init(|| file.path.clone());
+            }
+        }
+        found
     }
 
+    pub fn in_doubt(&self) -> Option<&Path> {
+        self.in_doubt.get().map(PathBuf::as_path)
+    }
+
+    fn note_decisive(&self, field: &Field) {
+        self.decisive.borrow_mut().extend(self.real_file(field).map(Path::to_owned));
+    }
+
+    pub fn real_file(&self, field: &Field) -> Option<&'a Path> {
+        match &field.origin {
+            Origin::Arguments => self.given_file,
+            Origin::Home(path) => {
+                self.files.iter().find(|(file, _)| file.path == *path).map(|(file, _)| &*file.from)
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether a condition holds: one of the tests that `|` joins.
     pub fn holds(&self, condition: &str, provider: &str) -> bool {
-        condition.split('|').map(str::trim).any(|test| {
-            let (test, wanted) = test.strip_prefix('!').map_or((test, true), |rest| (rest, false));
-            let (reference, value) =
-                test.split_once('=').map_or((test, None), |(a, b)| (a, Some(b)));
-            let found = self.decide(reference, provider).map(|found| match found.value {
-                Value::String(text) => text,
-                other => other.to_string(),
-            });
-            let is_off = |text: &str| ["0", "false", "no", "off"].contains(&&*text.to_lowercase());
-            wanted
-                == found.is_some_and(|text| {
-                    value.map_or(!is_off(&text), |value| glob::matches(value, text.as_ref(), None))
-                })
+        condition.split('|').map(str::trim).any(|test| match test.strip_prefix('!') {
+            Some(test) => !self.passes(test, provider),
+            None => self.passes(test, provider),
         })
+    }
+
+    /// `REFERENCE` or `REFERENCE=glob`. Where a reference covers several names, one is enough.
+    fn passes(&self, test: &str, provider: &str) -> bool {
+        let (reference, glob) = match test.split_once('=') {
+            Some((reference, glob)) => (reference, Some(glob)),
+            None => (test, None),
+        };
+        let mut names = BTreeSet::new();
+        for found in self.all_deciding(reference, provider) {
+            // The first value of a name overrides the others.
+            if !names.insert(found.field.name().to_owned()) {
+                continue;
+            }
+            self.note_decisive(&found.field);
+            let passes = match glob {
+                Some(glob) => glob::matches(glob, found.as_word().as_ref(), None),
+                None => !found.is_off(),
+            };
+            if passes {
+                return true;
+            }
+        }
+        false
     }
 
     /// The first of these templates whose every `{REFERENCE}` has a value.
@@ -248,8 +305,12 @@ impl<'a> Sources<'a> {
 
     /// The files that were consulted and could not be parsed, so that their keys are not known.
     pub fn unparsed(&self) -> impl Iterator<Item = &Path> {
+        self.unparsed_files().map(|file| &*file.path)
+    }
+
+    fn unparsed_files(&self) -> impl Iterator<Item = &Carried> {
         let unparsed = self.files.iter().filter(|(_, content)| content.get() == Some(&None));
-        unparsed.map(|(file, _)| &*file.path)
+        unparsed.map(|(file, _)| *file)
     }
 
     pub fn into_decisive(self) -> BTreeSet<PathBuf> {

@@ -18,7 +18,7 @@ use crate::harness::invocation::{Invocation, Mode};
 use crate::plan::host::Host;
 use crate::plan::options::Options;
 use crate::plan::policy::Network;
-use crate::plan::{self, Place, Plan};
+use crate::plan::{self, Plan, RunPaths};
 use crate::session::state::State;
 use crate::session::{Lock, RunDir, Session};
 use crate::{random, text};
@@ -144,10 +144,10 @@ fn paths_of(
     options: &Options,
     port: u16,
     host: &Host,
-) -> Result<Place> {
+) -> Result<RunPaths> {
     let state = State::new(&host.state_dir);
     let enforcement = options.enforcement.unwrap_or(plan::enforcement::Mode::Full);
-    Ok(Place {
+    Ok(RunPaths {
         session: session.id.to_string(),
         home: session.home(),
         tmp: temp_dir(host, &options.workspace)?,

@@ -1,0 +1,142 @@
+//! Builds a Plan, as one list of steps. It reads the host and changes nothing.
+
+use tracing::info_span;
+
+use super::agent::{self, Native};
+use super::context::Context;
+use super::enforcement::{self, Enforcement, Kernel, Mode};
+use super::host::Host;
+use super::options::Options;
+use super::paths::RunPaths;
+use super::resolved::{Launch, Plan};
+use super::toolchains::{self, Toolchains};
+use super::trust::Trust;
+use super::{carry, checks, decisions, environment, git, grants, protections, python};
+use crate::contract::Source;
+use crate::error::Result;
+use crate::harness::Harness;
+
+const DEFAULT_UNDO_LIMIT: u64 = 1 << 30;
+
+pub fn build(
+    options: &Options,
+    harness: Option<&Harness>,
+    native: Native,
+    paths: RunPaths,
+    host: &Host,
+) -> Result<Plan> {
+    let _span = info_span!("plan", session = paths.session).entered();
+    let (rules, workspace) = (options.rules(), options.workspace.as_path());
+    let network = rules.network.unwrap_or_default();
+    let login_writeback = rules.login_writeback != Some(false);
+    let mut warnings = Vec::new();
+
+    let kernel = Kernel::probe();
+    let mode = enforcement::choose(options.enforcement, kernel)?;
+    let confined = mode != Mode::None;
+    decisions::log_request(options, harness, mode);
+    checks::user(options.user)?;
+
+    // The grants that were asked for come first, since they decide which paths can be trusted.
+    let mut contract = grants::requested(&rules.contract, workspace, host)?;
+    let trust = Trust::new(host, workspace, &contract);
+
+    // The CLI's call, and its way to the model.
+    let mut carried = carry::find(harness, &rules, &trust, &mut warnings);
+    let requested = environment::requested(&rules.env, host, harness, &paths, workspace)?;
+    let mut env = environment::inherited(host, harness, &paths, workspace);
+    env.extend(requested.clone());
+    let context = Context {
+        host,
+        paths: &paths,
+        workspace,
+        rules: &rules,
+        carried: &carried,
+        env: &env,
+        confined,
+    };
+    let mut agent = agent::prepare(harness, &options.command, &native, &context, &mut warnings)?;
+    carry::leave_out(&mut carried, &agent.model.helper_files(&host.home));
+    if agent.read_only {
+        contract.make_read_only();
+    }
+
+    // The program, and the installs that it and its commands run from.
+    let search = env.get("PATH").cloned().unwrap_or_default();
+    let name = agent.argv.first().cloned().unwrap_or_default();
+    let program = toolchains::find_program(&name, &search, workspace)?;
+    let tools = Toolchains::find(&trust, &search, &program);
+    let env = agent.complete_env(env, tools.env, requested);
+    let this_run = Trust::of_this_run(host, workspace, &rules.contract);
+    let python_reads = python::reads(&options.environments, &this_run, &mut warnings)?;
+
+    // Grants. The session's own come after the state directory has been cut out of the rest.
+    grants::add_settings(&mut contract, &carried, harness, workspace);
+    grants::add_reads(&mut contract, tools.reads, Source::Toolchain);
+    grants::add_reads(&mut contract, python_reads, Source::Toolchain);
+    git::add(&mut contract, workspace, host, mode == Mode::Full);
+    grants::add_fixed_temp_dirs(&mut contract, harness, options.uid());
+    grants::add_system(&mut contract, &host.home, rules.restricts_network());
+    grants::cut_out(&mut contract, &host.state_dir);
+    grants::add_session(&mut contract, &paths, agent.settings_file.is_some());
+
+    // Protections. Lifting comes last, so that it reaches those that were derived from others.
+    protections::add_defaults(&mut contract, workspace, harness, host);
+    protections::add_link_targets(&mut contract, host.base(workspace));
+    protections::lift(&mut contract, &rules.unprotect);
+    grants::simplify(&mut contract);
+    grants::classify(&mut contract, workspace);
+
+    // What can be judged only once the contract is whole.
+    enforcement::check(mode, &rules, &contract)?;
+    agent.model.check(&contract, &trust)?;
+    agent.model.choose_helper_search(&trust);
+    agent.model.list_granted_secrets(&contract, &host.home, confined);
+    checks::mcp(&rules, harness)?;
+    checks::limits(&rules.limits, harness, agent.model.outline.off.as_deref())?;
+    warnings.extend(carry::login_warnings(&agent.model.logins, &carried, login_writeback));
+    warnings.extend(carry::rotation_warning(harness, &carried));
+    warnings.extend(checks::network_warnings(&rules, &agent.model.upstream));
+
+    let launch = Launch {
+        workspace: workspace.to_owned(),
+        program,
+        argv: agent.argv,
+        env,
+        contract,
+        enforcement: enforcement_of(mode, kernel, harness),
+        network,
+        allow_hosts: [rules.allow_hosts, agent.model.hosts.clone()].concat(),
+        port: paths.port,
+        user: options.user,
+        timeout_ms: rules.timeout_ms,
+        undo_limit: rules.undo_limit_bytes.unwrap_or(DEFAULT_UNDO_LIMIT),
+        undo_all: rules.undo_all == Some(true),
+    };
+    let plan = Plan {
+        launch,
+        place: paths,
+        policy: options.policy.clone(),
+        native,
+        carried,
+        idle_timeout_ms: rules.idle_timeout_ms,
+        model_timeout_ms: rules.model_timeout_ms,
+        model: agent.model,
+        limits: rules.limits,
+        login_writeback,
+        strict: rules.strict == Some(true),
+        read_only: agent.read_only,
+        warnings,
+        settings_file: agent.settings_file,
+    };
+    decisions::log_plan(&plan, host);
+    Ok(plan)
+}
+
+fn enforcement_of(mode: Mode, kernel: Kernel, harness: Option<&Harness>) -> Enforcement {
+    let mut enforcement = Enforcement::of(mode, kernel);
+    if mode != Mode::None && harness.is_some_and(|harness| !harness.confined.settings.is_empty()) {
+        enforcement.inner_sandbox = Some("off".into());
+    }
+    enforcement
+}

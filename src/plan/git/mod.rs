@@ -1,0 +1,310 @@
+//! The repository that exists at launch: what of it is protected, and the git directories
+//! outside the workspace that a linked worktree or a submodule needs. git itself is never run.
+
+mod configs;
+mod programs;
+mod scripts;
+mod shell;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use tracing::debug;
+
+use self::configs::{Configs, Paths};
+use self::programs::{HOOKS, Kind, Runnable};
+use self::scripts::Scripts;
+use super::host::Host;
+use super::protections::protect_by_default;
+use crate::contract::git_config;
+use crate::contract::path::{covers, resolve};
+use crate::contract::{Access, Contract, Grant, Source};
+use crate::files::dir;
+use crate::input::read_regular;
+
+/// What makes git run a program, and the files that redirect those.
+const SENSITIVE: [&str; 5] = ["hooks", "config", "config.worktree", "commondir", "gitdir"];
+/// What commits, branches and fetches write in the directory that worktrees share. The rest of
+/// it belongs to the other checkouts, which may even lie inside it.
+const SHARED: [&str; 11] = [
+    "objects",
+    "refs",
+    "logs",
+    "reftable",
+    "lfs",
+    "rr-cache",
+    "packed-refs",
+    "shallow",
+    "gc.pid",
+    "gc.log",
+    "info/refs",
+];
+const MAX_DEPTH: usize = 16;
+
+/// `brokered` says whether single files can be granted.
+pub fn add(contract: &mut Contract, workspace: &Path, host: &Host, brokered: bool) {
+    let paths = Paths::new(host);
+    let shared_files = paths.shared_files(workspace);
+    let shared = Configs::with_variables(shared_files.iter().cloned(), &paths);
+    let search = writable_search_dirs(contract, host);
+    let checkouts = checkouts(contract, workspace);
+    let mut git = Git { contract, workspace, host, paths, shared: &shared, search };
+    for file in &shared_files {
+        git.protect_if_writable(file, "a git config");
+    }
+    // These configs apply to a repository that is made later, and may name any path.
+    git.protect_named_in(&shared, workspace);
+
+    for checkout in checkouts {
+        let dot_git = checkout.join(".git");
+        if dot_git.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+            git.protect(&dot_git);
+        }
+        let named = pointee(&dot_git, "gitdir:").or_else(|| real(&dot_git));
+        let Some(own) = named.filter(|dir| dir.is_dir()) else { continue };
+        let common = common_dir(&own, &dot_git);
+        git.protect_repository(common.as_ref().unwrap_or(&own), &checkout, 0);
+        if checkout == workspace {
+            git.grant_outside(own, common, brokered);
+        }
+    }
+}
+
+/// The directories whose repositories an agent could tamper with.
+fn checkouts(contract: &Contract, workspace: &Path) -> BTreeSet<PathBuf> {
+    let writable =
+        contract.grants.iter().filter(|grant| grant.writes()).map(|grant| grant.path.as_path());
+    let above = workspace.ancestors().filter(|dir| is_writable(contract, dir));
+    // A repository's hooks may lie in a subdirectory that is the workspace.
+    let around = workspace.ancestors().filter(|dir| dir.join(".git").exists());
+    writable.chain(above).chain(around).chain([workspace]).map(Path::to_owned).collect()
+}
+
+fn is_writable(contract: &Contract, path: &Path) -> bool {
+    contract.grant_for(path).is_some_and(Grant::writes)
+}
+
+/// Whether anything at, above or beneath `dir` is writable.
+fn meets_write_grant(contract: &Contract, dir: &Path) -> bool {
+    let meets = |grant: &Grant| grant.covers(dir) || covers(dir, &grant.path);
+    contract.grants.iter().any(|grant| grant.writes() && meets(grant))
+}
+
+/// Protecting such a directory whole would take every write away.
+fn holds_checkout(dir: &Path, checkout: &Path) -> bool {
+    real(dir).is_some_and(|real| covers(&real, checkout))
+}
+
+fn writable_search_dirs(contract: &Contract, host: &Host) -> Vec<PathBuf> {
+    let dirs = std::env::split_paths(host.var("PATH").unwrap_or_default());
+    let is_exposed = |dir: &Path| real(dir).is_some_and(|dir| meets_write_grant(contract, &dir));
+    dirs.filter(|dir| dir.is_relative() || is_exposed(dir)).collect()
+}
+
+fn is_submodule_of(git_dir: &Path, checkout: &Path) -> bool {
+    let is_git_dir = |dir: &Path| dir.as_os_str().as_encoded_bytes().ends_with(b".git");
+    let modules = git_dir.ancestors().skip(1).find(|dir| dir.ends_with("modules"));
+    modules.is_some_and(|dir| dir.ancestors().any(is_git_dir))
+        && checkout_of(git_dir).is_some_and(|dir| dir == checkout)
+}
+
+fn real(path: &Path) -> Option<PathBuf> {
+    resolve(path).ok().map(|found| found.real)
+}
+
+/// The path that a one-line file holds after `prefix`.
+fn pointee(file: &Path, prefix: &str) -> Option<PathBuf> {
+    real(&file.parent()?.join(read_regular(file)?.strip_prefix(prefix)?.trim()))
+}
+
+/// The repository that `own` is a worktree's directory of, if it names `dot_git` in turn.
+fn common_dir(own: &Path, dot_git: &Path) -> Option<PathBuf> {
+    let common = pointee(&own.join("commondir"), "")?;
+    let is_listed =
+        own.parent() == Some(&common.join("worktrees")) && common.join("objects").is_dir();
+    (is_listed && pointee(&own.join("gitdir"), "")? == dot_git).then_some(common)
+}
+
+/// A submodule's checkout.
+fn checkout_of(git_dir: &Path) -> Option<PathBuf> {
+    let settings = git_config::read(&git_dir.join("config"));
+    let worktree = settings.iter().rfind(|it| it.section == "core" && it.key == "worktree")?;
+    real(&git_dir.join(&worktree.value))
+}
+
+fn subdirectories(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    dir::entries(dir)
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|entry| entry.path())
+}
+
+struct Git<'a> {
+    contract: &'a mut Contract,
+    workspace: &'a Path,
+    host: &'a Host,
+    paths: Paths<'a>,
+    /// The system's and the user's configs, which apply to every repository.
+    shared: &'a Configs,
+    /// The entries of PATH in which an agent could change a program.
+    search: Vec<PathBuf>,
+}
+
+impl Git<'_> {
+    /// Grants the git directory `own` of a workspace that is a linked worktree or a submodule.
+    fn grant_outside(&mut self, own: PathBuf, common: Option<PathBuf>, brokered: bool) {
+        let workspace = self.workspace;
+        let Some(access) = self.contract.grant_for(workspace).map(|it| it.access) else { return };
+        // The agent can write any pointer inside the workspace, and none that points back from outside.
+        if covers(workspace, &own) || covers(&own, workspace) {
+            return;
+        }
+        let mut parts = vec![own.clone()];
+        let repository = match common {
+            Some(common) => {
+                let shared = SHARED.iter().map(|name| common.join(name));
+                parts.extend(shared.filter(|path| {
+                    real(path).as_ref() == Some(path) && (brokered || path.is_dir())
+                }));
+                common
+            }
+            None if is_submodule_of(&own, workspace) => own,
+            None => return debug!(git_dir = ?own, "not granted: it does not point back"),
+        };
+        self.contract.grants.push(Grant::new(repository, Access::Read, Source::Git));
+        for path in parts {
+            if access == Access::Write && !covers(&path, &self.host.state_dir) {
+                self.contract.grants.push(Grant::new(path, Access::Write, Source::Git));
+            }
+        }
+    }
+
+    fn protect(&mut self, path: &Path) {
+        protect_by_default(self.contract, self.host.base(self.workspace), path);
+    }
+
+    /// Most of what a config names lies outside the grants, and each rule costs the broker time.
+    fn protect_if_writable(&mut self, path: &Path, why: &str) {
+        let Ok(resolved) = resolve(path) else { return };
+        if covers(&resolved.real, self.workspace) {
+            return;
+        }
+        if resolved.locations().iter().any(|it| meets_write_grant(self.contract, it)) {
+            debug!(?path, why, "protected for git");
+            self.protect(path);
+        }
+    }
+
+    /// Protects the files that `configs` include, and what they have git run in `checkout`.
+    fn protect_named_in(&mut self, configs: &Configs, checkout: &Path) {
+        for file in &configs.included {
+            self.protect(file);
+        }
+        for runnable in &configs.runnable {
+            self.protect_runnable(runnable, checkout);
+        }
+    }
+
+    fn protect_runnable(&mut self, Runnable { name, kind, value }: &Runnable, checkout: &Path) {
+        let scripts = Scripts::new(self.host, checkout, &self.search);
+        let mut named = Vec::new();
+        match kind {
+            Kind::Line => named = scripts.of_line(value),
+            Kind::Program => named = scripts.of_program(value),
+            Kind::Hooks => {
+                for dir in self.paths.expand(value, checkout) {
+                    debug!(path = ?dir, why = name, "protected for git");
+                    self.protect_hooks(&dir, checkout);
+                }
+            }
+            Kind::Directory => {
+                for dir in self.paths.expand(value, checkout) {
+                    if holds_checkout(&dir, checkout) {
+                        named.extend(["hooks", "config"].map(|part| dir.join(part)));
+                    } else {
+                        named.push(dir);
+                    }
+                }
+            }
+        }
+        for path in named {
+            self.protect_if_writable(&path, name);
+        }
+    }
+
+    /// Wherever they lie, since a hook outside the grants may be a link into them.
+    fn protect_hooks(&mut self, dir: &Path, checkout: &Path) {
+        if dir == Path::new("/dev/null") {
+            return;
+        }
+        if holds_checkout(dir, checkout) {
+            for name in HOOKS {
+                self.protect(&dir.join(name));
+            }
+        } else if let Some(parent) = dir.parent()
+            && dir.ends_with("_")
+            && !holds_checkout(parent, checkout)
+        {
+            // Husky's hooks directory is `_`, and its scripts lie beside that.
+            self.protect(parent);
+        } else {
+            self.protect(dir);
+        }
+    }
+
+    fn protect_sensitive(&mut self, git_dir: &Path) {
+        for name in SENSITIVE {
+            self.protect(&git_dir.join(name));
+        }
+    }
+
+    fn protect_repository(&mut self, git_dir: &Path, checkout: &Path, depth: usize) {
+        self.protect_sensitive(git_dir);
+        let mut checkout = checkout.to_owned();
+        if depth > 0
+            && let Some(submodule) = checkout_of(git_dir)
+        {
+            self.protect(&submodule.join(".git"));
+            checkout = submodule;
+        }
+        let files = ["config", "config.worktree"].map(|name| git_dir.join(name));
+        let own = Configs::of_files(files, &self.paths);
+        // The workspace has had the shared configs already.
+        if checkout != self.workspace {
+            self.protect_named_in(self.shared, &checkout);
+        }
+        self.protect_named_in(&own, &checkout);
+        for worktree in subdirectories(&git_dir.join("worktrees")) {
+            self.protect_worktree(&worktree, &own);
+            self.protect_modules(&worktree.join("modules"), depth + 1);
+        }
+        self.protect_modules(&git_dir.join("modules"), depth + 1);
+    }
+
+    fn protect_worktree(&mut self, git_dir: &Path, repository: &Configs) {
+        self.protect_sensitive(git_dir);
+        let Some(pointer) = pointee(&git_dir.join("gitdir"), "") else { return };
+        self.protect(&pointer);
+        let checkout = pointer.parent().unwrap_or(&pointer);
+        let own = Configs::of_files([git_dir.join("config.worktree")], &self.paths);
+        self.protect_named_in(&own, checkout);
+        // A relative path names another file in each worktree.
+        if meets_write_grant(self.contract, checkout) {
+            self.protect_named_in(self.shared, checkout);
+            self.protect_named_in(repository, checkout);
+        }
+    }
+
+    /// A submodule's name may hold slashes, so its git directory lies at any depth.
+    fn protect_modules(&mut self, dir: &Path, depth: usize) {
+        if depth >= MAX_DEPTH {
+            return;
+        }
+        for inner in subdirectories(dir) {
+            if inner.join("HEAD").exists() || inner.join("config").is_file() {
+                self.protect_repository(&inner, &inner, depth);
+            } else {
+                self.protect_modules(&inner, depth + 1);
+            }
+        }
+    }
+}
