@@ -74,30 +74,36 @@ pub struct Error {
     pub remedy: String,
 }
 
+impl Error {
+    /// A failure in the state directory.
+    pub(crate) fn in_store(action: &str, path: &Path, cause: io::Error) -> Self {
+        Code::StoreFailure.error(
+            format!("cannot {action} {}: {cause}", path.display()),
+            "Check the permissions and free space there, or set STOCKADE_HOME to another directory.",
+        )
+    }
+
+    /// A failure while setting up or minding the confined processes.
+    pub(crate) fn in_step(step: &str, cause: io::Error) -> Self {
+        let remedy = "Run `stockade doctor` to see what this host allows.";
+        Code::LaunchFailed.error(format!("cannot {step}: {cause}"), remedy)
+    }
+}
+
 /// Names the step that a system error interrupted.
 pub trait Context<T> {
-    /// A failure in the state directory.
+    /// See [`Error::in_store`].
     fn store(self, action: &str, path: &Path) -> Result<T>;
-    /// A failure while setting up or minding the confined processes.
+    /// See [`Error::in_step`].
     fn step(self, step: &str) -> Result<T>;
 }
 
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn store(self, action: &str, path: &Path) -> Result<T> {
-        self.map_err(|error| {
-            Code::StoreFailure.error(
-                format!("cannot {action} {}: {}", path.display(), error.into()),
-                "Check the permissions and free space there, or set STOCKADE_HOME to another directory.",
-            )
-        })
+        self.map_err(|error| Error::in_store(action, path, error.into()))
     }
 
     fn step(self, step: &str) -> Result<T> {
-        self.map_err(|error| {
-            Code::LaunchFailed.error(
-                format!("cannot {step}: {}", error.into()),
-                "Run `stockade doctor` to see what this host allows.",
-            )
-        })
+        self.map_err(|error| Error::in_step(step, error.into()))
     }
 }

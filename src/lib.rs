@@ -24,8 +24,6 @@ mod diagnostics;
 
 mod scripted;
 
-mod sandbox;
-
 mod gateway;
 
 mod changes;

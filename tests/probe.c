@@ -11,6 +11,9 @@
 //   probe storm                         counts calls that ran twice under a stream of signals
 //   probe rerun FILE                    writes a script and executes it at once, many times
 //   probe unnamed DIR NAME              makes a file with O_TMPFILE and links it in
+//   probe openat2 PATH FLAGS RESOLVE    opens a file with that call
+//   probe crowd                         opens files while a thread keeps taking the last free descriptor
+//   probe ignored                       waits twice, while signals that it ignores arrive
 //   probe loopback                      brings the loopback device up, in a new network namespace
 //
 // An ARG is a number, "cwd", "fd:PATH" or "wfd:PATH" (opened first), or else a string.
@@ -18,6 +21,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/filter.h>
+#include <linux/openat2.h>
 #include <linux/seccomp.h>
 #include <net/if.h>
 #include <pthread.h>
@@ -27,10 +31,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -178,7 +184,9 @@ static int race(const char *kind, char **pair) {
             result = connect(fd, (void *)&contested, sizeof contested);
         } else if ((result = fd = open(path, O_WRONLY | O_CREAT, 0644)) >= 0) result = write(fd, "x", 1);
         if (result < 0 && errno == EACCES) refused++;
-        else worked++;
+        // The allowed listener accepts nothing, so its queue fills.
+        else worked += result >= 0 || errno == EAGAIN;
+        if (result == 0 && !strcmp(kind, "unlink")) close(creat(pair[0], 0644));
         close(fd);
     }
     printf("%d %d\n", worked, refused);
@@ -196,6 +204,63 @@ static int storm(void) {
         twice += fd != 3 || close(fd) || unlink("file") || mkdir("dir", 0755) || rmdir("dir");
     }
     return printf("%d\n", twice) < 0;
+}
+
+static int open_by_struct(char **args) {
+    struct open_how how = {.flags = atoi(args[1]), .resolve = atoi(args[2])};
+    if (how.flags & O_CREAT) how.mode = 0644;
+    return report(syscall(SYS_openat2, AT_FDCWD, args[0], &how, sizeof how));
+}
+
+static void *take_descriptors(void *unused) {
+    for (;;) {
+        int fd = dup(0);
+        usleep(20);
+        close(fd);
+        usleep(20);
+    }
+    return 0;
+}
+
+// Goes on until 300 opens of each kind have failed, and prints how many of those left a change.
+static int crowd(void) {
+    int emptied = 0, made = 0, old = open("old", O_WRONLY | O_CREAT, 0644), fd;
+    struct stat found;
+    pthread_t thread;
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){old + 2, old + 2});
+    pthread_create(&thread, 0, take_descriptors, 0);
+    for (int failed = 0; failed < 300; close(fd)) {
+        if (pwrite(old, "x", 1, 0) != 1) fail("write");
+        if ((fd = open("old", O_WRONLY | O_TRUNC)) >= 0) continue;
+        failed++;
+        emptied += errno != EMFILE || stat("old", &found) || found.st_size == 0;
+    }
+    for (int failed = 0; failed < 300; close(fd), unlink("new")) {
+        if ((fd = open("new", O_WRONLY | O_CREAT | O_EXCL, 0644)) >= 0) continue;
+        failed++;
+        made += errno != EMFILE || stat("new", &found) == 0;
+    }
+    printf("%d %d\n", emptied, made);
+    exit(0);
+}
+
+// A read with a time limit runs into that limit, and a wait with none gets its event.
+static int ignored(void) {
+    int pair[2], events = epoll_create1(0), parent = getpid();
+    char byte;
+    socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
+    setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){0, 200000}, sizeof(struct timeval));
+    for (int wait_number = 0; wait_number < 2; wait_number++) {
+        if (!fork()) {
+            for (int sent = 0; sent < 20; sent++, usleep(2000)) kill(parent, SIGWINCH);
+            _exit(wait_number == 1 && write(pair[1], "x", 1) != 1);
+        }
+        struct epoll_event event = {.events = EPOLLIN};
+        epoll_ctl(events, EPOLL_CTL_ADD, pair[0], &event);
+        report(wait_number == 0 ? read(pair[0], &byte, 1) : epoll_wait(events, &event, 1, -1));
+        wait(0);
+    }
+    return 0;
 }
 
 static int rerun(const char *path) {
@@ -283,6 +348,9 @@ int main(int count, char **args) {
     if (!strcmp(mode, "race")) return race(*args, args + 1);
     if (!strcmp(mode, "terminal")) return own_terminal();
     if (!strcmp(mode, "storm")) return storm();
+    if (!strcmp(mode, "openat2")) return open_by_struct(args);
+    if (!strcmp(mode, "crowd")) return crowd();
+    if (!strcmp(mode, "ignored")) return ignored();
     if (!strcmp(mode, "rerun")) return rerun(*args);
     if (!strcmp(mode, "unnamed")) return unnamed(args[0], args[1]);
     for (; strcmp(*args, "--"); args++) {

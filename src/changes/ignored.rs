@@ -1,19 +1,28 @@
 //! Which paths `undo` leaves out: git's own, and what git ignores.
-//! A directory's rules are read before anything in it changes, so the agent's own rules never count.
+//!
+//! The keeper asks about a directory before anything in it changes. Its rules are read then, so the
+//! agent's own never count, and are stored, so that the index is made by the same rules after a crash.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use serde::{Deserialize, Serialize};
+use stockade_keeper::protocol::Wanted;
 
-use crate::changes::Reason;
-use crate::contract::Source;
+use crate::contract::{Contract, Source};
 use crate::files::dir::Dir;
-use crate::plan::Launch;
+use crate::os_text;
+use crate::receipt::left_out::Reason;
+use crate::session::stored;
 
+const STORED_RULES: &str = "undo/ignore-rules.jsonl";
+const RULE_FILES: [&str; 2] = [".git/info/exclude", ".gitignore"];
 /// Past these limits no more rules are read, so that more is saved rather than less.
 const MAX_DIRECTORIES: usize = 50_000;
 const MAX_RULE_BYTES: u64 = 256 << 10;
@@ -21,8 +30,11 @@ const MAX_RULE_BYTES: u64 = 256 << 10;
 pub struct Ignored {
     workspace: PathBuf,
     git_dirs: Vec<PathBuf>,
-    directories: HashMap<OsString, Scope>,
-    rule_bytes: u64,
+    /// The rules of the directories that have any.
+    rules: HashMap<PathBuf, Arc<Gitignore>>,
+    scopes: HashMap<OsString, Scope>,
+    /// `None` once the run is over, when the workspace may hold the agent's rules.
+    reader: Option<RuleReader>,
 }
 
 /// What holds for the entries of one directory.
@@ -30,56 +42,110 @@ pub struct Ignored {
 enum Scope {
     /// The rules in force, outermost first.
     Rules(Arc<[Arc<Gitignore>]>),
-    Skipped(Reason, usize),
+    Skipped(Skipped),
 }
 
-pub enum Verdict {
+#[derive(Clone, Copy)]
+pub struct Skipped {
+    pub reason: Reason,
+    /// All that lies under this many components of the path is left out.
+    pub depth: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Coverage {
     Covered,
     /// A file that git ignores, in a directory that it does not.
     IgnoredFile,
-    /// Left out, with all else under this many components of its path.
-    Skipped(Reason, usize),
+    Skipped(Skipped),
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredRules {
+    #[serde(with = "os_text")]
+    dir: PathBuf,
+    text: String,
+}
+
+struct RuleReader {
+    store: PathBuf,
+    bytes_read: u64,
 }
 
 impl Ignored {
-    pub fn new(launch: &Launch) -> Self {
-        let git = launch.contract.grants.iter().filter(|grant| grant.source == Source::Git);
+    /// For a run that is about to start.
+    pub fn reading(run: &Path, workspace: &Path, contract: &Contract) -> Self {
+        let reader = RuleReader { store: run.join(STORED_RULES), bytes_read: 0 };
+        Self { reader: Some(reader), ..Self::without_rules(workspace, contract) }
+    }
+
+    /// For a run that is over, with the rules that were read while it lasted.
+    pub fn stored(run: &Path, workspace: &Path, contract: &Contract) -> io::Result<Self> {
+        let mut ignored = Self::without_rules(workspace, contract);
+        let lines = match std::fs::read(run.join(STORED_RULES)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            lines => lines?,
+        };
+        // A torn line's question got no answer, so nothing was done by its rules.
+        for line in lines.split(|&byte| byte == b'\n') {
+            if let Ok(rules) = serde_json::from_slice(line) {
+                ignored.add(rules);
+            }
+        }
+        Ok(ignored)
+    }
+
+    fn without_rules(workspace: &Path, contract: &Contract) -> Self {
+        let git = contract.grants.iter().filter(|it| it.source == Source::Git && it.writes());
         Self {
-            workspace: launch.workspace.clone(),
-            git_dirs: git.filter(|grant| grant.writes()).map(|grant| grant.path.clone()).collect(),
-            directories: HashMap::new(),
-            rule_bytes: 0,
+            workspace: workspace.to_owned(),
+            git_dirs: git.map(|grant| grant.path.clone()).collect(),
+            rules: HashMap::new(),
+            scopes: HashMap::new(),
+            reader: None,
         }
     }
 
-    pub fn judge(&mut self, path: &Path, is_dir: bool) -> Verdict {
-        match path.parent().filter(|_| path != self.workspace).map(|dir| self.scope(dir)) {
-            Some(Scope::Skipped(reason, depth)) => Verdict::Skipped(reason, depth),
-            Some(Scope::Rules(rules)) => self.verdict(&rules, path, is_dir),
-            None => Verdict::Covered,
-        }
+    /// The answer to the keeper's question. An ignored file is wanted too: it may be a `.env`,
+    /// which git cannot bring back.
+    pub fn wanted_in(&mut self, dir: &Path) -> io::Result<Wanted> {
+        Ok(match self.scope(dir)? {
+            Scope::Rules(_) => Wanted::All,
+            Scope::Skipped(Skipped { reason: Reason::Ignored, .. }) => Wanted::HardLinked,
+            Scope::Skipped(_) => Wanted::Nothing,
+        })
     }
 
-    fn verdict(&self, rules: &[Arc<Gitignore>], path: &Path, is_dir: bool) -> Verdict {
-        let skipped = |reason| Verdict::Skipped(reason, path.iter().count());
+    pub fn coverage(&mut self, path: &Path, is_dir: bool) -> io::Result<Coverage> {
+        let Some(dir) = path.parent() else { return Ok(Coverage::Covered) };
+        Ok(match self.scope(dir)? {
+            _ if path == self.workspace => Coverage::Covered,
+            Scope::Skipped(skipped) => Coverage::Skipped(skipped),
+            Scope::Rules(rules) => self.coverage_by(&rules, path, is_dir),
+        })
+    }
+
+    fn coverage_by(&self, rules: &[Arc<Gitignore>], path: &Path, is_dir: bool) -> Coverage {
+        let skipped = |reason| Coverage::Skipped(Skipped { reason, depth: path.iter().count() });
         let is_git = is_dir && path.ends_with(".git") || self.git_dirs.iter().any(|it| it == path);
+        if is_git && path != self.workspace {
+            return skipped(Reason::Git);
+        }
+        // The innermost rules that say anything decide.
         let mut matches = rules.iter().rev().map(|rules| rules.matched(path, is_dir));
-        match matches.find(|found| !found.is_none()).is_some_and(|it| it.is_ignore()) {
-            _ if is_git && path != self.workspace => skipped(Reason::Git),
-            true if is_dir => skipped(Reason::Ignored),
-            true => Verdict::IgnoredFile,
-            false => Verdict::Covered,
+        match matches.find(|found| !found.is_none()) {
+            Some(found) if found.is_ignore() && is_dir => skipped(Reason::Ignored),
+            Some(found) if found.is_ignore() => Coverage::IgnoredFile,
+            _ => Coverage::Covered,
         }
     }
 
-    fn scope(&mut self, dir: &Path) -> Scope {
-        if let Some(known) = self.directories.get(dir.as_os_str()) {
-            return known.clone();
-        }
+    /// Works down from the nearest directory that is known, or from the workspace.
+    fn scope(&mut self, dir: &Path) -> io::Result<Scope> {
         let mut unknown = Vec::new();
         let mut scope = Scope::Rules(Arc::default());
         for dir in dir.ancestors() {
-            if let Some(known) = self.directories.get(dir.as_os_str()) {
+            if let Some(known) = self.scopes.get(dir.as_os_str()) {
                 scope = known.clone();
                 break;
             }
@@ -90,41 +156,69 @@ impl Ignored {
         }
         for dir in unknown.into_iter().rev() {
             let Scope::Rules(outer) = &scope else { break };
-            let has_room = self.directories.len() < MAX_DIRECTORIES;
-            scope = match self.verdict(outer, dir, true) {
-                Verdict::Skipped(reason, depth) => Scope::Skipped(reason, depth),
-                _ => match (has_room && dir.starts_with(&self.workspace))
-                    .then(|| self.read_rules(dir))
-                    .flatten()
-                {
-                    Some(own) => {
-                        Scope::Rules(outer.iter().cloned().chain([Arc::new(own)]).collect())
-                    }
-                    None => scope,
-                },
-            };
+            // Rules are read only where that is remembered, or they could be read after a change.
+            let has_room = self.scopes.len() < MAX_DIRECTORIES;
+            if let Coverage::Skipped(skipped) = self.coverage_by(outer, dir, true) {
+                scope = Scope::Skipped(skipped);
+            } else {
+                if has_room && dir.starts_with(&self.workspace) {
+                    self.read_rules(dir)?;
+                }
+                if let Some(own) = self.rules.get(dir) {
+                    scope = Scope::Rules(outer.iter().chain([own]).cloned().collect());
+                }
+            }
             if has_room {
-                self.directories.insert(dir.into(), scope.clone());
+                self.scopes.insert(dir.into(), scope.clone());
             }
         }
-        scope
+        Ok(scope)
     }
 
-    fn read_rules(&mut self, dir: &Path) -> Option<Gitignore> {
-        let (held, mut bytes) = (Dir::open_exactly(dir).ok()?, Vec::new());
-        for name in [".git/info/exclude", ".gitignore"] {
-            let file = held.open_file(Path::new(name)).ok();
-            let room = MAX_RULE_BYTES - self.rule_bytes;
-            if let Some(file) = file.filter(|it| it.metadata().is_ok_and(|it| it.len() < room)) {
-                self.rule_bytes += file.take(room).read_to_end(&mut bytes).ok()? as u64;
-                bytes.push(b'\n');
-            }
+    fn read_rules(&mut self, dir: &Path) -> io::Result<()> {
+        if let Some(reader) = &mut self.reader
+            && let Some(rules) = reader.read_and_store(dir)?
+        {
+            self.add(rules);
         }
-        let mut builder = GitignoreBuilder::new(dir);
-        for line in String::from_utf8_lossy(&bytes).lines() {
+        Ok(())
+    }
+
+    fn add(&mut self, StoredRules { dir, text }: StoredRules) {
+        let mut builder = GitignoreBuilder::new(&dir);
+        for line in text.lines() {
             // As in git, a pattern that is malformed matches nothing.
             let _ = builder.add_line(None, line.trim_start_matches('\u{feff}'));
         }
-        builder.build().ok().filter(|rules| !rules.is_empty())
+        if let Ok(rules) = builder.build() {
+            self.rules.insert(dir, Arc::new(rules));
+        }
+    }
+}
+
+impl RuleReader {
+    /// Rules that cannot be read are taken not to exist. Only a failure to store them is an error.
+    fn read_and_store(&mut self, dir: &Path) -> io::Result<Option<StoredRules>> {
+        let Ok(held) = Dir::open_exactly(dir) else { return Ok(None) };
+        let mut bytes = Vec::new();
+        for name in RULE_FILES {
+            let room = MAX_RULE_BYTES - self.bytes_read;
+            if let Ok(file) = held.open_file(Path::new(name))
+                && file.metadata().is_ok_and(|found| found.len() < room)
+            {
+                let Ok(length) = file.take(room).read_to_end(&mut bytes) else { return Ok(None) };
+                self.bytes_read += length as u64;
+                bytes.push(b'\n');
+            }
+        }
+        if bytes.trim_ascii().is_empty() {
+            return Ok(None);
+        }
+        let rules =
+            StoredRules { dir: dir.to_owned(), text: String::from_utf8_lossy(&bytes).into() };
+        let mut store = File::options().create(true).append(true).mode(0o600).open(&self.store)?;
+        // It starts a line of its own, even after a write that failed halfway.
+        store.write_all(format!("\n{}", stored::to_line(&rules)?).as_bytes())?;
+        Ok(Some(rules))
     }
 }

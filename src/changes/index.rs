@@ -13,11 +13,11 @@ use super::pack::Pack;
 use super::patch::{MAX_SHOWN, as_text};
 use super::version::{self, Found, Version};
 use super::{Change, INDEX, LeftOut, Original, Reason, Saved, relative};
-use crate::changes::journal::Stamp;
 use crate::files::id_set::IdSet;
 use crate::files::ranges;
 use crate::session::stored;
 use links::Shared;
+use stockade_keeper::record::entry::Stamp;
 
 const MAX_CHANGES: usize = 200_000;
 const MAX_LEFT_OUT: usize = 100;
@@ -74,11 +74,16 @@ impl<'a> Index<'a> {
     ) -> io::Result<()> {
         let (root, reason) = match saved {
             Saved::Skipped { reason, depth } => (path.iter().take(depth).collect(), reason),
+            // The rules that it was left out by have been lost.
+            Saved::Unwanted => (path.to_owned(), Reason::Ignored),
             _ if self.notes.changes.len() >= MAX_CHANGES => {
                 (self.workspace.to_owned(), Reason::OverLimit)
             }
             Saved::Nothing => return self.compare(path, None),
-            Saved::Original(original) if is_changed || original.version.is(libc::S_IFDIR) => {
+            Saved::Original(mut original) if is_changed || original.version.is(libc::S_IFDIR) => {
+                if let Some(span) = original.version.content {
+                    original.version.sha256 = Some(ranges::digest(self.pack.read(span)?)?);
+                }
                 return self.compare(path, Some(*original));
             }
             Saved::Original(_) => return Ok(()),
@@ -89,7 +94,9 @@ impl<'a> Index<'a> {
         };
         if is_changed || before.is_some_and(is_other) {
             let unsaved = &mut self.notes.unsaved;
-            before.map(|it| unsaved.insert(unsaved.key(it.inode))).transpose()?;
+            if let Some(before) = before {
+                unsaved.insert(unsaved.key(before.inode))?;
+            }
             self.leave_out(&root, reason, before.is_some());
         }
         Ok(())
@@ -128,12 +135,16 @@ impl<'a> Index<'a> {
         }
         let is_older = before.is_none() && now.is_some_and(|now| self.predates_run(&now.metadata));
         let Notes { changes, unsaved, lost, older, .. } = &mut self.notes;
-        older.extend(is_older.then_some(changes.len()));
+        if is_older {
+            older.push(changes.len());
+        }
         if let Some((reason, before)) = failure.zip(before) {
             unsaved.insert(unsaved.key(before.inode))?;
             lost.insert(changes.len(), reason);
         }
-        original.into_iter().for_each(|original| self.shared.note(path, original));
+        if let Some(original) = original {
+            self.shared.note(path, original);
+        }
         changes.push(change);
         Ok(())
     }
@@ -153,9 +164,10 @@ impl<'a> Index<'a> {
             return known.clone();
         }
         let has_room = self.notes.digested.saturating_add(version.length) <= MAX_DIGESTED;
-        let Some(mut content) = has_room.then(|| now.content().ok()).flatten() else {
+        if !has_room {
             return version;
-        };
+        }
+        let Ok(mut content) = now.content() else { return version };
         self.notes.digested += version.length;
         let mut bytes = Vec::new();
         if version.length > MAX_SHOWN {
@@ -165,7 +177,7 @@ impl<'a> Index<'a> {
             version.content = match before {
                 Some(before) if before.sha256 == version.sha256 => before.content,
                 _ if ignored || as_text(&bytes).is_none() => None,
-                _ => self.pack.add(&*bytes, bytes.len() as u64).ok(),
+                _ => self.pack.add(&bytes).ok(),
             };
         }
         if version.names > 1 {
@@ -174,14 +186,14 @@ impl<'a> Index<'a> {
         version
     }
 
-    /// `was_touched` and `was_soiled` ask the journal about a path and an inode.
+    /// `was_touched` and `was_written` ask the journal about a path and an inode.
     pub fn finish(
         mut self,
         was_touched: impl Fn(&Path) -> bool,
-        was_soiled: impl Fn(u64) -> bool,
+        was_written: impl Fn(u64) -> bool,
     ) -> io::Result<Vec<LeftOut>> {
-        let homes = self.find_other_names(was_touched, &was_soiled)?;
-        self.notes.follow_originals(homes, was_soiled)?;
+        let homes = self.find_other_names(was_touched, &was_written)?;
+        self.notes.follow_originals(homes, was_written)?;
         let mut changes = Vec::new();
         for (at, change) in std::mem::take(&mut self.notes.changes).into_iter().enumerate() {
             match self.notes.lost.get(&at) {
@@ -211,7 +223,7 @@ impl Notes {
     fn follow_originals(
         &mut self,
         mut homes: HashMap<u64, (PathBuf, Version)>,
-        was_soiled: impl Fn(u64) -> bool,
+        was_written: impl Fn(u64) -> bool,
     ) -> io::Result<()> {
         let originals = self.changes.iter().filter_map(|change| change.before.as_ref());
         let wanted: HashSet<_> =
@@ -224,7 +236,7 @@ impl Notes {
         for (at, change) in self.changes.iter_mut().enumerate() {
             let Some(before) = &change.before else { continue };
             let is_intact = |now: &Version| {
-                let is_known = before.sha256.is_some() || !was_soiled(before.inode);
+                let is_known = before.sha256.is_some() || !was_written(before.inode);
                 is_known && now.matches(before) && now.owner == before.owner
             };
             let home = homes.get(&before.inode).filter(|(_, now)| is_intact(now));

@@ -2,6 +2,7 @@
 //! The keeper saves each original as it is first changed, and the index is made when the run ends.
 
 pub mod diff;
+pub mod ignored;
 pub mod index;
 pub mod journal;
 pub mod pack;
@@ -19,20 +20,22 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Code, Context, Result};
 use crate::os_text;
 use crate::receipt::Receipt;
-pub use crate::receipt::left_out::{LeftOut, Reason};
+use crate::receipt::left_out::{LeftOut, Reason};
 use crate::receipt::seal::{self, Seal, files};
 use crate::session::{RunDir, stored};
 use crate::text;
 use version::Version;
 
-/// What the keeper did about a path when it was first changed.
-#[derive(Default, Serialize, Deserialize)]
+/// What was kept of a path when it was first changed.
+#[derive(Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Saved {
     /// Nothing was there.
     #[default]
     Nothing,
     Original(Box<Original>),
+    /// The keeper was told not to save it. The ignore rules say why.
+    Unwanted,
     /// It is out of scope, with all else under the first `depth` components of its path.
     Skipped {
         reason: Reason,
@@ -40,12 +43,13 @@ pub enum Saved {
     },
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Original {
     pub version: Version,
     /// Why its content was not saved.
     pub failure: Option<Reason>,
     /// Such a file is often private, so its lines are not shown.
+    #[serde(default)]
     pub ignored: bool,
 }
 

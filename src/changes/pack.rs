@@ -1,20 +1,12 @@
 //! The one file that holds a run's saved content, piece after piece, up to a limit.
+//! The keeper adds the originals, and the index the text that the run left.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-
-/// A piece that starts on a block is a reflink, where the file system has them.
-const BLOCK: u64 = 4096;
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Span {
-    pub offset: u64,
-    pub length: u64,
-}
+use stockade_keeper::record::entry::Span;
 
 pub struct Pack {
     file: File,
@@ -37,28 +29,19 @@ impl Pack {
         Ok(Self { file: File::open(path(run))?, end: 0, limit: 0 })
     }
 
-    pub fn limit(&self) -> u64 {
-        self.limit
-    }
-
-    pub fn room(&self) -> u64 {
-        self.limit.saturating_sub(self.end)
-    }
-
-    /// Adds up to `length` bytes. Past the limit, the error is `StorageFull`.
-    pub fn add(&mut self, content: impl Read, length: u64) -> io::Result<Span> {
-        let offset = if length >= 4 * BLOCK { self.end.next_multiple_of(BLOCK) } else { self.end };
-        if length == 0 {
-            return Ok(Span { offset, length });
-        } else if offset.saturating_add(length) > self.limit {
+    /// Past the limit, the error is `StorageFull`.
+    pub fn add(&mut self, content: &[u8]) -> io::Result<Span> {
+        let span = Span { offset: self.end, length: content.len() as u64 };
+        if span.length > self.limit.saturating_sub(self.end) {
             return Err(ErrorKind::StorageFull.into());
         }
-        self.file.seek(SeekFrom::Start(offset))?;
-        // Between two files this is `copy_file_range`.
-        let copied = io::copy(&mut content.take(length), &mut self.file);
-        let length = copied.inspect_err(|_| drop(self.file.set_len(self.end)))?;
-        self.end = offset + length;
-        Ok(Span { offset, length })
+        if let Err(error) = self.file.write_all_at(content, span.offset) {
+            // On a full disk, the receipt needs the room that a part would take.
+            let _ = self.file.set_len(self.end);
+            return Err(error);
+        }
+        self.end += span.length;
+        Ok(span)
     }
 
     pub fn read(&self, span: Span) -> io::Result<io::Take<&File>> {

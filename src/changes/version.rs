@@ -11,9 +11,9 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, readlinkat};
 use serde::{Deserialize, Serialize};
 
-use super::pack::Span;
 use crate::files::dir::open_exactly;
 use crate::files::ranges::digest;
+use stockade_keeper::record::entry::Span;
 use stockade_keeper::sys::fd::proc_path;
 
 #[derive(Clone, Serialize, Deserialize)]

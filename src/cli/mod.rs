@@ -41,10 +41,9 @@ use nix::sys::signal::{SigSet, Signal};
 
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::host::Host;
-use crate::run::Spare;
-use crate::sandbox::{keeper, protocol};
+use crate::run::{dismiss_keeper, fork_keeper};
 use crate::{diagnostics, scripted, service};
-use stockade_keeper::sys::process;
+use stockade_keeper::sys::signals;
 
 /// Runs agent CLIs under a write contract that the kernel enforces, and hands back a receipt.
 #[derive(Parser)]
@@ -126,20 +125,38 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let _spare = process::first_argument_is(&["run", "resume"]).then(Spare::fork);
-    let args: Vec<OsString> = std::env::args_os().collect();
-    if args.first().is_some_and(|name| name.as_bytes() == protocol::KEEPER.to_bytes()) {
-        return keeper::main().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
-    }
-    ExitCode::from(dispatch(args).unwrap_or_else(|error| {
+    let code = start().unwrap_or_else(|error| {
         output::error(&error);
         error.code.exit_code()
-    }))
+    });
+    dismiss_keeper();
+    ExitCode::from(code)
+}
+
+/// The keeper is forked before any secret is read, and so before it is known to be needed.
+fn start() -> Result<u8> {
+    // While it is ignored, the kernel discards the exit status of every child.
+    signals::restore_default(Signal::SIGCHLD).step("restore SIGCHLD")?;
+    if first_argument_is(service::runner::COMMAND) {
+        service::job::leave_caller()?;
+    }
+    fork_keeper();
+    dispatch(std::env::args_os().collect())
+}
+
+/// Leaves no copy of the arguments in memory, where the keeper would inherit it.
+fn first_argument_is(word: &str) -> bool {
+    let mut matches = false;
+    for (index, argument) in std::env::args_os().enumerate() {
+        matches |= index == 1 && argument == word;
+        let mut bytes = argument.into_encoded_bytes();
+        bytes.fill(0);
+        std::hint::black_box(&bytes);
+    }
+    matches
 }
 
 fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
-    // While it is ignored, the kernel discards the exit status of every child.
-    process::restore_default(Signal::SIGCHLD).step("restore SIGCHLD")?;
     let general = ["-h", "--help", "-V", "--version"];
     let is_implied = args.get(1).is_some_and(|arg| {
         arg.as_bytes().starts_with(b"-") && !general.iter().any(|flag| arg == flag)
@@ -157,6 +174,12 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
     // A job reports its errors to the process that started it.
     if !matches!(command, Command::Job) {
         log_started.clone().map_err(|error| run::refuse_usage(error, &args, &host))?;
+    }
+    if !matches!(
+        command,
+        Command::Run(_) | Command::Resume(_) | Command::Shorthand(_) | Command::Job
+    ) {
+        dismiss_keeper();
     }
     match command {
         Command::Run(run) => {
@@ -225,7 +248,7 @@ fn usage_error(usage: &clap::Error) -> Error {
 /// Calls `act` on a thread when this process is told to end. No other thread may exist yet.
 fn on_signal(act: impl FnOnce(Signal) + Send + 'static) -> Result<()> {
     let signals = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM].into_iter();
-    let set: SigSet = signals.filter(|signal| !process::is_ignored(*signal)).collect();
+    let set: SigSet = signals.filter(|signal| !signals::is_ignored(*signal)).collect();
     set.thread_block().step("block signals")?;
     std::thread::Builder::new().spawn(move || set.wait().map(act)).step("start a thread").map(drop)
 }

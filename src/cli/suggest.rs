@@ -6,7 +6,6 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::{args, output};
-use crate::contract::decide::Region;
 use crate::contract::{Access, Source};
 use crate::error::{Code, Context, Result};
 use crate::plan::enforcement::unavailable;
@@ -18,6 +17,7 @@ use crate::receipt::{Denial, Operation, Receipt};
 use crate::run::record::RunRecord;
 use crate::session::stored;
 use crate::text::name_of;
+use stockade_keeper::rules::Region;
 
 #[derive(clap::Args)]
 pub struct Suggest {
@@ -139,6 +139,7 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
         policy.allow_hosts.extend(record.network.allowed_hosts.iter().cloned());
     }
 
+    let rules = contract.rules();
     let mut left_out = Vec::new();
     for denial in denials {
         let target = &denial.target;
@@ -159,7 +160,7 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
             Operation::Network => left_out.push(denial),
             Operation::Connect if is_grantable => _ = policy.allow_sockets.insert(name(target)),
             _ if is_grantable
-                && matches!(contract.region(target), Region::Outside | Region::Markdown) =>
+                && matches!(rules.region(target), Region::Outside | Region::Markdown) =>
             {
                 _ = policy.write.insert(name(target))
             }

@@ -1,8 +1,8 @@
 //! A receipt in a few lines, for the end of a run and for `show`.
 
-use crate::changes::{LeftOut, Reason};
 use crate::plan::enforcement::Enforcement;
 use crate::plan::policy::Network;
+use crate::receipt::left_out::{LeftOut, Reason};
 use crate::receipt::usage::{Accuracy, Usage};
 use crate::receipt::{
     Change, CostSource, Denial, Effects, Ending, Evidence, Figures, Model, ModelSource, Problem,

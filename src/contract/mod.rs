@@ -1,17 +1,14 @@
-//! The write contract: which locations may be read and written, and the pure decisions about them.
-//! Every path here is absolute, with its links resolved.
+//! The write contract: which locations may be read and written, and where each rule came from.
+//! Every path here is absolute, with its links resolved. The keeper's `Rules` make the decisions.
 
-#[path = "../../crates/keeper/src/rules/paths.rs"]
-pub mod decide;
 pub mod git_config;
 pub mod json;
-#[path = "../../crates/keeper/src/rules/links.rs"]
-pub mod links;
 pub mod path;
 
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use stockade_keeper::rules::{self, Permit, Rules, covers_in_any_case};
 
 use crate::os_text;
 
@@ -46,17 +43,70 @@ impl Source {
     }
 }
 
+/// What a write grant is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GrantKind {
+    /// Files, whose changes are journalled.
+    Files,
+    /// A device, which may be opened and not otherwise changed.
+    Device,
+    /// One of the session's own directories, whose changes are not listed.
+    Own,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "StoredGrant")]
 pub struct Grant {
     #[serde(with = "os_text")]
     pub path: PathBuf,
     pub access: Access,
     pub source: Source,
+    pub kind: GrantKind,
+}
+
+/// Stored sessions may have grants with no `kind`. In those, the source implied it.
+#[derive(Deserialize)]
+struct StoredGrant {
+    #[serde(with = "os_text")]
+    path: PathBuf,
+    access: Access,
+    source: Source,
+    kind: Option<GrantKind>,
+}
+
+impl From<StoredGrant> for Grant {
+    fn from(StoredGrant { path, access, source, kind }: StoredGrant) -> Self {
+        let implied = match (access, source) {
+            (Access::Write, Source::Default) => GrantKind::Device,
+            (Access::Write, Source::Session) => GrantKind::Own,
+            _ => GrantKind::Files,
+        };
+        Self { path, access, source, kind: kind.unwrap_or(implied) }
+    }
 }
 
 impl Grant {
     pub fn new(path: impl Into<PathBuf>, access: Access, source: Source) -> Self {
-        Self { path: path.into(), access, source }
+        Self { path: path.into(), access, source, kind: GrantKind::Files }
+    }
+
+    pub fn device(path: PathBuf) -> Self {
+        Self { path, access: Access::Write, source: Source::Default, kind: GrantKind::Device }
+    }
+
+    pub fn own(path: PathBuf) -> Self {
+        Self { path, access: Access::Write, source: Source::Session, kind: GrantKind::Own }
+    }
+
+    pub fn permit(&self) -> Permit {
+        match (self.access, self.kind) {
+            (Access::Read, _) => Permit::Read,
+            (Access::Markdown, _) => Permit::Markdown,
+            (Access::Write, GrantKind::Files) => Permit::Write,
+            (Access::Write, GrantKind::Device) => Permit::Device,
+            (Access::Write, GrantKind::Own) => Permit::Own,
+        }
     }
 
     pub fn covers(&self, path: &Path) -> bool {
@@ -108,6 +158,34 @@ pub struct Contract {
 }
 
 impl Contract {
+    /// The rules as the keeper gets them.
+    pub fn rules(&self) -> Rules {
+        let grant = |it: &Grant| rules::Grant { path: it.path.clone(), permit: it.permit() };
+        Rules {
+            grants: self.grants.iter().map(grant).collect(),
+            protected: self.protected.iter().map(|rule| rule.path.clone()).collect(),
+            sockets: self.sockets.clone(),
+            files: self.files.clone(),
+            replaceable: self.replaceable.clone(),
+            traps_reads: self.traps_reads,
+            semaphores: self.semaphores.clone(),
+        }
+    }
+
+    pub fn protection_of(&self, path: &Path) -> Option<&Protection> {
+        self.protected.iter().find(|rule| covers_in_any_case(&rule.path, path))
+    }
+
+    /// `path` under its closest alias's target, if it has an alias.
+    pub fn unalias(&self, path: &Path) -> PathBuf {
+        let matching =
+            self.aliases.iter().filter_map(|it| Some((it, path.strip_prefix(&it.source).ok()?)));
+        match matching.min_by_key(|(_, rest)| rest.as_os_str().len()) {
+            Some((alias, rest)) => alias.target.join(rest),
+            None => path.to_owned(),
+        }
+    }
+
     pub fn extend(&mut self, more: Self) {
         self.grants.extend(more.grants);
         self.protected.extend(more.protected);
@@ -121,7 +199,9 @@ impl Contract {
     }
 
     pub fn make_read_only(&mut self) {
-        self.grants.iter_mut().for_each(|grant| grant.access = Access::Read);
+        for grant in &mut self.grants {
+            grant.access = Access::Read;
+        }
     }
 
     /// Keeps only the access that `limit` gives too.

@@ -9,19 +9,13 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+pub use stockade_keeper::rules::covers;
 use unicode_normalization::UnicodeNormalization;
 
 use crate::error::{Code, Result};
 use crate::files::dir::open_exactly;
 
 const MAX_LINKS: usize = 40;
-
-/// Whether `path` is `prefix` or lies beneath it. Both are normalised.
-pub fn covers(prefix: &Path, path: &Path) -> bool {
-    let prefix = prefix.as_os_str().as_bytes();
-    let rest = path.as_os_str().as_bytes().strip_prefix(prefix);
-    rest.is_some_and(|rest| rest.is_empty() || rest[0] == b'/' || prefix == b"/")
-}
 
 #[derive(Debug)]
 pub struct Resolved {

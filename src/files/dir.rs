@@ -5,17 +5,16 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use nix::dir::Type;
 use nix::errno::Errno;
 use nix::fcntl::{self, AtFlags, OFlag, OpenHow, ResolveFlag};
-use nix::sys::stat::{self, FchmodatFlags, Mode, SFlag};
+use nix::sys::stat::{self, FchmodatFlags, Mode};
 use nix::unistd::{self, Gid, Uid, UnlinkatFlags};
 
-pub use stockade_keeper::sys::dir::{entries, file_type, open_exactly};
+use stockade_keeper::sys::dir::children;
+pub use stockade_keeper::sys::dir::{entries, open_exactly};
 use stockade_keeper::sys::fd::proc_path;
 
 /// How deep a walk recurses, which bounds its stack and its open descriptors.
@@ -181,19 +180,9 @@ impl Dir {
         &self,
         mut visit: impl FnMut(&OsStr, bool) -> io::Result<()>,
     ) -> io::Result<()> {
-        let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        for entry in nix::dir::Dir::openat(self, ".", flags, Mode::empty())? {
-            let entry = entry?;
-            let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            if name == "." || name == ".." {
-                continue;
-            }
-            let is_dir = match entry.file_type() {
-                Some(kind) => kind == Type::Directory,
-                None => stat::fstatat(self, name, AtFlags::AT_SYMLINK_NOFOLLOW)
-                    .is_ok_and(|found| file_type(&found) == SFlag::S_IFDIR),
-            };
-            visit(name, is_dir)?;
+        for child in children(self)? {
+            let child = child?;
+            visit(child.name.as_os_str(), child.is_dir)?;
         }
         Ok(())
     }

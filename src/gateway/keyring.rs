@@ -46,7 +46,7 @@ fn run(helper: &[Secret], (dir, search): &(PathBuf, OsString)) -> Result<Secret,
         .current_dir(dir)
         .env("PWD", dir)
         .env("PATH", search);
-    stockade_keeper::sys::spawn::unblock_signals(&mut command);
+    stockade_keeper::sys::signals::unblock_for(&mut command);
     let mut child =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().map_err(|it| failed(&it))?;
     let (deadline, mut output) = (Instant::now() + HELPER_TIMEOUT, Vec::new());

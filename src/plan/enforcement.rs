@@ -78,7 +78,7 @@ pub struct Enforcement {
 
 impl Enforcement {
     pub fn of(mode: Mode, kernel: Kernel) -> Self {
-        let abi = kernel.landlock.ok().filter(|_| mode != Mode::None);
+        let abi = if mode == Mode::None { None } else { kernel.landlock.ok() };
         let below = |version| abi.is_none_or(|abi| abi < version);
         let unscoped = abi.is_none() || !kernel.scopes;
         let unbrokered = mode != Mode::Full;

@@ -9,12 +9,13 @@ use serde::Serialize;
 use super::Launch;
 use super::enforcement::{Enforcement, Gap};
 use super::host::Host;
-use crate::contract::decide::{Region, TERMINALS};
 use crate::contract::path::covers;
-use crate::contract::{Access, Contract, links};
+use crate::contract::{Access, Contract};
 use crate::error::Result;
 use crate::os_text;
 use crate::text::{name_of, shell_quote};
+use stockade_keeper::rules::{Region, TERMINALS, links};
+use stockade_keeper::sys::held::FileId;
 
 #[derive(Serialize)]
 pub struct Answer {
@@ -57,13 +58,15 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
     if launch.enforcement.enforces(Gap::OtherTerminals) {
         contract.grants.retain(|grant| grant.path != Path::new(TERMINALS));
     }
-    let (grant, region) = (contract.grant_for(&path), contract.region(&path));
+    let rules = contract.rules();
+    let (grant, region) = (contract.grant_for(&path), rules.region(&path));
     let found = path.metadata().ok();
     let is_shared = found.as_ref().is_some_and(|found| {
         found.nlink() > 1
             && !found.is_dir()
-            && (!contract.alters_shared_file(&path)
-                || links::shared_protected_files(&contract).contains(&(found.dev(), found.ino())))
+            && (!rules.alters_shared_file(&path)
+                || links::shared_protected_files(&rules)
+                    .contains(&FileId { device: found.dev(), inode: found.ino() }))
     });
     let is_state = covers(&host.state_dir, &path) && grant.is_none();
     let confined = launch.enforcement.enforces(Gap::FileWrites);
@@ -71,7 +74,7 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
     let write = !confined
         || !is_shared
             && match region {
-                Region::Markdown => contract.keeps_file(&path) && !path.is_dir(),
+                Region::Markdown => rules.keeps_file(&path) && !path.is_dir(),
                 region => region > Region::Markdown,
             };
     let rule = match (contract.protection_of(&path), grant) {
@@ -133,7 +136,7 @@ pub fn write_flag(
         flags.push(flag("--unprotect", &rule.path, workspace));
         rest.protected.retain(|other| *other != rule);
     }
-    if !rest.keeps_file(path) || flags.is_empty() {
+    if !rest.rules().keeps_file(path) || flags.is_empty() {
         flags.push(flag("-w", path, workspace));
     }
     Some(flags.join(" "))

@@ -10,12 +10,12 @@ use super::base::DEFAULTS;
 use super::carry::{Carried, How};
 use super::host::Host;
 use super::paths::RunPaths;
-use crate::contract::decide::TERMINALS;
 use crate::contract::path::{covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};
 use crate::error::{Code, Result};
 use crate::files::dir;
 use crate::harness::Harness;
+use stockade_keeper::rules::TERMINALS;
 
 /// The contract that the user asked for, unless a grant in it is unsafe whoever asks.
 pub fn requested(asked: &Contract, workspace: &Path, host: &Host) -> Result<Contract> {
@@ -87,7 +87,7 @@ pub fn add_system(contract: &mut Contract, home: &Path, restricts_network: bool)
         add_reads(contract, parts, Source::Default);
     }
     let devices = existing(&DEFAULTS.devices).into_iter().chain([TERMINALS.into()]);
-    contract.grants.extend(devices.map(|path| Grant::new(path, Access::Write, Source::Default)));
+    contract.grants.extend(devices.map(Grant::device));
     // These look host names up, which would be a way out.
     if !restricts_network {
         contract.sockets.extend(existing(&DEFAULTS.sockets));
@@ -98,7 +98,7 @@ pub fn add_system(contract: &mut Contract, home: &Path, restricts_network: bool)
 pub fn cut_out(contract: &mut Contract, hole: &Path) {
     for grant in std::mem::take(&mut contract.grants) {
         for path in around(grant.path, hole) {
-            contract.grants.push(Grant::new(path, grant.access, grant.source));
+            contract.grants.push(Grant { path, ..grant });
         }
     }
 }
@@ -107,7 +107,7 @@ pub fn add_session(contract: &mut Contract, paths: &RunPaths, has_settings_file:
     contract.sockets.push(paths.socket());
     contract.semaphores = Some(paths.tmp.clone());
     let own = [&paths.home, &paths.tmp, &paths.cache];
-    contract.grants.extend(own.map(|path| Grant::new(path, Access::Write, Source::Session)));
+    contract.grants.extend(own.map(|path| Grant::own(path.clone())));
     if has_settings_file {
         add_reads(contract, [paths.settings_file.clone()], Source::Session);
     }
@@ -132,10 +132,9 @@ pub fn add_fixed_temp_dirs(contract: &mut Contract, harness: Option<&Harness>, u
 
 /// Notes which write grants the broker must be able to make or replace.
 pub fn classify(contract: &mut Contract, workspace: &Path) {
-    let roots = contract
-        .grants
-        .iter()
-        .filter(|grant| grant.is_brokered() && contract.is_grant_root(&grant.path));
+    let rules = contract.rules();
+    let roots =
+        rules.grants.iter().filter(|it| it.permit.is_brokered() && rules.is_grant_root(&it.path));
     let (dirs, files): (Vec<_>, Vec<_>) =
         roots.map(|grant| grant.path.clone()).partition(|path| path.is_dir());
     // Landlock's read rule stays with the old inode, unless there is one further up.

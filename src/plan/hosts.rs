@@ -1,10 +1,12 @@
 //! Which hosts a restricted run may reach: the rules, and the pure decisions about them.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use stockade_keeper::rules::hosts::{AddressRange, canonical};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Hosts {
@@ -12,7 +14,7 @@ enum Hosts {
     Name(String),
     /// The names that end in this, which starts with a dot.
     Beneath(String),
-    Block(IpAddr, u8),
+    Block(IpNet),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,23 +48,6 @@ pub fn bare(host: &str) -> &str {
 /// The address that `host` spells, as the kernel would take it.
 pub fn literal(host: &str) -> Option<IpAddr> {
     bare(host).parse().ok().map(canonical)
-}
-
-pub fn canonical(address: IpAddr) -> IpAddr {
-    match address.to_canonical() {
-        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-        address => address,
-    }
-}
-
-fn within(address: IpAddr, block: IpAddr, length: u8) -> bool {
-    let bits = |address| match address {
-        IpAddr::V4(address) => u128::from(address.to_bits()) << 96,
-        IpAddr::V6(address) => address.to_bits(),
-    };
-    address.is_ipv4() == block.is_ipv4()
-        && (bits(address) ^ bits(block)).leading_zeros() >= length.into()
 }
 
 /// What kind of address this is, unless it is a public one.
@@ -105,18 +90,12 @@ impl FromStr for Rule {
             _ => (text, None),
         };
         let host = bare(host);
-        let width = |address: IpAddr| if address.is_ipv4() { 32 } else { 128 };
-        let block = || {
-            let (address, length) = host.split_once('/')?;
-            let address: IpAddr = address.parse().ok()?;
-            let length = length.parse().ok().filter(|&length| length <= width(address))?;
-            Some(Hosts::Block(address, length))
-        };
         let hosts = match (host.strip_prefix("*."), literal(host)) {
             _ if host == "*" => Some(Hosts::Any),
             (Some(rest), _) => host_name(rest).map(|name| Hosts::Beneath(format!(".{name}"))),
-            (_, Some(address)) => Some(Hosts::Block(address, width(address))),
-            _ => block().or_else(|| host_name(host).map(Hosts::Name)),
+            (_, Some(address)) => Some(Hosts::Block(address.into())),
+            _ if host.contains('/') => host.parse().ok().map(Hosts::Block),
+            _ => host_name(host).map(Hosts::Name),
         };
         let hosts = hosts.ok_or("it is no ASCII host name, `*.name`, `*`, address or block")?;
         Ok(Self { hosts, port, any_address: false })
@@ -129,10 +108,8 @@ impl fmt::Display for Rule {
             Hosts::Any => "*".into(),
             Hosts::Name(name) => name.clone(),
             Hosts::Beneath(suffix) => format!("*{suffix}"),
-            Hosts::Block(address @ IpAddr::V4(_), 32) | Hosts::Block(address, 128) => {
-                address.to_string()
-            }
-            Hosts::Block(address, length) => format!("{address}/{length}"),
+            Hosts::Block(block) if self.is_one_host() => block.addr().to_string(),
+            Hosts::Block(block) => block.to_string(),
         };
         match self.port {
             Some(port) if hosts.contains(':') => write!(f, "[{hosts}]:{port}"),
@@ -165,10 +142,17 @@ impl Rule {
     }
 
     pub fn is_one_host(&self) -> bool {
-        matches!(
-            self.hosts,
-            Hosts::Name(_) | Hosts::Block(IpAddr::V4(_), 32) | Hosts::Block(_, 128)
-        )
+        match &self.hosts {
+            Hosts::Name(_) => true,
+            Hosts::Block(block) => block.prefix_len() == block.max_prefix_len(),
+            Hosts::Any | Hosts::Beneath(_) => false,
+        }
+    }
+
+    /// The addresses that the rule names, unless it goes by name.
+    pub fn addresses(&self) -> Option<AddressRange> {
+        let Hosts::Block(block) = self.hosts else { return None };
+        Some(AddressRange { first: block.network(), last: block.broadcast(), port: self.port })
     }
 
     pub fn is_by_name(&self) -> bool {
@@ -182,7 +166,7 @@ impl Rule {
     pub fn matches(&self, host: &str, port: u16) -> bool {
         self.port.is_none_or(|own| own == port)
             && match (&self.hosts, literal(host)) {
-                (Hosts::Block(block, length), Some(address)) => within(address, *block, *length),
+                (Hosts::Block(block), Some(address)) => block.contains(&address),
                 (Hosts::Any, address) => address.is_some() || host_name(host).is_some(),
                 (Hosts::Name(name), _) => host_name(host).is_some_and(|host| host == *name),
                 (Hosts::Beneath(end), _) => host_name(host).is_some_and(|host| host.ends_with(end)),
@@ -192,9 +176,8 @@ impl Rule {
 }
 
 /// Whether a rule names this very address, rather than a host that may resolve to it.
-pub fn names_address(rules: &[Rule], to: SocketAddr) -> bool {
-    let host = to.ip().to_string();
-    rules.iter().any(|rule| !rule.is_by_name() && rule.matches(&host, to.port()))
+fn names_address(rules: &[Rule], to: SocketAddr) -> bool {
+    rules.iter().filter_map(Rule::addresses).any(|range| range.contains(to))
 }
 
 #[derive(Debug, PartialEq)]
@@ -227,13 +210,13 @@ pub async fn decide(
             || names_address(rules, to)
             || matching.iter().any(|rule| rule.any_address)
     });
-    match barred.iter().min().filter(|_| allowed.is_empty()) {
-        None => Ok(allowed),
-        Some(to) => {
+    match barred.iter().min() {
+        Some(to) if allowed.is_empty() => {
             let kind = special(to.ip()).unwrap_or_default();
             let why = format!("{host} leads to the {kind} address {to}, which is not allowed");
             Err(Refusal { target: to.to_string(), why })
         }
+        _ => Ok(allowed),
     }
 }
 

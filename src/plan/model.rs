@@ -16,7 +16,6 @@ use super::trust::Trust;
 use super::upstream::{Upstream, Url};
 use super::{exposure, providers};
 use crate::contract::Contract;
-use crate::contract::decide::Region;
 use crate::contract::path::{Resolved, resolve};
 use crate::error::{Code, Context as _, Result};
 use crate::harness::gateway::{self, Gateway, Login, Providers};
@@ -296,7 +295,7 @@ impl Model {
     pub fn check(&self, contract: &Contract, trust: &Trust) -> Result<()> {
         let helpers = self.helper_files(&trust.host.home);
         let is_exposed =
-            |file: &&PathBuf| trust.is_writable(file) && contract.region(file) != Region::Protected;
+            |file: &&PathBuf| trust.is_writable(file) && contract.protection_of(file).is_none();
         if let Some(file) = self.decisive.iter().chain(&helpers).find(is_exposed) {
             return Err(Code::InvalidWriteContract.error(
                 format!("{} decides where your model key goes, and an agent could change it", file.display()),

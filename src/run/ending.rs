@@ -9,8 +9,8 @@ use crate::error::{Code, Error};
 use crate::gateway::meter::Reconciled;
 use crate::harness::invocation::Mode;
 use crate::receipt::{Ending, EndingKind as Kind, Exit, Receipt, Status};
-use crate::sandbox::protocol::{Cause, GRACE, Outcome};
 use crate::transcript::summary::Summary;
+use stockade_keeper::protocol::{Cause, ExitStatus, GRACE, Outcome};
 
 const WAITING: &str = "waiting on stdin, which is still open";
 
@@ -93,25 +93,27 @@ fn own_ending(summary: &Summary, observed: &Observed) -> Ending {
         _ => Kind::Killed.because(format!("the agent got {}", name(signal))),
     };
     match (observed.outcome.exit, recorded) {
-        (Exit { signal: Some(signal), .. }, _) => by_signal(signal),
+        (ExitStatus { signal: Some(signal), .. }, _) => by_signal(signal),
         (_, Some(ending)) if ending.kind != Kind::Completed => ending,
         (_, None) if observed.interrupted.is_some_and(|ago| ago < GRACE) => {
             Kind::Interrupted.because("Ctrl-C")
         }
-        (Exit { code: Some(0), .. }, Some(completed)) => completed,
-        (Exit { code: Some(0), .. }, None) if has_harness => {
+        (ExitStatus { code: Some(0), .. }, Some(completed)) => completed,
+        (ExitStatus { code: Some(0), .. }, None) if has_harness => {
             Kind::Unknown.because("the CLI recorded no ending")
         }
-        (Exit { code: Some(0), .. }, None) => Kind::Completed.plain(),
+        (ExitStatus { code: Some(0), .. }, None) => Kind::Completed.plain(),
         // A CLI that handles a signal, or a wrapper around one that died of it, exits with these.
-        (Exit { code: Some(code), .. }, _)
+        (ExitStatus { code: Some(code), .. }, _)
             if has_harness
                 && matches!(code - EXIT_SIGNAL, libc::SIGINT | libc::SIGKILL | libc::SIGTERM) =>
         {
             by_signal(code - EXIT_SIGNAL)
         }
-        (Exit { code: Some(code), .. }, _) => Kind::Failed.because(format!("exit code {code}")),
-        (Exit { code: None, .. }, _) => Kind::Unknown.plain(),
+        (ExitStatus { code: Some(code), .. }, _) => {
+            Kind::Failed.because(format!("exit code {code}"))
+        }
+        (ExitStatus { code: None, .. }, _) => Kind::Unknown.plain(),
     }
 }
 

@@ -8,6 +8,7 @@ use tracing::{debug, info, warn};
 use super::ending::{self, Observed};
 use super::record::{RunRecord, close_journal};
 use super::sealing::{self, Closer, Sealed};
+use crate::changes::ignored::Ignored;
 use crate::changes::journal;
 use crate::files::dir::remove_tree;
 use crate::gateway::meter::Meter;
@@ -15,7 +16,7 @@ use crate::harness::{Harness, conformance};
 use crate::plan::agent::Native;
 use crate::plan::enforcement;
 use crate::plan::policy::Network;
-use crate::receipt::{Effects, HarnessUsed, Paths, ProblemCode, RawCaptures, Receipt};
+use crate::receipt::{Effects, Exit, HarnessUsed, Paths, ProblemCode, RawCaptures, Receipt};
 use crate::session::state::State;
 use crate::session::{RunDir, Session};
 use crate::transcript::event::Event;
@@ -116,7 +117,7 @@ pub fn receipt(
         labels: record.labels.clone(),
         started_at: record.started_at.clone(),
         ended_at: observed.outcome.at.clone(),
-        exit: observed.outcome.exit,
+        exit: Exit { code: observed.outcome.exit.code, signal: observed.outcome.exit.signal },
         ending,
         error,
         figures: summary.figures,
@@ -160,9 +161,13 @@ fn read_effects(
     run: &RunDir,
     warnings: &mut Vec<String>,
 ) -> std::io::Result<Effects> {
-    let mut effects = journal::effects(&run.journal(), &record.workspace, warnings)?;
+    let mut ignored = None;
+    if record.applies_ignore_rules {
+        ignored = Some(Ignored::stored(&run.path, &record.workspace, &record.contract)?);
+    }
+    let mut effects = journal::effects(&run.journal(), &record.workspace, ignored, warnings)?;
     if record.network.mode != Network::Open {
-        let proxied = journal::effects(&run.egress(), &record.workspace, warnings)?;
+        let proxied = journal::effects(&run.egress(), &record.workspace, None, warnings)?;
         let denials = effects.denials.get_or_insert_default();
         for denial in proxied.denials.into_iter().flatten() {
             match denials

@@ -44,7 +44,6 @@ pub struct Finished {
 
 /// A run whose agent has started, with all that the supervisor holds for it.
 struct Supervised {
-    agent: i32,
     /// The signals that came before the agent could get them from the terminal.
     early_signals: Vec<Received>,
     signer: Option<Signer>,
@@ -110,7 +109,7 @@ impl Job {
         let terminal = Terminal::current();
         let stdin = stdin::Relay::if_needed(self.harness.as_ref(), self.mode)
             .step("relay standard input")?;
-        let mut link = Link::spawn(stdin.as_ref().map(stdin::Relay::agent_end))?;
+        let mut link = Link::open(stdin.as_ref().map(stdin::Relay::agent_end))?;
         debug!(
             keeper = link.keeper.as_raw(),
             has_terminal = terminal.is_some(),
@@ -121,22 +120,22 @@ impl Job {
 
         // The keeper builds the sandbox while the HOME is filled and the run is put on record.
         let directories = Directories::make(self, &state)?;
-        runtime.block_on(link.assign(&self.plan.launch, &self.run));
+        runtime.block_on(link.assign(&self.plan.launch, &self.run))?;
         let mut set_up = SetUp::new(directories, self, &state, host, events)?;
         debug!("the run is on record");
 
         let early_signals = std::iter::from_fn(|| signals.pending()).collect();
-        let agent = runtime.block_on(link.start(&self.run, |warning| {
+        runtime.block_on(link.start(&self.plan.launch, &self.run, |warning| {
             warn(&warning);
             set_up.record.warnings.push(warning);
         }))?;
-        info!(agent, "the agent has started");
+        info!("the agent has started");
 
         // Nothing may fail from here on: the run is owed a receipt.
         let (run, listener) = set_up.commit(self, &state);
         on_start(Started { session: self.session.clone(), run: self.run.clone(), listener, token });
         let stdin = stdin.map(stdin::Relay::start);
-        Ok(Supervised { agent, early_signals, signer, stdin, terminal, signals, link, run })
+        Ok(Supervised { early_signals, signer, stdin, terminal, signals, link, run })
     }
 
     /// Takes the keys out of this process's arguments, and fetches those that a helper gives.
@@ -152,10 +151,9 @@ impl Job {
     }
 
     async fn watch(&self, supervised: &mut Supervised) -> Observed {
-        let Supervised { agent, early_signals, stdin, terminal, signals, link, run, .. } =
-            supervised;
+        let Supervised { early_signals, stdin, terminal, signals, link, run, .. } = supervised;
         let (live, meter) = (run.recording.live(), run.services.meter.as_deref());
-        let watch = Watch::new(self, *agent, live, meter, stdin.as_ref(), terminal.as_ref());
+        let watch = Watch::new(self, live, meter, stdin.as_ref(), terminal.as_ref());
         watch.until_ended(link, signals, std::mem::take(early_signals)).await
     }
 

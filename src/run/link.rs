@@ -2,116 +2,128 @@
 //! if it dies.
 
 use std::collections::BTreeSet;
-use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 
-use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, posix_spawn};
+use nix::errno::Errno;
+use nix::sys::wait::WaitPidFlag;
 use nix::unistd::Pid;
+use stockade_keeper::protocol::{self, Cause, ExitStatus, Go, Outcome, Report};
+use stockade_keeper::sys::{fd, lock, process};
+use stockade_keeper::tree;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 
+use super::{assignment, questions};
+use crate::changes::ignored::Ignored;
 use crate::error::{Context, Result};
 use crate::plan::Launch;
-use crate::receipt::Exit;
-use crate::sandbox::protocol::{self, Assignment, Cause, Go, Outcome, Report};
-use crate::sandbox::{keeper, tree};
 use crate::session::RunDir;
 use crate::text;
-use stockade_keeper::sys::{fd, lock, process};
 
 pub struct Link {
     pub keeper: Pid,
     socket: Lines<BufReader<tokio::net::UnixStream>>,
+    /// Until the keeper has its assignment, and so something to ask about.
+    questions: Option<tokio::net::UnixStream>,
     /// Children that came with the process, from a shell that replaced itself with stockade.
     inherited: BTreeSet<Pid>,
 }
 
-/// A keeper that has no plan yet.
-struct Idle {
-    keeper: Pid,
+/// A keeper that has no assignment yet.
+struct IdleKeeper {
+    pid: Pid,
     socket: UnixStream,
     inherited: BTreeSet<Pid>,
 }
 
-static SPARE: Mutex<Option<Idle>> = Mutex::new(None);
+/// A process supervises at most one run. A failure to fork matters only if it comes to that.
+static IDLE_KEEPER: Mutex<Option<io::Result<IdleKeeper>>> = Mutex::new(None);
 
-/// Holds a keeper ready for the first run, and ends it if there was none.
-pub struct Spare(());
+/// Starts this process's keeper. Call it before the process has read its arguments or its
+/// environment, so that the keeper has no copy of a secret.
+pub fn fork_keeper() {
+    let inherited = tree::children().collect();
+    let forked = stockade_keeper::fork().map(|(pid, socket)| IdleKeeper { pid, socket, inherited });
+    *lock(&IDLE_KEEPER) = Some(forked);
+}
 
-impl Spare {
-    /// Forking saves loading the program again. Call this before the process has read its
-    /// arguments or its environment, so that the keeper has no copy of a secret.
-    pub fn fork() -> Self {
-        let inherited = tree::children().collect();
-        let forked = process::fork_helper(protocol::KEEPER, || drop(keeper::main()));
-        *lock(&SPARE) = forked.ok().map(|(keeper, socket)| Idle { keeper, socket, inherited });
-        Self(())
+/// Ends the keeper, unless a run has taken it.
+pub fn dismiss_keeper() {
+    if let Some(Ok(IdleKeeper { pid, socket, .. })) = lock(&IDLE_KEEPER).take() {
+        drop(socket);
+        let _ = process::wait(Some(pid), WaitPidFlag::empty());
     }
 }
 
-impl Drop for Spare {
-    fn drop(&mut self) {
-        lock(&SPARE).take().into_iter().for_each(Idle::dismiss);
-    }
-}
-
-impl Idle {
-    /// Starts the keeper as a new program, which shares no thread, lock or secret with this one.
-    fn execute(stdin: Option<BorrowedFd>) -> io::Result<Self> {
-        let inherited = tree::children().collect();
-        let (socket, theirs) = UnixStream::pair()?;
-        let mut actions = PosixSpawnFileActions::init()?;
-        stdin.map(|stdin| actions.add_dup2(stdin.as_raw_fd(), 0)).transpose()?;
-        actions.add_dup2(theirs.as_raw_fd(), fd::INHERITED)?;
-        let (argv, env): (_, [&CStr; 0]) = ([protocol::KEEPER], []);
-        let keeper =
-            posix_spawn("/proc/self/exe", &actions, &PosixSpawnAttr::init()?, &argv, &env)?;
-        Ok(Self { keeper, socket, inherited })
-    }
-
-    fn dismiss(self) {
-        drop(self.socket);
-        let _ = process::wait(Some(self.keeper), 0);
-    }
+fn registered(socket: UnixStream) -> io::Result<tokio::net::UnixStream> {
+    socket.set_nonblocking(true)?;
+    tokio::net::UnixStream::from_std(socket)
 }
 
 impl Link {
-    /// `stdin` is what the agent gets in place of this process's.
-    pub fn spawn(stdin: Option<BorrowedFd>) -> Result<Self> {
+    /// Takes this process's keeper. The agent gets this process's standard streams as they are
+    /// now, with `stdin` in place of the first if that is given.
+    pub fn open(stdin: Option<BorrowedFd>) -> Result<Self> {
         nix::sys::prctl::set_child_subreaper(true).step("become a subreaper")?;
-        let spawn = || -> io::Result<Self> {
-            let Idle { keeper, socket, inherited } = match (lock(&SPARE).take(), stdin) {
-                (Some(spare), None) => spare,
-                (spare, _) => {
-                    spare.into_iter().for_each(Idle::dismiss);
-                    Idle::execute(stdin)?
-                }
-            };
-            socket.set_nonblocking(true)?;
-            let socket = BufReader::new(tokio::net::UnixStream::from_std(socket)?).lines();
-            Ok(Self { keeper, socket, inherited })
+        let open = || -> io::Result<Self> {
+            let idle = lock(&IDLE_KEEPER).take().ok_or(Errno::ECHILD)??;
+            let (questions, keepers_end) = UnixStream::pair()?;
+            let stdin = stdin.map_or(libc::STDIN_FILENO, |stdin| stdin.as_raw_fd());
+            let passed = [stdin, libc::STDOUT_FILENO, libc::STDERR_FILENO, keepers_end.as_raw_fd()];
+            match fd::send(&idle.socket, &passed) {
+                // A keeper that has failed already has left its reason on the socket.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+                sent => sent?,
+            }
+            Ok(Self {
+                keeper: idle.pid,
+                socket: BufReader::new(registered(idle.socket)?).lines(),
+                questions: Some(registered(questions)?),
+                inherited: idle.inherited,
+            })
         };
-        spawn().step("start the keeper")
+        open().step("start the keeper")
     }
 
     /// Hands over the plan, for the keeper to build the sandbox.
-    pub async fn assign(&mut self, launch: &Launch, run: &RunDir) {
-        let (launch, stop_fifo, journal) = (launch.clone(), run.keeper(), run.journal());
-        self.send(&Assignment { launch, stop_fifo, journal }).await;
+    pub async fn assign(&mut self, launch: &Launch, run: &RunDir) -> Result<()> {
+        self.send(&assignment::assignment(launch, run)?).await;
+        if let Some(socket) = self.questions.take() {
+            let ignored = Ignored::reading(&run.path, &launch.workspace, &launch.contract);
+            tokio::spawn(questions::answer_all(socket, (!launch.undo_all).then_some(ignored)));
+        }
+        Ok(())
     }
 
-    /// Lets the command run, and returns its pid once it does, or 0 if that is not known.
-    pub async fn start(&mut self, run: &RunDir, mut warn: impl FnMut(String)) -> Result<i32> {
+    /// Lets the command run, and returns once it does.
+    pub async fn start(
+        &mut self,
+        launch: &Launch,
+        run: &RunDir,
+        mut warn: impl FnMut(String),
+    ) -> Result<()> {
         self.send(&Go).await;
         loop {
             match self.receive().await {
-                Some(Report::Warning(warning)) => warn(warning),
-                Some(Report::Started(agent)) => return Ok(agent),
-                Some(Report::Failed(error)) => return Err(error),
+                Some(Report::Unwritable { path, errno }) => {
+                    if let Some(warning) =
+                        assignment::unwritable_warning(launch, &path, Errno::from_raw(errno))
+                    {
+                        warn(warning);
+                    }
+                }
+                Some(Report::Untraced { errno }) => {
+                    warn(assignment::untraced_warning(Errno::from_raw(errno)))
+                }
+                Some(Report::Started) => return Ok(()),
+                Some(Report::Failed(failure)) => {
+                    tracing::warn!(?failure, "the keeper could not launch the agent");
+                    return Err(assignment::launch_error(launch, failure));
+                }
                 // The agent may have run, so it is owed a receipt. The watch finds the keeper gone.
-                None if run.journal().exists() => return Ok(0),
+                None if run.journal().exists() => return Ok(()),
                 _ => {
                     self.take_over();
                     return Err(io::Error::other("the keeper died")).step("start the agent");
@@ -134,12 +146,14 @@ impl Link {
 
     /// Kills the keeper, if need be, and the tree that this process then inherits.
     pub fn take_over(&self) -> Outcome {
+        const KEEPER_AND_AGENT: u64 = 2;
         let mut killed = 0u64;
         tree::kill_all(&self.inherited, |_, _| killed += 1);
+        tracing::warn!(killed, "the keeper is gone or overdue, so the supervisor ended the tree");
         Outcome {
-            exit: Exit { code: None, signal: Some(libc::SIGKILL) },
+            exit: ExitStatus { code: None, signal: Some(libc::SIGKILL) },
             cause: Some(Cause::KeeperLost),
-            processes_ended: Some(killed.saturating_sub(2)),
+            processes_ended: Some(killed.saturating_sub(KEEPER_AND_AGENT)),
             at: text::now(),
         }
     }
@@ -150,6 +164,6 @@ impl Drop for Link {
     fn drop(&mut self) {
         let socket = self.socket.get_ref().get_ref().as_raw_fd();
         let _ = nix::sys::socket::shutdown(socket, nix::sys::socket::Shutdown::Both);
-        let _ = process::wait(Some(self.keeper), 0);
+        let _ = process::wait(Some(self.keeper), WaitPidFlag::empty());
     }
 }

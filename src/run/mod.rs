@@ -1,6 +1,8 @@
 //! One run, from its options to its receipt: plan, set up, launch, watch, and account.
 
+mod activity;
 mod arguments;
+mod assignment;
 mod choice;
 mod conformance;
 mod ending;
@@ -10,6 +12,7 @@ mod launch;
 mod link;
 mod logins;
 pub mod native;
+mod questions;
 pub mod record;
 pub mod recover;
 pub mod sealing;
@@ -25,4 +28,4 @@ mod watch;
 pub use choice::SessionChoice;
 pub use job::Job;
 pub use launch::{Finished, Started};
-pub use link::Spare;
+pub use link::{dismiss_keeper, fork_keeper};

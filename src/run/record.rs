@@ -18,11 +18,11 @@ use crate::plan::budget::Limits;
 use crate::plan::enforcement::Enforcement;
 use crate::plan::model::Outline;
 use crate::receipt::NetworkUsed;
-use crate::sandbox::protocol::Outcome;
 use crate::session::id::SessionId;
 use crate::session::login::Held;
 use crate::session::{RunDir, stored};
 use crate::transcript::capture::Baseline;
+use stockade_keeper::protocol::Outcome;
 
 /// The content of `run.json`. It holds no environment, and so no key.
 #[derive(Serialize, Deserialize)]
@@ -58,6 +58,9 @@ pub struct RunRecord {
     /// The files in HOME that do not outlast the run.
     #[serde(default)]
     pub credentials: Vec<String>,
+    /// Whether the index has to leave out git's own files and what git ignores.
+    #[serde(default)]
+    pub applies_ignore_rules: bool,
 }
 
 /// The journal's last line.

@@ -19,15 +19,14 @@ use crate::gateway::meter::Meter;
 use crate::gateway::prices::Prices;
 use crate::harness::invocation::Mode;
 use crate::plan::policy::Network;
-use crate::receipt::Exit;
 use crate::receipt::seal::CHECKSUM;
-use crate::sandbox::protocol::{Cause, GRACE, Outcome};
 use crate::session::state::{State, not_found};
 use crate::session::{Lock, RunDir, Session, stored};
 use crate::text;
 use crate::transcript::capture::Capture;
 use crate::transcript::event_log::EventLog;
 use crate::transcript::summary::Summary;
+use stockade_keeper::protocol::{Cause, ExitStatus, GRACE, Outcome};
 
 /// The pause between two looks, where nothing would announce the change.
 const RETRY: Duration = Duration::from_millis(3);
@@ -268,7 +267,7 @@ fn last_outcome(run: &RunDir, record: &mut RunRecord) -> Outcome {
     let modified = File::open(run.events()).and_then(|log| log.metadata()?.modified()).ok();
     let at = modified.and_then(|time| jiff::Timestamp::try_from(time).ok());
     Outcome {
-        exit: Exit::default(),
+        exit: ExitStatus::default(),
         cause: (!was_unstored).then_some(Cause::SupervisorLost),
         processes_ended: (!was_launched).then_some(0),
         at: at.map_or_else(text::now, |at| format!("{at:.3}")),

@@ -1,8 +1,6 @@
 //! What the supervisor runs beside the agent: the meter, the gateway, the egress proxy and the
 //! following of logins.
 
-use std::fs::OpenOptions;
-use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
 use super::Job;
@@ -13,48 +11,52 @@ use crate::files::dir::Dir;
 use crate::gateway::Server;
 use crate::gateway::meter::Meter;
 use crate::plan::policy::Network;
-use crate::receipt::Operation;
-use crate::sandbox::journal::Journal;
 use crate::session::state::State;
+use stockade_keeper::record::denials::Denials;
+use stockade_keeper::record::entry::Operation;
+use stockade_keeper::record::journal::Journal;
 
 pub struct Services {
     pub meter: Option<Arc<Meter>>,
-    refusals: Option<Arc<Journal>>,
+    refusals: Option<Arc<Denials>>,
     logins: Option<Following>,
 }
 
 impl Services {
     pub fn start(job: &mut Job, record: &RunRecord, home: &Dir, state: &State) -> Result<Self> {
         let (plan, wire, egress) = (&job.plan, job.run.wire(), job.run.egress());
-        let meter = job
-            .harness
-            .as_ref()
-            .map(|_| Meter::open(&wire, plan.limits.clone(), job.prices.take()));
-        let meter = meter.transpose().store("open", &wire)?.map(Arc::new);
-        let open = || OpenOptions::new().create(true).append(true).mode(0o600).open(&egress);
-        let refusals = (plan.launch.network != Network::Open)
-            .then(open)
-            .transpose()
-            .store("create", &egress)?;
-        let refusals = refusals.map(|file| Arc::new(Journal::new(file, None)));
-        if let Some(listener) = job.listener.take() {
-            let journal = refusals.clone();
-            let note = move |target: &str| {
-                journal.iter().for_each(|it| it.deny(Operation::Network, target.as_ref()))
-            };
-            Server::new(plan, meter.clone(), Box::new(note))?.start(listener)?;
+        let mut meter = None;
+        if job.harness.is_some() {
+            let opened = Meter::open(&wire, plan.limits.clone(), job.prices.take());
+            meter = Some(Arc::new(opened.store("open", &wire)?));
         }
-        let follow = || {
+        let mut refusals = None;
+        if plan.launch.network != Network::Open {
+            let journal = Journal::open(&egress).store("create", &egress)?;
+            refusals = Some(Arc::new(Denials::new(Arc::new(journal))));
+        }
+        if let Some(listener) = job.listener.take() {
+            let refusals = refusals.clone();
+            let note_refusal = move |target: &str| {
+                if let Some(refusals) = &refusals {
+                    refusals.add(Operation::Network, target.as_ref());
+                }
+            };
+            Server::new(plan, meter.clone(), Box::new(note_refusal))?.start(listener)?;
+        }
+        let mut logins = None;
+        if !record.logins.is_empty() {
             let home = home.subdir("".as_ref()).store("open", &plan.place.home)?;
-            Following::start(record.logins.clone(), home, &job.session, state)
-        };
-        let logins = (!record.logins.is_empty()).then(follow).transpose()?;
+            logins = Some(Following::start(record.logins.clone(), home, &job.session, state)?);
+        }
         Ok(Self { meter, refusals, logins })
     }
 
     /// Leaves `record` with the logins as they now stand.
     pub fn stop(self, record: &mut RunRecord) -> Option<Arc<Meter>> {
-        self.refusals.inspect(|journal| journal.settle());
+        if let Some(refusals) = self.refusals {
+            refusals.write_final_counts();
+        }
         if let Some(logins) = self.logins.and_then(Following::stop) {
             record.logins = logins;
         }

@@ -224,6 +224,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir, host: &Host) -> RunRec
         baseline: baseline.unwrap_or_default(),
         carried_in: filled.carried,
         credentials: filled.credentials,
+        applies_ignore_rules: !plan.launch.undo_all,
         logins: harness.map(|harness| Held::all(plan, harness, host, home)).unwrap_or_default(),
         network: NetworkUsed { mode: plan.launch.network, allowed_hosts },
         gateway: plan.model.outline.clone(),

@@ -7,7 +7,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tokio::net::unix::pipe;
 
 use crate::error::{Context, Result};
-use stockade_keeper::sys::process;
+use stockade_keeper::sys::signals::is_ignored;
 
 const HANDLED: [Signal; 10] = [
     Signal::SIGHUP,
@@ -38,8 +38,7 @@ pub struct Received {
 impl Signals {
     pub fn take_over() -> Result<Self> {
         // What the caller ignores, as `nohup` does, stays ignored here and in the agent.
-        let set: SigSet =
-            HANDLED.into_iter().filter(|&signal| !process::is_ignored(signal)).collect();
+        let set: SigSet = HANDLED.into_iter().filter(|&signal| !is_ignored(signal)).collect();
         set.thread_block().step("block signals")?;
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let source = SignalFd::with_flags(&set, flags).step("create a signalfd")?;

@@ -5,23 +5,22 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use super::Job;
 use super::ending::Observed;
 use super::link::Link;
 use super::signals::{Received, Signals};
 use super::stdin::{self, Progress};
 use super::terminal::Terminal;
+use super::{Job, activity};
 use crate::gateway::meter::Meter;
 use crate::harness::invocation::Mode;
-use crate::sandbox::protocol::{Cause, GRACE, Order, Outcome, Report};
-use crate::sandbox::tree;
 use crate::transcript::live::Live;
+use stockade_keeper::protocol::{Cause, GRACE, Order, Outcome, Report};
 
 /// How long a CLI may wait for the first byte of its standard input, unless there is a timeout.
-const STDIN_PATIENCE: Duration = Duration::from_secs(20);
+const STDIN_TIMEOUT: Duration = Duration::from_secs(20);
+const SAMPLES_PER_IDLE_TIMEOUT: u32 = 8;
 
 pub struct Watch<'a> {
-    agent: i32,
     live: Option<&'a Live>,
     meter: Option<&'a Meter>,
     stdin: Option<&'a Progress>,
@@ -40,17 +39,17 @@ pub struct Watch<'a> {
 impl<'a> Watch<'a> {
     pub fn new(
         job: &Job,
-        agent: i32,
         live: Option<&'a Live>,
         meter: Option<&'a Meter>,
         stdin: Option<&'a std::sync::Arc<Progress>>,
         terminal: Option<&'a Terminal>,
     ) -> Self {
-        let headless = job.harness().filter(|_| job.mode == Some(Mode::Headless));
-        let deadline =
-            headless.and_then(|harness| u64::try_from(harness.identity.deadline_ms?).ok());
+        let deadline = match job.harness() {
+            Some(harness) if job.mode == Some(Mode::Headless) => harness.identity.deadline_ms,
+            _ => None,
+        };
+        let deadline = deadline.and_then(|milliseconds| u64::try_from(milliseconds).ok());
         Self {
-            agent,
             live,
             meter,
             stdin: stdin.map(|progress| &**progress),
@@ -90,7 +89,9 @@ impl<'a> Watch<'a> {
                 received = signals.next() => self.on_signal(received, link).await,
                 report = link.receive() => match report {
                     Some(Report::Ended(outcome)) => break outcome,
-                    Some(Report::Stopped(signal)) => self.on_stop(signal, link).await,
+                    // This is stale if the whole group was stopped, and has been continued since.
+                    Some(Report::Stopped) => link.send(&Order::ConfirmStop).await,
+                    Some(Report::StillStopped(signal)) => self.on_stop(signal, link).await,
                     _ => break link.take_over(),
                 },
                 Some(()) = passed => {}
@@ -116,6 +117,7 @@ impl<'a> Watch<'a> {
 
     async fn end(&mut self, cause: Cause, link: &mut Link) {
         if self.ending.is_none() {
+            tracing::info!(?cause, "ending the run");
             self.ending = Some((cause, Instant::now()));
             link.send(&Order::End(cause)).await;
         }
@@ -141,14 +143,10 @@ impl<'a> Watch<'a> {
         let (Some(terminal), Ok(signal)) = (self.terminal, Signal::try_from(signal)) else {
             return;
         };
-        // The report is stale if the whole group was stopped and has been continued.
-        if self.ending.is_some() || !tree::is_stopped(self.agent) {
-            return;
-        }
-        terminal.suspend(signal);
-        self.active_at = Instant::now();
-        if tree::is_stopped(self.agent) {
-            link.send(&Order::Signal(libc::SIGCONT)).await;
+        if self.ending.is_none() {
+            terminal.suspend(signal);
+            self.active_at = Instant::now();
+            link.send(&Order::Continue).await;
         }
     }
 
@@ -175,7 +173,11 @@ impl<'a> Watch<'a> {
         if let Some((_, since)) = self.ending {
             return Some(since + 3 * GRACE);
         }
-        let sample = self.idle_timeout.filter(|_| self.live.is_none()).map(|idle| now + idle / 8);
+        // Without a transcript nothing announces activity, so it has to be sampled.
+        let sample = match (self.idle_timeout, self.live) {
+            (Some(idle), None) => Some(now + idle / SAMPLES_PER_IDLE_TIMEOUT),
+            _ => None,
+        };
         deadlines.into_iter().filter_map(|(at, _)| at).chain(sample).min()
     }
 
@@ -185,7 +187,7 @@ impl<'a> Watch<'a> {
         if let Some(live) = self.live {
             self.active_at = self.active_at.max(live.last_growth().unwrap_or(self.started));
         } else {
-            let written = tree::bytes_written(link.keeper);
+            let written = activity::bytes_written(link.keeper);
             if std::mem::replace(&mut self.bytes_written, written) != written {
                 self.active_at = Instant::now();
             }
@@ -194,11 +196,12 @@ impl<'a> Watch<'a> {
     }
 
     fn session_deadline(&self, now: Instant) -> Option<Instant> {
-        let deadline = self
-            .session_deadline
-            .filter(|_| self.live.is_some_and(|live| live.last_growth().is_none()))?;
+        let deadline = self.session_deadline?;
+        if self.live?.last_growth().is_some() {
+            return None;
+        }
         if self.stdin_is_silent() && self.timeout.is_none() {
-            return Some(self.started + STDIN_PATIENCE);
+            return Some(self.started + STDIN_TIMEOUT);
         }
         // The clock starts when the CLI has all of its input.
         let start =

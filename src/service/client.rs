@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::{Caller, Json, Params, Service};
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::host::Host;
-use crate::sandbox::protocol::{receive, send};
+use stockade_keeper::protocol::{receive, send};
 
 pub enum Client {
     Operator(std::sync::Arc<Service>),

@@ -19,17 +19,21 @@ use super::spec::{Files, Spec};
 use crate::error::{Context, Error, Result};
 use crate::plan::host::Host;
 use crate::run::{Finished, SessionChoice, Started, recover};
-use crate::sandbox::protocol::{receive, send};
 use crate::session::state::State;
 use crate::session::{RunDir, stored};
+use stockade_keeper::protocol::{receive, send};
+
+/// Call this before the keeper is forked, which passes the session and the signals on to the agent.
+pub fn leave_caller() -> Result<()> {
+    // The run is no part of the caller's terminal, whose signals reach it through the caller.
+    let _ = (unistd::setsid(), nix::sys::prctl::set_name(c"stockade"));
+    // This is how the run is stopped, so it must work although the caller ignores it.
+    stockade_keeper::sys::signals::restore_default(Signal::SIGTERM).step("restore SIGTERM")
+}
 
 /// The order is refused unless the diagnostic log started, or was not asked for.
 pub fn main(host: &Host, log_started: Result<()>) -> Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().step("take the order")?);
-    // The run is no part of the caller's terminal, whose signals reach it through the caller.
-    let _ = (unistd::setsid(), nix::sys::prctl::set_name(c"stockade"));
-    // This is how the run is stopped, so it must work although the caller ignores it.
-    stockade_keeper::sys::process::restore_default(Signal::SIGTERM).step("restore SIGTERM")?;
     let mut orders = BufReader::new(socket.try_clone().step("take the order")?);
     let event = receive(&mut orders).step("take the order").and_then(|order| {
         log_started

@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::lock;
 use super::order::{JobEvent, Order, Ticket};
 use crate::error::{Code, Context, Result};
-use crate::sandbox::protocol::{receive, send};
+use stockade_keeper::protocol::{receive, send};
 
 /// The hidden command that takes an order.
 pub const COMMAND: &str = "job";

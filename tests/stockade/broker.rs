@@ -242,7 +242,6 @@ fn the_ways_around_the_broker_are_closed() {
     f.write("outside/file", "");
     for (call, answer) in [
         ("openat cwd file 0101 0644", "ok"),
-        ("openat2 cwd file 0 24", "ENOSYS"),
         ("file_setattr cwd file 0 0 0", "ENOSYS"),
         ("seccomp 1 0 0", "EFAULT"),
         ("seccomp 1 8 0", "EPERM"),
@@ -265,12 +264,13 @@ fn the_ways_around_the_broker_are_closed() {
         f.sh(&["-r", "../outside"], &format!("probe call {call}")).prints(answer);
     }
     f.sh(&[], "exec 3<file; probe call openat cwd /proc/$$/fd/3 01").prints("ok");
-    let keepers_files = "for fd in {3..12}; do probe call openat cwd /proc/$PPID/fd/$fd 01; done";
-    let answers = f.sh(&[], keepers_files).stdout;
-    // Some of these numbers are directories, or are not open.
-    let is_error = |answer| ["EACCES", "EISDIR", "ENOENT"].contains(&answer);
-    assert_eq!(answers.lines().filter(|answer| is_error(*answer)).count(), 10, "{answers}");
-    assert!(f.denials().iter().any(|denial| denial.contains("journal.jsonl")), "{answers}");
+    let keepers_links = "for link in fd/{3..12} cwd/new root$PWD/new; do probe call openat cwd /proc/$PPID/$link 0101; done";
+    let answers = f.sh(&[], keepers_links).stdout;
+    // Some of these numbers are not open.
+    let is_error = |answer| ["EACCES", "ENOENT"].contains(&answer);
+    assert_eq!(answers.lines().filter(|answer| is_error(*answer)).count(), 12, "{answers}");
+    assert!(answers.starts_with("EACCES\n") && answers.ends_with("EACCES\nEACCES\n"), "{answers}");
+    assert!(!f.exists("ws/new"));
 }
 
 #[test]

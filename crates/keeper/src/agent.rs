@@ -1,133 +1,129 @@
-//! Starts the agent: a fork of the keeper that narrows itself and then becomes the command.
+//! The agent before it is the command: a fork of the keeper that confines itself further, waits
+//! for the word, and executes.
 
-use std::ffi::{CString, OsStr};
-use std::io::{Read, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::convert::Infallible;
+use std::ffi::{CString, NulError};
+use std::io::{BufReader, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{self, Pid};
 
-use super::broker::{Broker, caller};
-use super::journal::Journal;
-use super::landlock::Layer;
-use super::{protocol, seccomp};
-use crate::error::{Code, Context, Error, Result};
-use crate::plan::Launch;
-use crate::plan::enforcement::{Mode, no_broker};
-use stockade_keeper::sys::notify::Listener;
-use stockade_keeper::sys::{fd, process, security};
+use crate::confine::landlock::Layer;
+use crate::confine::seccomp;
+use crate::failure::{During, Failure, Result, Step};
+use crate::protocol::{self, Assignment, Command};
+use crate::sys::notify::Listener;
+use crate::sys::{fd, process, security, signals};
 
-/// Returns once the command is running, with its broker if it has one.
-/// `layer` is `None` for an unconfined run. The command waits until `go` returns.
-pub fn start(
-    launch: &Launch,
-    layer: Option<Layer>,
-    journal: &Arc<Journal>,
-    go: impl FnOnce() -> Result<()>,
-) -> Result<(Pid, Option<Arc<Broker>>)> {
-    let (mut ours, theirs) = UnixStream::pair().step("create a socket pair")?;
-    let child = move || {
-        let Err(error) = become_command(launch, layer, &theirs);
-        let _ = protocol::send(&theirs, &error);
-    };
-    let pid = process::fork(child).step("fork the agent")?;
+/// The keeper's hold on an agent that has not executed its command yet.
+///
+/// The agent sends one message of descriptors, with its seccomp listener if it has one. If any step
+/// fails it sends a [`Failure`]. The socket closes when the command is executed.
+pub struct Starting {
+    pub pid: Pid,
+    socket: UnixStream,
+}
 
-    // The agent stays in the caller's process group, where the terminal's signals arrive.
-    // The keeper leaves it, so that killing that group leaves someone to clean up.
-    unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0)).step("leave the process group")?;
-    let (mut broker, mut failure) = (None, Vec::new());
-    if launch.enforcement.mode == Mode::Full {
-        match fd::receive(&ours).step("receive the seccomp listener")? {
-            Ok(listener) => {
-                check_inspectable(pid)?;
-                let started = Broker::start(Listener::adopt(listener), launch, Arc::clone(journal));
-                broker = Some(started.step("start the broker")?);
-            }
-            Err(start_of_error) => failure = start_of_error,
+impl Starting {
+    /// `layer` is `None` for an unconfined run.
+    pub fn fork(assignment: &Assignment, layer: Option<Layer>) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair().during("create a socket pair")?;
+        let child = move || {
+            let Err(failure) = become_command(assignment, layer, &theirs);
+            let _ = protocol::send(&theirs, &failure);
+        };
+        Ok(Self { pid: process::fork(child).during("fork the agent")?, socket: ours })
+    }
+
+    /// Waits until the agent is confined. Fails with the agent's reason if it could not be.
+    pub fn take_listener(&self) -> Result<Listener> {
+        let received = fd::receive(&self.socket).during("receive the seccomp listener")?;
+        match received.into_iter().next() {
+            Some(listener) => Ok(Listener::adopt(listener)),
+            None => self.outcome().and(Err(Errno::EPIPE).during("receive the seccomp listener")),
         }
     }
-    go()?;
-    let _ = ours.write_all(&[0]);
-    // The socket closes on exec, and holds an error otherwise.
-    let _ = ours.read_to_end(&mut failure);
-    if failure.is_empty() {
-        return Ok((pid, broker));
+
+    /// For a run with no broker, where the agent has no listener to send.
+    pub fn skip_listener(&self) -> Result<()> {
+        fd::receive(&self.socket).map(drop).during("wait for the agent")
     }
-    Err(serde_json::from_slice(&failure).step("read the agent's set-up error")?)
+
+    /// If the agent has failed already, [`Self::outcome`] says why.
+    pub fn release(&self) {
+        let _ = (&self.socket).write_all(&[0]);
+    }
+
+    /// Whether the command was executed. This is known once the socket is readable.
+    pub fn outcome(&self) -> Result<()> {
+        match protocol::receive::<Failure>(&mut BufReader::new(&self.socket)) {
+            Ok(failure) => Err(failure),
+            Err(_) => Ok(()),
+        }
+    }
 }
 
-/// The broker reads its callers' arguments from their memory, which takes the right to trace them.
-/// Until it executes the command, the child has this program's addresses.
-fn check_inspectable(child: Pid) -> Result<()> {
-    caller::read_memory(child, protocol::KEEPER.as_ptr() as u64, &mut [0]).map_err(|errno| {
-        no_broker(format!("this host does not let a process read its child's memory ({errno}); see kernel.yama.ptrace_scope"))
-    })
-}
-
-/// Installs the filter, and sends the keeper its listener if it has one.
-fn install_filter(launch: &Launch, keeper: &UnixStream) -> Result<()> {
-    let abi = launch.enforcement.landlock_abi.filter(|_| launch.enforcement.mode == Mode::Full);
-    let program =
-        seccomp::program(abi.map(|abi| (launch, abi))).step("build the seccomp filter")?;
-    if abi.is_none() {
-        return security::install_filter(&program, 0).map(drop).step("install the seccomp filter");
+impl AsFd for Starting {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
-    let listener = Listener::install(&program).map_err(|errno| match errno {
-        Errno::EBUSY => no_broker(
-            "a seccomp listener is already installed on this process, and there can be only one",
-        ),
-        errno => no_broker(format!(
-            "a seccomp listener cannot be installed ({errno}); it needs Linux 5.19"
-        )),
-    })?;
-    fd::send(keeper, &[listener.as_fd().as_raw_fd()]).step("hand over the seccomp listener")
 }
 
 fn become_command(
-    launch: &Launch,
+    assignment: &Assignment,
     layer: Option<Layer>,
     mut keeper: &UnixStream,
-) -> Result<std::convert::Infallible> {
-    prctl::set_pdeathsig(Signal::SIGKILL).step("tie the agent to the keeper")?;
-    if let Some(layer) = layer {
-        layer.enforce().step("enforce the agent's Landlock rules")?;
-        install_filter(launch, keeper)?;
-    }
-    keeper.read_exact(&mut [0]).step("wait for the keeper")?;
-    process::restore_default(Signal::SIGPIPE).step("restore SIGPIPE")?;
-    SigSet::empty().thread_set_mask().step("unblock signals")?;
-    Err(execute(launch))
+) -> Result<Infallible> {
+    let confined = confine(assignment, layer);
+    let listener = confined.iter().flatten().map(|listener| listener.as_fd().as_raw_fd());
+    fd::send(keeper, &listener.collect::<Vec<_>>()).during("hand over the seccomp listener")?;
+    // Whoever holds the listener can approve calls, so the command must not inherit it.
+    drop(confined?);
+
+    keeper.read_exact(&mut [0]).during("wait for the keeper")?;
+    // Rust's runtime ignores this signal, and the keeper blocks them all.
+    signals::restore_default(Signal::SIGPIPE).during("restore SIGPIPE")?;
+    SigSet::empty().thread_set_mask().during("unblock signals")?;
+    execute(&assignment.command)
 }
 
-fn execute(launch: &Launch) -> Error {
-    let c = |text: &OsStr| CString::new(text.as_bytes());
-    let variables = launch
-        .env
-        .iter()
-        .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));
-    let argv: Result<Vec<_>, _> = launch.argv.iter().map(|arg| c(arg)).collect();
-    let (Ok(program), Ok(argv), Ok(env)) =
-        (c(launch.program.as_os_str()), argv, variables.collect::<Result<Vec<_>, _>>())
-    else {
-        return Code::InvalidArguments.error("an argument holds a NUL byte", "Remove it.");
-    };
+/// Returns the filter's listener, if the run has a broker.
+fn confine(assignment: &Assignment, layer: Option<Layer>) -> Result<Option<Listener>> {
+    prctl::set_pdeathsig(Signal::SIGKILL).during("tie the agent to the keeper")?;
+    let (Some(layer), Some(landlock)) = (layer, assignment.landlock) else { return Ok(None) };
+    // The filter disables Landlock, so it comes second.
+    layer.enforce("enforce the agent's Landlock rules")?;
+    let program = seccomp::program(assignment, landlock.abi).during("build the seccomp filter")?;
+    if assignment.brokering.is_some() {
+        return Listener::install(&program).map(Some).during(Step::InstallListener);
+    }
+    security::install_filter(&program, 0).during("install the seccomp filter")?;
+    Ok(None)
+}
+
+fn execute(command: &Command) -> Result<Infallible> {
+    let program =
+        CString::new(command.program.as_os_str().as_bytes()).during(Step::EncodeCommand)?;
+    let argv = c_strings(command.argv.iter().map(|argument| argument.as_bytes().to_vec()))?;
+    let variables = command.env.iter();
+    let env =
+        c_strings(variables.map(|(name, it)| [name.as_bytes(), b"=", it.as_bytes()].concat()))?;
+
     let Err(mut errno) = unistd::execve(&program, &argv, &env);
     if errno == Errno::ENOEXEC {
         // As shells do, take a file with no `#!` line for a script.
         let shell = [&[c"sh".to_owned(), program], &argv[1..]].concat();
         Err(errno) = unistd::execve(c"/bin/sh", &shell, &env);
     }
-    let what = format!("cannot execute {}: {errno}", launch.program.display());
-    match errno {
-        Errno::ENOENT => Code::CommandNotFound.error(what, "Check the interpreter that its first line names."),
-        _ => Code::CommandNotExecutable.error(
-            what,
-            "Check its permissions. If it or its interpreter lies outside the grants, add -r for its directory.",
-        ),
-    }
+    Err(errno).during(Step::Execute)
+}
+
+fn c_strings(strings: impl Iterator<Item = Vec<u8>>) -> Result<Vec<CString>> {
+    let converted: std::result::Result<_, NulError> = strings.map(CString::new).collect();
+    converted.during(Step::EncodeCommand)
 }

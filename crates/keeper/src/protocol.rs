@@ -1,31 +1,81 @@
 //! What the supervisor and the keeper say to each other: JSON Lines on a socket pair.
+//!
+//! The supervisor first passes four descriptors: the agent's standard streams, and a socket for
+//! [`Question`]s. An [`Assignment`] and a [`Go`] follow, and then [`Order`]s.
+//! The keeper answers with [`Report`]s.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::{self, BufRead, Write};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use nix::errno::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::Error;
+use crate::failure::Failure;
 use crate::os_text;
-use crate::plan::Launch;
-use crate::receipt::Exit;
+use crate::rules::Rules;
+use crate::rules::hosts::Fence;
 
 /// How long a tree that is told to end has before it is killed.
 pub const GRACE: Duration = Duration::from_secs(3);
 
-/// The keeper's `argv[0]` and process name. It lacks "stockade" on purpose, so that killing
-/// stockade by name leaves the keeper to clean up.
-pub const KEEPER: &std::ffi::CStr = c"agent-keeper";
-
+/// Everything that the keeper knows of a run.
 #[derive(Serialize, Deserialize)]
 pub struct Assignment {
-    pub launch: Launch,
+    pub command: Command,
+    /// Whom to become, if not the caller.
+    pub user: Option<User>,
+    pub rules: Rules,
+    /// `None` for an unconfined run.
+    pub landlock: Option<Landlock>,
+    /// `None` unless the enforcement is `full`.
+    pub brokering: Option<Brokering>,
+    pub timeout_ms: Option<u64>,
+    /// A byte written here ends the run.
     #[serde(with = "os_text")]
     pub stop_fifo: PathBuf,
     #[serde(with = "os_text")]
     pub journal: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Command {
+    #[serde(with = "os_text")]
+    pub workspace: PathBuf,
+    #[serde(with = "os_text")]
+    pub program: PathBuf,
+    #[serde(with = "os_text")]
+    pub argv: Vec<OsString>,
+    #[serde(with = "os_text")]
+    pub env: BTreeMap<String, OsString>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+/// What the kernel's Landlock was found to offer. All of it is then required.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Landlock {
+    pub abi: u32,
+    /// Whether signals and abstract sockets can be scoped.
+    pub has_scopes: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Brokering {
+    /// `None` if the network is open.
+    pub fence: Option<Fence>,
+    /// The file that takes the saved originals.
+    #[serde(with = "os_text")]
+    pub pack: PathBuf,
+    /// How many bytes it may hold.
+    pub pack_limit: u64,
 }
 
 /// Follows the assignment once the run is on record. Until then the command is not executed.
@@ -37,16 +87,48 @@ pub enum Order {
     End(Cause),
     /// Pass this signal to the agent.
     Signal(i32),
+    /// Answer with [`Report::StillStopped`] if the agent is.
+    ConfirmStop,
+    /// Continue the agent if it is stopped.
+    Continue,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Report {
-    Warning(String),
-    Started(i32),
-    Failed(Error),
-    /// The agent was stopped by this signal.
-    Stopped(i32),
+    /// File permissions keep the agent's user from writing a grant.
+    Unwritable {
+        #[serde(with = "os_text")]
+        path: PathBuf,
+        errno: i32,
+    },
+    /// The agent cannot be traced, so a signal can make a brokered call fail with `EINTR`.
+    Untraced {
+        errno: i32,
+    },
+    Started,
+    Failed(Failure),
+    /// The agent was stopped. By the time that this is read, it may have been continued.
+    Stopped,
+    /// The agent is stopped, by this signal.
+    StillStopped(i32),
     Ended(Outcome),
+}
+
+/// Something in this directory is about to change for the first time. Which originals are wanted?
+#[derive(Serialize, Deserialize)]
+pub struct Question(#[serde(with = "os_text")] pub PathBuf);
+
+/// The answer to a [`Question`], or the errno with which the change is to fail.
+pub type Answer = Result<Wanted, i32>;
+
+/// Which of a directory's files have their originals saved. Any answer but `All` also holds for
+/// the directories beneath, unless one of them is the workspace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Wanted {
+    All,
+    /// Those that are changed in place and have other names, which may lie where all are wanted.
+    HardLinked,
+    Nothing,
 }
 
 /// Why a tree was ended, other than by the agent's exit.
@@ -63,12 +145,24 @@ pub enum Cause {
     KeeperLost,
 }
 
+/// The agent's exit code, or the signal that ended it. It has neither if its end was not seen.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct ExitStatus {
+    pub code: Option<i32>,
+    pub signal: Option<i32>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
-    pub exit: Exit,
+    pub exit: ExitStatus,
     pub cause: Option<Cause>,
     pub processes_ended: Option<u64>,
     pub at: String,
+}
+
+/// The current time as messages give it: RFC 3339, in UTC, with milliseconds.
+pub(crate) fn now() -> String {
+    humantime::format_rfc3339_millis(SystemTime::now()).to_string()
 }
 
 pub fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
@@ -77,8 +171,11 @@ pub fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
     to.write_all(&line)
 }
 
+/// Fails with `EPIPE` if the other end is gone.
 pub fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<T> {
     let mut line = Vec::new();
-    from.read_until(b'\n', &mut line)?;
+    if from.read_until(b'\n', &mut line)? == 0 {
+        return Err(Errno::EPIPE.into());
+    }
     Ok(serde_json::from_slice(&line)?)
 }

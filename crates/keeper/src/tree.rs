@@ -4,30 +4,86 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpid};
 
-use crate::files::dir;
-use stockade_keeper::sys::process::{self, Change};
+use crate::sys::process::{self, Status};
+use crate::sys::{dir, signals};
 
 /// How far past the newest listed process to look for one that has been forked since.
 const CHASE: i32 = 64;
 const PID_LIMIT: i32 = 1 << 22;
 
-fn peek(id: Id) -> bool {
+/// The letters that `/proc` has for a process's state.
+pub(crate) const ZOMBIE: char = 'Z';
+pub(crate) const STOPPED: char = 'T';
+pub(crate) const TRAPPED: char = 't';
+
+/// What `/proc/PID/stat` says of a process.
+struct ProcessStatus {
+    state: char,
+    parent: Pid,
+    flags: i64,
+}
+
+impl ProcessStatus {
+    fn of(pid: Pid) -> Option<Self> {
+        let line = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The command's name comes first, in brackets, and may hold anything.
+        let after_name = str::from_utf8(line.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let mut fields = after_name.split_whitespace();
+        let state = fields.next()?.chars().next()?;
+        let parent = Pid::from_raw(fields.next()?.parse().ok()?);
+        // The group, the session, the terminal and its foreground group lie between.
+        Some(Self { state, parent, flags: fields.nth(4)?.parse().ok()? })
+    }
+}
+
+pub(crate) fn state_of(pid: Pid) -> Option<char> {
+    Some(ProcessStatus::of(pid)?.state)
+}
+
+pub fn parent_of(pid: Pid) -> Option<Pid> {
+    Some(ProcessStatus::of(pid)?.parent)
+}
+
+pub(crate) fn is_exiting(pid: Pid) -> bool {
+    ProcessStatus::of(pid).is_some_and(|status| status.flags & i64::from(libc::PF_EXITING) != 0)
+}
+
+/// Has the keeper's first thread look at its children, and at whatever else it has been asked to.
+pub(crate) fn wake_reaper() {
+    // A process can always signal itself.
+    let _ = kill(getpid(), Signal::SIGCHLD);
+}
+
+/// Whether `id` stands for a child of this process, or for a thread that it traces.
+fn can_wait_for(id: Id) -> bool {
     let flags =
         WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT | WaitPidFlag::__WALL;
-    waitid(id, flags) != Err(nix::errno::Errno::ECHILD)
+    waitid(id, flags) != Err(Errno::ECHILD)
 }
 
-pub fn has_children() -> bool {
-    peek(Id::All)
+pub(crate) fn has_children() -> bool {
+    can_wait_for(Id::All)
 }
 
-fn all_pids() -> Vec<i32> {
+/// A traced descendant whose parent cannot be read counts too. Its pid cannot be reused either.
+fn is_child(pid: Pid) -> bool {
+    let is_thread = || signals::send_to_thread(pid, pid, None) == Err(Errno::ESRCH);
+    can_wait_for(Id::Pid(pid))
+        && !is_thread()
+        && parent_of(pid).is_none_or(|parent| parent == getpid())
+}
+
+pub fn all_pids() -> Vec<Pid> {
     let entries = dir::entries("/proc".as_ref());
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .map(Pid::from_raw)
+        .collect()
 }
 
 /// Not every kernel has these lists.
@@ -40,69 +96,45 @@ pub fn children_of(pid: i32) -> Vec<i32> {
 /// This process's children. Each is checked just before it is yielded, so that a process that
 /// keeps forking and exiting is caught up with.
 pub fn children() -> impl Iterator<Item = Pid> {
-    let listed = has_children().then(all_pids);
-    let unlisted = match listed.as_ref().map(|pids| pids.iter().max()) {
-        None => 0..0,
-        Some(Some(newest)) => newest + 1..newest + CHASE,
-        // With no descriptor to spare, every pid is tried.
-        Some(None) => 1..PID_LIMIT,
-    };
-    // With `hidepid`, /proc leaves out a child that is not dumpable.
-    let hidden = listed.iter().flat_map(|listed| {
-        children_of(std::process::id() as i32).into_iter().filter(|pid| !listed.contains(pid))
-    });
-    let hidden: Vec<_> = hidden.collect();
-    let pids = listed.into_iter().flatten().chain(unlisted).chain(hidden);
-    pids.map(Pid::from_raw).filter(|&pid| peek(Id::Pid(pid)))
+    let (mut listed, mut unlisted, mut hidden) = (Vec::new(), 0..0, Vec::new());
+    if has_children() {
+        listed = all_pids();
+        unlisted = match listed.iter().max() {
+            Some(newest) => newest.as_raw() + 1..newest.as_raw() + CHASE,
+            // With no descriptor to spare for a listing, every pid is tried.
+            None => 1..PID_LIMIT,
+        };
+        // With `hidepid`, /proc leaves out a child that is not dumpable.
+        hidden = children_of(getpid().as_raw());
+        hidden.retain(|&pid| !listed.contains(&Pid::from_raw(pid)));
+    }
+    let others = unlisted.chain(hidden).map(Pid::from_raw);
+    listed.into_iter().chain(others).filter(|&pid| is_child(pid))
 }
 
 /// Kills and reaps every descendant but the `spared` children, and reports each.
-pub fn kill_all(spared: &BTreeSet<Pid>, mut reaped: impl FnMut(Pid, Change)) {
+pub fn kill_all(spared: &BTreeSet<Pid>, mut on_reaped: impl FnMut(Pid, Status)) {
     loop {
         let doomed = children().filter(|pid| !spared.contains(pid));
-        let killed: Vec<Pid> = doomed.filter(|&pid| kill(pid, Signal::SIGKILL).is_ok()).collect();
+        let mut killed: BTreeSet<_> =
+            doomed.filter(|&pid| kill(pid, Signal::SIGKILL).is_ok()).collect();
         if killed.is_empty() && (!spared.is_empty() || !has_children()) {
             return;
         }
-        for pid in killed {
-            if let Ok(Some((pid, change))) = process::wait(Some(pid), 0) {
-                reaped(pid, change);
+        if killed.is_empty() {
+            // A child was missed, or all that is left is a traced thread that has ended.
+            while let Ok(Some(_)) = process::wait(None, WaitPidFlag::WNOHANG) {}
+        }
+        while let Some(&first) = killed.first() {
+            // A traced process can be reaped only after its threads, so the keeper waits for any.
+            let awaited = if spared.is_empty() { None } else { Some(first) };
+            match process::wait(awaited, WaitPidFlag::empty()) {
+                Ok(Some((pid, status))) if status.is_end() && killed.remove(&pid) => {
+                    on_reaped(pid, status);
+                }
+                Ok(_) => {}
+                Err(_) => _ = killed.remove(&first),
             }
         }
     }
-}
-
-/// The fields of `/proc/PID/stat` that follow the command's name.
-fn stat(pid: i32) -> Option<Vec<String>> {
-    let line = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let rest = &line[memchr::memrchr(b')', &line)? + 1..];
-    Some(String::from_utf8_lossy(rest).split_whitespace().take(7).map(Into::into).collect())
-}
-
-pub fn is_stopped(pid: i32) -> bool {
-    stat(pid).is_some_and(|fields| fields.first().is_some_and(|state| state == "T"))
-}
-
-pub fn is_exiting(pid: Pid) -> bool {
-    let flags = stat(pid.as_raw()).and_then(|fields| fields.get(6)?.parse::<i64>().ok());
-    flags.is_some_and(|flags| flags & i64::from(libc::PF_EXITING) != 0)
-}
-
-/// How many bytes the descendants of `root` have written, to anything.
-pub fn bytes_written(root: Pid) -> u64 {
-    let parent = |pid| Some((pid, stat(pid)?.get(1)?.parse().ok()?));
-    let mut others: Vec<(i32, i32)> = all_pids().into_iter().filter_map(parent).collect();
-    let mut family = BTreeSet::from([root.as_raw()]);
-    loop {
-        let found: Vec<_> = others.extract_if(.., |(_, parent)| family.contains(parent)).collect();
-        if found.is_empty() {
-            break;
-        }
-        family.extend(found.into_iter().map(|(pid, _)| pid));
-    }
-    let written = |pid: &i32| {
-        let counters = fs::read_to_string(format!("/proc/{pid}/io")).ok()?;
-        counters.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse::<u64>().ok())
-    };
-    family.iter().filter_map(written).fold(0, u64::wrapping_add)
 }

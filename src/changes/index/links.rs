@@ -36,7 +36,7 @@ impl Index<'_> {
     pub(super) fn find_other_names(
         &mut self,
         was_touched: impl Fn(&Path) -> bool,
-        was_soiled: impl Fn(u64) -> bool,
+        was_written: impl Fn(u64) -> bool,
     ) -> io::Result<HashMap<u64, (PathBuf, Version)>> {
         let (Shared(mut groups), mut homes) = (std::mem::take(&mut self.shared), HashMap::new());
         let workspace = (!groups.is_empty()).then(|| Dir::open_exactly(self.workspace).ok());
@@ -50,7 +50,7 @@ impl Index<'_> {
             let Some(Group { original, known_names, .. }) = groups.get_mut(&inode) else { return };
             if !was_touched(&path) {
                 *known_names += 1;
-                if was_soiled(inode) && result.is_ok() {
+                if was_written(inode) && result.is_ok() {
                     result = self.compare(&path, Some(original.clone()));
                 }
             }
@@ -60,7 +60,7 @@ impl Index<'_> {
         for (inode, Group { path, original, known_names }) in groups {
             let is_intact =
                 homes.get(&inode).is_some_and(|(_, now)| now.matches(&original.version));
-            if known_names < original.version.names && was_soiled(inode) && !is_intact {
+            if known_names < original.version.names && was_written(inode) && !is_intact {
                 self.leave_out(&path, Reason::LinkedElsewhere, true);
             }
         }

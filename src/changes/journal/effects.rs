@@ -10,11 +10,16 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::stat::fstat;
 
-use super::{Entry, Notes, Stamp, each_line, parse, remove_scratch};
+use stockade_keeper::record::entry::Stamp;
+use stockade_keeper::record::scratch;
+
+use super::{Entry, Notes, each_line, parse};
+use crate::changes::ignored::{Coverage, Ignored, Skipped};
 use crate::changes::index::Index;
-use crate::changes::{LeftOut, relative};
+use crate::changes::{Saved, relative};
 use crate::files::dir::open_exactly;
 use crate::files::id_set::IdSet;
+use crate::receipt::left_out::{LeftOut, Reason};
 use crate::receipt::{Change, ChangeKind, Effects};
 
 const MAX_CHANGES: usize = 10_000;
@@ -26,9 +31,10 @@ const SPARE_DESCRIPTORS: usize = 8;
 pub fn effects(
     journal: &Path,
     workspace: &Path,
+    mut ignored: Option<Ignored>,
     warnings: &mut Vec<String>,
 ) -> io::Result<Effects> {
-    // It holds the inodes that were soiled, and then the paths that have been compared.
+    // It holds the inodes that could be written, and then the paths that have been compared.
     let mut seen = IdSet::default();
     let mut notes = Notes::read(journal, |inode| seen.insert(seen.key(inode)).map(drop))?;
     sweep(journal, &mut notes, warnings);
@@ -39,15 +45,23 @@ pub fn effects(
         drop(spare.collect::<io::Result<Vec<_>>>()?);
         let mut index = Index::new(journal, workspace, notes.undo_limit.unwrap_or(0));
         each_line(journal, |line| {
-            let Some(Entry::Touched { path, before, saved }) = parse(line) else { return Ok(()) };
-            if seen.insert(seen.key(path.as_os_str()))? {
-                let kind = compare(&path, before, &seen)?;
-                if let Ok(Err(error)) =
-                    index.as_mut().map(|it| it.add(&path, before, saved, kind.is_some()))
-                {
-                    index = Err(error);
-                }
-                kind.into_iter().for_each(|kind| changes.add(&path, kind, workspace));
+            let Some(Entry::Touched { path, before, mut saved, is_dir }) = parse(line) else {
+                return Ok(());
+            };
+            if !seen.insert(seen.key(path.as_os_str()))? {
+                return Ok(());
+            }
+            let kind = compare(&path, before, &seen)?;
+            if let Some(ignored) = &mut ignored {
+                saved = within_coverage(saved, ignored.coverage(&path, is_dir)?, &path, is_dir);
+            }
+            if let Ok(open) = &mut index
+                && let Err(error) = open.add(&path, before, saved, kind.is_some())
+            {
+                index = Err(error);
+            }
+            if let Some(kind) = kind {
+                changes.add(&path, kind, workspace);
             }
             Ok(())
         })?;
@@ -69,6 +83,24 @@ pub fn effects(
     })
 }
 
+/// The keeper knows only which directories are left out. This applies the rules to the path itself.
+fn within_coverage(saved: Saved, coverage: Coverage, path: &Path, is_dir: bool) -> Saved {
+    let is_ignored_file = match coverage {
+        Coverage::Covered => return saved,
+        Coverage::IgnoredFile => true,
+        // The keeper saves such a file only if it has other names, which may be covered.
+        Coverage::Skipped(skipped) => skipped.reason == Reason::Ignored && !is_dir,
+    };
+    match (saved, coverage) {
+        (Saved::Original(mut original), _) if is_ignored_file => {
+            original.ignored = true;
+            Saved::Original(original)
+        }
+        (_, Coverage::Skipped(Skipped { reason, depth })) => Saved::Skipped { reason, depth },
+        _ => Saved::Skipped { reason: Reason::Ignored, depth: path.iter().count() },
+    }
+}
+
 fn sweep(journal: &Path, notes: &mut Notes, warnings: &mut Vec<String>) {
     // After a crash, the user may have put a file of their own under a scratch name.
     let is_the_runs = |path: &PathBuf| {
@@ -77,8 +109,9 @@ fn sweep(journal: &Path, notes: &mut Notes, warnings: &mut Vec<String>) {
         born.zip(last_entry).is_none_or(|(born, last)| born <= last + Duration::from_secs(1))
     };
     for path in std::mem::take(&mut notes.scratch).into_iter().filter(is_the_runs) {
-        match remove_scratch(&path) {
-            Ok(removed) => notes.swept.extend(removed.then_some(path)),
+        match scratch::remove_file(&path).map_err(io::Error::from) {
+            Ok(true) => _ = notes.swept.insert(path),
+            Ok(false) => {}
             Err(error) => {
                 warnings.push(format!("cannot remove the scratch file {}: {error}", path.display()))
             }

@@ -1,4 +1,4 @@
-//! The keeper's journal: its entries, and reading them back.
+//! Reads the keeper's journal, as this release or any earlier one wrote it.
 
 mod effects;
 
@@ -7,20 +7,17 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use nix::errno::Errno;
-use nix::sys::stat::FileStat;
-use nix::unistd::{UnlinkatFlags, unlinkat};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use stockade_keeper::record::entry::Stamp;
 
 use super::Saved;
-use crate::files::dir::{self, Dir};
 use crate::files::lines;
 use crate::os_text;
 use crate::receipt::{Denial, Operation};
 use crate::session::stored::Stamped;
 pub use effects::effects;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Entry {
     Touched {
@@ -29,57 +26,19 @@ pub enum Entry {
         before: Option<Stamp>,
         #[serde(default)]
         saved: Saved,
+        #[serde(default)]
+        is_dir: bool,
     },
     /// How many bytes may be saved for `undo`.
     UndoLimit(u64),
     /// An inode that was open to being written.
-    Soiled(u64),
+    #[serde(rename = "soiled")]
+    Written(u64),
     Denied(Denial),
     DenialsOmitted(u64),
     Scratch(#[serde(with = "os_text")] PathBuf),
     ScratchGone(#[serde(with = "os_text")] PathBuf),
     Swept(#[serde(with = "os_text")] PathBuf),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
-    pub inode: u64,
-    length: i64,
-    pub mode: u32,
-    modified: (i64, i64),
-    changed: (i64, i64),
-}
-
-impl Stamp {
-    pub fn is_dir(&self) -> bool {
-        self.mode & libc::S_IFMT == libc::S_IFDIR
-    }
-
-    pub fn of(stat: &FileStat) -> Self {
-        let (modified, changed) =
-            ((stat.st_mtime, stat.st_mtime_nsec), (stat.st_ctime, stat.st_ctime_nsec));
-        Self { inode: stat.st_ino, length: stat.st_size, mode: stat.st_mode, modified, changed }
-    }
-}
-
-/// The directory that holds `path`, reached through no link. `None` if there is no longer one.
-fn parent_of(path: &Path) -> io::Result<Option<(Dir, &std::ffi::OsStr)>> {
-    let (parent, name) = dir::split(path)?;
-    match Dir::open_exactly(parent) {
-        Ok(dir) => Ok(Some((dir, name))),
-        Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => Ok(None),
-        Err(errno) => Err(errno.into()),
-    }
-}
-
-/// Returns whether there was a file to remove.
-pub fn remove_scratch(path: &Path) -> io::Result<bool> {
-    let Some((dir, name)) = parent_of(path)? else { return Ok(false) };
-    match unlinkat(&dir, name, UnlinkatFlags::NoRemoveDir) {
-        Ok(()) => Ok(true),
-        Err(Errno::ENOENT | Errno::EISDIR) => Ok(false),
-        Err(errno) => Err(errno.into()),
-    }
 }
 
 fn each_line(journal: &Path, mut visit: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
@@ -113,7 +72,7 @@ struct Notes {
 }
 
 impl Notes {
-    fn read(journal: &Path, mut soiled: impl FnMut(u64) -> io::Result<()>) -> io::Result<Self> {
+    fn read(journal: &Path, mut on_written: impl FnMut(u64) -> io::Result<()>) -> io::Result<Self> {
         let mut notes = Self::default();
         each_line(journal, |line| {
             // Most lines are these, and they are parsed when their turn comes.
@@ -125,7 +84,7 @@ impl Notes {
                 None => {}
                 Some(Entry::Touched { .. }) => notes.has_touched = true,
                 Some(Entry::UndoLimit(limit)) => notes.undo_limit = Some(limit),
-                Some(Entry::Soiled(inode)) => soiled(inode)?,
+                Some(Entry::Written(inode)) => on_written(inode)?,
                 Some(Entry::Denied(denial)) => {
                     notes.denials.insert((denial.target.clone(), denial.operation), denial);
                 }

@@ -18,11 +18,11 @@ use crate::input;
 use crate::plan::host::Host;
 use crate::plan::toolchains;
 use crate::receipt::Receipt;
-use crate::sandbox::tree;
 use crate::scripted::{Background, Served};
 use crate::service::output_file::Refusal;
 use crate::session::stored;
 use crate::text::{self, name_of};
+use stockade_keeper::tree;
 
 pub const KEY: &str = "dummy-key-for-conformance-0123456789";
 /// How long a CLI has to store its last response before it is killed.

@@ -1,64 +1,70 @@
-//! The thread that made a trapped call: its memory, its descriptors and its umask.
+//! The thread that made a trapped call: its memory, its descriptors, its umask and its limits.
 
 use std::fs::File;
 use std::io::IoSliceMut;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
-use nix::fcntl::{self, OFlag};
-use nix::sys::stat::Mode;
+use nix::fcntl::{self, AtFlags, OFlag};
+use nix::sys::resource::Resource;
+use nix::sys::signal::Signal;
+use nix::sys::stat::{FileStat, Mode, SFlag, fstatat};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
-use stockade_keeper::sys::notify::Listener;
-use stockade_keeper::sys::{errno_of, lock};
+use crate::sys::dir::{self, PATH_MAX, file_type};
+use crate::sys::held::FileId;
+use crate::sys::notify::Listener;
+use crate::sys::{errno_of, lock, process, signals};
 
 /// Reads stop at multiples of this, since the next page may not be mapped.
 const PAGE: u64 = 4096;
+/// Most paths are shorter, so a string's first read takes no more.
+const USUAL_PATH: u64 = 256;
+const REMEMBERED_CALLERS: usize = 4;
 const HOLD: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
 
-pub struct Caller<'a> {
-    pub tid: Pid,
-    pub id: u64,
-    pub listener: &'a Listener,
-    pub recent: &'a Recent,
+pub struct Callers {
+    pub listener: Arc<Listener>,
+    /// The latest callers' directories in `/proc`, which are slow to look up for every call.
+    recent: [Mutex<Option<Arc<ProcDir>>>; REMEMBERED_CALLERS],
 }
 
-/// The latest callers' entries in `/proc`, which are slow to look up for every call.
-/// One never leads to another thread: it stops working when its own is gone.
-#[derive(Default)]
-pub struct Recent([Mutex<Option<Arc<Entry>>>; 4]);
+pub struct Caller<'a> {
+    /// Of the notification.
+    pub id: u64,
+    pub thread: Pid,
+    callers: &'a Callers,
+}
 
-struct Entry {
-    tid: Pid,
+/// It never leads to another thread: it stops working when its own is gone.
+struct ProcDir {
+    thread: Pid,
     dir: OwnedFd,
     status: File,
 }
 
-impl Entry {
-    fn of(tid: Pid) -> nix::Result<Self> {
-        let dir = fcntl::open(format!("/proc/{tid}").as_str(), HOLD, Mode::empty())?;
-        let status = fcntl::openat(&dir, "status", OFlag::O_CLOEXEC, Mode::empty())?.into();
-        Ok(Self { tid, dir, status })
-    }
-}
+/// A number in a `/proc` file: its label, and its base.
+type Field = (&'static str, u32);
 
-/// Numbers from a file in `/proc`, by their labels.
-fn numbers<const N: usize>(file: &File, fields: [(&str, u32); N]) -> nix::Result<[u64; N]> {
-    // The kernel gives such a file in one read, and this is on the path of every new file.
-    let mut buffer = [0; 8192];
-    let read = file.read_at(&mut buffer, 0).map_err(errno_of)?;
-    let mut numbers = [0; N];
-    for (number, (label, radix)) in numbers.iter_mut().zip(fields) {
-        let mut lines = buffer[..read].split(|&byte| byte == b'\n');
-        let field =
-            lines.find_map(|line| str::from_utf8(line.strip_prefix(label.as_bytes())?).ok());
-        let field = field.and_then(|field| u64::from_str_radix(field.trim(), radix).ok());
-        *number = field.ok_or(Errno::ESRCH)?;
+const UMASK: Field = ("Umask:", 8);
+const OPEN_FLAGS: Field = ("flags:", 8);
+const PROCESS: Field = ("Tgid:", 10);
+const THREAD_SIGNALS: Field = ("SigPnd:", 16);
+const PROCESS_SIGNALS: Field = ("ShdPnd:", 16);
+const BLOCKED_SIGNALS: Field = ("SigBlk:", 16);
+
+impl Callers {
+    pub fn new(listener: Arc<Listener>) -> Self {
+        Self { listener, recent: Default::default() }
     }
-    Ok(numbers)
+
+    pub fn get(&self, id: u64, thread: Pid) -> Caller<'_> {
+        Caller { id, thread, callers: self }
+    }
 }
 
 /// Reads another process's memory. `EPERM` means that it cannot be inspected at all.
@@ -66,77 +72,169 @@ pub fn read_memory(pid: Pid, address: u64, buffer: &mut [u8]) -> nix::Result<()>
     let remote = [RemoteIoVec { base: address as usize, len: buffer.len() }];
     match process_vm_readv(pid, &mut [IoSliceMut::new(buffer)], &remote) {
         Ok(read) if read == remote[0].len => Ok(()),
+        Ok(_) => Err(Errno::EFAULT),
         // Some container profiles refuse the call and allow the file.
         Err(Errno::EPERM | Errno::ENOSYS) => {
-            let memory = File::open(format!("/proc/{pid}/mem")).map_err(|_| Errno::EPERM)?;
+            let memory = match File::open(format!("/proc/{pid}/mem")).map_err(errno_of) {
+                Err(Errno::EACCES | Errno::ENOENT) => return Err(Errno::EPERM),
+                opened => opened?,
+            };
             memory.read_exact_at(buffer, address).map_err(|_| Errno::EFAULT)
         }
-        _ => Err(Errno::EFAULT),
+        Err(errno) => Err(errno),
     }
 }
 
 impl Caller<'_> {
     /// Confirms that everything read so far came from the caller, and not from a reused pid.
     pub fn check(&self) -> nix::Result<()> {
-        self.listener.check(self.id)
+        self.callers.listener.check(self.id)
     }
 
     pub fn bytes(&self, address: u64, length: usize) -> nix::Result<Vec<u8>> {
         let mut bytes = vec![0; length];
-        read_memory(self.tid, address, &mut bytes).map(|()| bytes)
+        read_memory(self.thread, address, &mut bytes)?;
+        Ok(bytes)
     }
 
     /// A NUL-terminated string, without the NUL.
     pub fn string(&self, mut address: u64) -> nix::Result<Vec<u8>> {
         let mut string = Vec::new();
-        while string.len() < libc::PATH_MAX as usize {
-            let length = (PAGE - address % PAGE).min(if string.is_empty() { 256 } else { PAGE });
+        while string.len() < PATH_MAX {
+            let wanted =
+                if string.is_empty() { USUAL_PATH } else { (PATH_MAX - string.len()) as u64 };
+            let length = wanted.min(PAGE - address % PAGE);
             let part = self.bytes(address, length as usize)?;
-            let end = memchr::memchr(0, &part);
-            string.extend(&part[..end.unwrap_or(part.len())]);
-            if end.is_some() && string.len() < libc::PATH_MAX as usize {
+            if let Some(end) = part.iter().position(|&byte| byte == 0) {
+                string.extend(&part[..end]);
                 return Ok(string);
             }
+            string.extend(part);
             address = address.wrapping_add(length);
         }
         Err(Errno::ENAMETOOLONG)
     }
 
-    fn in_proc<T>(&self, ask: impl Fn(&Entry) -> nix::Result<T>) -> nix::Result<T> {
-        let slot = &self.recent.0[self.tid.as_raw() as usize % self.recent.0.len()];
-        let known = lock(slot).clone().filter(|entry| entry.tid == self.tid);
-        // A failure may be that of an earlier thread with this id.
-        known.and_then(|entry| ask(&entry).ok()).map(Ok).unwrap_or_else(|| {
-            let entry = Arc::new(Entry::of(self.tid)?);
-            *lock(slot) = Some(Arc::clone(&entry));
-            ask(&entry)
-        })
-    }
-
     /// What one of the caller's descriptors, or its working directory, refers to.
-    pub fn open(&self, fd: RawFd) -> nix::Result<OwnedFd> {
+    pub fn file(&self, fd: RawFd) -> nix::Result<OwnedFd> {
         let link = if fd == libc::AT_FDCWD { "cwd".into() } else { format!("fd/{fd}") };
-        let opened = self.in_proc(|it| fcntl::openat(&it.dir, link.as_str(), HOLD, Mode::empty()));
-        opened.map_err(|errno| if errno == Errno::ENOENT { Errno::EBADF } else { errno })
+        match self.in_proc(|it| fcntl::openat(&it.dir, link.as_str(), HOLD, Mode::empty())) {
+            Err(Errno::ENOENT) => Err(Errno::EBADF),
+            opened => opened,
+        }
     }
 
-    pub fn umask(&self) -> nix::Result<u32> {
-        self.in_proc(|it| numbers(&it.status, [("Umask:", 8)])).map(|[mask]| mask as u32)
+    /// `None` unless `fd` is a socket.
+    pub fn socket(&self, fd: RawFd) -> Option<FileId> {
+        let stat = self.stat_descriptor(fd, AtFlags::empty()).ok()?;
+        (file_type(&stat) == SFlag::S_IFSOCK).then(|| FileId::of(&stat))
+    }
+
+    /// Whether `fd` is open, and not with `O_PATH`.
+    pub fn is_open_for_use(&self, fd: RawFd) -> nix::Result<bool> {
+        match self.stat_descriptor(fd, AtFlags::AT_SYMLINK_NOFOLLOW) {
+            // The link's own mode shows reading and writing, and is quicker to get than the flags.
+            Ok(link) if link.st_mode & libc::S_IRWXU != 0 => Ok(true),
+            Ok(_) => Ok(!self.flags_of(fd)?.contains(OFlag::O_PATH)),
+            Err(Errno::ENOENT) => Ok(false),
+            Err(errno) => Err(errno),
+        }
     }
 
     pub fn flags_of(&self, fd: RawFd) -> nix::Result<OFlag> {
-        let info = File::open(format!("/proc/{}/fdinfo/{fd}", self.tid)).map_err(errno_of)?;
-        numbers(&info, [("flags:", 8)]).map(|[flags]| OFlag::from_bits_retain(flags as i32))
+        let info = File::open(format!("/proc/{}/fdinfo/{fd}", self.thread)).map_err(errno_of)?;
+        let [flags] = read_fields(&info, [OPEN_FLAGS])?;
+        Ok(OFlag::from_bits_retain(flags as i32))
+    }
+
+    pub fn umask(&self) -> nix::Result<u32> {
+        let [mask] = self.in_proc(|it| read_fields(&it.status, [UMASK]))?;
+        Ok(mask as u32)
+    }
+
+    /// The limit, or none if this host does not let it be read.
+    pub fn limit(&self, resource: Resource) -> u64 {
+        process::soft_limit(self.thread, resource).unwrap_or(u64::MAX)
+    }
+
+    /// Whether every descriptor that the caller may have is in use.
+    pub fn is_out_of_descriptors(&self) -> bool {
+        let limit = self.limit(Resource::RLIMIT_NOFILE);
+        let are_all_in_use = |it: &ProcDir| {
+            // The last is taken last, so nearly always this one look settles it.
+            let last = format!("fd/{}", limit - 1);
+            if fstatat(&it.dir, last.as_str(), AtFlags::AT_SYMLINK_NOFOLLOW).is_err() {
+                return Ok(false);
+            }
+            let open = dir::children(dir::open_from(&it.dir, Path::new("fd"), OFlag::empty())?)?;
+            let numbers = open.flatten().filter_map(|fd| fd.name.to_str()?.parse::<u64>().ok());
+            Ok(numbers.filter(|&number| number < limit).count() as u64 == limit)
+        };
+        limit == 0 || self.in_proc(are_all_in_use) == Ok(true)
     }
 
     /// Whether a signal is waiting for this thread. The kernel offers the process's to its first.
     pub fn is_signalled(&self) -> bool {
-        let fields = [("SigPnd:", 16), ("ShdPnd:", 16), ("SigBlk:", 16), ("Tgid:", 10)];
-        self.in_proc(|it| numbers(&it.status, fields)).is_ok_and(
-            |[own, shared, blocked, process]| {
-                let is_first = process == self.tid.as_raw() as u64;
-                (own | if is_first { shared } else { 0 }) & !blocked != 0
-            },
-        )
+        let fields = [THREAD_SIGNALS, PROCESS_SIGNALS, BLOCKED_SIGNALS, PROCESS];
+        let Ok([own, shared, blocked, process]) =
+            self.in_proc(|it| read_fields(&it.status, fields))
+        else {
+            return false;
+        };
+        let pending = if process == self.thread.as_raw() as u64 { own | shared } else { own };
+        pending & !blocked != 0
     }
+
+    /// Sends the caller a signal that its call would have raised.
+    pub fn raise(&self, signal: Signal) -> nix::Result<()> {
+        let [process] = self.in_proc(|it| read_fields(&it.status, [PROCESS]))?;
+        self.check()?;
+        signals::send_to_thread(Pid::from_raw(process as i32), self.thread, Some(signal))
+    }
+
+    /// Gives the caller a new descriptor, and returns its number.
+    pub fn give(&self, fd: &OwnedFd, cloexec: bool) -> nix::Result<RawFd> {
+        self.callers.listener.add_descriptor(self.id, fd.as_fd(), None, cloexec)
+    }
+
+    /// Puts `fd` in the place of one of the caller's descriptors.
+    pub fn replace(&self, replaced: RawFd, fd: &OwnedFd, cloexec: bool) -> nix::Result<()> {
+        self.callers.listener.add_descriptor(self.id, fd.as_fd(), Some(replaced), cloexec).map(drop)
+    }
+
+    fn stat_descriptor(&self, fd: RawFd, flags: AtFlags) -> nix::Result<FileStat> {
+        self.in_proc(|it| fstatat(&it.dir, format!("fd/{fd}").as_str(), flags))
+    }
+
+    fn in_proc<T>(&self, ask: impl Fn(&ProcDir) -> nix::Result<T>) -> nix::Result<T> {
+        let slot = &self.callers.recent[self.thread.as_raw() as usize % REMEMBERED_CALLERS];
+        let remembered = lock(slot).clone();
+        // A failure may be that of an earlier thread with this id, so it is tried afresh.
+        if let Some(known) = remembered
+            && known.thread == self.thread
+            && let Ok(answer) = ask(&known)
+        {
+            return Ok(answer);
+        }
+        let dir = fcntl::open(format!("/proc/{}", self.thread).as_str(), HOLD, Mode::empty())?;
+        let status = fcntl::openat(&dir, "status", OFlag::O_CLOEXEC, Mode::empty())?.into();
+        let fresh = Arc::new(ProcDir { thread: self.thread, dir, status });
+        *lock(slot) = Some(Arc::clone(&fresh));
+        ask(&fresh)
+    }
+}
+
+fn read_fields<const N: usize>(file: &File, fields: [Field; N]) -> nix::Result<[u64; N]> {
+    // The kernel gives such a file in one read, and this is on the path of every new file.
+    let mut buffer = [0; 8192];
+    let read = file.read_at(&mut buffer, 0).map_err(errno_of)?;
+    let mut numbers = [0; N];
+    for (number, (label, base)) in numbers.iter_mut().zip(fields) {
+        let mut lines = buffer[..read].split(|&byte| byte == b'\n');
+        let text = lines.find_map(|line| str::from_utf8(line.strip_prefix(label.as_bytes())?).ok());
+        // A thread that is exiting has lost some of its fields.
+        *number =
+            text.and_then(|it| u64::from_str_radix(it.trim(), base).ok()).ok_or(Errno::ESRCH)?;
+    }
+    Ok(numbers)
 }

@@ -1,232 +1,196 @@
 //! The broker: threads in the keeper that answer the agent's write-intent calls.
-//! It copies a call's arguments once, decides from the contract, and performs the call itself.
-//! A call is left to the kernel only where Landlock would refuse the worst that a race could make of it.
+//!
+//! Each call takes the same four steps. `decode` copies its arguments once. `judge` decides from the
+//! rules, and changes nothing. `note` journals what is about to change. `act` performs the call on
+//! the very files that were judged, and decides nothing.
 
-pub mod call;
-pub mod caller;
+mod act;
+mod action;
+mod blocking;
+mod call;
+mod caller;
+mod decode;
+mod gate;
+mod inventory;
 mod judge;
-mod locate;
-mod metadata;
-mod names;
-mod network;
-mod open;
-mod rename;
-mod sockets;
-mod terminals;
+mod note;
+mod pool;
+mod resolve;
 
-use std::collections::HashSet;
-use std::os::fd::{OwnedFd, RawFd};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, RwLock};
-use std::time::Duration;
-use std::{io, thread};
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Instant;
 
 use nix::errno::Errno;
+use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 
-use super::journal::Journal;
-use crate::contract::Contract;
-use crate::plan::Launch;
-use crate::plan::policy::Network;
-use crate::receipt::Operation;
+use crate::record::denials::Denials;
+use crate::record::entry::Operation;
+use crate::record::journal::Journal;
+use crate::record::originals::{Copying, NoteError, Originals};
+use crate::record::scratch::Scratch;
+use crate::rules::Rules;
+use crate::rules::hosts::Fence;
+use crate::sys::notify::{Listener, Notification};
+use crate::sys::ptrace::{ERESTARTSYS, SystemCall};
+use crate::tracer::{BlockedCall, DebugRequest, Tracer};
+use act::Actor;
+use action::{Rejection, Reply};
+use blocking::Blocked;
 use call::Call;
-use caller::Caller;
-use stockade_keeper::sys::lock;
-use stockade_keeper::sys::notify::{Listener, Notification};
-
-/// A call that blocks keeps its thread, and another thread is started for the rest.
-const MAX_THREADS: usize = 256;
-const MAX_WAITING: usize = 192;
-const SPARE_THREADS: usize = 4;
-/// The first and the longest pause before a call that would block is tried again.
-const RETRY: std::ops::Range<Duration> = Duration::from_micros(500)..Duration::from_millis(50);
-
-enum Reply {
-    Done,
-    /// Let the kernel perform the call.
-    Proceed,
-    /// The call would block. Nothing is held while it waits.
-    Wait,
-    /// Give up waiting, so that the caller can take a signal.
-    Interrupt,
-    /// Give the caller a descriptor: as the result, or in place of one that it has.
-    Give {
-        fd: OwnedFd,
-        replaced: Option<RawFd>,
-        cloexec: bool,
-    },
-    /// As `Give`, and quicker, for a new file that cannot be executed yet.
-    GiveNew {
-        fd: OwnedFd,
-        cloexec: bool,
-    },
-}
-
-type Outcome = nix::Result<Reply>;
+pub use caller::read_memory;
+use caller::{Caller, Callers};
+use gate::Gate;
+use inventory::Inventory;
+use judge::Judge;
+use note::Notes;
 
 pub struct Broker {
-    listener: Listener,
-    contract: Contract,
-    journal: Arc<Journal>,
-    /// Held from a look-up to the act: alone by what moves a name, shared by all else.
-    names: RwLock<()>,
-    /// Shared while the broker may still have open a new file that its caller has too.
-    giving: RwLock<()>,
-    /// The files that the caller's output goes to, which it may open again.
-    outputs: Vec<(u64, u64)>,
-    shared_protected: OnceLock<HashSet<(u64, u64)>>,
-    /// The directories made in Markdown-only regions, which unlike the others may be altered.
-    made_directories: Mutex<HashSet<(u64, u64)>>,
-    terminals: Mutex<locate::Held>,
-    sockets: Mutex<sockets::Sockets>,
+    rules: Rules,
     /// Present if the network is restricted.
-    fence: Option<network::Fence>,
-    callers: caller::Recent,
-    threads: AtomicUsize,
-    idle: AtomicUsize,
-    waiting: AtomicUsize,
+    fence: Option<Fence>,
+    inventory: Inventory,
+    record: Record,
+    callers: Callers,
+    gate: Gate,
+    blocked: Blocked,
+    pub tracer: Tracer,
+}
+
+struct Record {
+    originals: Originals,
+    scratch: Scratch,
+    denials: Denials,
 }
 
 impl Broker {
     pub fn start(
         listener: Listener,
-        launch: &Launch,
-        journal: Arc<Journal>,
+        rules: Rules,
+        fence: Option<Fence>,
+        journal: &Arc<Journal>,
+        originals: Originals,
     ) -> io::Result<Arc<Self>> {
         // The threads share one umask, so each call applies its caller's by hand.
-        nix::sys::stat::umask(nix::sys::stat::Mode::empty());
+        umask(Mode::empty());
+        let listener = Arc::new(listener);
+        let (scratch, denials) = (Scratch::new(journal.clone()), Denials::new(journal.clone()));
         let broker = Arc::new(Self {
-            listener,
-            contract: launch.contract.clone(),
-            fence: (launch.network != Network::Open)
-                .then(|| network::Fence::new(launch.allow_hosts.clone(), launch.port)),
-            journal,
-            names: RwLock::new(()),
-            giving: RwLock::new(()),
-            outputs: open::outputs(),
-            shared_protected: OnceLock::new(),
-            made_directories: Mutex::default(),
-            terminals: Mutex::default(),
-            sockets: Mutex::default(),
-            callers: caller::Recent::default(),
-            threads: AtomicUsize::new(0),
-            idle: AtomicUsize::new(0),
-            waiting: AtomicUsize::new(0),
+            tracer: Tracer::new(listener.clone(), rules.traps_reads),
+            rules,
+            fence,
+            inventory: Inventory::new(),
+            record: Record { originals, scratch, denials },
+            callers: Callers::new(listener.clone()),
+            gate: Gate::default(),
+            blocked: Blocked::new()?,
         });
-        broker.add_thread().map(|()| broker)
+        let serving = broker.clone();
+        pool::start(listener, move |notification| serving.answer(notification))?;
+        Ok(broker)
     }
 
-    /// Waits for the calls in progress, and lets no other begin.
-    pub fn halt(&self) {
-        std::mem::forget(self.names.write());
+    /// Ends the waits whose callers have died or have a signal. Returns when to do so again.
+    pub fn check_blocked_calls(&self) -> Option<Instant> {
+        self.blocked.check(&self.callers)
     }
 
-    fn add_thread(self: &Arc<Self>) -> io::Result<()> {
-        let broker = Arc::clone(self);
-        self.idle.fetch_add(1, Ordering::SeqCst);
-        let started = thread::Builder::new().stack_size(512 << 10).spawn(move || broker.serve());
-        match started {
-            Ok(_) => self.threads.fetch_add(1, Ordering::SeqCst),
-            Err(_) => self.idle.fetch_sub(1, Ordering::SeqCst),
-        };
-        started.map(drop)
-    }
-
-    fn serve(self: Arc<Self>) {
-        while let Some(notification) = self.listener.receive() {
-            let was_last = self.idle.fetch_sub(1, Ordering::SeqCst) == 1;
-            if was_last && self.threads.load(Ordering::SeqCst) < MAX_THREADS {
-                // Without another thread, calls only queue for longer.
-                let _ = self.add_thread();
-            }
-            self.answer(&notification);
-            let rejoin = |idle| (idle < SPARE_THREADS).then_some(idle + 1);
-            if self.idle.fetch_update(Ordering::SeqCst, Ordering::SeqCst, rejoin).is_err() {
-                break;
-            }
-        }
-        self.threads.fetch_sub(1, Ordering::SeqCst);
+    /// Waits for the changes in progress and lets no other begin. Then it completes the record.
+    pub fn stop(&self) {
+        // This comes first, since a call may be waiting in the gate for the supervisor's answer.
+        self.record.originals.close();
+        self.gate.close();
+        self.record.scratch.sweep();
+        self.record.denials.write_final_counts();
     }
 
     fn answer(&self, notification: &Notification) {
-        let (id, listener) = (notification.id, &self.listener);
-        let caller = Caller {
-            tid: Pid::from_raw(notification.pid as i32),
-            id,
-            listener,
-            recent: &self.callers,
-        };
-        let handle = || match call::decode(&caller, &notification.data) {
-            Ok(call) => self.perform_patiently(&caller, &call),
-            Err(Errno::EPERM) => self.uninspectable(),
-            Err(errno) => Err(errno),
-        };
+        let (id, thread) = (notification.id, Pid::from_raw(notification.pid as i32));
+        let call =
+            SystemCall { number: notification.data.nr.into(), arguments: notification.data.args };
+        let (caller, listener) = (self.callers.get(id, thread), &self.callers.listener);
+        self.tracer.note_new_call(thread);
         // A fault in the broker fails the call rather than leaving the caller to wait.
-        match std::panic::catch_unwind(std::panic::AssertUnwindSafe(handle))
-            .unwrap_or(Err(Errno::EIO))
-        {
-            Ok(Reply::Done) => listener.answer(id, Ok(0)),
+        let handled = catch_unwind(AssertUnwindSafe(|| self.handle(&caller, &call)));
+        match handled.unwrap_or(Err(Errno::EIO.into())) {
+            Ok(Reply::Return(value)) => listener.succeed(id, value),
             Ok(Reply::Proceed) => listener.proceed(id),
-            Ok(Reply::Interrupt) => listener.interrupt(id),
-            Ok(Reply::Wait) => listener.answer(id, Err(Errno::EAGAIN)),
-            Ok(Reply::Give { fd, replaced, cloexec }) => {
-                let given = listener.give(id, fd, replaced, cloexec);
-                listener
-                    .answer(id, given.map(|number| if replaced.is_some() { 0 } else { number }));
+            Ok(Reply::ProceedAndBlock { socket }) => {
+                self.tracer.note_blocked(thread, BlockedCall { call, socket });
+                listener.proceed(id);
             }
-            Ok(Reply::GiveNew { fd, cloexec }) => {
-                let _giving = self.giving.read();
-                listener.answer_with(id, fd, cloexec);
+            Ok(Reply::Interrupted) => {
+                self.tracer.note_blocked(thread, BlockedCall { call, socket: None });
+                listener.fail(id, ERESTARTSYS);
             }
-            Err(errno) => listener.answer(id, Err(errno)),
+            Ok(Reply::ProceedOnceUntraced(target)) => {
+                self.tracer.make_way(DebugRequest { id, caller: thread, target });
+            }
+            Err(Rejection::Fails(errno)) => listener.fail(id, errno as i32),
+            Err(Rejection::Refused(operation, target)) => {
+                self.record.denials.add(operation, &target);
+                listener.fail(id, libc::EACCES);
+            }
         }
     }
 
-    /// A process that has made itself non-dumpable hides its arguments.
-    fn uninspectable(&self) -> Outcome {
-        self.journal.deny(Operation::Unknown, "(a process that cannot be inspected)".as_ref());
-        Err(Errno::EACCES)
-    }
-
-    fn perform_patiently(&self, caller: &Caller, call: &Call) -> Outcome {
-        let mut outcome = self.perform(caller, call);
-        if matches!(outcome, Ok(Reply::Wait)) {
-            let has_room = self.waiting.fetch_add(1, Ordering::SeqCst) < MAX_WAITING;
-            let mut pause = RETRY.start;
-            while has_room && matches!(outcome, Ok(Reply::Wait)) {
-                thread::sleep(pause);
-                pause = RETRY.end.min(2 * pause);
-                outcome = match caller.check() {
-                    Ok(()) if caller.is_signalled() => Ok(Reply::Interrupt),
-                    waiting => waiting.and_then(|()| self.perform(caller, call)),
-                };
+    fn handle(&self, caller: &Caller, call: &SystemCall) -> Result<Reply, Rejection> {
+        let call = match decode::decode(caller, call) {
+            // A process that has made itself non-dumpable hides its arguments.
+            Err(Errno::EPERM) => {
+                let target = "(a process that cannot be inspected)".into();
+                return Err(Rejection::Refused(Operation::Unknown, target));
             }
-            self.waiting.fetch_sub(1, Ordering::SeqCst);
+            decoded => decoded?,
+        };
+        loop {
+            let mut progress = self.attempt(caller, &call)?;
+            if let act::Progress::Blocks(wait) = progress {
+                progress = self.blocked.wait(caller, wait)?;
+            }
+            if let act::Progress::Done(reply) = progress {
+                return Ok(reply);
+            }
         }
-        outcome
     }
 
-    fn perform(&self, caller: &Caller, call: &Call) -> Outcome {
-        // This may block, and touches no name.
-        if let Some(outcome) = self.fenced(caller, call) {
-            return outcome;
+    fn attempt(&self, caller: &Caller, call: &Call) -> Result<act::Progress, Rejection> {
+        let Self { rules, fence, inventory, record: Record { originals, scratch, .. }, .. } = self;
+        let judge = Judge { rules, fence: fence.as_ref(), inventory, scratch, caller };
+        let actor = Actor { inventory, scratch, caller };
+        let notes = |copying| Notes { rules, originals, copying };
+        // These name no file, so they need no turn at the gate and leave no note.
+        if let Some(action) = judge.decide_on_network(call)? {
+            return Ok(actor.perform(action)?);
         }
-        let moves = matches!(call, Call::Rename { .. } | Call::Bind { .. });
-        let _alone = moves.then(|| self.names.write());
-        let _shared = (!moves).then(|| self.names.read());
-        match call {
-            Call::Open { at, flags, mode } => self.open(caller, at, *flags, *mode),
-            Call::MakeDirectory { at, mode } => self.make_directory(caller, at, *mode),
-            Call::MakeNode { at, mode } => self.make_node(caller, at, *mode),
-            Call::Symlink { at, target } => self.symlink(caller, at, target),
-            Call::Remove { at, directory } => self.remove(caller, at, *directory),
-            Call::Rename { from, to, flags } => self.rename(caller, from, to, *flags),
-            Call::Link { from, to, follow } => self.link(caller, from, to, *follow),
-            Call::Change { at, follow, change } => self.change(caller, at, *follow, change),
-            Call::Socket { kind, protocol, .. } => self.socket(*kind, *protocol),
-            Call::Listen(_) => Ok(Reply::Proceed),
-            Call::Bind { fd, address, length } => self.bind(caller, *fd, *address, *length),
-            Call::Connect { fd, address, length } => self.connect(caller, *fd, *address, *length),
+
+        let mut copied = None;
+        loop {
+            let mut turn = self.gate.enter(call.moves_names())?;
+            let action = judge.decide(call)?;
+            // A huge tree outlasts the memory of what was noted, and must not be copied for ever.
+            let is_copied = copied.is_some() && copied == action.moved_paths();
+            match notes(if is_copied { Copying::Never } else { Copying::Later }).write(&action) {
+                Ok(()) => {}
+                Err(NoteError::Failed(errno)) => return Err(errno.into()),
+                Err(NoteError::NeedsCopy) => {
+                    let moves_before = turn.leave();
+                    if let Err(NoteError::Failed(errno)) = notes(Copying::Now).write(&action) {
+                        return Err(errno.into());
+                    }
+                    copied = action.moved_paths();
+                    // A rename meanwhile may have changed what the paths mean.
+                    match self.gate.reenter(moves_before)? {
+                        Some(same_turn) => turn = same_turn,
+                        None => continue,
+                    }
+                }
+            }
+            let progress = actor.perform(action);
+            drop(turn);
+            return Ok(progress?);
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Turns a Plan's grants into two Landlock layers: the keeper's, and the agent's inside it.
-//! Every right is a hard requirement; what the kernel lacks was settled when the Plan was made.
+//! Turns the grants into two Landlock layers: the keeper's, and the agent's inside it.
+//! Every right is a hard requirement; what the kernel lacks was settled when the run was planned.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -7,18 +7,16 @@ use std::path::Path;
 
 use landlock::{
     ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
-    RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
+    RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError, RulesetStatus, Scope,
 };
 use nix::errno::Errno;
 use nix::fcntl::{self, FcntlArg, OFlag};
 use nix::sys::stat::{SFlag, fstat};
 
-use crate::contract::Access;
-use crate::contract::decide::TERMINALS;
-use crate::error::{Context, Result};
-use crate::files::dir::{file_type, open_exactly};
-use crate::plan::Launch;
-use crate::plan::enforcement::{Gap, Mode};
+use crate::failure::{During, Result};
+use crate::protocol::Landlock;
+use crate::rules::{Permit, Rules, TERMINALS};
+use crate::sys::dir::{file_type, open_exactly};
 
 type Rights = BitFlags<AccessFs>;
 
@@ -33,101 +31,107 @@ pub struct Layers {
 }
 
 impl Layer {
-    fn new(abi: ABI, scopes: BitFlags<Scope>) -> io::Result<Self> {
-        let ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
-        let mut ruleset = ruleset.handle_access(AccessFs::from_all(abi));
-        if !scopes.is_empty() {
-            ruleset = ruleset.and_then(|ruleset| ruleset.scope(scopes));
-        }
-        Ok(Self { ruleset: ruleset.and_then(Ruleset::create).map_err(io::Error::other)?, abi })
+    fn new(abi: ABI, scopes: BitFlags<Scope>) -> Result<Self> {
+        let create = || -> std::result::Result<_, RulesetError> {
+            let ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+            let ruleset = ruleset.handle_access(AccessFs::from_all(abi))?;
+            if scopes.is_empty() { ruleset.create() } else { ruleset.scope(scopes)?.create() }
+        };
+        Ok(Self { ruleset: create().during("create a Landlock ruleset")?, abi })
     }
 
-    fn allow(&mut self, fd: BorrowedFd, rights: Rights) -> io::Result<()> {
-        let is_dir = file_type(&fstat(fd)?) == SFlag::S_IFDIR;
-        let rights = rights
-            & if is_dir { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) };
-        if !rights.is_empty() {
-            (&mut self.ruleset).add_rule(PathBeneath::new(fd, rights)).map_err(io::Error::other)?;
+    /// Rights that this kernel lacks, or that mean nothing for a single file, are left out.
+    fn allow(
+        &mut self,
+        fd: BorrowedFd,
+        is_dir: bool,
+        rights: Rights,
+    ) -> std::result::Result<(), RulesetError> {
+        let known =
+            if is_dir { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) };
+        if rights.intersects(known) {
+            (&mut self.ruleset).add_rule(PathBeneath::new(fd, rights & known))?;
         }
         Ok(())
     }
 
-    pub fn enforce(self) -> io::Result<()> {
-        match self.ruleset.restrict_self().map_err(io::Error::other)?.ruleset {
+    pub fn enforce(self, step: &str) -> Result<()> {
+        match self.ruleset.restrict_self().during(step)?.ruleset {
             RulesetStatus::FullyEnforced => Ok(()),
-            status => Err(io::Error::other(format!("the kernel reports {status:?}"))),
+            _ => Err(Errno::EOPNOTSUPP).during(step),
         }
     }
 }
 
 impl Layers {
-    pub fn build(launch: &Launch, abi: u32) -> Result<Self> {
-        let (abi, contract) = (ABI::from(abi as i32), &launch.contract);
-        let scopes = if launch.enforcement.enforces(Gap::Signals) {
-            BitFlags::all()
-        } else {
-            BitFlags::empty()
-        };
-        let create = |scopes| Layer::new(abi, scopes).step("create a Landlock ruleset");
+    pub fn build(rules: &Rules, kernel: Landlock, has_broker: bool) -> Result<Self> {
+        let abi = ABI::from(kernel.abi as i32);
+        let scopes = if kernel.has_scopes { BitFlags::all() } else { BitFlags::empty() };
         // The keeper must be able to wake a suspended supervisor.
-        let mut layers = Self { keeper: create(scopes & !Scope::Signal)?, agent: create(scopes)? };
+        let keeper = Layer::new(abi, scopes & !Scope::Signal)?;
+        let mut layers = Self { keeper, agent: Layer::new(abi, scopes)? };
+
         let read = AccessFs::from_read(abi);
         let write = AccessFs::from_all(abi) & !(AccessFs::MakeChar | AccessFs::MakeBlock);
-        let brokered = launch.enforcement.mode == Mode::Full;
-        for grant in &contract.grants {
-            let (keeper, agent) = match grant.access {
-                Access::Read => (read, read),
+        for grant in &rules.grants {
+            let (keeper, agent) = match grant.permit {
+                Permit::Read => (read, read),
                 // Landlock is the floor: it never gives the agent what the broker refines.
-                _ if brokered && grant.is_brokered() => (write, read | AccessFs::IoctlDev),
-                _ if brokered && grant.path == Path::new(TERMINALS) => (write, Rights::empty()),
+                permit if has_broker && permit.is_brokered() => (write, read | AccessFs::IoctlDev),
+                _ if has_broker && grant.path == Path::new(TERMINALS) => (write, Rights::empty()),
                 _ => (write, write),
             };
             layers.allow(&grant.path, keeper, agent)?;
         }
-        // To make or replace these, the broker needs the directory above them.
-        for path in contract.files.iter().chain(&contract.replaceable).filter(|_| brokered) {
-            let above = path.ancestors().skip(1).find(|dir| dir.is_dir());
-            above.map(|dir| layers.allow(dir, write, Rights::empty())).transpose()?;
+        if has_broker {
+            // To make or replace one of these, the broker needs the directory above it.
+            for path in rules.files.iter().chain(&rules.replaceable) {
+                if let Some(above) = path.ancestors().skip(1).find(|dir| dir.is_dir()) {
+                    layers.allow(above, write, Rights::empty())?;
+                }
+            }
         }
-        for socket in &contract.sockets {
+        for socket in &rules.sockets {
             layers.allow(socket, AccessFs::ResolveUnix.into(), AccessFs::ResolveUnix.into())?;
         }
-        for fd in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
-            // Pipes and sockets take no rule, and need none.
-            let _ = layers.allow_reopening(fd);
+        for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
+            layers.allow_reopening(stream);
         }
         Ok(layers)
     }
 
     fn allow(&mut self, path: &Path, keeper: Rights, agent: Rights) -> Result<()> {
-        // The Plan's paths have no links, so one that has appeared since is someone's doing.
-        let granted = match open_exactly(path, OFlag::empty()) {
-            Ok(fd) => self
-                .keeper
-                .allow(fd.as_fd(), keeper)
-                .and_then(|()| self.agent.allow(fd.as_fd(), agent)),
+        let step = &*format!("grant {}", path.display());
+        // The rules' paths have no links, so one that has appeared since is someone's doing.
+        let fd = match open_exactly(path, OFlag::empty()) {
             // What is not there, or is out of this user's reach, needs no rule.
-            Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES) => Ok(()),
-            Err(errno) => Err(errno.into()),
+            Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES) => return Ok(()),
+            opened => opened.during(step)?,
         };
-        granted.step(&format!("grant {}", path.display()))
+        let is_dir = file_type(&fstat(&fd).during(step)?) == SFlag::S_IFDIR;
+        self.keeper.allow(fd.as_fd(), is_dir, keeper).during(step)?;
+        self.agent.allow(fd.as_fd(), is_dir, agent).during(step)
     }
 
     /// Lets `/dev/stdout` and its kin be opened again, for no more than they are open for.
-    fn allow_reopening(&mut self, fd: BorrowedFd) -> io::Result<()> {
-        let flags = OFlag::from_bits_retain(fcntl::fcntl(fd, FcntlArg::F_GETFL)?);
-        let (read, write) =
-            (Rights::from(AccessFs::ReadFile), AccessFs::WriteFile | AccessFs::Truncate);
-        let rights = match flags & OFlag::O_ACCMODE {
-            OFlag::O_RDONLY => read,
-            OFlag::O_WRONLY => write,
+    fn allow_reopening(&mut self, stream: BorrowedFd) {
+        let (Ok(flags), Ok(stat)) = (fcntl::fcntl(stream, FcntlArg::F_GETFL), fstat(stream)) else {
+            return;
+        };
+        let read = Rights::from(AccessFs::ReadFile);
+        let write = AccessFs::WriteFile | AccessFs::Truncate;
+        let rights = match flags & libc::O_ACCMODE {
+            libc::O_RDONLY => read,
+            libc::O_WRONLY => write,
             _ => read | write,
         };
-        let rights = match file_type(&fstat(fd)?) {
+        let rights = match file_type(&stat) {
             SFlag::S_IFCHR => rights | AccessFs::IoctlDev,
             SFlag::S_IFREG | SFlag::S_IFIFO => rights,
-            _ => return Ok(()),
+            _ => return,
         };
-        self.keeper.allow(fd, rights).and_then(|()| self.agent.allow(fd, rights))
+        // A pipe takes no rule, and needs none.
+        let _ = self.keeper.allow(stream, false, rights);
+        let _ = self.agent.allow(stream, false, rights);
     }
 }

@@ -1,31 +1,23 @@
-//! The agent's seccomp filter. It closes the ways around Landlock, sends write-intent calls to the
-//! broker if there is one, and leaves the rest alone.
-
-use std::collections::BTreeMap;
-use std::io;
-use std::mem::offset_of;
+//! What the agent's seccomp filter does. It closes the ways around Landlock, sends write-intent
+//! calls to the broker if there is one, and leaves the rest alone.
 
 use libc::c_long;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule, TargetArch, sock_filter,
-};
+use seccompiler::{BackendError, BpfProgram};
 
-use super::broker::call;
-use crate::plan::Launch;
-use crate::plan::policy::Network;
+use super::filter::{self, Stage, Test};
+use super::trapped;
+use crate::protocol::Assignment;
 
-#[cfg(target_arch = "x86_64")]
-const ARCH: (TargetArch, u32) = (TargetArch::x86_64, 0xc000_003e);
-#[cfg(target_arch = "aarch64")]
-const ARCH: (TargetArch, u32) = (TargetArch::aarch64, 0xc000_00b7);
+/// The first Landlock ABI that governs truncation.
+const ABI_TRUNCATE: u32 = 3;
+/// The first that governs unix sockets with a path.
+const ABI_UNIX_SOCKETS: u32 = 9;
 
-/// `mseal`. Later calls have not been reviewed, and some of them change file attributes.
-const LAST_KNOWN: u32 = 462;
-
-const NUMBER: usize = offset_of!(libc::seccomp_data, nr);
-const ARGUMENTS: usize = offset_of!(libc::seccomp_data, args);
+/// The bits of a socket's type that are not flags.
+const SOCKET_TYPE_MASK: u64 = 0xf;
+/// The bits of an ioctl that give its type and number. The others give its argument's size.
+const IOCTL_MASK: u64 = 0xffff;
 
 const NAMESPACES: i32 = libc::CLONE_NEWUSER
     | libc::CLONE_NEWNS
@@ -65,204 +57,124 @@ const ABSENT: &[c_long] = &[
     libc::SYS_io_uring_register,
 ];
 
-/// The type and number of each ioctl that changes a file or a directory through a descriptor that
-/// is open only for reading: flags, versions, verity, encryption, and Btrfs subvolumes.
-const FILE_IOCTLS: [u64; 14] = [
-    0x6602, 0x6604, 0x6609, 0x6613, 0x6685, 0x7602, 0x5820, 0x9401, 0x940e, 0x940f, 0x9417, 0x9418,
-    0x941a, 0x943f,
-];
-
-/// An argument's index, a comparison, and a value.
-type Test = (u8, SeccompCmpOp, u64);
-
-/// The calls that get one action.
-#[derive(Default)]
-struct Stage {
-    always: Vec<c_long>,
-    /// A call, an argument's index, and bits of which any one is enough.
-    flagged: Vec<(c_long, u8, i32)>,
-    /// If all the tests of any one rule hold.
-    rules: BTreeMap<c_long, Vec<Vec<Test>>>,
-}
-
-impl Stage {
-    fn always(&mut self, calls: &[c_long]) {
-        self.always.extend(calls);
+/// These change a file or a directory through a descriptor that is open only for reading.
+const FILE_IOCTLS: [u64; 14] = {
+    const fn ioctl(kind: u8, number: u8) -> u64 {
+        (kind as u64) << 8 | number as u64
     }
-
-    fn with_any(&mut self, call: c_long, index: u8, bits: i32) {
-        self.flagged.push((call, index, bits));
-    }
-
-    fn when(&mut self, call: c_long, tests: impl Into<Vec<Test>>) {
-        self.rules.entry(call).or_default().push(tests.into());
-    }
-
-    /// Code that returns `action` for these calls and runs on past its end for the others.
-    /// The kernel compiles it at every launch, so the two simple kinds take few instructions.
-    fn compile(self, action: u32) -> Result<BpfProgram, seccompiler::BackendError> {
-        let is = |call: c_long, then, or| op(libc::BPF_JMP | libc::BPF_JEQ, call as u32, then, or);
-        let mut program = vec![load(NUMBER)];
-        for calls in self.always.chunks(u8::MAX.into()) {
-            let left = (1..=calls.len() as u8).rev();
-            program.extend(
-                calls.iter().zip(left).map(|(&call, left)| is(call, left - 1, u8::from(left == 1))),
-            );
-            program.push(ret(action));
-        }
-        for (call, index, bits) in self.flagged {
-            let has_any = op(libc::BPF_JMP | libc::BPF_JSET, bits as u32, 0, 1);
-            // Both architectures put an argument's low half first.
-            let argument = load(ARGUMENTS + 8 * usize::from(index));
-            program.extend([is(call, 0, 4), argument, has_any, ret(action), load(NUMBER)]);
-        }
-        if !self.rules.is_empty() {
-            program.extend(compile_rules(self.rules, action)?);
-        }
-        Ok(program)
-    }
-}
-
-/// seccompiler has one action a filter and no way to notify, so it gets placeholders.
-fn compile_rules(
-    rules: BTreeMap<c_long, Vec<Vec<Test>>>,
-    action: u32,
-) -> Result<BpfProgram, seccompiler::BackendError> {
-    let condition = |(index, op, value): Test| {
-        // The kernel reads most arguments as 32 bits; `Ne` is used where more must not pass.
-        let width = if op == Ne { SeccompCmpArgLen::Qword } else { SeccompCmpArgLen::Dword };
-        SeccompCondition::new(index, width, op, value)
-    };
-    let rule = |tests: Vec<Test>| {
-        SeccompRule::new(tests.into_iter().map(condition).collect::<Result<_, _>>()?)
-    };
-    let rules = rules
-        .into_iter()
-        .map(|(call, rules)| Ok((call, rules.into_iter().map(rule).collect::<Result<_, _>>()?)));
-    let (miss, hit) = (SeccompAction::Trace(0), SeccompAction::Trace(1));
-    let filter =
-        SeccompFilter::new(rules.collect::<Result<_, _>>()?, miss.clone(), hit.clone(), ARCH.0)?;
-    let mut program = BpfProgram::try_from(filter)?;
-    let length = program.len();
-    for (at, instruction) in program.iter_mut().enumerate() {
-        if *instruction == ret(miss.clone().into()) {
-            *instruction = op(libc::BPF_JMP | libc::BPF_JA, (length - at - 1) as u32, 0, 0);
-        } else if *instruction == ret(hit.clone().into()) {
-            *instruction = ret(action);
-        }
-    }
-    Ok(program)
-}
-
-fn load(offset: usize) -> sock_filter {
-    op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset as u32, 0, 0)
-}
-
-fn op(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
-    sock_filter { code: code as u16, jt, jf, k }
-}
-
-fn ret(action: u32) -> sock_filter {
-    op(libc::BPF_RET | libc::BPF_K, action, 0, 0)
-}
-
-fn errno(number: i32) -> u32 {
-    libc::SECCOMP_RET_ERRNO | number as u32
-}
-
-/// Other architectures, x32 and unknown calls have numbers that the stages would not recognise.
-fn prelude() -> BpfProgram {
-    vec![
-        load(offset_of!(libc::seccomp_data, arch)),
-        op(libc::BPF_JMP | libc::BPF_JEQ, ARCH.1, 0, 2),
-        load(NUMBER),
-        op(libc::BPF_JMP | libc::BPF_JGT, LAST_KNOWN, 0, 1),
-        ret(errno(libc::ENOSYS)),
+    const BTRFS: u8 = 0x94;
+    [
+        ioctl(b'f', 2),   // FS_IOC_SETFLAGS
+        ioctl(b'f', 4),   // EXT4_IOC_SETVERSION
+        ioctl(b'f', 9),   // EXT4_IOC_MIGRATE
+        ioctl(b'f', 19),  // FS_IOC_SET_ENCRYPTION_POLICY
+        ioctl(b'f', 133), // FS_IOC_ENABLE_VERITY
+        ioctl(b'v', 2),   // FS_IOC_SETVERSION
+        ioctl(b'X', 32),  // FS_IOC_FSSETXATTR
+        ioctl(BTRFS, 1),  // BTRFS_IOC_SNAP_CREATE
+        ioctl(BTRFS, 14), // BTRFS_IOC_SUBVOL_CREATE
+        ioctl(BTRFS, 15), // BTRFS_IOC_SNAP_DESTROY
+        ioctl(BTRFS, 23), // BTRFS_IOC_SNAP_CREATE_V2
+        ioctl(BTRFS, 24), // BTRFS_IOC_SUBVOL_CREATE_V2
+        ioctl(BTRFS, 26), // BTRFS_IOC_SUBVOL_SETFLAGS
+        ioctl(BTRFS, 63), // BTRFS_IOC_SNAP_DESTROY_V2
     ]
+};
+
+/// What becomes of a call, in the order in which that is asked.
+struct Stages {
+    absent: Stage,
+    refused: Stage,
+    disabled: Stage,
+    trapped: Stage,
 }
 
-/// `broker` is the launch that the broker will hold to its rules, and the kernel's Landlock ABI.
-pub fn program(broker: Option<(&Launch, u32)>) -> io::Result<BpfProgram> {
-    let [mut absent, mut refused, mut disabled, mut trapped] = [(); 4].map(|()| Stage::default());
-    absent.always(ABSENT);
-    refused.always(REFUSED);
-    refused.with_any(libc::SYS_clone, 0, NAMESPACES);
-    refused.with_any(libc::SYS_unshare, 0, NAMESPACES);
-    // These type into the user's shell.
-    for request in [libc::TIOCSTI, libc::TIOCLINUX] {
-        refused.when(libc::SYS_ioctl, [(1, Eq, request as _)]);
+pub fn program(assignment: &Assignment, landlock_abi: u32) -> Result<BpfProgram, BackendError> {
+    let mut stages = Stages {
+        absent: Stage::failing_with(libc::ENOSYS),
+        refused: Stage::failing_with(libc::EPERM),
+        disabled: Stage::failing_with(libc::EOPNOTSUPP),
+        trapped: Stage::notifying(),
+    };
+    stages.close_ways_around_landlock();
+    if let Some(brokering) = &assignment.brokering {
+        stages.close_ways_around_broker(landlock_abi);
+        stages.trap(assignment.rules.traps_reads);
+        if brokering.fence.is_some() {
+            stages.restrict_network();
+        }
     }
-    // A limit on the keeper or the supervisor would kill it where a signal cannot.
-    refused.when(libc::SYS_prlimit64, [(0, Ne, 0), (2, Ne, 0)]);
-    if let Some((launch, abi)) = broker {
-        absent.always(&[libc::SYS_openat2]);
+    filter::compile([stages.absent, stages.refused, stages.disabled, stages.trapped])
+}
+
+impl Stages {
+    fn close_ways_around_landlock(&mut self) {
+        self.absent.always(ABSENT);
+        self.refused.always(REFUSED);
+        self.refused.with_any(libc::SYS_clone, 0, NAMESPACES);
+        self.refused.with_any(libc::SYS_unshare, 0, NAMESPACES);
+        // These type into the user's shell.
+        for request in [libc::TIOCSTI, libc::TIOCLINUX] {
+            self.refused.when(libc::SYS_ioctl, [(1, Eq, request as _)]);
+        }
+        // A limit on the keeper or the supervisor would kill it where a signal cannot.
+        self.refused.when(libc::SYS_prlimit64, [(0, Ne, 0), (2, Ne, 0)]);
+    }
+
+    fn close_ways_around_broker(&mut self, landlock_abi: u32) {
         // The broker writes on the agent's behalf, so a Landlock layer inside would not hold.
-        disabled.always(&[libc::SYS_landlock_create_ruleset]);
-        refuse_around_broker(&mut refused, abi);
-        trap(&mut trapped, launch.contract.traps_reads);
-        if launch.network != Network::Open {
-            fence(&mut refused, &mut trapped);
+        self.disabled.always(&[libc::SYS_landlock_create_ruleset]);
+        // If the broker died, a listener of the agent's own could approve its calls.
+        self.refused.with_any(libc::SYS_seccomp, 1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as i32);
+        for request in FILE_IOCTLS {
+            self.refused.when(libc::SYS_ioctl, [(1, MaskedEq(IOCTL_MASK), request)]);
+        }
+        // This errno makes libraries open the terminal by name, which the broker can check.
+        self.refused.when(libc::SYS_ioctl, [(1, Eq, libc::TIOCGPTPEER as _)]);
+        if landlock_abi < ABI_TRUNCATE {
+            // The broker leaves a read to the kernel. Another thread could then add `O_TRUNC` to
+            // the flags in memory, and this Landlock would let it empty any readable file.
+            self.absent.always(&[libc::SYS_openat2]);
+        }
+        if landlock_abi < ABI_UNIX_SOCKETS {
+            // Such a socket can send to any path, and this Landlock cannot stop it.
+            for call in [libc::SYS_socket, libc::SYS_socketpair] {
+                self.refused.when(call, unix_socket(libc::SOCK_DGRAM));
+                self.refused.when(call, unix_socket(libc::SOCK_RAW));
+            }
         }
     }
 
-    let mut program = prelude();
-    for (stage, action) in [
-        (absent, errno(libc::ENOSYS)),
-        (refused, errno(libc::EPERM)),
-        (disabled, errno(libc::EOPNOTSUPP)),
-        (trapped, libc::SECCOMP_RET_USER_NOTIF),
-    ] {
-        program.extend(stage.compile(action).map_err(io::Error::other)?);
+    fn trap(&mut self, reads_too: bool) {
+        self.trapped.always(trapped::ALWAYS);
+        self.trapped.always(trapped::LEGACY);
+        for &(open, flags) in trapped::OPENS {
+            if reads_too {
+                self.trapped.always(&[open]);
+            } else {
+                self.trapped.with_any(open, flags, trapped::WRITE_INTENT);
+            }
+        }
+        for kind in [libc::SOCK_STREAM, libc::SOCK_SEQPACKET] {
+            self.trapped.when(libc::SYS_socket, unix_socket(kind));
+        }
+        // A thread has one tracer, so the keeper has to let go before a debugger can attach.
+        for request in [libc::PTRACE_TRACEME, libc::PTRACE_ATTACH, libc::PTRACE_SEIZE] {
+            self.trapped.when(libc::SYS_ptrace, [(0, Eq, request as _)]);
+        }
     }
-    program.push(ret(libc::SECCOMP_RET_ALLOW));
-    Ok(program)
+
+    fn restrict_network(&mut self) {
+        self.trapped.always(&[libc::SYS_socket, libc::SYS_listen]);
+        self.refused.when(libc::SYS_socketpair, [(0, Ne, libc::AF_UNIX as u64)]);
+        // With this flag, sending connects.
+        let sends = [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)];
+        for (call, flags) in sends {
+            self.refused.with_any(call, flags, libc::MSG_FASTOPEN);
+        }
+    }
 }
 
 fn unix_socket(kind: i32) -> [Test; 2] {
-    [(0, Eq, libc::AF_UNIX as u64), (1, MaskedEq(0xf), kind as u64)]
-}
-
-fn refuse_around_broker(refused: &mut Stage, abi: u32) {
-    // If the broker died, a listener of the agent's own could approve its calls.
-    refused.with_any(libc::SYS_seccomp, 1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as i32);
-    for request in FILE_IOCTLS {
-        refused.when(libc::SYS_ioctl, [(1, MaskedEq(0xffff), request)]);
-    }
-    // This errno makes libraries open the terminal by name, which the broker can check.
-    refused.when(libc::SYS_ioctl, [(1, Eq, libc::TIOCGPTPEER as _)]);
-    if abi < 9 {
-        // Such a socket can send to any path, and Landlock cannot stop it yet. Raw means the same.
-        for call in [libc::SYS_socket, libc::SYS_socketpair] {
-            [libc::SOCK_DGRAM, libc::SOCK_RAW]
-                .into_iter()
-                .for_each(|kind| refused.when(call, unix_socket(kind)));
-        }
-    }
-}
-
-fn fence(refused: &mut Stage, trapped: &mut Stage) {
-    trapped.always(&[libc::SYS_socket, libc::SYS_listen]);
-    refused.when(libc::SYS_socketpair, [(0, Ne, libc::AF_UNIX as u64)]);
-    // With this flag, sending connects.
-    for (call, flags) in [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)] {
-        refused.with_any(call, flags, libc::MSG_FASTOPEN);
-    }
-}
-
-fn trap(trapped: &mut Stage, reads_too: bool) {
-    trapped.always(call::TRAPPED);
-    trapped.always(call::LEGACY);
-    for &(open, flags) in call::OPENS {
-        trapped.with_any(
-            open,
-            flags,
-            libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC,
-        );
-        if reads_too {
-            trapped.always(&[open]);
-        }
-    }
-    for kind in [libc::SOCK_STREAM, libc::SOCK_SEQPACKET] {
-        trapped.when(libc::SYS_socket, unix_socket(kind));
-    }
+    [(0, Eq, libc::AF_UNIX as u64), (1, MaskedEq(SOCKET_TYPE_MASK), kind as u64)]
 }

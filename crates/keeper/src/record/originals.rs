@@ -1,137 +1,315 @@
-//! Saves what a path held before the run first changed it, for `diff` and `undo`.
+//! Journals what a path held before the run first changed it, and saves that for `diff` and `undo`.
+//!
+//! Every call notes a path before it changes it. So a path that has not been noted is still as the
+//! run found it, and whoever is first to note it has seen the original.
 
-use std::collections::HashMap;
-use std::fs::DirBuilder;
-use std::io::{self, ErrorKind};
-use std::os::fd::BorrowedFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::path::Path;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use nix::sys::stat::{FileStat, SFlag};
+use nix::errno::Errno;
+use nix::sys::stat::SFlag;
 
-use super::ignored::{Ignored, Verdict};
-use crate::changes::journal::Stamp;
-use crate::changes::pack::{self, Pack, Span};
-use crate::changes::version::Found;
-use crate::changes::{Original, Reason, Saved};
-use crate::files::dir::file_type;
-use crate::files::ranges;
-use crate::plan::Launch;
+use super::entry::{CopyFailure, Entry, Original, Saved, Stamp};
+use super::journal::Journal;
+use super::pack::Pack;
+use super::questions::Questions;
+use crate::failure::{self, During, Step};
+use crate::protocol::{Brokering, Wanted};
+use crate::sys::held::{FileId, HeldFile};
+use crate::sys::lock;
 
-const MAX_SHARED: usize = 100_000;
-
-/// A held file, and its status.
-pub type Held<'a> = (BorrowedFd<'a>, &'a FileStat);
+/// Past this many facts, they are forgotten. The journal's reader keeps each path's first entry.
+const MAX_REMEMBERED: usize = 400_000;
+const MAX_HARD_LINKED: usize = 100_000;
 
 /// What is about to be done at a path.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Act {
+pub enum Intent {
     /// The name is made, removed or given to another file.
     Name,
+    /// The name is given to a directory.
     NameDirectory,
     /// The file gets another name, and lives on.
     Move,
     Alter,
 }
 
+/// What to do on finding content that has not been saved yet.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Copying {
+    /// Fail with [`NoteError::NeedsCopy`], since other calls are waiting.
+    Later,
+    Now,
+    /// Journal the file without its content.
+    Never,
+}
+
+pub enum NoteError {
+    NeedsCopy,
+    Failed(Errno),
+}
+
+impl From<Errno> for NoteError {
+    fn from(errno: Errno) -> Self {
+        Self::Failed(errno)
+    }
+}
+
 pub struct Originals {
+    journal: Arc<Journal>,
+    questions: Questions,
     pack: Pack,
-    /// `None` if nothing is left out.
-    ignored: Option<Ignored>,
-    /// The files with several names. By the time that the second is changed, the first may have
-    /// been written.
-    shared: HashMap<(u64, u64), (Stamp, Original)>,
+    pack_limit: u64,
+    hasher: RandomState,
+    state: Mutex<State>,
+    copy_ended: Condvar,
+}
+
+/// What has been journalled. Only its hash is kept.
+#[derive(Hash)]
+enum Fact<'a> {
+    Noted(&'a std::ffi::OsStr),
+    Original(FileId),
+    Written(FileId),
+}
+
+#[derive(Default)]
+struct State {
+    facts: HashSet<u64>,
+    has_forgotten: bool,
+    /// The saved files that have several names. By the time that the second name is noted, the
+    /// file may have been written through the first.
+    hard_linked: HashMap<FileId, (Stamp, Saved)>,
+    being_copied: HashSet<FileId>,
+    is_closed: bool,
+}
+
+/// The right to copy one file. Other calls that want that file wait until this is dropped.
+struct Claim<'a> {
+    originals: &'a Originals,
+    file: FileId,
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        lock(&self.originals.state).being_copied.remove(&self.file);
+        self.originals.copy_ended.notify_all();
+    }
 }
 
 impl Originals {
-    /// Opens its file now, while the keeper still can. The agent never has a way to it.
-    pub fn new(run: &Path, launch: &Launch) -> io::Result<Self> {
-        pack::path(run)
-            .parent()
-            .map(|dir| DirBuilder::new().mode(0o700).create(dir))
-            .transpose()?;
-        // Copies must not take the room that the journal and the receipt need.
-        let disk = nix::sys::statvfs::statvfs(run).ok().filter(|disk| disk.blocks() > 0);
-        let spare = disk
-            .map_or(u64::MAX, |it| it.blocks_available().saturating_mul(it.fragment_size()) / 2);
+    /// Opens the pack, which the keeper can do only before it confines itself.
+    pub fn open(
+        journal: Arc<Journal>,
+        questions: Questions,
+        brokering: &Brokering,
+    ) -> failure::Result<Self> {
+        let pack =
+            Pack::create(&brokering.pack).during(Step::OpenRunFile(brokering.pack.clone()))?;
+        // If this fails, so will the first entry that matters.
+        let _ = journal.write(&Entry::UndoLimit(brokering.pack_limit));
         Ok(Self {
-            pack: Pack::open_to_add(run, launch.undo_limit.min(spare))?,
-            ignored: (!launch.undo_all).then(|| Ignored::new(launch)),
-            shared: HashMap::new(),
+            journal,
+            questions,
+            pack,
+            pack_limit: brokering.pack_limit,
+            hasher: RandomState::new(),
+            state: Mutex::default(),
+            copy_ended: Condvar::new(),
         })
     }
 
-    pub fn limit(&self) -> u64 {
-        self.pack.limit()
-    }
-
-    pub fn save(
-        &mut self,
+    /// Notes that `path`, where `before` is, is about to change. If this fails, so must the call.
+    pub fn note(
+        &self,
         path: &Path,
-        before: Option<Held>,
-        act: Act,
-    ) -> io::Result<(Option<Stamp>, Saved)> {
-        let is_dir =
-            before.map_or(act == Act::NameDirectory, |(_, stat)| file_type(stat) == SFlag::S_IFDIR);
-        let verdict = self.ignored.as_mut().map_or(Verdict::Covered, |it| it.judge(path, is_dir));
-        let stamp = before.map(|(_, stat)| Stamp::of(stat));
-        let is_shared = !is_dir && before.is_some_and(|(_, stat)| stat.st_nlink > 1);
-        let ignored = !matches!(verdict, Verdict::Covered);
-        let (fd, stat) = match (verdict, before) {
-            // Another of its names may be covered.
-            (Verdict::Skipped(Reason::Ignored, _), Some(held))
-                if is_shared && act == Act::Alter =>
-            {
-                held
-            }
-            (Verdict::Skipped(reason, depth), _) => {
-                return Ok((stamp, Saved::Skipped { reason, depth }));
-            }
-            (Verdict::IgnoredFile, None) => {
-                let (reason, depth) = (Reason::Ignored, path.iter().count());
-                return Ok((None, Saved::Skipped { reason, depth }));
-            }
-            (Verdict::Covered, None) => return Ok((None, Saved::Nothing)),
-            // An ignored file that was there already may be a `.env`, which git cannot bring back.
-            (_, Some(held)) => held,
+        before: Option<&HeldFile>,
+        intent: Intent,
+        copying: Copying,
+    ) -> Result<(), NoteError> {
+        let noted = self.hasher.hash_one(Fact::Noted(path.as_os_str()));
+        if self.knows(noted) {
+            return Ok(());
+        }
+        let wanted = self.questions.wanted_in(path.parent().unwrap_or(path))?;
+        let touched = |stamp, saved| Entry::Touched {
+            path: path.to_owned(),
+            before: stamp,
+            saved,
+            is_dir: before.map_or(intent == Intent::NameDirectory, HeldFile::is_dir),
         };
-        let id = (stat.st_dev, stat.st_ino);
-        if let Some((stamp, original)) = self.shared.get(&id) {
-            return Ok((
-                Some(*stamp),
-                Saved::Original(Original { ignored, ..original.clone() }.into()),
-            ));
-        }
-        let file = Found::of(fd.try_clone_to_owned()?)?;
-        let mut original = Original { version: file.version(), failure: None, ignored };
-        match original.version.has_content().then(|| self.copy(&file, act)) {
-            None => {}
-            Some(Ok((span, sha256))) => {
-                (original.version.content, original.version.sha256) = (Some(span), Some(sha256));
+        let Some(file) = before else {
+            return Ok(self.write_once(noted, &touched(None, Saved::Nothing))?);
+        };
+        let is_wanted = match wanted {
+            Wanted::All => true,
+            Wanted::HardLinked => file.has_other_names() && intent == Intent::Alter,
+            Wanted::Nothing => false,
+        };
+        let has_content = file.is(SFlag::S_IFREG) || file.is(SFlag::S_IFLNK);
+        let stamp = Stamp::of(&file.stat);
+        lock(&self.state).facts.insert(self.hasher.hash_one(Fact::Original(file.id())));
+
+        let entry = match copying {
+            _ if !is_wanted => touched(Some(stamp), Saved::Unwanted),
+            _ if !has_content => touched(Some(stamp), without_content(file, None)),
+            Copying::Later => return Err(NoteError::NeedsCopy),
+            Copying::Never => {
+                touched(Some(stamp), without_content(file, Some(CopyFailure::Unreadable)))
             }
-            Some(Err(error)) => {
-                let is_full =
-                    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
-                original.failure =
-                    Some(if is_full { Reason::OverLimit } else { Reason::Unreadable });
+            Copying::Now => {
+                // The entry is written under the claim too, so that whoever waited for it finds it.
+                let _claim = self.claim(file.id())?;
+                if !self.knows(noted) {
+                    let (stamp, saved) = self.save(file, intent);
+                    self.write_once(noted, &touched(Some(stamp), saved))?;
+                }
+                return Ok(());
             }
-        }
-        if is_shared && self.shared.len() < MAX_SHARED {
-            self.shared.insert(id, (Stamp::of(stat), original.clone()));
-        }
-        Ok((stamp, Saved::Original(original.into())))
+        };
+        Ok(self.write_once(noted, &entry)?)
     }
 
-    fn copy(&mut self, file: &Found, act: Act) -> io::Result<(Span, String)> {
-        let length = file.metadata.len();
-        // What was only moved can be moved back, so half of the room is kept for the rest.
-        if act == Act::Move && length > self.pack.room().saturating_sub(self.pack.limit() / 2) {
-            return Err(ErrorKind::StorageFull.into());
+    /// Notes that a file could be written from now on. That is of no interest for one that the run made.
+    pub fn mark_written(&self, file: &HeldFile) -> nix::Result<()> {
+        let is_original = self.knows(self.hasher.hash_one(Fact::Original(file.id())));
+        if is_original || lock(&self.state).has_forgotten {
+            let written = self.hasher.hash_one(Fact::Written(file.id()));
+            self.write_once(written, &Entry::Written(file.stat.st_ino))?;
         }
-        let span = match file.metadata.is_file() {
-            true => self.pack.add(file.open()?, length)?,
-            false => self.pack.add(file.content()?, length)?,
+        Ok(())
+    }
+
+    /// Waits for the copies in progress, and lets no other begin: the pack is about to be sealed.
+    pub fn close(&self) {
+        self.questions.hang_up();
+        let mut state = lock(&self.state);
+        state.is_closed = true;
+        drop(self.copy_ended.wait_while(state, |state| !state.being_copied.is_empty()));
+    }
+
+    fn knows(&self, fact: u64) -> bool {
+        lock(&self.state).facts.contains(&fact)
+    }
+
+    fn write_once(&self, fact: u64, entry: &Entry) -> nix::Result<()> {
+        let mut state = lock(&self.state);
+        if state.facts.contains(&fact) {
+            return Ok(());
+        }
+        self.journal.write(entry)?;
+        if state.facts.len() >= MAX_REMEMBERED {
+            state.facts.clear();
+            state.has_forgotten = true;
+        }
+        state.facts.insert(fact);
+        Ok(())
+    }
+
+    fn claim(&self, file: FileId) -> nix::Result<Claim<'_>> {
+        let is_taken = |state: &mut State| state.being_copied.contains(&file);
+        let waited = self.copy_ended.wait_while(lock(&self.state), is_taken);
+        let mut state = waited.unwrap_or_else(PoisonError::into_inner);
+        if state.is_closed {
+            return Err(Errno::ESHUTDOWN);
+        }
+        state.being_copied.insert(file);
+        Ok(Claim { originals: self, file })
+    }
+
+    /// A copy that fails does not fail the call. The journal says so, and the receipt after it.
+    fn save(&self, file: &HeldFile, intent: Intent) -> (Stamp, Saved) {
+        if let Some(earlier) = lock(&self.state).hard_linked.get(&file.id()) {
+            return earlier.clone();
+        }
+        // What was only moved can be moved back, so half of the room is kept for the rest.
+        let limit = if intent == Intent::Move { self.pack_limit / 2 } else { self.pack_limit };
+        let saved = match self.pack.add(file, limit) {
+            Ok(span) => Saved::Original {
+                version: Original { content: Some(span), ..Original::without_content(&file.stat) },
+                failure: None,
+            },
+            Err(Errno::ENOSPC | Errno::EDQUOT) => {
+                without_content(file, Some(CopyFailure::OverLimit))
+            }
+            Err(_) => without_content(file, Some(CopyFailure::Unreadable)),
         };
-        Ok((span, ranges::digest(self.pack.read(span)?)?))
+        let result = (Stamp::of(&file.stat), saved);
+        let mut state = lock(&self.state);
+        if file.has_other_names() && state.hard_linked.len() < MAX_HARD_LINKED {
+            state.hard_linked.insert(file.id(), result.clone());
+        }
+        result
+    }
+}
+
+fn without_content(file: &HeldFile, failure: Option<CopyFailure>) -> Saved {
+    Saved::Original { version: Original::without_content(&file.stat), failure }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::protocol::{self, Answer};
+
+    /// Originals for a directory whose files `a` and `b` are wanted. `twin` is a hard link to `a`.
+    fn set_up() -> (tempfile::TempDir, Originals, UnixStream) {
+        let dir = tempfile::tempdir().unwrap();
+        for name in ["a", "b"] {
+            fs::write(dir.path().join(name), name).unwrap();
+        }
+        fs::hard_link(dir.path().join("a"), dir.path().join("twin")).unwrap();
+        let (ours, supervisor) = UnixStream::pair().unwrap();
+        protocol::send(&supervisor, &Answer::Ok(Wanted::All)).unwrap();
+        let journal = Arc::new(Journal::open(&dir.path().join("journal")).unwrap());
+        let brokering = Brokering { fence: None, pack: dir.path().join("pack"), pack_limit: 100 };
+        let originals =
+            Originals::open(journal, Questions::new(ours, dir.path().into()), &brokering);
+        (dir, originals.unwrap(), supervisor)
+    }
+
+    fn held(path: &Path) -> HeldFile {
+        HeldFile::at(&path.canonicalize().unwrap()).unwrap().unwrap()
+    }
+
+    fn note(originals: &Originals, path: &Path, copying: Copying) -> Result<(), NoteError> {
+        originals.note(path, Some(&held(path)), Intent::Alter, copying)
+    }
+
+    #[test]
+    fn a_copy_is_made_only_when_asked_for_and_holds_up_no_other() {
+        let (dir, originals, _supervisor) = set_up();
+        let (a, b, pack) = (dir.path().join("a"), dir.path().join("b"), dir.path().join("pack"));
+        let _copy_in_progress = originals.claim(held(&a).id()).unwrap();
+        assert!(matches!(note(&originals, &b, Copying::Later), Err(NoteError::NeedsCopy)));
+        assert_eq!(fs::read_to_string(&pack).unwrap(), "");
+        assert!(note(&originals, &b, Copying::Now).is_ok());
+        assert!(note(&originals, &b, Copying::Later).is_ok());
+        assert_eq!(fs::read_to_string(&pack).unwrap(), "b");
+    }
+
+    #[test]
+    fn a_second_name_gets_the_content_from_before_the_first_was_written() {
+        let (dir, originals, _supervisor) = set_up();
+        assert!(note(&originals, &dir.path().join("a"), Copying::Now).is_ok());
+        fs::write(dir.path().join("a"), "changed").unwrap();
+        assert!(note(&originals, &dir.path().join("twin"), Copying::Now).is_ok());
+        assert_eq!(fs::read_to_string(dir.path().join("pack")).unwrap(), "a");
+        let journal = fs::read_to_string(dir.path().join("journal")).unwrap();
+        assert_eq!(journal.matches(r#""content":{"offset":0,"length":1}"#).count(), 2);
+    }
+
+    #[test]
+    fn no_copy_begins_once_it_is_closed() {
+        let (dir, originals, _supervisor) = set_up();
+        assert!(note(&originals, &dir.path().join("a"), Copying::Now).is_ok());
+        originals.close();
+        let late = note(&originals, &dir.path().join("b"), Copying::Now);
+        assert!(matches!(late, Err(NoteError::Failed(Errno::ESHUTDOWN))));
     }
 }

@@ -2,24 +2,26 @@
 //! through one would change it.
 
 use std::collections::HashSet;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::Contract;
-use crate::files::dir::Dir;
+use super::Rules;
+use crate::sys::dir;
+use crate::sys::held::{FileId, HeldFile};
 
-/// The device and inode of each protected file that has more than one name.
-pub fn shared_protected_files(contract: &Contract) -> HashSet<(u64, u64)> {
+/// The protected files that have more than one name. What cannot be looked at is left out.
+pub fn shared_protected_files(rules: &Rules) -> HashSet<FileId> {
     let mut shared = HashSet::new();
     let mut note = |path: &Path| {
-        let found =
-            path.symlink_metadata().ok().filter(|found| !found.is_dir() && found.nlink() > 1);
-        shared.extend(found.map(|found| (found.dev(), found.ino())));
+        if let Ok(Some(file)) = HeldFile::at(path)
+            && file.has_other_names()
+        {
+            shared.insert(file.id());
+        }
     };
-    for rule in &contract.protected {
-        match Dir::open(&rule.path) {
-            Ok(dir) => dir.walk(Path::new(""), &mut |inner, _| note(&rule.path.join(inner))),
-            Err(_) => note(&rule.path),
+    for protected in &rules.protected {
+        note(protected);
+        for inner in dir::walk(protected).flatten() {
+            note(&protected.join(inner));
         }
     }
     shared

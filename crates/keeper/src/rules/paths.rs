@@ -1,83 +1,108 @@
-//! The pure decisions about a location. The broker acts on them and `explain` prints them.
+//! Which locations may be read and written. Every path here is absolute, with its links resolved.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::path::covers;
-use super::{Access, Contract, Grant, Protection, Source};
+use serde::{Deserialize, Serialize};
 
-/// What may be done at a location. Where grants overlap, the later variant holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Region {
-    Protected,
-    Outside,
+use crate::os_text;
+
+/// A device grant of which, where there is a broker, only the run's own terminals can be opened.
+pub const TERMINALS: &str = "/dev/pts";
+
+const MARKDOWN_SUFFIXES: [&str; 2] = [".md", ".markdown"];
+
+/// What a grant permits. Each permits reading too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Permit {
+    Read,
+    /// Writing, where only Markdown files may remain.
     Markdown,
-    Open,
-    /// May be opened, and not otherwise changed.
+    /// Any change. Each is journalled.
+    Write,
+    /// Opening a device to write to it, and no change to its name or attributes.
     Device,
-    /// The session's own HOME, temporary directory and cache, whose changes are not listed.
+    /// Any change, with no journal: the session's own HOME, temporary directory and cache.
     Own,
 }
 
-/// A device grant of which, in `full` mode, only the run's own terminals can be opened.
-pub const TERMINALS: &str = "/dev/pts";
-
-const MARKDOWN: [&str; 2] = [".md", ".markdown"];
-
-fn lower_name(path: &Path) -> Vec<u8> {
-    path.file_name().unwrap_or_default().as_bytes().to_ascii_lowercase()
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Grant {
+    #[serde(with = "os_text")]
+    pub path: PathBuf,
+    pub permit: Permit,
 }
 
-pub fn is_markdown(path: &Path) -> bool {
-    let name = lower_name(path);
-    MARKDOWN.iter().any(|suffix| name.ends_with(suffix.as_bytes()))
+/// What may be changed at a location. Where grants overlap, the later variant holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Region {
+    /// Nothing, whatever grant covers it.
+    Protected,
+    /// Nothing, since no write grant covers it.
+    Outside,
+    Markdown,
+    Open,
+    Device,
+    Own,
 }
 
-/// Whether `name` is `stem` with more after a dot or a tilde, as backups and temporaries are named.
-fn derives_from(name: &[u8], stem: &[u8]) -> bool {
-    memchr::memmem::find_iter(name, stem)
-        .any(|at| matches!(name.get(at + stem.len()), Some(b'.' | b'~')))
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Rules {
+    pub grants: Vec<Grant>,
+    #[serde(with = "os_text")]
+    pub protected: Vec<PathBuf>,
+    /// Host unix sockets that the agent may connect to.
+    #[serde(with = "os_text")]
+    pub sockets: Vec<PathBuf>,
+    /// The write grants that were not directories at launch: single files, and paths not yet there.
+    #[serde(with = "os_text")]
+    pub files: Vec<PathBuf>,
+    /// The granted directories that may be removed and made again.
+    #[serde(with = "os_text")]
+    pub replaceable: Vec<PathBuf>,
+    /// Whether one of `files` can only be read through the broker.
+    pub traps_reads: bool,
+    /// Where the agent's POSIX semaphores are kept.
+    #[serde(with = "os_text")]
+    pub semaphores: Option<PathBuf>,
 }
 
-/// As [`covers`], ignoring ASCII case: on some file systems `.GIT` is `.git`.
-#[inline(always)]
-fn covers_in_any_case(prefix: &Path, path: &Path) -> bool {
-    let (prefix, path) = (prefix.as_os_str().as_bytes(), path.as_os_str().as_bytes());
-    let Some((head, rest)) = path.split_at_checked(prefix.len()) else { return false };
-    // Paths in one workspace differ at their ends.
-    let mut pairs = head.iter().zip(prefix).rev();
-    (rest.is_empty() || rest[0] == b'/' || prefix == b"/")
-        && pairs.all(|(a, b)| a.eq_ignore_ascii_case(b))
-}
+impl Permit {
+    /// Whether the broker, if there is one, gives these writes in Landlock's place.
+    pub fn is_brokered(self) -> bool {
+        matches!(self, Self::Markdown | Self::Write)
+    }
 
-impl Grant {
-    pub fn region(&self) -> Region {
-        match (self.access, self.source) {
-            (Access::Read, _) => Region::Outside,
-            (Access::Markdown, _) => Region::Markdown,
-            (Access::Write, Source::Session) => Region::Own,
-            (Access::Write, Source::Default) => Region::Device,
-            (Access::Write, _) => Region::Open,
+    fn region(self) -> Region {
+        match self {
+            Self::Read => Region::Outside,
+            Self::Markdown => Region::Markdown,
+            Self::Write => Region::Open,
+            Self::Device => Region::Device,
+            Self::Own => Region::Own,
         }
     }
+}
 
-    /// Whether in `full` mode the broker, and not Landlock, gives this grant's writes.
-    pub fn is_brokered(&self) -> bool {
-        matches!(self.region(), Region::Markdown | Region::Open)
+impl Region {
+    /// Whether any kind of file may be made and changed there.
+    pub fn is_unrestricted(self) -> bool {
+        matches!(self, Self::Open | Self::Own)
     }
 }
 
-impl Contract {
-    pub fn protection_of(&self, path: &Path) -> Option<&Protection> {
-        self.protected.iter().find(|rule| covers_in_any_case(&rule.path, path))
-    }
-
+impl Rules {
     pub fn region(&self, path: &Path) -> Region {
-        if self.protection_of(path).is_some() {
+        if self.protected.iter().any(|protected| covers_in_any_case(protected, path)) {
             return Region::Protected;
         }
-        let covering = self.grants.iter().filter(|grant| grant.writes() && grant.covers(path));
-        covering.map(Grant::region).max().unwrap_or(Region::Outside)
+        let writable = self.grants.iter().filter(|grant| grant.permit != Permit::Read);
+        let covering = writable.filter(|grant| covers(&grant.path, path));
+        covering.map(|grant| grant.permit.region()).max().unwrap_or(Region::Outside)
+    }
+
+    pub fn is_own(&self, path: &Path) -> bool {
+        self.region(path) == Region::Own
     }
 
     /// Whether a file at `path` may be written and may remain.
@@ -101,20 +126,15 @@ impl Contract {
         let name = lower_name(path);
         // A dot file beside a grant in HOME could be a shell's start-up file while it lasts.
         let is_temporary = exclusive && (!name.starts_with(b".") || name.starts_with(b".tmp"));
-        let beside = |file: &&std::path::PathBuf| file.parent() == path.parent();
-        let for_file = self
-            .files
-            .iter()
-            .filter(beside)
-            .any(|file| is_temporary || derives_from(&name, &lower_name(file)));
+        let mut neighbours = self.files.iter().filter(|file| file.parent() == path.parent());
+        let saves_granted_file =
+            neighbours.any(|file| is_temporary || derives_from(&name, &lower_name(file)));
+        let saves_markdown =
+            MARKDOWN_SUFFIXES.iter().any(|suffix| derives_from(&name, suffix.as_bytes()));
         match self.region(path) {
-            Region::Markdown => {
-                for_file
-                    || exclusive
-                    || MARKDOWN.iter().any(|stem| derives_from(&name, stem.as_bytes()))
-            }
-            Region::Outside => for_file,
-            _ => false,
+            Region::Markdown => saves_granted_file || saves_markdown || exclusive,
+            Region::Outside => saves_granted_file,
+            Region::Protected | Region::Open | Region::Device | Region::Own => false,
         }
     }
 
@@ -130,16 +150,9 @@ impl Contract {
     /// Whether a protected path, or one of the session's own, lies at or beneath `path`.
     /// Moving such a directory, or putting a link in its place, would move what it holds.
     pub fn leads_to_rule(&self, path: &Path) -> bool {
-        let own = self
-            .grants
-            .iter()
-            .filter(|grant| grant.region() == Region::Own)
-            .map(|grant| &grant.path);
-        self.protected
-            .iter()
-            .map(|rule| &rule.path)
-            .chain(own)
-            .any(|inner| covers_in_any_case(path, inner))
+        let own = self.grants.iter().filter(|grant| grant.permit == Permit::Own);
+        let mut ruled = self.protected.iter().chain(own.map(|grant| &grant.path));
+        ruled.any(|inner| covers_in_any_case(path, inner))
     }
 
     /// Whether `path` is where a grant begins, with nothing writable above it.
@@ -153,14 +166,98 @@ impl Contract {
         self.is_grant_root(path)
             && !self.files.iter().chain(&self.replaceable).any(|known| known == path)
     }
+}
 
-    /// `path` under its alias's target, if it has one.
-    pub fn unalias(&self, path: &Path) -> std::path::PathBuf {
-        let matching = self
-            .aliases
-            .iter()
-            .filter_map(|alias| Some((alias, path.strip_prefix(&alias.source).ok()?)));
-        let closest = matching.min_by_key(|(_, rest)| rest.as_os_str().len());
-        closest.map_or(path.to_owned(), |(alias, rest)| alias.target.join(rest))
+/// Whether `path` is `prefix` or lies beneath it.
+pub fn covers(prefix: &Path, path: &Path) -> bool {
+    leading_part(prefix, path) == Some(prefix.as_os_str().as_bytes())
+}
+
+/// As [`covers`], ignoring ASCII case: on some file systems `.GIT` is `.git`.
+#[inline]
+pub fn covers_in_any_case(prefix: &Path, path: &Path) -> bool {
+    let Some(head) = leading_part(prefix, path) else { return false };
+    // Paths in one workspace differ at their ends, so the comparison starts there.
+    head.iter().zip(prefix.as_os_str().as_bytes()).rev().all(|(a, b)| a.eq_ignore_ascii_case(b))
+}
+
+/// The start of `path` that is as long as `prefix`, if a name ends there.
+#[inline]
+fn leading_part<'a>(prefix: &Path, path: &'a Path) -> Option<&'a [u8]> {
+    let prefix = prefix.as_os_str().as_bytes();
+    let (head, rest) = path.as_os_str().as_bytes().split_at_checked(prefix.len())?;
+    (rest.is_empty() || rest[0] == b'/' || prefix == b"/").then_some(head)
+}
+
+fn lower_name(path: &Path) -> Vec<u8> {
+    path.file_name().unwrap_or_default().as_bytes().to_ascii_lowercase()
+}
+
+fn is_markdown(path: &Path) -> bool {
+    let name = lower_name(path);
+    MARKDOWN_SUFFIXES.iter().any(|suffix| name.ends_with(suffix.as_bytes()))
+}
+
+/// Whether `name` holds `stem` and then a dot or a tilde, as backups and temporaries are named.
+fn derives_from(name: &[u8], stem: &[u8]) -> bool {
+    name.windows(stem.len() + 1)
+        .any(|part| part.starts_with(stem) && matches!(part.last(), Some(b'.' | b'~')))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rules() -> Rules {
+        let grants = [
+            ("/", Permit::Read),
+            ("/dev/null", Permit::Device),
+            ("/ws", Permit::Markdown),
+            ("/ws/src", Permit::Write),
+            ("/home/file", Permit::Write),
+            ("/tmp/own", Permit::Own),
+        ];
+        Rules {
+            grants: grants.map(|(path, permit)| Grant { path: path.into(), permit }).into(),
+            protected: vec!["/ws/src/.git/hooks".into()],
+            files: vec!["/home/file".into()],
+            ..Rules::default()
+        }
+    }
+
+    #[test]
+    fn a_protection_beats_every_grant_and_the_widest_grant_the_rest() {
+        for (path, region, keeps_file) in [
+            ("/etc/passwd", Region::Outside, false),
+            ("/dev/null", Region::Device, false),
+            ("/ws/a.MD", Region::Markdown, true),
+            ("/ws/srcs/a.rs", Region::Markdown, false),
+            ("/ws/src/a.rs", Region::Open, true),
+            ("/ws/src/.GIT/hooks/a.md", Region::Protected, false),
+            ("/ws/src/.git/hooks2", Region::Open, true),
+            ("/tmp/own/a", Region::Own, true),
+        ] {
+            let path = Path::new(path);
+            assert_eq!(
+                (rules().region(path), rules().keeps_file(path)),
+                (region, keeps_file),
+                "{path:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn scratch_is_allowed_only_on_the_way_to_a_file_that_may_remain() {
+        for (path, exclusive, expected) in [
+            ("/ws/a.md~", false, true),
+            ("/ws/a.rs", true, true),
+            ("/ws/a.rs", false, false),
+            ("/home/.file.swp", false, true),
+            ("/home/sed1234", true, true),
+            ("/home/.bashrc", true, false),
+            ("/etc/file.tmp", true, false),
+        ] {
+            assert_eq!(rules().admits_scratch(Path::new(path), exclusive), expected, "{path}");
+        }
     }
 }

@@ -56,3 +56,25 @@ pub fn terminal_number(master: impl AsFd) -> nix::Result<u32> {
     })?;
     Ok(number)
 }
+
+/// Has the kernel check the flags of an open, as it does before it looks at the path.
+pub fn check_open_flags(flags: i32) -> nix::Result<()> {
+    let flags = nix::fcntl::OFlag::from_bits_retain(flags);
+    passed_if_not_found(nix::fcntl::open("", flags, nix::sys::stat::Mode::empty()).map(drop))
+}
+
+/// As [`check_open_flags`], for the `open_how` of an `openat2`.
+pub fn check_open_how(how: &[u8]) -> nix::Result<()> {
+    // SAFETY: the path ends in NUL, and the kernel reads `how.len()` bytes of `how`.
+    // No file has an empty path, so no descriptor is made.
+    let opened =
+        unsafe { libc::syscall(libc::SYS_openat2, -1, c"".as_ptr(), how.as_ptr(), how.len()) };
+    passed_if_not_found(Errno::result(opened).map(drop))
+}
+
+fn passed_if_not_found(opened: nix::Result<()>) -> nix::Result<()> {
+    match opened {
+        Err(Errno::ENOENT) => Ok(()),
+        other => other,
+    }
+}

@@ -3,11 +3,13 @@
 
 pub mod dir;
 pub mod fd;
-pub mod files;
-pub mod notify;
+pub(crate) mod files;
+pub mod held;
+pub(crate) mod notify;
 pub mod process;
+pub(crate) mod ptrace;
 pub mod security;
-pub mod spawn;
+pub mod signals;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

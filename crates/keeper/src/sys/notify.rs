@@ -51,15 +51,18 @@ impl Listener {
             // SAFETY: RECV writes a `seccomp_notif`.
             match unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) } {
                 Ok(_) => return Some(call),
-                // Either that caller has died, or all have.
-                Err(Errno::ENOENT)
-                    if poll(
-                        &mut [PollFd::new(self.as_fd(), PollFlags::empty())],
-                        PollTimeout::ZERO,
-                    ) == Ok(0) => {}
+                // That call was interrupted, or its caller has died.
+                Err(Errno::ENOENT) if self.has_users() => {}
                 Err(_) => return None,
             }
         }
+    }
+
+    /// The listener hangs up when the last process that has the filter is gone.
+    fn has_users(&self) -> bool {
+        let mut fds = [PollFd::new(self.as_fd(), PollFlags::empty())];
+        let _ = super::retry(|| poll(&mut fds, PollTimeout::ZERO));
+        !fds[0].revents().is_some_and(|events| events.contains(PollFlags::POLLHUP))
     }
 
     /// Succeeds while the caller still waits, which means that its pid has not been reused.
@@ -73,16 +76,12 @@ impl Listener {
         let _ = unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
 
-    pub fn answer(&self, id: u64, result: nix::Result<i32>) {
-        let (val, error) =
-            result.map_or_else(|errno| (0, -(errno as i32)), |value| (value.into(), 0));
-        self.send(libc::seccomp_notif_resp { id, val, error, flags: 0 });
+    pub fn succeed(&self, id: u64, value: i32) {
+        self.send(libc::seccomp_notif_resp { id, val: value.into(), error: 0, flags: 0 });
     }
 
-    /// Ends the call as the kernel does for a pending signal: it restarts or fails with `EINTR`.
-    pub fn interrupt(&self, id: u64) {
-        const ERESTARTSYS: i32 = 512;
-        self.send(libc::seccomp_notif_resp { id, val: 0, error: -ERESTARTSYS, flags: 0 });
+    pub fn fail(&self, id: u64, errno: i32) {
+        self.send(libc::seccomp_notif_resp { id, val: 0, error: -errno, flags: 0 });
     }
 
     /// Lets the kernel perform the call, on arguments that the caller may have changed meanwhile.
@@ -92,39 +91,22 @@ impl Listener {
     }
 
     /// Gives the caller `fd`, as a new descriptor or in place of `replaced`, and returns its number.
-    /// Ours is closed before the caller resumes: a file that is open for writing cannot be executed.
-    pub fn give(
+    ///
+    /// The caller still waits for its answer. The kernel could send that in the same step, but the
+    /// caller would then run while `fd` is open here: its locks would outlast its `close`, and the
+    /// file could not be executed.
+    pub fn add_descriptor(
         &self,
         id: u64,
-        fd: OwnedFd,
+        fd: BorrowedFd,
         replaced: Option<RawFd>,
         cloexec: bool,
-    ) -> nix::Result<i32> {
-        let flags = replaced.map_or(0, |_| libc::SECCOMP_ADDFD_FLAG_SETFD);
-        self.add(id, fd, flags, replaced.unwrap_or(0), cloexec)
-    }
-
-    /// Gives the caller `fd` as the call's result, which saves two switches between the processes.
-    /// The caller resumes before ours is closed.
-    pub fn answer_with(&self, id: u64, fd: OwnedFd, cloexec: bool) {
-        if let Err(errno) = self.add(id, fd, libc::SECCOMP_ADDFD_FLAG_SEND, 0, cloexec) {
-            self.answer(id, Err(errno));
-        }
-    }
-
-    fn add(
-        &self,
-        id: u64,
-        fd: OwnedFd,
-        flags: libc::c_ulong,
-        number: RawFd,
-        cloexec: bool,
-    ) -> nix::Result<i32> {
+    ) -> nix::Result<RawFd> {
         let mut request = libc::seccomp_notif_addfd {
             id,
-            flags: flags as u32,
+            flags: if replaced.is_some() { libc::SECCOMP_ADDFD_FLAG_SETFD as u32 } else { 0 },
             srcfd: fd.as_raw_fd() as u32,
-            newfd: number as u32,
+            newfd: replaced.unwrap_or(0) as u32,
             newfd_flags: if cloexec { libc::O_CLOEXEC as u32 } else { 0 },
         };
         // SAFETY: ADDFD reads a `seccomp_notif_addfd`.

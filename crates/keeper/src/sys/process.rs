@@ -1,19 +1,19 @@
-//! Processes and signals.
+//! Forking, waiting and resource limits.
 
 use std::ffi::CStr;
 use std::io;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
-use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::sys::resource::Resource;
+use nix::sys::wait::WaitPidFlag;
 use nix::unistd::{ForkResult, Pid};
 
-use super::fd::INHERITED;
-
 /// Runs `child` in a new process. The calling process must have no other thread.
-pub fn fork(child: impl FnOnce()) -> io::Result<Pid> {
+pub(crate) fn fork(child: impl FnOnce()) -> io::Result<Pid> {
     // /proc/self/task has two links of its own and one for each thread.
     if nix::sys::stat::stat("/proc/self/task")?.st_nlink > 3 {
         return Err(io::Error::other("the process has threads"));
@@ -29,92 +29,111 @@ pub fn fork(child: impl FnOnce()) -> io::Result<Pid> {
     }
 }
 
-pub fn is_ignored(signal: Signal) -> bool {
-    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
-    // SAFETY: a null new action only queries, and `action` is valid for the write.
-    unsafe { libc::sigaction(signal as i32, std::ptr::null(), action.as_mut_ptr()) };
-    // SAFETY: all-zero bytes are a valid `sigaction`, and so is what the kernel wrote.
-    unsafe { action.assume_init() }.sa_sigaction == libc::SIG_IGN
+/// Runs `child` in a new process that has the standard streams and the other end of the returned
+/// socket, and no other descriptor. It has `name` in place of this process's arguments and
+/// environment, which may hold keys.
+pub(crate) fn fork_clean(
+    name: &CStr,
+    child: impl FnOnce(UnixStream),
+) -> io::Result<(Pid, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let pid = fork(|| {
+        // SAFETY: the child ends in `_exit`, so it never returns to a descriptor's owner.
+        let socket = unsafe { super::fd::close_all_but(theirs.as_raw_fd()) };
+        if let Ok(socket) = socket
+            && forget_arguments(name).is_ok()
+        {
+            child(socket.into());
+        }
+    })?;
+    Ok((pid, ours))
 }
 
-pub fn restore_default(which: Signal) -> nix::Result<()> {
-    // SAFETY: the default disposition runs no code of ours.
-    unsafe { signal(which, SigHandler::SigDfl) }.map(drop)
+/// Where in memory the kernel put this process's arguments and its environment.
+pub struct ArgumentArea {
+    pub arguments: Range<usize>,
+    /// The environment starts where the arguments end.
+    environment_end: usize,
 }
 
-/// A change in a child's state. Signals are numbers, since real-time ones have no names.
-#[derive(Clone, Copy, Debug)]
-pub enum Change {
-    Exited(i32),
-    Signalled(i32),
-    Stopped(i32),
-}
-
-/// `waitpid` for `pid`, or for any child. `None` means that nothing has changed yet.
-pub fn wait(pid: Option<Pid>, flags: i32) -> nix::Result<Option<(Pid, Change)>> {
-    let (mut status, pid) = (0, pid.map_or(-1, Pid::as_raw));
-    // SAFETY: `status` is valid for the write.
-    let call = || Errno::result(unsafe { libc::waitpid(pid, &mut status, flags | libc::__WALL) });
-    let pid = super::retry(call)?;
-    let change = if libc::WIFEXITED(status) {
-        Change::Exited(libc::WEXITSTATUS(status))
-    } else if libc::WIFSIGNALED(status) {
-        Change::Signalled(libc::WTERMSIG(status))
-    } else {
-        Change::Stopped(libc::WSTOPSIG(status))
-    };
-    Ok((pid != 0).then_some((Pid::from_raw(pid), change)))
-}
-
-/// Where this process's arguments lie, and after them its environment.
-pub fn argument_area() -> io::Result<[u64; 4]> {
-    const ARG_START: usize = 48;
-    let stat = std::fs::read_to_string("/proc/self/stat")?;
-    // The second field is a name, which may hold spaces.
-    let (_, rest) = stat.rsplit_once(')').ok_or(Errno::EINVAL)?;
-    let fields = rest.split(' ').skip(ARG_START - 2).take(4).map_while(|it| it.parse().ok());
-    fields.collect::<Vec<_>>().try_into().map_err(|_| Errno::EINVAL.into())
-}
-
-/// Leaves no copy of the other arguments in memory.
-pub fn first_argument_is(words: &[&str]) -> bool {
-    let mut is_one = false;
-    for (at, argument) in std::env::args_os().enumerate() {
-        is_one |= at == 1 && words.iter().any(|word| argument == *word);
-        let mut bytes = argument.into_encoded_bytes();
-        bytes.fill(0);
-        std::hint::black_box(&bytes);
+impl ArgumentArea {
+    pub fn find() -> io::Result<Self> {
+        /// The number that proc(5) gives to the first of the four addresses.
+        const ARG_START: usize = 48;
+        let stat = std::fs::read_to_string("/proc/self/stat")?;
+        // The second field is a name, which may hold spaces.
+        let (_, rest) = stat.rsplit_once(')').ok_or(Errno::EINVAL)?;
+        let fields = rest.split(' ').skip(ARG_START - 2).take(4);
+        match fields.map_while(|field| field.parse().ok()).collect::<Vec<usize>>()[..] {
+            [start, end, _, environment_end]
+                if 0 < start && start < end && end <= environment_end =>
+            {
+                Ok(Self { arguments: start..end, environment_end })
+            }
+            _ => Err(Errno::EINVAL.into()),
+        }
     }
-    is_one
 }
 
 /// Erases this process's arguments and environment, and leaves as much of `name` as fits.
 fn forget_arguments(name: &CStr) -> io::Result<()> {
-    let [start, arguments_end, _, end] = argument_area()?.map(|address| address as usize);
-    if start == 0 || start >= arguments_end || arguments_end > end {
-        return Err(Errno::EINVAL.into());
-    }
+    let ArgumentArea { arguments, environment_end } = ArgumentArea::find()?;
+    let start = std::ptr::with_exposed_provenance_mut(arguments.start);
     // SAFETY: the kernel put these strings on the stack, where they stay mapped and writable.
     // Only a new child calls this, so there is no other thread and nothing has borrowed them.
-    let area = unsafe {
-        std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(start), end - start)
-    };
+    let area = unsafe { std::slice::from_raw_parts_mut(start, environment_end - arguments.start) };
     area.fill(0);
-    let length = name.count_bytes().min(arguments_end - start - 1);
+    let length = name.count_bytes().min(arguments.len() - 1);
     area[..length].copy_from_slice(&name.to_bytes()[..length]);
     Ok(())
 }
 
-/// Runs `helper` in a new process, with the other end of the returned socket as [`INHERITED`].
-/// It has `name` in place of this process's arguments and environment, which may hold keys.
-pub fn fork_helper(name: &CStr, helper: impl FnOnce()) -> io::Result<(Pid, UnixStream)> {
-    let (ours, theirs) = UnixStream::pair()?;
-    let child = || {
-        // SAFETY: the child never returns to the owner of any descriptor that this replaces.
-        let moved = unsafe { libc::dup2(theirs.as_raw_fd(), INHERITED) };
-        if moved == INHERITED && forget_arguments(name).is_ok() {
-            helper();
-        }
+/// What became of a child or a traced thread. Signals are numbers, since real-time ones have no names.
+#[derive(Clone, Copy, Debug)]
+pub enum Status {
+    Exited(i32),
+    Killed(i32),
+    /// A child that is not traced was stopped by this signal.
+    Stopped(i32),
+    /// A traced thread waits for its tracer. `event` is 0 if `signal` is about to be delivered.
+    Trapped {
+        signal: i32,
+        event: i32,
+    },
+}
+
+impl Status {
+    pub fn is_end(self) -> bool {
+        matches!(self, Self::Exited(_) | Self::Killed(_))
+    }
+}
+
+/// Waits for `pid`, or for any child or traced thread. `None` means that nothing has changed yet.
+pub fn wait(pid: Option<Pid>, flags: WaitPidFlag) -> nix::Result<Option<(Pid, Status)>> {
+    let (kind, id) = pid.map_or((libc::P_ALL, 0), |pid| (libc::P_PID, pid.as_raw() as libc::id_t));
+    let flags = (flags | WaitPidFlag::WEXITED | WaitPidFlag::__WALL).bits();
+    let mut info = MaybeUninit::<libc::siginfo_t>::zeroed();
+    // SAFETY: `info` is valid for the write.
+    super::retry(|| Errno::result(unsafe { libc::waitid(kind, id, info.as_mut_ptr(), flags) }))?;
+    // SAFETY: `info` is still zero, or the kernel has filled in the fields of a SIGCHLD.
+    let (pid, code, number) = unsafe {
+        let info = info.assume_init();
+        (info.si_pid(), info.si_code, info.si_status())
     };
-    Ok((fork(child)?, ours))
+    let status = match code {
+        _ if pid == 0 => return Ok(None),
+        libc::CLD_EXITED => Status::Exited(number),
+        libc::CLD_KILLED | libc::CLD_DUMPED => Status::Killed(number),
+        libc::CLD_TRAPPED => Status::Trapped { signal: number & 0xff, event: number >> 8 },
+        _ => Status::Stopped(number),
+    };
+    Ok(Some((Pid::from_raw(pid), status)))
+}
+
+/// The limit that is in force for another process.
+pub(crate) fn soft_limit(pid: Pid, resource: Resource) -> nix::Result<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: a null new limit only queries, and `limit` is valid for the write.
+    let read = unsafe { libc::prlimit(pid.as_raw(), resource as _, std::ptr::null(), &mut limit) };
+    Errno::result(read).map(|_| limit.rlim_cur)
 }

@@ -1,0 +1,179 @@
+//! What the judge hands on: all that an allowed call needs, or why the call fails.
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType};
+use nix::sys::stat::{Mode, SFlag};
+use nix::unistd::Pid;
+
+use super::call::Change;
+use super::resolve::ResolvedPath;
+use crate::record::entry::Operation;
+use crate::sys::held::FileId;
+
+pub type Decision = Result<Action, Rejection>;
+
+pub enum Rejection {
+    /// The call would fail so anywhere, or the broker itself has failed.
+    Fails(Errno),
+    /// The rules forbid it. The caller gets `EACCES`, and the receipt a denial.
+    Refused(Operation, PathBuf),
+}
+
+impl From<Errno> for Rejection {
+    fn from(errno: Errno) -> Self {
+        Self::Fails(errno)
+    }
+}
+
+/// An answer to the caller, other than a failure.
+pub enum Reply {
+    Return(i32),
+    /// Let the kernel perform the call. Another thread may change its arguments first, so this is
+    /// only for a call of which Landlock or the filter would refuse the worst that could be made.
+    Proceed,
+    /// As `Proceed`, for a call that may then block, and so may rightly fail with `EINTR`.
+    ProceedAndBlock {
+        socket: Option<FileId>,
+    },
+    /// As `Proceed`, once the keeper has stopped tracing this thread.
+    ProceedOnceUntraced(Pid),
+    /// The broker has given up waiting, so that the caller can take a signal.
+    Interrupted,
+}
+
+pub enum Action {
+    /// There is nothing for the broker to do.
+    Reply(Reply),
+    /// Open an existing file. If `changes`, it can be written or is emptied.
+    Open {
+        target: ResolvedPath,
+        flags: OFlag,
+        changes: bool,
+    },
+    /// `O_TMPFILE`, in this directory.
+    OpenUnnamed {
+        dir: ResolvedPath,
+        flags: OFlag,
+        mode: Mode,
+    },
+    /// Allocate a terminal, through this master device.
+    OpenTerminal {
+        master: PathBuf,
+        flags: OFlag,
+    },
+    /// Give `node` a name that is free.
+    Create {
+        target: ResolvedPath,
+        node: Box<Node>,
+        is_scratch: bool,
+    },
+    Remove {
+        target: ResolvedPath,
+        directory: bool,
+    },
+    Rename(Box<Rename>),
+    Change {
+        target: ResolvedPath,
+        change: Change,
+    },
+    Unix(UnixAction),
+    Tcp(TcpAction),
+}
+
+pub enum Node {
+    File {
+        flags: OFlag,
+        mode: Mode,
+    },
+    /// If `is_tracked`, the inventory has to know that the run made it.
+    Directory {
+        mode: Mode,
+        is_tracked: bool,
+    },
+    /// An empty file, a FIFO or a socket's name, by `mknod`.
+    Special {
+        kind: SFlag,
+        mode: Mode,
+    },
+    Symlink(Vec<u8>),
+    HardLink(ResolvedPath),
+    /// A listening socket, bound by this `spelling` of its path.
+    Socket {
+        placeholder: Placeholder,
+        spelling: PathBuf,
+        mode: Mode,
+    },
+}
+
+pub struct Rename {
+    pub from: ResolvedPath,
+    pub to: ResolvedPath,
+    pub flags: u32,
+    pub is_scratch: bool,
+}
+
+/// A unix socket of the caller's, which a real one is about to replace.
+#[derive(Clone, Copy)]
+pub struct Placeholder {
+    pub fd: RawFd,
+    pub kind: SockType,
+    pub flags: OFlag,
+}
+
+pub enum UnixAction {
+    MakePlaceholder {
+        kind: SockType,
+        flags: SockFlag,
+    },
+    /// With no name, the kernel picks one.
+    BindAbstract {
+        placeholder: Placeholder,
+        name: Option<Vec<u8>>,
+    },
+    ConnectAbstract {
+        placeholder: Placeholder,
+        name: Vec<u8>,
+    },
+    ConnectFile {
+        placeholder: Placeholder,
+        target: ResolvedPath,
+    },
+}
+
+/// A TCP socket that the broker made for the caller, and that is not connected yet.
+#[derive(Clone, Copy)]
+pub struct TcpSocket {
+    pub fd: RawFd,
+    pub inode: u64,
+    pub family: AddressFamily,
+}
+
+pub enum TcpAction {
+    Make {
+        family: AddressFamily,
+        flags: SockFlag,
+    },
+    /// The socket is about to take a port, by `bind` or `listen`.
+    TakePort(TcpSocket),
+    Connect {
+        socket: TcpSocket,
+        flags: OFlag,
+        to: SocketAddr,
+    },
+}
+
+impl Action {
+    pub const DONE: Self = Self::Reply(Reply::Return(0));
+    pub const PROCEED: Self = Self::Reply(Reply::Proceed);
+
+    /// Where a rename leads from and to.
+    pub fn moved_paths(&self) -> Option<[PathBuf; 2]> {
+        let Self::Rename(rename) = self else { return None };
+        Some([rename.from.path.clone(), rename.to.path.clone()])
+    }
+}

@@ -1,0 +1,37 @@
+//! Changing a file's length, mode, owner, times or extended attributes.
+//! Landlock governs none of these on every kernel, so none is ever left to the kernel.
+
+use nix::errno::Errno;
+
+use super::{Judge, forbidden_mode_bits, refuse};
+use crate::broker::action::{Action, Decision};
+use crate::broker::call::{At, Change};
+use crate::record::entry::Operation;
+use crate::rules::Region;
+use crate::sys::lock;
+
+pub fn change(judge: &Judge, at: &At, follow: bool, change: &Change) -> Decision {
+    let target = judge.resolve_file(at, follow)?;
+    let file = target.existing()?;
+    let region = judge.rules.region(&target.path);
+    let is_allowed = target.is_nameless()
+        || judge.may_alter(&target, file)
+        || region == Region::Device && lock(&judge.inventory.terminals).contains(file);
+    // Such a directory stays open to its owner, or its scratch files could not be removed.
+    let must_stay_open = region == Region::Markdown && file.is_dir();
+
+    let change = match change {
+        // `touch /dev/null` is common, and means nothing.
+        Change::Times(_) if !is_allowed && region == Region::Device => return Ok(Action::DONE),
+        Change::Length(_) if !is_allowed => return refuse(Operation::Write, &target.path),
+        _ if !is_allowed => return refuse(Operation::Metadata, &target.path),
+        Change::Mode(mode) if mode & forbidden_mode_bits() != 0 && !file.is_dir() => {
+            return refuse(Operation::Metadata, &target.path);
+        }
+        Change::Mode(mode) if must_stay_open => Change::Mode(mode | libc::S_IRWXU),
+        // An ACL is an attribute, and could close it too.
+        Change::SetAttribute { .. } if must_stay_open => return Err(Errno::EOPNOTSUPP.into()),
+        change => change.clone(),
+    };
+    Ok(Action::Change { target, change })
+}

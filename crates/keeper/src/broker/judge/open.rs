@@ -1,0 +1,159 @@
+//! Opening a file.
+
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat::{SFlag, makedev};
+
+use super::{Judge, refuse};
+use crate::broker::action::{Action, Decision, Node, Reply};
+use crate::broker::call::Open;
+use crate::broker::resolve::{Follow, ResolvedPath};
+use crate::confine::trapped::WRITE_INTENT;
+use crate::record::entry::Operation;
+use crate::rules::{Region, TERMINALS};
+use crate::sys::lock;
+
+/// Programs set these in `/proc` for themselves at start-up, and carry on when they cannot.
+/// Refusing one is not worth a line in the receipt.
+const SELF_SETTINGS: [&str; 3] = ["comm", "coredump_filter", "oom_score_adj"];
+/// The device that allocates terminals, `/dev/ptmx`.
+const TERMINAL_MASTER: u64 = makedev(5, 2);
+const EXCLUSIVE: OFlag = OFlag::O_CREAT.union(OFlag::O_EXCL);
+
+pub fn open(judge: &Judge, call: &Open) -> Decision {
+    if call.flags.contains(OFlag::O_PATH) {
+        return Ok(Action::PROCEED);
+    }
+    let resolved = judge.resolve(&call.at, follow(call), call.restrictions);
+    if call.flags.bits() & WRITE_INTENT == 0 {
+        return Ok(resolved.map_or(Action::PROCEED, |target| read(judge, target, call.flags)));
+    }
+    let decision = match resolved {
+        Ok(target) => write(judge, target, call),
+        Err(errno) => Err(errno.into()),
+    };
+    // The kernel reserves the descriptor first, so an open that has no room changes nothing.
+    if !matches!(decision, Ok(Action::Reply(_))) && judge.caller.is_out_of_descriptors() {
+        return Err(Errno::EMFILE.into());
+    }
+    decision
+}
+
+fn follow(call: &Open) -> Follow {
+    let stops_at_link = call.flags.contains(OFlag::O_NOFOLLOW) || call.flags.contains(EXCLUSIVE);
+    match (call.flags.contains(OFlag::O_CREAT), stops_at_link) {
+        (true, true) => Follow::Never,
+        (true, false) => Follow::UnlessSlash,
+        (false, true) if !call.at.ends_in_slash() => Follow::Never,
+        (false, _) => Follow::Always,
+    }
+}
+
+/// With both bits set a file is opened for neither reading nor writing, and Landlock checks neither.
+fn is_for_writing(flags: OFlag) -> bool {
+    matches!(flags & OFlag::O_ACCMODE, OFlag::O_WRONLY | OFlag::O_RDWR)
+}
+
+/// Whether Landlock can be left to check it. Before Linux 6.2, it lets an open that is not for
+/// writing truncate any readable file.
+fn landlock_checks(flags: OFlag) -> bool {
+    is_for_writing(flags) || !flags.contains(OFlag::O_TRUNC)
+}
+
+/// Leaves the call to the kernel, where opening one end of a FIFO waits for the other.
+fn proceed(target: &ResolvedPath, flags: OFlag) -> Action {
+    let is_fifo =
+        target.existing().is_ok_and(|file| file.is(SFlag::S_IFIFO)) && target.path.is_absolute();
+    if is_fifo && !flags.intersects(OFlag::O_NONBLOCK | OFlag::O_RDWR) {
+        return Action::Reply(Reply::ProceedAndBlock { socket: None });
+    }
+    Action::PROCEED
+}
+
+/// The broker opens for reading only what Landlock cannot hold a rule for: a granted file that is
+/// replaced when it is saved, or a granted path that did not exist at launch.
+fn read(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Action {
+    let is_plain = target.existing().is_ok_and(|file| file.is(SFlag::S_IFREG) || file.is_dir());
+    let is_granted = || {
+        judge.rules.files.iter().any(|granted| target.path.starts_with(granted))
+            || judge.scratch.contains(&target.path)
+    };
+    if judge.rules.traps_reads && is_plain && is_granted() {
+        return Action::Open { target, flags, changes: false };
+    }
+    proceed(&target, flags)
+}
+
+fn write(judge: &Judge, target: ResolvedPath, call: &Open) -> Decision {
+    let flags = call.flags;
+    if judge.rules.is_own(&target.path) && landlock_checks(flags) && !target.is_translated {
+        return Ok(proceed(&target, flags));
+    }
+    if flags.contains(OFlag::O_CREAT) && target.ends_in_slash && target.name().is_some() {
+        return Err(Errno::EISDIR.into());
+    }
+    let errno = match target.occupant()? {
+        None if flags.contains(OFlag::O_CREAT) => {
+            return judge.create(target, SFlag::S_IFREG, flags.contains(EXCLUSIVE), |dir| {
+                Ok(Node::File { flags, mode: judge.new_mode(dir, call.mode)? })
+            });
+        }
+        None => Errno::ENOENT,
+        Some(_) if flags.contains(EXCLUSIVE) => Errno::EEXIST,
+        Some(file) if flags.contains(OFlag::O_DIRECTORY) && !file.is_dir() => Errno::ENOTDIR,
+        Some(_) if flags.contains(OFlag::O_TMPFILE) => return unnamed(judge, target, call),
+        Some(file) if file.is(SFlag::S_IFLNK) => Errno::ELOOP,
+        Some(file) if file.is_dir() => Errno::EISDIR,
+        // `O_CREAT` alone, on a file that is there.
+        Some(_) if !is_for_writing(flags) && landlock_checks(flags) => {
+            return Ok(read(judge, target, flags));
+        }
+        Some(_) => return existing(judge, target, flags),
+    };
+    Err(errno.into())
+}
+
+fn existing(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
+    let (file, path) = (target.existing()?, &target.path);
+    if path.is_absolute() && judge.may_alter(&target, file) {
+        return Ok(Action::Open { target, flags, changes: true });
+    }
+    if landlock_checks(flags) {
+        if judge.inventory.outputs.contains(&file.id()) || target.is_nameless() {
+            return Ok(proceed(&target, flags));
+        }
+        if judge.rules.region(path) == Region::Device {
+            return device(judge, target, flags);
+        }
+    }
+    if path.starts_with("/proc") && SELF_SETTINGS.iter().any(|name| path.ends_with(name)) {
+        return Err(Errno::EACCES.into());
+    }
+    refuse(Operation::Write, path)
+}
+
+/// Landlock could only grant all of `/dev/pts`, the user's other terminals included. So the broker
+/// allocates the agent's terminals, and opens only those.
+fn device(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
+    let file = target.existing()?;
+    if file.stat.st_rdev == TERMINAL_MASTER {
+        Ok(Action::OpenTerminal { master: target.path, flags })
+    } else if !target.path.starts_with(Path::new(TERMINALS)) {
+        Ok(Action::PROCEED)
+    } else if lock(&judge.inventory.terminals).contains(file) {
+        Ok(Action::Open { target, flags, changes: false })
+    } else {
+        refuse(Operation::Write, &target.path)
+    }
+}
+
+/// `O_TMPFILE` is allowed wherever a temporary file is. Its name is judged when it gets one.
+fn unnamed(judge: &Judge, dir: ResolvedPath, call: &Open) -> Decision {
+    if judge.lifetime(&dir.path.join("unnamed"), SFlag::S_IFREG, true).is_err() {
+        return refuse(Operation::Write, &dir.path);
+    }
+    let mode = judge.new_mode(&dir.existing()?.fd, call.mode)?;
+    Ok(Action::OpenUnnamed { dir, flags: call.flags, mode })
+}

@@ -1,0 +1,100 @@
+//! Renaming, which is judged at both ends.
+
+use nix::errno::Errno;
+
+use super::{Judge, Lifetime, forbidden_mode_bits, refuse};
+use crate::broker::action::{Action, Decision, Rejection, Rename};
+use crate::broker::call::At;
+use crate::broker::resolve::ResolvedPath;
+use crate::record::entry::Operation;
+use crate::sys::dir::{self, file_type};
+use crate::sys::held::HeldFile;
+
+/// This errno makes `mv` and its kin copy file by file, and each file is then judged by itself.
+const COPY_INSTEAD: Errno = Errno::EXDEV;
+
+pub fn rename(judge: &Judge, from: &At, to: &At, flags: u32) -> Decision {
+    let (from, to) = (judge.resolve_name(from)?, judge.resolve_name(to)?);
+    check_as_kernel(&from, &to, flags)?;
+    let lifetime = judge_move(judge, &from, &to)?;
+    if flags == libc::RENAME_EXCHANGE {
+        judge_move(judge, &to, &from)?;
+    }
+    let is_scratch = lifetime == Lifetime::Scratch;
+    Ok(Action::Rename(Box::new(Rename { from, to, flags, is_scratch })))
+}
+
+/// The faults that the kernel finds from the two paths alone, in its order.
+fn check_as_kernel(from: &ResolvedPath, to: &ResolvedPath, flags: u32) -> nix::Result<()> {
+    let replaces = flags != libc::RENAME_NOREPLACE;
+    if from.name().is_none() || to.name().is_none() && replaces {
+        return Err(Errno::EBUSY);
+    }
+    if to.name().is_none() {
+        return Err(Errno::EEXIST);
+    }
+    from.existing()?;
+    match to.occupant()? {
+        Some(_) if !replaces => Err(Errno::EEXIST),
+        None if flags == libc::RENAME_EXCHANGE => Err(Errno::ENOENT),
+        _ => Ok(()),
+    }
+}
+
+fn judge_move(
+    judge: &Judge,
+    from: &ResolvedPath,
+    to: &ResolvedPath,
+) -> Result<Lifetime, Rejection> {
+    let (rules, moved) = (judge.rules, from.existing()?);
+    if !judge.may_unlink(&from.path, moved) || moved.is_dir() && rules.leads_to_rule(&from.path) {
+        return refuse(Operation::Rename, &from.path);
+    }
+    if to.occupant()?.is_some_and(|replaced| !judge.may_unlink(&to.path, replaced)) {
+        return refuse(Operation::Write, &to.path);
+    }
+    let lifetime = if moved.is_dir() {
+        judge_directory(judge, from, to)?;
+        Lifetime::Lasting
+    } else {
+        judge.lifetime(&to.path, file_type(&moved.stat), judge.scratch.contains(&to.path))?
+    };
+    if rules.is_own(&from.path) != rules.is_own(&to.path) {
+        check_crossing(from, rules.is_own(&from.path))?;
+    }
+    Ok(lifetime)
+}
+
+fn judge_directory(judge: &Judge, from: &ResolvedPath, to: &ResolvedPath) -> Result<(), Rejection> {
+    let rules = judge.rules;
+    if !rules.admits_directory(&to.path) {
+        return refuse(Operation::Write, &to.path);
+    }
+    // A directory brings or takes files that nobody has judged, so no rule may concern any of them.
+    let is_unrestricted = |end: &ResolvedPath| rules.region(&end.path).is_unrestricted();
+    if !is_unrestricted(from) || !is_unrestricted(to) || rules.leads_to_rule(&to.path) {
+        return Err(COPY_INSTEAD.into());
+    }
+    Ok(())
+}
+
+/// For a move into or out of the session's own directories, where the broker sees no writes.
+fn check_crossing(from: &ResolvedPath, leaves_own: bool) -> nix::Result<()> {
+    let may_cross = |file: &HeldFile| {
+        // The kernel made such a file, without the broker's check on its mode.
+        let is_set_id =
+            leaves_own && !file.is_dir() && file.stat.st_mode & forbidden_mode_bits() != 0;
+        // As with a new link: no file has a name on each side.
+        !is_set_id && !file.has_other_names()
+    };
+    if !may_cross(from.existing()?) {
+        return Err(COPY_INSTEAD);
+    }
+    for inner in dir::walk(&from.path) {
+        let found = inner.and_then(|inner| HeldFile::at(&from.path.join(inner)));
+        if !found.is_ok_and(|file| file.as_ref().is_none_or(may_cross)) {
+            return Err(COPY_INSTEAD);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! Journals every path that an action is about to change, and has its original saved.
+
+use std::path::Path;
+
+use nix::errno::Errno;
+
+use super::action::{Action, Node};
+use super::resolve::ResolvedPath;
+use crate::record::originals::{Copying, Intent, NoteError, Originals};
+use crate::rules::Rules;
+use crate::sys::dir;
+use crate::sys::held::HeldFile;
+
+type Noted = Result<(), NoteError>;
+
+pub struct Notes<'a> {
+    pub rules: &'a Rules,
+    pub originals: &'a Originals,
+    pub copying: Copying,
+}
+
+/// A path, and what is there.
+#[derive(Clone, Copy)]
+struct Side<'a>(&'a Path, Option<&'a HeldFile>);
+
+impl Notes<'_> {
+    pub fn write(&self, action: &Action) -> Noted {
+        match action {
+            Action::Open { target, changes: true, .. } | Action::Change { target, .. } => {
+                self.alteration(target)
+            }
+            Action::Create { target, node, .. } => self.creation(target, node),
+            Action::Remove { target, .. } => self.note(side(target), Intent::Name),
+            Action::Rename(rename) => {
+                self.move_tree(&rename.from, &rename.to)?;
+                if rename.flags == libc::RENAME_EXCHANGE {
+                    self.move_tree(&rename.to, &rename.from)?;
+                }
+                Ok(())
+            }
+            Action::Reply(_)
+            | Action::Open { changes: false, .. }
+            | Action::OpenUnnamed { .. }
+            | Action::OpenTerminal { .. }
+            | Action::Unix(_)
+            | Action::Tcp(_) => Ok(()),
+        }
+    }
+
+    fn note(&self, Side(path, before): Side, intent: Intent) -> Noted {
+        if self.rules.is_own(path) {
+            return Ok(());
+        }
+        self.originals.note(path, before, intent, self.copying)
+    }
+
+    fn alteration(&self, target: &ResolvedPath) -> Noted {
+        if target.is_nameless() || self.rules.is_own(&target.path) {
+            return Ok(());
+        }
+        let file = target.existing()?;
+        // The names that a stale file has now were noted when it got them.
+        if !target.is_stale {
+            self.originals.note(&target.path, Some(file), Intent::Alter, self.copying)?;
+        }
+        if !file.is_dir() {
+            self.originals.mark_written(file)?;
+        }
+        Ok(())
+    }
+
+    fn creation(&self, target: &ResolvedPath, node: &Node) -> Noted {
+        if let Node::HardLink(source) = node
+            && !source.is_nameless()
+            && !source.is_stale
+        {
+            self.note(side(source), Intent::Move)?;
+        }
+        let is_dir = matches!(node, Node::Directory { .. });
+        self.note(side(target), if is_dir { Intent::NameDirectory } else { Intent::Name })
+    }
+
+    /// Notes both names of everything that moves.
+    fn move_tree(&self, from: &ResolvedPath, to: &ResolvedPath) -> Noted {
+        let goes_out_of_sight = self.rules.is_own(&to.path);
+        if goes_out_of_sight && self.rules.is_own(&from.path) {
+            return Ok(());
+        }
+        let top = from.existing()?;
+        self.move_one(&from.path, top, side(to), goes_out_of_sight)?;
+        if !top.is_dir() {
+            return Ok(());
+        }
+        // Each file is looked up by its whole path, since other calls may be moving the tree meanwhile.
+        for inner in dir::walk(&from.path) {
+            let inner = inner.map_err(cannot_account)?;
+            let (old, new) = (from.path.join(&inner), to.path.join(&inner));
+            let Some(moved) = HeldFile::at(&old).map_err(cannot_account)? else { continue };
+            let replaced =
+                if to.file.is_ok() { HeldFile::at(&new).map_err(cannot_account)? } else { None };
+            self.move_one(&old, &moved, Side(&new, replaced.as_ref()), goes_out_of_sight)?;
+        }
+        Ok(())
+    }
+
+    fn move_one(&self, old: &Path, moved: &HeldFile, new: Side, goes_out_of_sight: bool) -> Noted {
+        // In the session's own directories a file can be written unseen, or be brought back.
+        let intent = if goes_out_of_sight { Intent::Name } else { Intent::Move };
+        self.note(Side(old, Some(moved)), intent)?;
+        if goes_out_of_sight && !moved.is_dir() {
+            self.originals.mark_written(moved)?;
+        }
+        self.note(new, if moved.is_dir() { Intent::NameDirectory } else { Intent::Name })
+    }
+}
+
+fn side(resolved: &ResolvedPath) -> Side<'_> {
+    Side(&resolved.path, resolved.file.as_ref().ok())
+}
+
+/// A tree that cannot be listed does not move in one piece. `EXDEV` makes `mv` go file by file.
+fn cannot_account(errno: Errno) -> Errno {
+    if errno == Errno::EACCES { Errno::EXDEV } else { errno }
+}

@@ -1,0 +1,81 @@
+//! The system calls that go to the broker.
+
+use libc::c_long;
+
+use crate::sys::ptrace::SystemCall;
+
+pub const SYS_FCHMODAT2: c_long = 452;
+#[cfg(target_arch = "x86_64")]
+pub const SYS_RENAMEAT: c_long = libc::SYS_renameat;
+#[cfg(target_arch = "aarch64")]
+pub const SYS_RENAMEAT: c_long = 38;
+
+/// The calls that go there whatever their arguments.
+pub const ALWAYS: &[c_long] = &[
+    libc::SYS_mkdirat,
+    libc::SYS_mknodat,
+    libc::SYS_unlinkat,
+    SYS_RENAMEAT,
+    libc::SYS_renameat2,
+    libc::SYS_linkat,
+    libc::SYS_symlinkat,
+    libc::SYS_truncate,
+    libc::SYS_fchmod,
+    libc::SYS_fchmodat,
+    SYS_FCHMODAT2,
+    libc::SYS_fchown,
+    libc::SYS_fchownat,
+    libc::SYS_utimensat,
+    libc::SYS_setxattr,
+    libc::SYS_lsetxattr,
+    libc::SYS_fsetxattr,
+    libc::SYS_removexattr,
+    libc::SYS_lremovexattr,
+    libc::SYS_fremovexattr,
+    libc::SYS_bind,
+    libc::SYS_connect,
+    // Its flags are in memory, where a filter cannot see whether it writes.
+    libc::SYS_openat2,
+];
+
+/// The older forms of those calls, which newer architectures never had.
+#[cfg(target_arch = "x86_64")]
+pub const LEGACY: &[c_long] = &[
+    libc::SYS_creat,
+    libc::SYS_mkdir,
+    libc::SYS_mknod,
+    libc::SYS_unlink,
+    libc::SYS_rmdir,
+    libc::SYS_rename,
+    libc::SYS_link,
+    libc::SYS_symlink,
+    libc::SYS_chmod,
+    libc::SYS_chown,
+    libc::SYS_lchown,
+    libc::SYS_utime,
+    libc::SYS_utimes,
+    libc::SYS_futimesat,
+];
+#[cfg(not(target_arch = "x86_64"))]
+pub const LEGACY: &[c_long] = &[];
+
+/// The calls that open a file, each with the index of its flags.
+pub const OPENS: &[(c_long, u8)] = &[
+    (libc::SYS_openat, 2),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_open, 1),
+];
+
+/// An open with any of these flags could change something.
+pub const WRITE_INTENT: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
+
+/// The calls that go there for some arguments or networks, and that never block in the kernel.
+const SOMETIMES: &[c_long] = &[libc::SYS_socket, libc::SYS_listen, libc::SYS_ptrace];
+
+/// Whether the filter may have sent this call to the broker.
+pub fn is_trapped(call: &SystemCall, traps_reads: bool) -> bool {
+    if let Some(&(_, flags)) = OPENS.iter().find(|(number, _)| *number == call.number) {
+        return traps_reads || call.arguments[usize::from(flags)] as i32 & WRITE_INTENT != 0;
+    }
+    [ALWAYS, LEGACY, SOMETIMES].iter().any(|calls| calls.contains(&call.number))
+}

@@ -1,0 +1,70 @@
+//! Counts refusals. A count is journalled each time that it doubles, and exactly at the end, so
+//! that a flood of refusals cannot fill the disk.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use super::entry::{Denial, Entry, Operation};
+use super::journal::Journal;
+use crate::protocol;
+use crate::sys::lock;
+
+const MAX_TARGETS: usize = 1000;
+
+pub struct Denials {
+    journal: Arc<Journal>,
+    counts: Mutex<Counts>,
+}
+
+#[derive(Default)]
+struct Counts {
+    listed: BTreeMap<(Operation, PathBuf), Denial>,
+    /// The refusals whose targets came after the limit.
+    omitted: u64,
+}
+
+impl Denials {
+    pub fn new(journal: Arc<Journal>) -> Self {
+        Self { journal, counts: Mutex::default() }
+    }
+
+    pub fn add(&self, operation: Operation, target: &Path) {
+        let mut counts = lock(&self.counts);
+        let key = (operation, target.to_owned());
+        if counts.listed.len() >= MAX_TARGETS && !counts.listed.contains_key(&key) {
+            counts.omitted += 1;
+            if counts.omitted.is_power_of_two() {
+                self.write(Entry::DenialsOmitted(counts.omitted));
+            }
+            return;
+        }
+        let denial = counts.listed.entry(key).or_insert_with(|| Denial {
+            operation,
+            target: target.to_owned(),
+            count: 0,
+            first_at: protocol::now(),
+        });
+        denial.count += 1;
+        if denial.count.is_power_of_two() {
+            self.write(Entry::Denied(denial.clone()));
+        }
+    }
+
+    pub fn write_final_counts(&self) {
+        let Counts { listed, omitted } = std::mem::take(&mut *lock(&self.counts));
+        for denial in listed.into_values() {
+            if self.journal.has_failed() || !denial.count.is_power_of_two() {
+                self.write(Entry::Denied(denial));
+            }
+        }
+        if omitted > 0 {
+            self.write(Entry::DenialsOmitted(omitted));
+        }
+    }
+
+    fn write(&self, entry: Entry) {
+        // A call is refused whether or not that can be written down.
+        let _ = self.journal.write(&entry);
+    }
+}

@@ -1,0 +1,63 @@
+//! Asks the supervisor which originals are wanted, since that takes git's ignore rules.
+//! It is asked before anything in a directory changes, so it reads those rules before the agent
+//! can write its own. With no answer, the change fails.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io::BufReader;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use nix::errno::Errno;
+
+use crate::protocol::{self, Answer, Question, Wanted};
+use crate::sys::{errno_of, lock};
+
+/// Past this many, the answers are forgotten and asked for again.
+const MAX_REMEMBERED: usize = 50_000;
+
+pub struct Questions {
+    socket: UnixStream,
+    /// Locked from a question to its answer.
+    asking: Mutex<()>,
+    answers: Mutex<HashMap<OsString, Wanted>>,
+    workspace: PathBuf,
+}
+
+impl Questions {
+    pub fn new(socket: UnixStream, workspace: PathBuf) -> Self {
+        Self { socket, asking: Mutex::default(), answers: Mutex::default(), workspace }
+    }
+
+    pub fn wanted_in(&self, dir: &Path) -> nix::Result<Wanted> {
+        let known = |dir: &Path| lock(&self.answers).get(dir.as_os_str()).copied();
+        if let Some(wanted) = known(dir) {
+            return Ok(wanted);
+        }
+        let wanted = match dir.parent().and_then(known) {
+            Some(above) if above != Wanted::All && dir != self.workspace => above,
+            _ => self.ask(dir)?,
+        };
+        let mut answers = lock(&self.answers);
+        if answers.len() >= MAX_REMEMBERED {
+            answers.clear();
+        }
+        answers.insert(dir.into(), wanted);
+        Ok(wanted)
+    }
+
+    fn ask(&self, dir: &Path) -> nix::Result<Wanted> {
+        let _asking = lock(&self.asking);
+        protocol::send(&self.socket, &Question(dir.to_owned())).map_err(errno_of)?;
+        let answer: Answer =
+            protocol::receive(&mut BufReader::new(&self.socket)).map_err(errno_of)?;
+        answer.map_err(Errno::from_raw)
+    }
+
+    /// Fails the question that is waiting, if any is, and all later ones.
+    pub fn hang_up(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}

@@ -1,0 +1,126 @@
+//! Between a plan and the keeper's crate: what the keeper is told, and its failures in the user's words.
+
+use std::fs::DirBuilder;
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use nix::errno::Errno;
+use stockade_keeper::failure::{Failure, Step};
+use stockade_keeper::protocol::{Assignment, Brokering, Command, Landlock, User};
+use stockade_keeper::rules::hosts::Fence;
+
+use crate::changes::pack;
+use crate::error::{Code, Context, Error, Result};
+use crate::plan::Launch;
+use crate::plan::enforcement::{Gap, Mode, no_broker};
+use crate::plan::policy::Network;
+use crate::session::RunDir;
+
+const AS_OWNER: &str = "As root, add --user with its owner's id: the agent has no capabilities.";
+
+/// Makes the directory for the originals too.
+pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
+    let has_scopes = launch.enforcement.enforces(Gap::Signals);
+    let brokering = match launch.enforcement.mode {
+        Mode::Full => Some(brokering(launch, run)?),
+        Mode::Landlock | Mode::None => None,
+    };
+    Ok(Assignment {
+        command: Command {
+            workspace: launch.workspace.clone(),
+            program: launch.program.clone(),
+            argv: launch.argv.clone(),
+            env: launch.env.clone(),
+        },
+        user: launch.user.map(|user| User { uid: user.uid, gid: user.gid }),
+        rules: launch.contract.rules(),
+        landlock: launch.enforcement.landlock_abi.map(|abi| Landlock { abi, has_scopes }),
+        brokering,
+        timeout_ms: launch.timeout_ms,
+        stop_fifo: run.keeper(),
+        journal: run.journal(),
+    })
+}
+
+fn brokering(launch: &Launch, run: &RunDir) -> Result<Brokering> {
+    let pack = pack::path(&run.path);
+    let dir = pack.parent().unwrap_or(&run.path);
+    DirBuilder::new().mode(0o700).create(dir).store("create", dir)?;
+    // Copies must not take the room that the journal and the receipt need.
+    let spare_room = match nix::sys::statvfs::statvfs(dir) {
+        Ok(disk) if disk.blocks() > 0 => {
+            disk.blocks_available().saturating_mul(disk.fragment_size()) / 2
+        }
+        _ => u64::MAX,
+    };
+    let fence = match launch.network {
+        Network::Open => None,
+        Network::Allowlist | Network::None => Some(Fence {
+            proxy_port: launch.port,
+            allowed: launch.allow_hosts.iter().filter_map(|rule| rule.addresses()).collect(),
+        }),
+    };
+    Ok(Brokering { fence, pack, pack_limit: launch.undo_limit.min(spare_room) })
+}
+
+fn agent_uid(launch: &Launch) -> u32 {
+    launch.user.map_or(nix::unistd::geteuid().as_raw(), |user| user.uid)
+}
+
+/// `None` for a grant that the user did not ask for.
+pub fn unwritable_warning(launch: &Launch, path: &Path, errno: Errno) -> Option<String> {
+    let mut grants = launch.contract.grants.iter();
+    if !grants.any(|grant| grant.path == path && grant.source.is_explicit()) {
+        return None;
+    }
+    Some(format!("uid {} cannot write {}: {errno}. {AS_OWNER}", agent_uid(launch), path.display()))
+}
+
+pub fn untraced_warning(errno: Errno) -> String {
+    format!(
+        "the agent cannot be traced ({errno}), so a signal can make one of its writes fail with EINTR. \
+         Run stockade outside any debugger, and where `ptrace` is allowed."
+    )
+}
+
+pub fn launch_error(launch: &Launch, Failure { step, errno }: Failure) -> Error {
+    let (uid, cause) = (agent_uid(launch), io::Error::from_raw_os_error(errno));
+    match (step, Errno::from_raw(errno)) {
+        (Step::OpenRunFile(path), _) => Error::in_store("open", &path, cause),
+        (Step::EnterWorkspace, errno) => Code::InvalidArguments.error(
+            format!("uid {uid} cannot enter the workspace {}: {errno}", launch.workspace.display()),
+            format!("Check its permissions. {AS_OWNER}"),
+        ),
+        (Step::WriteOwnDirectory(path), errno) => Code::StoreFailure.error(
+            format!("uid {uid} cannot write {}: {errno}", path.display()),
+            "Set STOCKADE_HOME to a directory that this user can reach.",
+        ),
+        (Step::InstallListener, Errno::EBUSY) => no_broker(
+            "a seccomp listener is already installed on this process, and there can be only one",
+        ),
+        (Step::InstallListener, errno) => no_broker(format!(
+            "a seccomp listener cannot be installed ({errno}); it needs Linux 5.19"
+        )),
+        (Step::ReadAgentMemory, errno) => no_broker(format!(
+            "this host does not let a process read its child's memory ({errno}); see kernel.yama.ptrace_scope"
+        )),
+        (Step::EncodeCommand, _) => {
+            Code::InvalidArguments.error("an argument holds a NUL byte", "Remove it.")
+        }
+        (Step::Execute, errno) => execution_error(&launch.program, errno),
+        (Step::Other(step), _) => Error::in_step(&step, cause),
+    }
+}
+
+fn execution_error(program: &Path, errno: Errno) -> Error {
+    let what = format!("cannot execute {}: {errno}", program.display());
+    if errno == Errno::ENOENT {
+        return Code::CommandNotFound
+            .error(what, "Check the interpreter that its first line names.");
+    }
+    Code::CommandNotExecutable.error(
+        what,
+        "Check its permissions. If it or its interpreter lies outside the grants, add -r for its directory.",
+    )
+}
