@@ -32,6 +32,7 @@ mod identities;
 mod keys;
 mod layout;
 mod lifetime;
+mod like_the_kernel;
 mod listing;
 mod logins;
 mod markdown;

@@ -27,6 +27,7 @@ static STAGE: LazyLock<PathBuf> = LazyLock::new(|| {
         mkdir -p probe node/bin
         cmp -s "$2" stockade || copy "$2" stockade
         [ probe/probe -nt "$1/tests/probe.c" ] || cc -O1 -Wall -Werror -pthread -o probe/probe "$1/tests/probe.c"
+        [ probe/calls -nt "$1/tests/calls.c" ] || cc -O1 -Wall -Werror -o probe/calls "$1/tests/calls.c"
         [ -f "$1/.tools/installed" ] || { echo "run scripts/install-clis first" >&2; exit 1; }
         cmp -s "$1/.tools/installed" clis/installed || copy "$1/.tools" clis
         [ -e node/bin/node ] || copy "$(node -p process.execPath)" node/bin/node
