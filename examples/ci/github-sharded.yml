@@ -19,7 +19,7 @@ jobs:
     steps:
       - name: Install
         run: |
-          cargo install --locked --git "$STOCKADE_REPOSITORY"
+          cargo install --locked --git "$STOCKADE_REPOSITORY" stockade
           npm install --global @anthropic-ai/claude-code
       - uses: actions/checkout@v5
         with:
@@ -50,7 +50,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - name: Install
-        run: cargo install --locked --git "$STOCKADE_REPOSITORY"
+        run: cargo install --locked --git "$STOCKADE_REPOSITORY" stockade
       - uses: actions/download-artifact@v5
         with:
           pattern: bundles-*

@@ -215,3 +215,23 @@ impl Contract {
         self.grants = overlaps.collect();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_grant_with_no_kind_permits_what_it_did() {
+        for (fields, expected) in [
+            (r#""access":"write","source":"default""#, Permit::Device),
+            (r#""access":"write","source":"session""#, Permit::Own),
+            (r#""access":"read","source":"session""#, Permit::Read),
+            (r#""access":"write","source":"flag""#, Permit::Write),
+            (r#""access":"write","source":"default","kind":"files""#, Permit::Write),
+        ] {
+            let grant: Grant =
+                serde_json::from_str(&format!(r#"{{"path":"/a",{fields}}}"#)).unwrap();
+            assert_eq!(grant.permit(), expected, "{fields}");
+        }
+    }
+}

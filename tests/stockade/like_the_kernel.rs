@@ -32,7 +32,10 @@ fn compare_with_bare(seed: u32) -> Result<(), TestCaseError> {
         ["outside", "ws"].map(|dir| f.host(&format!("cd {} && {script}", f.at(dir))))
     };
     in_both(STARTING_TREE);
-    let script = format!("cd top/cwd && calls run {seed} {CALLS_A_SEED}");
+    // Where `openat2` cannot be made safe it is absent, so it is taken from the bare run too.
+    let is_old = stockade_keeper::sys::security::landlock_abi().unwrap() < 3;
+    let through = if is_old { "probe deny openat2=38 --" } else { "" };
+    let script = format!("cd top/cwd && {through} calls run {seed} {CALLS_A_SEED}");
     let bare = f.host(&format!("cd ../outside && {script}"));
     prop_assert!(bare.lines().count() > CALLS_A_SEED as usize);
     first_difference(&bare, &f.sh(&[], &script).ok().stdout)?;
