@@ -7,13 +7,15 @@
 //   probe cut N -- CMD                  kills CMD at its Nth call that changes a file; exits 99 if so
 //   probe hop FILE                      forks and exits without end, holding a lock on FILE
 //   probe race KIND GOOD BAD            50,000 tries at BAD while a thread keeps swapping it with GOOD
+//   probe vanish DIR COUNT              empties DIR/0, DIR/1... while a thread removes each
 //   probe terminal                      allocates a terminal and uses it
 //   probe storm                         counts calls that ran twice under a stream of signals
 //   probe rerun FILE                    writes a script and executes it at once, many times
 //   probe unnamed DIR NAME              makes a file with O_TMPFILE and links it in
 //   probe openat2 PATH FLAGS RESOLVE    opens a file with that call
 //   probe crowd                         opens files while a thread keeps taking the last free descriptor
-//   probe ignored                       waits twice, while signals that it ignores arrive
+//   probe ignored                       waits and writes, while signals that it ignores arrive
+//   probe blocked KIND                  signals a process whose threads wait on a FIFO
 //   probe loopback                      brings the loopback device up, in a new network namespace
 //
 // An ARG is a number, "cwd", "fd:PATH" or "wfd:PATH" (opened first), or else a string.
@@ -31,7 +33,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
@@ -244,23 +245,90 @@ static int crowd(void) {
     exit(0);
 }
 
-// A read with a time limit runs into that limit, and a wait with none gets its event.
-static int ignored(void) {
-    int pair[2], events = epoll_create1(0), parent = getpid();
-    char byte;
+// Prints the result of a read with a time limit, or of a long write, while a child sends SIGWINCH, which has no handler. The child then reads
+// all that is written to the socket.
+static long among_ignored_signals(int writes) {
+    static char buffer[4 << 20];
+    int pair[2], parent = getpid();
     socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
-    setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){0, 200000}, sizeof(struct timeval));
-    for (int wait_number = 0; wait_number < 2; wait_number++) {
-        if (!fork()) {
-            for (int sent = 0; sent < 20; sent++, usleep(2000)) kill(parent, SIGWINCH);
-            _exit(wait_number == 1 && write(pair[1], "x", 1) != 1);
-        }
-        struct epoll_event event = {.events = EPOLLIN};
-        epoll_ctl(events, EPOLL_CTL_ADD, pair[0], &event);
-        report(wait_number == 0 ? read(pair[0], &byte, 1) : epoll_wait(events, &event, 1, -1));
-        wait(0);
+    if (!writes) setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){0, 200000}, sizeof(struct timeval));
+    if (!fork()) {
+        close(pair[0]);
+        for (int sent = 0; sent < 20; sent++, usleep(2000)) kill(parent, SIGWINCH);
+        while (read(pair[1], buffer, sizeof buffer) > 0);
+        _exit(0);
     }
+    long result = writes ? write(pair[0], buffer, sizeof buffer) : read(pair[0], buffer, 1);
+    if (result < 0) report(result);
+    else printf("%ld\n", result);
+    close(pair[0]);
+    return wait(0);
+}
+
+static int ignored(void) {
+    among_ignored_signals(0);
+    among_ignored_signals(1);
+    // With this handler the process is traced.
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore}, 0);
+    return among_ignored_signals(1) < 0;
+}
+
+static void *open_fifo(void *starts_child) {
+    sigset_t none;
+    sigemptyset(&none);
+    pthread_sigmask(SIG_SETMASK, &none, 0);
+    if (starts_child && !fork()) _exit(usleep(100000));
+    if (open("fifo", O_WRONLY) < 0) _exit(errno ? 1 : 2);
     return 0;
+}
+
+// A traced process waits in the broker. With "child", one of its threads gets an ignored SIGCHLD, and
+// both opens must still succeed. With "term", only its second thread can take SIGTERM. With "debug",
+// a debugger attaches. Prints how the process ended.
+static int blocked(const char *kind) {
+    int status, child = (unlink("fifo"), mkfifo("fifo", 0600), fork());
+    if (!child) {
+        sigset_t all;
+        pthread_t thread;
+        sigfillset(&all);
+        sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore}, 0);
+        pthread_sigmask(SIG_SETMASK, &all, 0);
+        pthread_create(&thread, 0, open_fifo, *kind == 'c' ? &all : 0);
+        if (*kind != 't') open_fifo(0);
+        _exit(pthread_join(thread, 0));
+    }
+    usleep(400000);
+    if (*kind == 'd' && (ptrace(PTRACE_ATTACH, child, 0, 0) || waitpid(child, 0, 0) < 0 || ptrace(PTRACE_DETACH, child, 0, 0)))
+        return report(-1);
+    if (*kind == 't') kill(child, SIGTERM);
+    else open("fifo", O_RDONLY);
+    waitpid(child, &status, 0);
+    return printf("%d\n", status) < 0;
+}
+
+// Each of DIR's files is a second name of a forbidden one, and is removed while it is being opened.
+static volatile int contested_link = -1;
+
+static void *remove_links(void *dir) {
+    char path[64];
+    for (int done = -1;;)
+        if (contested_link != done) {
+            sprintf(path, "%s/%d", (char *)dir, done = contested_link);
+            unlink(path);
+        }
+    return 0;
+}
+
+static int race_removal(char *dir, int count) {
+    char path[64];
+    pthread_t thread;
+    pthread_create(&thread, 0, remove_links, dir);
+    for (int number = 0; number < count; number++) {
+        sprintf(path, "%s/%d", dir, contested_link = number);
+        for (volatile int spin = 0; spin < number % 100 * 300; spin++);
+        close(open(path, O_WRONLY | O_TRUNC));
+    }
+    exit(0);
 }
 
 static int rerun(const char *path) {
@@ -350,6 +418,8 @@ int main(int count, char **args) {
     if (!strcmp(mode, "storm")) return storm();
     if (!strcmp(mode, "openat2")) return open_by_struct(args);
     if (!strcmp(mode, "crowd")) return crowd();
+    if (!strcmp(mode, "blocked")) return blocked(*args);
+    if (!strcmp(mode, "vanish")) return race_removal(args[0], atoi(args[1]));
     if (!strcmp(mode, "ignored")) return ignored();
     if (!strcmp(mode, "rerun")) return rerun(*args);
     if (!strcmp(mode, "unnamed")) return unnamed(args[0], args[1]);

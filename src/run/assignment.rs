@@ -80,7 +80,7 @@ pub fn unwritable_warning(launch: &Launch, path: &Path, errno: Errno) -> Option<
 pub fn untraced_warning(errno: Errno) -> String {
     format!(
         "the agent cannot be traced ({errno}), so a signal can make one of its writes fail with EINTR. \
-         Run stockade outside any debugger, and where `ptrace` is allowed."
+         Allow `ptrace` in the container's seccomp profile."
     )
 }
 

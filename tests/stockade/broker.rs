@@ -179,6 +179,15 @@ fn a_second_thread_that_rewrites_the_path_wins_nothing() {
 }
 
 #[test]
+fn a_hard_link_that_is_removed_while_it_is_opened_wins_nothing() {
+    let f = Fixture::new();
+    f.host("mkdir kept; for n in {0..1999}; do echo x >kept/$n; done; cp -al kept links");
+    f.sh(&["--protect", "kept"], "probe vanish links 2000").ok();
+    assert_eq!(f.host("cat kept/* | wc -l"), "2000\n");
+    assert!(files_in(f.path("ws/links")).len() < 2000);
+}
+
+#[test]
 fn a_link_that_is_swapped_for_a_directory_wins_nothing() {
     let f = Fixture::new();
     f.host("mkdir good locked; ln -s locked bad");

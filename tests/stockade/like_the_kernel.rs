@@ -128,8 +128,24 @@ interrupted(lambda: fill_and_connect(socket.AF_INET, ('127.0.0.1', 0)))";
 }
 
 #[test]
-fn a_signal_that_is_ignored_ends_no_wait() {
-    prints_as_bare(&Fixture::new(), "probe ignored", "EAGAIN\nok");
+fn a_signal_that_is_ignored_ends_no_wait_and_cuts_no_write() {
+    prints_as_bare(&Fixture::new(), "probe ignored", "EAGAIN\n4194304\n4194304");
+}
+
+#[test]
+fn a_thread_that_waits_in_the_broker_takes_signals_and_debuggers() {
+    let script = "for kind in child term debug; do probe blocked $kind; done";
+    prints_as_bare(&Fixture::new(), script, "0\n15\n0");
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn only_a_process_whose_handler_interrupts_calls_is_traced() {
+    let is_traced = "grep -c 'TracerPid:.[1-9]'";
+    let script = format!(
+        "{is_traced} /proc/$$/status; trap : USR1; {is_traced} /proc/$$/status; {is_traced} /proc/self/status"
+    );
+    Fixture::new().sh(&[], &script).prints("0\n1\n0");
 }
 
 #[test]
@@ -222,7 +238,9 @@ fn debuggers_and_sanitizers_can_trace() {
         "ws/leak.c",
         "#include <stdlib.h>\nint main(void) { void *volatile lost = malloc(7); lost = 0; }",
     );
+    // The handler has the keeper trace the shell, and whatever that forks.
     let script = "
+        trap : USR1; strace -qq -o /dev/null -p $$ & until grep -q \"TracerPid:.$!\" /proc/$$/status; do :; done; kill $!
         cc -g -o plain leak.c && gdb -batch -ex 'break main' -ex run -ex continue ./plain | grep -c 'Breakpoint 1, main\\|exited normally'
         strace -f -qq -o calls -e trace=mkdir,mkdirat sh -c 'mkdir traced' && grep -c 'traced.* = 0' calls
         cc -fsanitize=leak -o checked leak.c && ./checked 2>&1 | grep -c '7 byte(s) leaked'";

@@ -4,7 +4,7 @@
 use std::convert::Infallible;
 use std::ffi::{CString, NulError};
 use std::io::{BufReader, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 
@@ -54,23 +54,18 @@ impl Starting {
         fd::receive(&self.socket).map(drop).during("wait for the agent")
     }
 
-    /// If the agent has failed already, [`Self::outcome`] says why.
-    pub fn release(&self) {
+    /// Lets the agent execute its command, and returns its pid once it has.
+    pub fn execute(self) -> Result<Pid> {
+        // If the agent has failed already, its outcome says why.
         let _ = (&self.socket).write_all(&[0]);
+        self.outcome().map(|()| self.pid)
     }
 
-    /// Whether the command was executed. This is known once the socket is readable.
-    pub fn outcome(&self) -> Result<()> {
+    fn outcome(&self) -> Result<()> {
         match protocol::receive::<Failure>(&mut BufReader::new(&self.socket)) {
             Ok(failure) => Err(failure),
             Err(_) => Ok(()),
         }
-    }
-}
-
-impl AsFd for Starting {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
     }
 }
 

@@ -101,7 +101,7 @@ pub enum Report {
         path: PathBuf,
         errno: i32,
     },
-    /// The agent cannot be traced, so a signal can make a brokered call fail with `EINTR`.
+    /// This host refuses `ptrace`, so a signal can make a brokered call fail with `EINTR`.
     Untraced {
         errno: i32,
     },

@@ -26,6 +26,8 @@ struct ProcessStatus {
     state: char,
     parent: Pid,
     flags: i64,
+    /// A bit for each of the first 31 signals that has a handler.
+    handled_signals: u64,
 }
 
 impl ProcessStatus {
@@ -33,11 +35,15 @@ impl ProcessStatus {
         let line = fs::read(format!("/proc/{pid}/stat")).ok()?;
         // The command's name comes first, in brackets, and may hold anything.
         let after_name = str::from_utf8(line.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let mut fields = after_name.split_whitespace();
-        let state = fields.next()?.chars().next()?;
-        let parent = Pid::from_raw(fields.next()?.parse().ok()?);
-        // The group, the session, the terminal and its foreground group lie between.
-        Some(Self { state, parent, flags: fields.nth(4)?.parse().ok()? })
+        let fields: Vec<_> = after_name.split_whitespace().collect();
+        // By their numbers in proc(5), where the name is the second.
+        let field = |number: usize| fields.get(number - 3);
+        Some(Self {
+            state: field(3)?.chars().next()?,
+            parent: Pid::from_raw(field(4)?.parse().ok()?),
+            flags: field(9)?.parse().ok()?,
+            handled_signals: field(34)?.parse().ok()?,
+        })
     }
 }
 
@@ -51,6 +57,12 @@ pub fn parent_of(pid: Pid) -> Option<Pid> {
 
 pub(crate) fn is_exiting(pid: Pid) -> bool {
     ProcessStatus::of(pid).is_some_and(|status| status.flags & i64::from(libc::PF_EXITING) != 0)
+}
+
+/// False only if the process is known to have no handler for `signal`.
+pub(crate) fn may_handle(pid: Pid, signal: i32) -> bool {
+    signal > libc::SIGSYS
+        || ProcessStatus::of(pid).is_none_or(|it| it.handled_signals >> (signal - 1) & 1 != 0)
 }
 
 /// Has the keeper's first thread look at its children, and at whatever else it has been asked to.
@@ -79,11 +91,17 @@ fn is_child(pid: Pid) -> bool {
 }
 
 pub fn all_pids() -> Vec<Pid> {
-    let entries = dir::entries("/proc".as_ref());
-    entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .map(Pid::from_raw)
-        .collect()
+    ids_in("/proc").collect()
+}
+
+/// The threads of the process that `thread` belongs to.
+pub(crate) fn threads_of(thread: Pid) -> impl Iterator<Item = Pid> {
+    ids_in(&format!("/proc/{thread}/task"))
+}
+
+fn ids_in(dir: &str) -> impl Iterator<Item = Pid> + use<> {
+    let entries = dir::entries(dir.as_ref());
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
 }
 
 /// Not every kernel has these lists.
@@ -121,9 +139,12 @@ pub fn kill_all(spared: &BTreeSet<Pid>, mut on_reaped: impl FnMut(Pid, Status)) 
         if killed.is_empty() && (!spared.is_empty() || !has_children()) {
             return;
         }
-        if killed.is_empty() {
-            // A child was missed, or all that is left is a traced thread that has ended.
-            while let Ok(Some(_)) = process::wait(None, WaitPidFlag::WNOHANG) {}
+        if killed.is_empty()
+            && let Ok(Some((pid, status))) = process::wait(None, WaitPidFlag::WNOHANG)
+            && status.is_end()
+        {
+            // It had ended by itself, and was missed.
+            on_reaped(pid, status);
         }
         while let Some(&first) = killed.first() {
             // A traced process can be reaped only after its threads, so the keeper waits for any.
@@ -132,6 +153,8 @@ pub fn kill_all(spared: &BTreeSet<Pid>, mut on_reaped: impl FnMut(Pid, Status)) 
                 Ok(Some((pid, status))) if status.is_end() && killed.remove(&pid) => {
                     on_reaped(pid, status);
                 }
+                // Left as it is, a debugger would keep what it debugs from being reaped.
+                Ok(Some((pid, Status::Trapped { .. }))) => _ = kill(pid, Signal::SIGKILL),
                 Ok(_) => {}
                 Err(_) => _ = killed.remove(&first),
             }

@@ -8,12 +8,12 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType};
 use nix::sys::stat::{Mode, SFlag};
-use nix::unistd::Pid;
 
 use super::call::Change;
 use super::resolve::ResolvedPath;
 use crate::record::entry::Operation;
 use crate::sys::held::FileId;
+use crate::tracer::Task;
 
 pub type Decision = Result<Action, Rejection>;
 
@@ -40,8 +40,8 @@ pub enum Reply {
     ProceedAndBlock {
         socket: Option<FileId>,
     },
-    /// As `Proceed`, once the keeper has stopped tracing this thread.
-    ProceedOnceUntraced(Pid),
+    /// As `Proceed`, once the tracer has done this.
+    ProceedAfter(Task),
     /// The broker has given up waiting, so that the caller can take a signal.
     Interrupted,
 }
@@ -75,6 +75,8 @@ pub enum Action {
     Remove {
         target: ResolvedPath,
         directory: bool,
+        /// The file has other names, which the run did not give it.
+        is_shared: bool,
     },
     Rename(Box<Rename>),
     Change {
@@ -170,6 +172,12 @@ pub enum TcpAction {
 impl Action {
     pub const DONE: Self = Self::Reply(Reply::Return(0));
     pub const PROCEED: Self = Self::Reply(Reply::Proceed);
+
+    /// Whether it must run alone, though its call need not always. A call that had just found the file
+    /// by this name could otherwise count its names afterwards, and take one of the others for this.
+    pub fn must_run_alone(&self) -> bool {
+        matches!(self, Self::Remove { is_shared: true, .. })
+    }
 
     /// Where a rename leads from and to.
     pub fn moved_paths(&self) -> Option<[PathBuf; 2]> {

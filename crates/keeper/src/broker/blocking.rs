@@ -14,8 +14,9 @@ use nix::unistd::{Pid, getpid, gettid};
 
 use super::act::{Progress, Wait};
 use super::action::Reply;
-use super::caller::{Caller, Callers};
+use super::caller::{Caller, Callers, Pending};
 use crate::sys::{lock, signals};
+use crate::tracer::Tracer;
 use crate::tree;
 
 /// Fewer than there can be threads, so that some are left for the calls that would end the waits.
@@ -29,6 +30,7 @@ pub struct Blocked(Mutex<HashMap<u64, Waiter>>);
 struct Waiter {
     caller: Pid,
     broker_thread: Pid,
+    must_yield: bool,
 }
 
 impl Blocked {
@@ -44,8 +46,9 @@ impl Blocked {
         let _ = interrupt.thread_unblock();
         let progress = loop {
             match wait(caller) {
-                Err(Errno::EINTR) if caller.check().is_err() => break Err(Errno::ESRCH),
-                Err(Errno::EINTR) if caller.is_signalled() => {
+                Err(Errno::EINTR)
+                    if lock(&self.0).get(&caller.id).is_some_and(|it| it.must_yield) =>
+                {
                     break Ok(Progress::Done(Reply::Interrupted));
                 }
                 Err(Errno::EINTR) => {}
@@ -62,7 +65,10 @@ impl Blocked {
         if waiters.len() >= MAX_BLOCKED {
             return Err(Errno::EAGAIN);
         }
-        waiters.insert(caller.id, Waiter { caller: caller.thread, broker_thread: gettid() });
+        waiters.insert(
+            caller.id,
+            Waiter { caller: caller.thread, broker_thread: gettid(), must_yield: false },
+        );
         if waiters.len() == 1 {
             tree::wake_reaper();
         }
@@ -70,11 +76,16 @@ impl Blocked {
     }
 
     /// Returns when to check again, if any call is waiting.
-    pub fn check(&self, callers: &Callers) -> Option<Instant> {
-        let waiters = lock(&self.0);
-        for (&id, waiter) in waiters.iter() {
+    pub fn check(&self, callers: &Callers, tracer: &Tracer) -> Option<Instant> {
+        let mut waiters = lock(&self.0);
+        for (&id, waiter) in waiters.iter_mut() {
             let caller = callers.get(id, waiter.caller);
-            if caller.check().is_err() || caller.is_signalled() {
+            let pending = caller.pending_signals();
+            waiter.must_yield |= caller.check().is_err()
+                || tracer.is_wanted_by_debugger(waiter.caller)
+                || pending != Pending::None && tracer.prod(waiter.caller)
+                || pending == Pending::Likely;
+            if waiter.must_yield {
                 // If the thread has not begun its call yet, the next check interrupts it.
                 let _ = signals::send_to_thread(getpid(), waiter.broker_thread, Some(INTERRUPT));
             }

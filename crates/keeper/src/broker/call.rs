@@ -6,7 +6,8 @@ use std::os::fd::RawFd;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, ResolveFlag};
 use nix::sys::time::TimeSpec;
-use nix::unistd::Pid;
+
+use crate::tracer::Task;
 
 pub enum Call {
     Open(Open),
@@ -51,8 +52,8 @@ pub enum Call {
     Connect(Addressed),
     /// A call that the kernel lets succeed without a look at its other arguments.
     Nothing,
-    /// `ptrace`, to begin tracing this thread.
-    Trace(Pid),
+    /// A call that is left to the kernel, once the tracer has done this if there is anything to do.
+    Trace(Option<Task>),
 }
 
 /// A file as a call names it.

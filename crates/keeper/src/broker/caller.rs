@@ -47,6 +47,14 @@ struct ProcDir {
     status: File,
 }
 
+/// Whether a thread has a signal to take. The kernel offers most of a process's to its first thread.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pending {
+    None,
+    Possibly,
+    Likely,
+}
+
 /// A number in a `/proc` file: its label, and its base.
 type Field = (&'static str, u32);
 
@@ -173,16 +181,21 @@ impl Caller<'_> {
         limit == 0 || self.in_proc(are_all_in_use) == Ok(true)
     }
 
-    /// Whether a signal is waiting for this thread. The kernel offers the process's to its first.
-    pub fn is_signalled(&self) -> bool {
+    pub fn pending_signals(&self) -> Pending {
         let fields = [THREAD_SIGNALS, PROCESS_SIGNALS, BLOCKED_SIGNALS, PROCESS];
         let Ok([own, shared, blocked, process]) =
             self.in_proc(|it| read_fields(&it.status, fields))
         else {
-            return false;
+            return Pending::None;
         };
-        let pending = if process == self.thread.as_raw() as u64 { own | shared } else { own };
-        pending & !blocked != 0
+        let is_first_thread = process == self.thread.as_raw() as u64;
+        if own & !blocked != 0 || is_first_thread && shared & !blocked != 0 {
+            Pending::Likely
+        } else if shared & !blocked != 0 {
+            Pending::Possibly
+        } else {
+            Pending::None
+        }
     }
 
     /// Sends the caller a signal that its call would have raised.

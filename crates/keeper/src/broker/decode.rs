@@ -14,6 +14,7 @@ use super::caller::Caller;
 use crate::confine::trapped::{SYS_FCHMODAT2, SYS_RENAMEAT};
 use crate::sys::files;
 use crate::sys::ptrace::SystemCall;
+use crate::tracer::Task;
 
 const MAX_ATTRIBUTE_NAME: usize = 255;
 const MAX_ATTRIBUTE_VALUE: u64 = 65_536;
@@ -78,8 +79,11 @@ pub fn decode(caller: &Caller, call: &SystemCall) -> nix::Result<Call> {
         libc::SYS_listen => Call::Listen(a.int(0)),
         libc::SYS_bind => Call::Bind(a.addressed()),
         libc::SYS_connect => Call::Connect(a.addressed()),
-        libc::SYS_ptrace if a.int(0) == libc::PTRACE_TRACEME as i32 => Call::Trace(caller.thread),
-        libc::SYS_ptrace => Call::Trace(Pid::from_raw(a.int(1))),
+        libc::SYS_ptrace if a.int(0) == libc::PTRACE_TRACEME as i32 => {
+            Call::Trace(Some(Task::Release(caller.thread)))
+        }
+        libc::SYS_ptrace => Call::Trace(Some(Task::Release(Pid::from_raw(a.int(1))))),
+        libc::SYS_rt_sigaction => Call::Trace(a.interrupts_calls().then_some(Task::Follow)),
         number => decode_legacy(number, &a)?,
     })
 }
@@ -254,6 +258,13 @@ impl Arguments<'_> {
 
     fn addressed(&self) -> Addressed {
         Addressed { fd: self.int(0), address: self.raw[1], length: self.unsigned(2) as usize }
+    }
+
+    /// Whether a `sigaction` installs a handler after which an interrupted call is not restarted.
+    fn interrupts_calls(&self) -> bool {
+        let Ok(&[handler, flags]) = self.words(1, 2).as_deref() else { return false };
+        ![libc::SIG_DFL, libc::SIG_IGN].contains(&(handler as usize))
+            && flags & i64::from(libc::SA_RESTART) == 0
     }
 
     fn openat2(&self) -> nix::Result<Call> {

@@ -35,7 +35,7 @@ use crate::rules::Rules;
 use crate::rules::hosts::Fence;
 use crate::sys::notify::{Listener, Notification};
 use crate::sys::ptrace::{ERESTARTSYS, SystemCall};
-use crate::tracer::{BlockedCall, DebugRequest, Tracer};
+use crate::tracer::{BlockedCall, Request, Tracer};
 use act::Actor;
 use action::{Rejection, Reply};
 use blocking::Blocked;
@@ -94,7 +94,7 @@ impl Broker {
 
     /// Ends the waits whose callers have died or have a signal. Returns when to do so again.
     pub fn check_blocked_calls(&self) -> Option<Instant> {
-        self.blocked.check(&self.callers)
+        self.blocked.check(&self.callers, &self.tracer)
     }
 
     /// Waits for the changes in progress and lets no other begin. Then it completes the record.
@@ -125,8 +125,8 @@ impl Broker {
                 self.tracer.note_blocked(thread, BlockedCall { call, socket: None });
                 listener.fail(id, ERESTARTSYS);
             }
-            Ok(Reply::ProceedOnceUntraced(target)) => {
-                self.tracer.make_way(DebugRequest { id, caller: thread, target });
+            Ok(Reply::ProceedAfter(task)) => {
+                self.tracer.request(Request { id, caller: thread, task })
             }
             Err(Rejection::Fails(errno)) => listener.fail(id, errno as i32),
             Err(Rejection::Refused(operation, target)) => {
@@ -162,27 +162,32 @@ impl Broker {
         let actor = Actor { inventory, scratch, caller };
         let notes = |copying| Notes { rules, originals, copying };
         // These name no file, so they need no turn at the gate and leave no note.
-        if let Some(action) = judge.decide_on_network(call)? {
+        if let Some(action) = judge.decide_unless_on_files(call)? {
             return Ok(actor.perform(action)?);
         }
 
-        let mut copied = None;
+        let mut alone = call.moves_names();
+        let mut saved_move = None;
         loop {
-            let mut turn = self.gate.enter(call.moves_names())?;
+            let mut turn = self.gate.enter(alone)?;
             let action = judge.decide(call)?;
-            // A huge tree outlasts the memory of what was noted, and must not be copied for ever.
-            let is_copied = copied.is_some() && copied == action.moved_paths();
-            match notes(if is_copied { Copying::Never } else { Copying::Later }).write(&action) {
+            if action.must_run_alone() && !alone {
+                alone = true;
+                continue;
+            }
+            // A rename is judged again after its originals are saved. They are not saved twice,
+            // though a huge tree outlasts the memory of what was noted.
+            let is_saved = saved_move.is_some() && saved_move == action.moved_paths();
+            match notes(if is_saved { Copying::Never } else { Copying::Later }).write(&action) {
                 Ok(()) => {}
                 Err(NoteError::Failed(errno)) => return Err(errno.into()),
-                Err(NoteError::NeedsCopy) => {
-                    let moves_before = turn.leave();
+                Err(NoteError::WouldWait) => {
+                    let left_turn = turn.leave();
                     if let Err(NoteError::Failed(errno)) = notes(Copying::Now).write(&action) {
                         return Err(errno.into());
                     }
-                    copied = action.moved_paths();
-                    // A rename meanwhile may have changed what the paths mean.
-                    match self.gate.reenter(moves_before)? {
+                    saved_move = action.moved_paths();
+                    match self.gate.reenter(left_turn)? {
                         Some(same_turn) => turn = same_turn,
                         None => continue,
                     }

@@ -72,13 +72,15 @@ impl ResolvedPath {
 
     /// The file that a descriptor refers to.
     fn of(fd: OwnedFd, end: End) -> nix::Result<Self> {
-        let (mut path, file) = (real_path(&fd)?, HeldFile::new(fd)?);
+        // The names are counted first, so that one that is removed meanwhile shows in the path.
+        let file = HeldFile::new(fd)?;
+        let mut path = real_path(&file.fd)?;
         let mut is_stale = false;
         // The kernel marks a name that is gone in this way, and a real name can end so too.
         if let Some(former) = path.as_os_str().as_bytes().strip_suffix(b" (deleted)")
             && !HeldFile::at(&path).is_ok_and(|now| now.is_some_and(|now| now.id() == file.id()))
         {
-            is_stale = file.stat.st_nlink > 0;
+            is_stale = file.is_linked();
             path = OsStr::from_bytes(former).into();
         }
         Ok(Self { is_stale, ..Self::new(path, end, Ok(file)) })

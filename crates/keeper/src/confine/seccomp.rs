@@ -8,6 +8,7 @@ use seccompiler::{BackendError, BpfProgram};
 use super::filter::{self, Stage, Test};
 use super::trapped;
 use crate::protocol::Assignment;
+use crate::sys::ptrace::CAN_RESTART_CALLS;
 
 /// The first Landlock ABI that governs truncation.
 const ABI_TRUNCATE: u32 = 3;
@@ -157,6 +158,12 @@ impl Stages {
         }
         for kind in [libc::SOCK_STREAM, libc::SOCK_SEQPACKET] {
             self.trapped.when(libc::SYS_socket, unix_socket(kind));
+        }
+        if CAN_RESTART_CALLS {
+            let others = trapped::UNTRACED_SIGNALS.iter().map(|&signal| (0, Ne, signal as u64));
+            let sets_action = (1, Ne, 0);
+            self.trapped
+                .when(libc::SYS_rt_sigaction, others.chain([sets_action]).collect::<Vec<_>>());
         }
         // A thread has one tracer, so the keeper has to let go before a debugger can attach.
         for request in [libc::PTRACE_TRACEME, libc::PTRACE_ATTACH, libc::PTRACE_SEIZE] {

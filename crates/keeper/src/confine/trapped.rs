@@ -70,7 +70,28 @@ pub const OPENS: &[(c_long, u8)] = &[
 pub const WRITE_INTENT: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
 
 /// The calls that go there for some arguments or networks, and that never block in the kernel.
-const SOMETIMES: &[c_long] = &[libc::SYS_socket, libc::SYS_listen, libc::SYS_ptrace];
+const SOMETIMES: &[c_long] =
+    &[libc::SYS_socket, libc::SYS_listen, libc::SYS_ptrace, libc::SYS_rt_sigaction];
+
+/// A handler for any other signal goes there, so that the tracer learns of it. A program raises most
+/// of these itself, outside any trapped call. The rest are keys at the terminal, and every Python
+/// has a handler for the first of them.
+pub const UNTRACED_SIGNALS: &[i32] = &[
+    libc::SIGABRT,
+    libc::SIGBUS,
+    libc::SIGFPE,
+    libc::SIGILL,
+    libc::SIGPIPE,
+    libc::SIGSEGV,
+    libc::SIGSYS,
+    libc::SIGTRAP,
+    libc::SIGTTIN,
+    libc::SIGTTOU,
+    libc::SIGXFSZ,
+    libc::SIGINT,
+    libc::SIGQUIT,
+    libc::SIGTSTP,
+];
 
 /// Whether the filter may have sent this call to the broker.
 pub fn is_trapped(call: &SystemCall, traps_reads: bool) -> bool {

@@ -5,7 +5,7 @@ use std::io::BufReader;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::prctl;
@@ -27,7 +27,7 @@ use crate::rules::Permit;
 use crate::sys::{fd, signals};
 use crate::tracer::Tracer;
 
-/// A confined agent that has been told to execute its command.
+/// A confined agent that has executed its command.
 pub struct Launched<'a> {
     pub supervisor: BufReader<&'a UnixStream>,
     pub supervisor_pid: Pid,
@@ -35,8 +35,8 @@ pub struct Launched<'a> {
     pub stop_fifo: File,
     pub journal: Arc<Journal>,
     pub broker: Option<Arc<Broker>>,
-    pub agent: Starting,
-    pub timeout: Option<Duration>,
+    pub agent: Pid,
+    pub timeout_at: Option<Instant>,
 }
 
 pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
@@ -97,8 +97,18 @@ pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
     release_streams()?;
 
     let Go = protocol::receive(&mut supervisor).during("wait for the supervisor")?;
-    agent.release();
-    Ok(Launched { supervisor, supervisor_pid, signals, stop_fifo, journal, broker, agent, timeout })
+    let agent = agent.execute()?;
+    let timeout_at = timeout.map(|timeout| Instant::now() + timeout);
+    Ok(Launched {
+        supervisor,
+        supervisor_pid,
+        signals,
+        stop_fifo,
+        journal,
+        broker,
+        agent,
+        timeout_at,
+    })
 }
 
 fn take_over_signals() -> Result<SignalFd> {
@@ -175,7 +185,7 @@ fn start_broker(
     // the agent has this program's addresses, so any of them will do for a trial.
     broker::read_memory(agent.pid, super::NAME.as_ptr() as u64, &mut [0])
         .during(Step::ReadAgentMemory)?;
-    if let Err(errno) = Tracer::attach(agent.pid) {
+    if let Err(errno) = Tracer::check_host(agent.pid) {
         let report = Report::Untraced { errno: errno as i32 };
         protocol::send(supervisor, &report).during("warn the supervisor")?;
     }

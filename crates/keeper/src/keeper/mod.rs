@@ -29,7 +29,7 @@ pub fn fork() -> io::Result<(Pid, UnixStream)> {
 }
 
 fn keep(supervisor: &UnixStream) {
-    let last_report = match launch::launch(supervisor).and_then(watch::watch) {
+    let last_report = match launch::launch(supervisor).map(watch::watch) {
         Ok(outcome) => Report::Ended(outcome),
         Err(failure) => {
             tree::kill_all(&BTreeSet::new(), |_, _| ());

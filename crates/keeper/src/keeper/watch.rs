@@ -12,7 +12,6 @@ use nix::sys::wait::WaitPidFlag;
 use nix::unistd::{self, Pid};
 
 use super::launch::Launched;
-use crate::failure::{self, During};
 use crate::protocol::{self, Cause, ExitStatus, GRACE, Order, Outcome, Report};
 use crate::sys::process::{self, Status};
 use crate::{sys, tree};
@@ -27,8 +26,6 @@ struct Watch<'a> {
     exit: Option<ExitStatus>,
     /// The signal that has stopped the agent, until it is seen to run again.
     stopped_by: Option<i32>,
-    has_started: bool,
-    timeout_at: Option<Instant>,
     /// When the broker's blocked calls are next to be looked at, if it has any.
     check_blocked_at: Option<Instant>,
     ending: Option<Ending>,
@@ -45,25 +42,22 @@ struct Ending {
     kill_at: Instant,
 }
 
-/// Returns when no process of the run is left. An error means that the command was never executed.
-pub fn watch(run: Launched) -> failure::Result<Outcome> {
+/// Returns when no process of the run is left.
+pub fn watch(run: Launched) -> Outcome {
     let mut watch = Watch {
         run,
         exit: None,
         stopped_by: None,
-        has_started: false,
-        timeout_at: None,
         check_blocked_at: None,
         ending: None,
         may_have_new_children: true,
         signalled: BTreeSet::new(),
     };
-    watch.await_execution()?;
     let cause = match watch.until_over() {
         Ok(()) => watch.ending.and_then(|ending| ending.cause),
         Err(_) => Some(Cause::SupervisorLost),
     };
-    Ok(watch.finish(cause))
+    watch.finish(cause)
 }
 
 /// A supervisor that is suspended has a receipt to write.
@@ -86,27 +80,13 @@ fn readable<const N: usize>(
 }
 
 impl Watch<'_> {
-    /// The agent is traced already, so a signal would hold it up unless it were attended to.
-    fn await_execution(&mut self) -> failure::Result<()> {
-        const STEP: &str = "wait for the agent";
-        while let [false, _] =
-            readable([self.run.agent.as_fd(), self.run.signals.as_fd()], None).during(STEP)?
-        {
-            self.on_signal().during(STEP)?;
-        }
-        self.run.agent.outcome()?;
-        self.has_started = true;
-        self.timeout_at = self.run.timeout.map(|timeout| Instant::now() + timeout);
-        Ok(())
-    }
-
     /// An error means that the supervisor is gone.
     fn until_over(&mut self) -> io::Result<()> {
         self.report(&Report::Started)?;
         loop {
             if self.exit.is_some() {
                 self.end(None, LEFTOVER_GRACE);
-            } else if self.timeout_at.is_some_and(|at| at <= Instant::now()) {
+            } else if self.run.timeout_at.is_some_and(|at| at <= Instant::now()) {
                 self.end(Some(Cause::Timeout), GRACE);
             }
             if let Some(ending) = self.ending {
@@ -122,7 +102,7 @@ impl Watch<'_> {
     fn handle_next_event(&mut self) -> io::Result<()> {
         let has_buffered_order = !self.run.supervisor.buffer().is_empty();
         let deadlines = [
-            self.ending.map(|ending| ending.kill_at).or(self.timeout_at),
+            self.ending.map(|ending| ending.kill_at).or(self.run.timeout_at),
             self.check_blocked_at,
             has_buffered_order.then(Instant::now),
         ];
@@ -141,7 +121,7 @@ impl Watch<'_> {
             self.end(Some(Cause::Stop), GRACE);
         }
         if let Some(broker) = &self.run.broker {
-            broker.tracer.serve_debuggers();
+            broker.tracer.serve_requests();
             if self.check_blocked_at.is_none_or(|at| at <= Instant::now()) {
                 self.check_blocked_at = broker.check_blocked_calls();
             }
@@ -179,13 +159,13 @@ impl Watch<'_> {
     fn signal_agent(&self, signal: Option<Signal>) {
         // Once the agent has been reaped, its pid may be another's.
         if self.exit.is_none() {
-            let _ = kill(self.run.agent.pid, signal);
+            let _ = kill(self.run.agent, signal);
         }
     }
 
     /// The signal that keeps the agent stopped at this moment, if one does.
     fn stop_in_force(&mut self) -> io::Result<Option<i32>> {
-        let state = tree::state_of(self.run.agent.pid);
+        let state = tree::state_of(self.run.agent);
         // A traced process looks the same while it waits for the keeper. Reaping tells the two apart.
         self.reap()?;
         let looks_stopped = matches!(state, Some(tree::STOPPED | tree::TRAPPED));
@@ -211,16 +191,16 @@ impl Watch<'_> {
             }
             Status::Exited(_) | Status::Killed(_) => {
                 if let Some(tracer) = tracer {
-                    tracer.forget(pid);
+                    tracer.on_end(pid);
                 }
                 self.may_have_new_children = true;
                 None
             }
         };
-        if pid == self.run.agent.pid && self.exit.is_none() {
+        if pid == self.run.agent && self.exit.is_none() {
             self.exit = exit_status(status);
             self.stopped_by = stopped_by;
-            if stopped_by.is_some() && self.has_started && self.ending.is_none() {
+            if stopped_by.is_some() && self.ending.is_none() {
                 self.report(&Report::Stopped)?;
             }
         }
@@ -245,7 +225,7 @@ impl Watch<'_> {
                 continue;
             }
             let signal = match cause {
-                Some(Cause::Signal(number)) if pid == self.run.agent.pid => {
+                Some(Cause::Signal(number)) if pid == self.run.agent => {
                     Signal::try_from(number).ok()
                 }
                 _ => Some(Signal::SIGTERM),
@@ -256,7 +236,7 @@ impl Watch<'_> {
     }
 
     fn finish(mut self, mut cause: Option<Cause>) -> Outcome {
-        let agent = self.run.agent.pid;
+        let agent = self.run.agent;
         tree::kill_all(&BTreeSet::new(), |pid, status| {
             self.signalled.insert(pid);
             if pid == agent && self.exit.is_none() {

@@ -36,18 +36,18 @@ pub enum Intent {
     Alter,
 }
 
-/// What to do on finding content that has not been saved yet.
+/// What to do on finding content that has not been saved, or a directory that has not been asked about.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Copying {
-    /// Fail with [`NoteError::NeedsCopy`], since other calls are waiting.
+    /// Fail with [`NoteError::WouldWait`], since other calls are waiting.
     Later,
     Now,
-    /// Journal the file without its content.
+    /// Journal the file as unreadable. It can only be one that someone else has just put there.
     Never,
 }
 
 pub enum NoteError {
-    NeedsCopy,
+    WouldWait,
     Failed(Errno),
 }
 
@@ -133,7 +133,12 @@ impl Originals {
         if self.knows(noted) {
             return Ok(());
         }
-        let wanted = self.questions.wanted_in(path.parent().unwrap_or(path))?;
+        let dir = path.parent().unwrap_or(path);
+        let wanted = match self.questions.known(dir) {
+            Some(wanted) => wanted,
+            None if copying == Copying::Later => return Err(NoteError::WouldWait),
+            None => self.questions.ask(dir)?,
+        };
         let touched = |stamp, saved| Entry::Touched {
             path: path.to_owned(),
             before: stamp,
@@ -155,7 +160,7 @@ impl Originals {
         let entry = match copying {
             _ if !is_wanted => touched(Some(stamp), Saved::Unwanted),
             _ if !has_content => touched(Some(stamp), without_content(file, None)),
-            Copying::Later => return Err(NoteError::NeedsCopy),
+            Copying::Later => return Err(NoteError::WouldWait),
             Copying::Never => {
                 touched(Some(stamp), without_content(file, Some(CopyFailure::Unreadable)))
             }
@@ -286,7 +291,7 @@ mod tests {
         let (dir, originals, _supervisor) = set_up();
         let (a, b, pack) = (dir.path().join("a"), dir.path().join("b"), dir.path().join("pack"));
         let _copy_in_progress = originals.claim(held(&a).id()).unwrap();
-        assert!(matches!(note(&originals, &b, Copying::Later), Err(NoteError::NeedsCopy)));
+        assert!(matches!(note(&originals, &b, Copying::Later), Err(NoteError::WouldWait)));
         assert_eq!(fs::read_to_string(&pack).unwrap(), "");
         assert!(note(&originals, &b, Copying::Now).is_ok());
         assert!(note(&originals, &b, Copying::Later).is_ok());

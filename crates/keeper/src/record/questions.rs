@@ -31,29 +31,37 @@ impl Questions {
         Self { socket, asking: Mutex::default(), answers: Mutex::default(), workspace }
     }
 
-    pub fn wanted_in(&self, dir: &Path) -> nix::Result<Wanted> {
-        let known = |dir: &Path| lock(&self.answers).get(dir.as_os_str()).copied();
-        if let Some(wanted) = known(dir) {
-            return Ok(wanted);
+    /// The answer, if that is known without asking.
+    pub fn known(&self, dir: &Path) -> Option<Wanted> {
+        let answers = lock(&self.answers);
+        if let Some(&wanted) = answers.get(dir.as_os_str()) {
+            return Some(wanted);
         }
-        let wanted = match dir.parent().and_then(known) {
-            Some(above) if above != Wanted::All && dir != self.workspace => above,
-            _ => self.ask(dir)?,
-        };
+        let above = *answers.get(dir.parent()?.as_os_str())?;
+        drop(answers);
+        if above == Wanted::All || dir == self.workspace {
+            return None;
+        }
+        self.remember(dir, above);
+        Some(above)
+    }
+
+    pub fn ask(&self, dir: &Path) -> nix::Result<Wanted> {
+        let _asking = lock(&self.asking);
+        protocol::send(&self.socket, &Question(dir.to_owned())).map_err(errno_of)?;
+        let answer: Answer =
+            protocol::receive(&mut BufReader::new(&self.socket)).map_err(errno_of)?;
+        let wanted = answer.map_err(Errno::from_raw)?;
+        self.remember(dir, wanted);
+        Ok(wanted)
+    }
+
+    fn remember(&self, dir: &Path, wanted: Wanted) {
         let mut answers = lock(&self.answers);
         if answers.len() >= MAX_REMEMBERED {
             answers.clear();
         }
         answers.insert(dir.into(), wanted);
-        Ok(wanted)
-    }
-
-    fn ask(&self, dir: &Path) -> nix::Result<Wanted> {
-        let _asking = lock(&self.asking);
-        protocol::send(&self.socket, &Question(dir.to_owned())).map_err(errno_of)?;
-        let answer: Answer =
-            protocol::receive(&mut BufReader::new(&self.socket)).map_err(errno_of)?;
-        answer.map_err(Errno::from_raw)
     }
 
     /// Fails the question that is waiting, if any is, and all later ones.

@@ -52,7 +52,7 @@ impl Actor<'_> {
             Action::OpenUnnamed { dir, flags, mode } => open::unnamed(self, &dir, flags, mode),
             Action::OpenTerminal { master, flags } => open::terminal(self, &master, flags),
             Action::Create { target, node, is_scratch } => self.create(&target, *node, is_scratch),
-            Action::Remove { target, directory } => self.remove(&target, directory),
+            Action::Remove { target, directory, .. } => self.remove(&target, directory),
             Action::Rename(rename) => self.rename(&rename),
             Action::Change { target, change } => metadata::change(self, target.file?, &change),
             Action::Unix(action) => unix::perform(self, action),

@@ -52,11 +52,12 @@ enum Lifetime {
 }
 
 impl Judge<'_> {
-    /// The decision on a call that a restricted network concerns, and `None` for any other.
-    pub fn decide_on_network(&self, call: &Call) -> Result<Option<Action>, Rejection> {
-        match self.fence {
-            Some(fence) => tcp::decide(self, fence, call),
-            None => Ok(None),
+    /// The decision on a call that names no file, and `None` for any other.
+    pub fn decide_unless_on_files(&self, call: &Call) -> Result<Option<Action>, Rejection> {
+        match (call, self.fence) {
+            (Call::Trace(_), _) => self.decide(call).map(Some),
+            (_, Some(fence)) => tcp::decide(self, fence, call),
+            (_, None) => Ok(None),
         }
     }
 
@@ -75,7 +76,9 @@ impl Judge<'_> {
             Call::Connect(call) => unix::connect(self, call),
             Call::Nothing => Ok(Action::DONE),
             Call::Listen(_) => Ok(Action::PROCEED),
-            Call::Trace(target) => Ok(Action::Reply(Reply::ProceedOnceUntraced(*target))),
+            Call::Trace(task) => {
+                Ok(Action::Reply(task.map_or(Reply::Proceed, Reply::ProceedAfter)))
+            }
         }
     }
 

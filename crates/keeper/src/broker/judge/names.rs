@@ -10,6 +10,7 @@ use crate::broker::resolve::End;
 use crate::record::entry::Operation;
 use crate::rules::Region;
 use crate::sys::dir::file_type;
+use crate::sys::lock;
 
 pub fn make_directory(judge: &Judge, at: &At, mode: u32) -> Decision {
     let target = judge.resolve_name(at)?;
@@ -71,7 +72,9 @@ pub fn remove(judge: &Judge, at: &At, directory: bool) -> Decision {
         }
         // If it is of the wrong kind, the kernel says so.
         End::Name(_) if judge.may_unlink(&target.path, file) => {
-            return Ok(Action::Remove { target, directory });
+            let is_shared =
+                file.has_other_names() && !lock(&judge.inventory.linked).contains(&file.id());
+            return Ok(Action::Remove { target, directory, is_shared });
         }
         End::Name(_) if directory == file.is_dir() => {
             return refuse(Operation::Delete, &target.path);
