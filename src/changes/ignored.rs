@@ -111,7 +111,6 @@ impl Ignored {
     pub fn wanted_in(&mut self, dir: &Path) -> io::Result<Wanted> {
         Ok(match self.scope(dir)? {
             Scope::Rules(_) => Wanted::All,
-            Scope::Skipped(Skipped { reason: Reason::Ignored, .. }) => Wanted::HardLinked,
             Scope::Skipped(_) => Wanted::Nothing,
         })
     }

@@ -157,7 +157,7 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
             {
                 _ = policy.allow_hosts.insert(name(target))
             }
-            Operation::Network => left_out.push(denial),
+            Operation::Network | Operation::Process | Operation::Ipc => left_out.push(denial),
             Operation::Connect if is_grantable => _ = policy.allow_sockets.insert(name(target)),
             _ if is_grantable
                 && matches!(rules.region(target), Region::Outside | Region::Markdown) =>

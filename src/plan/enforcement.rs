@@ -63,6 +63,8 @@ pub enum Gap {
     Signals,
     AbstractUnixSockets,
     HostUnixSockets,
+    HardLinks,
+    OtherProcesses,
 }
 
 /// What was enforced, and what was not.
@@ -91,9 +93,11 @@ impl Enforcement {
             (Gap::OtherTerminals, unbrokered),
             (Gap::Truncation, unbrokered && below(3)),
             (Gap::DeviceIoctls, below(5)),
-            (Gap::Signals, unscoped),
+            (Gap::Signals, unbrokered && unscoped),
             (Gap::AbstractUnixSockets, unbrokered && unscoped),
             (Gap::HostUnixSockets, unbrokered && below(9)),
+            (Gap::HardLinks, unbrokered),
+            (Gap::OtherProcesses, unbrokered),
         ];
         let not_enforced = gaps.into_iter().filter(|(_, open)| *open).map(|(gap, _)| gap).collect();
         Self { mode, landlock_abi: abi, not_enforced, inner_sandbox: None }

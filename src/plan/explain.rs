@@ -1,7 +1,6 @@
 //! Answers, from a Plan, what a run could do with a path and what would allow the rest.
 //! Refused reads cannot be observed during a run, so this is the only account of them.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -14,8 +13,7 @@ use crate::contract::{Access, Contract};
 use crate::error::Result;
 use crate::os_text;
 use crate::text::{name_of, shell_quote};
-use stockade_keeper::rules::{Region, TERMINALS, links};
-use stockade_keeper::sys::held::FileId;
+use stockade_keeper::rules::{Region, TERMINALS};
 
 #[derive(Serialize)]
 pub struct Answer {
@@ -60,29 +58,19 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
     }
     let rules = contract.rules();
     let (grant, region) = (contract.grant_for(&path), rules.region(&path));
-    let found = path.metadata().ok();
-    let is_shared = found.as_ref().is_some_and(|found| {
-        found.nlink() > 1
-            && !found.is_dir()
-            && (!rules.alters_shared_file(&path)
-                || links::shared_protected_files(&rules)
-                    .contains(&FileId { device: found.dev(), inode: found.ino() }))
-    });
     let is_state = covers(&host.state_dir, &path) && grant.is_none();
     let confined = launch.enforcement.enforces(Gap::FileWrites);
     let read = !confined || grant.is_some();
     let write = !confined
-        || !is_shared
-            && match region {
-                Region::Markdown => rules.keeps_file(&path) && !path.is_dir(),
-                region => region > Region::Markdown,
-            };
+        || match region {
+            Region::Markdown => rules.keeps_file(&path) && !path.is_dir(),
+            region => region > Region::Markdown,
+        };
     let rule = match (contract.protection_of(&path), grant) {
         _ if !confined => "nothing is enforced".into(),
         (Some(rule), _) => {
             format!("protected: {} ({})", rule.path.display(), name_of(&rule.source))
         }
-        _ if is_shared => "a hard link, whose other names may not be written".into(),
         _ if is_state => "stockade's state directory".into(),
         (_, Some(grant)) => {
             let kind = if grant.access == Access::Markdown {
@@ -94,9 +82,8 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
         }
         (_, None) => "outside every grant".into(),
     };
-    let hopeless = is_state || is_shared;
     let read_flag = (!read && !is_state).then(|| flag("-r", &path, launch.workspace));
-    let write_flag = (!write && !hopeless)
+    let write_flag = (!write && !is_state)
         .then(|| write_flag(&contract, &path, launch.workspace, host))
         .flatten();
     Ok(Answer { path, read, write, rule, read_flag, write_flag })

@@ -236,6 +236,8 @@ pub enum Operation {
     Metadata,
     Connect,
     Network,
+    Process,
+    Ipc,
     Unknown,
 }
 

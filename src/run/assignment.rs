@@ -13,7 +13,7 @@ use stockade_keeper::rules::hosts::Fence;
 use crate::changes::pack;
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::Launch;
-use crate::plan::enforcement::{Gap, Mode, no_broker};
+use crate::plan::enforcement::{Kernel, Mode, no_broker};
 use crate::plan::policy::Network;
 use crate::session::RunDir;
 
@@ -21,7 +21,7 @@ const AS_OWNER: &str = "As root, add --user with its owner's id: the agent has n
 
 /// Makes the directory for the originals too.
 pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
-    let has_scopes = launch.enforcement.enforces(Gap::Signals);
+    let has_scopes = Kernel::probe().scopes;
     let brokering = match launch.enforcement.mode {
         Mode::Full => Some(brokering(launch, run)?),
         Mode::Landlock | Mode::None => None,

@@ -18,13 +18,10 @@ fn the_kernel_is_the_one_expected_and_full_is_the_default() {
         abi,
         std::env::var("STOCKADE_TEST_ABI").map_or(abi, |pinned| pinned.parse().unwrap())
     );
-    let gaps = [("device_ioctls", 5), ("signals", 6)]
-        .into_iter()
-        .filter(|(_, since)| abi < *since)
-        .map(|(gap, _)| gap);
+    let gaps: &[&str] = if abi < 5 { &["device_ioctls"] } else { &[] };
     assert_eq!(
         (&enforcement["mode"], &enforcement["not_enforced"]),
-        (&json!("full"), &json!(gaps.collect::<Vec<_>>()))
+        (&json!("full"), &json!(gaps))
     );
 }
 
@@ -36,7 +33,7 @@ fn a_protected_file_inside_a_writable_tree_stays_as_it_is() {
             f.write(&format!("ws/{name}"), "before");
         }
         f.link("ws/linked", "real/target");
-        f.host("mkdir held; ln RULES.md held/twin");
+        f.host("mkdir held; ln RULES.md held/twin; ln RULES.md held/third");
         let rows = [
             ("echo x >sibling && echo x >conf/other && mkdir later && echo x >later/other", Works),
             (
@@ -53,9 +50,10 @@ fn a_protected_file_inside_a_writable_tree_stays_as_it_is() {
             ("ln -s RULES.md soft", Works),
             ("echo x >soft", DENIED),
             ("ln RULES.md hard", CROSS_DEVICE),
-            ("echo x >held/twin", DENIED),
+            // That name gets a copy of its own.
+            ("echo x >held/twin", Works),
             // `mv` falls back on a copy, so the write reaches another file.
-            ("mv held/twin ~/a && echo x >~/a", Works),
+            ("mv held/third ~/a && echo x >~/a", Works),
             ("cmp ~/a RULES.md", Fails("differ")),
             ("mv conf elsewhere", DENIED),
             ("rm -rf conf", DENIED),
@@ -401,12 +399,8 @@ fn no_hard_link_becomes_an_unwatched_way_to_write() {
         ("exec 3<twin && rm twin && echo x >>/dev/fd/3", Fails("/dev/fd/3: Permission denied")),
     ];
     table(&f, &[], &rows);
-    assert_eq!(f.json(&["explain", "--policy", "docs", "name.md"])[0]["write"], false);
-    table(
-        &f,
-        &["--policy", "docs"],
-        &[("echo x >>name.md", DENIED), ("sed -i s/b/c/ name.md", Works)],
-    );
+    assert_eq!(f.json(&["explain", "--policy", "docs", "name.md"])[0]["write"], true);
+    table(&f, &["--policy", "docs"], &[("echo x >>code.py", DENIED), ("echo x >>name.md", Works)]);
     assert_eq!([f.read("ws/code.py"), f.read("ws/.envrc")], ["before\n"; 2]);
 }
 

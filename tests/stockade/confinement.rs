@@ -214,6 +214,8 @@ fn a_missing_or_old_landlock_is_refused_unless_waived_by_name() {
         "signals",
         "abstract_unix_sockets",
         "host_unix_sockets",
+        "hard_links",
+        "other_processes",
     ];
     assert_eq!(
         f.receipt()["enforcement"],

@@ -161,13 +161,13 @@ fn the_space_is_capped_and_what_was_not_saved_is_never_removed() {
 }
 
 #[test]
-fn a_hard_link_outside_the_workspace_is_named() {
+fn a_hard_link_outside_the_workspace_needs_no_undoing() {
     let f = Fixture::new();
     f.host("echo 1 >shared; ln shared ../outside/shared");
     f.sh(&[], "echo 2 >shared").ok();
-    assert_eq!(left_out(&f), ["shared linked_elsewhere 1"]);
+    assert_eq!(left_out(&f), [""; 0]);
     f.run(&["undo"]).ok();
-    assert_eq!([f.read("ws/shared"), f.read("outside/shared")], ["1\n", "2\n"]);
+    assert_eq!([f.read("ws/shared"), f.read("outside/shared")], ["1\n"; 2]);
 }
 
 #[test]
@@ -281,9 +281,9 @@ fn a_large_rename_leaves_room_and_its_later_edit_blocks_nothing() {
 #[test]
 fn indirect_changes_are_taken_back_and_build_tools_notice() {
     let f = Fixture::of(Who::Root);
-    f.host("echo vendor/ >.gitignore; mkdir vendor dir; echo good | tee source in; ln source vendor/source; touch -d 2020-01-01 in");
+    f.host("echo vendor/ >.gitignore; mkdir vendor dir; echo good | tee source in; touch -d 2020-01-01 in");
     let before = tree(&f, "ws");
-    f.sh(&[], "echo bad >>vendor/source; sed -i.bak s/good/bad/ in; chmod 775 dir").ok();
+    f.sh(&[], "ln source vendor/source; echo bad >>vendor/source; rm vendor/source; sed -i.bak s/good/bad/ in; chmod 775 dir").ok();
     assert!(f.run(&["diff", "--stat"]).ok().stdout.contains("modified source"));
     f.host("chmod 700 dir");
     assert_eq!(f.json(&["undo", "--dry-run"])["conflicts"], json!(["dir"]));

@@ -93,7 +93,7 @@ fn confine(assignment: &Assignment, layer: Option<Layer>) -> Result<Option<Liste
     let (Some(layer), Some(landlock)) = (layer, assignment.landlock) else { return Ok(None) };
     // The filter disables Landlock, so it comes second.
     layer.enforce("enforce the agent's Landlock rules")?;
-    let program = seccomp::program(assignment, landlock.abi).during("build the seccomp filter")?;
+    let program = seccomp::program(assignment, landlock).during("build the seccomp filter")?;
     if assignment.brokering.is_some() {
         return Listener::install(&program).map(Some).during(Step::InstallListener);
     }

@@ -121,13 +121,11 @@ pub struct Question(#[serde(with = "os_text")] pub PathBuf);
 /// The answer to a [`Question`], or the errno with which the change is to fail.
 pub type Answer = Result<Wanted, i32>;
 
-/// Which of a directory's files have their originals saved. Any answer but `All` also holds for
+/// Which of a directory's files have their originals saved. `Nothing` also holds for
 /// the directories beneath, unless one of them is the workspace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wanted {
     All,
-    /// Those that are changed in place and have other names, which may lie where all are wanted.
-    HardLinked,
     Nothing,
 }
 

@@ -90,6 +90,14 @@ fn is_child(pid: Pid) -> bool {
         && parent_of(pid).is_none_or(|parent| parent == getpid())
 }
 
+/// Whether a process or a thread is one of the run's. Orphans come to the keeper, so all that the
+/// agent started have it for an ancestor.
+pub(crate) fn is_descendant(pid: Pid) -> bool {
+    // The first test settles it for a thread that is traced.
+    can_wait_for(Id::Pid(pid))
+        || std::iter::successors(parent_of(pid), |&pid| parent_of(pid)).any(|it| it == getpid())
+}
+
 pub fn all_pids() -> Vec<Pid> {
     ids_in("/proc").collect()
 }

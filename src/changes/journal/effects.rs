@@ -53,7 +53,7 @@ pub fn effects(
             }
             let kind = compare(&path, before, &seen)?;
             if let Some(ignored) = &mut ignored {
-                saved = within_coverage(saved, ignored.coverage(&path, is_dir)?, &path, is_dir);
+                saved = within_coverage(saved, ignored.coverage(&path, is_dir)?, &path);
             }
             if let Ok(open) = &mut index
                 && let Err(error) = open.add(&path, before, saved, kind.is_some())
@@ -84,20 +84,17 @@ pub fn effects(
 }
 
 /// The keeper knows only which directories are left out. This applies the rules to the path itself.
-fn within_coverage(saved: Saved, coverage: Coverage, path: &Path, is_dir: bool) -> Saved {
-    let is_ignored_file = match coverage {
-        Coverage::Covered => return saved,
-        Coverage::IgnoredFile => true,
-        // The keeper saves such a file only if it has other names, which may be covered.
-        Coverage::Skipped(skipped) => skipped.reason == Reason::Ignored && !is_dir,
-    };
-    match (saved, coverage) {
-        (Saved::Original(mut original), _) if is_ignored_file => {
+fn within_coverage(saved: Saved, coverage: Coverage, path: &Path) -> Saved {
+    match (coverage, saved) {
+        (Coverage::Covered, saved) => saved,
+        (Coverage::IgnoredFile, Saved::Original(mut original)) => {
             original.ignored = true;
             Saved::Original(original)
         }
-        (_, Coverage::Skipped(Skipped { reason, depth })) => Saved::Skipped { reason, depth },
-        _ => Saved::Skipped { reason: Reason::Ignored, depth: path.iter().count() },
+        (Coverage::IgnoredFile, _) => {
+            Saved::Skipped { reason: Reason::Ignored, depth: path.iter().count() }
+        }
+        (Coverage::Skipped(Skipped { reason, depth }), _) => Saved::Skipped { reason, depth },
     }
 }
 

@@ -8,11 +8,13 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType};
 use nix::sys::stat::{Mode, SFlag};
+use nix::unistd::Pid;
 
 use super::call::Change;
 use super::resolve::ResolvedPath;
 use crate::record::entry::Operation;
 use crate::sys::held::FileId;
+use crate::sys::ipc;
 use crate::tracer::Task;
 
 pub type Decision = Result<Action, Rejection>;
@@ -20,7 +22,7 @@ pub type Decision = Result<Action, Rejection>;
 pub enum Rejection {
     /// The call would fail so anywhere, or the broker itself has failed.
     Fails(Errno),
-    /// The rules forbid it. The caller gets `EACCES`, and the receipt a denial.
+    /// The rules forbid it. The call fails, and the receipt gets a denial.
     Refused(Operation, PathBuf),
 }
 
@@ -83,6 +85,17 @@ pub enum Action {
         target: ResolvedPath,
         change: Change,
     },
+    /// Give a name a copy of its file, and then judge the call again. If that cannot be done, this
+    /// `operation` is refused.
+    Unshare {
+        target: ResolvedPath,
+        operation: Operation,
+    },
+    Signal {
+        to: Vec<Pid>,
+        signal: i32,
+    },
+    GetIpc(ipc::Request),
     Unix(UnixAction),
     Tcp(TcpAction),
 }

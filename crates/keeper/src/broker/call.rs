@@ -6,8 +6,11 @@ use std::os::fd::RawFd;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, ResolveFlag};
 use nix::sys::time::TimeSpec;
+use nix::unistd::Pid;
 
 use crate::tracer::Task;
+
+use crate::sys::ipc;
 
 pub enum Call {
     Open(Open),
@@ -54,6 +57,28 @@ pub enum Call {
     Nothing,
     /// A call that is left to the kernel, once the tracer has done this if there is anything to do.
     Trace(Option<Task>),
+    Process(ProcessCall),
+}
+
+pub enum ProcessCall {
+    /// Set a priority, an affinity, a scheduler or a limit.
+    Adjust(Processes),
+    Signal {
+        to: Processes,
+        signal: i32,
+    },
+    GetIpc(ipc::Request),
+    UseIpc(ipc::Object),
+    /// Ask for the host's limits on System V objects.
+    AskLimits,
+}
+
+/// An id of 0 means the caller, or its group.
+#[derive(Clone, Copy)]
+pub enum Processes {
+    One(Pid),
+    Group(Pid),
+    All,
 }
 
 /// A file as a call names it.
@@ -97,6 +122,11 @@ impl Call {
     pub fn moves_names(&self) -> bool {
         matches!(self, Self::Rename { .. } | Self::Bind(_))
     }
+}
+
+impl Change {
+    /// In `chown`, this id means "as it is".
+    pub const SAME_ID: u32 = u32::MAX;
 }
 
 impl At {

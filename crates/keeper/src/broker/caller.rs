@@ -198,11 +198,15 @@ impl Caller<'_> {
         }
     }
 
-    /// Sends the caller a signal that its call would have raised.
-    pub fn raise(&self, signal: Signal) -> nix::Result<()> {
+    pub fn process(&self) -> nix::Result<Pid> {
         let [process] = self.in_proc(|it| read_fields(&it.status, [PROCESS]))?;
         self.check()?;
-        signals::send_to_thread(Pid::from_raw(process as i32), self.thread, Some(signal))
+        Ok(Pid::from_raw(process as i32))
+    }
+
+    /// Sends the caller a signal that its call would have raised.
+    pub fn raise(&self, signal: Signal) -> nix::Result<()> {
+        signals::send_to_thread(self.process()?, self.thread, Some(signal))
     }
 
     /// Gives the caller a new descriptor, and returns its number.

@@ -7,28 +7,29 @@ use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{AddressFamily, SockType};
 use nix::sys::stat::fstat;
 
-use crate::sys::errno_of;
 use crate::sys::held::{FileId, HeldFile};
+use crate::sys::{errno_of, ipc};
 
 #[derive(Default)]
 pub struct Inventory {
     /// The files that the caller's output goes to, which the agent may open again.
     pub outputs: Vec<FileId>,
-    /// Found when a file with several names is first to be changed, since that takes a walk.
-    pub shared_protected: OnceLock<HashSet<FileId>>,
     /// The directories made in Markdown-only regions, which unlike the others there may be altered.
     pub directories: Mutex<HashSet<FileId>>,
     /// The files that got every name but their first from the broker.
     pub linked: Mutex<HashSet<FileId>>,
     /// The new files that are not in their maker's hands yet, and that no other call has opened.
     pub undelivered: Mutex<HashSet<PathBuf>>,
+    /// The copy that has taken the place of a hard-linked file at a path.
+    pub copies: Mutex<HashMap<(FileId, PathBuf), FileId>>,
+    pub ipc: Mutex<HashSet<ipc::Object>>,
     pub terminals: Mutex<HeldSet>,
     pub unix: Mutex<UnixSockets>,
     pub tcp: Mutex<TcpSockets>,

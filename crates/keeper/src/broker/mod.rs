@@ -33,6 +33,7 @@ use crate::record::originals::{Copying, NoteError, Originals};
 use crate::record::scratch::Scratch;
 use crate::rules::Rules;
 use crate::rules::hosts::Fence;
+use crate::sys::lock;
 use crate::sys::notify::{Listener, Notification};
 use crate::sys::ptrace::{ERESTARTSYS, SystemCall};
 use crate::tracer::{BlockedCall, Request, Tracer};
@@ -46,6 +47,7 @@ use gate::Gate;
 use inventory::Inventory;
 use judge::Judge;
 use note::Notes;
+use resolve::ResolvedPath;
 
 pub struct Broker {
     rules: Rules,
@@ -103,6 +105,10 @@ impl Broker {
         self.record.originals.close();
         self.gate.close();
         self.record.scratch.sweep();
+        for object in lock(&self.inventory.ipc).drain() {
+            // Most are gone already.
+            let _ = object.remove();
+        }
         self.record.denials.write_final_counts();
     }
 
@@ -131,7 +137,11 @@ impl Broker {
             Err(Rejection::Fails(errno)) => listener.fail(id, errno as i32),
             Err(Rejection::Refused(operation, target)) => {
                 self.record.denials.add(operation, &target);
-                listener.fail(id, libc::EACCES);
+                // Each is the errno that the kernel has for someone else's process, or file.
+                listener.fail(
+                    id,
+                    if operation == Operation::Process { libc::EPERM } else { libc::EACCES },
+                );
             }
         }
     }
@@ -150,10 +160,28 @@ impl Broker {
             if let act::Progress::Blocks(wait) = progress {
                 progress = self.blocked.wait(caller, wait)?;
             }
-            if let act::Progress::Done(reply) = progress {
-                return Ok(reply);
+            match progress {
+                act::Progress::Done(reply) => return Ok(reply),
+                act::Progress::NeedsCopy { target, operation } => {
+                    match self.unshare(caller, &target) {
+                        // The file cannot be read, its directory cannot be written, or its file system
+                        // has no `O_TMPFILE`.
+                        Err(Errno::EACCES | Errno::EOPNOTSUPP) => {
+                            return Err(Rejection::Refused(operation, target.path));
+                        }
+                        unshared => unshared?,
+                    }
+                }
+                act::Progress::Again | act::Progress::Blocks(_) => {}
             }
         }
+    }
+
+    fn unshare(&self, caller: &Caller, target: &ResolvedPath) -> nix::Result<()> {
+        let copy = act::unshare::copy(target)?;
+        let _alone = self.gate.enter(true)?;
+        let actor = Actor { inventory: &self.inventory, scratch: &self.record.scratch, caller };
+        act::unshare::install(&actor, target, &copy)
     }
 
     fn attempt(&self, caller: &Caller, call: &Call) -> Result<act::Progress, Rejection> {

@@ -30,7 +30,9 @@ impl Notes<'_> {
                 self.alteration(target)
             }
             Action::Create { target, node, .. } => self.creation(target, node),
-            Action::Remove { target, .. } => self.note(side(target), Intent::Name),
+            Action::Remove { target, .. } | Action::Unshare { target, .. } => {
+                self.note(side(target), Intent::Change)
+            }
             Action::Rename(rename) => {
                 self.move_tree(&rename.from, &rename.to)?;
                 if rename.flags == libc::RENAME_EXCHANGE {
@@ -42,6 +44,8 @@ impl Notes<'_> {
             | Action::Open { changes: false, .. }
             | Action::OpenUnnamed { .. }
             | Action::OpenTerminal { .. }
+            | Action::Signal { .. }
+            | Action::GetIpc(_)
             | Action::Unix(_)
             | Action::Tcp(_) => Ok(()),
         }
@@ -61,7 +65,7 @@ impl Notes<'_> {
         let file = target.existing()?;
         // The names that a stale file has now were noted when it got them.
         if !target.is_stale {
-            self.originals.note(&target.path, Some(file), Intent::Alter, self.copying)?;
+            self.originals.note(&target.path, Some(file), Intent::Change, self.copying)?;
         }
         if !file.is_dir() {
             self.originals.mark_written(file)?;
@@ -77,7 +81,7 @@ impl Notes<'_> {
             self.note(side(source), Intent::Move)?;
         }
         let is_dir = matches!(node, Node::Directory { .. });
-        self.note(side(target), if is_dir { Intent::NameDirectory } else { Intent::Name })
+        self.note(side(target), if is_dir { Intent::NameDirectory } else { Intent::Change })
     }
 
     /// Notes both names of everything that moves.
@@ -105,12 +109,12 @@ impl Notes<'_> {
 
     fn move_one(&self, old: &Path, moved: &HeldFile, new: Side, goes_out_of_sight: bool) -> Noted {
         // In the session's own directories a file can be written unseen, or be brought back.
-        let intent = if goes_out_of_sight { Intent::Name } else { Intent::Move };
+        let intent = if goes_out_of_sight { Intent::Change } else { Intent::Move };
         self.note(Side(old, Some(moved)), intent)?;
         if goes_out_of_sight && !moved.is_dir() {
             self.originals.mark_written(moved)?;
         }
-        self.note(new, if moved.is_dir() { Intent::NameDirectory } else { Intent::Name })
+        self.note(new, if moved.is_dir() { Intent::NameDirectory } else { Intent::Change })
     }
 }
 

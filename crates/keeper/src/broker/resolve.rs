@@ -66,6 +66,12 @@ impl ResolvedPath {
         Self::found(Name { dir, name }, file)
     }
 
+    /// Whatever is at an absolute path that has no links.
+    pub fn at(path: &Path) -> nix::Result<Self> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+        Self::named(open_from(AT_FDCWD, parent, OFlag::O_DIRECTORY)?, name.into())
+    }
+
     fn found(name: Name, file: nix::Result<HeldFile>) -> nix::Result<Self> {
         Ok(Self::new(real_path(&name.dir)?.join(&name.name), End::Name(name), file))
     }

@@ -7,7 +7,7 @@ use seccompiler::{BackendError, BpfProgram};
 
 use super::filter::{self, Stage, Test};
 use super::trapped;
-use crate::protocol::Assignment;
+use crate::protocol::{Assignment, Landlock};
 use crate::sys::ptrace::CAN_RESTART_CALLS;
 
 /// The first Landlock ABI that governs truncation.
@@ -19,6 +19,14 @@ const ABI_UNIX_SOCKETS: u32 = 9;
 const SOCKET_TYPE_MASK: u64 = 0xf;
 /// The bits of an ioctl that give its type and number. The others give its argument's size.
 const IOCTL_MASK: u64 = 0xffff;
+
+/// A process id other than 0, and a new limit.
+const SETS_ANOTHERS_LIMIT: [Test; 2] = [(0, Ne, 0), (2, Ne, 0)];
+
+/// Like `F_SETOWN`, these choose who gets a descriptor's signals.
+const F_SETOWN_EX: u64 = 15;
+const FIOSETOWN: u64 = 0x8901;
+const SIOCSPGRP: u64 = 0x8902;
 
 const NAMESPACES: i32 = libc::CLONE_NEWUSER
     | libc::CLONE_NEWNS
@@ -48,6 +56,9 @@ const REFUSED: &[c_long] = &[
     libc::SYS_bpf,
     libc::SYS_perf_event_open,
     libc::SYS_userfaultfd,
+    // Landlock keeps POSIX message queues from being opened, and not from being made or removed.
+    libc::SYS_mq_open,
+    libc::SYS_mq_unlink,
 ];
 
 /// A filter cannot see these calls' arguments. Programs fall back when they seem not to exist.
@@ -90,7 +101,7 @@ struct Stages {
     trapped: Stage,
 }
 
-pub fn program(assignment: &Assignment, landlock_abi: u32) -> Result<BpfProgram, BackendError> {
+pub fn program(assignment: &Assignment, landlock: Landlock) -> Result<BpfProgram, BackendError> {
     let mut stages = Stages {
         absent: Stage::failing_with(libc::ENOSYS),
         refused: Stage::failing_with(libc::EPERM),
@@ -99,11 +110,18 @@ pub fn program(assignment: &Assignment, landlock_abi: u32) -> Result<BpfProgram,
     };
     stages.close_ways_around_landlock();
     if let Some(brokering) = &assignment.brokering {
-        stages.close_ways_around_broker(landlock_abi);
+        stages.close_ways_around_broker(landlock.abi);
         stages.trap(assignment.rules.traps_reads);
         if brokering.fence.is_some() {
             stages.restrict_network();
         }
+        stages.trap_other_processes();
+        if !landlock.has_scopes {
+            stages.trap_signals();
+        }
+    } else {
+        // A limit on the keeper or the supervisor would kill it where a signal cannot.
+        stages.refused.when(libc::SYS_prlimit64, SETS_ANOTHERS_LIMIT);
     }
     filter::compile([stages.absent, stages.refused, stages.disabled, stages.trapped])
 }
@@ -118,8 +136,6 @@ impl Stages {
         for request in [libc::TIOCSTI, libc::TIOCLINUX] {
             self.refused.when(libc::SYS_ioctl, [(1, Eq, request as _)]);
         }
-        // A limit on the keeper or the supervisor would kill it where a signal cannot.
-        self.refused.when(libc::SYS_prlimit64, [(0, Ne, 0), (2, Ne, 0)]);
     }
 
     fn close_ways_around_broker(&mut self, landlock_abi: u32) {
@@ -168,6 +184,26 @@ impl Stages {
         // A thread has one tracer, so the keeper has to let go before a debugger can attach.
         for request in [libc::PTRACE_TRACEME, libc::PTRACE_ATTACH, libc::PTRACE_SEIZE] {
             self.trapped.when(libc::SYS_ptrace, [(0, Eq, request as _)]);
+        }
+    }
+
+    fn trap_other_processes(&mut self) {
+        self.trapped.always(trapped::IPC);
+        self.trapped.always(trapped::PRIORITIES);
+        for &call in trapped::SCHEDULING {
+            self.trapped.with_any(call, 0, !0);
+        }
+        self.trapped.when(libc::SYS_prlimit64, SETS_ANOTHERS_LIMIT);
+    }
+
+    fn trap_signals(&mut self) {
+        self.trapped.always(trapped::SIGNALS);
+        self.trapped.when(libc::SYS_fcntl, [(1, Eq, libc::F_SETOWN as u64)]);
+        // These name their target where another thread could change it after the check.
+        self.absent.always(&[libc::SYS_pidfd_send_signal]);
+        self.refused.when(libc::SYS_fcntl, [(1, Eq, F_SETOWN_EX)]);
+        for request in [FIOSETOWN, SIOCSPGRP] {
+            self.refused.when(libc::SYS_ioctl, [(1, Eq, request)]);
         }
     }
 

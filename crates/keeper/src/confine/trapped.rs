@@ -69,9 +69,49 @@ pub const OPENS: &[(c_long, u8)] = &[
 /// An open with any of these flags could change something.
 pub const WRITE_INTENT: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
 
+/// The calls on System V objects.
+pub const IPC: &[c_long] = &[
+    libc::SYS_shmget,
+    libc::SYS_shmat,
+    libc::SYS_shmctl,
+    libc::SYS_semget,
+    libc::SYS_semop,
+    libc::SYS_semtimedop,
+    libc::SYS_semctl,
+    libc::SYS_msgget,
+    libc::SYS_msgsnd,
+    libc::SYS_msgrcv,
+    libc::SYS_msgctl,
+];
+
+/// The calls that set the priority of a process, a group or a user.
+pub const PRIORITIES: &[c_long] = &[libc::SYS_setpriority, libc::SYS_ioprio_set];
+
+/// These go there unless their first argument is 0, which means the caller.
+pub const SCHEDULING: &[c_long] = &[
+    libc::SYS_sched_setaffinity,
+    libc::SYS_sched_setattr,
+    libc::SYS_sched_setparam,
+    libc::SYS_sched_setscheduler,
+];
+
+/// These go there if Landlock cannot keep signals inside the run.
+pub const SIGNALS: &[c_long] = &[
+    libc::SYS_kill,
+    libc::SYS_tkill,
+    libc::SYS_tgkill,
+    libc::SYS_rt_sigqueueinfo,
+    libc::SYS_rt_tgsigqueueinfo,
+];
+
 /// The calls that go there for some arguments or networks, and that never block in the kernel.
-const SOMETIMES: &[c_long] =
-    &[libc::SYS_socket, libc::SYS_listen, libc::SYS_ptrace, libc::SYS_rt_sigaction];
+const SOMETIMES: &[c_long] = &[
+    libc::SYS_socket,
+    libc::SYS_listen,
+    libc::SYS_ptrace,
+    libc::SYS_rt_sigaction,
+    libc::SYS_prlimit64,
+];
 
 /// A handler for any other signal goes there, so that the tracer learns of it. A program raises most
 /// of these itself, outside any trapped call. The rest are keys at the terminal, and every Python
@@ -98,5 +138,10 @@ pub fn is_trapped(call: &SystemCall, traps_reads: bool) -> bool {
     if let Some(&(_, flags)) = OPENS.iter().find(|(number, _)| *number == call.number) {
         return traps_reads || call.arguments[usize::from(flags)] as i32 & WRITE_INTENT != 0;
     }
-    [ALWAYS, LEGACY, SOMETIMES].iter().any(|calls| calls.contains(&call.number))
+    if call.number == libc::SYS_fcntl {
+        return call.arguments[1] as i32 == libc::F_SETOWN;
+    }
+    [ALWAYS, LEGACY, IPC, PRIORITIES, SCHEDULING, SIGNALS, SOMETIMES]
+        .iter()
+        .any(|calls| calls.contains(&call.number))
 }

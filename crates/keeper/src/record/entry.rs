@@ -105,6 +105,8 @@ pub enum Operation {
     Metadata,
     Connect,
     Network,
+    Process,
+    Ipc,
     Unknown,
 }
 

@@ -3,7 +3,7 @@
 //! Every call notes a path before it changes it. So a path that has not been noted is still as the
 //! run found it, and whoever is first to note it has seen the original.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -22,18 +22,16 @@ use crate::sys::lock;
 
 /// Past this many facts, they are forgotten. The journal's reader keeps each path's first entry.
 const MAX_REMEMBERED: usize = 400_000;
-const MAX_HARD_LINKED: usize = 100_000;
 
 /// What is about to be done at a path.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Intent {
-    /// The name is made, removed or given to another file.
-    Name,
+    /// The file is altered, or the name is made, removed or given to another file.
+    Change,
     /// The name is given to a directory.
     NameDirectory,
     /// The file gets another name, and lives on.
     Move,
-    Alter,
 }
 
 /// What to do on finding content that has not been saved, or a directory that has not been asked about.
@@ -79,9 +77,6 @@ enum Fact<'a> {
 struct State {
     facts: HashSet<u64>,
     has_forgotten: bool,
-    /// The saved files that have several names. By the time that the second name is noted, the
-    /// file may have been written through the first.
-    hard_linked: HashMap<FileId, (Stamp, Saved)>,
     being_copied: HashSet<FileId>,
     is_closed: bool,
 }
@@ -148,17 +143,12 @@ impl Originals {
         let Some(file) = before else {
             return Ok(self.write_once(noted, &touched(None, Saved::Nothing))?);
         };
-        let is_wanted = match wanted {
-            Wanted::All => true,
-            Wanted::HardLinked => file.has_other_names() && intent == Intent::Alter,
-            Wanted::Nothing => false,
-        };
         let has_content = file.is(SFlag::S_IFREG) || file.is(SFlag::S_IFLNK);
         let stamp = Stamp::of(&file.stat);
         lock(&self.state).facts.insert(self.hasher.hash_one(Fact::Original(file.id())));
 
         let entry = match copying {
-            _ if !is_wanted => touched(Some(stamp), Saved::Unwanted),
+            _ if wanted == Wanted::Nothing => touched(Some(stamp), Saved::Unwanted),
             _ if !has_content => touched(Some(stamp), without_content(file, None)),
             Copying::Later => return Err(NoteError::WouldWait),
             Copying::Never => {
@@ -168,8 +158,7 @@ impl Originals {
                 // The entry is written under the claim too, so that whoever waited for it finds it.
                 let _claim = self.claim(file.id())?;
                 if !self.knows(noted) {
-                    let (stamp, saved) = self.save(file, intent);
-                    self.write_once(noted, &touched(Some(stamp), saved))?;
+                    self.write_once(noted, &touched(Some(stamp), self.save(file, intent)))?;
                 }
                 return Ok(());
             }
@@ -225,13 +214,10 @@ impl Originals {
     }
 
     /// A copy that fails does not fail the call. The journal says so, and the receipt after it.
-    fn save(&self, file: &HeldFile, intent: Intent) -> (Stamp, Saved) {
-        if let Some(earlier) = lock(&self.state).hard_linked.get(&file.id()) {
-            return earlier.clone();
-        }
+    fn save(&self, file: &HeldFile, intent: Intent) -> Saved {
         // What was only moved can be moved back, so half of the room is kept for the rest.
         let limit = if intent == Intent::Move { self.pack_limit / 2 } else { self.pack_limit };
-        let saved = match self.pack.add(file, limit) {
+        match self.pack.add(file, limit) {
             Ok(span) => Saved::Original {
                 version: Original { content: Some(span), ..Original::without_content(&file.stat) },
                 failure: None,
@@ -240,13 +226,7 @@ impl Originals {
                 without_content(file, Some(CopyFailure::OverLimit))
             }
             Err(_) => without_content(file, Some(CopyFailure::Unreadable)),
-        };
-        let result = (Stamp::of(&file.stat), saved);
-        let mut state = lock(&self.state);
-        if file.has_other_names() && state.hard_linked.len() < MAX_HARD_LINKED {
-            state.hard_linked.insert(file.id(), result.clone());
         }
-        result
     }
 }
 
@@ -262,13 +242,12 @@ mod tests {
     use super::*;
     use crate::protocol::{self, Answer};
 
-    /// Originals for a directory whose files `a` and `b` are wanted. `twin` is a hard link to `a`.
+    /// Originals for a directory whose files `a` and `b` are wanted.
     fn set_up() -> (tempfile::TempDir, Originals, UnixStream) {
         let dir = tempfile::tempdir().unwrap();
         for name in ["a", "b"] {
             fs::write(dir.path().join(name), name).unwrap();
         }
-        fs::hard_link(dir.path().join("a"), dir.path().join("twin")).unwrap();
         let (ours, supervisor) = UnixStream::pair().unwrap();
         protocol::send(&supervisor, &Answer::Ok(Wanted::All)).unwrap();
         let journal = Arc::new(Journal::open(&dir.path().join("journal")).unwrap());
@@ -283,7 +262,7 @@ mod tests {
     }
 
     fn note(originals: &Originals, path: &Path, copying: Copying) -> Result<(), NoteError> {
-        originals.note(path, Some(&held(path)), Intent::Alter, copying)
+        originals.note(path, Some(&held(path)), Intent::Change, copying)
     }
 
     #[test]
@@ -296,17 +275,6 @@ mod tests {
         assert!(note(&originals, &b, Copying::Now).is_ok());
         assert!(note(&originals, &b, Copying::Later).is_ok());
         assert_eq!(fs::read_to_string(&pack).unwrap(), "b");
-    }
-
-    #[test]
-    fn a_second_name_gets_the_content_from_before_the_first_was_written() {
-        let (dir, originals, _supervisor) = set_up();
-        assert!(note(&originals, &dir.path().join("a"), Copying::Now).is_ok());
-        fs::write(dir.path().join("a"), "changed").unwrap();
-        assert!(note(&originals, &dir.path().join("twin"), Copying::Now).is_ok());
-        assert_eq!(fs::read_to_string(dir.path().join("pack")).unwrap(), "a");
-        let journal = fs::read_to_string(dir.path().join("journal")).unwrap();
-        assert_eq!(journal.matches(r#""content":{"offset":0,"length":1}"#).count(), 2);
     }
 
     #[test]

@@ -2,7 +2,6 @@
 //! `explain` prints them, so the two cannot disagree.
 
 pub mod hosts;
-pub mod links;
 mod paths;
 
 pub use paths::{Grant, Permit, Region, Rules, TERMINALS, covers, covers_in_any_case};

@@ -114,12 +114,6 @@ impl Rules {
         }
     }
 
-    /// Whether a file that has other names too may be changed in place through `path`.
-    /// A Markdown name may be a hard link to anything.
-    pub fn alters_shared_file(&self, path: &Path) -> bool {
-        self.region(path) != Region::Markdown
-    }
-
     /// Whether a new file at `path` may exist for now, as a step in saving one that may remain.
     /// `exclusive` says that it is made as temporary files are, with `O_EXCL`.
     pub fn admits_scratch(&self, path: &Path, exclusive: bool) -> bool {

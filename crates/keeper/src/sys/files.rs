@@ -7,6 +7,9 @@ use std::path::Path;
 use nix::NixPath;
 use nix::errno::Errno;
 
+/// The kernel's limit on an extended attribute, and on the list of a file's.
+pub const MAX_ATTRIBUTE: usize = 65_536;
+
 pub fn set_attribute(path: &Path, name: &CStr, value: &[u8], flags: i32) -> nix::Result<()> {
     // SAFETY: both strings end in NUL, and the kernel reads `value.len()` bytes of `value`.
     let call = |path: &CStr| unsafe {
@@ -27,6 +30,34 @@ pub fn has_attribute(path: &Path, name: &CStr) -> bool {
         libc::getxattr(path.as_ptr(), name.as_ptr(), std::ptr::null_mut(), 0)
     };
     path.with_nix_path(call).is_ok_and(|size| size > 0)
+}
+
+/// Gives `to` the extended attributes of `from`, its ACL among them, and no other ACL.
+pub fn copy_attributes(from: &Path, to: &Path) -> nix::Result<()> {
+    // The directory may have given it one.
+    let _ = remove_attribute(to, c"system.posix_acl_access");
+    let (mut names, mut value) = (vec![0u8; MAX_ATTRIBUTE], vec![0u8; MAX_ATTRIBUTE]);
+    // SAFETY: the path ends in NUL, and the kernel writes at most `names.len()` bytes.
+    let list = |path: &CStr| unsafe {
+        libc::listxattr(path.as_ptr(), names.as_mut_ptr().cast(), names.len())
+    };
+    let length = match Errno::result(from.with_nix_path(list)?) {
+        Err(Errno::EOPNOTSUPP) => 0,
+        length => length? as usize,
+    };
+    for name in names[..length].split_inclusive(|&byte| byte == 0) {
+        let name = CStr::from_bytes_with_nul(name).map_err(|_| Errno::EINVAL)?;
+        // The kernel labels a new file itself, and drops capabilities at the first write.
+        if !name.to_bytes().starts_with(b"security.") {
+            // SAFETY: both strings end in NUL, and the kernel writes at most `value.len()` bytes.
+            let get = |path: &CStr| unsafe {
+                libc::getxattr(path.as_ptr(), name.as_ptr(), value.as_mut_ptr().cast(), value.len())
+            };
+            let size = Errno::result(from.with_nix_path(get)?)? as usize;
+            set_attribute(to, name, &value[..size], 0)?;
+        }
+    }
+    Ok(())
 }
 
 /// `renameat2`, which `nix` offers with glibc only.

@@ -4,7 +4,8 @@
 pub mod dir;
 pub mod fd;
 pub(crate) mod files;
-pub mod held;
+pub(crate) mod held;
+pub(crate) mod ipc;
 pub(crate) mod notify;
 pub mod process;
 pub(crate) mod ptrace;

@@ -29,6 +29,12 @@ pub(crate) fn interrupt_on(which: Signal) -> nix::Result<()> {
     unsafe { sigaction(which, &action) }.map(drop)
 }
 
+/// `kill`, for a signal that may have no name.
+pub(crate) fn send_by_number(process: Pid, signal: i32) -> nix::Result<()> {
+    // SAFETY: `kill` takes two integers and touches no memory.
+    Errno::result(unsafe { libc::kill(process.as_raw(), signal) }).map(drop)
+}
+
 /// With no signal, this only checks that `process` has such a thread.
 pub(crate) fn send_to_thread(process: Pid, thread: Pid, which: Option<Signal>) -> nix::Result<()> {
     let number = which.map_or(0, |signal| signal as i32);

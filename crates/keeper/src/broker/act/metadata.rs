@@ -13,9 +13,6 @@ use crate::sys::fd::proc_path;
 use crate::sys::files;
 use crate::sys::held::{HeldFile, magic_link};
 
-/// In `chown`, this id means "as it is".
-const UNCHANGED: u32 = u32::MAX;
-
 pub fn change(actor: &Actor, file: HeldFile, change: &Change) -> nix::Result<Progress> {
     let (links, link) = magic_link(&file.fd)?;
     match change {
@@ -26,8 +23,8 @@ pub fn change(actor: &Actor, file: HeldFile, change: &Change) -> nix::Result<Pro
             stat::fchmodat(links, &link, mode, FchmodatFlags::FollowSymlink)?;
         }
         &Change::Owner(uid, gid) => {
-            let uid = (uid != UNCHANGED).then_some(Uid::from_raw(uid));
-            let gid = (gid != UNCHANGED).then_some(Gid::from_raw(gid));
+            let uid = (uid != Change::SAME_ID).then_some(Uid::from_raw(uid));
+            let gid = (gid != Change::SAME_ID).then_some(Gid::from_raw(gid));
             unistd::fchownat(links, &link, uid, gid, nix::fcntl::AtFlags::empty())?;
         }
         Change::Times([accessed, modified]) => {

@@ -3,8 +3,10 @@
 
 mod metadata;
 mod open;
+mod processes;
 mod tcp;
 mod unix;
+pub mod unshare;
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -21,11 +23,12 @@ use super::action::{Action, Node, Rename, Reply};
 use super::caller::Caller;
 use super::inventory::Inventory;
 use super::resolve::{Name, ResolvedPath};
+use crate::record::entry::Operation;
 use crate::record::scratch::Scratch;
 use crate::sys::held::{FileId, HeldFile, magic_link};
 use crate::sys::{files, lock};
 
-const MAX_TRACKED_FILES: usize = 100_000;
+const MAX_TRACKED_FILES: usize = 1_000_000;
 const DONE: Progress = Progress::Done(Reply::Return(0));
 
 pub struct Actor<'a> {
@@ -39,6 +42,11 @@ pub enum Progress {
     /// Things are no longer as they were judged, so the call starts over.
     Again,
     Blocks(Wait),
+    /// The call starts over once this name has a copy of its file.
+    NeedsCopy {
+        target: Box<ResolvedPath>,
+        operation: Operation,
+    },
 }
 
 /// The rest of a call, which waits for another process. It is made again after `EINTR`.
@@ -55,6 +63,11 @@ impl Actor<'_> {
             Action::Remove { target, directory, .. } => self.remove(&target, directory),
             Action::Rename(rename) => self.rename(&rename),
             Action::Change { target, change } => metadata::change(self, target.file?, &change),
+            Action::Unshare { target, operation } => {
+                Ok(Progress::NeedsCopy { target: target.into(), operation })
+            }
+            Action::Signal { to, signal } => processes::signal(&to, signal),
+            Action::GetIpc(request) => processes::get_ipc(self, request),
             Action::Unix(action) => unix::perform(self, action),
             Action::Tcp(action) => tcp::perform(self, action),
         }

@@ -2,7 +2,9 @@
 //! Landlock governs none of these on every kernel, so none is ever left to the kernel.
 
 use nix::errno::Errno;
+use nix::sys::time::TimeSpec;
 
+use super::shared::{self, Needs};
 use super::{Judge, forbidden_mode_bits, refuse};
 use crate::broker::action::{Action, Decision};
 use crate::broker::call::{At, Change};
@@ -33,5 +35,27 @@ pub fn change(judge: &Judge, at: &At, follow: bool, change: &Change) -> Decision
         Change::SetAttribute { .. } if must_stay_open => return Err(Errno::EOPNOTSUPP.into()),
         change => change.clone(),
     };
-    Ok(Action::Change { target, change })
+    if !shared::is_shared(judge, &target.path, file) {
+        return Ok(Action::Change { target, change });
+    }
+    let keeps = |id, now| id == now || id == Change::SAME_ID;
+    match change {
+        // Tools set these on whole trees, mostly to what they are already.
+        Change::Mode(mode) if mode & !libc::S_IFMT == file.stat.st_mode & !libc::S_IFMT => {
+            Ok(Action::DONE)
+        }
+        Change::Owner(uid, gid) if keeps(uid, file.stat.st_uid) && keeps(gid, file.stat.st_gid) => {
+            Ok(Action::DONE)
+        }
+        // That takes a capability.
+        Change::Owner(uid, _) if !keeps(uid, file.stat.st_uid) => Err(Errno::EPERM.into()),
+        Change::Times(times)
+            if times == [TimeSpec::UTIME_NOW; 2]
+                && shared::is_stored_object(&target.path, file) =>
+        {
+            Ok(Action::DONE)
+        }
+        Change::Length(_) => shared::unshare(target, Needs::WritePermission, Operation::Write),
+        _ => shared::unshare(target, Needs::Ownership, Operation::Metadata),
+    }
 }

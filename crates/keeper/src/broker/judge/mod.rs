@@ -6,7 +6,9 @@
 mod metadata;
 mod names;
 mod open;
+mod processes;
 mod rename;
+mod shared;
 mod tcp;
 mod unix;
 
@@ -15,7 +17,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, ResolveFlag};
+use nix::fcntl::ResolveFlag;
 use nix::sys::stat::{Mode, SFlag};
 
 use super::action::{Action, Decision, Node, Rejection, Reply};
@@ -26,8 +28,7 @@ use super::resolve::{self, Follow, ResolvedPath};
 use crate::record::entry::Operation;
 use crate::record::scratch::Scratch;
 use crate::rules::hosts::Fence;
-use crate::rules::{Region, Rules, links};
-use crate::sys::dir::open_exactly;
+use crate::rules::{Region, Rules};
 use crate::sys::fd::proc_path;
 use crate::sys::held::HeldFile;
 use crate::sys::{files, lock};
@@ -55,7 +56,7 @@ impl Judge<'_> {
     /// The decision on a call that names no file, and `None` for any other.
     pub fn decide_unless_on_files(&self, call: &Call) -> Result<Option<Action>, Rejection> {
         match (call, self.fence) {
-            (Call::Trace(_), _) => self.decide(call).map(Some),
+            (Call::Trace(_) | Call::Process(_), _) => self.decide(call).map(Some),
             (_, Some(fence)) => tcp::decide(self, fence, call),
             (_, None) => Ok(None),
         }
@@ -74,6 +75,7 @@ impl Judge<'_> {
             Call::Socket { kind, protocol, .. } => unix::socket(*kind, *protocol),
             Call::Bind(call) => unix::bind(self, call),
             Call::Connect(call) => unix::connect(self, call),
+            Call::Process(call) => processes::decide(self, call),
             Call::Nothing => Ok(Action::DONE),
             Call::Listen(_) => Ok(Action::PROCEED),
             Call::Trace(task) => {
@@ -105,11 +107,10 @@ impl Judge<'_> {
             && self.rules.region(&resolved.path) == Region::Outside
             && let (Some(name), Some(own)) = (resolved.name(), &self.rules.semaphores)
         {
-            let redirected =
-                ResolvedPath::named(open_exactly(own, OFlag::O_DIRECTORY)?, name.name.clone())?;
+            let redirected = ResolvedPath::at(&own.join(&name.name))?;
             return Ok(ResolvedPath { is_translated: true, ..redirected });
         }
-        Ok(resolved)
+        Ok(shared::follow_to_copy(self, resolved))
     }
 
     /// Whether the name of an existing file may be removed or given to another file.
@@ -135,18 +136,7 @@ impl Judge<'_> {
             return lock(&self.inventory.linked).contains(&file.id())
                 && self.rules.region(path) == Region::Open;
         }
-        self.may_unlink(path, file) && !self.may_be_forbidden_elsewhere(path, file)
-    }
-
-    /// Whether writing this file could write one of its other names that is not to be written.
-    fn may_be_forbidden_elsewhere(&self, path: &Path, file: &HeldFile) -> bool {
-        let protected = || {
-            self.inventory
-                .shared_protected
-                .get_or_init(|| links::shared_protected_files(self.rules))
-        };
-        file.has_other_names()
-            && (!self.rules.alters_shared_file(path) || protected().contains(&file.id()))
+        self.may_unlink(path, file)
     }
 
     /// For how long something of this kind, other than a directory, may have this name.

@@ -3,6 +3,7 @@
 use nix::errno::Errno;
 use nix::sys::stat::SFlag;
 
+use super::shared::{self, Needs};
 use super::{Judge, refuse};
 use crate::broker::action::{Action, Decision, Node};
 use crate::broker::call::At;
@@ -10,7 +11,6 @@ use crate::broker::resolve::End;
 use crate::record::entry::Operation;
 use crate::rules::Region;
 use crate::sys::dir::file_type;
-use crate::sys::lock;
 
 pub fn make_directory(judge: &Judge, at: &At, mode: u32) -> Decision {
     let target = judge.resolve_name(at)?;
@@ -56,7 +56,14 @@ pub fn link(judge: &Judge, from: &At, to: &At, follow: bool) -> Decision {
         // `EXDEV` makes tools copy instead. No directory can be linked anywhere.
         return Err(if file.is_dir() { Errno::EPERM } else { Errno::EXDEV }.into());
     }
-    judge.create(target, file_type(&file.stat), false, |_| Ok(Node::HardLink(source)))
+    let kind = file_type(&file.stat);
+    if shared::is_shared(judge, &source.path, file) {
+        // The two names have to share later changes, which the file's other names must not get.
+        judge.lifetime(&target.path, kind, false)?;
+        return shared::unshare(source, Needs::Ownership, Operation::Write)
+            .or(Err(Errno::EXDEV.into()));
+    }
+    judge.create(target, kind, false, |_| Ok(Node::HardLink(source)))
 }
 
 pub fn remove(judge: &Judge, at: &At, directory: bool) -> Decision {
@@ -72,8 +79,7 @@ pub fn remove(judge: &Judge, at: &At, directory: bool) -> Decision {
         }
         // If it is of the wrong kind, the kernel says so.
         End::Name(_) if judge.may_unlink(&target.path, file) => {
-            let is_shared =
-                file.has_other_names() && !lock(&judge.inventory.linked).contains(&file.id());
+            let is_shared = shared::is_shared(judge, &target.path, file);
             return Ok(Action::Remove { target, directory, is_shared });
         }
         End::Name(_) if directory == file.is_dir() => {

@@ -6,6 +6,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::stat::{SFlag, makedev};
 
+use super::shared::{self, Needs};
 use super::{Judge, refuse};
 use crate::broker::action::{Action, Decision, Node, Reply};
 use crate::broker::call::Open;
@@ -118,6 +119,10 @@ fn write(judge: &Judge, target: ResolvedPath, call: &Open) -> Decision {
 fn existing(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
     let (file, path) = (target.existing()?, &target.path);
     if path.is_absolute() && judge.may_alter(&target, file) {
+        // Writing to a FIFO changes nothing that lasts.
+        if file.is(SFlag::S_IFREG) && shared::is_shared(judge, path, file) {
+            return shared::unshare(target, Needs::WritePermission, Operation::Write);
+        }
         return Ok(Action::Open { target, flags, changes: true });
     }
     if landlock_checks(flags) {

@@ -1,6 +1,8 @@
 //! Copies a trapped call's arguments out of the caller, once. Arguments that the kernel would
 //! reject before it looked at any path are rejected here, with the same errno.
 
+mod processes;
+
 use std::ffi::CString;
 
 use libc::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_FOLLOW, AT_SYMLINK_NOFOLLOW, c_long};
@@ -17,7 +19,6 @@ use crate::sys::ptrace::SystemCall;
 use crate::tracer::Task;
 
 const MAX_ATTRIBUTE_NAME: usize = 255;
-const MAX_ATTRIBUTE_VALUE: u64 = 65_536;
 const MAX_OPEN_HOW: u64 = 4096;
 const OPEN_HOW_WORDS: usize = 3;
 
@@ -31,6 +32,9 @@ enum TimeUnit {
 }
 
 pub fn decode(caller: &Caller, call: &SystemCall) -> nix::Result<Call> {
+    if let Some(call) = processes::decode(call) {
+        return Ok(Call::Process(call));
+    }
     let a = Arguments { caller, raw: call.arguments };
     Ok(match call.number {
         libc::SYS_openat => open(a.int(2), a.unsigned(3), a.at(0)?)?,
@@ -245,7 +249,7 @@ impl Arguments<'_> {
             return Err(Errno::EINVAL);
         }
         let name = self.attribute_name()?;
-        if length > MAX_ATTRIBUTE_VALUE {
+        if length > files::MAX_ATTRIBUTE as u64 {
             return Err(Errno::E2BIG);
         }
         let value = self.caller.bytes(self.raw[2], length as usize)?;
