@@ -204,13 +204,16 @@ static void change_by_path(void) {
     int kind = below(7), flags = one_in(30) ? 1 : PICK(0, 0, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH);
     struct timespec times[2] = {{LONG_AGO, 0}, {LONG_AGO + below(99), PICK(0, 5, 0, UTIME_NOW, UTIME_OMIT, -1)}};
     if (one_in(6)) times[0].tv_nsec = UTIME_OMIT;
-    const char *attribute = one_in(15) ? "" : "user.a";
     say("%s flags %x", (const char *[]){"truncate", "setxattr", "removexattr", "fchmodat", "fchmodat2", "fchownat", "utimensat"}[kind], flags);
     some_path(&path, kind > 2);
     mode_t mode = some_mode(is_kind(path.dir, path.text, S_IFDIR));
+    // Kernels differ on whether a bad path or a bad attribute is found first.
+    int may_be_bad = !faccessat(path.dir, path.text, F_OK, 0);
+    const char *attribute = one_in(15) && may_be_bad ? "" : "user.a";
     if (kind == 0) result(syscall(SYS_truncate, path.text, PICK(0, 3, 64, 65, 5000, -1)));
     if (kind == 1) {
-        long size = PICK(0, 1, 9, sizeof value), how = PICK(0, 0, XATTR_CREATE, XATTR_REPLACE, 8);
+        long size = PICK(0, 1, 9, may_be_bad ? sizeof value : 1);
+        long how = PICK(0, 0, XATTR_CREATE, XATTR_REPLACE, may_be_bad ? 8 : 0);
         result(syscall(flags == AT_SYMLINK_NOFOLLOW ? SYS_lsetxattr : SYS_setxattr, path.text, attribute, value, size, how));
     }
     if (kind == 2) result(syscall(flags == AT_SYMLINK_NOFOLLOW ? SYS_lremovexattr : SYS_removexattr, path.text, attribute));

@@ -33,6 +33,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
@@ -267,12 +268,33 @@ static long among_ignored_signals(int writes) {
     return wait(0);
 }
 
+static void *execute_soon(void *unused) {
+    usleep(200000);
+    execl("/bin/echo", "echo", "executed", NULL);
+    return 0;
+}
+
 static int ignored(void) {
     among_ignored_signals(0);
     among_ignored_signals(1);
     // With this handler the process is traced.
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore}, 0);
-    return among_ignored_signals(1) < 0;
+    among_ignored_signals(1);
+
+    int ends[2], events = epoll_create1(0);
+    struct epoll_event event = {.events = EPOLLIN};
+    if (pipe(ends) || epoll_ctl(events, EPOLL_CTL_ADD, ends[0], &event)) fail("epoll");
+    if (!fork()) _exit(usleep(50000));
+    if (!fork()) _exit(usleep(150000) || write(ends[1], "x", 1) != 1);
+    report(epoll_wait(events, &event, 1, -1));
+
+    // Another thread executes a program while this one is made to finish a write.
+    static char endless[1 << 20];
+    pthread_t thread;
+    fflush(stdout);
+    if (!fork()) _exit(usleep(50000));
+    pthread_create(&thread, 0, execute_soon, 0);
+    return write(ends[1], endless, sizeof endless) < 0;
 }
 
 static void *open_fifo(void *starts_child) {

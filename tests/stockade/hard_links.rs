@@ -65,7 +65,7 @@ fn every_change_in_place_reaches_the_one_name_alone() {
 #[test]
 fn a_link_that_the_run_makes_shares_its_changes_and_an_earlier_one_does_not() {
     let f = Fixture::new();
-    stored_file(&f);
+    f.write("outside/stored", "before\n");
     f.host("ln ../outside/stored dep; ln dep twin; echo own >own");
     let script =
         "ln dep second; echo more >>second; ln own link; echo more >>link; cat dep own twin";
@@ -131,4 +131,43 @@ fn output_that_the_user_sent_to_a_linked_file_stays_in_it() {
         (f.read("ws/log"), f.read("outside/log")),
         ("one\ntwo\n".into(), "one\ntwo\n".into())
     );
+}
+
+#[test]
+fn a_removed_name_cannot_be_carried_to_where_writes_are_unwatched() {
+    let f = Fixture::new();
+    stored_file(&f);
+    f.host("mkdir d; ln ../outside/stored d/dep");
+    let rows = [
+        ("mkdir $TMPDIR/own && probe call renameat cwd $TMPDIR/own cwd brought", Works),
+        ("probe call renameat cwd brought cwd $TMPDIR/own", Fails("EXDEV")),
+        (
+            "exec 3<d/dep && rm d/dep && mv d $TMPDIR && echo x >>/dev/fd/3",
+            Fails("/dev/fd/3: Permission denied"),
+        ),
+    ];
+    table(&f, &[], &rows);
+    assert_eq!(f.read("outside/stored"), "before\n");
+}
+
+#[test]
+fn trees_that_are_linked_already_can_be_cloned_and_linked_again() {
+    let f = Fixture::new();
+    f.host("git init -q repo; cd repo; echo x >a; ln -s a way; git add .; git -c user.name=t -c user.email=t@example.com commit -qm a
+            git clone -q . ../../outside/clone; cd ..; mkdir tree; ln -s a tree/way; echo x >tree/a; cp -al tree twin");
+    f.sh(&[], "git clone -q repo clone && cp -al tree third && cat clone/way third/way")
+        .ok()
+        .prints("x\nx");
+}
+
+#[test]
+fn a_copy_keeps_its_holes_and_both_names_are_undone_without_a_warning() {
+    let f = Fixture::new();
+    f.host("truncate -s 8M one; echo middle >>one; truncate -s 16M one; ln one two; cp one ../outside/expected");
+    f.sh(&[], "echo 1 >>one; echo 2 >>two").ok();
+    f.host("cmp -n 16M one ../outside/expected");
+    assert!(f.path("ws/one").metadata().unwrap().blocks() < 1000);
+    assert_eq!(f.receipt()["undo_left_out"], serde_json::json!([]));
+    f.run(&["undo"]).ok();
+    f.host("cmp one ../outside/expected; cmp two one");
 }

@@ -32,9 +32,9 @@ fn compare_with_bare(seed: u32) -> Result<(), TestCaseError> {
         ["outside", "ws"].map(|dir| f.host(&format!("cd {} && {script}", f.at(dir))))
     };
     in_both(STARTING_TREE);
-    // Where `openat2` cannot be made safe it is absent, so it is taken from the bare run too.
-    let is_old = stockade_keeper::sys::security::landlock_abi().unwrap() < 3;
-    let through = if is_old { "probe deny openat2=38 --" } else { "" };
+    // Before Linux 6.7 one of these calls may be absent from one run, so both are taken from both.
+    let is_old = stockade_keeper::sys::security::landlock_abi().unwrap() < 4;
+    let through = if is_old { "probe deny openat2=38 fchmodat2=38 --" } else { "" };
     let script = format!("cd top/cwd && {through} calls run {seed} {CALLS_A_SEED}");
     let bare = f.host(&format!("cd ../outside && {script}"));
     prop_assert!(bare.lines().count() > CALLS_A_SEED as usize);
@@ -129,7 +129,7 @@ interrupted(lambda: fill_and_connect(socket.AF_INET, ('127.0.0.1', 0)))";
 
 #[test]
 fn a_signal_that_is_ignored_ends_no_wait_and_cuts_no_write() {
-    prints_as_bare(&Fixture::new(), "probe ignored", "EAGAIN\n4194304\n4194304");
+    prints_as_bare(&Fixture::new(), "probe ignored", "EAGAIN\n4194304\n4194304\nok\nexecuted");
 }
 
 #[test]

@@ -44,7 +44,8 @@ fn priorities_affinities_and_limits_can_be_set_only_inside_the_run() {
             ("nice -n 3 ionice -c 3 chrt --idle 0 true".to_owned(), Works),
             ("setsid -w sh -c 'renice -n 5 -g $$'".to_owned(), Works),
             (format!("renice -n 5 -g {pid}"), NOT_PERMITTED),
-            // The agent's own group holds stockade too.
+            // The caller's group could become stockade's before the kernel looked.
+            ("setsid -w renice -n 5 -g 0".to_owned(), NOT_PERMITTED),
             ("renice -n 5 -g 0".to_owned(), NOT_PERMITTED),
             ("renice -n 5 -p 4194303".to_owned(), Fails("No such process")),
         ]);

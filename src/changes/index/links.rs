@@ -22,7 +22,9 @@ struct Group {
 
 impl Shared {
     pub fn note(&mut self, path: &Path, original: Original) {
-        if original.version.has_content() && original.version.names > 1 {
+        // By the time that its last name is changed, a file has only that one.
+        let is_shared = original.version.names > 1 || self.0.contains_key(&original.version.inode);
+        if original.version.has_content() && is_shared {
             let group = self.0.entry(original.version.inode);
             group
                 .or_insert(Group { path: path.to_owned(), original, known_names: 0 })

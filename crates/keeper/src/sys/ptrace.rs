@@ -9,6 +9,8 @@ use nix::unistd::Pid;
 pub const ERESTARTSYS: i32 = 512;
 /// Always restarts the call.
 pub const ERESTARTNOINTR: i32 = 513;
+/// Restarts the call, unless any handler runs.
+pub const ERESTARTNOHAND: i32 = 514;
 
 /// The signal that a thread traps with when a system call begins or ends.
 pub const CALL_TRAP: i32 = libc::SIGTRAP | 0x80;

@@ -23,7 +23,9 @@ use crate::confine::trapped;
 use crate::sys::held::FileId;
 use crate::sys::lock;
 use crate::sys::notify::Listener;
-use crate::sys::ptrace::{self, ERESTARTNOINTR, ERESTARTSYS, Registers, SystemCall};
+use crate::sys::ptrace::{
+    self, ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS, Registers, SystemCall,
+};
 use crate::tree;
 use writes::CutWrites;
 
@@ -144,6 +146,10 @@ impl Tracer {
     /// A request fails only if the thread has been killed meanwhile, so failures need no handling.
     pub fn on_trap(&self, thread: Pid, signal: i32, event: i32) -> bool {
         let mut cut_writes = lock(&self.cut_writes);
+        if event == libc::PTRACE_EVENT_EXEC {
+            // The thread that executes takes the first thread's id, and must not get its registers.
+            cut_writes.forget(thread);
+        }
         if cut_writes.on_trap(thread, signal) {
             let _ = ptrace::resume_until_call(thread, 0);
             return false;
@@ -151,7 +157,7 @@ impl Tracer {
         let delivered = if event == 0 && signal != ptrace::CALL_TRAP { signal } else { 0 };
         let is_stopped = event == libc::PTRACE_EVENT_STOP && signal != libc::SIGTRAP;
         if delivered != 0 {
-            self.restart_unless_blocked(thread);
+            self.restart_if_only_interrupted_here(thread);
         }
         // Executing a program resets the handlers.
         if event == libc::PTRACE_EVENT_EXEC || self.is_wanted_by_debugger(thread) {
@@ -179,13 +185,17 @@ impl Tracer {
         }
     }
 
-    fn restart_unless_blocked(&self, thread: Pid) {
-        if let Some(registers) = Registers::of(thread)
-            && registers.result() == i64::from(-ERESTARTSYS)
-            && trapped::is_trapped(&registers.call(), self.traps_reads)
-            && !self.has_blocked(thread, &registers.call())
+    /// Restarts a call that the signal would not have failed outside stockade.
+    fn restart_if_only_interrupted_here(&self, thread: Pid) {
+        let Some(registers) = Registers::of(thread) else { return };
+        let (call, errno) = (registers.call(), -registers.result());
+        if errno == i64::from(ERESTARTSYS)
+            && trapped::is_trapped(&call, self.traps_reads)
+            && !self.has_blocked(thread, &call)
         {
             registers.with_result((-ERESTARTNOINTR).into()).store(thread);
+        } else if errno == i64::from(libc::EINTR) && is_endless_wait(&call) {
+            registers.with_result((-ERESTARTNOHAND).into()).store(thread);
         }
     }
 
@@ -198,5 +208,19 @@ impl Tracer {
         blocked
             .get(&thread)
             .is_some_and(|it| it.call == *call && it.socket.is_none_or(is_same_socket))
+    }
+}
+
+/// The kernel fails these for an ignored signal too, if the thread is traced. One that has a time
+/// limit is left to fail, since a restart would begin that limit anew.
+fn is_endless_wait(call: &SystemCall) -> bool {
+    let [_, _, third, fourth, ..] = call.arguments;
+    match call.number {
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_epoll_wait => (fourth as i32) < 0,
+        libc::SYS_epoll_pwait => (fourth as i32) < 0,
+        libc::SYS_semtimedop | libc::SYS_epoll_pwait2 => fourth == 0,
+        libc::SYS_rt_sigtimedwait => third == 0,
+        number => number == libc::SYS_semop,
     }
 }

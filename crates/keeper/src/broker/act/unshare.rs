@@ -2,14 +2,14 @@
 //! the others as they were. They may lie outside the grants, as a package store's do.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::OwnedFd;
 
 use nix::errno::Errno;
 use nix::fcntl::{self, AtFlags, OFlag};
 use nix::sys::stat::{self, Mode};
 use nix::sys::time::TimeSpec;
-use nix::unistd::{self, Gid, UnlinkatFlags};
+use nix::unistd::{self, Gid, UnlinkatFlags, Whence};
 
 use super::{Actor, name_of};
 use crate::broker::resolve::{Name, ResolvedPath};
@@ -22,20 +22,34 @@ use crate::sys::{errno_of, files, lock};
 pub fn copy(target: &ResolvedPath) -> nix::Result<HeldFile> {
     let (original, Name { dir, .. }) = (target.existing()?, name_of(target)?);
     let flags = OFlag::O_TMPFILE | OFlag::O_WRONLY | OFlag::O_CLOEXEC;
-    let mut copy = File::from(fcntl::openat(dir, ".", flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
-    let mut content = File::from(original.open(OFlag::O_RDONLY | OFlag::O_NONBLOCK)?);
-    io::copy(&mut content, &mut copy).map_err(errno_of)?;
+    let copy = File::from(fcntl::openat(dir, ".", flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
+    let content = File::from(original.open(OFlag::O_RDONLY | OFlag::O_NONBLOCK)?);
+    copy_content(&content, &copy).map_err(errno_of)?;
 
     let (copy, stat) = (OwnedFd::from(copy), &original.stat);
     // A user can give a file only to one of their own groups.
     let _ = unistd::fchown(&copy, None, Some(Gid::from_raw(stat.st_gid)));
     files::copy_attributes(&proc_path(&original.fd), &proc_path(&copy))?;
-    // The set-id bits go, as they would at the first write.
-    stat::fchmod(&copy, Mode::from_bits_truncate(stat.st_mode) - Mode::S_ISUID - Mode::S_ISGID)?;
+    stat::fchmod(&copy, Mode::from_bits_truncate(stat.st_mode))?;
     let accessed = TimeSpec::new(stat.st_atime, stat.st_atime_nsec);
     stat::futimens(&copy, &accessed, &TimeSpec::new(stat.st_mtime, stat.st_mtime_nsec))?;
     // A descriptor that is open for writing would keep the file from being executed.
     HeldFile::new(HeldFile::new(copy)?.open(OFlag::O_PATH)?)
+}
+
+/// A hole stays a hole.
+fn copy_content(mut from: &File, mut to: &File) -> io::Result<()> {
+    let mut end = 0;
+    loop {
+        let start = match unistd::lseek(from, end, Whence::SeekData) {
+            Err(Errno::ENXIO) => return to.set_len(from.metadata()?.len()),
+            start => start?,
+        };
+        end = unistd::lseek(from, start, Whence::SeekHole)?;
+        from.seek(SeekFrom::Start(start as u64))?;
+        to.seek(SeekFrom::Start(start as u64))?;
+        io::copy(&mut from.take((end - start) as u64), &mut to)?;
+    }
 }
 
 /// Puts the copy in the original's place, unless another call has changed that name meanwhile.

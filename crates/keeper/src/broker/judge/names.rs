@@ -57,8 +57,12 @@ pub fn link(judge: &Judge, from: &At, to: &At, follow: bool) -> Decision {
         return Err(if file.is_dir() { Errno::EPERM } else { Errno::EXDEV }.into());
     }
     let kind = file_type(&file.stat);
-    if shared::is_shared(judge, &source.path, file) {
-        // The two names have to share later changes, which the file's other names must not get.
+    // The two names have to share later changes, which the file's other names must not get. A file
+    // that is not meant to change is linked as it is: git checks that an object keeps its inode.
+    if shared::is_shared(judge, &source.path, file)
+        && kind == SFlag::S_IFREG
+        && !shared::is_read_only(file)
+    {
         judge.lifetime(&target.path, kind, false)?;
         return shared::unshare(source, Needs::Ownership, Operation::Write)
             .or(Err(Errno::EXDEV.into()));

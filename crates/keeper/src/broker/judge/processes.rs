@@ -24,12 +24,12 @@ pub fn decide(judge: &Judge, call: &ProcessCall) -> Decision {
         ProcessCall::Adjust(Processes::One(pid))
         | ProcessCall::Signal { to: Processes::One(pid), .. } => one(pid),
         ProcessCall::Adjust(many) => match members(judge, many)? {
-            Members { has_others: false, .. } => Ok(Action::PROCEED),
+            Members { may_have_others: false, .. } => Ok(Action::PROCEED),
             _ => refuse_many(many),
         },
         // The agent is in the caller's process group, and a shell's `kill 0` has to reach the rest.
         ProcessCall::Signal { to, signal } => match members(judge, to)? {
-            Members { has_others: false, .. } => Ok(Action::PROCEED),
+            Members { may_have_others: false, .. } => Ok(Action::PROCEED),
             Members { own, .. } if own.is_empty() => refuse_many(to),
             Members { own, .. } => Ok(Action::Signal { to: own, signal }),
         },
@@ -65,7 +65,7 @@ fn refuse_many(many: Processes) -> Decision {
 
 struct Members {
     own: Vec<Pid>,
-    has_others: bool,
+    may_have_others: bool,
 }
 
 fn members(judge: &Judge, many: Processes) -> nix::Result<Members> {
@@ -73,9 +73,11 @@ fn members(judge: &Judge, many: Processes) -> nix::Result<Members> {
     let Processes::Group(mut group) = many else {
         let caller = judge.caller.process()?;
         all.retain(|&pid| pid != caller && tree::is_descendant(pid));
-        return Ok(Members { own: all, has_others: true });
+        return Ok(Members { own: all, may_have_others: true });
     };
-    if group.as_raw() == 0 {
+    // Another thread can move the caller to another group before the kernel looks.
+    let is_callers = group.as_raw() == 0;
+    if is_callers {
         group = getpgid(Some(judge.caller.thread))?;
     }
     all.retain(|&pid| getpgid(Some(pid)) == Ok(group));
@@ -84,7 +86,7 @@ fn members(judge: &Judge, many: Processes) -> nix::Result<Members> {
     }
     let (own, others): (Vec<_>, Vec<_>) =
         all.into_iter().partition(|&pid| tree::is_descendant(pid));
-    Ok(Members { own, has_others: !others.is_empty() })
+    Ok(Members { own, may_have_others: is_callers || !others.is_empty() })
 }
 
 fn use_ipc(judge: &Judge, object: Object) -> Decision {

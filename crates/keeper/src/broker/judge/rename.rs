@@ -75,6 +75,11 @@ fn judge_directory(judge: &Judge, from: &ResolvedPath, to: &ResolvedPath) -> Res
     if !is_unrestricted(from) || !is_unrestricted(to) || rules.leads_to_rule(&to.path) {
         return Err(COPY_INSTEAD.into());
     }
+    // A name that was removed while its file stays open moves with its directory, and no walk finds
+    // it. Landlock would then let the agent write that file, which may have other names anywhere.
+    if rules.is_own(&to.path) && !rules.is_own(&from.path) {
+        return Err(COPY_INSTEAD.into());
+    }
     Ok(())
 }
 

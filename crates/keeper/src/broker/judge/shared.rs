@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use nix::sys::stat::SFlag;
 use nix::unistd::{self, AccessFlags};
 
-use super::{Judge, refuse};
+use super::{Judge, forbidden_mode_bits, refuse};
 use crate::broker::action::{Action, Decision};
 use crate::broker::resolve::ResolvedPath;
 use crate::record::entry::Operation;
@@ -33,12 +33,14 @@ pub fn is_shared(judge: &Judge, path: &Path, file: &HeldFile) -> bool {
 /// The call is judged again once the copy is in place. One that would fail anyway makes no copy.
 pub fn unshare(target: ResolvedPath, needs: Needs, operation: Operation) -> Decision {
     let file = target.existing()?;
+    let is_owner = file.stat.st_uid == unistd::geteuid().as_raw();
     match needs {
         Needs::WritePermission => unistd::access(&proc_path(&file.fd), AccessFlags::W_OK)?,
-        Needs::Ownership if file.stat.st_uid == unistd::geteuid().as_raw() => {}
-        Needs::Ownership => return Err(Errno::EPERM.into()),
+        Needs::Ownership if !is_owner => return Err(Errno::EPERM.into()),
+        Needs::Ownership => {}
     }
-    if !file.is(SFlag::S_IFREG) {
+    // A copy of any other file would not be the same as the original.
+    if !file.is(SFlag::S_IFREG) || !is_owner || file.stat.st_mode & forbidden_mode_bits() != 0 {
         return refuse(operation, &target.path);
     }
     if target.name().is_some() {
@@ -52,7 +54,7 @@ pub fn unshare(target: ResolvedPath, needs: Needs, operation: Operation) -> Deci
     }
 }
 
-/// A descriptor that was opened before the copy was made stands for that copy.
+/// A change through a descriptor from before the copy goes to the copy, while that keeps its name.
 pub fn follow_to_copy(judge: &Judge, resolved: ResolvedPath) -> ResolvedPath {
     if resolved.is_stale
         && let Ok(original) = resolved.existing()
@@ -69,6 +71,9 @@ pub fn follow_to_copy(judge: &Judge, resolved: ResolvedPath) -> ResolvedPath {
 /// Git touches a stored object that it was about to write again, and a local clone's objects are
 /// hard links. Their content never changes, so the touch is not worth a copy.
 pub fn is_stored_object(path: &Path, file: &HeldFile) -> bool {
-    let is_read_only = file.stat.st_mode & (libc::S_IWUSR | libc::S_IWGRP | libc::S_IWOTH) == 0;
-    is_read_only && path.ancestors().nth(2).is_some_and(|dir| dir.ends_with("objects"))
+    is_read_only(file) && path.ancestors().nth(2).is_some_and(|dir| dir.ends_with("objects"))
+}
+
+pub fn is_read_only(file: &HeldFile) -> bool {
+    file.stat.st_mode & (libc::S_IWUSR | libc::S_IWGRP | libc::S_IWOTH) == 0
 }
