@@ -69,6 +69,9 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
             format!("{} ({})", grant.path.display(), name_of(&grant.source)),
         );
     }
+    for path in &launch.contract.withheld {
+        add("withhold", path.display().to_string());
+    }
     for rule in &launch.contract.protected {
         add("protect", format!("{} ({})", rule.path.display(), name_of(&rule.source)));
     }

@@ -144,6 +144,7 @@ impl Flags {
             policy,
             contract,
             contract_text: None,
+            contract_is_bound: false,
             rules,
             enforcement,
             user,

@@ -1,19 +1,19 @@
 //! The JSON form of a write contract, as orchestrators produce it.
 
 use std::collections::BTreeSet;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use serde::de::{self, Deserializer as _, MapAccess};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::path::Base;
-use super::{Access, Alias, Contract, Grant, Protection, Source};
+use super::path::{Base, NamedPath};
+use super::{Access, Alias, Contract, Grant, Protection, Source, mistyped, repeated_keys};
 use crate::error::{Code, Error, Result};
 use crate::os_text;
 
 const MAX_DEPTH: usize = 32;
+const MAX_KEY_SLIPS: usize = 3;
 
 const KEYS: &[&str] = &[
     "execution_root",
@@ -47,9 +47,10 @@ pub struct Document {
 /// Parses and resolves a contract. A relative root is taken from `base`'s workspace.
 pub fn parse(source: &str, origin: &str, base: Base) -> Result<Document> {
     crate::input::check_depth(source.as_bytes(), MAX_DEPTH, origin)?;
-    let mut parser = serde_json::Deserializer::from_str(source);
-    let fields = parser.deserialize_map(UniqueKeys).and_then(|map| parser.end().map(|()| map));
-    let fields = fields.map_err(|error| invalid(origin, error))?;
+    repeated_keys::check(source).map_err(|error| invalid(origin, error))?;
+    let Ok(fields) = serde_json::from_str::<Map<String, Value>>(source) else {
+        return Err(invalid(origin, "expected a JSON object"));
+    };
     let reader = Reader { fields: &fields, origin };
     let root = match fields.get("execution_root").and_then(Value::as_str).map(str::trim) {
         Some(root) if !root.is_empty() => {
@@ -64,7 +65,20 @@ pub fn parse(source: &str, origin: &str, base: Base) -> Result<Document> {
     reader.document(Base { workspace: &root.real, ..base })
 }
 
+/// Other unknown keys are only warned of, since a contract may be written for other readers too.
+fn is_mistyped_protection_key(key: &str) -> bool {
+    let folded = key.to_lowercase();
+    let is_near = strsim::osa_distance(&folded, "protected_paths") <= MAX_KEY_SLIPS;
+    !KEYS.contains(&key) && (is_near || folded.starts_with("protect"))
+}
+
 impl Document {
+    /// For a contract that is bound now and used later, when only its resolved form is left.
+    pub fn check_protections(&self, home: &Path) -> Result<()> {
+        let base = Base { workspace: &self.root, home };
+        mistyped::check_protections(&self.contract, base, &self.root)
+    }
+
     /// The contract in its own form again, with every path resolved.
     pub fn resolved(&self) -> Value {
         let text = |path: &PathBuf| path.to_string_lossy().into_owned();
@@ -95,6 +109,11 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn document(&self, base: Base) -> Result<Document> {
+        if let Some(key) = self.fields.keys().find(|key| is_mistyped_protection_key(key)) {
+            let key = crate::text::clip(key, 80);
+            let why = format!("the key `{key}` is unknown; did you mean `protected_paths`?");
+            return Err(invalid(self.origin, why));
+        }
         let mut warnings = self.unknown_keys(self.fields, KEYS);
         let grants = |key| -> Result<BTreeSet<PathBuf>> {
             self.strings(key)?.iter().map(|path| base.grant(path, &self.at(key))).collect()
@@ -121,6 +140,8 @@ impl Reader<'_> {
             contract
                 .protected
                 .extend(paths.map(|path| Protection { path, source: Source::Contract }));
+            let option = self.at("protected_paths");
+            contract.named_protections.push(NamedPath { path, option, beside: None });
         }
         let environments = self.environments(base, &mut warnings)?;
         Ok(Document { root: base.workspace.to_owned(), contract, environments, warnings })
@@ -234,27 +255,6 @@ impl Reader<'_> {
             });
         }
         Ok(environments)
-    }
-}
-
-/// A repeated key would otherwise silently replace the first, which may be a protection.
-struct UniqueKeys;
-
-impl<'de> de::Visitor<'de> for UniqueKeys {
-    type Value = Map<String, Value>;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a JSON object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
-        let mut map = Map::new();
-        while let Some((key, value)) = entries.next_entry::<String, Value>()? {
-            if map.insert(key.clone(), value).is_some() {
-                return Err(de::Error::custom(format!("the key `{key}` is repeated")));
-            }
-        }
-        Ok(map)
     }
 }
 

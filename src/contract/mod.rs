@@ -3,7 +3,9 @@
 
 pub mod git_config;
 pub mod json;
+pub mod mistyped;
 pub mod path;
+pub mod repeated_keys;
 
 use std::path::{Path, PathBuf};
 
@@ -113,6 +115,16 @@ impl Grant {
         path::covers(&self.path, path)
     }
 
+    /// Whether it covers `path` or something beneath it.
+    pub fn overlaps(&self, path: &Path) -> bool {
+        self.covers(path) || path::covers(path, &self.path)
+    }
+
+    /// Whether it is one of the system directories, which every run may read.
+    pub fn is_system_read(&self) -> bool {
+        self.source == Source::Default && self.access == Access::Read
+    }
+
     pub fn writes(&self) -> bool {
         self.access != Access::Read
     }
@@ -140,6 +152,12 @@ pub struct Alias {
 pub struct Contract {
     pub grants: Vec<Grant>,
     pub protected: Vec<Protection>,
+    /// The protections as they were written, if that was for this launch.
+    #[serde(skip)]
+    pub named_protections: Vec<path::NamedPath>,
+    /// What the system directories' grants leave out, since not every user may read it.
+    #[serde(with = "os_text", skip_serializing_if = "Vec::is_empty")]
+    pub withheld: Vec<PathBuf>,
     pub aliases: Vec<Alias>,
     /// Host unix sockets that the agent may connect to.
     #[serde(with = "os_text")]
@@ -164,6 +182,7 @@ impl Contract {
         Rules {
             grants: self.grants.iter().map(grant).collect(),
             protected: self.protected.iter().map(|rule| rule.path.clone()).collect(),
+            listable: Vec::new(),
             sockets: self.sockets.clone(),
             files: self.files.clone(),
             replaceable: self.replaceable.clone(),
@@ -189,13 +208,20 @@ impl Contract {
     pub fn extend(&mut self, more: Self) {
         self.grants.extend(more.grants);
         self.protected.extend(more.protected);
+        self.named_protections.extend(more.named_protections);
         self.aliases.extend(more.aliases);
         self.sockets.extend(more.sockets);
     }
 
     /// The grant that gives the most access to `path`.
     pub fn grant_for(&self, path: &Path) -> Option<&Grant> {
-        self.grants.iter().filter(|grant| grant.covers(path)).max_by_key(|grant| grant.access)
+        let applies = |grant: &&Grant| !(grant.is_system_read() && self.withholds(path));
+        let covering = self.grants.iter().filter(|grant| grant.covers(path));
+        covering.filter(applies).max_by_key(|grant| grant.access)
+    }
+
+    pub fn withholds(&self, path: &Path) -> bool {
+        self.withheld.iter().any(|withheld| path::covers(withheld, path))
     }
 
     pub fn make_read_only(&mut self) {

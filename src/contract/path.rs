@@ -80,6 +80,16 @@ fn differently_composed(path: &Path) -> Option<PathBuf> {
     twin.map(|entry| entry.path())
 }
 
+/// A path as someone wrote it, kept until all of the run's grants are known.
+#[derive(Clone, Debug)]
+pub struct NamedPath {
+    pub path: PathBuf,
+    /// The option or key, as an error names it.
+    pub option: String,
+    /// The directory of the file that it was written in.
+    pub beside: Option<PathBuf>,
+}
+
 /// What a written path is relative to.
 #[derive(Clone, Copy)]
 pub struct Base<'a> {

@@ -16,8 +16,19 @@ pub struct Defaults {
     pub path_env: Vec<String>,
     pub protect: Vec<String>,
     pub harness_protect: Vec<String>,
+    pub as_root: AsRoot,
     pub caches: BTreeMap<String, String>,
     pub managers: BTreeMap<String, Manager>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AsRoot {
+    pub search_whole: Vec<PathBuf>,
+    pub settings: Vec<String>,
+    pub programs: Vec<String>,
+    pub withhold: Vec<PathBuf>,
+    pub search: BTreeMap<PathBuf, usize>,
 }
 
 #[derive(Deserialize)]

@@ -11,7 +11,9 @@ use super::paths::RunPaths;
 use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
-use super::{carry, checks, decisions, environment, git, grants, protections, python};
+use super::{
+    carry, checks, decisions, environment, git, grants, private_files, protections, python,
+};
 use crate::contract::Source;
 use crate::error::Result;
 use crate::harness::Harness;
@@ -79,6 +81,9 @@ pub fn build(
     grants::add_system(&mut contract, &host.home, rules.restricts_network());
     grants::cut_out(&mut contract, &host.state_dir);
     grants::add_session(&mut contract, &paths, agent.settings_file.is_some());
+    if confined {
+        private_files::withhold(&mut contract, options);
+    }
 
     // Protections. Lifting comes last, so that it reaches those that were derived from others.
     protections::add_defaults(&mut contract, workspace, harness, host);

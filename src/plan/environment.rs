@@ -83,13 +83,7 @@ pub fn inherited(
 }
 
 /// The variables that `--env` and the policy ask for.
-pub fn requested(
-    rules: &[OsString],
-    host: &Host,
-    harness: Option<&Harness>,
-    paths: &RunPaths,
-    workspace: &Path,
-) -> Result<Env> {
+pub fn asked_for(rules: &[OsString], host: &Host) -> Env {
     let mut env = Env::new();
     for (pattern, value) in rules.iter().filter_map(|rule| split(rule)) {
         if let Some(value) = value {
@@ -98,6 +92,18 @@ pub fn requested(
             env.extend(own_where(host, |name| matches_name(pattern, name)));
         }
     }
+    env
+}
+
+/// As [`asked_for`], unless one of them would undo the session's own arrangements.
+pub fn requested(
+    rules: &[OsString],
+    host: &Host,
+    harness: Option<&Harness>,
+    paths: &RunPaths,
+    workspace: &Path,
+) -> Result<Env> {
+    let mut env = asked_for(rules, host);
     if let Some(name) = ["HOME", "STOCKADE_SESSION", "STOCKADE_SOCKET", "STOCKADE_TOKEN"]
         .into_iter()
         .find(|name| env.contains_key(*name))
@@ -129,8 +135,11 @@ pub fn is_public(name: &str, value: &OsStr) -> bool {
         || DEFAULTS.caches.contains_key(name)
         || DEFAULTS.managers.contains_key(name);
     let common = any_matches(&DEFAULTS.env, name) || any_matches(&DEFAULTS.path_env, name);
-    let has_password = name.to_uppercase().ends_with("_PROXY") && value.as_bytes().contains(&b'@');
-    own || common && !has_password
+    own || common && !has_proxy_password(name, value)
+}
+
+pub fn has_proxy_password(name: &str, value: &OsStr) -> bool {
+    value.as_bytes().contains(&b'@') && name.to_uppercase().ends_with("_PROXY")
 }
 
 /// Whether the programs or files that a variable names are made readable.

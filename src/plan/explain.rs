@@ -92,14 +92,19 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
             };
             format!("{kind}: {} ({})", grant.path.display(), name_of(&grant.source))
         }
+        (_, None) if contract.withholds(&path) => {
+            "a system file that not every user may read".into()
+        }
         (_, None) => "outside every grant".into(),
     };
-    let hopeless = is_state || is_shared;
-    let read_flag = (!read && !is_state).then(|| flag("-r", &path, launch.workspace));
-    let write_flag = (!write && !hopeless)
-        .then(|| write_flag(&contract, &path, launch.workspace, host))
-        .flatten();
-    Ok(Answer { path, read, write, rule, read_flag, write_flag })
+    let mut answer = Answer { path, read, write, rule, read_flag: None, write_flag: None };
+    if !read && !is_state {
+        answer.read_flag = Some(flag("-r", &answer.path, launch.workspace));
+    }
+    if !write && !is_state && !is_shared {
+        answer.write_flag = write_flag(&contract, &answer.path, launch.workspace, host);
+    }
+    Ok(answer)
 }
 
 fn flag(name: &str, path: &Path, workspace: &Path) -> String {

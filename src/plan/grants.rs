@@ -80,9 +80,8 @@ pub fn add_system(contract: &mut Contract, home: &Path, restricts_network: bool)
     let existing = |paths: &[PathBuf]| -> Vec<PathBuf> {
         paths.iter().filter_map(|path| path.canonicalize().ok()).collect()
     };
-    let mut system = existing(&DEFAULTS.read);
-    system.extend(std::env::current_exe());
-    for root in system {
+    add_reads(contract, std::env::current_exe().ok(), Source::Toolchain);
+    for root in existing(&DEFAULTS.read) {
         let parts = if home == Path::new("/") { vec![root] } else { around(root, home) };
         add_reads(contract, parts, Source::Default);
     }
@@ -139,15 +138,22 @@ pub fn classify(contract: &mut Contract, workspace: &Path) {
         roots.map(|grant| grant.path.clone()).partition(|path| path.is_dir());
     // Landlock's read rule stays with the old inode, unless there is one further up.
     let stays_readable = |path: &PathBuf| {
-        let above =
-            |grant: &Grant| grant.covers(path) && grant.path != *path && grant.path.is_dir();
+        // A directory that leads to a withheld file has no rule, only its entries have.
+        let is_split = path.parent().is_some_and(|dir| {
+            contract.withholds(dir) || contract.withheld.iter().any(|inner| covers(dir, inner))
+        });
+        let above = |grant: &Grant| {
+            let has_rule = !(is_split && grant.is_system_read());
+            has_rule && grant.covers(path) && grant.path != *path && grant.path.is_dir()
+        };
         contract.grants.iter().any(above)
     };
-    contract.traps_reads = !files.iter().all(stays_readable);
+    let traps_reads = !files.iter().all(stays_readable);
     contract.replaceable = dirs
         .into_iter()
         .filter(|dir| dir != workspace && covers(workspace, dir) && stays_readable(dir))
         .collect();
+    contract.traps_reads = traps_reads;
     contract.files = files;
 }
 
@@ -157,7 +163,9 @@ pub fn simplify(contract: &mut Contract) {
     contract.grants.sort_by_cached_key(key);
     let mut kept: Vec<Grant> = Vec::new();
     for grant in std::mem::take(&mut contract.grants) {
+        let meets_withheld = contract.withheld.iter().any(|path| grant.overlaps(path));
         let redundant = |wider: &Grant| match grant.access {
+            Access::Read if wider.is_system_read() && meets_withheld => false,
             Access::Read => wider.covers(&grant.path),
             _ => wider.path == grant.path,
         };

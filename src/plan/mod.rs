@@ -2,6 +2,7 @@
 //! Building it reads the host and changes nothing, so `--dry-run` prints exactly what would run.
 
 pub mod agent;
+pub mod authority;
 mod base;
 pub mod budget;
 mod build;
@@ -23,6 +24,7 @@ pub mod options;
 mod paths;
 mod pins;
 pub mod policy;
+pub mod private_files;
 mod protections;
 mod providers;
 mod python;

@@ -14,7 +14,7 @@ use super::keys::Keys;
 use super::policy::{self, PolicyFile, Rules};
 use crate::contract::json::{self, Document, PythonEnvironment};
 use crate::contract::path::covers;
-use crate::contract::{Contract, Source};
+use crate::contract::{Contract, Source, mistyped};
 use crate::error::{Code, Result};
 use crate::harness::Harness;
 use crate::input;
@@ -31,6 +31,8 @@ pub struct Request {
     pub contract: Option<PathBuf>,
     /// A contract that is given whole, in place of a file.
     pub contract_text: Option<String>,
+    /// That contract was checked when it was bound, and what a run has made since is no typo.
+    pub contract_is_bound: bool,
     pub rules: PolicyFile,
     pub enforcement: Option<Mode>,
     pub user: Option<User>,
@@ -159,7 +161,10 @@ impl Options {
             self.environments.clear();
         }
         let mut warnings = Vec::new();
-        if let Some(named) = named {
+        if let Some(mut named) = named {
+            if request.contract_is_bound {
+                named.contract.named_protections.clear();
+            }
             self.replace_grants(named, &mut warnings);
         }
         if let Some(file) = request.contract.filter(|path| path != Path::new("-")) {
@@ -169,6 +174,7 @@ impl Options {
             self.narrow_grants(inherited, &mut warnings);
         }
         self.flag_rules.layer(request.rules.resolve(host.base(&self.workspace), None)?);
+        mistyped::check_protections(&self.rules().contract, host.base(&self.workspace), &host.cwd)?;
 
         if let Some(choice) = request.harness {
             let file = host.catalog().file_of(&choice).map(|file| host.cwd.join(file));

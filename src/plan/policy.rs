@@ -11,7 +11,7 @@ use super::budget::Limits;
 use super::host::Host;
 use super::hosts::Rule;
 use super::protections::protect_by_default;
-use crate::contract::path::Base;
+use crate::contract::path::{Base, NamedPath};
 use crate::contract::{Access, Contract, Grant, Protection, Source};
 use crate::error::{Code, Error, Result};
 use crate::input;
@@ -24,6 +24,7 @@ const BUILT_IN: &[(&str, &str)] = &[
     ("ci", include_str!("../../policies/ci.toml")),
 ];
 
+const PATH_RESTRICTIONS: [&str; 2] = ["protect", "hide"];
 const MAX_EXTENDS: usize = 16;
 const TEN_YEARS_MS: u64 = 10 * 365 * 24 * 60 * 60 * 1000;
 
@@ -188,6 +189,13 @@ impl PolicyFile {
         for path in &self.protect {
             let paths = base.protection(path, &field("protect"))?;
             contract.protected.extend(paths.into_iter().map(|path| Protection { path, source }));
+            let (path, option) = (path.clone(), field("protect"));
+            contract.named_protections.push(NamedPath { path, option, beside: None });
+        }
+        // In TOML, every key below an `[args]` line belongs to that table.
+        if let Some(key) = self.args.keys().find(|key| PATH_RESTRICTIONS.contains(&key.as_str())) {
+            let what = format!("{}: `{key}` is among the harnesses' arguments", field("args"));
+            return Err(code.error(what, "Move it above the `[args]` line."));
         }
         for path in &self.allow_sockets {
             contract.sockets.push(base.grant(path, &field("allow_sockets"))?);
@@ -221,11 +229,15 @@ impl PolicyFile {
                 code.error(what, "Write it like example.com, *.example.com:443 or 10.0.0.0/8.")
             })
         };
+        let prices = match &self.prices {
+            Some(file) => Some(base.grant(file, &field("prices"))?),
+            None => None,
+        };
         let limits = Limits {
             max_tokens: self.max_tokens,
             max_cost_usd: self.max_cost,
             require_model: self.require_model,
-            prices: self.prices.map(|file| base.grant(&file, &field("prices"))).transpose()?,
+            prices,
         };
         if let Some((key, wanted)) = limits.fault() {
             let what = format!("{} has a value that cannot be used", field(key));
@@ -297,7 +309,11 @@ pub fn load(choice: &OsStr, host: &Host, workspace: &Path) -> Result<Rules> {
             return Err(invalid(&origin, "extends goes round in a circle, or over 16 levels deep"));
         }
         next = policy.extends.take().map(OsString::from);
-        layers.push(policy.resolve(base, Some(&origin))?);
+        let mut layer = policy.resolve(base, Some(&origin))?;
+        for named in &mut layer.contract.named_protections {
+            named.beside = file.as_deref().and_then(Path::parent).map(Path::to_owned);
+        }
+        layers.push(layer);
         files.extend(file);
     }
     let mut rules = Rules::default();

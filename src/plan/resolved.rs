@@ -1,7 +1,7 @@
 //! The Plan itself: a plain value that `--dry-run` prints and a run carries out.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +60,21 @@ pub struct Plan {
     pub warnings: Vec<String>,
     #[serde(skip)]
     pub settings_file: Option<String>,
+}
+
+impl Plan {
+    /// Which cache a run may share depends on the whole plan, so the plan is made with a stand-in.
+    pub fn move_cache(&mut self, cache: PathBuf) {
+        let stand_in = std::mem::replace(&mut self.place.cache, cache.clone());
+        for grant in self.launch.contract.grants.iter_mut().filter(|it| it.path == stand_in) {
+            grant.path.clone_from(&cache);
+        }
+        for value in self.launch.env.values_mut() {
+            if let Ok(folder) = Path::new(value).strip_prefix(&stand_in) {
+                *value = cache.join(folder).into();
+            }
+        }
+    }
 }
 
 fn outline<S: serde::Serializer>(model: &Model, serializer: S) -> Result<S::Ok, S::Error> {

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{AccessFlags, access};
 
 use super::base::DEFAULTS;
+use super::private_files;
 use super::trust::Trust;
 use crate::contract::path::covers;
 use crate::error::{Code, Result};
@@ -98,12 +99,17 @@ impl<'a> Toolchains<'a> {
     /// Whether `path` is readable in every run.
     fn is_system(&self, path: &Path) -> bool {
         let in_home = covers(&self.trust.host.home, path) && self.trust.host.home != Path::new("/");
-        !in_home && DEFAULTS.read.iter().any(|root| covers(root, path))
+        !in_home
+            && DEFAULTS.read.iter().any(|root| covers(root, path))
+            && !private_files::may_be_withheld(path)
     }
 
     pub fn read(&mut self, path: &Path) {
-        let real = self.trust.derive(path).filter(|real| !self.is_system(real));
-        self.reads.extend(real);
+        if let Some(real) = self.trust.derive(path)
+            && !self.is_system(&real)
+        {
+            self.reads.insert(real);
+        }
     }
 
     /// A directory on PATH, its prefix, and the installs that its links point into.

@@ -15,6 +15,7 @@ use crate::error::{Code, Context, Error, Result};
 use crate::plan::Launch;
 use crate::plan::enforcement::{Gap, Mode, no_broker};
 use crate::plan::policy::Network;
+use crate::plan::private_files;
 use crate::session::RunDir;
 
 const AS_OWNER: &str = "As root, add --user with its owner's id: the agent has no capabilities.";
@@ -34,7 +35,7 @@ pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
             env: launch.env.clone(),
         },
         user: launch.user.map(|user| User { uid: user.uid, gid: user.gid }),
-        rules: launch.contract.rules(),
+        rules: private_files::rules_of(&launch.contract),
         landlock: launch.enforcement.landlock_abi.map(|abi| Landlock { abi, has_scopes }),
         brokering,
         timeout_ms: launch.timeout_ms,

@@ -15,15 +15,18 @@ use crate::error::{Code, Context, Result};
 use crate::gateway::prices::Prices;
 use crate::harness::Harness;
 use crate::harness::invocation::{Invocation, Mode};
+use crate::plan::authority::Authority;
 use crate::plan::host::Host;
 use crate::plan::options::Options;
 use crate::plan::policy::Network;
 use crate::plan::{self, Plan, RunPaths};
+use crate::session::handover::Handover;
 use crate::session::state::State;
 use crate::session::{Lock, RunDir, Session};
 use crate::{random, text};
 
 const NO_PORT: u16 = 0;
+const UNCHOSEN_CACHE: &str = "unchosen";
 /// Sockets are made under TMPDIR, and a socket's path has room for 107 bytes.
 const MAX_TEMP_PARENT: usize = 32;
 
@@ -41,6 +44,7 @@ pub struct Job {
     pub(super) run: RunDir,
     /// A native session to copy in, from the real HOME or from another session's.
     pub(super) import: Option<Earlier>,
+    pub(super) handover: Handover,
     /// For the gateway and the egress proxy, whose port the plan names.
     pub(super) listener: Option<TcpListener>,
     pub(super) prices: Option<Prices>,
@@ -102,6 +106,9 @@ impl Job {
             Some(file) => Some(signing::Key::plan(file, &plan.launch, host)?),
             None => None,
         };
+        let authority = choose_cache(&mut plan, &options, harness.as_ref(), recovery, host)?;
+        let handover = Handover::plan(&session, &run, authority, &options)?;
+        plan.warnings.extend(handover.warning());
         fit_for_storing(&mut options, &plan);
         Ok(Self {
             plan,
@@ -113,6 +120,7 @@ impl Job {
             lock,
             run,
             import,
+            handover,
             listener: None,
             prices,
             sign_key,
@@ -146,15 +154,34 @@ fn paths_of(
     host: &Host,
 ) -> Result<RunPaths> {
     let state = State::new(&host.state_dir);
-    let enforcement = options.enforcement.unwrap_or(plan::enforcement::Mode::Full);
     Ok(RunPaths {
         session: session.id.to_string(),
         home: session.home(),
         tmp: temp_dir(host, &options.workspace)?,
-        cache: state.cache_dir(&options.workspace, options.uid(), enforcement),
+        cache: state.cache_dir(&options.workspace, UNCHOSEN_CACHE),
         settings_file: run.cli_settings(),
         port,
     })
+}
+
+/// Gives the plan the cache of the runs that have the same authority, and returns that.
+fn choose_cache(
+    plan: &mut Plan,
+    options: &Options,
+    harness: Option<&Harness>,
+    recovery: Recovery,
+    host: &Host,
+) -> Result<Authority> {
+    let state = State::new(&host.state_dir);
+    let salt = || match state.salt()? {
+        Some(salt) => Ok(salt),
+        None if recovery == Recovery::Skip => Ok(Vec::new()),
+        None => state.make_salt(),
+    };
+    let authority = Authority::of(plan, options, harness, host, salt)?;
+    plan.move_cache(state.cache_dir(&options.workspace, &authority.digest()?));
+    tracing::debug!(cache = ?plan.place.cache, "chose the cache of the runs with this authority");
+    Ok(authority)
 }
 
 fn warn_of_other_grants(stored: &Options, own: &Options) -> Option<String> {

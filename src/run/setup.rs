@@ -123,6 +123,7 @@ impl Directories {
         let socket = plan.place.socket();
         let listener = UnixListener::bind(&socket).store("listen on", &socket)?;
         clean_up.trees.push(socket);
+        job.handover.carry_out(&job.session, job.harness(), plan.launch.user)?;
         let home = make_own_dirs(job, state)?;
         let hold = Hold { _lock: lock, _stop_fifo: stop_fifo };
         Ok(Self { home, listener, is_new, clean_up, hold })
@@ -311,6 +312,8 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
     let mut own = vec![&place.home, &place.cache, &place.tmp, &socket];
     stored::make_dirs(&place.home)?;
     stored::make_dirs(&place.cache)?;
+    // Until the run is on record, only this time tells `gc` that the cache is in use.
+    let _ = File::open(&place.cache).and_then(|dir| dir.set_modified(std::time::SystemTime::now()));
     if let Some(settings) = &job.plan.settings_file {
         let file = Dir::open(&job.run.path).and_then(|dir| {
             dir.create_file(Path::new(place.settings_file.file_name().unwrap_or_default()), 0o600)

@@ -1,17 +1,19 @@
-//! Removes sessions by age and by size, and what is left of their workspaces' caches.
+//! Removes sessions by age and by size, and the caches that no remaining session uses.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use jiff::{SignedDuration, Timestamp};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::sessions::remove;
 use crate::error::{Code, Context, Result};
 use crate::files::dir::{Dir, remove_tree};
-use crate::session::Session;
+use crate::plan::RunPaths;
 use crate::session::id::SessionId;
 use crate::session::state::State;
+use crate::session::{Session, stored};
 
 /// How long what a launch has half made is left alone.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
@@ -96,7 +98,7 @@ pub fn collect(
         total.removed.push(session.id);
     }
     if !dry_run {
-        total.freed_bytes += remove_unused_workspaces(state)?;
+        total.freed_bytes += remove_unused_workspaces(state)? + remove_unused_caches(state)?;
     }
     Ok(total)
 }
@@ -120,4 +122,27 @@ fn remove_unused_workspaces(state: &State) -> Result<u64> {
         }
     }
     Ok(freed)
+}
+
+/// Each change of a run's grants or keys makes another cache, so a workspace in use gathers them.
+/// Returns the bytes that were freed.
+fn remove_unused_caches(state: &State) -> Result<u64> {
+    let used: HashSet<_> = state.session_dirs()?.iter().filter_map(latest_cache).collect();
+    let mut freed = 0;
+    for cache in state.caches() {
+        if !used.contains(&cache) && idle_for([cache.clone()]) > ABANDONED_AFTER {
+            freed += space(&cache);
+            remove_tree(&cache).store("remove", &cache)?;
+        }
+    }
+    Ok(freed)
+}
+
+fn latest_cache(session: &Session) -> Option<PathBuf> {
+    #[derive(Deserialize)]
+    struct Record {
+        place: RunPaths,
+    }
+    let record: Record = stored::read_history(&session.latest_run()?.record()).ok()??;
+    Some(record.place.cache)
 }

@@ -172,6 +172,7 @@ fn bind(call: &Call) -> Result<Json> {
     let (session, ttl) = (call.session()?, call.seconds("ttl_seconds")?.unwrap_or(DEFAULT_TTL));
     let given = call.params.0.get("contract").ok_or_else(|| invalid("`contract` is missing"))?;
     let document = parse_contract(given.get().as_bytes(), "the contract", &call.service.host)?;
+    document.check_protections(&call.service.host.home)?;
     bound(session.bind(document.resolved(), ttl, Timestamp::now())?, &document.warnings)
 }
 

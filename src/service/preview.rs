@@ -20,7 +20,11 @@ pub fn plan_of(request: Request, host: &Host) -> Result<(Plan, Vec<String>)> {
 }
 
 pub fn plan_of_contract(contract: &str, host: &Host) -> Result<Plan> {
-    let request = Request { contract_text: Some(contract.into()), ..Request::default() };
+    let request = Request {
+        contract_text: Some(contract.into()),
+        contract_is_bound: true,
+        ..Request::default()
+    };
     plan_of(request, host).map(|(plan, _)| plan)
 }
 

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::tail::{POLL, Tail};
 use super::{Caller, Json, Params, Service, invalid, lock, methods};
+use crate::contract::repeated_keys;
 use crate::error::{Code, Error, Result};
 use crate::input;
 use crate::plan::host::Host;
@@ -47,6 +48,8 @@ struct Request {
     id: Option<Json>,
     method: String,
     params: Params,
+    /// Why a run's options are ambiguous: the first of two `protect` keys would be lost.
+    repeated_key: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -120,9 +123,13 @@ fn parse(message: &serde_json::value::RawValue) -> Result<Request, (Option<Json>
         return Err((None, INVALID_REQUEST));
     }
     let is_current = fields.required::<String>("jsonrpc").is_ok_and(|version| version == "2.0");
-    match (fields.required("method"), fields.optional("params")) {
+    match (fields.required::<String>("method"), fields.optional("params")) {
         (Ok(method), Ok(params)) if is_current => {
-            Ok(Request { id, method, params: params.unwrap_or_default() })
+            let mut repeated_key = None;
+            if method.starts_with("run.") {
+                repeated_key = repeated_keys::check(message.get()).err().map(|it| it.to_string());
+            }
+            Ok(Request { id, method, params: params.unwrap_or_default(), repeated_key })
         }
         (Ok(_), _) if is_current => Err((id, INVALID_PARAMS)),
         _ => Err((id, INVALID_REQUEST)),
@@ -204,7 +211,7 @@ impl Connection {
         }
     }
 
-    fn answer(&self, Request { id, method, params }: &Request) -> Response {
+    fn answer(&self, Request { id, method, params, repeated_key }: &Request) -> Response {
         let caller = self.service.authenticate(params);
         let detailed = matches!(caller, Ok(Caller::Operator(_)));
         if methods::find(method).is_none() {
@@ -216,6 +223,9 @@ impl Connection {
             );
         }
         match caller.and_then(|caller| {
+            if let Some(why) = repeated_key {
+                return Err(invalid(why));
+            }
             self.service.call(&caller, method, params, &|| self.stays(Duration::ZERO))
         }) {
             Ok(result) => {

@@ -48,6 +48,7 @@ impl Service {
         make(&self.state, options, Some(origin), |child| {
             copy_home(&parent.home(), &child.home(), owner, &left_out)
                 .store("copy", &parent.home())?;
+            parent.copy_authority_to(child)?;
             if let Ok(it) = parent.binding(Timestamp::now()) {
                 child.bind(it.contract, it.expires_at.duration_since(it.bound_at), it.bound_at)?;
             }

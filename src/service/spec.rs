@@ -112,6 +112,7 @@ impl Spec {
             policy: take::<String>(fields, "policy")?.map(Into::into),
             contract,
             contract_text,
+            contract_is_bound: bound.is_some(),
             enforcement: take(fields, "enforcement")?,
             user: user.map_err(|why| invalid(format!("`user`: {why}")))?,
             labels: take::<BTreeMap<_, _>>(fields, "labels")?.into_iter().flatten().collect(),

@@ -7,6 +7,7 @@ pub mod compatibility;
 pub mod context;
 pub mod copy;
 mod git_identity;
+pub mod handover;
 pub mod home;
 pub mod id;
 pub mod login;

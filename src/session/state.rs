@@ -2,8 +2,8 @@
 //! without a scan of the others.
 
 use std::collections::HashSet;
-use std::fs::{self, OpenOptions, Permissions};
-use std::io::{ErrorKind, Write};
+use std::fs::{self, DirEntry, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -15,8 +15,10 @@ use super::id::SessionId;
 use super::{Session, stored};
 use crate::error::{Code, Context, Error, Result};
 use crate::files::dir;
-use crate::plan::enforcement::Mode;
-use crate::text;
+use crate::{random, text};
+
+const CACHE_PREFIX: &str = "cache-";
+const SALT_BYTES: usize = 32;
 
 pub struct State {
     root: PathBuf,
@@ -81,9 +83,46 @@ impl State {
         self.workspace_dir(workspace).exists()
     }
 
-    /// Each mode has its own, since only the broker keeps hard links to the workspace out of it.
-    pub fn cache_dir(&self, workspace: &Path, uid: u32, mode: Mode) -> PathBuf {
-        self.workspace_dir(workspace).join(format!("cache-{uid}-{}", text::name_of(&mode)))
+    /// The cache of the runs in `workspace` whose authority has this digest.
+    pub fn cache_dir(&self, workspace: &Path, authority: &str) -> PathBuf {
+        self.workspace_dir(workspace).join(format!("{CACHE_PREFIX}{authority}"))
+    }
+
+    /// The caches of every workspace.
+    pub fn caches(&self) -> Vec<PathBuf> {
+        let workspaces = dir::entries(&self.root.join("workspaces"));
+        let entries = workspaces.flat_map(|workspace| dir::entries(&workspace.path()));
+        let is_cache =
+            |it: &DirEntry| it.file_name().as_bytes().starts_with(CACHE_PREFIX.as_bytes());
+        entries.filter(is_cache).map(|entry| entry.path()).collect()
+    }
+
+    fn salt_path(&self) -> PathBuf {
+        self.root.join("salt")
+    }
+
+    /// The random bytes that go into the digest of a secret, if a run has needed them yet.
+    pub fn salt(&self) -> Result<Option<Vec<u8>>> {
+        match fs::read(self.salt_path()) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            bytes => bytes.map(Some).store("read", &self.salt_path()),
+        }
+    }
+
+    /// Launches that race to make the salt all end up with the same one.
+    pub fn make_salt(&self) -> Result<Vec<u8>> {
+        let path = self.salt_path();
+        stored::make_dirs(&self.root)?;
+        let create = || -> io::Result<()> {
+            let mut file = tempfile::NamedTempFile::new_in(&self.root)?;
+            file.write_all(&random::bytes::<SALT_BYTES>()?)?;
+            file.persist_noclobber(&path).map(drop).map_err(|failure| failure.error)
+        };
+        match create() {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            created => created.store("create", &path)?,
+        }
+        fs::read(&path).store("read", &path)
     }
 
     /// The folders of the workspaces in which no session is left.

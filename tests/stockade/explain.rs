@@ -116,6 +116,8 @@ proptest! {
         let mut allowed: Vec<_> = allowed.into_iter().filter(|path| !(path.starts_with("link") && link.starts_with(".."))).collect();
         allowed.extend(whole.then(|| ".".to_owned()));
         let markdown: Vec<_> = allowed.iter().zip(markdown).filter(|(_, chosen)| *chosen).map(|(path, _)| path).collect();
+        // Random names look like slips for one another, so each is marked as meant.
+        let protected: Vec<_> = protected.iter().map(|path| format!("{path}/.")).collect();
         let contract = json!({"execution_root": ".", "allowed_prefixes": allowed, "markdown_only_prefixes": markdown, "protected_paths": protected});
         f.write("contract.json", contract.to_string());
 

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod action;
+mod as_root;
 mod bad_input;
 mod batch;
 mod broker;
@@ -37,8 +38,10 @@ mod listing;
 mod logins;
 mod markdown;
 mod mcp;
+mod mistyped;
 mod network;
 mod planning;
+mod planting;
 mod projects;
 mod readers;
 mod real_clis;

@@ -89,7 +89,9 @@ fn resume_keeps_the_options_unless_told_otherwise() {
     f.run(&["resume", "--label", "b=2", "--", "-c", probe]).ok().prints("kept\nyes\noutside");
     assert_eq!(f.denials(), ["write ws/x 1"]);
     assert_eq!(f.receipt()["labels"], json!({"a": "1", "b": "2"}));
-    f.run(&["resume", "-w", "."]).ok().prints("kept\nyes\noutside\nworkspace");
+    // A wider run gets a new HOME, and a narrower one keeps it.
+    let again = format!("{probe}; touch ~/kept");
+    f.run(&["resume", "-w", ".", "--", "-c", &again]).ok().prints("yes\noutside\nworkspace");
     f.run(&["resume", "--policy", "read-only"]).ok().prints("kept");
     assert_eq!(f.denials(), ["write outside/x 1", "write ws/x 1"]);
     table(&f, &[], &[("ls ~", Works), ("ls ~/kept", Fails("No such file"))]);

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use crate::contract::repeated_keys;
 use crate::error::{Code, Error, Result};
 use crate::input;
 use crate::plan::host::Host;
@@ -41,7 +42,8 @@ pub fn read(path: &Path, worktrees: bool) -> Result<Vec<Job>> {
                     .error("it is longer than 4 MiB", "Put long input in a file."));
             }
             input::check_depth(text.as_bytes(), MAX_DEPTH, "it")?;
-            let parsed = serde_json::from_str::<Map<String, Value>>(text);
+            let parsed = repeated_keys::check(text)
+                .and_then(|()| serde_json::from_str::<Map<String, Value>>(text));
             let mut spec =
                 parsed.map_err(|error| invalid(error.to_string().replace("line 1 ", "")))?;
             let content = digest(format!("{} {worktrees}", Value::from(spec.clone())));

@@ -172,6 +172,7 @@ impl Endpoint {
             (None, [sent]) => {
                 let document =
                     parse_contract(sent.as_bytes(), "X-AXM-Write-Contract", &self.service.host)?;
+                document.check_protections(&self.service.host.home)?;
                 Ok(Some(((*sent).clone(), Ceiling(document.resolved().to_string()))))
             }
             (None, _) => refuse("X-AXM-Write-Contract is given twice"),

@@ -91,6 +91,9 @@ impl Layers {
                 }
             }
         }
+        for dir in &rules.listable {
+            layers.allow(dir, AccessFs::ReadDir.into(), AccessFs::ReadDir.into())?;
+        }
         for socket in &rules.sockets {
             layers.allow(socket, AccessFs::ResolveUnix.into(), AccessFs::ResolveUnix.into())?;
         }

@@ -51,6 +51,9 @@ pub struct Rules {
     pub grants: Vec<Grant>,
     #[serde(with = "os_text")]
     pub protected: Vec<PathBuf>,
+    /// Directories beneath which names may be listed, and only what is granted may be read.
+    #[serde(with = "os_text")]
+    pub listable: Vec<PathBuf>,
     /// Host unix sockets that the agent may connect to.
     #[serde(with = "os_text")]
     pub sockets: Vec<PathBuf>,
