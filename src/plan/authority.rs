@@ -97,7 +97,7 @@ impl Authority {
         options: &Options,
         harness: Option<&Harness>,
         host: &Host,
-        salt: impl FnOnce() -> Result<Vec<u8>>,
+        salt: impl FnOnce() -> Result<String>,
     ) -> Result<Self> {
         let (launch, rules) = (&plan.launch, options.rules());
         let chosen = |grant: &&Grant| grant.source.is_explicit() || grant.source == Source::Git;
@@ -117,7 +117,7 @@ impl Authority {
         if !credentials.is_empty() {
             let salt = salt()?;
             for Credential { what, value } in credentials {
-                let fingerprint = Some(digest(&[&salt[..], &value].concat()));
+                let fingerprint = Some(digest(&[salt.as_bytes(), &value].concat()));
                 abilities.insert(Ability { what, fingerprint });
             }
         }

@@ -81,8 +81,8 @@ pub fn build(
     grants::add_system(&mut contract, &host.home, rules.restricts_network());
     grants::cut_out(&mut contract, &host.state_dir);
     grants::add_session(&mut contract, &paths, agent.settings_file.is_some());
-    if confined {
-        private_files::withhold(&mut contract, options);
+    if confined && options.uid() == 0 {
+        private_files::withhold(&mut contract, options.user.map(|user| user.gid));
     }
 
     // Protections. Lifting comes last, so that it reaches those that were derived from others.

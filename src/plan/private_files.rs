@@ -14,7 +14,6 @@ use stockade_keeper::rules::{self, Permit, Rules};
 use tracing::debug;
 
 use super::base::DEFAULTS;
-use super::options::Options;
 use crate::contract::path::covers;
 use crate::contract::{Contract, Grant};
 use crate::files::dir;
@@ -54,13 +53,10 @@ struct Search<'a> {
     found: Vec<PathBuf>,
 }
 
-/// Fills in `contract.withheld`, if the agent is to run as root.
-pub fn withhold(contract: &mut Contract, options: &Options) {
-    if options.uid() != 0 {
-        return;
-    }
-    let groups = match options.user {
-        Some(user) => vec![user.gid],
+/// Fills in `contract.withheld`. `gid` is the agent's only group, if it does not have the caller's.
+pub fn withhold(contract: &mut Contract, gid: Option<u32>) {
+    let groups = match gid {
+        Some(gid) => vec![gid],
         None => getgroups().into_iter().flatten().chain([getegid()]).map(u32::from).collect(),
     };
     let (system, granted) = contract.grants.iter().partition(|grant| grant.is_system_read());

@@ -175,7 +175,7 @@ fn choose_cache(
     let state = State::new(&host.state_dir);
     let salt = || match state.salt()? {
         Some(salt) => Ok(salt),
-        None if recovery == Recovery::Skip => Ok(Vec::new()),
+        None if recovery == Recovery::Skip => Ok(String::new()),
         None => state.make_salt(),
     };
     let authority = Authority::of(plan, options, harness, host, salt)?;

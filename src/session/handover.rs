@@ -77,8 +77,11 @@ fn widening(session: &Session, authority: &Authority, options: &Options) -> Resu
     if !session.exists() || !session.home().exists() {
         return Ok(None);
     }
-    if let Some(earlier) = stored::read::<Authority>(&session.authority_path())? {
-        return Ok(authority.beyond(&earlier));
+    match stored::read::<Authority>(&session.authority_path()) {
+        Ok(Some(earlier)) => return Ok(authority.beyond(&earlier)),
+        Ok(None) => {}
+        // It is not synced, so a crash of the host can damage it.
+        Err(_) => return Ok(Some("the record of that run's grants is unreadable".into())),
     }
     debug!("the last run's authority is not on record, so the stored options stand for it");
     let stored = session.record()?.options;
@@ -168,9 +171,12 @@ impl Session {
 
     /// A fork's HOME was written by the same runs as this one's.
     pub fn copy_authority_to(&self, fork: &Session) -> Result<()> {
-        match stored::read::<Authority>(&self.authority_path())? {
-            Some(authority) => stored::write_synced(&fork.authority_path(), &authority),
-            None => Ok(()),
+        match std::fs::read(self.authority_path()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            bytes => {
+                let bytes = bytes.store("read", &self.authority_path())?;
+                stored::write_bytes(&fork.authority_path(), &bytes)
+            }
         }
     }
 }

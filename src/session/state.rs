@@ -29,6 +29,11 @@ struct Pointer {
     session: SessionId,
 }
 
+#[derive(Serialize, Deserialize)]
+struct Salt {
+    salt: String,
+}
+
 impl State {
     pub fn new(root: &Path) -> Self {
         Self { root: root.to_owned() }
@@ -98,31 +103,31 @@ impl State {
     }
 
     fn salt_path(&self) -> PathBuf {
-        self.root.join("salt")
+        self.root.join("salt.json")
     }
 
-    /// The random bytes that go into the digest of a secret, if a run has needed them yet.
-    pub fn salt(&self) -> Result<Option<Vec<u8>>> {
-        match fs::read(self.salt_path()) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            bytes => bytes.map(Some).store("read", &self.salt_path()),
-        }
+    /// The random text that goes into the digest of a secret, if a run has needed it yet.
+    pub fn salt(&self) -> Result<Option<String>> {
+        Ok(stored::read::<Salt>(&self.salt_path())?.map(|file| file.salt))
     }
 
     /// Launches that race to make the salt all end up with the same one.
-    pub fn make_salt(&self) -> Result<Vec<u8>> {
+    pub fn make_salt(&self) -> Result<String> {
         let path = self.salt_path();
         stored::make_dirs(&self.root)?;
         let create = || -> io::Result<()> {
+            let salt = Salt { salt: text::hex(&random::bytes::<SALT_BYTES>()?) };
             let mut file = tempfile::NamedTempFile::new_in(&self.root)?;
-            file.write_all(&random::bytes::<SALT_BYTES>()?)?;
+            file.write_all(stored::to_line(&salt)?.as_bytes())?;
+            // Every later launch reads it, so a crash of the host must not leave it empty.
+            file.as_file().sync_all()?;
             file.persist_noclobber(&path).map(drop).map_err(|failure| failure.error)
         };
         match create() {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             created => created.store("create", &path)?,
         }
-        fs::read(&path).store("read", &path)
+        self.salt()?.ok_or(ErrorKind::NotFound).store("read", &path)
     }
 
     /// The folders of the workspaces in which no session is left.

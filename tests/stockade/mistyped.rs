@@ -148,7 +148,7 @@ fn a_binding_is_checked_once_when_it_is_made() {
         });
         and(&session, json!({"contract": contract}))
     };
-    assert!(client.fails("contract.bind", binding("/secrets")).contains("`/secrets`"));
+    assert_eq!(client.fails("contract.bind", binding("/secrets")), REFUSED);
     client.call("contract.bind", binding("output"));
     f.write("ws/outputs/made", "");
     let answer = client.call("contract.check", and(&session, json!({"path": "output"})));

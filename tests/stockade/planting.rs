@@ -4,8 +4,10 @@ use std::os::unix::net::UnixListener;
 
 use serde_json::json;
 
+use crate::real_clis::{CLAUDE, CODEX, completed};
+use crate::support::model::Model;
 use crate::support::records::{append, claude};
-use crate::support::{Fixture, text};
+use crate::support::{Fixture, Who, text};
 
 /// Prints what earlier runs left in the cache, and leaves its own mark.
 fn mark(name: &str) -> String {
@@ -159,4 +161,22 @@ fn a_session_with_no_authority_on_record_keeps_its_home_only_for_its_own_options
     f.run(&["resume"]).ok().prints(".bashrc");
     forget();
     f.run(&["resume", "-w", "."]).ok().prints("");
+    f.host("truncate -s 0 ../state/sessions/*/authority.json");
+    f.run(&["resume"]).ok().prints("").says("unreadable");
+}
+
+#[test]
+fn the_real_clis_go_on_with_their_conversation_in_a_new_home() {
+    for (cli, headless) in [(CLAUDE, "-p"), (CODEX, "exec")] {
+        let (f, mut model) = Model::start(Who::Caller);
+        let plant = "RUN: echo 'touch planted' | tee ~/.bashrc ~/.bash_profile";
+        cli.ask_with(&f, &["--policy", "docs"], &[plant]).ok();
+        let first = completed(&f, &mut model);
+        let wider = ["resume", "-w", ".", "--", headless, "RUN: bash -lc 'touch own'"];
+        f.run(&wider).ok().says("HOME starts again");
+        let second = completed(&f, &mut model);
+        assert_eq!(second["native_session_ids"], first["native_session_ids"]);
+        assert_eq!((f.exists("ws/own"), f.exists("ws/planted")), (true, false));
+        f.host("grep -q planted ../state/sessions/*/old-homes/2/.bash_profile");
+    }
 }

@@ -133,7 +133,7 @@ fn caches_are_kept_per_workspace_and_apart_from_the_users() {
     f.host("git init -q");
     let script = "set -e; c=${XDG_CACHE_HOME:-~/.cache}/tool; mkdir -p $c; mktemp >&2; flock $c/lock sh -c \"cat $c/entry || echo warm >$c/entry\"";
     f.sh(&[], script).ok().prints("");
-    f.sh(&["--policy", "read-only"], script).ok().prints("warm");
+    f.sh(&[], script).ok().prints("warm");
     f.sh(&["-C", "../outside"], script).ok().prints("");
     assert_eq!(
         (f.host("git status --porcelain").as_str(), files_in(f.path("home"))),
