@@ -25,7 +25,7 @@ pub struct Resolved {
 }
 
 impl Resolved {
-    /// The locations that must stay as they are for the path to: each link, and the target.
+    /// Each link, and the target. If any of these changed, the path would lead elsewhere.
     pub fn locations(self) -> Vec<PathBuf> {
         self.links.into_iter().chain([self.real]).collect()
     }

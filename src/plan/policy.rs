@@ -243,8 +243,9 @@ impl PolicyFile {
             let what = format!("{} has a value that cannot be used", field(key));
             return Err(code.error(what, format!("Give {wanted}.")));
         }
-        let size = |text: String| {
-            input::parse_size(&text).ok_or_else(|| {
+        let size = |text: Option<String>| {
+            let Some(text) = text else { return Ok(None) };
+            input::parse_size(&text).map(Some).ok_or_else(|| {
                 let what = format!("{}: `{text}` is not a size", field("undo_limit"));
                 code.error(what, "Write it like 500M or 2G.")
             })
@@ -261,7 +262,7 @@ impl PolicyFile {
             timeout_ms: duration("timeout", self.timeout)?,
             idle_timeout_ms: duration("idle_timeout", self.idle_timeout)?,
             network,
-            undo_limit_bytes: self.undo_limit.map(size).transpose()?,
+            undo_limit_bytes: size(self.undo_limit)?,
             undo_all: self.undo_all,
             env: self.env,
             args: self.args,
@@ -334,7 +335,8 @@ pub fn file_of(choice: &OsStr, beside: &Path, host: &Host) -> Option<PathBuf> {
         return Some(host.base(beside).absolute(path));
     }
     let own = host.config_dir.join(format!("policies/{}.toml", choice.display()));
-    (BUILT_IN.iter().all(|(name, _)| choice != *name) && own.is_file()).then_some(own)
+    let is_built_in = BUILT_IN.iter().any(|(name, _)| choice == *name);
+    if !is_built_in && own.is_file() { Some(own) } else { None }
 }
 
 fn built_in(choice: &OsStr, host: &Host) -> Result<&'static str> {
