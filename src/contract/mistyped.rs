@@ -82,7 +82,7 @@ impl Surroundings<'_> {
             return Some(format!("does not exist, and {fault}"));
         }
         let meant = self
-            .from_another_directory(named)
+            .relative_to_another_directory(named)
             .or_else(|| self.same_path_in_workspace(&real))
             .or_else(|| self.near_miss(parent, missing))
             .or_else(|| self.one_level_down(&real));
@@ -147,7 +147,7 @@ impl Surroundings<'_> {
     }
 
     /// A relative path that exists from the current directory, from its file's, or from above.
-    fn from_another_directory(&self, named: &NamedPath) -> Option<PathBuf> {
+    fn relative_to_another_directory(&self, named: &NamedPath) -> Option<PathBuf> {
         if named.path.is_absolute() {
             return None;
         }
