@@ -33,7 +33,8 @@ fn cargo_builds_with_a_git_dependency_and_the_second_run_is_offline() {
     f.write("ws/src/main.rs", "fn main() { println!(\"{}\", dep::WORD) }");
     f.sh(&["-r", "../outside"], "cargo build -q && target/debug/app").ok().prints("built");
     assert_eq!(f.denials(), [""; 0]);
-    f.sh(&[], "rm -r target && cargo run -q --offline").ok().prints("built");
+    f.host("rm -rf ../outside/.git ../outside/*");
+    f.sh(&["-r", "../outside"], "rm -r target && cargo run -q --offline").ok().prints("built");
     assert!(files_in(f.path("home")).is_empty());
 }
 
