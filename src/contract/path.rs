@@ -25,7 +25,7 @@ pub struct Resolved {
 }
 
 impl Resolved {
-    /// The locations that must stay as they are for the path to: each link, and the target.
+    /// Each link, and the target. If any of these changed, the path would lead elsewhere.
     pub fn locations(self) -> Vec<PathBuf> {
         self.links.into_iter().chain([self.real]).collect()
     }
@@ -78,6 +78,16 @@ fn differently_composed(path: &Path) -> Option<PathBuf> {
     let twin = siblings
         .find(|entry| entry.file_name().to_str().is_some_and(|other| other.nfc().eq(name.nfc())));
     twin.map(|entry| entry.path())
+}
+
+/// A path as someone wrote it, kept until all of the run's grants are known.
+#[derive(Clone, Debug)]
+pub struct NamedPath {
+    pub path: PathBuf,
+    /// The option or key, as an error names it.
+    pub option: String,
+    /// The directory of the file that it was written in.
+    pub beside: Option<PathBuf>,
 }
 
 /// What a written path is relative to.

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod action;
+mod as_root;
 mod bad_input;
 mod batch;
 mod broker;
@@ -38,9 +39,11 @@ mod listing;
 mod logins;
 mod markdown;
 mod mcp;
+mod mistyped;
 mod network;
 mod other_processes;
 mod planning;
+mod planting;
 mod projects;
 mod readers;
 mod real_clis;

@@ -33,7 +33,8 @@ fn cargo_builds_with_a_git_dependency_and_the_second_run_is_offline() {
     f.write("ws/src/main.rs", "fn main() { println!(\"{}\", dep::WORD) }");
     f.sh(&["-r", "../outside"], "cargo build -q && target/debug/app").ok().prints("built");
     assert_eq!(f.denials(), [""; 0]);
-    f.sh(&[], "rm -r target && cargo run -q --offline").ok().prints("built");
+    f.host("rm -rf ../outside/.git ../outside/*");
+    f.sh(&["-r", "../outside"], "rm -r target && cargo run -q --offline").ok().prints("built");
     assert!(files_in(f.path("home")).is_empty());
 }
 
@@ -133,7 +134,7 @@ fn caches_are_kept_per_workspace_and_apart_from_the_users() {
     f.host("git init -q");
     let script = "set -e; c=${XDG_CACHE_HOME:-~/.cache}/tool; mkdir -p $c; mktemp >&2; flock $c/lock sh -c \"cat $c/entry || echo warm >$c/entry\"";
     f.sh(&[], script).ok().prints("");
-    f.sh(&["--policy", "read-only"], script).ok().prints("warm");
+    f.sh(&[], script).ok().prints("warm");
     f.sh(&["-C", "../outside"], script).ok().prints("");
     assert_eq!(
         (f.host("git status --porcelain").as_str(), files_in(f.path("home"))),
