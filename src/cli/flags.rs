@@ -55,9 +55,9 @@ pub struct Flags {
     /// Allow a unix socket of the host's, such as an SSH agent's
     #[arg(long, value_name = "PATH")]
     allow_socket: Vec<PathBuf>,
-    /// Return a refreshed subscription login to the real HOME [default: on]
+    /// Use your subscription login [default: on; off under the `ci` policy]
     #[arg(long, value_name = "on|off", hide_possible_values = true)]
-    login_writeback: Option<Switch>,
+    login: Option<Switch>,
     /// How the contract is enforced [default: full]
     #[arg(long, value_name = "MODE")]
     enforcement: Option<Mode>,
@@ -120,7 +120,7 @@ impl Flags {
             env: self.env,
             network: self.network,
             allow_hosts: self.allow_host,
-            login_writeback: self.login_writeback.map(|switch| switch == Switch::On),
+            login: self.login.map(|switch| switch == Switch::On),
             unattended: self.unattended.then_some(true),
             mcp: self.mcp.then_some(true),
             strict: self.strict.then_some(true),

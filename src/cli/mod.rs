@@ -25,6 +25,7 @@ mod run;
 mod save;
 mod schema;
 mod serve;
+mod shielded;
 mod show;
 mod stop;
 mod suggest;
@@ -135,6 +136,9 @@ pub fn main() -> ExitCode {
 
 /// The keeper is forked before any secret is read, and so before it is known to be needed.
 fn start() -> Result<u8> {
+    if first_argument_is(crate::plan::shield::COMMAND) {
+        match shielded::execute(&std::env::args_os().skip(2).collect::<Vec<_>>())? {}
+    }
     // While it is ignored, the kernel discards the exit status of every child.
     signals::restore_default(Signal::SIGCHLD).step("restore SIGCHLD")?;
     if first_argument_is(service::runner::COMMAND) {

@@ -1,27 +1,26 @@
-//! The real keys while a run lasts: running the helpers that print them, and putting each in
-//! place of its token.
+//! The real keys while a run lasts: running the helpers that print them, asking the login for its
+//! access token, and putting each in place of its token.
 
 use std::ffi::OsString;
-use std::io::Read;
-use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use subtle::ConstantTimeEq;
 use tracing::{debug, warn};
 
 use super::lock;
 use crate::error::{Code, Result};
 use crate::plan::keys::{Keys, Secret, split_scheme};
+use crate::plan::logins::Delivery;
 use crate::plan::model::{Model, Route};
+use crate::session::login::HeldLogin;
+use crate::session::outside::{Dialogue, Output};
 
 /// Where the protocols carry a key. In any other header, a provider might quote it in an error.
 const USUAL_HEADERS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];
-const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 const HELPER_TTL: Duration = Duration::from_secs(300);
 const MAX_KEY: usize = 16 << 10;
 
@@ -46,36 +45,9 @@ fn run(helper: &[Secret], (dir, search): &(PathBuf, OsString)) -> Result<Secret,
         .current_dir(dir)
         .env("PWD", dir)
         .env("PATH", search);
-    stockade_keeper::sys::signals::unblock_for(&mut command);
-    let mut child =
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().map_err(|it| failed(&it))?;
-    let (deadline, mut output) = (Instant::now() + HELPER_TIMEOUT, Vec::new());
-    let status = loop {
-        let left = deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() || output.len() > MAX_KEY {
-            let _ = child.kill().and_then(|()| child.wait());
-            return Err(failed(&"it took over a minute, or printed over 16 KiB"));
-        }
-        let Some(pipe) = &mut child.stdout else {
-            match child.try_wait().map_err(|it| failed(&it))? {
-                Some(status) => break status,
-                None => std::thread::sleep(Duration::from_millis(1)),
-            }
-            continue;
-        };
-        let mut buffer = [0; 4096];
-        if poll(
-            &mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)],
-            PollTimeout::try_from(left).unwrap_or(PollTimeout::ZERO),
-        ) == Ok(1)
-        {
-            match pipe.read(&mut buffer) {
-                Ok(read @ 1..) => output.extend(&buffer[..read]),
-                _ => child.stdout = None,
-            }
-        }
-    };
-    let key = String::from_utf8_lossy(&output).trim().to_owned();
+    let dialogue = Dialogue { max_output: MAX_KEY, ..Dialogue::default() };
+    let Output { status, text } = dialogue.run(command).map_err(|why| failed(&why))?;
+    let key = text.trim().to_owned();
     if !status.success() {
         return Err(failed(&status));
     }
@@ -88,26 +60,45 @@ fn run(helper: &[Secret], (dir, search): &(PathBuf, OsString)) -> Result<Secret,
 pub struct Keyring {
     keys: Mutex<Arc<Keys>>,
     place: (PathBuf, OsString),
+    subscription: Option<Arc<HeldLogin>>,
     /// When the helpers are due. It is held while they run.
     due: tokio::sync::Mutex<Instant>,
 }
 
 impl Keyring {
-    pub fn new(model: &Model) -> Self {
+    pub fn new(model: &Model, logins: &[Arc<HeldLogin>]) -> Self {
         Self {
             keys: Mutex::new(Arc::new(model.keys.clone())),
             place: model.helper_place.clone(),
+            subscription: logins.iter().find(|login| login.delivery().is_some()).cloned(),
             due: (Instant::now() + HELPER_TTL).into(),
         }
     }
 
-    /// The provider turned a key down, so its helper should be asked again.
-    pub async fn expire(&self) {
+    /// The provider turned down a request that had this `Authorization` header. Once this returns,
+    /// the CLI's next try has a better key, if one is to be had.
+    pub async fn expire(&self, authorization: Option<HeaderValue>) {
         *self.due.lock().await = Instant::now();
+        if let (Some(login), Some(header)) = (self.subscription.clone(), authorization) {
+            let reject = move || login.reject(split_scheme(header.to_str().unwrap_or_default()).1);
+            let _ = tokio::task::spawn_blocking(reject).await;
+        }
+    }
+
+    pub async fn current(&self) -> Arc<Keys> {
+        let mut keys = self.with_fresh_helpers().await;
+        if let Some(login) = self.subscription.clone()
+            && let Some(&Delivery::StandIn { key }) = login.delivery()
+            && let Ok(Some(token)) =
+                tokio::task::spawn_blocking(move || login.current_token()).await
+        {
+            Arc::make_mut(&mut keys).keys[key].value = Secret(token);
+        }
+        keys
     }
 
     /// The keys, with the helpers' refreshed if they are due. One whose helper fails stays as it was.
-    pub async fn current(&self) -> Arc<Keys> {
+    async fn with_fresh_helpers(&self) -> Arc<Keys> {
         let mut due = self.due.lock().await;
         let keys = Arc::clone(&lock(&self.keys));
         if Instant::now() < *due || keys.keys.iter().all(|key| key.helper.is_none()) {
@@ -146,6 +137,8 @@ pub fn swap(headers: &mut HeaderMap, route: &Route, keys: &Keys) -> bool {
         });
         let key = here
             .map(|binding| &keys.keys[binding.key])
+            // The key of a login has no value once the user has logged out.
+            .filter(|key| !key.value.0.is_empty())
             .find(|key| key.token.0.as_bytes().ct_eq(credential.as_bytes()).into());
         let real =
             key.and_then(|key| HeaderValue::from_str(&format!("{scheme}{}", key.value.0)).ok());

@@ -30,6 +30,7 @@ use crate::error::{Context, Result};
 use crate::gateway::meter::Meter;
 use crate::plan::Plan;
 use crate::plan::policy::Network;
+use crate::session::login::HeldLogin;
 use crate::text;
 use dial::Dialer;
 use egress::Egress;
@@ -57,12 +58,17 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(plan: &Plan, meter: Option<Arc<Meter>>, on_refusal: OnRefusal) -> Result<Self> {
+    pub fn new(
+        plan: &Plan,
+        logins: &[Arc<HeldLogin>],
+        meter: Option<Arc<Meter>>,
+        on_refusal: OnRefusal,
+    ) -> Result<Self> {
         let (launch, model) = (&plan.launch, &plan.model);
         let dialer = Arc::new(Dialer::new(model)?);
         let gateway = match meter {
             Some(meter) if !model.routes.is_empty() => {
-                Some(Gateway::new(plan, Arc::clone(&dialer), meter))
+                Some(Gateway::new(plan, logins, Arc::clone(&dialer), meter))
             }
             _ => None,
         };

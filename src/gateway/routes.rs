@@ -1,5 +1,6 @@
 //! The model gateway: it takes a request with the run's token, and sends it with the real key
-//! to the one endpoint that the plan names, on that endpoint's model routes only.
+//! to the one endpoint that the plan names, on that endpoint's model routes only. A login's
+//! account has a route of its own, for the calls that the harness contract lists.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -19,6 +20,7 @@ use crate::gateway::meter::{Failure, Meter, State};
 use crate::harness::glob::matches_name;
 use crate::plan::Plan;
 use crate::plan::model::Route;
+use crate::session::login::HeldLogin;
 
 const DEFAULT_MODEL_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_POOLED: usize = 16;
@@ -57,10 +59,20 @@ enum Call {
     Free,
 }
 
+/// Whether every server reads this path as it is written.
+fn is_plain(path: &str) -> bool {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/-_.:@".contains(&byte);
+    path.bytes().all(plain) && !path.contains("..") && !path.contains("//")
+}
+
+/// Whether one of `calls`, each `METHOD /path`, matches.
+fn is_listed(method: &Method, path: &str, calls: &[String]) -> bool {
+    is_plain(path) && calls.iter().any(|it| matches_name(it, &format!("{method} {path}")))
+}
+
 /// What a path under the endpoint is for, if it is a model route.
 fn classify(method: &Method, path: &str, also: &[String]) -> Option<Call> {
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/-_.:@".contains(&byte);
-    if !path.bytes().all(plain) || path.contains("..") || path.contains("//") {
+    if !is_plain(path) {
         return None;
     }
     let versions = ["/v1/", "/v1beta/", "/v1alpha/", "/"];
@@ -76,10 +88,8 @@ fn classify(method: &Method, path: &str, also: &[String]) -> Option<Call> {
         | ("POST", _, Some(Some("countTokens")))
         | ("GET", "models", _)
         | ("GET", _, Some(_)) => Some(Call::Free),
-        _ => also
-            .iter()
-            .any(|it| matches_name(it, &format!("{method} {path}")))
-            .then_some(Call::Free),
+        _ if is_listed(method, path, also) => Some(Call::Free),
+        _ => None,
     }
 }
 
@@ -102,12 +112,17 @@ fn failure(status: StatusCode, why: &str) -> Response<Body> {
 }
 
 impl Gateway {
-    pub fn new(plan: &Plan, dialer: Arc<Dialer>, meter: Arc<Meter>) -> Self {
+    pub fn new(
+        plan: &Plan,
+        logins: &[Arc<HeldLogin>],
+        dialer: Arc<Dialer>,
+        meter: Arc<Meter>,
+    ) -> Self {
         Self {
             routes: plan.model.routes.clone(),
             also: plan.model.also.clone(),
             port: plan.launch.port,
-            keyring: Keyring::new(&plan.model),
+            keyring: Keyring::new(&plan.model, logins),
             dialer,
             meter,
             model_timeout: plan
@@ -138,9 +153,15 @@ impl Gateway {
             return Err((StatusCode::UPGRADE_REQUIRED, "the gateway speaks only HTTP".into()));
         }
         let found = self.routes.iter().enumerate().find_map(|(index, route)| {
-            let path = uri.path().strip_prefix(&format!("/{index}"))?;
+            let mut path = uri.path().strip_prefix(&format!("/{index}"))?;
             let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-            let call = classify(request.method(), path, &self.also)?;
+            let call = match &route.account_calls {
+                Some(calls) => {
+                    path = path.strip_prefix(&route.url.path)?;
+                    is_listed(request.method(), path, calls).then_some(Call::Free)?
+                }
+                None => classify(request.method(), path, &self.also)?,
+            };
             Some(Routed { route: index, call, target: format!("{}{path}{query}", route.url.path) })
         });
         found.ok_or_else(|| {
@@ -162,10 +183,14 @@ impl Gateway {
         if !keyring::swap(request.headers_mut(), &self.routes[index], &keys) {
             return refuse(
                 request,
-                failure(StatusCode::UNAUTHORIZED, "the request does not hold this run's token"),
+                failure(
+                    StatusCode::UNAUTHORIZED,
+                    "the request does not hold this run's token, or you have logged out",
+                ),
             )
             .await;
         }
+        let authorization = request.headers().get(header::AUTHORIZATION).cloned();
         // A compressor may hold events back.
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let metered = match call {
@@ -214,7 +239,7 @@ impl Gateway {
         info!(endpoint = %url, status = response.status().as_u16(), "the provider answered");
         self.keep(index, connection);
         if response.status() == StatusCode::UNAUTHORIZED {
-            self.keyring.expire().await;
+            self.keyring.expire(authorization).await;
         }
         relay::respond(response, witness, self.model_timeout).await
     }

@@ -16,3 +16,15 @@ pub struct Additions {
     pub settings: Object,
     pub env: BTreeMap<String, String>,
 }
+
+impl Additions {
+    /// These additions with each placeholder replaced by its value, in keys too.
+    pub fn with(&self, values: &[(&str, &str)]) -> serde_json::Result<Self> {
+        let mut json = serde_json::to_string(self)?;
+        for (placeholder, value) in values {
+            let quoted = serde_json::to_string(value)?;
+            json = json.replace(placeholder, &quoted[1..quoted.len() - 1]);
+        }
+        serde_json::from_str(&json)
+    }
+}

@@ -158,11 +158,7 @@ impl Report {
                 &field,
                 "its file is not in carry.login",
             );
-            self.require(
-                !login.tokens.is_empty() && !login.age.is_empty(),
-                &field,
-                "needs tokens and age",
-            );
+            self.require(!login.access_token.is_empty(), &field, "needs access_token");
         }
     }
 

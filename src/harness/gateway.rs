@@ -1,12 +1,11 @@
 //! The part of a harness contract that says how the CLI reaches its model, and with what.
 //! A *reference* such as `env:NAME` or `FILE:dotted.path` names a value; see `plan::sources`.
 
-use std::path::Path;
-
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::additions::Additions;
+use super::login::Login;
 
 /// How the CLI reaches its model. A reference such as `env:NAME` or `FILE:dotted.path` names a
 /// value, and a template holds references in braces.
@@ -48,6 +47,8 @@ pub struct Route {
     pub url: Vec<String>,
     /// Why the gateway cannot stand in front of this endpoint, if it cannot.
     pub direct: Option<String>,
+    /// The CLI sends its subscription login to this endpoint.
+    pub login: bool,
     /// References to the keys.
     pub keys: Vec<String>,
     /// Settings that name a variable which holds a key.
@@ -79,30 +80,5 @@ pub struct Providers {
 impl Gateway {
     pub fn has_routes(&self) -> bool {
         !self.routes.is_empty() || !self.providers.is_empty()
-    }
-}
-
-/// A subscription login, which the CLI refreshes by rewriting a JSON file.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Login {
-    pub file: String,
-    /// Dotted paths. A file that lacks any of these is a logged-out stub.
-    pub tokens: Vec<String>,
-    /// A number or a time that each refresh raises.
-    pub age: String,
-    /// The other fields that a refresh changes.
-    pub also: Vec<String>,
-    /// `FILE:dotted.path` of what identifies the account.
-    account: Option<String>,
-    pub refresh_hosts: Vec<String>,
-    /// What to use in place of a login that rotates.
-    pub alternative: String,
-}
-
-impl Login {
-    /// The file that names the account, and the path within it.
-    pub fn account(&self) -> Option<(&Path, &str)> {
-        self.account.as_ref()?.split_once(':').map(|(file, path)| (file.as_ref(), path))
     }
 }

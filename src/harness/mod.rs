@@ -10,6 +10,7 @@ pub mod gateway;
 pub mod glob;
 pub mod invocation;
 pub mod load;
+pub mod login;
 pub mod settings;
 pub mod verify;
 pub mod version;

@@ -1,11 +1,14 @@
 //! Builds a Plan, as one list of steps. It reads the host and changes nothing.
 
+use std::path::Path;
+
 use tracing::info_span;
 
 use super::agent::{self, Native};
 use super::context::Context;
 use super::enforcement::{self, Enforcement, Kernel, Mode};
 use super::host::Host;
+use super::logins::Reach;
 use super::options::Options;
 use super::paths::RunPaths;
 use super::resolved::{Launch, Plan};
@@ -28,7 +31,7 @@ pub fn build(
     let _span = info_span!("plan", session = paths.session).entered();
     let (rules, workspace) = (options.rules(), options.workspace.as_path());
     let network = rules.network.unwrap_or_default();
-    let login_writeback = rules.login_writeback != Some(false);
+    let login = rules.uses_login();
     let mut warnings = Vec::new();
 
     let kernel = Kernel::probe();
@@ -66,7 +69,7 @@ pub fn build(
     let name = agent.argv.first().cloned().unwrap_or_default();
     let program = toolchains::find_program(&name, &search, workspace)?;
     let tools = Toolchains::find(&trust, &search, &program);
-    let env = agent.complete_env(env, tools.env, requested);
+    let mut env = agent.complete_env(env, tools.env, requested);
     let this_run = Trust::of_this_run(host, workspace, &rules.contract);
     let python_reads = python::reads(&options.environments, &this_run, &mut warnings)?;
 
@@ -79,6 +82,7 @@ pub fn build(
     grants::add_system(&mut contract, &host.home, rules.restricts_network());
     grants::cut_out(&mut contract, &host.state_dir);
     grants::add_session(&mut contract, &paths, agent.settings_file.is_some());
+    grants::add_reads(&mut contract, agent.model.shield_dirs(&paths), Source::Session);
 
     // Protections. Lifting comes last, so that it reaches those that were derived from others.
     protections::add_defaults(&mut contract, workspace, harness, host);
@@ -94,8 +98,12 @@ pub fn build(
     agent.model.list_granted_secrets(&contract, &host.home, confined);
     checks::mcp(&rules, harness)?;
     checks::limits(&rules.limits, harness, agent.model.outline.off.as_deref())?;
-    warnings.extend(carry::login_warnings(&agent.model.logins, &carried, login_writeback));
-    warnings.extend(carry::rotation_warning(harness, &carried));
+    if let Some(harness) = harness {
+        let reach = Reach { contract: &contract, trust: &trust };
+        let file = options.harness.as_deref().map(Path::new);
+        warnings.extend(agent.model.complete_logins(harness, file, &carried, &reach)?);
+        agent.model.complete_shield(&contract, &paths, &mut env)?;
+    }
     warnings.extend(checks::network_warnings(&rules, &agent.model.upstream));
 
     let launch = Launch {
@@ -123,7 +131,7 @@ pub fn build(
         model_timeout_ms: rules.model_timeout_ms,
         model: agent.model,
         limits: rules.limits,
-        login_writeback,
+        login,
         strict: rules.strict == Some(true),
         read_only: agent.read_only,
         warnings,

@@ -3,16 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use nix::unistd::{AccessFlags, access};
 use serde::Serialize;
 use tracing::debug;
 
 use super::host::Host;
 use super::policy::Rules;
+use super::tokens;
 use super::trust::Trust;
 use crate::files::dir;
 use crate::harness::Harness;
-use crate::harness::gateway::Login;
 use crate::harness::glob::matches_name;
 use crate::os_text;
 
@@ -25,6 +24,7 @@ pub enum How {
     Copy,
     /// A link to the original, which stays read-only. Skills and plugins can be large.
     Link,
+    /// A copy without its refresh tokens, which lasts as long as the run.
     Login,
 }
 
@@ -43,6 +43,10 @@ impl Carried {
     pub fn parse(&self) -> Option<serde_json::Value> {
         let source = crate::input::decode(&fs::read(&self.from).ok()?)?;
         crate::harness::settings::parse(&self.path, &source).ok().map(Into::into)
+    }
+
+    fn without_refresh_tokens(&self) -> Option<tokens::Stripped> {
+        tokens::strip(&self.path, &fs::read(&self.from).ok()?)
     }
 }
 
@@ -80,7 +84,12 @@ pub fn find(
         if how != How::Link && !is_small_file {
             leave("it is not a small file");
         } else if let Some(from) = trust.derive(&source) {
-            carried.push(Carried { path, from, how });
+            let file = Carried { path, from, how };
+            if how == How::Login && file.without_refresh_tokens().is_none() {
+                leave("its refresh token cannot be found and left out; use an API key");
+            } else {
+                carried.push(file);
+            }
         } else {
             leave("where it leads cannot be trusted");
         }
@@ -98,8 +107,7 @@ fn wanted(harness: &Harness, rules: &Rules, host: &Host) -> Vec<(PathBuf, How)> 
         names.map(|name| (Path::new(dir).join(name), how)).collect()
     };
     let mut wanted = Vec::new();
-    let carries_settings = rules.carry_settings != Some(false);
-    if carries_settings {
+    if rules.carry_settings != Some(false) {
         for dir in &harness.carry.link {
             wanted.extend(matching(dir, "*", How::Link));
         }
@@ -113,7 +121,7 @@ fn wanted(harness: &Harness, rules: &Rules, host: &Host) -> Vec<(PathBuf, How)> 
     } else {
         debug!("no settings are carried in: `carry_settings` is off");
     }
-    if carries_settings || rules.login_writeback == Some(true) {
+    if rules.uses_login() {
         wanted.extend(harness.carry.login.iter().map(|path| (path.into(), How::Login)));
     }
     wanted.sort_by(|a, b| a.0.cmp(&b.0));
@@ -125,45 +133,26 @@ pub fn leave_out(carried: &mut Vec<Carried>, helper_files: &[PathBuf]) {
     carried.retain(|file| !helper_files.contains(&file.from));
 }
 
-/// A refresh voids the token before it, so one that cannot go back logs the user out.
-pub fn login_warnings(logins: &[Login], carried: &[Carried], writes_back: bool) -> Vec<String> {
+/// Whether a `[[gateway.logins]]` entry says what the login file at `path` holds.
+pub fn is_described(harness: &Harness, path: &Path) -> bool {
+    harness.gateway.logins.iter().any(|login| path == Path::new(&login.file))
+}
+
+pub fn undescribed_logins<'a>(harness: &Harness, carried: &'a [Carried]) -> Vec<&'a Carried> {
+    let logins = carried.iter().filter(|file| file.how == How::Login);
+    logins.filter(|file| !is_described(harness, &file.path)).collect()
+}
+
+/// stockade knows no way to have those refreshed.
+pub fn expiry_warnings(harness: &Harness, carried: &[Carried]) -> Vec<String> {
     let mut warnings = Vec::new();
-    for login in logins {
-        let Some(file) = carried.iter().find(|file| file.path == Path::new(&login.file)) else {
-            continue;
-        };
-        let is_writable =
-            file.from.parent().is_some_and(|dir| access(dir, AccessFlags::W_OK).is_ok());
-        if !writes_back || !is_writable {
-            let (real, other) = (file.from.display(), &login.alternative);
-            warnings.push(format!("a login that this run refreshes will not go back to {real}, which would log you out; a key does not rotate: {other}"));
+    for file in undescribed_logins(harness, carried) {
+        if file.without_refresh_tokens().is_some_and(|it| !it.removed.is_empty()) {
+            warnings.push(format!(
+                "the login in {} lasts until its access token expires; to renew it, use the CLI outside stockade",
+                file.from.display()
+            ));
         }
     }
     warnings
-}
-
-/// The carried-in login files whose content no `[[gateway.logins]]` entry describes.
-pub fn undescribed_logins<'a>(harness: &Harness, carried: &'a [Carried]) -> Vec<&'a Carried> {
-    let is_described =
-        |file: &Carried| harness.gateway.logins.iter().any(|it| file.path == Path::new(&it.file));
-    carried.iter().filter(|file| file.how == How::Login && !is_described(file)).collect()
-}
-
-/// Those never go back. Only a file of variables, or one that names no refresh token, cannot rotate.
-pub fn rotation_warning(harness: Option<&Harness>, carried: &[Carried]) -> Option<String> {
-    let mut files = Vec::new();
-    for file in undescribed_logins(harness?, carried) {
-        let may_rotate = !file.path.ends_with(".env")
-            && file.parse().is_none_or(|it| it.to_string().to_lowercase().contains("refresh"));
-        if may_rotate {
-            files.push(file.from.to_string_lossy());
-        }
-    }
-    if files.is_empty() {
-        return None;
-    }
-    let files = files.join(" or ");
-    Some(format!(
-        "a login that this run refreshes will not go back to {files}, which may log you out; an API key does not rotate"
-    ))
 }

@@ -29,7 +29,7 @@ impl std::fmt::Debug for Secret {
 #[derive(Clone, Debug)]
 pub struct Key {
     pub token: Secret,
-    /// Empty until its helper has run.
+    /// Empty until its helper has run, or its login has been read.
     pub value: Secret,
     /// The command that prints the key.
     pub helper: Option<Vec<Secret>>,
@@ -85,6 +85,11 @@ impl Keys {
         let token = Secret(format!("stockade-{}", text::hex(&digest[..TOKEN_BYTES])));
         self.keys.push(Key { token, value: Secret(value.into()), helper });
         index
+    }
+
+    /// Adds the key of a login's access token, whose value the gateway asks for at each request.
+    pub fn add_for_login(&mut self) -> usize {
+        self.add("", None)
     }
 
     /// The same keys, for finding every copy of them.

@@ -5,20 +5,25 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use tracing::debug;
 
+use super::carry::{self, Carried, How};
 use super::context::Context;
+use super::environment::Env;
 use super::hosts::Rule;
 use super::keys::{Binding, Keys};
+use super::logins::{self, Delivery, Reach, Subscription};
+use super::paths::RunPaths;
+use super::shield::{self, Shield};
 use super::sources::{Found, Origin, Sources};
 use super::trust::Trust;
 use super::upstream::{Upstream, Url};
 use super::{exposure, providers};
 use crate::contract::Contract;
 use crate::contract::path::{Resolved, resolve};
-use crate::error::{Code, Context as _, Result};
-use crate::harness::gateway::{self, Gateway, Login, Providers};
+use crate::error::{Code, Context as _, Error, Result};
+use crate::harness::gateway::{self, Gateway, Providers};
+use crate::harness::login::StandIn;
 use crate::harness::{Additions, Harness};
 
 const TURNED_OFF: &str = "it was turned off";
@@ -27,8 +32,10 @@ const TURNED_OFF: &str = "it was turned off";
 pub struct Route {
     pub url: Url,
     pub keys: Vec<Binding>,
-    /// Whether a request may come without a token: there is no key, or the CLI has a login.
+    /// Whether a request may come without a token: there is no key, or the CLI has its own.
     pub open: bool,
+    /// For a login's account, the only calls that pass, as `METHOD /path`. `None` for a model.
+    pub account_calls: Option<Vec<String>>,
 }
 
 /// What may be shown and stored of it.
@@ -50,8 +57,7 @@ pub struct Model {
     found: Keys,
     pub upstream: Upstream,
     pub pins: Vec<Additions>,
-    /// The carried-in logins that the CLI may refresh.
-    pub logins: Vec<Login>,
+    pub subscription: Option<Subscription>,
     /// What the CLI must reach by itself in every network mode.
     pub hosts: Vec<Rule>,
     /// Further model routes.
@@ -82,15 +88,18 @@ pub fn plan(
         also: gateway.also.clone(),
         ..Model::default()
     };
-    model.find_logins(gateway, &sources);
+    model.subscription = logins::find(harness, &sources, context);
 
     let provider = sources.fill(&gateway.provider, "").unwrap_or_default();
     let holds = |route: &gateway::Route| route.when.iter().all(|it| sources.holds(it, &provider));
+    let mut sends_login = false;
     if let Some(index) = gateway.routes.iter().position(holds) {
         let route = &gateway.routes[index];
+        sends_login = route.login;
         debug!(index, provider, when = ?route.when, "the contract's first route that holds");
         model.follow(route, &provider, &sources, context)?;
     }
+    model.deliver_login(sends_login, &sources, context)?;
     for table in &gateway.providers {
         model.route_providers(table, &sources, context);
     }
@@ -116,6 +125,8 @@ pub fn plan(
     model.unparsed = sources.unparsed().map(Path::to_owned).collect();
     let files = model.keys.fields().filter_map(|field| sources.real_file(field));
     model.key_files = files.map(Path::to_owned).collect();
+    let login_files = context.carried.iter().filter(|file| file.how == How::Login);
+    model.key_files.extend(login_files.map(|file| file.from.clone()));
     if let Some(route) = model.routes.first() {
         check_workspace_settings(route, gateway, &provider, &sources, warnings)?;
     }
@@ -124,6 +135,10 @@ pub fn plan(
         model.decisive = sources.into_decisive();
     }
     Ok(model)
+}
+
+fn unusable(what: String) -> Error {
+    Code::InvalidArguments.error(what, "Correct it, or add `--gateway off`.")
 }
 
 fn why_no_route(gateway: &Gateway, sources: &Sources, context: &Context) -> String {
@@ -212,8 +227,6 @@ impl Model {
             return Ok(());
         }
 
-        let unusable =
-            |what| Code::InvalidArguments.error(what, "Correct it, or add `--gateway off`.");
         // The CLI may be able to read that file, and find another endpoint there than the default.
         let is_default = route.url.contains(&text);
         if is_default && let Some(file) = sources.in_doubt() {
@@ -222,23 +235,14 @@ impl Model {
                 "~/{file} does not parse, so the model endpoint is not known"
             )));
         }
-        let url = Url::parse(&text).and_then(|url| match url.credentials {
-            Some(_) => Err("it holds a password"),
-            None => Ok(url),
-        });
-        let url =
-            url.map_err(|why| unusable(format!("the model endpoint cannot be used: {why}")))?;
-        self.upstream.proxy_for(&url).map_err(unusable)?;
+        let url = self.usable_url(&text)?;
         self.outline.endpoints.push(url.to_string());
 
         let keys = self.keys.take(route, sources, provider, &|_| false);
         let address = self.next_address(context);
-        let pin = serde_json::to_string(&route.pin).step("pin the gateway")?;
-        let quoted = Value::from(provider).to_string();
-        let pin =
-            pin.replace("{gateway}", &address).replace("$provider", &quoted[1..quoted.len() - 1]);
-        self.pins.push(serde_json::from_str(&pin).step("pin the gateway")?);
-        self.routes.push(Route { url, open: keys.is_empty() || !self.logins.is_empty(), keys });
+        let pin = route.pin.with(&[("{gateway}", &address), ("$provider", provider)]);
+        self.pins.push(pin.step("pin the gateway")?);
+        self.routes.push(Route { url, open: keys.is_empty(), keys, account_calls: None });
         Ok(())
     }
 
@@ -255,19 +259,138 @@ impl Model {
             self.keys.edit(address, self.next_address(context).into());
             self.outline.endpoints.push(url.to_string());
             // The CLI may prefer a credential from its login file or its arguments.
-            self.routes.push(Route { url, keys, open: true });
+            self.routes.push(Route { url, keys, open: true, account_calls: None });
         }
     }
 
-    fn find_logins(&mut self, gateway: &Gateway, sources: &Sources) {
-        for login in &gateway.logins {
-            let has = |path| !sources.all(&format!("{}:{path}", login.file), "").is_empty();
-            if login.tokens.iter().any(has) {
-                self.hosts.extend(login.refresh_hosts.iter().filter_map(|host| host.parse().ok()));
-                self.outline.readable_secrets.push(format!("the login in ~/{}", login.file));
-                self.logins.push(login.clone());
+    /// Chooses what the run gets in place of the login. `is_sent` says whether the CLI sends the
+    /// login to its model's endpoint, which is the only route so far.
+    fn deliver_login(&mut self, is_sent: bool, sources: &Sources, context: &Context) -> Result<()> {
+        let Some(mut subscription) = self.subscription.take() else { return Ok(()) };
+        let login = &subscription.login;
+        let goes_around_gateway =
+            context.rules.gateway == Some(false) || is_sent && self.routes.is_empty();
+        if let Some(stand_in) = &login.stand_in
+            && !goes_around_gateway
+        {
+            let key = self.keys.add_for_login();
+            if let Some(route) = self.routes.first_mut() {
+                if is_sent {
+                    route.keys.push(Binding { key, header: None });
+                    route.open = false;
+                }
+                self.route_account(stand_in, key, sources, context)?;
+            }
+            subscription.delivery = Delivery::StandIn { key };
+        } else {
+            if let Some(route) = self.routes.first_mut() {
+                route.open = true;
+            }
+            if let Some(contract) = &login.shield
+                && context.confined
+            {
+                let shield = Shield::new(contract, sources, context);
+                self.pins.push(shield.pin(contract, context.paths)?);
+                subscription.delivery = Delivery::Shielded(shield);
+            } else {
+                let what = format!("the access token in ~/{}", login.file);
+                self.outline.readable_secrets.push(what);
             }
         }
+        if let Some(keyring) = &login.keyring
+            && subscription.in_keyring
+        {
+            self.pins.push(keyring.pin.clone());
+        }
+        debug!(
+            file = login.file,
+            subscription.in_keyring,
+            has_stand_in = matches!(subscription.delivery, Delivery::StandIn { .. }),
+            is_shielded = matches!(subscription.delivery, Delivery::Shielded(_)),
+            "the run uses a subscription login"
+        );
+        self.subscription = Some(subscription);
+        Ok(())
+    }
+
+    /// Puts the gateway in front of the CLI's calls about its account, which need the token too.
+    fn route_account(
+        &mut self,
+        stand_in: &StandIn,
+        key: usize,
+        sources: &Sources,
+        context: &Context,
+    ) -> Result<()> {
+        let Some(text) = sources.fill(&stand_in.account_url, "") else { return Ok(()) };
+        let url = self.usable_url(&text)?;
+        let mut calls = stand_in.account_calls.clone();
+        if !context.rules.restricts_network() {
+            calls.extend(stand_in.connector_calls.iter().cloned());
+        }
+        // The CLI tells the kind of backend from the endpoint's path, so its address keeps that.
+        let address = format!("{}{}", self.next_address(context), url.path);
+        let token = &self.keys.keys[key].token.0;
+        let pin = stand_in.pin.with(&[("{gateway}", &address), ("{token}", token)]);
+        self.pins.push(pin.step("pin the gateway")?);
+        let keys = vec![Binding { key, header: None }];
+        self.routes.push(Route { url, keys, open: false, account_calls: Some(calls) });
+        Ok(())
+    }
+
+    fn usable_url(&self, text: &str) -> Result<Url> {
+        let url = Url::parse(text).and_then(|url| match url.credentials {
+            Some(_) => Err("it holds a password"),
+            None => Ok(url),
+        });
+        let url =
+            url.map_err(|why| unusable(format!("the model endpoint cannot be used: {why}")))?;
+        self.upstream.proxy_for(&url).map_err(unusable)?;
+        Ok(url)
+    }
+
+    /// The directories that a shielded login needs the CLI to read.
+    pub fn shield_dirs(&self, paths: &RunPaths) -> Vec<PathBuf> {
+        match self.subscription.as_ref().map(|it| &it.delivery) {
+            Some(Delivery::Shielded(_)) => {
+                [shield::TOKEN_DIR, shield::SCRIPT_DIR].map(|dir| paths.shield().join(dir)).into()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn complete_shield(
+        &mut self,
+        contract: &Contract,
+        paths: &RunPaths,
+        env: &mut Env,
+    ) -> Result<()> {
+        match self.subscription.as_mut().map(|it| &mut it.delivery) {
+            Some(Delivery::Shielded(shield)) => shield.complete(contract, paths, env),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks the logins against the whole contract, and finds the CLI that refreshes them.
+    /// Returns the warnings.
+    pub fn complete_logins(
+        &mut self,
+        harness: &Harness,
+        contract_file: Option<&Path>,
+        carried: &[Carried],
+        reach: &Reach,
+    ) -> Result<Vec<String>> {
+        reach.check_logins(harness, carried)?;
+        let mut warnings = carry::expiry_warnings(harness, carried);
+        if let Some(subscription) = &mut self.subscription {
+            subscription.cli =
+                reach.outside_cli(harness, contract_file, &subscription.login, carried);
+            if let Err(why) = &subscription.cli {
+                warnings.push(format!(
+                    "your login lasts until its access token expires, since {why}; to renew it, use the CLI outside stockade"
+                ));
+            }
+        }
+        Ok(warnings)
     }
 
     /// Whether the command line named a key helper, which runs unconfined.
@@ -308,14 +431,7 @@ impl Model {
     /// A key helper runs unconfined, so its PATH has no directory that an agent could write.
     pub fn choose_helper_search(&mut self, trust: &Trust) {
         if self.keys.keys.iter().any(|key| key.helper.is_some()) {
-            let search = std::env::split_paths(trust.host.var("PATH").unwrap_or_default());
-            let is_safe = |dir: &PathBuf| {
-                dir.is_absolute()
-                    && !trust.is_writable(dir)
-                    && trust.follow(dir).is_some_and(|real| !trust.is_writable(&real))
-            };
-            let search = std::env::join_paths(search.filter(is_safe).chain(["/usr/bin".into()]));
-            self.helper_place = (trust.host.home.clone(), search.unwrap_or_default());
+            self.helper_place = (trust.host.home.clone(), trust.safe_search());
         }
     }
 

@@ -77,8 +77,10 @@ pub struct Options {
     pub harness: Option<OsString>,
     pub policy: String,
     /// From the policy and the write contract.
+    #[serde(deserialize_with = "super::migration::rules")]
     pub policy_rules: Rules,
     /// From flags, which a later policy leaves in force.
+    #[serde(deserialize_with = "super::migration::rules")]
     pub flag_rules: Rules,
     pub environments: Vec<PythonEnvironment>,
     pub enforcement: Option<Mode>,

@@ -1,6 +1,6 @@
 //! Where a run's own files are.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -29,4 +29,13 @@ impl RunPaths {
     pub fn socket(&self) -> PathBuf {
         self.tmp.with_extension("sock")
     }
+
+    /// Holds a login that only the CLI may read, and the scripts that see to that.
+    pub fn shield(&self) -> PathBuf {
+        shield_beside(&self.home)
+    }
+}
+
+pub fn shield_beside(home: &Path) -> PathBuf {
+    home.with_file_name("shield")
 }

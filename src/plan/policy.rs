@@ -71,7 +71,10 @@ pub struct PolicyFile {
     pub allow_hosts: Vec<String>,
     /// Bring the user's CLI settings into the private HOME.
     pub carry_settings: Option<bool>,
-    /// Return a refreshed subscription login to the user's HOME.
+    /// Use the user's subscription login. If this is not set, it follows `carry_settings`.
+    pub login: Option<bool>,
+    /// As the first release stored it.
+    #[schemars(skip)]
     pub login_writeback: Option<bool>,
     /// Turn the CLI's own permission prompts off.
     pub unattended: Option<bool>,
@@ -118,7 +121,7 @@ pub struct Rules {
     pub network: Option<Network>,
     pub allow_hosts: Vec<Rule>,
     pub carry_settings: Option<bool>,
-    pub login_writeback: Option<bool>,
+    pub login: Option<bool>,
     pub unattended: Option<bool>,
     pub mcp: Option<bool>,
     pub strict: Option<bool>,
@@ -136,6 +139,10 @@ impl Rules {
         self.network.unwrap_or_default() != Network::Open
     }
 
+    pub fn uses_login(&self) -> bool {
+        self.login.or(self.carry_settings).unwrap_or(true)
+    }
+
     pub fn layer(&mut self, over: Self) {
         self.contract.extend(over.contract);
         self.unprotect.extend(over.unprotect);
@@ -149,7 +156,7 @@ impl Rules {
         self.allow_hosts.extend(over.allow_hosts);
         self.network = over.network.or(self.network);
         self.carry_settings = over.carry_settings.or(self.carry_settings);
-        self.login_writeback = over.login_writeback.or(self.login_writeback);
+        self.login = over.login.or(self.login);
         self.unattended = over.unattended.or(self.unattended);
         self.mcp = over.mcp.or(self.mcp);
         self.strict = over.strict.or(self.strict);
@@ -258,7 +265,7 @@ impl PolicyFile {
             gateway: self.gateway,
             limits,
             carry_settings: self.carry_settings,
-            login_writeback: self.login_writeback,
+            login: self.login.or(super::migration::login_for(self.login_writeback)),
             unattended: self.unattended,
             mcp: self.mcp,
             strict: self.strict,

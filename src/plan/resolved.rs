@@ -53,7 +53,7 @@ pub struct Plan {
     #[serde(rename = "gateway", serialize_with = "outline")]
     pub model: Model,
     pub limits: budget::Limits,
-    pub login_writeback: bool,
+    pub login: bool,
     pub strict: bool,
     /// The CLI's own sandbox was set to read-only, which took the write grants away.
     pub read_only: bool,

@@ -1,6 +1,7 @@
 //! Decides which paths stockade may follow on its own initiative.
 //! One run must not widen the next, so nothing that an agent could have written is followed.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use tracing::debug;
@@ -54,6 +55,17 @@ impl<'a> Trust<'a> {
     /// HOME or of a folder that programs share.
     pub fn derive(&self, path: &Path) -> Option<PathBuf> {
         self.follow(path).filter(|real| !self.is_shared(real))
+    }
+
+    /// The caller's PATH without the directories that an agent could write, for what runs unconfined.
+    pub fn safe_search(&self) -> OsString {
+        let search = std::env::split_paths(self.host.var("PATH").unwrap_or_default());
+        let is_safe = |dir: &PathBuf| {
+            dir.is_absolute()
+                && !self.is_writable(dir)
+                && self.follow(dir).is_some_and(|real| !self.is_writable(&real))
+        };
+        std::env::join_paths(search.filter(is_safe).chain(["/usr/bin".into()])).unwrap_or_default()
     }
 
     pub fn is_shared(&self, path: &Path) -> bool {

@@ -3,12 +3,13 @@
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nix::unistd::{self, AccessFlags};
 
 use super::choice::{Chosen, SessionChoice};
 use super::native::Earlier;
-use super::recover::{self, Recovery};
+use super::recover::Recovery;
 use super::signing;
 use crate::contract::path::covers;
 use crate::error::{Code, Context, Result};
@@ -19,6 +20,7 @@ use crate::plan::host::Host;
 use crate::plan::options::Options;
 use crate::plan::policy::Network;
 use crate::plan::{self, Plan, RunPaths};
+use crate::session::login::HeldLogin;
 use crate::session::state::State;
 use crate::session::{Lock, RunDir, Session};
 use crate::{random, text};
@@ -43,6 +45,8 @@ pub struct Job {
     pub(super) import: Option<Earlier>,
     /// For the gateway and the egress proxy, whose port the plan names.
     pub(super) listener: Option<TcpListener>,
+    /// Empty until the launch has read them.
+    pub(super) logins: Vec<Arc<HeldLogin>>,
     pub(super) prices: Option<Prices>,
     pub(super) sign_key: Option<signing::Key>,
 }
@@ -55,13 +59,9 @@ impl Job {
         Self::build(options, harness, choice, Recovery::Skip, NO_PORT, host)
     }
 
-    /// Plans a run that is about to start, after the two steps that its plan depends on.
+    /// Plans a run that is about to start, after binding the port that its plan names.
     pub fn prepare(options: Options, choice: SessionChoice, host: &Host) -> Result<Self> {
         let harness = options.load_harness(host)?;
-        // The plan reads the real login, which may be void until a killed run's has gone back.
-        if harness.as_ref().is_some_and(|harness| !harness.gateway.logins.is_empty()) {
-            recover::recover_login_holders(&State::new(&host.state_dir));
-        }
         // The plan names the port, and only the plan tells whether the run needs it. Until then,
         // a failure to bind is no error.
         let may_listen = harness.is_some() || options.rules().restricts_network();
@@ -114,6 +114,7 @@ impl Job {
             run,
             import,
             listener: None,
+            logins: Vec::new(),
             prices,
             sign_key,
         })

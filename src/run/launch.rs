@@ -21,6 +21,7 @@ use crate::error::{Context, Result};
 use crate::gateway::keyring;
 use crate::plan::host::Host;
 use crate::receipt::Receipt;
+use crate::session::login::HeldLogin;
 use crate::session::state::State;
 use crate::session::token::Token;
 use crate::session::{RunDir, Session};
@@ -97,6 +98,7 @@ impl Job {
 
         // These run other programs, which Ctrl-C must still be able to end along with this one.
         self.secure_keys()?;
+        self.load_logins(host, warn);
         let signer = match self.sign_key.take() {
             Some(key) => Some(key.prove()?),
             None => None,
@@ -150,6 +152,17 @@ impl Job {
         keyring::fetch(model)
     }
 
+    fn load_logins(&mut self, host: &Host, warn: &dyn Fn(&str)) {
+        let Some(harness) = &self.harness else { return };
+        for login in HeldLogin::load_all(&self.plan, harness, host) {
+            if let Some(warning) = login.warning() {
+                warn(&warning);
+                self.plan.warnings.push(warning);
+            }
+            self.logins.push(Arc::new(login));
+        }
+    }
+
     async fn watch(&self, supervised: &mut Supervised) -> Observed {
         let Supervised { early_signals, stdin, terminal, signals, link, run, .. } = supervised;
         let (live, meter) = (run.recording.live(), run.services.meter.as_deref());
@@ -178,7 +191,7 @@ impl Job {
         }
         let already_shown = record.warnings.len();
         let meter = services.stop(&mut record);
-        logins::close(&mut record, &self.session, &state);
+        logins::close(&mut record, &self.session);
         let (summary, mut log) = recording.finish(&record);
         let mut receipt =
             finish::receipt(&record, &self.run, summary, observed, meter.as_deref(), &mut log);

@@ -1,24 +1,24 @@
-//! Follows a run's logins while it lasts, and takes its credentials out of its HOME afterwards.
+//! Keeps a run's logins fresh while it lasts, and takes its credentials away afterwards.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use notify::{Config, EventKindMask, INotifyWatcher, RecursiveMode, Watcher};
+use tracing::debug;
 
 use super::record::RunRecord;
 use crate::error::{Context, Result};
-use crate::files::dir::Dir;
-use crate::session::login::Held;
-use crate::session::state::State;
-use crate::session::{Session, stored};
+use crate::files::dir::{Dir, remove_tree};
+use crate::plan::shield_beside;
+use crate::session::Session;
+use crate::session::login::HeldLogin;
 
-/// Between two looks where inotify is unavailable. It doubles after each failure.
-const POLL: Duration = Duration::from_millis(100);
-const MAX_POLL: Duration = Duration::from_secs(30);
+/// Between two looks at the clock. A timer set for the expiry would stand still while the host sleeps.
+const LOOK_EVERY: Duration = Duration::from_secs(5);
 
 enum Wake {
     Look,
@@ -26,51 +26,59 @@ enum Wake {
 }
 
 pub struct Following {
+    logins: Vec<Arc<HeldLogin>>,
     wake: SyncSender<Wake>,
-    thread: JoinHandle<Vec<Held>>,
+    thread: JoinHandle<()>,
     watcher: Option<INotifyWatcher>,
 }
 
 impl Following {
-    pub fn start(
-        mut logins: Vec<Held>,
-        home: Dir,
-        session: &Session,
-        state: &State,
-    ) -> Result<Self> {
-        let mark = state.login_mark(session);
-        stored::make_dirs(mark.parent().unwrap_or(&mark))?;
-        fs::write(&mark, "").store("write", &mark)?;
+    /// `None` if none of the logins can change.
+    pub fn start(logins: &[Arc<HeldLogin>]) -> Result<Option<Self>> {
+        let logins: Vec<_> = logins.iter().filter(|it| it.needs_watching()).cloned().collect();
+        if logins.is_empty() {
+            return Ok(None);
+        }
         let (wake, woken) = mpsc::sync_channel(1);
-        let files = logins.iter().flat_map(|held| {
-            held.paths.iter().cloned().chain([session.home().join(&held.login.file)])
-        });
-        let watcher = watch(files.collect(), wake.clone()).ok();
-        let watched = watcher.is_some();
+        let mut files = BTreeSet::new();
+        for login in &logins {
+            files.insert(login.real.clone());
+            files.extend(login.real.canonicalize());
+        }
+        let watcher = watch(files, wake.clone());
+        if let Err(error) = &watcher {
+            debug!(%error, "a changed login will be seen only at the next look");
+        }
+        let followed = logins.clone();
         let follow = move || {
-            let mut retry = POLL;
-            loop {
-                let failed =
-                    logins.iter_mut().filter_map(|held| held.sync(&home).err()).count() > 0;
-                retry = if failed { (2 * retry).min(MAX_POLL) } else { POLL };
-                let wait = if watched && !failed { Duration::MAX } else { retry };
-                if let Ok(Wake::Stop) | Err(RecvTimeoutError::Disconnected) =
-                    woken.recv_timeout(wait)
-                {
-                    return logins;
+            while let Ok(Wake::Look) | Err(RecvTimeoutError::Timeout) =
+                woken.recv_timeout(LOOK_EVERY)
+            {
+                for login in &followed {
+                    login.current_token();
                 }
             }
         };
         let thread =
             thread::Builder::new().name("logins".into()).spawn(follow).step("follow the login")?;
-        Ok(Self { wake, thread, watcher })
+        Ok(Some(Self { logins, wake, thread, watcher: watcher.ok() }))
     }
 
-    pub fn stop(self) -> Option<Vec<Held>> {
+    /// Waits for a refresh that is under way: cutting it short could lose the only good token.
+    pub fn stop(self, warnings: &mut Vec<String>) {
         // Closing it would wait on the kernel; the capture leaves every such descriptor to the exit.
         std::mem::forget(self.watcher);
-        self.wake.send(Wake::Stop).ok()?;
-        self.thread.join().ok()
+        if self.wake.send(Wake::Stop).is_ok() {
+            let _ = self.thread.join();
+        }
+        for login in &self.logins {
+            login.release();
+            if let Some(warning) = login.warning()
+                && !warnings.contains(&warning)
+            {
+                warnings.push(warning);
+            }
+        }
     }
 }
 
@@ -78,46 +86,36 @@ fn watch(files: BTreeSet<PathBuf>, wake: SyncSender<Wake>) -> notify::Result<INo
     let dirs: BTreeSet<_> =
         files.iter().filter_map(|file| file.parent().map(Path::to_owned)).collect();
     let handler = move |event: notify::Result<notify::Event>| {
-        if !event
-            .is_ok_and(|it| !it.need_rescan() && it.paths.iter().all(|path| !files.contains(path)))
-        {
+        let may_concern_a_login = match event {
+            Ok(event) => event.need_rescan() || event.paths.iter().any(|it| files.contains(it)),
+            Err(_) => true,
+        };
+        if may_concern_a_login {
+            // If the channel is full, a look is due anyway.
             let _ = wake.try_send(Wake::Look);
         }
     };
-    let kinds = EventKindMask::MODIFY_DATA | EventKindMask::MODIFY_NAME;
+    let kinds = EventKindMask::MODIFY_DATA | EventKindMask::MODIFY_NAME | EventKindMask::REMOVE;
     let mut watcher = INotifyWatcher::new(handler, Config::default().with_event_kinds(kinds))?;
-    dirs.iter().try_for_each(|dir| watcher.watch(dir, RecursiveMode::NonRecursive))?;
+    for dir in dirs {
+        watcher.watch(&dir, RecursiveMode::NonRecursive)?;
+    }
     Ok(watcher)
 }
 
-/// Writes the logins back for the last time, and removes the files with credentials.
-/// A login that could not go back is set aside, since it may be the only good one.
-pub fn close(record: &mut RunRecord, session: &Session, state: &State) {
+/// Removes the files with credentials.
+pub fn close(record: &mut RunRecord, session: &Session) {
     if record.credentials.is_empty() {
         return;
     }
+    let shield = shield_beside(&session.home());
+    if let Err(error) = remove_tree(&shield) {
+        record.warnings.push(format!("cannot remove {}: {error}", shield.display()));
+    }
     let Ok(home) = Dir::open(&session.home()) else { return };
-    let kept = session.run(record.run).path.join("unreturned-login.json");
-    let RunRecord { logins, credentials, warnings, .. } = record;
-    for held in logins.iter_mut() {
-        if let Err(error) = held.sync(&home)
-            && let Some(login) = held.unreturned(&home)
-        {
-            let saved = stored::write_bytes(&kept, login.to_string().as_bytes());
-            let remedy =
-                saved.map_or_else(|it| it.message, |()| format!("copy {} over it", kept.display()));
-            warnings.push(format!(
-                "a refreshed login could not go back to {} ({error}); {remedy}",
-                held.paths[0].display()
-            ));
-        }
-    }
-    for file in credentials {
+    for file in &record.credentials {
         if let Err(error) = home.remove_path(file.as_ref()) {
-            warnings.push(format!("cannot remove ~/{file}: {error}"));
+            record.warnings.push(format!("cannot remove ~/{file}: {error}"));
         }
-    }
-    if !logins.is_empty() {
-        let _ = fs::remove_file(state.login_mark(session));
     }
 }

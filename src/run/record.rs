@@ -19,7 +19,6 @@ use crate::plan::enforcement::Enforcement;
 use crate::plan::model::Outline;
 use crate::receipt::NetworkUsed;
 use crate::session::id::SessionId;
-use crate::session::login::Held;
 use crate::session::{RunDir, stored};
 use crate::transcript::capture::Baseline;
 use stockade_keeper::protocol::Outcome;
@@ -41,6 +40,7 @@ pub struct RunRecord {
     pub labels: BTreeMap<String, String>,
     pub contract: Contract,
     pub enforcement: Enforcement,
+    #[serde(default, deserialize_with = "crate::plan::migration::harness")]
     pub harness: Option<Harness>,
     pub mode: Option<Mode>,
     pub native: Native,
@@ -53,8 +53,6 @@ pub struct RunRecord {
     pub gateway: Outline,
     #[serde(default)]
     pub limits: Limits,
-    #[serde(default)]
-    pub logins: Vec<Held>,
     /// The files in HOME that do not outlast the run.
     #[serde(default)]
     pub credentials: Vec<String>,

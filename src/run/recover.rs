@@ -48,19 +48,6 @@ pub fn look(session: &Session, state: &State) -> Result<RunDir> {
     Ok(run)
 }
 
-/// A run that was killed may hold the only token that is still good.
-pub fn recover_login_holders(state: &State) {
-    for session in state.login_holders() {
-        if !session.dir.exists() {
-            let _ = fs::remove_file(state.login_mark(&session));
-        }
-        // A session that is damaged is reported when it is asked for.
-        if let Err(error) = look(&session, state) {
-            debug!(session = %session.id, code = %error.code, "cannot recover a login's holder");
-        }
-    }
-}
-
 /// Whether a crashed run that is met on the way gets its receipt.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Recovery {
@@ -167,7 +154,7 @@ fn recover_crashed_run(session: &Session, state: &State, _lock: &Lock) -> Result
         warn!("the run has neither a receipt nor a record, so it stays as it is");
         return Ok(());
     };
-    logins::close(&mut record, session, state);
+    logins::close(&mut record, session);
     let outcome = last_outcome(&run, &mut record);
 
     // The log is made before the record, so only a later removal takes it away.

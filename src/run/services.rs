@@ -7,11 +7,9 @@ use super::Job;
 use super::logins::Following;
 use super::record::RunRecord;
 use crate::error::{Context, Result};
-use crate::files::dir::Dir;
 use crate::gateway::Server;
 use crate::gateway::meter::Meter;
 use crate::plan::policy::Network;
-use crate::session::state::State;
 use stockade_keeper::record::denials::Denials;
 use stockade_keeper::record::entry::Operation;
 use stockade_keeper::record::journal::Journal;
@@ -23,7 +21,7 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn start(job: &mut Job, record: &RunRecord, home: &Dir, state: &State) -> Result<Self> {
+    pub fn start(job: &mut Job) -> Result<Self> {
         let (plan, wire, egress) = (&job.plan, job.run.wire(), job.run.egress());
         let mut meter = None;
         if job.harness.is_some() {
@@ -42,23 +40,19 @@ impl Services {
                     refusals.add(Operation::Network, target.as_ref());
                 }
             };
-            Server::new(plan, meter.clone(), Box::new(note_refusal))?.start(listener)?;
+            Server::new(plan, &job.logins, meter.clone(), Box::new(note_refusal))?
+                .start(listener)?;
         }
-        let mut logins = None;
-        if !record.logins.is_empty() {
-            let home = home.subdir("".as_ref()).store("open", &plan.place.home)?;
-            logins = Some(Following::start(record.logins.clone(), home, &job.session, state)?);
-        }
+        let logins = Following::start(&job.logins)?;
         Ok(Self { meter, refusals, logins })
     }
 
-    /// Leaves `record` with the logins as they now stand.
     pub fn stop(self, record: &mut RunRecord) -> Option<Arc<Meter>> {
         if let Some(refusals) = self.refusals {
             refusals.write_final_counts();
         }
-        if let Some(logins) = self.logins.and_then(Following::stop) {
-            record.logins = logins;
+        if let Some(logins) = self.logins {
+            logins.stop(&mut record.warnings);
         }
         self.meter
     }

@@ -13,17 +13,15 @@ use super::record::RunRecord;
 use super::services::Services;
 use super::stop_fifo::StopFifo;
 use super::{Job, native};
-use crate::error::{Code, Context, Result};
+use crate::error::{Context, Result};
 use crate::files::dir::{Dir, remove_tree};
+use crate::harness::Harness;
 use crate::harness::invocation::Mode;
-use crate::harness::{Harness, settings};
-use crate::input;
 use crate::plan::environment::holds_secret;
 use crate::plan::host::Host;
 use crate::plan::policy::Network;
 use crate::receipt::NetworkUsed;
 use crate::redact::known::Known;
-use crate::session::login::Held;
 use crate::session::state::State;
 use crate::session::{Lock, Record, home, stored};
 use crate::text;
@@ -116,6 +114,7 @@ impl Directories {
         if let Some(harness) = &job.harness {
             clean_up.home.clone_from(&plan.place.home);
             clean_up.logins.extend(harness.carry.login.iter().map(PathBuf::from));
+            clean_up.trees.push(plan.place.shield());
         }
         DirBuilder::new().mode(0o700).create(&plan.place.tmp).store("create", &plan.place.tmp)?;
         clean_up.trees.push(plan.place.tmp.clone());
@@ -140,8 +139,8 @@ impl SetUp {
         // In this order, so that a failure lets go of the lock last.
         let Directories { hold, clean_up, is_new, listener, home } = directories;
         let filled = fill_home(job, &home, host)?;
-        let record = record_of(job, filled, &home, host);
-        note_secrets(job, state, host, &home)?;
+        let record = record_of(job, filled, &home);
+        note_secrets(job, state, host)?;
         // Before the record, so that recovery can take a record with no log for a removal.
         let mut log =
             EventLog::open(&job.run.events(), events).store("create", &job.run.events())?;
@@ -149,7 +148,7 @@ impl SetUp {
         let started = Event::RunStarted { session: job.session.id.clone(), run: job.run.number };
         log.write(started, Some(&record.started_at), None);
         log.flush();
-        let services = Services::start(job, &record, &home, state)?;
+        let services = Services::start(job)?;
         if let Some(meter) = &services.meter {
             log.send_claims_to(meter.clone());
         }
@@ -189,7 +188,7 @@ fn recorded_harness(job: &Job) -> Option<&Harness> {
 
 fn fill_home(job: &Job, home: &Dir, host: &Host) -> Result<home::Filled> {
     let is_interactive = job.mode == Some(Mode::Interactive);
-    let filled = home::fill(home, &job.plan, job.harness(), is_interactive, host)?;
+    let filled = home::fill(home, &job.plan, job.harness(), &job.logins, is_interactive, host)?;
     if let Some(harness) = job.harness()
         && let Some(earlier) = &job.import
     {
@@ -199,7 +198,7 @@ fn fill_home(job: &Job, home: &Dir, host: &Host) -> Result<home::Filled> {
     Ok(filled)
 }
 
-fn record_of(job: &Job, filled: home::Filled, home: &Dir, host: &Host) -> RunRecord {
+fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
     let (plan, harness) = (&job.plan, job.harness());
     let allowed_hosts = match plan.launch.network {
         Network::Open => Vec::new(),
@@ -225,7 +224,6 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir, host: &Host) -> RunRec
         carried_in: filled.carried,
         credentials: filled.credentials,
         applies_ignore_rules: !plan.launch.undo_all,
-        logins: harness.map(|harness| Held::all(plan, harness, host, home)).unwrap_or_default(),
         network: NetworkUsed { mode: plan.launch.network, allowed_hosts },
         gateway: plan.model.outline.clone(),
         limits: plan.limits.clone(),
@@ -264,7 +262,7 @@ fn save_options(job: &Job) -> Result<()> {
 
 /// Stores the fingerprints of the run's secrets, with those of the runs whose transcript it
 /// continues. A variable that the agent does not get counts too: its value may be in a file.
-fn note_secrets(job: &Job, state: &State, host: &Host, home: &Dir) -> Result<()> {
+fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
     let Job { plan, session, run, .. } = job;
     let mut known = Known::default();
     let mut sources = Vec::new();
@@ -291,12 +289,8 @@ fn note_secrets(job: &Job, state: &State, host: &Host, home: &Dir) -> Result<()>
     for (_, value) in host.env.iter().chain(passed).filter(|it| holds_secret(it.0, it.1)) {
         known.add(value.as_encoded_bytes())?;
     }
-    for login in &plan.model.logins {
-        let file = home.open_file(login.file.as_ref()).ok();
-        let text = file.and_then(|it| input::read_input(it, &login.file, Code::StoreFailure).ok());
-        let file = text.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
-        let mut tokens = login.tokens.iter().filter_map(|it| settings::get(&file, it)?.as_str());
-        tokens.try_for_each(|token| known.add(token.as_bytes()))?;
+    for token in job.logins.iter().flat_map(|login| login.secrets()) {
+        known.add(token.as_bytes())?;
     }
     known.save(run)?;
     crate::diagnostics::hide(known);
@@ -311,6 +305,13 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
     let mut own = vec![&place.home, &place.cache, &place.tmp, &socket];
     stored::make_dirs(&place.home)?;
     stored::make_dirs(&place.cache)?;
+    let shield_dirs = job.plan.model.shield_dirs(place);
+    for dir in &shield_dirs {
+        // A launch that was killed may have left it.
+        remove_tree(dir).store("remove", dir)?;
+        stored::make_dirs(dir)?;
+        own.push(dir);
+    }
     if let Some(settings) = &job.plan.settings_file {
         let file = Dir::open(&job.run.path).and_then(|dir| {
             dir.create_file(Path::new(place.settings_file.file_name().unwrap_or_default()), 0o600)

@@ -5,10 +5,13 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
+use nix::unistd::{Gid, Uid};
 use serde_json::Value;
 
 use super::git_identity;
+use super::login::HeldLogin;
 use crate::error::{Context, Result};
 use crate::files::dir::Dir;
 use crate::harness::settings::{self, Placeholders};
@@ -17,7 +20,9 @@ use crate::input;
 use crate::plan::Plan;
 use crate::plan::carry::{Carried, How, MAX_SETTINGS};
 use crate::plan::host::Host;
+use crate::plan::logins::Delivery;
 use crate::plan::model::Model;
+use crate::plan::shield::TOKEN_DIR;
 
 /// Paths relative to HOME.
 #[derive(Default)]
@@ -32,6 +37,7 @@ pub fn fill(
     home: &Dir,
     plan: &Plan,
     harness: Option<&Harness>,
+    logins: &[Arc<HeldLogin>],
     interactive: bool,
     host: &Host,
 ) -> Result<Filled> {
@@ -54,7 +60,14 @@ pub fn fill(
         filled.carried.push(".gitconfig".into());
     }
     let Some(harness) = harness else { return Ok(filled) };
-    filled.credentials.extend(harness.carry.login.iter().cloned());
+    for file in &harness.carry.login {
+        // An earlier run may have left one, and under the first release it held a refresh token.
+        home.remove_path(file.as_ref()).store("remove", &at(file.as_ref()))?;
+        filled.credentials.push(file.clone());
+    }
+    for login in logins {
+        deliver(login, home, plan).store("bring in", &login.real)?;
+    }
     let lookup = |name: &str| Some(plan.launch.env.get(name)?.to_string_lossy().into_owned());
     let placeholders = Placeholders { home: &plan.place.home, workspace, env: &lookup };
     for seed in harness.seeds.iter().filter(|seed| interactive || !seed.interactive) {
@@ -66,9 +79,26 @@ pub fn fill(
     Ok(filled)
 }
 
+fn deliver(login: &HeldLogin, home: &Dir, plan: &Plan) -> io::Result<()> {
+    let Some(Delivery::Shielded(shield)) = login.delivery() else {
+        return login.deliver(home.subdir("".as_ref())?, &login.path);
+    };
+    let user = plan.launch.user;
+    let owner = user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)));
+    let root = Dir::open(&plan.place.shield())?.owned_by(owner);
+    for (path, content) in &shield.files {
+        root.create_file(path, 0o500)?.write_all(content)?;
+    }
+    let name = login.path.file_name().unwrap_or_default();
+    login.deliver(root.subdir(TOKEN_DIR.as_ref())?, name.as_ref())
+}
+
 /// Returns whether the file has a credential. A session keeps its own copy of any other.
 fn carry(home: &Dir, file: &Carried, model: &Model) -> io::Result<bool> {
-    if file.how == How::Link {
+    if file.how == How::Login {
+        // It comes in by `deliver`, and every login file is counted among the credentials there.
+        return Ok(false);
+    } else if file.how == How::Link {
         if !home.contains(&file.path) {
             home.create_link(&file.path, &file.from)?;
         }
@@ -78,9 +108,8 @@ fn carry(home: &Dir, file: &Carried, model: &Model) -> io::Result<bool> {
     source.read_to_end(&mut bytes)?;
     let has_key = model.found_keys().mask_file(&file.path, &bytes)?.is_some()
         || model.unparsed.contains(&file.path);
-    let names_account =
-        model.logins.iter().any(|login| login.account().is_some_and(|(it, _)| it == file.path));
-    let has_credential = has_key || file.how == How::Login || names_account;
+    let account = model.subscription.as_ref().and_then(|it| it.login.account());
+    let has_credential = has_key || account.is_some_and(|(path, _)| path == file.path);
     if has_credential || !home.contains(&file.path) {
         let content = model.keys.mask_file(&file.path, &bytes)?.unwrap_or(bytes);
         create_like(home, &file.path, &source)?.write_all(&content)?;

@@ -1,219 +1,345 @@
-//! A subscription login, kept in step between the user's real file and a run's copy.
-//! The CLI does the refreshing, after which the old token is void; only token fields ever move.
+//! A login while a run lasts. The real one is only ever read, and refreshed by the user's own CLI.
+//! The run gets a copy without a refresh token, and nothing is taken from that copy.
 
-use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tracing::{debug, info, info_span, warn};
 
+use super::refresh::Turn;
 use crate::files::dir::Dir;
-use crate::harness::gateway::Login;
+use crate::harness::login::{Call, Keyring, Refresh};
 use crate::harness::{Harness, settings};
 use crate::input;
-use crate::plan::Plan;
-use crate::plan::carry::{self, MAX_SETTINGS};
+use crate::plan::carry::{self, How};
 use crate::plan::host::Host;
-use crate::{os_text, text};
+use crate::plan::keys::Keys;
+use crate::plan::logins::{Delivery, Subscription};
+use crate::plan::{Plan, tokens};
+use stockade_keeper::sys::lock;
 
-const MAX_LOGIN: u64 = 1 << 20;
-const LOG_IN_GAP: Duration = Duration::from_millis(50);
-const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
+/// The CLIs refresh a token that has under five minutes left.
+const MARGIN_MS: i64 = 4 * 60 * 1000;
+/// The least time between two refreshes of one kind, which the agent's requests can set off.
+const RETRY_AFTER: Duration = Duration::from_secs(20);
 
-/// It holds no token, so that it can be stored for a recovery.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Held {
-    pub login: Login,
-    /// Where the CLI looks for the real file, and where that led at launch.
-    #[serde(with = "os_text")]
-    pub paths: Vec<PathBuf>,
-    #[serde(with = "os_text")]
-    account_file: Option<PathBuf>,
+pub struct HeldLogin {
+    /// Relative to HOME.
+    pub path: PathBuf,
+    /// Where the CLI looks for it.
+    pub real: PathBuf,
+    /// `None` for a file that the contract does not describe.
+    subscription: Option<Subscription>,
+    /// Whether the copy changes when the real file does.
+    is_followed: bool,
+    keys: Keys,
+    state_dir: PathBuf,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The real login as it was last read whole; `None` after a log-out.
+    content: Option<Vec<u8>>,
+    /// The account that the run began with.
     account: Option<Value>,
-    writes_back: bool,
-    /// A digest of the tokens that both sides last had.
-    shared: Option<String>,
-    /// The copy as it was made, for when the CLI has removed it.
-    #[serde(skip)]
-    first_copy: Value,
+    /// The directory that has the run's copy, and the copy's path in it.
+    copy: Option<(Dir, PathBuf)>,
+    tried_expiring: Option<Instant>,
+    tried_rejected: Option<Instant>,
+    /// Why the latest refresh failed, if it did.
+    failure: Option<String>,
 }
 
-fn parse(file: io::Result<impl Read>, limit: u64) -> Option<Value> {
-    let mut bytes = Vec::new();
-    file.ok()?.take(limit).read_to_end(&mut bytes).ok()?;
-    serde_json::from_str(&input::decode(&bytes)?).ok().filter(Value::is_object)
+fn parse(content: &[u8]) -> Option<Value> {
+    serde_json::from_str(&input::decode(content)?).ok()
 }
 
-impl Held {
-    /// The logins of a HOME that has just been filled.
-    pub fn all(plan: &Plan, harness: &Harness, host: &Host, home: &Dir) -> Vec<Self> {
-        let hold = |login: &Login| {
-            let path = Path::new(&login.file);
-            let real = plan.carried.iter().find(|file| file.path == path)?.from.clone();
-            let mut held = Self {
-                login: login.clone(),
-                paths: vec![carry::original(harness, host, path), real],
-                account_file: login.account().map(|(file, _)| carry::original(harness, host, file)),
-                account: None,
-                writes_back: plan.login_writeback,
-                shared: None,
-                first_copy: parse(home.open_file(path), MAX_LOGIN)?,
+fn set(document: &mut Value, path: &str, value: Value) {
+    settings::set(document, &path.split('.').collect::<Vec<_>>(), value);
+}
+
+fn has_waited(since: Option<Instant>) -> bool {
+    since.is_none_or(|at| at.elapsed() >= RETRY_AFTER)
+}
+
+impl HeldLogin {
+    /// Reads the run's logins, and has one that is about to expire refreshed first.
+    pub fn load_all(plan: &Plan, harness: &Harness, host: &Host) -> Vec<Self> {
+        let subscription = plan.model.subscription.as_ref();
+        let files = plan.carried.iter().filter(|file| file.how == How::Login);
+        let mut paths: Vec<_> = files.map(|file| file.path.as_path()).collect();
+        if let Some(Subscription { login, .. }) = subscription
+            && !paths.contains(&login.file.as_ref())
+        {
+            paths.push(login.file.as_ref());
+        }
+        let load = |path: &Path| {
+            let subscription = subscription.filter(|it| Path::new(&it.login.file) == path);
+            let is_followed = match subscription {
+                Some(it) => !matches!(it.delivery, Delivery::StandIn { .. }),
+                // A log-in during the run would put a token there that nothing keeps from it.
+                None => !carry::is_described(harness, path),
             };
-            (held.shared, held.account) = (held.digest(&held.first_copy), held.real_account());
-            Some(held)
+            let held = Self {
+                path: path.to_owned(),
+                real: carry::original(harness, host, path),
+                subscription: subscription.cloned(),
+                is_followed,
+                keys: plan.model.keys.clone(),
+                state_dir: host.state_dir.clone(),
+                state: Mutex::default(),
+            };
+            held.start();
+            held
         };
-        plan.model.logins.iter().filter_map(hold).collect()
+        paths.into_iter().map(load).collect()
     }
 
-    /// A CLI that saves by renaming replaces a link with a file.
-    fn real(&self) -> &Path {
-        let mut files = self.paths.iter().filter(|path| !path.is_symlink());
-        files.next().map_or(Path::new(""), |path| path)
+    fn start(&self) {
+        if let Some((subscription, keyring)) = self.keyring() {
+            let mut state = lock(&self.state);
+            let read = Turn::take(&self.real)
+                .and_then(|turn| self.read_keyring(&turn, subscription, keyring, &mut state));
+            state.failure = read.err();
+        }
+        self.current_token();
     }
 
-    /// `None` for a logged-out stub.
-    fn digest(&self, file: &Value) -> Option<String> {
-        let token =
-            |path: &String| settings::get(file, path)?.as_str().filter(|it| !it.trim().is_empty());
-        let tokens: Vec<_> = self.login.tokens.iter().map(token).collect::<Option<_>>()?;
-        Some(text::sha256(tokens.join("\n")))
+    pub fn delivery(&self) -> Option<&Delivery> {
+        Some(&self.subscription.as_ref()?.delivery)
     }
 
-    fn age(&self, file: &Value) -> Option<i128> {
-        match settings::get(file, &self.login.age)? {
-            Value::String(time) => Some(time.parse::<jiff::Timestamp>().ok()?.as_nanosecond()),
-            number => Some(number.as_f64()? as i128),
+    /// Whether there is anything to do for it while the run lasts.
+    pub fn needs_watching(&self) -> bool {
+        self.is_followed || self.subscription.is_some()
+    }
+
+    /// Puts the run's copy at `path` in `dir`.
+    pub fn deliver(&self, dir: Dir, path: &Path) -> io::Result<()> {
+        let mut state = lock(&self.state);
+        state.copy = Some((dir, path.to_owned()));
+        self.write_copy(&state)
+    }
+
+    /// The tokens that no record of the run may show.
+    pub fn secrets(&self) -> Vec<String> {
+        let state = lock(&self.state);
+        let stripped = state.content.as_ref().and_then(|it| tokens::strip(&self.path, it));
+        let renewing = stripped.map(|it| it.removed).unwrap_or_default();
+        renewing.into_iter().chain(self.token(&state)).collect()
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        let why = lock(&self.state).failure.clone()?;
+        Some(format!(
+            "your login could not be refreshed: {why}. Use the CLI outside stockade, and log in again if it asks"
+        ))
+    }
+
+    /// Waits for a refresh that is under way, and leaves the copy alone from then on.
+    pub fn release(&self) {
+        lock(&self.state).copy = None;
+    }
+
+    /// The access token, refreshed if it is about to expire. The run's copy is brought up to date.
+    pub fn current_token(&self) -> Option<String> {
+        let mut state = lock(&self.state);
+        self.read_file(&mut state);
+        if let Some(subscription) = &self.subscription
+            && self.is_expiring(&state)
+            && has_waited(state.tried_expiring)
+        {
+            let call = subscription.login.refresh.expiring.as_ref();
+            self.refresh(subscription, call, &mut state, &|state| self.is_expiring(state));
+            state.tried_expiring = state.failure.as_ref().map(|_| Instant::now());
+        }
+        self.token(&state)
+    }
+
+    /// The provider has turned `token` down. That counts only if it is the login's present one.
+    pub fn reject(&self, token: &str) {
+        let mut state = lock(&self.state);
+        self.read_file(&mut state);
+        let is_present = |state: &State| self.token(state).as_deref() == Some(token);
+        if let Some(subscription) = &self.subscription
+            && is_present(&state)
+            && has_waited(state.tried_rejected)
+        {
+            let Refresh { expiring, rejected, .. } = &subscription.login.refresh;
+            let call = if self.is_expiring(&state) { expiring } else { rejected };
+            self.refresh(subscription, call.as_ref(), &mut state, &is_present);
+            state.tried_rejected = Some(Instant::now());
         }
     }
 
-    fn account_in(&self, file: io::Result<File>) -> Option<Value> {
-        let (_, path) = self.login.account()?;
-        settings::get(&parse(file, MAX_SETTINGS)?, path).cloned()
-    }
-
-    fn real_account(&self) -> Option<Value> {
-        self.account_in(File::open(self.account_file.as_ref()?))
-    }
-
-    /// Whether both sides are still the account that the run began with, as far as they say.
-    fn is_one_account(&self, home: &Dir) -> bool {
-        let Some((file, _)) = self.login.account() else { return true };
-        let is_apart = self.account.is_some() && *file != self.login.file;
-        if is_apart {
-            // A log-in writes the two files one after the other.
-            std::thread::sleep(LOG_IN_GAP);
-        }
-        let real = self.real_account();
-        if is_apart && real.is_none() {
-            return false;
-        }
-        let known: Vec<_> = [self.account_in(home.open_file(file)), real, self.account.clone()]
-            .into_iter()
-            .flatten()
-            .collect();
-        known.windows(2).all(|pair| pair[0] == pair[1])
-    }
-
-    fn with_tokens_of(&self, mut file: Value, from: &Value) -> io::Result<Vec<u8>> {
-        let Login { tokens, age, also, .. } = &self.login;
-        for path in tokens.iter().chain(also).chain([age]) {
-            let value = settings::get(from, path).filter(|it| it.is_string() || it.is_number());
-            if let Some(value) = value {
-                settings::set(&mut file, &path.split('.').collect::<Vec<_>>(), value.clone());
+    fn refresh(
+        &self,
+        subscription: &Subscription,
+        call: Option<&Call>,
+        state: &mut State,
+        is_needed: &dyn Fn(&State) -> bool,
+    ) {
+        let _span = info_span!("refresh", login = ?self.path).entered();
+        let mut attempt = || {
+            let cli = subscription.cli.as_ref()?;
+            let call = call.ok_or("the harness contract has no way to refresh it")?;
+            let turn = Turn::take(&self.real)?;
+            self.read_again(&turn, state)?;
+            if !is_needed(state) {
+                debug!("another run, or the CLI itself, has refreshed it");
+                return Ok(());
             }
+            let before = self.token(state);
+            turn.call(cli, call, &self.state_dir)?;
+            self.read_again(&turn, state)?;
+            match self.token(state) {
+                after @ Some(_) if after != before => Ok(()),
+                _ => Err(format!("{} got no new token", cli.program.display())),
+            }
+        };
+        state.failure = attempt().err();
+        match &state.failure {
+            None => info!("the login is fresh"),
+            Some(why) => warn!(why, "the login was not refreshed"),
         }
-        Ok(serde_json::to_vec_pretty(&file)?)
     }
 
-    /// The run's copy, if it has tokens that should have gone back.
-    pub fn unreturned(&self, home: &Dir) -> Option<Value> {
-        let own = parse(home.open_file(self.login.file.as_ref()), MAX_LOGIN)?;
-        (self.writes_back && self.digest(&own).is_some_and(|it| Some(it) != self.shared))
-            .then_some(own)
+    fn keyring(&self) -> Option<(&Subscription, &Keyring)> {
+        let subscription = self.subscription.as_ref().filter(|it| it.in_keyring)?;
+        Some((subscription, subscription.login.keyring.as_ref()?))
     }
 
-    /// Gives whichever side is behind the other's tokens.
-    pub fn sync(&mut self, home: &Dir) -> io::Result<()> {
-        let (own_path, real_path) = (PathBuf::from(&self.login.file), self.real().to_owned());
-        let _lock = match lock(real_path.parent().unwrap_or(&real_path)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-            lock => lock?,
-        };
-        let (before, own) = (fs::read(&real_path), parse(home.open_file(&own_path), MAX_LOGIN));
-        let before = match before {
-            // That is a log-out.
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-            bytes => bytes?,
-        };
-        let real = parse(Ok(&before[..]), MAX_LOGIN)
-            .ok_or(io::Error::other("the real file is not JSON"))?;
-        let (own_digest, real_digest) =
-            (own.as_ref().and_then(|it| self.digest(it)), self.digest(&real));
-        let (own_moved, real_moved) = (own_digest != self.shared, real_digest != self.shared);
-        if own_digest == real_digest {
-            self.shared = own_digest.or(self.shared.take());
-            return Ok(());
-        } else if !self.is_one_account(home) {
-            return Ok(());
+    fn read_again(&self, turn: &Turn, state: &mut State) -> Result<(), String> {
+        if let Some((subscription, keyring)) = self.keyring() {
+            return self.read_keyring(turn, subscription, keyring, state);
         }
-        let is_refreshed = |own: &&Value| {
-            let (own_age, real_age) = (self.age(own), self.age(&real));
-            let is_newer =
-                real_digest.is_none() || own_age > real_age || own_age == real_age && !real_moved;
-            own_moved && own_digest.is_some() && is_newer
-        };
-        match own.as_ref().filter(is_refreshed) {
-            Some(own) if self.writes_back => {
-                write_back(&real_path, &before, &self.with_tokens_of(real, own)?)?;
-                self.shared = own_digest;
-            }
-            None if real_digest.is_some() && (own.is_some() || real_moved) => {
-                let content = self.with_tokens_of(own.unwrap_or(self.first_copy.clone()), &real)?;
-                home.replace_file(&own_path, &content)?;
-                self.shared = real_digest;
-            }
-            _ => {}
-        }
+        self.read_file(state);
         Ok(())
     }
-}
 
-/// Locks the directory, since the file itself is replaced.
-fn lock(dir: &Path) -> io::Result<File> {
-    let (dir, deadline) = (File::open(dir)?, Instant::now() + LOCK_TIMEOUT);
-    loop {
-        match dir.try_lock() {
-            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(2))
+    fn read_file(&self, state: &mut State) {
+        if self.keyring().is_some() {
+            return;
+        }
+        match std::fs::read(&self.real) {
+            Ok(content) if tokens::strip(&self.path, &content).is_some() => {
+                self.accept(Some(content), state);
             }
-            locked => return locked.map(|()| dir).map_err(Into::into),
+            Err(error) if error.kind() == ErrorKind::NotFound => self.accept(None, state),
+            // Some CLIs rewrite the file in place, so it may be half written.
+            _ => debug!(login = ?self.path, "it cannot be read now, and stays as it was"),
         }
     }
-}
 
-fn write_back(real: &Path, before: &[u8], content: &[u8]) -> io::Result<()> {
-    let (dir, owner) = (real.parent().unwrap_or(real), real.metadata()?);
-    let mut previous = real.as_os_str().to_owned();
-    previous.push(".stockade-previous");
-    for (path, content) in [(Path::new(&previous), before), (real, content)] {
-        let mut file = tempfile::NamedTempFile::new_in(dir)?;
-        file.write_all(content)?;
-        if nix::unistd::geteuid().is_root() {
-            std::os::unix::fs::fchown(&file, Some(owner.uid()), Some(owner.gid()))?;
+    /// Makes of the CLI's answer the file that the CLI would have written.
+    fn read_keyring(
+        &self,
+        turn: &Turn,
+        subscription: &Subscription,
+        keyring: &Keyring,
+        state: &mut State,
+    ) -> Result<(), String> {
+        const NONE: &str = "the keyring is locked, or holds no subscription login";
+        let answer = turn.call(subscription.cli.as_ref()?, &keyring.read, &self.state_dir)?;
+        let answer = parse(answer.as_bytes()).ok_or(NONE)?;
+        let token = settings::get(&answer, &keyring.token).and_then(Value::as_str).ok_or(NONE)?;
+        let claims = tokens::claims(token).ok_or(NONE)?;
+
+        let (login, mut document) = (&subscription.login, Value::Null);
+        let jwts = login.stand_in.iter().flat_map(|it| &it.unsigned);
+        for path in jwts.chain([&login.access_token]) {
+            set(&mut document, path, token.into());
         }
-        file.as_file().sync_all()?;
-        // The CLI itself does not take the lock.
-        if fs::read(real)? != before {
-            return Err(io::Error::other("the real file changed meanwhile"));
+        for (path, value) in &keyring.set {
+            set(&mut document, path, value.clone());
         }
-        match file.persist(path).map_err(|failure| failure.error) {
-            // A file that is mounted into a container cannot be replaced.
-            Err(error) if error.kind() == ErrorKind::ResourceBusy => fs::write(path, content)?,
-            result => drop(result?),
+        for (path, pointer) in &keyring.claims {
+            set(&mut document, path, claims.pointer(pointer).ok_or(NONE)?.clone());
+        }
+        self.accept(Some(document.to_string().into()), state);
+        Ok(())
+    }
+
+    fn accept(&self, mut content: Option<Vec<u8>>, state: &mut State) {
+        let account = content.as_deref().and_then(|it| self.account_in(it));
+        if state.account.is_none() {
+            state.account = account;
+        } else if account != state.account {
+            debug!(login = ?self.path, "it is no longer the account that the run began with");
+            content = None;
+        }
+        if content == state.content {
+            return;
+        }
+        state.content = content;
+        if self.is_followed
+            && let Err(error) = self.write_copy(state)
+        {
+            state.failure = Some(format!("the run's copy cannot be written: {error}"));
         }
     }
-    File::open(dir)?.sync_all()
+
+    fn account_in(&self, content: &[u8]) -> Option<Value> {
+        let (file, path) = self.subscription.as_ref()?.login.account()?;
+        if file != self.path {
+            return None;
+        }
+        settings::get(&parse(content)?, path).cloned()
+    }
+
+    fn token(&self, state: &State) -> Option<String> {
+        let document = parse(state.content.as_ref()?)?;
+        let token = settings::get(&document, &self.subscription.as_ref()?.login.access_token)?;
+        token.as_str().filter(|token| !token.is_empty()).map(Into::into)
+    }
+
+    /// In milliseconds since 1970.
+    fn expiry(&self, state: &State) -> Option<i64> {
+        let token = self.token(state)?;
+        match &self.subscription.as_ref()?.login.expires {
+            Some(path) => settings::get(&parse(state.content.as_ref()?)?, path)?.as_i64(),
+            None => tokens::claims(&token)?["exp"].as_i64()?.checked_mul(1000),
+        }
+    }
+
+    fn is_expiring(&self, state: &State) -> bool {
+        let soon = jiff::Timestamp::now().as_millisecond() + MARGIN_MS;
+        self.expiry(state).is_some_and(|expiry| expiry < soon)
+    }
+
+    fn write_copy(&self, state: &State) -> io::Result<()> {
+        let Some((dir, path)) = &state.copy else { return Ok(()) };
+        let stripped = state.content.as_ref().and_then(|it| tokens::strip(&self.path, it));
+        let Some(tokens::Stripped { mut content, .. }) = stripped else {
+            return dir.remove_path(path);
+        };
+        if let Some(subscription) = &self.subscription {
+            content = self.stand_in(subscription, &content).to_string().into();
+        }
+        let content = self.keys.mask_file(&self.path, &content)?.unwrap_or(content);
+        dir.replace_file(path, &content)
+    }
+
+    /// The login as the contract has the run see it.
+    fn stand_in(&self, subscription: &Subscription, content: &[u8]) -> Value {
+        let (login, mut document) = (&subscription.login, parse(content).unwrap_or_default());
+        let Some(stand_in) = &login.stand_in else { return document };
+        for (path, value) in &stand_in.set {
+            set(&mut document, path, value.clone());
+        }
+        for path in &stand_in.unsigned {
+            if let Some(Value::String(jwt)) = settings::get(&document, path) {
+                let unsigned = tokens::unsigned(jwt);
+                set(&mut document, path, unsigned.into());
+            }
+        }
+        if let Delivery::StandIn { key } = subscription.delivery {
+            set(&mut document, &login.access_token, self.keys.keys[key].token.0.clone().into());
+        }
+        document
+    }
 }

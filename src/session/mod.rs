@@ -10,6 +10,8 @@ mod git_identity;
 pub mod home;
 pub mod id;
 pub mod login;
+pub mod outside;
+mod refresh;
 mod runs;
 pub mod state;
 pub mod stored;

@@ -146,15 +146,6 @@ impl State {
         }
     }
 
-    /// The mark of a session whose run holds a login that it may not have written back.
-    pub fn login_mark(&self, session: &Session) -> PathBuf {
-        self.root.join("logins").join(session.id.as_str())
-    }
-
-    pub fn login_holders(&self) -> Vec<Session> {
-        self.sessions_named_in("logins").unwrap_or_default()
-    }
-
     /// Lets other users pass through the directories above `path`, without listing them.
     pub fn open_way_to(&self, path: &Path) -> Result<()> {
         for dir in path.ancestors().skip(1).take_while(|dir| dir.starts_with(&self.root)) {

@@ -102,7 +102,7 @@ fn the_users_setup_is_carried_in_and_a_clean_policy_has_none_of_it() {
     f.write("home/.claude.json", config.to_string());
     f.write("home/.claude/settings.json", r#"{"model": "a-setting"}"#);
     f.write("home/.claude/skills/mine/SKILL.md", "a-skill");
-    f.write("home/.claude/.credentials.json", "a-login");
+    f.write("home/.claude/.credentials.json", r#"{"x": "a-login"}"#);
     f.write("home/dotfiles/CLAUDE.md", "an-instruction");
     f.link("home/.claude/CLAUDE.md", "../dotfiles/CLAUDE.md");
     let look = "cd ~/.claude; echo x >>skills/mine/SKILL.md; echo x >>CLAUDE.md
@@ -169,7 +169,7 @@ fn only_the_identity_is_taken_from_the_git_config() {
 fn links_that_an_agent_planted_are_not_followed_when_filling_the_home() {
     let f = Fixture::new();
     f.write("home/.claude/settings.json", "{}");
-    f.write("home/.claude/.credentials.json", "login");
+    f.write("home/.claude/.credentials.json", "{}");
     f.write("outside/secret", "secret");
     f.write("ws/CLAUDE.md", "instructions");
     f.link("home/.claude/CLAUDE.md", &f.at("ws/CLAUDE.md"));

@@ -1,224 +1,329 @@
-//! Subscription logins, against an issuer whose refresh tokens work once.
+//! Subscription logins, with stand-ins for the CLIs and an issuer whose refresh tokens work once.
 
-use std::os::unix::fs::PermissionsExt;
 use std::sync::Mutex;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
+use crate::stored_sessions::first_release;
 use crate::support::peer::{Peer, reply};
 use crate::support::records::{append, claude};
-use crate::support::{Fixture, Running, eventually, files_in, text};
+use crate::support::{Fixture, Out, Running, Who, eventually, text};
 
 const REAL: &str = "home/.claude/.credentials.json";
+const EXPIRED: u64 = 1;
+const DISTANT: u64 = 4_000_000_000_000;
 
-fn login(n: u64) -> Value {
-    json!({"claudeAiOauth": {"accessToken": format!("access-{n}"), "refreshToken": format!("refresh-{n}"), "expiresAt": n}})
+fn login(n: u64, expires: u64) -> String {
+    let (access, refresh) = (format!("access-{n}"), format!("refresh-{n}"));
+    let own = json!({"accessToken": access, "refreshToken": refresh, "expiresAt": expires});
+    let mcp = json!({"accessToken": "mcp-access", "refreshToken": "refresh-mcp"});
+    json!({"claudeAiOauth": own, "mcpOAuth": {"server": mcp}}).to_string()
 }
 
-fn number(f: &Fixture) -> Value {
-    serde_json::from_str::<Value>(&f.read(REAL)).unwrap()["claudeAiOauth"]["expiresAt"].clone()
-}
-
-/// A CLI that obeys lines on its input. A refresh that is turned down leaves a logged-out stub.
-fn fixture() -> (Fixture, Peer) {
+fn issuer() -> Peer {
     let current = Mutex::new(1);
-    let issuer = Peer::start(move |request, out| {
+    Peer::start(move |request, out| {
         let mut current = current.lock().unwrap();
         if !String::from_utf8_lossy(&request.body).contains(&format!("\"refresh-{current}\"")) {
             return reply(out, "400 Spent", "");
         }
         *current += 1;
-        reply(out, "200 OK", login(*current).to_string())
-    });
-    let f = Fixture::new();
-    f.write(REAL, login(1).to_string());
+        reply(out, "200 OK", login(*current, DISTANT))
+    })
+}
+
+/// A CLI that refreshes when asked for its status or usage, and otherwise obeys lines on its input.
+fn install(f: &Fixture, issuer: &Peer) {
     let script = format!(
-        r#"F=~/.claude/.credentials.json
-        save() {{ echo "$1" >$F.$$; mv $F.$$ $F; }}
-        refresh() {{ if new=$(curl -sf -d "${{old:-$(cat $F)}}" {}); then save "$new"; echo refreshed; else save '{{"claudeAiOauth":{{"accessToken":""}}}}'; echo lost; fi; }}
-        holds() {{ until grep -qs "refresh-$1" $F; do sleep 0.01; done; echo holds; }}
+        r#"F=${{CLAUDE_SECURESTORAGE_CONFIG_DIR:-~/.claude}}/.credentials.json
+        refresh() {{ new=$(curl -sf -d "$(cat $F)" {}) && echo "$new" >$F.$$ && mv $F.$$ $F && echo refreshed || echo lost; }}
+        case "${{ARGS[*]}}" in "auth status" | "-p /usage"*) echo "${{ARGS[0]}} [$(ls -A)]" >>~/calls; refresh; exit ;; esac
+        holds() {{ until grep -qs "access-$1" $F; do sleep 0.01; done; echo holds; }}
         [ -z "$id" ] || {}
-        old=; echo ready; while read -r line; do eval "$line"; done"#,
+        echo ready; while read -r line; do eval "$line"; done"#,
         issuer.url,
         append("$T", &[claude::answer("a", 1, 2)])
     );
-    claude::stand_in(&f, &script);
+    claude::stand_in(f, &script);
+}
+
+fn fixture(expires: u64) -> (Fixture, Peer) {
+    let (f, issuer) = (Fixture::new(), issuer());
+    f.write(REAL, login(1, expires));
+    install(&f, &issuer);
     (f, issuer)
 }
 
-fn start(f: &Fixture, options: &[&str]) -> Running {
-    let mut run = f.start(&[options, &["claude", "-p"]].concat());
+fn ready(f: &Fixture, args: &[&str]) -> Running {
+    let mut run = f.start(args);
     assert_eq!(run.line(), "ready");
     run
 }
 
+fn start(f: &Fixture, options: &[&str]) -> Running {
+    ready(f, &[options, &["claude", "-p"]].concat())
+}
+
+/// What a line prints, as one line.
 fn tell(run: &mut Running, line: &str) -> String {
-    run.send(&format!("{line}\n"));
+    run.send(&format!("echo $({{ {line}; }} 2>&1)\n"));
     run.line()
 }
 
-fn end(mut run: Running) -> crate::support::Out {
+fn tokens(run: &mut Running) -> String {
+    tell(run, "grep -soE '(access|refresh)-[0-9a-z]+|mcp-access' $F")
+}
+
+fn end(mut run: Running) -> Out {
     run.close_stdin();
     run.finish().ok()
 }
 
-fn unwrapped(f: &Fixture) {
-    assert_eq!(f.host("echo refresh | claude"), "ready\nrefreshed\n");
-}
-
 #[test]
-fn four_runs_cross_an_expiry_and_a_fifth_is_logged_in() {
-    let (f, issuer) = fixture();
-    std::fs::rename(f.path(REAL), f.path("home/kept-elsewhere")).unwrap();
-    f.link(REAL, "../kept-elsewhere");
-    let mut runs: Vec<_> = (0..4).map(|_| start(&f, &[])).collect();
-    runs.iter_mut().for_each(|run| drop(tell(run, "old=$(cat $F); echo")));
-    runs.iter_mut().for_each(|run| run.send("refresh\n"));
-    assert_eq!(runs.iter_mut().map(Running::line).filter(|it| it == "refreshed").count(), 1);
-    assert_eq!(issuer.requests().len(), 4);
-    assert!(runs.iter_mut().all(|run| tell(run, "holds 2") == "holds"));
-    runs.into_iter().for_each(|run| drop(end(run)));
-    assert!(f.path(REAL).is_symlink() && number(&f) == 2);
-    assert_eq!(f.path(REAL).metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    assert_eq!(f.read("home/kept-elsewhere.stockade-previous"), login(1).to_string());
-    assert_eq!(tell(&mut start(&f, &[]), "refresh"), "refreshed");
-}
-
-#[test]
-fn a_run_and_the_bare_cli_take_turns_and_no_copy_remains() {
-    let (f, _issuer) = fixture();
+fn a_run_can_neither_spend_nor_change_the_login() {
+    let (f, _issuer) = fixture(DISTANT);
     let mut run = start(&f, &[]);
-    assert_eq!(tell(&mut run, "refresh"), "refreshed");
-    eventually("the login goes back", || number(&f) == 2);
-    unwrapped(&f);
-    assert_eq!([tell(&mut run, "holds 3"), tell(&mut run, "refresh")], ["holds", "refreshed"]);
-    end(run).says("the login in ~/.claude/.credentials.json");
-    unwrapped(&f);
-    let home = f.receipt()["paths"]["home"].clone();
-    assert!(!files_in(text(&home)).iter().any(|file| file.contains("credentials")));
-    f.assert_no_file_holds("state", "refresh-");
-    assert_eq!(f.host("ls ../state/logins"), "");
-
-    let fork = f.json(&["fork"])["session"].clone();
-    for session in [f.receipt()["session"].clone(), fork] {
-        let mut resumed = f.start(&["resume", text(&session), "--", "-p"]);
-        assert_eq!([resumed.line(), tell(&mut resumed, "refresh")], ["ready", "refreshed"]);
-        end(resumed);
+    assert_eq!(tokens(&mut run), "access-1 mcp-access");
+    assert_eq!(tell(&mut run, "refresh"), "lost");
+    let planted = login(9, DISTANT + 1);
+    assert!(tell(&mut run, &format!("echo '{planted}' >$F")).ends_with("Permission denied"));
+    assert_eq!(tell(&mut run, &format!("echo '{planted}' >~/.claude/.credentials.json")), "");
+    end(run);
+    assert_eq!(f.read(REAL), login(1, DISTANT));
+    assert_eq!(f.host("claude auth status"), "refreshed\n");
+    for token in ["access-", "refresh-"] {
+        f.assert_no_file_holds("state", token);
     }
 }
 
 #[test]
-fn a_token_survives_a_supervisor_that_is_killed_before_it_sees_it() {
-    for next in [&["show"][..], &["claude", "-p"]] {
-        let (f, _issuer) = fixture();
-        let mut run = start(&f, &[]);
-        run.signal(Signal::SIGSTOP);
-        assert_eq!(tell(&mut run, "refresh"), "refreshed");
-        run.signal(Signal::SIGKILL);
-        run.finish();
-        assert_eq!(number(&f), 1);
-        f.run(next).ok();
-        unwrapped(&f);
-        f.assert_no_file_holds("state", "refresh-");
-    }
-}
-
-#[test]
-fn only_newer_tokens_of_the_same_account_go_back() {
-    let (f, _issuer) = fixture();
-    let mut real = login(5);
-    real["mine"] = json!("kept");
-    f.write(REAL, real.to_string());
-    f.write("home/.claude.json", r#"{"oauthAccount": {"accountUuid": "mine"}}"#);
-    let other_account = r#"echo '{"oauthAccount": {"accountUuid": "other"}}' >~/.claude.json"#;
-    for act in [
-        format!("save '{}'", login(4)),
-        "save {}".into(),
-        "save '{\"claudeAiOauth\": {\"accessTo'".into(),
-        "rm $F".into(),
-        format!("echo '{}' >elsewhere && ln -sf $PWD/elsewhere $F", login(9)),
-        format!("{other_account} && save '{}'", login(9)),
-    ] {
-        let mut run = start(&f, &[]);
-        assert_eq!(tell(&mut run, &format!("{act}; echo $?")), "0", "{act}");
+fn what_the_cli_starts_cannot_read_its_token() {
+    for (who, mode) in [(Who::Caller, "full"), (Who::User, "full"), (Who::Caller, "landlock")] {
+        let (f, issuer) = (Fixture::of(who), issuer());
+        f.write(REAL, login(1, DISTANT));
+        install(&f, &issuer);
+        let mut run = start(&f, &["--enforcement", mode]);
+        assert_eq!(tell(&mut run, "export F CLI=$$; head -c 1 $F"), "{");
+        for through in [
+            r#"$CLAUDE_CODE_SHELL_PREFIX "$C""#,
+            r#"$CLAUDE_CODE_SHELL -c "$C""#,
+            r#"git -c alias.x="!$C" x"#,
+        ] {
+            let mut attempt = |command: &str| {
+                tell(&mut run, &format!("export F CLI=$$; C='{command}'; {through}"))
+            };
+            let work =
+                "mkdir -p a b; echo kept >a/x; ln -f a/x b/y; cat b/y; echo ok >~/z; cat ~/z";
+            assert_eq!(attempt(work), "kept ok", "{through}");
+            for command in [
+                "cat $F",
+                "ln -sf $F link; cat link",
+                "cat /proc/self/root$F",
+                "cat /proc/$CLI/environ",
+                "cat /proc/$CLI/mem",
+                "cat /proc/$CLI/fd/0",
+            ] {
+                let said = attempt(command);
+                assert!(said.ends_with("Permission denied"), "{through}, {command}: {said}");
+            }
+            assert!(attempt("ln $F ~/hard").ends_with("Invalid cross-device link"), "{through}");
+        }
         end(run);
-        assert_eq!(f.read(REAL), real.to_string(), "{act}");
     }
-    let mut newer = login(6);
-    (newer["mine"], newer["claudeAiOauth"]["planted"]) = (json!("changed"), json!(1));
-    let mut run = start(&f, &[]);
-    tell(&mut run, &format!("save '{newer}'; echo"));
-    end(run);
-    real["claudeAiOauth"] = login(6)["claudeAiOauth"].take();
-    assert_eq!(serde_json::from_str::<Value>(&f.read(REAL)).unwrap(), real);
 }
 
 #[test]
-fn a_log_out_in_the_real_home_is_not_undone() {
-    let (f, _issuer) = fixture();
+fn the_users_own_prefix_still_wraps_each_command() {
+    let (mut f, _issuer) = fixture(DISTANT);
+    f.script("bin/wrap", r#"echo "wrapped $1"; eval "$2""#);
+    f.set("CLAUDE_CODE_SHELL_PREFIX", "wrap --quiet");
+    let said = tell(&mut start(&f, &[]), r#"$CLAUDE_CODE_SHELL_PREFIX "cat $F""#);
+    assert!(said.starts_with("wrapped --quiet") && said.ends_with("Permission denied"), "{said}");
+}
+
+#[test]
+fn ten_runs_beside_the_bare_cli_refresh_once_and_log_nobody_out() {
+    let (f, issuer) = fixture(DISTANT);
+    let mut runs: Vec<_> = (0..10).map(|_| start(&f, &["--network", "none"])).collect();
+    f.write(REAL, login(1, EXPIRED));
+    assert!(runs.iter_mut().all(|run| tell(run, "holds 2") == "holds"));
+    assert_eq!((issuer.requests().len(), f.read("home/calls")), (1, "auth []\n".into()));
+
+    assert_eq!(f.host("claude auth status"), "refreshed\n");
+    for mut run in runs {
+        assert_eq!([tell(&mut run, "holds 3"), tokens(&mut run)], ["holds", "access-3 mcp-access"]);
+        assert!(!end(run).stderr.contains("your login"));
+    }
+    assert_eq!(f.host("claude auth status"), "refreshed\n");
+    assert_eq!(f.receipt()["network"]["allowed_hosts"], json!([]));
+}
+
+#[test]
+fn an_expired_login_is_refreshed_before_the_launch_or_the_launch_says_so() {
+    let (f, _issuer) = fixture(EXPIRED);
+    assert_eq!(tokens(&mut start(&f, &[])), "access-2 mcp-access");
+    f.write(REAL, login(1, EXPIRED));
+    let out = end(start(&f, &[])).says("your login could not be refreshed");
+    assert_eq!(out.stderr.matches("could not be refreshed").count(), 1, "{}", out.stderr);
+}
+
+#[test]
+fn only_the_logins_own_token_being_turned_down_sets_off_a_refresh() {
+    let (mut f, issuer) = fixture(DISTANT);
+    let provider = Peer::start(|request, out| match request.header("authorization") {
+        "Bearer access-2" => reply(out, "200 OK", "welcome"),
+        _ => reply(out, "401 Unauthorized", "unknown"),
+    });
+    f.set("ANTHROPIC_BASE_URL", &provider.url);
+    let ask =
+        |token| format!("curl -s -H 'authorization: Bearer {token}' $ANTHROPIC_BASE_URL/v1/models");
+    let mut run = start(&f, &[]);
+    assert_eq!(tell(&mut run, &ask("other")), "unknown");
+    assert_eq!(issuer.requests().len(), 0);
+    assert_eq!(tell(&mut run, &ask("access-1")), "unknown");
+    assert_eq!(tokens(&mut run), "access-2 mcp-access");
+    assert_eq!([tell(&mut run, &ask("access-2")), f.read("home/calls")], ["welcome", "-p []\n"]);
+}
+
+#[test]
+fn a_log_out_outside_reaches_the_run() {
+    let (f, _issuer) = fixture(DISTANT);
+    let mut run = start(&f, &[]);
+    assert_eq!(tokens(&mut run), "access-1 mcp-access");
+    f.host("rm ~/.claude/.credentials.json");
+    eventually("the copy goes", || tokens(&mut run).is_empty());
+}
+
+#[test]
+fn nothing_that_a_run_could_have_written_is_run_outside() {
+    let (mut f, issuer) = fixture(EXPIRED);
+    let planted = format!("touch {}\nexit", f.at("outside/escaped"));
+    f.script("ws/tools/claude", &planted);
+    f.script("ws/linked", &planted);
+    f.link("links/claude", &f.at("ws/linked"));
+    f.prepend_path(&f.at("links"));
+    f.prepend_path(&f.at("ws/tools"));
+    let real = f.at("bin/claude");
+    assert_eq!(tokens(&mut ready(&f, &["run", "--", &real, "-p"])), "access-2 mcp-access");
+
+    f.write(REAL, login(2, EXPIRED));
+    f.write("ws/mine.toml", include_str!("../../harnesses/claude.toml"));
+    end(ready(&f, &["run", "--harness", "./mine.toml", "--", &real, "-p"]))
+        .says("since an agent could change");
+    f.host("mv ../bin/claude claude");
+    end(ready(&f, &["run", "--", "./claude", "-p"]))
+        .says("has no `claude` out of an agent's reach");
+    assert!(!f.exists("outside/escaped"));
+    assert_eq!(issuer.requests().len(), 1);
+}
+
+#[test]
+fn a_grant_that_reaches_the_real_login_is_refused_or_listed() {
+    let (f, _issuer) = fixture(DISTANT);
+    let dir = f.at("home/.claude");
+    f.run(&["-w", &dir, "claude", "-p"]).refuses("invalid_write_contract", "holds your login");
+    end(start(&f, &[]));
+    assert!(!f.receipt()["readable_secrets"].to_string().contains(&f.at(REAL)));
+    end(start(&f, &["-r", &dir]));
+    assert!(f.receipt()["readable_secrets"].to_string().contains(&f.at(REAL)));
+}
+
+#[test]
+fn the_login_option_and_key_say_whether_it_is_used() {
+    let (f, _issuer) = fixture(DISTANT);
+    for (name, keys) in [
+        ("off", "extends = 'workspace'\nlogin = false"),
+        ("bare", "extends = 'workspace'\ncarry_settings = false"),
+        ("old-off", "extends = 'workspace'\nlogin_writeback = false"),
+        ("old-on", "extends = 'ci'\nlogin_writeback = true"),
+    ] {
+        f.write(&format!("home/.config/stockade/policies/{name}.toml"), keys);
+    }
+    for (options, is_used) in [
+        (&[][..], true),
+        (&["--login", "off"], false),
+        (&["--policy", "ci"], false),
+        (&["--policy", "ci", "--login", "on"], true),
+        (&["--policy", "off"], false),
+        (&["--policy", "bare"], false),
+        (&["--policy", "old-off"], true),
+        (&["--policy", "old-on"], true),
+    ] {
+        assert_eq!(tokens(&mut start(&f, options)).contains("access-1"), is_used, "{options:?}");
+    }
+    f.run(&["--login-writeback", "on", "claude"]).refuses("invalid_arguments", "--login-writeback");
+}
+
+#[test]
+fn a_killed_runs_copy_goes_when_it_is_recovered() {
+    let (f, _issuer) = fixture(DISTANT);
     let run = start(&f, &[]);
-    f.write(REAL, "{}");
-    end(run);
-    assert_eq!(f.read(REAL), "{}");
-}
-
-#[test]
-fn with_write_back_off_the_launch_says_what_is_at_stake() {
-    let (f, _issuer) = fixture();
-    let mut run = start(&f, &["--login-writeback", "off"]);
-    assert_eq!(tell(&mut run, "refresh"), "refreshed");
-    end(run).says("claude setup-token");
-    assert_eq!(number(&f), 1);
-}
-
-#[test]
-fn the_refresh_host_is_reachable_with_no_network() {
-    let (f, issuer) = fixture();
-    end(start(&f, &["--network", "none"]));
-    assert_eq!(f.receipt()["network"]["allowed_hosts"], json!(["platform.claude.com:443"]));
-    let contract = include_str!("../../harnesses/claude.toml")
-        .replace("platform.claude.com:443", &issuer.address);
-    f.write("mine.toml", contract);
-    let mut run = start(&f, &["--network", "none", "--harness", &f.at("mine.toml")]);
-    assert_eq!(tell(&mut run, "refresh"), "refreshed");
-}
-
-#[test]
-fn a_killed_runs_token_replaces_the_stub_that_the_bare_cli_left() {
-    let (f, issuer) = fixture();
-    let mut run = start(&f, &[]);
-    run.signal(Signal::SIGSTOP);
-    tell(&mut run, "refresh");
     run.signal(Signal::SIGKILL);
     run.finish();
-    assert_eq!(f.host("echo refresh | claude"), "ready\nlost\n");
-    assert_eq!(issuer.requests().len(), 2);
-    assert_eq!(tell(&mut start(&f, &[]), "refresh"), "refreshed");
+    f.assert_no_file_holds("state", "refresh-");
+    f.receipt();
+    f.assert_no_file_holds("state", "access-1");
 }
 
 #[test]
-fn a_session_is_resumed_under_another_account() {
-    let (f, _issuer) = fixture();
-    let account = |name| {
-        f.write("home/.claude.json", json!({"oauthAccount": {"accountUuid": name}}).to_string())
-    };
-    account("first");
-    end(start(&f, &[]));
-    account("second");
-    let mut resumed = f.start(&["resume", "--", "-p"]);
-    assert_eq!([resumed.line(), tell(&mut resumed, "refresh")], ["ready", "refreshed"]);
-    end(resumed);
-    assert_eq!(number(&f), 2);
+fn a_session_of_the_first_release_resumes_without_its_refresh_token() {
+    for (carry_settings, writeback, expected) in [
+        (json!(null), json!(null), "access-1 mcp-access"),
+        (json!(null), json!(false), "access-1 mcp-access"),
+        (json!(false), json!(true), "access-1 mcp-access"),
+        (json!(false), json!(false), ""),
+    ] {
+        let (f, issuer) = (first_release(), issuer());
+        f.write(REAL, login(1, DISTANT));
+        install(&f, &issuer);
+        let id = text(&f.json(&["list"])[0]["session"]).to_owned();
+        let record = format!("state/sessions/{id}/session.json");
+        let mut stored: Value = serde_json::from_str(&f.read(&record)).unwrap();
+        let rules = &mut stored["options"]["policy_rules"];
+        assert!(rules.get("login_writeback").is_some());
+        (rules["carry_settings"], rules["login_writeback"]) = (carry_settings, writeback);
+        f.write(&record, stored.to_string());
+        f.write(&format!("state/sessions/{id}/{REAL}"), login(7, DISTANT));
+
+        let mut run = ready(&f, &["resume", &id, "--", "-p"]);
+        assert_eq!(tokens(&mut run), expected);
+        assert_eq!(tell(&mut run, "grep -r refresh- ~; echo $?"), "1");
+        end(run);
+        assert_eq!(f.read(REAL), login(1, DISTANT));
+    }
 }
 
 #[test]
-fn a_token_that_cannot_go_back_is_set_aside() {
-    let (f, _issuer) = fixture();
-    let mut run = start(&f, &[]);
-    f.write(REAL, "");
-    tell(&mut run, "refresh");
-    end(run).says("unreturned-login.json over it");
-    f.host("cp ../state/sessions/*/runs/1/unreturned-login.json ~/.claude/.credentials.json");
-    unwrapped(&f);
+fn other_logins_come_in_without_their_refresh_tokens_and_follow_the_real_file() {
+    let f = Fixture::new();
+    let obey = r#"echo ready; while read -r line; do eval "$line"; done"#;
+    for (cli, file, content) in [
+        ("pi", ".pi/agent/auth.json", r#"{"a": {"access": "access-N", "refresh": "refresh-N"}}"#),
+        (
+            "gemini",
+            ".gemini/oauth_creds.json",
+            r#"{"access_token": "access-N", "refresh_token": "refresh-N"}"#,
+        ),
+        (
+            "forge",
+            ".forge/.credentials.json",
+            r#"[{"t": {"access_token": "access-N", "refresh_token": "refresh-N"}}]"#,
+        ),
+        ("hermes", ".hermes/.env", "A_TOKEN=access-N\nA_REFRESH_TOKEN=refresh-N\n"),
+    ] {
+        f.script(&format!("bin/{cli}"), &format!("F=~/{file}; {obey}"));
+        f.write(&format!("home/{file}"), content.replace("-N", "-1"));
+        let mut run = ready(&f, &[cli]);
+        assert_eq!(tokens(&mut run), "access-1", "{cli}");
+        f.write(&format!("home/{file}"), content.replace("-N", "-2"));
+        eventually("the new token comes in", || tokens(&mut run) == "access-2");
+        end(run).says("lasts until its access token expires");
+    }
+
+    f.script("bin/droid", &format!("F=~/.factory/auth.v2.file; {obey}"));
+    f.write("home/.factory/auth.v2.file", "encrypted:refresh-1");
+    let mut run = ready(&f, &["droid"]);
+    assert_eq!(tokens(&mut run), "");
+    end(run).says("auth.v2.file is not carried in");
 }

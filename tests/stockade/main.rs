@@ -44,6 +44,7 @@ mod readers;
 mod real_clis;
 mod real_gateway;
 mod real_interactive;
+mod real_logins;
 mod redaction;
 mod resume;
 mod reviewed;

@@ -1,7 +1,7 @@
 //! A plan that is only looked at binds no port, and leaves what is stored as it is.
 
 use nix::sys::signal::Signal;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::support::records::{append, claude};
 use crate::support::{Fixture, files_in};
@@ -23,8 +23,6 @@ fn only_a_launch_binds_a_port() {
 #[test]
 fn only_a_launch_recovers_a_killed_run() {
     let f = Fixture::new();
-    let login = json!({"claudeAiOauth": {"accessToken": "a", "refreshToken": "r", "expiresAt": 1}});
-    f.write("home/.claude/.credentials.json", login.to_string());
     let answer = append("$T", &[claude::answer("a", 1, 2)]);
     claude::stand_in(&f, &format!("{answer}echo $id; read -r || true"));
     let mut run = f.start(&["claude", "-p"]);
@@ -49,6 +47,6 @@ fn only_a_launch_recovers_a_killed_run() {
     f.run(&["batch", "../jobs"]).refuses("invalid_arguments", "line 2");
     assert_eq!(receipts(), 0);
 
-    f.run(&["claude", "-p"]).ok();
+    f.run(&["claude", "-p", "-c"]).ok();
     assert_eq!(receipts(), 2);
 }

@@ -1,12 +1,11 @@
-//! The real Claude Code and Codex behind the gateway, with TLS, logins, budgets and no network.
+//! The real Claude Code and Codex behind the gateway, with TLS, budgets and no network.
 
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::{Value, json};
 
 use crate::keys::{DUMP, is_nowhere};
 use crate::real_clis::{CLAUDE, CODEX, completed};
 use crate::support::model::{Model, script};
-use crate::support::peer::{Identity, KEY, Peer, reply};
+use crate::support::peer::{Identity, KEY, Peer};
 use crate::support::{Fixture, Who, listed};
 
 /// The scripted model under a vendor's name, behind TLS and a proxy that leads nowhere else.
@@ -177,50 +176,4 @@ fn a_broken_provider_gives_a_true_ending() {
             (&json!("provider_error"), &json!(502))
         );
     }
-}
-
-fn jwt(expires: u64) -> String {
-    let claims = json!({"exp": expires, "https://api.openai.com/auth": {"chatgpt_account_id": "mine", "chatgpt_plan_type": "plus"}});
-    format!("e30.{}.c2ln", BASE64_URL_SAFE_NO_PAD.encode(claims.to_string()))
-}
-
-#[test]
-fn codex_refreshes_its_own_login_and_the_real_file_gets_it() {
-    let (f, mut model, front) = vendor("chatgpt.com");
-    let fresh = json!({"id_token": jwt(4_000_000_000), "access_token": jwt(4_000_000_000), "refresh_token": "second"});
-    let issuer = Peer::start(move |_, out| reply(out, "200 OK", fresh.to_string()));
-    let tokens = json!({"id_token": jwt(1), "access_token": jwt(1), "refresh_token": "first", "account_id": "mine"});
-    f.write(
-        "home/.codex/auth.json",
-        json!({"tokens": tokens, "last_refresh": "2020-01-01T00:00:00Z"}).to_string(),
-    );
-    let issued_by = format!("CODEX_REFRESH_TOKEN_URL_OVERRIDE={}", issuer.url);
-    CODEX
-        .ask_with(&f, &["--env", &issued_by, "--allow-host", &issuer.address], &["RUN: true"])
-        .ok();
-    assert_eq!(completed(&f, &mut model)["gateway"]["endpoints"], json!(["https://chatgpt.com"]));
-    assert_eq!(
-        model_headers(&front, "authorization"),
-        vec![format!("Bearer {}", jwt(4_000_000_000)); 2]
-    );
-    assert!(f.read("home/.codex/auth.json").contains("\"second\""));
-}
-
-#[test]
-fn claude_refreshes_its_own_login_and_the_real_file_gets_it() {
-    let (mut f, mut model) = Model::start(Who::Caller);
-    let identity = Identity::of("platform.claude.com", true);
-    let fresh = json!({"access_token": "access-2", "refresh_token": "refresh-2", "expires_in": 9999, "scope": "user:inference"});
-    let issuer = Peer::tls(&identity, move |_, out| {
-        reply(out, "200 OK\r\ncontent-type: application/json", fresh.to_string())
-    });
-    f.write("ca.pem", identity.trust);
-    f.set("NODE_EXTRA_CA_CERTS", f.at("ca.pem"));
-    f.set("HTTPS_PROXY", Peer::proxy("platform.claude.com:443", &issuer).url);
-    f.set("ANTHROPIC_API_KEY", "");
-    let login = json!({"accessToken": "access-1", "refreshToken": "refresh-1", "expiresAt": 1, "scopes": ["user:inference"]});
-    f.write("home/.claude/.credentials.json", json!({"claudeAiOauth": login}).to_string());
-    CLAUDE.ask(&f, &["RUN: true"]).ok();
-    completed(&f, &mut model);
-    assert!(f.read("home/.claude/.credentials.json").contains("refresh-2"));
 }

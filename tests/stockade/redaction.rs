@@ -127,7 +127,8 @@ fn fingerprints_are_private_and_only_there_when_needed() {
 #[test]
 fn a_login_and_an_earlier_runs_secrets_are_known_to_resumes_and_forks() {
     let mut f = Fixture::new();
-    let login = json!({"claudeAiOauth": {"accessToken": "first-of-two-tokens", "refreshToken": OTHER, "expiresAt": 1}});
+    let login =
+        json!({"claudeAiOauth": {"accessToken": "first-of-two-tokens", "refreshToken": OTHER}});
     f.write("home/.claude/.credentials.json", login.to_string());
     f.set("SERVICE_SECRET", PLAIN);
     claude::stand_in(&f, &append("$T", &[says("nothing")]));

@@ -133,14 +133,17 @@ fn every_contracts_own_example_is_routed_and_keeps_its_key_outside() {
 }
 
 #[test]
-fn a_login_that_may_rotate_and_cannot_go_back_is_warned_of() {
+fn a_login_that_will_not_be_refreshed_is_warned_of() {
     let f = Fixture::new();
     install_pi(&f, "", &[("a", 100)]);
     for (login, warns) in
         [(json!({"type": "api_key", "key": KEY}), false), (json!({"refresh": KEY}), true)]
     {
         f.write("home/.pi/agent/auth.json", json!({"anthropic": login}).to_string());
-        assert_eq!(f.run(&["pi", "-p"]).ok().stderr.contains("may log you out"), warns);
+        assert_eq!(
+            f.run(&["pi", "-p"]).ok().stderr.contains("until its access token expires"),
+            warns
+        );
         assert_eq!(f.receipt()["readable_secrets"], json!(["any in ~/.pi/agent/auth.json"]));
     }
 }

@@ -115,9 +115,14 @@ impl Peer {
 
     /// A proxy that leads `target` to a peer, and refuses everything else.
     pub fn proxy(target: &str, to: &Peer) -> Self {
-        let (wanted, to) = (format!("CONNECT {target}"), to.address.clone());
+        Self::proxy_for_all(&[target], to)
+    }
+
+    pub fn proxy_for_all(targets: &[&str], to: &Peer) -> Self {
+        let wanted: Vec<_> = targets.iter().map(|target| format!("CONNECT {target}")).collect();
+        let to = to.address.clone();
         Self::listen("http", move |mut near, read| {
-            if read(&mut near)?.line != wanted {
+            if !wanted.contains(&read(&mut near)?.line) {
                 return reply(&mut near, "403 Forbidden", "");
             }
             let mut far = TcpStream::connect(&to)?;
@@ -151,8 +156,13 @@ pub struct Identity {
 impl Identity {
     /// Signed by an authority, or else self-signed and marked as one.
     pub fn of(name: &str, by_authority: bool) -> Self {
+        Self::of_all(&[name], by_authority)
+    }
+
+    pub fn of_all(names: &[&str], by_authority: bool) -> Self {
+        let names: Vec<_> = names.iter().map(ToString::to_string).collect();
         let [own, authority] = [(); 2].map(|()| rcgen::KeyPair::generate().unwrap());
-        let params = rcgen::CertificateParams::new([name.to_owned()]).unwrap();
+        let params = rcgen::CertificateParams::new(names).unwrap();
         let mut root = params.clone();
         root.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
         root.distinguished_name.push(rcgen::DnType::CommonName, "test authority");

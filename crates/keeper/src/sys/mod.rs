@@ -9,6 +9,7 @@ pub(crate) mod notify;
 pub mod process;
 pub(crate) mod ptrace;
 pub mod security;
+pub mod shield;
 pub mod signals;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

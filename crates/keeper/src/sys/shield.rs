@@ -1,0 +1,61 @@
+//! The one Landlock layer that is added inside a run: it keeps a CLI's login from its commands.
+//! It limits only reads, which the kernel performs itself, so the broker is no way around it.
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat::{SFlag, fstat};
+
+use super::dir::{file_type, open_exactly};
+
+/// The filter lets `landlock_create_ruleset` through if this is in its unused fourth argument.
+/// It is no secret: Landlock is disabled only so that no program trusts it to limit writes.
+pub(crate) const READS_ONLY: u64 = 0x7374_6f63;
+
+const READ_FILE: u64 = 1 << 2;
+/// A layer that does not grant this forbids moving a file to another directory.
+const REFER: u64 = 1 << 13;
+const ABI_REFER: libc::c_long = 2;
+const CREATE_RULESET_VERSION: u32 = 1;
+const RULE_PATH_BENEATH: u32 = 1;
+
+/// The kernel's `landlock_path_beneath_attr`.
+#[repr(C, packed)]
+struct PathBeneath {
+    rights: u64,
+    fd: i32,
+}
+
+fn create_ruleset(handled: Option<&u64>, flags: u32) -> nix::Result<libc::c_long> {
+    let size = handled.map_or(0, size_of_val);
+    let handled = handled.map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: the kernel reads `size` bytes, which are the first field of its attribute.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_landlock_create_ruleset, handled, size, flags, READS_ONLY)
+    })
+}
+
+/// From now on, this thread and its children can read only the files at or beneath `paths`.
+pub fn limit_reads_to<'a>(paths: impl Iterator<Item = &'a Path>) -> nix::Result<()> {
+    let abi = create_ruleset(None, CREATE_RULESET_VERSION)?;
+    let handled = if abi >= ABI_REFER { READ_FILE | REFER } else { READ_FILE };
+    let created = create_ruleset(Some(&handled), 0)?;
+    // SAFETY: with no flags the result is a new descriptor, which nothing else owns.
+    let ruleset = unsafe { OwnedFd::from_raw_fd(created as i32) };
+    for path in paths {
+        // What is missing, or has been replaced with a link, stays unreadable.
+        let Ok(fd) = open_exactly(path, OFlag::empty()) else { continue };
+        let is_dir = file_type(&fstat(&fd)?) == SFlag::S_IFDIR;
+        let rights = if is_dir { handled } else { READ_FILE };
+        let (rule, ruleset) = (PathBeneath { rights, fd: fd.as_raw_fd() }, ruleset.as_raw_fd());
+        // SAFETY: the kernel only reads the rule, during the call.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_landlock_add_rule, ruleset, RULE_PATH_BENEATH, &rule, 0)
+        })?;
+    }
+    // SAFETY: this call takes no pointer.
+    let result = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) };
+    Errno::result(result).map(drop)
+}

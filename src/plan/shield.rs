@@ -1,0 +1,119 @@
+//! Keeps a CLI's access token from the programs that it starts. The CLI is given scripts as its
+//! shell, its command prefix and its `git`. Each calls [`COMMAND`], which adds a Landlock layer
+//! without the token's directory. That layer also closes the CLI's memory and descriptors to them.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::context::Context;
+use super::environment::Env;
+use super::paths::RunPaths;
+use super::sources::Sources;
+use super::toolchains::find_program;
+use crate::contract::Contract;
+use crate::error::{Context as _, Result};
+use crate::harness::{Additions, login};
+use crate::text::shell_quote;
+
+/// `stockade COMMAND LIST PROGRAM [ARGUMENT]...`, where the file `LIST` has what stays readable.
+pub const COMMAND: &str = "shielded";
+
+/// These are relative to [`RunPaths::shield`].
+pub const TOKEN_DIR: &str = "stockade-login";
+pub const SCRIPT_DIR: &str = "scripts";
+const LIST: &str = "scripts/readable";
+const PREFIX: &str = "scripts/prefix";
+const ON_PATH: &str = "scripts/path";
+
+#[derive(Clone, Debug)]
+pub struct Shield {
+    own_prefix: Option<String>,
+    shell: PathBuf,
+    programs: Vec<String>,
+    /// What to write under [`RunPaths::shield`].
+    pub files: Vec<(PathBuf, Vec<u8>)>,
+}
+
+fn quote(path: &Path) -> String {
+    shell_quote(&path.to_string_lossy())
+}
+
+impl Shield {
+    pub fn new(contract: &login::Shield, sources: &Sources, context: &Context) -> Self {
+        let values = |references: &[String]| -> Vec<String> {
+            let found = references.iter().filter_map(|it| sources.all(it, "").into_iter().next());
+            found.filter_map(|found| found.text().map(Into::into)).collect()
+        };
+        let mut shells = values(&contract.shell);
+        shells.retain(|shell| contract.shells.iter().any(|name| shell.contains(name)));
+        shells.extend(contract.shells.iter().cloned());
+        let search = context.env.get("PATH").cloned().unwrap_or_default();
+        let find = |name: &String| find_program(name.as_ref(), &search, context.workspace).ok();
+        Self {
+            own_prefix: values(&contract.prefix).into_iter().next(),
+            shell: shells.iter().find_map(find).unwrap_or("/bin/bash".into()),
+            programs: contract.programs.clone(),
+            files: Vec::new(),
+        }
+    }
+
+    /// The CLI tells one shell from another by its name.
+    fn shell_script(&self) -> PathBuf {
+        Path::new(SCRIPT_DIR).join(self.shell.file_name().unwrap_or_default())
+    }
+
+    pub fn pin(&self, contract: &login::Shield, paths: &RunPaths) -> Result<Additions> {
+        let at = |path: &Path| paths.shield().join(path).to_string_lossy().into_owned();
+        let pin = contract.pin.with(&[
+            ("{login}", &at(TOKEN_DIR.as_ref())),
+            ("{prefix}", &at(PREFIX.as_ref())),
+            ("{shell}", &at(&self.shell_script())),
+        ]);
+        pin.step("pin the login's shield")
+    }
+
+    /// Composes the files from the whole contract, and puts the programs' scripts on the PATH.
+    pub fn complete(&mut self, contract: &Contract, paths: &RunPaths, env: &mut Env) -> Result<()> {
+        let root = paths.shield();
+        let mut list = Vec::new();
+        for grant in contract.grants.iter().filter(|it| !it.covers(&root.join(TOKEN_DIR))) {
+            list.extend(grant.path.as_os_str().as_bytes());
+            list.push(0);
+        }
+        self.files.push((LIST.into(), list));
+
+        let stockade = std::env::current_exe().step("find stockade's own program")?;
+        let shielded = format!("exec {} {COMMAND} {}", quote(&stockade), quote(&root.join(LIST)));
+        let on_path = root.join(ON_PATH);
+        let script = |setup: &str, command: &str| {
+            let own_path = format!("PATH=${{PATH#{}:}}", quote(&on_path));
+            format!("#!/bin/sh\n{own_path}\n{setup}\n{shielded} {command} \"$@\"\n").into_bytes()
+        };
+
+        // The prefix gets one string. That is for the user's shell if the shell called the
+        // prefix, and otherwise it is a hook or a server, for `sh`.
+        let shell = quote(&self.shell);
+        let setup = format!("export SHELL={shell} STOCKADE_SHELL={shell}");
+        self.files.push((self.shell_script(), script(&setup, &shell)));
+        let onward = match &self.own_prefix {
+            // As Claude Code reads it: a program, and options from the last ` -` on.
+            Some(prefix) => match prefix.rsplit_once(" -") {
+                Some((program, options)) => format!("{} -{options}", shell_quote(program)),
+                None => shell_quote(prefix),
+            },
+            None => r#""${STOCKADE_SHELL:-/bin/sh}" -c"#.into(),
+        };
+        self.files.push((PREFIX.into(), script("", &onward)));
+
+        let search = env.get("PATH").cloned().unwrap_or_default();
+        for name in &self.programs {
+            if let Ok(program) = find_program(name.as_ref(), &search, &root) {
+                self.files.push((Path::new(ON_PATH).join(name), script("", &quote(&program))));
+            }
+        }
+        let mut path = on_path.into_os_string();
+        path.extend([":".as_ref(), search.as_os_str()]);
+        env.insert("PATH".into(), path);
+        Ok(())
+    }
+}
