@@ -15,6 +15,8 @@ use super::additions::Additions;
 #[serde(default, deny_unknown_fields)]
 pub struct Login {
     pub file: String,
+    /// Conditions, as a route has them, under which the CLI uses the tokens that the file holds.
+    pub used_when: Vec<String>,
     /// The dotted path of the access token.
     pub access_token: String,
     /// The dotted path of its expiry, in milliseconds since 1970. Without it, the token is a JWT.
@@ -80,6 +82,8 @@ pub struct Shield {
     pub shells: Vec<String>,
     /// Programs that the CLI starts by name, with neither its prefix nor its shell.
     pub programs: Vec<String>,
+    /// References to tables of a `command` and `args`, which the CLI also starts with neither.
+    pub direct_commands: Vec<String>,
     /// What points the CLI at the directory `{login}`, and at stockade's `{prefix}` and `{shell}`.
     pub pin: Additions,
 }

@@ -24,6 +24,8 @@ use crate::harness::login::Login;
 pub struct Subscription {
     pub login: Login,
     pub in_keyring: bool,
+    /// If not, its tokens are left over beside a key, and need only be kept from the run.
+    pub is_used: bool,
     pub delivery: Delivery,
     /// The user's own CLI, or why none can be trusted to run unconfined.
     pub cli: std::result::Result<OutsideCli, String>,
@@ -67,8 +69,13 @@ pub fn find(harness: &Harness, sources: &Sources, context: &Context) -> Option<S
         if !in_keyring && sources.all(&reference, "").is_empty() {
             return None;
         }
-        let cli = Err("no program was looked for".into());
-        Some(Subscription { login: login.clone(), in_keyring, delivery: Delivery::Readable, cli })
+        Some(Subscription {
+            login: login.clone(),
+            in_keyring,
+            is_used: in_keyring || login.used_when.iter().all(|it| sources.holds(it, "")),
+            delivery: Delivery::Readable,
+            cli: Err("no program was looked for".into()),
+        })
     })
 }
 

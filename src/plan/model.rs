@@ -1,20 +1,19 @@
 //! How the agent reaches its model: through the gateway where that can stand in front, with the
 //! endpoint taken from the caller's environment, arguments and real HOME only.
 
+mod delivery;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tracing::debug;
 
-use super::carry::{self, Carried, How};
+use super::carry::How;
 use super::context::Context;
-use super::environment::Env;
 use super::hosts::Rule;
 use super::keys::{Binding, Keys};
-use super::logins::{self, Delivery, Reach, Subscription};
-use super::paths::RunPaths;
-use super::shield::{self, Shield};
+use super::logins::{self, Subscription};
 use super::sources::{Found, Origin, Sources};
 use super::trust::Trust;
 use super::upstream::{Upstream, Url};
@@ -23,7 +22,6 @@ use crate::contract::Contract;
 use crate::contract::path::{Resolved, resolve};
 use crate::error::{Code, Context as _, Error, Result};
 use crate::harness::gateway::{self, Gateway, Providers};
-use crate::harness::login::StandIn;
 use crate::harness::{Additions, Harness};
 
 const TURNED_OFF: &str = "it was turned off";
@@ -127,6 +125,7 @@ pub fn plan(
     model.key_files = files.map(Path::to_owned).collect();
     let login_files = context.carried.iter().filter(|file| file.how == How::Login);
     model.key_files.extend(login_files.map(|file| file.from.clone()));
+    model.shield_direct_commands(&sources, context.paths, warnings);
     if let Some(route) = model.routes.first() {
         check_workspace_settings(route, gateway, &provider, &sources, warnings)?;
     }
@@ -263,80 +262,6 @@ impl Model {
         }
     }
 
-    /// Chooses what the run gets in place of the login. `is_sent` says whether the CLI sends the
-    /// login to its model's endpoint, which is the only route so far.
-    fn deliver_login(&mut self, is_sent: bool, sources: &Sources, context: &Context) -> Result<()> {
-        let Some(mut subscription) = self.subscription.take() else { return Ok(()) };
-        let login = &subscription.login;
-        let goes_around_gateway =
-            context.rules.gateway == Some(false) || is_sent && self.routes.is_empty();
-        if let Some(stand_in) = &login.stand_in
-            && !goes_around_gateway
-        {
-            let key = self.keys.add_for_login();
-            if let Some(route) = self.routes.first_mut() {
-                if is_sent {
-                    route.keys.push(Binding { key, header: None });
-                    route.open = false;
-                }
-                self.route_account(stand_in, key, sources, context)?;
-            }
-            subscription.delivery = Delivery::StandIn { key };
-        } else {
-            if let Some(route) = self.routes.first_mut() {
-                route.open = true;
-            }
-            if let Some(contract) = &login.shield
-                && context.confined
-            {
-                let shield = Shield::new(contract, sources, context);
-                self.pins.push(shield.pin(contract, context.paths)?);
-                subscription.delivery = Delivery::Shielded(shield);
-            } else {
-                let what = format!("the access token in ~/{}", login.file);
-                self.outline.readable_secrets.push(what);
-            }
-        }
-        if let Some(keyring) = &login.keyring
-            && subscription.in_keyring
-        {
-            self.pins.push(keyring.pin.clone());
-        }
-        debug!(
-            file = login.file,
-            subscription.in_keyring,
-            has_stand_in = matches!(subscription.delivery, Delivery::StandIn { .. }),
-            is_shielded = matches!(subscription.delivery, Delivery::Shielded(_)),
-            "the run uses a subscription login"
-        );
-        self.subscription = Some(subscription);
-        Ok(())
-    }
-
-    /// Puts the gateway in front of the CLI's calls about its account, which need the token too.
-    fn route_account(
-        &mut self,
-        stand_in: &StandIn,
-        key: usize,
-        sources: &Sources,
-        context: &Context,
-    ) -> Result<()> {
-        let Some(text) = sources.fill(&stand_in.account_url, "") else { return Ok(()) };
-        let url = self.usable_url(&text)?;
-        let mut calls = stand_in.account_calls.clone();
-        if !context.rules.restricts_network() {
-            calls.extend(stand_in.connector_calls.iter().cloned());
-        }
-        // The CLI tells the kind of backend from the endpoint's path, so its address keeps that.
-        let address = format!("{}{}", self.next_address(context), url.path);
-        let token = &self.keys.keys[key].token.0;
-        let pin = stand_in.pin.with(&[("{gateway}", &address), ("{token}", token)]);
-        self.pins.push(pin.step("pin the gateway")?);
-        let keys = vec![Binding { key, header: None }];
-        self.routes.push(Route { url, keys, open: false, account_calls: Some(calls) });
-        Ok(())
-    }
-
     fn usable_url(&self, text: &str) -> Result<Url> {
         let url = Url::parse(text).and_then(|url| match url.credentials {
             Some(_) => Err("it holds a password"),
@@ -346,51 +271,6 @@ impl Model {
             url.map_err(|why| unusable(format!("the model endpoint cannot be used: {why}")))?;
         self.upstream.proxy_for(&url).map_err(unusable)?;
         Ok(url)
-    }
-
-    /// The directories that a shielded login needs the CLI to read.
-    pub fn shield_dirs(&self, paths: &RunPaths) -> Vec<PathBuf> {
-        match self.subscription.as_ref().map(|it| &it.delivery) {
-            Some(Delivery::Shielded(_)) => {
-                [shield::TOKEN_DIR, shield::SCRIPT_DIR].map(|dir| paths.shield().join(dir)).into()
-            }
-            _ => Vec::new(),
-        }
-    }
-
-    pub fn complete_shield(
-        &mut self,
-        contract: &Contract,
-        paths: &RunPaths,
-        env: &mut Env,
-    ) -> Result<()> {
-        match self.subscription.as_mut().map(|it| &mut it.delivery) {
-            Some(Delivery::Shielded(shield)) => shield.complete(contract, paths, env),
-            _ => Ok(()),
-        }
-    }
-
-    /// Checks the logins against the whole contract, and finds the CLI that refreshes them.
-    /// Returns the warnings.
-    pub fn complete_logins(
-        &mut self,
-        harness: &Harness,
-        contract_file: Option<&Path>,
-        carried: &[Carried],
-        reach: &Reach,
-    ) -> Result<Vec<String>> {
-        reach.check_logins(harness, carried)?;
-        let mut warnings = carry::expiry_warnings(harness, carried);
-        if let Some(subscription) = &mut self.subscription {
-            subscription.cli =
-                reach.outside_cli(harness, contract_file, &subscription.login, carried);
-            if let Err(why) = &subscription.cli {
-                warnings.push(format!(
-                    "your login lasts until its access token expires, since {why}; to renew it, use the CLI outside stockade"
-                ));
-            }
-        }
-        Ok(warnings)
     }
 
     /// Whether the command line named a key helper, which runs unconfined.

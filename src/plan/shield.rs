@@ -5,10 +5,13 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+
 use super::context::Context;
 use super::environment::Env;
+use super::keys::Keys;
 use super::paths::RunPaths;
-use super::sources::Sources;
+use super::sources::{Field, Found, Origin, Sources};
 use super::toolchains::find_program;
 use crate::contract::Contract;
 use crate::error::{Context as _, Result};
@@ -23,6 +26,7 @@ pub const TOKEN_DIR: &str = "stockade-login";
 pub const SCRIPT_DIR: &str = "scripts";
 const LIST: &str = "scripts/readable";
 const PREFIX: &str = "scripts/prefix";
+const DIRECT: &str = "scripts/direct";
 const ON_PATH: &str = "scripts/path";
 
 #[derive(Clone, Debug)]
@@ -36,6 +40,30 @@ pub struct Shield {
 
 fn quote(path: &Path) -> String {
     shell_quote(&path.to_string_lossy())
+}
+
+/// Puts a script in front of each command that the CLI would start directly, in the run's copy of
+/// the settings. Returns those in files that the CLI reads as they are.
+pub fn wrap_direct_commands(
+    contract: &login::Shield,
+    sources: &Sources,
+    paths: &RunPaths,
+    keys: &mut Keys,
+) -> Vec<Field> {
+    let mut unwrapped = Vec::new();
+    let found = contract.direct_commands.iter().flat_map(|it| sources.all(it, ""));
+    for Found { field, mut value } in found {
+        let command = value["command"].clone();
+        let Some(Value::Array(args)) = value.get_mut("args") else { continue };
+        if matches!(field.origin, Origin::Uncopied(_)) {
+            unwrapped.push(field);
+            continue;
+        }
+        args.insert(0, command);
+        value["command"] = paths.shield().join(DIRECT).to_string_lossy().into();
+        keys.edit(field, value);
+    }
+    unwrapped
 }
 
 impl Shield {
@@ -104,6 +132,7 @@ impl Shield {
             None => r#""${STOCKADE_SHELL:-/bin/sh}" -c"#.into(),
         };
         self.files.push((PREFIX.into(), script("", &onward)));
+        self.files.push((DIRECT.into(), script("", "")));
 
         let search = env.get("PATH").cloned().unwrap_or_default();
         for name in &self.programs {

@@ -109,9 +109,11 @@ fn carry(home: &Dir, file: &Carried, model: &Model) -> io::Result<bool> {
     let has_key = model.found_keys().mask_file(&file.path, &bytes)?.is_some()
         || model.unparsed.contains(&file.path);
     let account = model.subscription.as_ref().and_then(|it| it.login.account());
-    let has_credential = has_key || account.is_some_and(|(path, _)| path == file.path);
+    let masked = model.keys.mask_file(&file.path, &bytes)?;
+    let has_credential =
+        has_key || masked.is_some() || account.is_some_and(|(path, _)| path == file.path);
     if has_credential || !home.contains(&file.path) {
-        let content = model.keys.mask_file(&file.path, &bytes)?.unwrap_or(bytes);
+        let content = masked.unwrap_or(bytes);
         create_like(home, &file.path, &source)?.write_all(&content)?;
     }
     Ok(has_credential)

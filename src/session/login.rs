@@ -23,8 +23,10 @@ use stockade_keeper::sys::lock;
 
 /// The CLIs refresh a token that has under five minutes left.
 const MARGIN_MS: i64 = 4 * 60 * 1000;
-/// The least time between two refreshes of one kind, which the agent's requests can set off.
-const RETRY_AFTER: Duration = Duration::from_secs(20);
+/// The pause after a refresh that failed. A request that is turned down meanwhile tries again.
+const EXPIRING_PAUSE: Duration = Duration::from_secs(120);
+/// The least time between two refreshes that the agent's requests set off.
+const REJECTED_PAUSE: Duration = Duration::from_secs(20);
 
 pub struct HeldLogin {
     /// Relative to HOME.
@@ -62,8 +64,8 @@ fn set(document: &mut Value, path: &str, value: Value) {
     settings::set(document, &path.split('.').collect::<Vec<_>>(), value);
 }
 
-fn has_waited(since: Option<Instant>) -> bool {
-    since.is_none_or(|at| at.elapsed() >= RETRY_AFTER)
+fn has_waited(since: Option<Instant>, pause: Duration) -> bool {
+    since.is_none_or(|at| at.elapsed() >= pause)
 }
 
 impl HeldLogin {
@@ -150,8 +152,9 @@ impl HeldLogin {
         let mut state = lock(&self.state);
         self.read_file(&mut state);
         if let Some(subscription) = &self.subscription
+            && subscription.is_used
             && self.is_expiring(&state)
-            && has_waited(state.tried_expiring)
+            && has_waited(state.tried_expiring, EXPIRING_PAUSE)
         {
             let call = subscription.login.refresh.expiring.as_ref();
             self.refresh(subscription, call, &mut state, &|state| self.is_expiring(state));
@@ -167,7 +170,7 @@ impl HeldLogin {
         let is_present = |state: &State| self.token(state).as_deref() == Some(token);
         if let Some(subscription) = &self.subscription
             && is_present(&state)
-            && has_waited(state.tried_rejected)
+            && has_waited(state.tried_rejected, REJECTED_PAUSE)
         {
             let Refresh { expiring, rejected, .. } = &subscription.login.refresh;
             let call = if self.is_expiring(&state) { expiring } else { rejected };
@@ -194,11 +197,12 @@ impl HeldLogin {
                 return Ok(());
             }
             let before = self.token(state);
-            turn.call(cli, call, &self.state_dir)?;
+            // A CLI may save the new token and then fail at something else.
+            let called = turn.call(cli, call, &self.state_dir);
             self.read_again(&turn, state)?;
             match self.token(state) {
                 after @ Some(_) if after != before => Ok(()),
-                _ => Err(format!("{} got no new token", cli.program.display())),
+                _ => called.and(Err(format!("{} got no new token", cli.program.display()))),
             }
         };
         state.failure = attempt().err();
@@ -275,6 +279,10 @@ impl HeldLogin {
         if content == state.content {
             return;
         }
+        if state.content.is_some() {
+            // The user has renewed it, or has logged out.
+            state.failure = None;
+        }
         state.content = content;
         if self.is_followed
             && let Err(error) = self.write_copy(state)
@@ -328,8 +336,10 @@ impl HeldLogin {
     fn stand_in(&self, subscription: &Subscription, content: &[u8]) -> Value {
         let (login, mut document) = (&subscription.login, parse(content).unwrap_or_default());
         let Some(stand_in) = &login.stand_in else { return document };
-        for (path, value) in &stand_in.set {
-            set(&mut document, path, value.clone());
+        if subscription.is_used {
+            for (path, value) in &stand_in.set {
+                set(&mut document, path, value.clone());
+            }
         }
         for path in &stand_in.unsigned {
             if let Some(Value::String(jwt)) = settings::get(&document, path) {

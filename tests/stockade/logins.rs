@@ -143,6 +143,16 @@ fn the_users_own_prefix_still_wraps_each_command() {
 }
 
 #[test]
+fn a_hook_of_the_workspaces_that_nothing_can_wrap_is_named() {
+    let (f, _issuer) = fixture(DISTANT);
+    let hooks = json!([{"command": "lint --all"}, {"command": "lint", "args": ["--all"]}]);
+    f.write("ws/.claude/settings.json", json!({"hooks": {"Stop": [{"hooks": hooks}]}}).to_string());
+    let out = end(start(&f, &[]))
+        .says("hooks.Stop.0.hooks.1 in .claude/settings.json can read your login");
+    assert!(!out.stderr.contains("hooks.Stop.0.hooks.0"), "{}", out.stderr);
+}
+
+#[test]
 fn ten_runs_beside_the_bare_cli_refresh_once_and_log_nobody_out() {
     let (f, issuer) = fixture(DISTANT);
     let mut runs: Vec<_> = (0..10).map(|_| start(&f, &["--network", "none"])).collect();
@@ -208,9 +218,10 @@ fn nothing_that_a_run_could_have_written_is_run_outside() {
     assert_eq!(tokens(&mut ready(&f, &["run", "--", &real, "-p"])), "access-2 mcp-access");
 
     f.write(REAL, login(2, EXPIRED));
-    f.write("ws/mine.toml", include_str!("../../harnesses/claude.toml"));
-    end(ready(&f, &["run", "--harness", "./mine.toml", "--", &real, "-p"]))
-        .says("since an agent could change");
+    f.write("ws/settings.json", "{}");
+    f.link("home/.claude/settings.json", &f.at("ws/settings.json"));
+    end(ready(&f, &["run", "--", &real, "-p"])).says("since an agent could change");
+    f.host("rm ~/.claude/settings.json");
     f.host("mv ../bin/claude claude");
     end(ready(&f, &["run", "--", "./claude", "-p"]))
         .says("has no `claude` out of an agent's reach");
@@ -291,6 +302,28 @@ fn a_session_of_the_first_release_resumes_without_its_refresh_token() {
         assert_eq!(tell(&mut run, "grep -r refresh- ~; echo $?"), "1");
         end(run);
         assert_eq!(f.read(REAL), login(1, DISTANT));
+    }
+}
+
+#[test]
+fn codex_gets_its_access_token_only_where_it_goes_around_the_gateway() {
+    let f = Fixture::new();
+    f.script("bin/codex", "cat ~/.codex/auth.json");
+    let tokens = json!({"access_token": "access-1", "refresh_token": "refresh-1"});
+    for (mode, gateway, stated_mode, is_readable) in [
+        ("chatgpt", "on", "chatgptAuthTokens", false),
+        ("chatgpt", "off", "chatgptAuthTokens", true),
+        ("apikey", "on", "apikey", false),
+        ("apikey", "off", "apikey", false),
+    ] {
+        f.write("home/.codex/auth.json", json!({"auth_mode": mode, "tokens": tokens}).to_string());
+        let copy = f.run(&["--gateway", gateway, "codex"]).ok().stdout;
+        assert!(
+            copy.contains(&format!("\"{stated_mode}\"")) && !copy.contains("refresh-1"),
+            "{copy}"
+        );
+        let is_listed = f.receipt()["readable_secrets"].to_string().contains("the access token");
+        assert_eq!([copy.contains("access-1"), is_listed], [is_readable; 2], "{mode}, {gateway}");
     }
 }
 

@@ -25,7 +25,7 @@ fn submit(pty: &mut Pty, line: &str, effect: &str) {
 }
 
 /// The answer is spelt with an escape, so that the prompt's echo does not match it.
-fn converse(f: &Fixture, pty: &mut Pty, file: &str) {
+pub fn converse(f: &Fixture, pty: &mut Pty, file: &str) {
     let steps =
         script(json!([{"shell": format!("touch {file}")}, {"text": format!("made-{file}")}]));
     submit(pty, &steps.replace("made-", "made\\u002d"), &format!("made-{file}"));

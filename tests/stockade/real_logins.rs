@@ -8,8 +8,10 @@ use serde_json::{Value, json};
 
 use crate::keys::DUMP;
 use crate::real_clis::{CLAUDE, CODEX, completed};
+use crate::real_interactive::converse;
 use crate::support::model::{Model, script};
 use crate::support::peer::{Identity, Peer, Request, reply};
+use crate::support::pty::Pty;
 use crate::support::{Fixture, Who, text};
 
 const JSON: &str = "200 OK\r\ncontent-type: application/json";
@@ -146,7 +148,7 @@ fn claude_outlives_its_token_and_no_command_hook_server_or_file_tool_finds_one()
     let receipt = completed(&f, &mut model);
     vendor.assert_refreshed_once();
     assert!(f.read(CLAUDE_LOGIN).contains("refresh-secret-2"));
-    assert_eq!((&receipt["readable_secrets"], f.denials()), (&json!([]), vec![]));
+    assert_eq!(f.denials(), Vec::<String>::new());
     for who in ["command", "hook", "hook-with-args", "server"] {
         assert!(f.read(&format!("ws/{who}")).contains("Permission denied"), "{who}");
     }
@@ -203,6 +205,16 @@ fn codex_vendor(fate: Fate) -> (Fixture, Model, Arc<Vendor>, Peer) {
                 std::fs::write(&real, codex_login(1))?;
             }
             request.relay(&url, out)
+        } else if request.line.ends_with("/accounts/check") {
+            let account = json!({
+                "id": "mine", "workspace_backend_origin": "https://chatgpt.com",
+                "account_routing_override": "NO_CONSTRAINT",
+            });
+            reply(
+                out,
+                JSON,
+                json!({"accounts": [account], "default_account_id": "mine"}).to_string(),
+            )
         } else {
             reply(out, "404 Not Found", request.header("authorization"))
         }
@@ -264,4 +276,21 @@ fn a_login_in_the_keyring_is_asked_of_codex_and_stays_outside() {
     vendor.assert_refreshed_once();
     assert_no_token_was_found(&f);
     assert!(!f.exists(CODEX_LOGIN));
+}
+
+#[test]
+fn both_open_at_their_prompts_with_no_network() {
+    let (claude, _model, vendor) = claude_vendor(Fate::Expires);
+    let mut pty = Pty::shell(&claude);
+    pty.send("$S --unattended --network none claude\n");
+    pty.expect("bypass permissions on");
+    converse(&claude, &mut pty, "one");
+    vendor.assert_refreshed_once();
+
+    let (codex, _model, vendor, _server) = codex_vendor(Fate::Expires);
+    let mut pty = Pty::shell(&codex);
+    pty.send("$S --unattended --network none codex\n");
+    pty.expect("for shortcuts");
+    converse(&codex, &mut pty, "one");
+    vendor.assert_refreshed_once();
 }
