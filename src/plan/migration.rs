@@ -4,17 +4,8 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::policy::Rules;
+use super::policy::{Rules, login_for};
 use crate::harness::Harness;
-
-/// `login` for a stored `login_writeback`. Turned on, that brought the login in even without the
-/// settings. Turned off, it left the choice to `carry_settings`, as `login` does when it is not set.
-pub fn login_for(login_writeback: Option<bool>) -> Option<bool> {
-    match login_writeback {
-        Some(true) => Some(true),
-        Some(false) | None => None,
-    }
-}
 
 pub fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Rules, D::Error> {
     let stored = Value::deserialize(deserializer)?;

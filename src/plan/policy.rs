@@ -134,6 +134,15 @@ pub struct Rules {
     pub undo_all: Option<bool>,
 }
 
+/// `login` for a stored `login_writeback`. Turned on, that brought the login in even without the
+/// settings. Turned off, it left the choice to `carry_settings`, as `login` does when it is not set.
+pub fn login_for(login_writeback: Option<bool>) -> Option<bool> {
+    match login_writeback {
+        Some(true) => Some(true),
+        Some(false) | None => None,
+    }
+}
+
 impl Rules {
     pub fn restricts_network(&self) -> bool {
         self.network.unwrap_or_default() != Network::Open
@@ -265,7 +274,7 @@ impl PolicyFile {
             gateway: self.gateway,
             limits,
             carry_settings: self.carry_settings,
-            login: self.login.or(super::migration::login_for(self.login_writeback)),
+            login: self.login.or(login_for(self.login_writeback)),
             unattended: self.unattended,
             mcp: self.mcp,
             strict: self.strict,

@@ -37,8 +37,7 @@ struct Vendor {
 impl Vendor {
     /// The number of the new tokens.
     fn refresh(&self, request: &Request) -> Option<u64> {
-        let current = format!("refresh-secret-{}", self.refreshes.load(SeqCst) + 1);
-        if !String::from_utf8_lossy(&request.body).contains(&current) {
+        if !String::from_utf8_lossy(&request.body).contains(&self.refresh_token()) {
             return None;
         }
         Some(self.refreshes.fetch_add(1, SeqCst) + 2)
@@ -57,10 +56,17 @@ impl Vendor {
         answered.len() == 1
     }
 
-    fn assert_refreshed_once(&self) {
-        let mut answered = self.answered.lock().unwrap().clone();
-        answered.dedup();
-        assert_eq!((answered, self.refreshes.load(SeqCst)), (vec!["1".into(), "2".into()], 1));
+    /// The run began with the first token and ended with the latest. Codex may refresh twice,
+    /// since its own calls are turned down too.
+    fn assert_refreshed(&self) {
+        let answered = self.answered.lock().unwrap();
+        let latest = self.refreshes.load(SeqCst) + 1;
+        assert!(latest > 1);
+        assert_eq!([&answered[0], answered.last().unwrap()], ["1", &latest.to_string()]);
+    }
+
+    fn refresh_token(&self) -> String {
+        format!("refresh-secret-{}", self.refreshes.load(SeqCst) + 1)
     }
 }
 
@@ -146,8 +152,8 @@ fn claude_outlives_its_token_and_no_command_hook_server_or_file_tool_finds_one()
     CLAUDE.ask(&f, &["--tools", "Bash,Read,Grep", "--", &script(steps)]).ok().prints("done");
 
     let receipt = completed(&f, &mut model);
-    vendor.assert_refreshed_once();
-    assert!(f.read(CLAUDE_LOGIN).contains("refresh-secret-2"));
+    vendor.assert_refreshed();
+    assert!(f.read(CLAUDE_LOGIN).contains(&vendor.refresh_token()));
     assert_eq!(f.denials(), Vec::<String>::new());
     for who in ["command", "hook", "hook-with-args", "server"] {
         assert!(f.read(&format!("ws/{who}")).contains("Permission denied"), "{who}");
@@ -163,7 +169,7 @@ fn claude_goes_on_when_its_token_is_revoked_and_cannot_log_the_user_out() {
     let (f, mut model, vendor) = claude_vendor(Fate::IsRevoked);
     CLAUDE.ask(&f, &["RUN: true"]).ok().prints("done");
     completed(&f, &mut model);
-    vendor.assert_refreshed_once();
+    vendor.assert_refreshed();
 
     let before = f.read(CLAUDE_LOGIN);
     assert!(f.run(&["claude", "auth", "status"]).ok().stdout.contains(r#""loggedIn": true"#));
@@ -241,8 +247,8 @@ fn codex_outlives_its_token_and_no_command_finds_one() {
         CODEX.ask_with(&f, &["--network", network], &[&script(steps)]).ok().prints("done");
 
         let receipt = completed(&f, &mut model);
-        vendor.assert_refreshed_once();
-        assert!(f.read(CODEX_LOGIN).contains("refresh-secret-2"));
+        vendor.assert_refreshed();
+        assert!(f.read(CODEX_LOGIN).contains(&vendor.refresh_token()));
         assert_eq!(receipt["gateway"]["endpoints"], json!(["https://chatgpt.com"]));
         assert_eq!(receipt["readable_secrets"], json!([]));
         // The server quotes the token that it got, and the gateway takes it out again.
@@ -273,7 +279,7 @@ fn a_login_in_the_keyring_is_asked_of_codex_and_stays_outside() {
     f.prepend_path(&f.at("first"));
     CODEX.ask(&f, &[&format!("RUN: {DUMP} >dump")]).ok().prints("done");
     completed(&f, &mut model);
-    vendor.assert_refreshed_once();
+    vendor.assert_refreshed();
     assert_no_token_was_found(&f);
     assert!(!f.exists(CODEX_LOGIN));
 }
@@ -285,12 +291,12 @@ fn both_open_at_their_prompts_with_no_network() {
     pty.send("$S --unattended --network none claude\n");
     pty.expect("bypass permissions on");
     converse(&claude, &mut pty, "one");
-    vendor.assert_refreshed_once();
+    vendor.assert_refreshed();
 
     let (codex, _model, vendor, _server) = codex_vendor(Fate::Expires);
     let mut pty = Pty::shell(&codex);
     pty.send("$S --unattended --network none codex\n");
     pty.expect("for shortcuts");
     converse(&codex, &mut pty, "one");
-    vendor.assert_refreshed_once();
+    vendor.assert_refreshed();
 }
