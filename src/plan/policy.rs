@@ -72,7 +72,10 @@ pub struct PolicyFile {
     pub allow_hosts: Vec<String>,
     /// Bring the user's CLI settings into the private HOME.
     pub carry_settings: Option<bool>,
-    /// Return a refreshed subscription login to the user's HOME.
+    /// Use the user's subscription login. If this is not set, it follows `carry_settings`.
+    pub login: Option<bool>,
+    /// As the first release stored it.
+    #[schemars(skip)]
     pub login_writeback: Option<bool>,
     /// Turn the CLI's own permission prompts off.
     pub unattended: Option<bool>,
@@ -119,7 +122,7 @@ pub struct Rules {
     pub network: Option<Network>,
     pub allow_hosts: Vec<Rule>,
     pub carry_settings: Option<bool>,
-    pub login_writeback: Option<bool>,
+    pub login: Option<bool>,
     pub unattended: Option<bool>,
     pub mcp: Option<bool>,
     pub strict: Option<bool>,
@@ -132,9 +135,22 @@ pub struct Rules {
     pub undo_all: Option<bool>,
 }
 
+/// `login` for a stored `login_writeback`. Turned on, that brought the login in even without the
+/// settings. Turned off, it left the choice to `carry_settings`, as `login` does when it is not set.
+pub fn login_for(login_writeback: Option<bool>) -> Option<bool> {
+    match login_writeback {
+        Some(true) => Some(true),
+        Some(false) | None => None,
+    }
+}
+
 impl Rules {
     pub fn restricts_network(&self) -> bool {
         self.network.unwrap_or_default() != Network::Open
+    }
+
+    pub fn uses_login(&self) -> bool {
+        self.login.or(self.carry_settings).unwrap_or(true)
     }
 
     pub fn layer(&mut self, over: Self) {
@@ -150,7 +166,7 @@ impl Rules {
         self.allow_hosts.extend(over.allow_hosts);
         self.network = over.network.or(self.network);
         self.carry_settings = over.carry_settings.or(self.carry_settings);
-        self.login_writeback = over.login_writeback.or(self.login_writeback);
+        self.login = over.login.or(self.login);
         self.unattended = over.unattended.or(self.unattended);
         self.mcp = over.mcp.or(self.mcp);
         self.strict = over.strict.or(self.strict);
@@ -271,7 +287,7 @@ impl PolicyFile {
             gateway: self.gateway,
             limits,
             carry_settings: self.carry_settings,
-            login_writeback: self.login_writeback,
+            login: self.login.or(login_for(self.login_writeback)),
             unattended: self.unattended,
             mcp: self.mcp,
             strict: self.strict,

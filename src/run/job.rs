@@ -3,12 +3,13 @@
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nix::unistd::{self, AccessFlags};
 
 use super::choice::{Chosen, SessionChoice};
 use super::native::Earlier;
-use super::recover::{self, Recovery};
+use super::recover::Recovery;
 use super::signing;
 use crate::contract::path::covers;
 use crate::error::{Code, Context, Result};
@@ -21,6 +22,7 @@ use crate::plan::options::Options;
 use crate::plan::policy::Network;
 use crate::plan::{self, Plan, RunPaths};
 use crate::session::handover::Handover;
+use crate::session::login::HeldLogin;
 use crate::session::state::State;
 use crate::session::{Lock, RunDir, Session};
 use crate::{random, text};
@@ -47,6 +49,8 @@ pub struct Job {
     pub(super) handover: Handover,
     /// For the gateway and the egress proxy, whose port the plan names.
     pub(super) listener: Option<TcpListener>,
+    /// Empty until the launch has read them.
+    pub(super) logins: Vec<Arc<HeldLogin>>,
     pub(super) prices: Option<Prices>,
     pub(super) sign_key: Option<signing::Key>,
 }
@@ -59,13 +63,9 @@ impl Job {
         Self::build(options, harness, choice, Recovery::Skip, NO_PORT, host)
     }
 
-    /// Plans a run that is about to start, after the two steps that its plan depends on.
+    /// Plans a run that is about to start, after binding the port that its plan names.
     pub fn prepare(options: Options, choice: SessionChoice, host: &Host) -> Result<Self> {
         let harness = options.load_harness(host)?;
-        // The plan reads the real login, which may be void until a killed run's has gone back.
-        if harness.as_ref().is_some_and(|harness| !harness.gateway.logins.is_empty()) {
-            recover::recover_login_holders(&State::new(&host.state_dir));
-        }
         // The plan names the port, and only the plan tells whether the run needs it. Until then,
         // a failure to bind is no error.
         let may_listen = harness.is_some() || options.rules().restricts_network();
@@ -122,6 +122,7 @@ impl Job {
             import,
             handover,
             listener: None,
+            logins: Vec::new(),
             prices,
             sign_key,
         })

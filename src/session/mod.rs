@@ -11,6 +11,8 @@ pub mod handover;
 pub mod home;
 pub mod id;
 pub mod login;
+pub mod outside;
+mod refresh;
 mod runs;
 pub mod state;
 pub mod stored;
