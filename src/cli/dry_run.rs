@@ -72,6 +72,9 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     for rule in &launch.contract.protected {
         add("protect", format!("{} ({})", rule.path.display(), name_of(&rule.source)));
     }
+    for rule in &launch.contract.hidden {
+        add("hide", format!("{} ({})", rule.path.display(), name_of(&rule.source)));
+    }
     for path in &launch.contract.sockets {
         add("socket", path.display().to_string());
     }

@@ -40,6 +40,9 @@ pub struct Flags {
     /// Never allow PATH to be written
     #[arg(long, value_name = "PATH")]
     protect: Vec<PathBuf>,
+    /// Never allow PATH to be read or written
+    #[arg(long, value_name = "PATH")]
+    hide: Vec<PathBuf>,
     /// Lift one of the default protections
     #[arg(long, value_name = "PATH")]
     unprotect: Vec<PathBuf>,
@@ -115,6 +118,7 @@ impl Flags {
             write_markdown: self.write_markdown,
             read: self.read,
             protect: self.protect,
+            hide: self.hide,
             unprotect: self.unprotect,
             allow_sockets: self.allow_socket,
             env: self.env,

@@ -41,6 +41,8 @@ struct Policy {
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     protect: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    hide: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     allow_sockets: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     allow_hosts: BTreeSet<String>,
@@ -133,6 +135,9 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
     }
     policy.protect.extend(
         contract.protected.iter().filter(|rule| restated(rule.source)).map(|rule| name(&rule.path)),
+    );
+    policy.hide.extend(
+        contract.hidden.iter().filter(|rule| restated(rule.source)).map(|rule| name(&rule.path)),
     );
 
     if record.network.mode != Network::Open {

@@ -5,6 +5,7 @@ pub mod git_config;
 pub mod json;
 pub mod path;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -33,13 +34,15 @@ pub enum Source {
     Git,
     Policy,
     Contract,
+    /// The limits that the user gave the CLI's own sandbox.
+    CliSandbox,
     Flag,
 }
 
 impl Source {
     /// Whether the user asked for the rule, so that it must be enforced or refused.
     pub fn is_explicit(self) -> bool {
-        matches!(self, Self::Policy | Self::Contract | Self::Flag)
+        matches!(self, Self::Policy | Self::Contract | Self::CliSandbox | Self::Flag)
     }
 }
 
@@ -126,6 +129,27 @@ pub struct Protection {
     pub source: Source,
 }
 
+/// What the keeper needs in order to hide files that a grant would let be read.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Screen {
+    /// The hidden paths that lie in a grant.
+    #[serde(with = "os_text")]
+    pub paths: Vec<PathBuf>,
+    /// The hidden files that also have a name that is not hidden.
+    #[serde(with = "os_text")]
+    pub links: Vec<PathBuf>,
+    /// If a program is hidden: the only paths beneath which files can be executed.
+    #[serde(with = "os_text")]
+    pub executable: Vec<PathBuf>,
+}
+
+impl Screen {
+    pub fn is_empty(&self) -> bool {
+        self.paths.is_empty() && self.links.is_empty()
+    }
+}
+
 /// A question about a path under `source` is answered for the same path under `target`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Alias {
@@ -140,6 +164,11 @@ pub struct Alias {
 pub struct Contract {
     pub grants: Vec<Grant>,
     pub protected: Vec<Protection>,
+    /// Paths that are neither readable nor writable, whatever covers them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hidden: Vec<Protection>,
+    #[serde(skip_serializing_if = "Screen::is_empty")]
+    pub screen: Screen,
     pub aliases: Vec<Alias>,
     /// Host unix sockets that the agent may connect to.
     #[serde(with = "os_text")]
@@ -161,19 +190,35 @@ impl Contract {
     /// The rules as the keeper gets them.
     pub fn rules(&self) -> Rules {
         let grant = |it: &Grant| rules::Grant { path: it.path.clone(), permit: it.permit() };
+        let protected = self.protected.iter().map(|rule| &rule.path);
         Rules {
             grants: self.grants.iter().map(grant).collect(),
-            protected: self.protected.iter().map(|rule| rule.path.clone()).collect(),
+            protected: protected.chain(&self.screen.paths).cloned().collect(),
+            hidden: self.screen.paths.clone(),
+            hidden_links: self.screen.links.clone(),
+            executable: self.screen.executable.clone(),
             sockets: self.sockets.clone(),
             files: self.files.clone(),
             replaceable: self.replaceable.clone(),
-            traps_reads: self.traps_reads,
+            traps_reads: self.traps_reads || !self.screen.is_empty(),
             semaphores: self.semaphores.clone(),
         }
     }
 
     pub fn protection_of(&self, path: &Path) -> Option<&Protection> {
         self.protected.iter().find(|rule| covers_in_any_case(&rule.path, path))
+    }
+
+    /// The rule that hides `path`, or the file there under another name.
+    pub fn hiding_of(&self, path: &Path) -> Option<&Protection> {
+        let id = |path: &Path| path.symlink_metadata().ok().map(|it| (it.dev(), it.ino()));
+        let file = id(path);
+        let other_name = self.screen.links.iter().find(|link| file.is_some() && id(link) == file);
+        let path = other_name.map_or(path, PathBuf::as_path);
+        if self.grant_for(path).is_some_and(|grant| grant.source == Source::Session) {
+            return None;
+        }
+        self.hidden.iter().find(|rule| covers_in_any_case(&rule.path, path))
     }
 
     /// `path` under its closest alias's target, if it has an alias.
@@ -189,6 +234,7 @@ impl Contract {
     pub fn extend(&mut self, more: Self) {
         self.grants.extend(more.grants);
         self.protected.extend(more.protected);
+        self.hidden.extend(more.hidden);
         self.aliases.extend(more.aliases);
         self.sockets.extend(more.sockets);
     }

@@ -49,6 +49,12 @@ impl Dir {
         Ok(Self { fd: fcntl::open(path, flags, Mode::empty())?, owner: None })
     }
 
+    /// The regular file at an absolute path that has no links.
+    pub fn open_file_exactly(path: &Path) -> io::Result<File> {
+        let (parent, name) = split(path)?;
+        Self::open_exactly(parent)?.open_file(name.as_ref())
+    }
+
     pub fn owned_by(self, owner: Option<(Uid, Gid)>) -> Self {
         Self { owner, ..self }
     }

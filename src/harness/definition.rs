@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::additions::Additions;
+use super::inner_sandbox::InnerSandbox;
 use super::settings::{self, Object};
 use super::{gateway, glob, verify};
 
@@ -196,17 +197,6 @@ pub struct Syntax {
     pub served: Vec<String>,
     /// Those of a run that has no session.
     pub utility: Vec<String>,
-}
-
-/// How a user asks for the CLI's own sandbox.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct InnerSandbox {
-    pub flags: Vec<String>,
-    pub keys: Vec<String>,
-    pub read_only: Vec<String>,
-    pub off: Vec<String>,
-    pub needed_by: Vec<String>,
 }
 
 /// The variables that the CLI gets from the caller, and those that it must not.

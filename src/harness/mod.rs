@@ -8,6 +8,7 @@ pub mod conformance;
 mod definition;
 pub mod gateway;
 pub mod glob;
+pub mod inner_sandbox;
 pub mod invocation;
 pub mod load;
 pub mod settings;

@@ -106,7 +106,7 @@ pub fn prepare(
     let mut from_files = Object::new();
     if mode != Mode::Utility {
         name_session(&mut call, native, context, &from_policy)?;
-        given = Given::read(&call, context)?;
+        given = Given::read(&call, host.base(workspace))?;
         profile = profile_file(&call);
         from_files = user_settings(harness, profile.as_ref(), carried);
     }
@@ -251,7 +251,10 @@ fn pin(
         let is_taken_over =
             key.rsplit('.').next().is_some_and(|name| agent.pinned_env.contains_key(name))
                 || agent.model.pins.iter().any(|pin| pin.settings.contains_key(&key));
-        if !inner_sandbox.keys.contains(&key) && !is_taken_over {
+        // The limits that these stand for have become the run's.
+        let is_carried_over = inner_sandbox.keys.contains(&key)
+            || inner_sandbox.limits.as_ref().is_some_and(|it| it.enabled_by.as_ref() == Some(&key));
+        if !is_carried_over && !is_taken_over {
             warnings.push(format!("the setting `{key}` is pinned by stockade; yours is ignored"));
         }
     }

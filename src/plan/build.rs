@@ -11,7 +11,7 @@ use super::paths::RunPaths;
 use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
-use super::{carry, checks, decisions, environment, git, grants, protections, python};
+use super::{carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, protections, python};
 use crate::contract::Source;
 use crate::error::Result;
 use crate::harness::Harness;
@@ -26,8 +26,7 @@ pub fn build(
     host: &Host,
 ) -> Result<Plan> {
     let _span = info_span!("plan", session = paths.session).entered();
-    let (rules, workspace) = (options.rules(), options.workspace.as_path());
-    let network = rules.network.unwrap_or_default();
+    let (mut rules, workspace) = (options.rules(), options.workspace.as_path());
     let login_writeback = rules.login_writeback != Some(false);
     let mut warnings = Vec::new();
 
@@ -43,6 +42,13 @@ pub fn build(
 
     // The CLI's call, and its way to the model.
     let mut carried = carry::find(harness, &rules, &trust, &mut warnings);
+    let mut cli_limits = inner_sandbox::Limits::default();
+    if confined && let Some(harness) = harness {
+        let (command, warnings) = (&options.command, &mut warnings);
+        cli_limits =
+            inner_sandbox::carry_over(harness, command, &carried, &trust, &mut rules, warnings)?;
+    }
+    let network = rules.network.unwrap_or_default();
     let requested = environment::requested(&rules.env, host, harness, &paths, workspace)?;
     let mut env = environment::inherited(host, harness, &paths, workspace);
     env.extend(requested.clone());
@@ -60,13 +66,15 @@ pub fn build(
     if agent.read_only {
         contract.make_read_only();
     }
+    cli_limits.deny_writes(&mut contract, &trust)?;
 
     // The program, and the installs that it and its commands run from.
     let search = env.get("PATH").cloned().unwrap_or_default();
     let name = agent.argv.first().cloned().unwrap_or_default();
     let program = toolchains::find_program(&name, &search, workspace)?;
     let tools = Toolchains::find(&trust, &search, &program);
-    let env = agent.complete_env(env, tools.env, requested);
+    let env = agent.complete_env(env, tools.env, requested.clone());
+    cli_limits.check_variables(&env, &requested, host)?;
     let this_run = Trust::of_this_run(host, workspace, &rules.contract);
     let python_reads = python::reads(&options.environments, &this_run, &mut warnings)?;
 
@@ -78,6 +86,8 @@ pub fn build(
     grants::add_fixed_temp_dirs(&mut contract, harness, options.uid());
     grants::add_system(&mut contract, &host.home, rules.restricts_network());
     grants::cut_out(&mut contract, &host.state_dir);
+    cli_limits.deny_reads(&mut contract, workspace, &program, &mut warnings)?;
+    hiding::apply(&mut contract, &mut carried, workspace, &program)?;
     grants::add_session(&mut contract, &paths, agent.settings_file.is_some());
 
     // Protections. Lifting comes last, so that it reaches those that were derived from others.
@@ -88,6 +98,7 @@ pub fn build(
     grants::classify(&mut contract, workspace);
 
     // What can be judged only once the contract is whole.
+    hiding::screen(&mut contract, workspace, mode, &mut warnings)?;
     enforcement::check(mode, &rules, &contract)?;
     agent.model.check(&contract, &trust)?;
     agent.model.choose_helper_search(&trust);

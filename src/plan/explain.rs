@@ -51,6 +51,11 @@ impl Launch {
 pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
     let base = host.base(launch.workspace);
     let path = base.resolve(&launch.contract.unalias(&base.absolute(path)), "the path")?.real;
+    if let Some(hiding) = launch.contract.hiding_of(&path) {
+        let rule = format!("hidden: {} ({})", hiding.path.display(), name_of(&hiding.source));
+        let (read_flag, write_flag) = (None, None);
+        return Ok(Answer { path, read: false, write: false, rule, read_flag, write_flag });
+    }
     let mut contract = launch.contract.clone();
     if !launch.enforcement.enforces(Gap::ProtectedPaths) {
         contract.protected.clear();
@@ -125,6 +130,9 @@ pub fn write_flag(
     host: &Host,
 ) -> Option<String> {
     if covers(&host.state_dir, path) || covers(path, &host.state_dir) || !path.is_absolute() {
+        return None;
+    }
+    if contract.hiding_of(path).is_some() {
         return None;
     }
     let mut rest = contract.clone();

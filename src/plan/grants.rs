@@ -171,7 +171,7 @@ pub fn simplify(contract: &mut Contract) {
 }
 
 /// `root` without `hole`: if it covers the hole, the hole's siblings at every level.
-fn around(root: PathBuf, hole: &Path) -> Vec<PathBuf> {
+pub fn around(root: PathBuf, hole: &Path) -> Vec<PathBuf> {
     if !covers(&root, hole) {
         return vec![root];
     }

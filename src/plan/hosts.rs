@@ -163,6 +163,27 @@ impl Rule {
         self.hosts == Hosts::Name("localhost".into())
     }
 
+    /// Whether all that `other` matches, this rule matches too.
+    pub fn includes(&self, other: &Self) -> bool {
+        self.port.is_none_or(|port| other.port == Some(port)) && self.includes_hosts(other)
+    }
+
+    /// Whether something matches both rules.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let shares_port = self.port.is_none() || other.port.is_none() || self.port == other.port;
+        let has_any = self.hosts == Hosts::Any || other.hosts == Hosts::Any;
+        shares_port && (has_any || self.includes_hosts(other) || other.includes_hosts(self))
+    }
+
+    fn includes_hosts(&self, other: &Self) -> bool {
+        match (&self.hosts, &other.hosts) {
+            (Hosts::Any, _) => other.is_by_name(),
+            (Hosts::Beneath(end), Hosts::Name(name) | Hosts::Beneath(name)) => name.ends_with(end),
+            (Hosts::Block(outer), Hosts::Block(inner)) => outer.contains(inner),
+            (own, other) => own == other,
+        }
+    }
+
     pub fn matches(&self, host: &str, port: u16) -> bool {
         self.port.is_none_or(|own| own == port)
             && match (&self.hosts, literal(host)) {

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::carry::Carried;
-use super::context::Context;
 use super::enforcement;
+use crate::contract::path::Base;
 use crate::error::{Code, Result};
 use crate::harness::argv::Item;
 use crate::harness::invocation::Invocation;
@@ -20,7 +20,7 @@ pub struct Given {
 }
 
 impl Given {
-    pub fn read(call: &Invocation, context: &Context) -> Result<Self> {
+    pub fn read(call: &Invocation, base: Base) -> Result<Self> {
         let channel = &call.harness.settings;
         let mut items = call.args.items.iter().filter(|item| item.is_flag(&channel.flags));
         let mut given = Self::default();
@@ -32,21 +32,21 @@ impl Given {
             }
             Style::Json => {
                 if let Some(item) = items.next_back() {
-                    given = Self::json(item, context)?;
+                    given = Self::json(item, base)?;
                 }
             }
         }
         Ok(given)
     }
 
-    fn json(item: &Item, context: &Context) -> Result<Self> {
+    fn json(item: &Item, base: Base) -> Result<Self> {
         let (flag, value) =
             (item.flag.clone().unwrap_or_default(), item.value.clone().unwrap_or_default());
         let inline = item.text().filter(|text| text.trim_start().starts_with('{'));
         let (source, file) = match inline {
             Some(text) => (text.to_owned(), None),
             None => {
-                let file = context.host.base(context.workspace).grant(value.as_ref(), &flag)?;
+                let file = base.grant(value.as_ref(), &flag)?;
                 (input::read_file(&file, Code::InvalidArguments)?, Some(file))
             }
         };

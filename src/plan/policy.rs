@@ -56,6 +56,8 @@ pub struct PolicyFile {
     pub read: Vec<PathBuf>,
     /// Paths that are never writable.
     pub protect: Vec<PathBuf>,
+    /// Paths that are neither readable nor writable, even inside the workspace.
+    pub hide: Vec<PathBuf>,
     /// Default protections to lift.
     pub unprotect: Vec<PathBuf>,
     /// Unix sockets of the host's, or directories of them.
@@ -188,6 +190,10 @@ impl PolicyFile {
         for path in &self.protect {
             let paths = base.protection(path, &field("protect"))?;
             contract.protected.extend(paths.into_iter().map(|path| Protection { path, source }));
+        }
+        for path in &self.hide {
+            let paths = base.protection(path, &field("hide"))?;
+            contract.hidden.extend(paths.into_iter().map(|path| Protection { path, source }));
         }
         for path in &self.allow_sockets {
             contract.sockets.push(base.grant(path, &field("allow_sockets"))?);

@@ -142,6 +142,10 @@ impl<'a> Sources<'a> {
         sources
     }
 
+    pub fn reads_user_file(&self) -> bool {
+        self.reads_user_file
+    }
+
     /// Every value that a reference names, the one that the CLI would use first.
     pub fn all(&self, reference: &str, provider: &str) -> Vec<Found> {
         let (place, path) = reference.split_once(':').unwrap_or((reference, ""));

@@ -2,6 +2,7 @@
 //! outside the workspace that a linked worktree or a submodule needs. git itself is never run.
 
 mod configs;
+pub mod objects;
 mod programs;
 mod scripts;
 mod shell;

@@ -21,6 +21,10 @@ use crate::sys::held::{FileId, HeldFile};
 pub struct Inventory {
     /// The files that the caller's output goes to, which the agent may open again.
     pub outputs: Vec<FileId>,
+    /// The caller's streams that are open for reading.
+    pub inputs: Vec<FileId>,
+    /// The hidden files that have other names, held so that their numbers pass to no other file.
+    pub hidden: HashMap<FileId, HeldFile>,
     /// Found when a file with several names is first to be changed, since that takes a walk.
     pub shared_protected: OnceLock<HashSet<FileId>>,
     /// The directories made in Markdown-only regions, which unlike the others there may be altered.
@@ -57,16 +61,23 @@ pub struct TcpSockets {
 
 impl Inventory {
     /// Call this while the keeper still has the caller's standard streams.
-    pub fn new() -> Self {
-        let mut outputs = Vec::new();
+    pub fn new(hidden_links: &[PathBuf]) -> nix::Result<Self> {
+        let mut inventory = Self::default();
         for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
-            if let (Ok(flags), Ok(stat)) = (fcntl(stream, FcntlArg::F_GETFL), fstat(stream))
-                && flags & libc::O_ACCMODE != libc::O_RDONLY
-            {
-                outputs.push(FileId::of(&stat));
+            if let (Ok(flags), Ok(stat)) = (fcntl(stream, FcntlArg::F_GETFL), fstat(stream)) {
+                if flags & libc::O_ACCMODE != libc::O_RDONLY {
+                    inventory.outputs.push(FileId::of(&stat));
+                }
+                if flags & libc::O_ACCMODE != libc::O_WRONLY {
+                    inventory.inputs.push(FileId::of(&stat));
+                }
             }
         }
-        Self { outputs, ..Self::default() }
+        for path in hidden_links {
+            let file = HeldFile::at(path)?.ok_or(Errno::ENOENT)?;
+            inventory.hidden.insert(file.id(), file);
+        }
+        Ok(inventory)
     }
 }
 

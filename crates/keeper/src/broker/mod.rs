@@ -79,9 +79,9 @@ impl Broker {
         let (scratch, denials) = (Scratch::new(journal.clone()), Denials::new(journal.clone()));
         let broker = Arc::new(Self {
             tracer: Tracer::new(listener.clone(), rules.traps_reads),
+            inventory: Inventory::new(&rules.hidden_links)?,
             rules,
             fence,
-            inventory: Inventory::new(),
             record: Record { originals, scratch, denials },
             callers: Callers::new(listener.clone()),
             gate: Gate::default(),

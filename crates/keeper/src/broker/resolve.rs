@@ -274,8 +274,8 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// Whether this directory in `/proc` belongs to one of the keeper's threads.
-fn describes_keeper(dir: &OwnedFd) -> nix::Result<bool> {
+/// Whether this entry of `/proc` belongs to one of the keeper's threads.
+pub fn describes_keeper(dir: &OwnedFd) -> nix::Result<bool> {
     let path = real_path(dir)?;
     let mut ids = path.iter().filter_map(|name| name.to_str()?.parse().ok());
     Ok(ids.any(|id| signals::send_to_thread(getpid(), Pid::from_raw(id), None).is_ok()))

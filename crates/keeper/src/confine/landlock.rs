@@ -74,14 +74,21 @@ impl Layers {
         let read = AccessFs::from_read(abi);
         let write = AccessFs::from_all(abi) & !(AccessFs::MakeChar | AccessFs::MakeBlock);
         for grant in &rules.grants {
-            let (keeper, agent) = match grant.permit {
+            let (keeper, mut agent) = match grant.permit {
                 Permit::Read => (read, read),
                 // Landlock is the floor: it never gives the agent what the broker refines.
                 permit if has_broker && permit.is_brokered() => (write, read | AccessFs::IoctlDev),
                 _ if has_broker && grant.path == Path::new(TERMINALS) => (write, Rights::empty()),
                 _ => (write, write),
             };
+            // Executing a file reads it with no open, so only Landlock can refuse that.
+            if !rules.executable.is_empty() {
+                agent.remove(AccessFs::Execute);
+            }
             layers.allow(&grant.path, keeper, agent)?;
+        }
+        for path in &rules.executable {
+            layers.allow(path, Rights::empty(), AccessFs::Execute.into())?;
         }
         if has_broker {
             // To make or replace one of these, the broker needs the directory above it.

@@ -100,6 +100,10 @@ pub fn program(assignment: &Assignment, landlock_abi: u32) -> Result<BpfProgram,
     if let Some(brokering) = &assignment.brokering {
         stages.close_ways_around_broker(landlock_abi);
         stages.trap(assignment.rules.traps_reads);
+        if assignment.rules.hides_files() {
+            // The broker leaves `O_PATH` to the kernel, and this call's flags could change by then.
+            stages.absent.always(&[libc::SYS_openat2]);
+        }
         if brokering.fence.is_some() {
             stages.restrict_network();
         }

@@ -60,7 +60,16 @@ pub struct Rules {
     /// The granted directories that may be removed and made again.
     #[serde(with = "os_text")]
     pub replaceable: Vec<PathBuf>,
-    /// Whether one of `files` can only be read through the broker.
+    /// The paths inside grants that cannot be read. Each is in `protected` too.
+    #[serde(with = "os_text")]
+    pub hidden: Vec<PathBuf>,
+    /// The hidden files that have other names, under which they cannot be read either.
+    #[serde(with = "os_text")]
+    pub hidden_links: Vec<PathBuf>,
+    /// If a program is hidden: the only paths beneath which files can be executed.
+    #[serde(with = "os_text")]
+    pub executable: Vec<PathBuf>,
+    /// Whether reads go to the broker: files are hidden, or one of `files` has no other way in.
     pub traps_reads: bool,
     /// Where the agent's POSIX semaphores are kept.
     #[serde(with = "os_text")]
@@ -99,6 +108,10 @@ impl Rules {
         let writable = self.grants.iter().filter(|grant| grant.permit != Permit::Read);
         let covering = writable.filter(|grant| covers(&grant.path, path));
         covering.map(|grant| grant.permit.region()).max().unwrap_or(Region::Outside)
+    }
+
+    pub fn hides_files(&self) -> bool {
+        !self.hidden.is_empty() || !self.hidden_links.is_empty()
     }
 
     pub fn is_own(&self, path: &Path) -> bool {

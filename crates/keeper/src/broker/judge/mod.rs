@@ -3,6 +3,7 @@
 //! A call that would fail anyway gets the kernel's errno rather than a refusal. Programs rely on
 //! that: `mkdir -p` expects "it exists" before "you may not".
 
+mod hidden;
 mod metadata;
 mod names;
 mod open;
@@ -114,7 +115,9 @@ impl Judge<'_> {
         if file.is_dir() {
             self.rules.admits_directory(path) && !self.rules.is_pinned(path)
         } else {
-            self.rules.keeps_file(path) || self.scratch.contains(path)
+            // Changing another name of a hidden file would have its content saved for `undo`.
+            (self.rules.keeps_file(path) || self.scratch.contains(path))
+                && !hidden::is_linked(self, file)
         }
     }
 

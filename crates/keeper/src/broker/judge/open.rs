@@ -6,7 +6,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::stat::{SFlag, makedev};
 
-use super::{Judge, refuse};
+use super::{Judge, hidden, refuse};
 use crate::broker::action::{Action, Decision, Node, Reply};
 use crate::broker::call::Open;
 use crate::broker::resolve::{Follow, ResolvedPath};
@@ -26,9 +26,24 @@ pub fn open(judge: &Judge, call: &Open) -> Decision {
     if call.flags.contains(OFlag::O_PATH) {
         return Ok(Action::PROCEED);
     }
+    match decide(judge, call)? {
+        // Another thread could swap the path for a hidden one, so this holds whatever was decided.
+        Action::Reply(Reply::Proceed | Reply::ProceedAndBlock { .. })
+            if hidden::is_screened(judge, call.flags) =>
+        {
+            Err(Errno::EACCES.into())
+        }
+        action => Ok(action),
+    }
+}
+
+fn decide(judge: &Judge, call: &Open) -> Decision {
     let resolved = judge.resolve(&call.at, follow(call), call.restrictions);
     if call.flags.bits() & WRITE_INTENT == 0 {
-        return Ok(resolved.map_or(Action::PROCEED, |target| read(judge, target, call.flags)));
+        if resolved.is_err() && !judge.rules.hides_files() {
+            return Ok(Action::PROCEED);
+        }
+        return read(judge, resolved?, call.flags);
     }
     let decision = match resolved {
         Ok(target) => write(judge, target, call),
@@ -63,33 +78,40 @@ fn landlock_checks(flags: OFlag) -> bool {
 }
 
 /// Leaves the call to the kernel, where opening one end of a FIFO waits for the other.
-fn proceed(target: &ResolvedPath, flags: OFlag) -> Action {
+fn proceed(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
+    if hidden::is_screened(judge, flags) {
+        return hidden::open(judge, target, flags);
+    }
     let is_fifo =
         target.existing().is_ok_and(|file| file.is(SFlag::S_IFIFO)) && target.path.is_absolute();
     if is_fifo && !flags.intersects(OFlag::O_NONBLOCK | OFlag::O_RDWR) {
-        return Action::Reply(Reply::ProceedAndBlock { socket: None });
+        return Ok(Action::Reply(Reply::ProceedAndBlock { socket: None }));
     }
-    Action::PROCEED
+    Ok(Action::PROCEED)
 }
 
 /// The broker opens for reading only what Landlock cannot hold a rule for: a granted file that is
 /// replaced when it is saved, or a granted path that did not exist at launch.
-fn read(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Action {
+fn read(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
+    if judge.rules.hides_files() {
+        return hidden::open(judge, target, flags);
+    }
     let is_plain = target.existing().is_ok_and(|file| file.is(SFlag::S_IFREG) || file.is_dir());
     let is_granted = || {
         judge.rules.files.iter().any(|granted| target.path.starts_with(granted))
             || judge.scratch.contains(&target.path)
     };
     if judge.rules.traps_reads && is_plain && is_granted() {
-        return Action::Open { target, flags, changes: false };
+        return Ok(Action::Open { target, flags, changes: false });
     }
-    proceed(&target, flags)
+    proceed(judge, target, flags)
 }
 
 fn write(judge: &Judge, target: ResolvedPath, call: &Open) -> Decision {
     let flags = call.flags;
-    if judge.rules.is_own(&target.path) && landlock_checks(flags) && !target.is_translated {
-        return Ok(proceed(&target, flags));
+    let needs_broker = target.is_translated || hidden::is_screened(judge, flags);
+    if judge.rules.is_own(&target.path) && landlock_checks(flags) && !needs_broker {
+        return proceed(judge, target, flags);
     }
     if flags.contains(OFlag::O_CREAT) && target.ends_in_slash && target.name().is_some() {
         return Err(Errno::EISDIR.into());
@@ -108,7 +130,7 @@ fn write(judge: &Judge, target: ResolvedPath, call: &Open) -> Decision {
         Some(file) if file.is_dir() => Errno::EISDIR,
         // `O_CREAT` alone, on a file that is there.
         Some(_) if !is_for_writing(flags) && landlock_checks(flags) => {
-            return Ok(read(judge, target, flags));
+            return read(judge, target, flags);
         }
         Some(_) => return existing(judge, target, flags),
     };
@@ -122,7 +144,7 @@ fn existing(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
     }
     if landlock_checks(flags) {
         if judge.inventory.outputs.contains(&file.id()) || target.is_nameless() {
-            return Ok(proceed(&target, flags));
+            return proceed(judge, target, flags);
         }
         if judge.rules.region(path) == Region::Device {
             return device(judge, target, flags);
@@ -141,7 +163,7 @@ fn device(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
     if file.stat.st_rdev == TERMINAL_MASTER {
         Ok(Action::OpenTerminal { master: target.path, flags })
     } else if !target.path.starts_with(Path::new(TERMINALS)) {
-        Ok(Action::PROCEED)
+        proceed(judge, target, flags)
     } else if lock(&judge.inventory.terminals).contains(file) {
         Ok(Action::Open { target, flags, changes: false })
     } else {

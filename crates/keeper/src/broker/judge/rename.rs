@@ -2,7 +2,7 @@
 
 use nix::errno::Errno;
 
-use super::{Judge, Lifetime, forbidden_mode_bits, refuse};
+use super::{Judge, Lifetime, forbidden_mode_bits, hidden, refuse};
 use crate::broker::action::{Action, Decision, Rejection, Rename};
 use crate::broker::call::At;
 use crate::broker::resolve::ResolvedPath;
@@ -69,6 +69,10 @@ fn judge_directory(judge: &Judge, from: &ResolvedPath, to: &ResolvedPath) -> Res
     let rules = judge.rules;
     if !rules.admits_directory(&to.path) {
         return refuse(Operation::Write, &to.path);
+    }
+    // Whatever moves is shown in the diff.
+    if hidden::holds_link(judge, &from.path) {
+        return refuse(Operation::Rename, &from.path);
     }
     // A directory brings or takes files that nobody has judged, so no rule may concern any of them.
     let is_unrestricted = |end: &ResolvedPath| rules.region(&end.path).is_unrestricted();
