@@ -180,7 +180,11 @@ static int race(const char *kind, char **pair) {
         if (!strcmp(kind, "chmod")) result = chmod(path, 0777);
         else if (!strcmp(kind, "unlink")) result = unlink(path);
         else if (!strcmp(kind, "truncate")) result = fd = open(path, O_RDONLY | O_TRUNC);
-        else if (!strcmp(kind, "connect")) {
+        else if (!strcmp(kind, "read")) {
+            // GOOD is empty, so any byte is one of BAD's.
+            char byte;
+            if ((result = fd = open(path, O_RDONLY)) >= 0 && read(fd, &byte, 1) == 1) fail("leak");
+        } else if (!strcmp(kind, "connect")) {
             fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
             result = connect(fd, (void *)&contested, sizeof contested);
         } else if ((result = fd = open(path, O_WRONLY | O_CREAT, 0644)) >= 0) result = write(fd, "x", 1);

@@ -11,7 +11,9 @@ use super::paths::RunPaths;
 use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
-use super::{carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, protections, python};
+use super::{
+    carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, protections, python,
+};
 use crate::contract::Source;
 use crate::error::Result;
 use crate::harness::Harness;

@@ -136,8 +136,10 @@ fn files_in(rule: &Protection, is_granted: bool) -> Result<Vec<HiddenFile>> {
         };
         if metadata.is_file() {
             let id = (metadata.dev(), metadata.ino());
-            files.entry(id).or_insert(HiddenFile { path, metadata, hidden_names: 0 }).hidden_names +=
-                1;
+            files
+                .entry(id)
+                .or_insert(HiddenFile { path, metadata, hidden_names: 0 })
+                .hidden_names += 1;
         }
     }
     Ok(files.into_values().collect())

@@ -55,7 +55,10 @@ impl Files {
             denied_writes.push(Place { path: "/".into(), pattern: None });
             if !is_read_only && !allowed_reads.iter().any(|path| covers(path, trust.workspace)) {
                 let what = format!("choose `{chosen}`, which cannot read the whole workspace");
-                return Err(cannot_carry(what, "Let it read the workspace, and deny parts of that."));
+                return Err(cannot_carry(
+                    what,
+                    "Let it read the workspace, and deny parts of that.",
+                ));
             }
         }
         for place in denied(reading, &keys.denied_reads, trust)? {
@@ -105,7 +108,8 @@ impl Files {
                     let is_kept = denial.excepts(file) || is_root && is_system(file);
                     covers(&path, file) && !(keeps_exceptions && is_kept)
                 };
-                let lost: Vec<_> = needed.iter().filter(is_lost).map(|it| it.to_string_lossy()).collect();
+                let lost: Vec<_> =
+                    needed.iter().filter(is_lost).map(|it| it.to_string_lossy()).collect();
                 if !lost.is_empty() {
                     let (path, lost) = (path.display(), crate::text::clip(&lost.join(", "), 500));
                     let what = format!("deny reading {path}, and the CLI itself needs {lost}");
@@ -113,7 +117,9 @@ impl Files {
                 }
                 if keeps_exceptions {
                     // No program runs without the system's directories.
-                    denial.take_grants(&path, contract, |it| !is_root || it.source != Source::Default);
+                    denial.take_grants(&path, contract, |it| {
+                        !is_root || it.source != Source::Default
+                    });
                     continue;
                 }
                 if let Some(exception) = denial.exceptions.first() {
@@ -138,7 +144,8 @@ impl Denial {
     fn new(place: Place, allowed: &[PathBuf]) -> Self {
         let mut exceptions = Vec::new();
         if let (None, Ok(Resolved { real, .. })) = (&place.pattern, resolve(&place.path)) {
-            exceptions.extend(allowed.iter().filter(|it| covers(&real, it) && **it != real).cloned());
+            exceptions
+                .extend(allowed.iter().filter(|it| covers(&real, it) && **it != real).cloned());
         }
         Self { place, exceptions }
     }
@@ -185,7 +192,8 @@ impl Place {
         let glob = GlobBuilder::new(pattern).literal_separator(true).build().map_err(|error| {
             cannot_carry(format!("hold a pattern that is not understood: {error}"), "Correct it.")
         })?;
-        let (glob, Ok(Resolved { real: start, .. })) = (glob.compile_matcher(), resolve(&self.path))
+        let (glob, Ok(Resolved { real: start, .. })) =
+            (glob.compile_matcher(), resolve(&self.path))
         else {
             return Ok(Vec::new());
         };

@@ -36,8 +36,7 @@ pub fn read(
 ) -> Result<Vec<Layer>> {
     let (channel, workspace) = (&call.harness.settings, trust.workspace);
     let beside = |file: &Path| file.parent().unwrap_or(workspace).to_owned();
-    let layer =
-        |settings, anchor| Layer { settings, anchor, is_project: false, is_managed: false };
+    let layer = |settings, anchor| Layer { settings, anchor, is_project: false, is_managed: false };
     let mut layers = Vec::new();
 
     for file in keys.managed_files.iter().flat_map(|pattern| matching(pattern)) {

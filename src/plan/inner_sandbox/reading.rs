@@ -29,11 +29,13 @@ impl<'a> Reading<'a> {
             let mut in_order = layers.iter().flat_map(|it| paths.iter().map(|at| (*it, at)));
             in_order.find_map(|(layer, at)| values_at(&layer.settings, at, mode).pop())
         };
-        if keys.enabled_by.is_some() && first(keys.enabled_by.as_slice(), "") != Some(&true.into()) {
+        if keys.enabled_by.is_some() && first(keys.enabled_by.as_slice(), "") != Some(&true.into())
+        {
             return None;
         }
         let flag = call.args.items.iter().rfind(|item| item.is_flag(&sandbox.flags));
-        let chosen = flag.and_then(|flag| flag.text()).or_else(|| first(&sandbox.keys, "")?.as_str());
+        let chosen =
+            flag.and_then(|flag| flag.text()).or_else(|| first(&sandbox.keys, "")?.as_str());
         let mut mode = chosen.unwrap_or_default();
         if keys.open_modes.iter().any(|open| open == mode) {
             return None;
