@@ -14,7 +14,7 @@ use super::carry::Carried;
 use super::enforcement::{Mode, unavailable};
 use super::git::objects::{History, Holds};
 use super::grants;
-use crate::contract::path::{covers, resolve};
+use crate::contract::path::{Resolved, covers, resolve};
 use crate::contract::{Contract, Protection, Source};
 use crate::error::{Error, Result};
 use crate::files::dir::Dir;
@@ -37,10 +37,15 @@ pub fn apply(
     workspace: &Path,
     program: &Path,
 ) -> Result<()> {
+    // A resumed session's paths were resolved long ago, and one may have become a link since.
+    for rule in contract.hidden.clone() {
+        let locations = resolve(&rule.path).map(Resolved::locations).unwrap_or_default();
+        contract.hidden.extend(locations.into_iter().map(|path| Protection { path, ..rule }));
+    }
     contract.hidden.sort();
     contract.hidden.dedup_by(|later, first| later.path == first.path);
     for rule in &contract.hidden {
-        let program = resolve(program).map_or(program.to_owned(), |found| found.real);
+        let program = program.canonicalize().unwrap_or(program.to_owned());
         for (what, needed) in [("the workspace", workspace), ("the program", &program)] {
             if covers(&rule.path, needed) {
                 return Err(cannot_hide(rule, format!("it holds {what}, {}", needed.display())));
@@ -105,8 +110,8 @@ pub fn screen(
         if rule.source != Source::CliSandbox && rule.path.symlink_metadata().is_err() {
             warnings.push(format!("{} is hidden, and does not exist", rule.path.display()));
         }
-        let repositories = history.open_around([workspace, &rule.path], contract);
-        if repositories > 0 {
+        history.open_around([workspace, &rule.path], contract);
+        if !history.is_empty() {
             warnings.extend(history_warning(&mut history, rule, &files));
         }
     }

@@ -46,7 +46,7 @@ fn network(f: &Fixture, args: &[&str]) -> String {
 /// The planned paths of this kind that come from the CLI's sandbox, relative to the fixture.
 fn carried(f: &Fixture, args: &[&str], kind: &str) -> Vec<String> {
     let plan = plan(f, args);
-    let rules = plan["contract"][kind].as_array().into_iter().flatten();
+    let rules = plan[kind].as_array().into_iter().flatten();
     let rules = rules.filter(|rule| rule["source"] == "cli_sandbox");
     rules.map(|rule| text(&rule["path"]).replace(&f.at(""), "")).collect()
 }

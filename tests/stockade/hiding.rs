@@ -1,7 +1,5 @@
 //! `--hide`: paths that can be neither read nor written, beside files that work as usual.
 
-use serde_json::json;
-
 use crate::support::pty::Pty;
 use crate::support::table::{CROSS_DEVICE, DENIED, Fails, Works, table};
 use crate::support::{Fixture, Who, changes};
@@ -211,9 +209,7 @@ fn a_run_that_hides_nothing_in_a_grant_traps_no_read() {
     let script = in_python("import ctypes; ctypes.CDLL(None).prctl(4, 0); open('plain')");
     f.sh(&["--hide", "~/.aws"], &script).ok();
     f.sh(&["--hide", "~/.aws", "--enforcement", "landlock"], &script).ok();
-    let plan = f.json(&["run", "--dry-run", "--hide", "~/.aws", "true"]);
-    assert_eq!(plan.to_string().matches("\"screen\"").count(), 0);
-    assert!(plan.to_string().contains(&json!(f.at("home/.aws")).to_string()));
+    f.sh(&["--hide", ".env"], &script).exits(1).says("Permission denied");
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn first_difference(bare: &str, confined: &str) -> Result<(), TestCaseError> {
 }
 
 /// `calls` meets the descriptor, size and path limits, under signals whose handler does not restart.
-fn compare_with_bare(seed: u32) -> Result<(), TestCaseError> {
+fn compare_with_bare(seed: u32, options: &[&str]) -> Result<(), TestCaseError> {
     let f = Fixture::of(Who::User);
     let in_both = |script: &str| {
         ["outside", "ws"].map(|dir| f.host(&format!("cd {} && {script}", f.at(dir))))
@@ -34,11 +34,12 @@ fn compare_with_bare(seed: u32) -> Result<(), TestCaseError> {
     in_both(STARTING_TREE);
     // Where `openat2` cannot be made safe it is absent, so it is taken from the bare run too.
     let is_old = stockade_keeper::sys::security::landlock_abi().unwrap() < 3;
-    let through = if is_old { "probe deny openat2=38 --" } else { "" };
+    let through =
+        if is_old || options.contains(&"--hide") { "probe deny openat2=38 --" } else { "" };
     let script = format!("cd top/cwd && {through} calls run {seed} {CALLS_A_SEED}");
     let bare = f.host(&format!("cd ../outside && {script}"));
     prop_assert!(bare.lines().count() > CALLS_A_SEED as usize);
-    first_difference(&bare, &f.sh(&[], &script).ok().stdout)?;
+    first_difference(&bare, &f.sh(options, &script).ok().stdout)?;
     prop_assert_eq!(f.denials(), [""; 0]);
     let [bare, confined] = in_both("cd top && calls dump");
     first_difference(&bare, &confined)
@@ -46,6 +47,15 @@ fn compare_with_bare(seed: u32) -> Result<(), TestCaseError> {
 
 #[test]
 fn the_same_calls_give_the_same_results_and_the_same_tree() {
+    compare_for_many_seeds(&[]);
+}
+
+#[test]
+fn they_do_so_too_where_the_broker_opens_files_for_reading() {
+    compare_for_many_seeds(&["--hide", ".env"]);
+}
+
+fn compare_for_many_seeds(options: &[&str]) {
     // `PROPTEST_CASES` asks for more.
     let cases = std::env::var("PROPTEST_CASES").map_or(40, |cases| cases.parse().unwrap());
     let config = Config {
@@ -55,7 +65,9 @@ fn the_same_calls_give_the_same_results_and_the_same_tree() {
         failure_persistence: None,
         ..Config::default()
     };
-    TestRunner::new(config).run(&(0..1_000_000u32), compare_with_bare).unwrap();
+    TestRunner::new(config)
+        .run(&(0..1_000_000u32), |seed| compare_with_bare(seed, options))
+        .unwrap();
 }
 
 /// Runs a script bare and then confined, each in a directory of its own, and expects one output.

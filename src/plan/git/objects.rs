@@ -38,8 +38,7 @@ pub struct History {
 
 impl History {
     /// Adds the repositories that hold these paths, if the agent can read them.
-    /// Returns how many directories of objects are known by now.
-    pub fn open_around(&mut self, paths: [&Path; 2], contract: &Contract) -> usize {
+    pub fn open_around(&mut self, paths: [&Path; 2], contract: &Contract) {
         let mut pending = Vec::new();
         for dot_git in paths.iter().flat_map(|path| path.ancestors()).map(|dir| dir.join(".git")) {
             let own = pointee(&dot_git, "gitdir:").unwrap_or(dot_git);
@@ -59,7 +58,10 @@ impl History {
             let indexes = packs.filter(|file| file.extension().is_some_and(|it| it == "idx"));
             self.stores.insert(objects, indexes.take(MAX_PACKS).collect());
         }
-        self.stores.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.stores.is_empty()
     }
 
     pub fn holds(&mut self, file: &Path) -> Holds {
