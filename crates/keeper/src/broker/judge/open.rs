@@ -6,6 +6,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::stat::{SFlag, makedev};
 
+use super::shared::{self, Needs};
 use super::{Judge, hidden, refuse};
 use crate::broker::action::{Action, Decision, Node, Reply};
 use crate::broker::call::Open;
@@ -39,14 +40,11 @@ pub fn open(judge: &Judge, call: &Open) -> Decision {
 
 fn decide(judge: &Judge, call: &Open) -> Decision {
     let resolved = judge.resolve(&call.at, follow(call), call.restrictions);
-    if call.flags.bits() & WRITE_INTENT == 0 {
-        if resolved.is_err() && !judge.rules.hides_files() {
-            return Ok(Action::PROCEED);
-        }
-        return read(judge, resolved?, call.flags);
-    }
+    let only_reads = call.flags.bits() & WRITE_INTENT == 0;
     let decision = match resolved {
+        Ok(target) if only_reads => read(judge, target, call.flags),
         Ok(target) => write(judge, target, call),
+        Err(_) if only_reads && !judge.rules.hides_files() => Ok(Action::PROCEED),
         Err(errno) => Err(errno.into()),
     };
     // The kernel reserves the descriptor first, so an open that has no room changes nothing.
@@ -140,6 +138,10 @@ fn write(judge: &Judge, target: ResolvedPath, call: &Open) -> Decision {
 fn existing(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
     let (file, path) = (target.existing()?, &target.path);
     if path.is_absolute() && judge.may_alter(&target, file) {
+        // Writing to a FIFO changes nothing that lasts.
+        if file.is(SFlag::S_IFREG) && shared::is_shared(judge, path, file) {
+            return shared::unshare(target, Needs::WritePermission, Operation::Write);
+        }
         return Ok(Action::Open { target, flags, changes: true });
     }
     if landlock_checks(flags) {
