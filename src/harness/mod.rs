@@ -11,6 +11,7 @@ pub mod glob;
 pub mod inner_sandbox;
 pub mod invocation;
 pub mod load;
+pub mod login;
 pub mod settings;
 pub mod verify;
 pub mod version;

@@ -1,11 +1,14 @@
 //! Builds a Plan, as one list of steps. It reads the host and changes nothing.
 
+use std::path::Path;
+
 use tracing::info_span;
 
 use super::agent::{self, Native};
 use super::context::Context;
 use super::enforcement::{self, Enforcement, Kernel, Mode};
 use super::host::Host;
+use super::logins::Reach;
 use super::options::Options;
 use super::paths::RunPaths;
 use super::resolved::{Launch, Plan};
@@ -29,7 +32,7 @@ pub fn build(
 ) -> Result<Plan> {
     let _span = info_span!("plan", session = paths.session).entered();
     let (mut rules, workspace) = (options.rules(), options.workspace.as_path());
-    let login_writeback = rules.login_writeback != Some(false);
+    let login = rules.uses_login();
     let mut warnings = Vec::new();
 
     let kernel = Kernel::probe();
@@ -75,7 +78,7 @@ pub fn build(
     let name = agent.argv.first().cloned().unwrap_or_default();
     let program = toolchains::find_program(&name, &search, workspace)?;
     let tools = Toolchains::find(&trust, &search, &program);
-    let env = agent.complete_env(env, tools.env, requested.clone());
+    let mut env = agent.complete_env(env, tools.env, requested.clone());
     cli_limits.check_variables(&env, &requested, host)?;
     let this_run = Trust::of_this_run(host, workspace, &rules.contract);
     let python_reads = python::reads(&options.environments, &this_run, &mut warnings)?;
@@ -91,6 +94,7 @@ pub fn build(
     cli_limits.deny_reads(&mut contract, workspace, &program, &mut warnings)?;
     hiding::apply(&mut contract, &mut carried, workspace, &program)?;
     grants::add_session(&mut contract, &paths, agent.settings_file.is_some());
+    grants::add_reads(&mut contract, agent.model.shield_dirs(&paths), Source::Session);
 
     // Protections. Lifting comes last, so that it reaches those that were derived from others.
     protections::add_defaults(&mut contract, workspace, harness, host);
@@ -107,8 +111,12 @@ pub fn build(
     agent.model.list_granted_secrets(&contract, &host.home, confined);
     checks::mcp(&rules, harness)?;
     checks::limits(&rules.limits, harness, agent.model.outline.off.as_deref())?;
-    warnings.extend(carry::login_warnings(&agent.model.logins, &carried, login_writeback));
-    warnings.extend(carry::rotation_warning(harness, &carried));
+    if let Some(harness) = harness {
+        let reach = Reach { contract: &contract, trust: &trust };
+        let file = options.harness.as_deref().map(Path::new);
+        warnings.extend(agent.model.complete_logins(harness, file, &carried, &reach)?);
+        agent.model.complete_shield(&contract, &paths, &mut env)?;
+    }
     warnings.extend(checks::network_warnings(&rules, &agent.model.upstream));
 
     let launch = Launch {
@@ -136,7 +144,7 @@ pub fn build(
         model_timeout_ms: rules.model_timeout_ms,
         model: agent.model,
         limits: rules.limits,
-        login_writeback,
+        login,
         strict: rules.strict == Some(true),
         read_only: agent.read_only,
         warnings,

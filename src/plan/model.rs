@@ -1,24 +1,27 @@
 //! How the agent reaches its model: through the gateway where that can stand in front, with the
 //! endpoint taken from the caller's environment, arguments and real HOME only.
 
+mod delivery;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use tracing::debug;
 
+use super::carry::How;
 use super::context::Context;
 use super::hosts::Rule;
 use super::keys::{Binding, Keys};
+use super::logins::{self, Subscription};
 use super::sources::{Found, Origin, Sources};
 use super::trust::Trust;
 use super::upstream::{Upstream, Url};
 use super::{exposure, providers};
 use crate::contract::Contract;
 use crate::contract::path::{Resolved, resolve};
-use crate::error::{Code, Context as _, Result};
-use crate::harness::gateway::{self, Gateway, Login, Providers};
+use crate::error::{Code, Context as _, Error, Result};
+use crate::harness::gateway::{self, Gateway, Providers};
 use crate::harness::{Additions, Harness};
 
 const TURNED_OFF: &str = "it was turned off";
@@ -27,8 +30,10 @@ const TURNED_OFF: &str = "it was turned off";
 pub struct Route {
     pub url: Url,
     pub keys: Vec<Binding>,
-    /// Whether a request may come without a token: there is no key, or the CLI has a login.
+    /// Whether a request may come without a token: there is no key, or the CLI has its own.
     pub open: bool,
+    /// For a login's account, the only calls that pass, as `METHOD /path`. `None` for a model.
+    pub account_calls: Option<Vec<String>>,
 }
 
 /// What may be shown and stored of it.
@@ -50,8 +55,7 @@ pub struct Model {
     found: Keys,
     pub upstream: Upstream,
     pub pins: Vec<Additions>,
-    /// The carried-in logins that the CLI may refresh.
-    pub logins: Vec<Login>,
+    pub subscription: Option<Subscription>,
     /// What the CLI must reach by itself in every network mode.
     pub hosts: Vec<Rule>,
     /// Further model routes.
@@ -82,15 +86,18 @@ pub fn plan(
         also: gateway.also.clone(),
         ..Model::default()
     };
-    model.find_logins(gateway, &sources);
+    model.subscription = logins::find(harness, &sources, context);
 
     let provider = sources.fill(&gateway.provider, "").unwrap_or_default();
     let holds = |route: &gateway::Route| route.when.iter().all(|it| sources.holds(it, &provider));
+    let mut sends_login = false;
     if let Some(index) = gateway.routes.iter().position(holds) {
         let route = &gateway.routes[index];
+        sends_login = route.login;
         debug!(index, provider, when = ?route.when, "the contract's first route that holds");
         model.follow(route, &provider, &sources, context)?;
     }
+    model.deliver_login(sends_login, &sources, context)?;
     for table in &gateway.providers {
         model.route_providers(table, &sources, context);
     }
@@ -116,6 +123,9 @@ pub fn plan(
     model.unparsed = sources.unparsed().map(Path::to_owned).collect();
     let files = model.keys.fields().filter_map(|field| sources.real_file(field));
     model.key_files = files.map(Path::to_owned).collect();
+    let login_files = context.carried.iter().filter(|file| file.how == How::Login);
+    model.key_files.extend(login_files.map(|file| file.from.clone()));
+    model.shield_direct_commands(&sources, context.paths, warnings);
     if let Some(route) = model.routes.first() {
         check_workspace_settings(route, gateway, &provider, &sources, warnings)?;
     }
@@ -124,6 +134,10 @@ pub fn plan(
         model.decisive = sources.into_decisive();
     }
     Ok(model)
+}
+
+fn unusable(what: String) -> Error {
+    Code::InvalidArguments.error(what, "Correct it, or add `--gateway off`.")
 }
 
 fn why_no_route(gateway: &Gateway, sources: &Sources, context: &Context) -> String {
@@ -212,8 +226,6 @@ impl Model {
             return Ok(());
         }
 
-        let unusable =
-            |what| Code::InvalidArguments.error(what, "Correct it, or add `--gateway off`.");
         // The CLI may be able to read that file, and find another endpoint there than the default.
         let is_default = route.url.contains(&text);
         if is_default && let Some(file) = sources.in_doubt() {
@@ -222,23 +234,14 @@ impl Model {
                 "~/{file} does not parse, so the model endpoint is not known"
             )));
         }
-        let url = Url::parse(&text).and_then(|url| match url.credentials {
-            Some(_) => Err("it holds a password"),
-            None => Ok(url),
-        });
-        let url =
-            url.map_err(|why| unusable(format!("the model endpoint cannot be used: {why}")))?;
-        self.upstream.proxy_for(&url).map_err(unusable)?;
+        let url = self.usable_url(&text)?;
         self.outline.endpoints.push(url.to_string());
 
         let keys = self.keys.take(route, sources, provider, &|_| false);
         let address = self.next_address(context);
-        let pin = serde_json::to_string(&route.pin).step("pin the gateway")?;
-        let quoted = Value::from(provider).to_string();
-        let pin =
-            pin.replace("{gateway}", &address).replace("$provider", &quoted[1..quoted.len() - 1]);
-        self.pins.push(serde_json::from_str(&pin).step("pin the gateway")?);
-        self.routes.push(Route { url, open: keys.is_empty() || !self.logins.is_empty(), keys });
+        let pin = route.pin.with(&[("{gateway}", &address), ("$provider", provider)]);
+        self.pins.push(pin.step("pin the gateway")?);
+        self.routes.push(Route { url, open: keys.is_empty(), keys, account_calls: None });
         Ok(())
     }
 
@@ -255,19 +258,19 @@ impl Model {
             self.keys.edit(address, self.next_address(context).into());
             self.outline.endpoints.push(url.to_string());
             // The CLI may prefer a credential from its login file or its arguments.
-            self.routes.push(Route { url, keys, open: true });
+            self.routes.push(Route { url, keys, open: true, account_calls: None });
         }
     }
 
-    fn find_logins(&mut self, gateway: &Gateway, sources: &Sources) {
-        for login in &gateway.logins {
-            let has = |path| !sources.all(&format!("{}:{path}", login.file), "").is_empty();
-            if login.tokens.iter().any(has) {
-                self.hosts.extend(login.refresh_hosts.iter().filter_map(|host| host.parse().ok()));
-                self.outline.readable_secrets.push(format!("the login in ~/{}", login.file));
-                self.logins.push(login.clone());
-            }
-        }
+    fn usable_url(&self, text: &str) -> Result<Url> {
+        let url = Url::parse(text).and_then(|url| match url.credentials {
+            Some(_) => Err("it holds a password"),
+            None => Ok(url),
+        });
+        let url =
+            url.map_err(|why| unusable(format!("the model endpoint cannot be used: {why}")))?;
+        self.upstream.proxy_for(&url).map_err(unusable)?;
+        Ok(url)
     }
 
     /// Whether the command line named a key helper, which runs unconfined.
@@ -308,14 +311,7 @@ impl Model {
     /// A key helper runs unconfined, so its PATH has no directory that an agent could write.
     pub fn choose_helper_search(&mut self, trust: &Trust) {
         if self.keys.keys.iter().any(|key| key.helper.is_some()) {
-            let search = std::env::split_paths(trust.host.var("PATH").unwrap_or_default());
-            let is_safe = |dir: &PathBuf| {
-                dir.is_absolute()
-                    && !trust.is_writable(dir)
-                    && trust.follow(dir).is_some_and(|real| !trust.is_writable(&real))
-            };
-            let search = std::env::join_paths(search.filter(is_safe).chain(["/usr/bin".into()]));
-            self.helper_place = (trust.host.home.clone(), search.unwrap_or_default());
+            self.helper_place = (trust.host.home.clone(), trust.safe_search());
         }
     }
 
