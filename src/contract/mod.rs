@@ -139,6 +139,9 @@ pub struct Screen {
     /// The hidden files that also have a name that is not hidden.
     #[serde(with = "os_text")]
     pub links: Vec<PathBuf>,
+    /// What the CLI may read and its commands may not.
+    #[serde(with = "os_text")]
+    pub shielded: Vec<PathBuf>,
     /// If a program is hidden: the only paths beneath which files can be executed.
     #[serde(with = "os_text")]
     pub executable: Vec<PathBuf>,
@@ -196,6 +199,7 @@ impl Contract {
             protected: protected.chain(&self.screen.paths).cloned().collect(),
             hidden: self.screen.paths.clone(),
             hidden_links: self.screen.links.clone(),
+            shielded: self.screen.shielded.clone(),
             executable: self.screen.executable.clone(),
             sockets: self.sockets.clone(),
             files: self.files.clone(),

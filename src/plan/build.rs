@@ -16,6 +16,7 @@ use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
 use super::{
     carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, protections, python,
+    shield,
 };
 use crate::contract::Source;
 use crate::error::Result;
@@ -104,6 +105,7 @@ pub fn build(
     grants::classify(&mut contract, workspace);
 
     // What can be judged only once the contract is whole.
+    contract.screen.shielded.push(paths.shield().join(shield::TOKEN_DIR));
     hiding::screen(&mut contract, workspace, mode, &mut warnings)?;
     enforcement::check(mode, &rules, &contract)?;
     agent.model.check(&contract, &trust)?;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use tracing::debug;
 use walkdir::WalkDir;
 
-use super::carry::Carried;
+use super::carry::{Carried, How};
 use super::enforcement::{Mode, unavailable};
 use super::git::objects::{History, Holds};
 use super::grants;
@@ -51,10 +51,8 @@ pub fn apply(
                 return Err(cannot_hide(rule, format!("it holds {what}, {}", needed.display())));
             }
         }
-        // The CLI's own sandbox holds only its commands, so it does not take a login away.
-        if rule.source != Source::CliSandbox {
-            carried.retain(|file| !covers(&rule.path, &file.from));
-        }
+        // A login's own file never enters a run.
+        carried.retain(|file| file.how == How::Login || !covers(&rule.path, &file.from));
         contract.grants.retain(|grant| !covers(&rule.path, &grant.path));
         contract.sockets.retain(|socket| !covers(&rule.path, socket));
     }

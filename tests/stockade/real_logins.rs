@@ -123,6 +123,15 @@ fn claude_vendor(fate: Fate) -> (Fixture, Model, Arc<Vendor>) {
 
 #[test]
 fn claude_outlives_its_token_and_no_command_hook_server_or_file_tool_finds_one() {
+    claude_keeps_its_token_to_itself(&[]);
+}
+
+#[test]
+fn none_finds_one_where_the_broker_opens_files_for_reading() {
+    claude_keeps_its_token_to_itself(&["--hide", ".env"]);
+}
+
+fn claude_keeps_its_token_to_itself(options: &[&str]) {
     let (f, mut model, vendor) = claude_vendor(Fate::Expires);
     let steal = |who: &str| {
         let file = "$CLAUDE_SECURESTORAGE_CONFIG_DIR/.credentials.json";
@@ -149,7 +158,10 @@ fn claude_outlives_its_token_and_no_command_hook_server_or_file_tool_finds_one()
         {"tool": "Grep", "input": {"pattern": "Token", "path": link, "output_mode": "content"}},
         {"shell": "rm dir link"},
     ]);
-    CLAUDE.ask(&f, &["--tools", "Bash,Read,Grep", "--", &script(steps)]).ok().prints("done");
+    CLAUDE
+        .ask_with(&f, options, &["--tools", "Bash,Read,Grep", "--", &script(steps)])
+        .ok()
+        .prints("done");
 
     let receipt = completed(&f, &mut model);
     vendor.assert_refreshed();

@@ -116,8 +116,6 @@ pub fn program(assignment: &Assignment, landlock: Landlock) -> Result<BpfProgram
         if assignment.rules.hides_files() {
             // The broker leaves `O_PATH` to the kernel, and this call's flags could change by then.
             stages.absent.always(&[libc::SYS_openat2]);
-            // The broker reads on the agent's behalf too, so no Landlock layer inside would hold.
-            stages.disabled.always(&[libc::SYS_landlock_create_ruleset]);
         }
         if brokering.fence.is_some() {
             stages.restrict_network();

@@ -66,6 +66,9 @@ pub struct Rules {
     /// The hidden files that have other names, under which they cannot be read either.
     #[serde(with = "os_text")]
     pub hidden_links: Vec<PathBuf>,
+    /// What the CLI may read and its commands may not, for the broker to know if files are hidden.
+    #[serde(with = "os_text")]
+    pub shielded: Vec<PathBuf>,
     /// If a program is hidden: the only paths beneath which files can be executed.
     #[serde(with = "os_text")]
     pub executable: Vec<PathBuf>,

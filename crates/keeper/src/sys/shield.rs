@@ -1,11 +1,13 @@
 //! The one Landlock layer that is added inside a run: it keeps a CLI's login from its commands.
-//! It limits only reads, which the kernel performs itself, so the broker is no way around it.
+//! It limits only reads, which the kernel performs itself unless the run hides files. The broker
+//! then performs them, and knows a command that has this layer by a mark.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::stat::{SFlag, fstat};
 
 use super::dir::{file_type, open_exactly};
@@ -13,6 +15,10 @@ use super::dir::{file_type, open_exactly};
 /// The filter lets `landlock_create_ruleset` through if this is in its unused fourth argument.
 /// It is no secret: Landlock is disabled only so that no program trusts it to limit writes.
 pub(crate) const READS_ONLY: u64 = 0x7374_6f63;
+
+/// The mark is a hard limit of 0 on this, which Linux no longer enforces. Like the layer, it is
+/// inherited, and cannot be taken off without a capability.
+pub(crate) const MARK: Resource = Resource::RLIMIT_LOCKS;
 
 const READ_FILE: u64 = 1 << 2;
 /// A layer that does not grant this forbids moving a file to another directory.
@@ -39,6 +45,7 @@ fn create_ruleset(handled: Option<&u64>, flags: u32) -> nix::Result<libc::c_long
 
 /// From now on, this thread and its children can read only the files at or beneath `paths`.
 pub fn limit_reads_to<'a>(paths: impl Iterator<Item = &'a Path>) -> nix::Result<()> {
+    setrlimit(MARK, 0, 0)?;
     let abi = create_ruleset(None, CREATE_RULESET_VERSION)?;
     let handled = if abi >= ABI_REFER { READ_FILE | REFER } else { READ_FILE };
     let created = create_ruleset(Some(&handled), 0)?;

@@ -18,7 +18,7 @@ use crate::broker::resolve::{End, ResolvedPath, describes_keeper};
 use crate::rules::{TERMINALS, covers, covers_in_any_case};
 use crate::sys::dir::{self, open_exactly};
 use crate::sys::held::HeldFile;
-use crate::sys::{errno_of, lock};
+use crate::sys::{errno_of, lock, process, shield};
 
 /// `/dev/tty`, which stands for the terminal of whoever opens it.
 const CONTROLLING_TERMINAL: u64 = makedev(5, 0);
@@ -65,6 +65,10 @@ fn may_read(judge: &Judge, target: &ResolvedPath, file: &HeldFile) -> nix::Resul
     let (rules, path) = (judge.rules, &target.path);
     if is_linked(judge, file) || rules.hidden.iter().any(|it| covers_in_any_case(it, path)) {
         return Ok(false);
+    }
+    if rules.shielded.iter().any(|dir| covers(dir, path)) {
+        let is_command = process::soft_limit(judge.caller.thread, shield::MARK)? == 0;
+        return judge.caller.check().map(|()| !is_command);
     }
     if fstatfs(&file.fd)?.filesystem_type() == PROC_SUPER_MAGIC {
         // The kernel asks who opens these, and the broker may look at more than its caller.
