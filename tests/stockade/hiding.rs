@@ -27,7 +27,7 @@ fn a_hidden_path_is_neither_read_nor_changed_by_any_name() {
             &f,
             &HIDE,
             &[
-                ("cat plain app/plain /proc/self/cwd/plain && ls . app", Works),
+                ("cat plain app/plain /proc/self/cwd/plain && ls . app /etc", Works),
                 ("cat .env", DENIED),
                 ("cat app/keys/one", DENIED),
                 ("ls app/keys", DENIED),
