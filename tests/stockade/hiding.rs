@@ -100,7 +100,7 @@ fn the_broker_opens_no_more_than_the_grants_give() {
         &f,
         &[&HIDE[..], &["-w", "../outside/granted"]].concat(),
         &[
-            ("cat ../outside/granted /proc/$$/environ", Works),
+            ("cat ../outside/granted /proc/$$/environ /proc/$PPID/status", Works),
             ("cat ../outside/file", DENIED),
             ("ls ../outside", DENIED),
             ("ls ../state", DENIED),

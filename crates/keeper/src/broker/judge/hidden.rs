@@ -24,6 +24,8 @@ use crate::sys::{errno_of, lock};
 const CONTROLLING_TERMINAL: u64 = makedev(5, 0);
 /// The place of `tty_nr` among the fields that follow the name in `/proc/PID/stat`.
 const TERMINAL_FIELD: usize = 4;
+/// What `ps` and its kin read of every process, the keeper included.
+const PUBLIC_IN_PROC: [&str; 4] = ["cmdline", "comm", "stat", "status"];
 
 /// Whether an open with these flags must not be left to the kernel.
 pub fn is_screened(judge: &Judge, flags: OFlag) -> bool {
@@ -68,7 +70,8 @@ fn may_read(judge: &Judge, target: &ResolvedPath, file: &HeldFile) -> nix::Resul
     }
     if fstatfs(&file.fd)?.filesystem_type() == PROC_SUPER_MAGIC {
         // The kernel asks who opens these, and the broker may look at more than its caller.
-        if path.ends_with("mem") || describes_keeper(&file.fd)? {
+        let is_public = PUBLIC_IN_PROC.iter().any(|name| path.ends_with(name));
+        if path.ends_with("mem") || !is_public && describes_keeper(&file.fd)? {
             return Ok(false);
         }
     }
