@@ -6,11 +6,12 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 
 use nix::errno::Errno;
-use nix::fcntl::OFlag;
+use nix::fcntl::{OFlag, open};
 use nix::sys::resource::{Resource, setrlimit};
-use nix::sys::stat::{SFlag, fstat};
+use nix::sys::stat::{Mode, SFlag, fstat};
 
-use super::dir::{file_type, open_exactly};
+use super::dir::file_type;
+use super::fd::proc_path;
 
 /// The filter lets `landlock_create_ruleset` through if this is in its unused fourth argument.
 /// It is no secret: Landlock is disabled only so that no program trusts it to limit writes.
@@ -53,7 +54,11 @@ pub fn limit_reads_to<'a>(paths: impl Iterator<Item = &'a Path>) -> nix::Result<
     let ruleset = unsafe { OwnedFd::from_raw_fd(created as i32) };
     for path in paths {
         // What is missing, or has been replaced with a link, stays unreadable.
-        let Ok(fd) = open_exactly(path, OFlag::empty()) else { continue };
+        // Some runs have no `openat2`, so where the path led is looked at afterwards.
+        let Ok(fd) = open(path, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) else { continue };
+        if !std::fs::read_link(proc_path(&fd)).is_ok_and(|real| real == path) {
+            continue;
+        }
         let is_dir = file_type(&fstat(&fd)?) == SFlag::S_IFDIR;
         let rights = if is_dir { handled } else { READ_FILE };
         let (rule, ruleset) = (PathBeneath { rights, fd: fd.as_raw_fd() }, ruleset.as_raw_fd());
