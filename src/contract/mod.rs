@@ -7,6 +7,7 @@ pub mod mistyped;
 pub mod path;
 pub mod repeated_keys;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -35,13 +36,15 @@ pub enum Source {
     Git,
     Policy,
     Contract,
+    /// The limits that the user gave the CLI's own sandbox.
+    CliSandbox,
     Flag,
 }
 
 impl Source {
     /// Whether the user asked for the rule, so that it must be enforced or refused.
     pub fn is_explicit(self) -> bool {
-        matches!(self, Self::Policy | Self::Contract | Self::Flag)
+        matches!(self, Self::Policy | Self::Contract | Self::CliSandbox | Self::Flag)
     }
 }
 
@@ -138,6 +141,30 @@ pub struct Protection {
     pub source: Source,
 }
 
+/// What the keeper needs in order to hide files that a grant would let be read.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Screen {
+    /// The hidden paths that lie in a grant.
+    #[serde(with = "os_text")]
+    pub paths: Vec<PathBuf>,
+    /// The hidden files that also have a name that is not hidden.
+    #[serde(with = "os_text")]
+    pub links: Vec<PathBuf>,
+    /// What the CLI may read and its commands may not.
+    #[serde(with = "os_text")]
+    pub shielded: Vec<PathBuf>,
+    /// If a program is hidden: the only paths beneath which files can be executed.
+    #[serde(with = "os_text")]
+    pub executable: Vec<PathBuf>,
+}
+
+impl Screen {
+    pub fn is_empty(&self) -> bool {
+        self.paths.is_empty() && self.links.is_empty()
+    }
+}
+
 /// A question about a path under `source` is answered for the same path under `target`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Alias {
@@ -158,6 +185,11 @@ pub struct Contract {
     /// What the system directories' grants leave out, since not every user may read it.
     #[serde(with = "os_text", skip_serializing_if = "Vec::is_empty")]
     pub withheld: Vec<PathBuf>,
+    /// Paths that are neither readable nor writable, whatever covers them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hidden: Vec<Protection>,
+    #[serde(skip_serializing_if = "Screen::is_empty")]
+    pub screen: Screen,
     pub aliases: Vec<Alias>,
     /// Host unix sockets that the agent may connect to.
     #[serde(with = "os_text")]
@@ -179,20 +211,37 @@ impl Contract {
     /// The rules as the keeper gets them.
     pub fn rules(&self) -> Rules {
         let grant = |it: &Grant| rules::Grant { path: it.path.clone(), permit: it.permit() };
+        let protected = self.protected.iter().map(|rule| &rule.path);
         Rules {
             grants: self.grants.iter().map(grant).collect(),
-            protected: self.protected.iter().map(|rule| rule.path.clone()).collect(),
             listable: Vec::new(),
+            protected: protected.chain(&self.screen.paths).cloned().collect(),
+            hidden: self.screen.paths.clone(),
+            hidden_links: self.screen.links.clone(),
+            shielded: self.screen.shielded.clone(),
+            executable: self.screen.executable.clone(),
             sockets: self.sockets.clone(),
             files: self.files.clone(),
             replaceable: self.replaceable.clone(),
-            traps_reads: self.traps_reads,
+            traps_reads: self.traps_reads || !self.screen.is_empty(),
             semaphores: self.semaphores.clone(),
         }
     }
 
     pub fn protection_of(&self, path: &Path) -> Option<&Protection> {
         self.protected.iter().find(|rule| covers_in_any_case(&rule.path, path))
+    }
+
+    /// The rule that hides `path`, or the file there under another name.
+    pub fn hiding_of(&self, path: &Path) -> Option<&Protection> {
+        let id = |path: &Path| path.symlink_metadata().ok().map(|it| (it.dev(), it.ino()));
+        let file = id(path);
+        let other_name = self.screen.links.iter().find(|link| file.is_some() && id(link) == file);
+        let path = other_name.map_or(path, PathBuf::as_path);
+        if self.grant_for(path).is_some_and(|grant| grant.source == Source::Session) {
+            return None;
+        }
+        self.hidden.iter().find(|rule| covers_in_any_case(&rule.path, path))
     }
 
     /// `path` under its closest alias's target, if it has an alias.
@@ -209,6 +258,7 @@ impl Contract {
         self.grants.extend(more.grants);
         self.protected.extend(more.protected);
         self.named_protections.extend(more.named_protections);
+        self.hidden.extend(more.hidden);
         self.aliases.extend(more.aliases);
         self.sockets.extend(more.sockets);
     }

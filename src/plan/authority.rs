@@ -241,7 +241,7 @@ fn credentials(plan: &Plan, rules: &Rules, host: &Host) -> Vec<Credential> {
         let value = words.map(|word| word.0.as_str()).collect::<Vec<_>>().join("\0").into();
         all.push(Credential { what: "this model key".into(), value });
     }
-    for (file, field) in plan.model.logins.iter().filter_map(|login| login.account()) {
+    for (file, field) in plan.model.subscription.iter().filter_map(|it| it.login.account()) {
         let carried = plan.carried.iter().find(|carried| carried.path == file);
         if let Some(content) = carried.and_then(|carried| carried.parse())
             && let Some(account) = settings::get(&content, field)

@@ -57,6 +57,8 @@ pub struct PolicyFile {
     pub read: Vec<PathBuf>,
     /// Paths that are never writable.
     pub protect: Vec<PathBuf>,
+    /// Paths that are neither readable nor writable, even inside the workspace.
+    pub hide: Vec<PathBuf>,
     /// Default protections to lift.
     pub unprotect: Vec<PathBuf>,
     /// Unix sockets of the host's, or directories of them.
@@ -212,6 +214,10 @@ impl PolicyFile {
         if let Some(key) = self.args.keys().find(|key| PATH_RESTRICTIONS.contains(&key.as_str())) {
             let what = format!("{}: `{key}` is among the harnesses' arguments", field("args"));
             return Err(code.error(what, "Move it above the `[args]` line."));
+        }
+        for path in &self.hide {
+            let paths = base.protection(path, &field("hide"))?;
+            contract.hidden.extend(paths.into_iter().map(|path| Protection { path, source }));
         }
         for path in &self.allow_sockets {
             contract.sockets.push(base.grant(path, &field("allow_sockets"))?);

@@ -113,6 +113,10 @@ pub fn program(assignment: &Assignment, landlock: Landlock) -> Result<BpfProgram
     if let Some(brokering) = &assignment.brokering {
         stages.close_ways_around_broker(landlock.abi);
         stages.trap(assignment.rules.traps_reads);
+        if assignment.rules.hides_files() {
+            // The broker leaves `O_PATH` to the kernel, and this call's flags could change by then.
+            stages.absent.always(&[libc::SYS_openat2]);
+        }
         if brokering.fence.is_some() {
             stages.restrict_network();
         }
