@@ -33,7 +33,7 @@ const ALWAYS_LISTED: [&str; 2] = ["claude", "codex"];
 const LANDLOCK: &str = "Use Linux 5.13 or later, with Landlock enabled.";
 const BROKER: &str = "It needs `full` enforcement.";
 
-const GUARANTEES: [(Gap, &str, &str); 11] = [
+const GUARANTEES: [(Gap, &str, &str); 12] = [
     (Gap::SystemCalls, "mounts, namespaces and io_uring are refused", "Allow seccomp filters."),
     (Gap::FileWrites, "writes stay inside the grants", LANDLOCK),
     (Gap::FileReads, "reads stay inside the grants", LANDLOCK),
@@ -42,6 +42,7 @@ const GUARANTEES: [(Gap, &str, &str); 11] = [
     (Gap::Signals, "processes outside the run cannot be signalled", "Use Linux 6.12 or later."),
     (Gap::AbstractUnixSockets, "the host's abstract sockets are out of reach", BROKER),
     (Gap::HostUnixSockets, "the host's named sockets are out of reach", BROKER),
+    (Gap::LocalServices, "the host's TCP services and instance metadata are out of reach", BROKER),
     (Gap::ProtectedPaths, "protected paths stay unwritable", BROKER),
     (Gap::FileMetadata, "modes and times outside the grants stay as they are", BROKER),
     (Gap::OtherTerminals, "your other terminals are out of reach", BROKER),

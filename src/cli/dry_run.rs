@@ -3,7 +3,6 @@
 use super::output;
 use crate::error::Result;
 use crate::plan::model::Outline;
-use crate::plan::policy::Network;
 use crate::plan::{Plan, environment};
 use crate::text::{name_of, shell_quote};
 
@@ -32,10 +31,16 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     add("policy", plan.policy.clone());
     add("enforcement", super::summary::enforcement(&launch.enforcement));
     add("network", name_of(&launch.network));
-    if launch.network != Network::Open {
+    if launch.network.is_restricted() {
         for rule in &launch.allow_hosts {
             add("allow host", rule.to_string());
         }
+    }
+    for service in &launch.allow_local {
+        add("allow local", service.to_string());
+    }
+    for service in &launch.derived_local {
+        add("allow local", format!("{service}, which your settings name"));
     }
     let Outline { endpoints, off, readable_secrets } = &plan.model.outline;
     if let Some(why) = off {

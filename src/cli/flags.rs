@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::plan::enforcement::Mode;
 use crate::plan::options::{Request, User};
-use crate::plan::policy::{Network, PolicyFile};
+use crate::plan::policy::{Network, PolicyFile, WrittenService};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Switch {
@@ -46,12 +46,15 @@ pub struct Flags {
     /// Pass a variable on, or set it
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
-    /// What the agent may reach [default: open]
+    /// What the agent may reach [default: external]
     #[arg(long, value_name = "MODE")]
     network: Option<Network>,
     /// Allow a host; implies `--network allowlist`
     #[arg(long, value_name = "HOST[:PORT]")]
     allow_host: Vec<String>,
+    /// Allow a service of this host's, or instance metadata, in any network mode
+    #[arg(long, value_name = "[ADDRESS:]PORT")]
+    allow_local: Vec<String>,
     /// Allow a unix socket of the host's, such as an SSH agent's
     #[arg(long, value_name = "PATH")]
     allow_socket: Vec<PathBuf>,
@@ -120,6 +123,7 @@ impl Flags {
             env: self.env,
             network: self.network,
             allow_hosts: self.allow_host,
+            allow_local: self.allow_local.into_iter().map(WrittenService::Text).collect(),
             login_writeback: self.login_writeback.map(|switch| switch == Switch::On),
             unattended: self.unattended.then_some(true),
             mcp: self.mcp.then_some(true),

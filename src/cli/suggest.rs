@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
+use super::summary::local_service;
 use super::{args, output};
 use crate::contract::{Access, Source};
 use crate::error::{Code, Context, Result};
@@ -44,6 +45,8 @@ struct Policy {
     allow_sockets: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     allow_hosts: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    allow_local: BTreeSet<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     network: Option<Network>,
 }
@@ -135,13 +138,17 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
         contract.protected.iter().filter(|rule| restated(rule.source)).map(|rule| name(&rule.path)),
     );
 
-    if record.network.mode != Network::Open {
-        policy.allow_hosts.extend(record.network.allowed_hosts.iter().cloned());
-    }
+    let network = record.network.mode;
+    policy.allow_hosts.extend(record.network.allowed_hosts.iter().cloned());
+    policy.allow_local.extend(record.network.allowed_local.iter().cloned());
 
     let rules = contract.rules();
     let mut left_out = Vec::new();
     for denial in denials {
+        if let Some(service) = local_service(&denial, network) {
+            policy.allow_local.insert(service.to_string());
+            continue;
+        }
         let target = &denial.target;
         let can_be_named = target
             .to_str()
@@ -167,7 +174,10 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
             _ => left_out.push(denial),
         }
     }
-    let mode = if policy.allow_hosts.is_empty() { record.network.mode } else { Network::Allowlist };
-    policy.network = Some(mode).filter(|mode| *mode != Network::Open);
+    let mode = if policy.allow_hosts.is_empty() { network } else { Network::Allowlist };
+    // The extended policy may have another mode than the default, as `ci` has.
+    let is_implied = mode == Network::default()
+        && ["workspace", "read-only", "docs"].contains(&&*policy.extends);
+    policy.network = if is_implied { None } else { Some(mode) };
     Suggestion { policy, left_out }
 }

@@ -1,12 +1,16 @@
 //! A receipt in a few lines, for the end of a run and for `show`.
 
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
 use crate::plan::enforcement::Enforcement;
+use crate::plan::local::Service;
 use crate::plan::policy::Network;
 use crate::receipt::left_out::{LeftOut, Reason};
 use crate::receipt::usage::{Accuracy, Usage};
 use crate::receipt::{
-    Change, CostSource, Denial, Effects, Ending, Evidence, Figures, Model, ModelSource, Problem,
-    Receipt, Status,
+    Change, CostSource, Denial, Effects, Ending, Evidence, Figures, Model, ModelSource, Operation,
+    Problem, Receipt, Status,
 };
 use crate::redact::Redactor;
 use crate::session::Session;
@@ -72,12 +76,12 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
     }
     let id = &receipt.session.as_str()[..12];
     changes(&receipt.effects, is_current.then_some(id), &mut add);
-    other_effects(&receipt.effects, &mut add);
+    other_effects(&receipt.effects, receipt.network.mode, &mut add);
     if let Some(count @ 1..) = receipt.processes_ended {
         add("ended", format!("{count} leftover process{}", if count == 1 { "" } else { "es" }));
     }
     add("enforcement", enforcement(&receipt.enforcement));
-    if receipt.network.mode != Network::Open {
+    if receipt.network.mode.is_restricted() {
         add("network", name_of(&receipt.network.mode));
     }
     add("session", format!("{} (run {})", receipt.session, receipt.run));
@@ -121,9 +125,15 @@ fn changes(effects: &Effects, id: Option<&str>, add: &mut impl FnMut(&str, Strin
     }
 }
 
-fn other_effects(effects: &Effects, add: &mut impl FnMut(&str, String)) {
+fn other_effects(effects: &Effects, network: Network, add: &mut impl FnMut(&str, String)) {
     if let Some(denials) = effects.denials.as_ref().filter(|denials| !denials.is_empty()) {
         add("refused", some_of(denials.iter().map(denial), effects.denials_omitted.unwrap_or(0)));
+        let services: BTreeSet<_> =
+            denials.iter().filter_map(|it| local_service(it, network)).collect();
+        if !services.is_empty() {
+            let flags = services.iter().map(|service| format!("`--allow-local {service}`"));
+            add("", format!("Local services have to be asked for: {}.", some_of(flags, 0)));
+        }
         add("", "`stockade suggest` would allow these. Refused reads are not observed: ask `stockade explain`.".into());
     }
     for (label, paths, note) in [
@@ -140,6 +150,13 @@ fn other_effects(effects: &Effects, add: &mut impl FnMut(&str, String)) {
             );
         }
     }
+}
+
+/// What `--allow-local` would have to name to lift this refusal, if that is the flag for it.
+pub fn local_service(denial: &Denial, network: Network) -> Option<Service> {
+    let to: SocketAddr = denial.target.to_str()?.parse().ok()?;
+    let is_local = network == Network::External || to.ip().is_loopback();
+    if denial.operation == Operation::Network && is_local { Some(Service::at(to)) } else { None }
 }
 
 pub fn denial(denial: &Denial) -> String {

@@ -15,13 +15,14 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
+use tokio_socks::tcp::Socks5Stream;
 use tracing::debug;
 
 use super::{BUFFER, explain, tls};
 use crate::error::Result;
 use crate::plan::hosts::bare;
 use crate::plan::model::Model;
-use crate::plan::upstream::{Upstream, Url};
+use crate::plan::upstream::{Login, Proxy, Upstream, Url};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How many of a host's addresses are tried.
@@ -36,6 +37,8 @@ pub type Stream = Box<dyn Duplex>;
 pub struct Dialer {
     upstream: Upstream,
     tls: Option<TlsConnector>,
+    /// Whether a request for an `https` URL goes to the proxy as it is, as its client sent it.
+    is_relay: bool,
 }
 
 /// An HTTP connection that leads to one origin.
@@ -111,7 +114,16 @@ impl Dialer {
     pub fn new(model: &Model) -> Result<Self> {
         let needs_tls = model.upstream.has_tls_proxy() || model.routes.iter().any(|it| it.url.tls);
         let tls = if needs_tls { Some(tls::connector(&model.upstream.ca_files)?) } else { None };
-        Ok(Self { upstream: model.upstream.clone(), tls })
+        Ok(Self { upstream: model.upstream.clone(), tls, is_relay: false })
+    }
+
+    /// For standing between the agent and the caller's proxy, only to add the password.
+    pub fn for_relay(&self) -> Self {
+        Self { upstream: self.upstream.for_relay(), tls: self.tls.clone(), is_relay: true }
+    }
+
+    pub fn proxy_for(&self, to: &Url) -> Option<Proxy> {
+        self.upstream.proxy_for(to).ok().flatten()
     }
 
     async fn secure(&self, stream: Stream, to: &Url) -> io::Result<Stream> {
@@ -130,14 +142,32 @@ impl Dialer {
     }
 
     async fn bytes_to(&self, to: &Url, addresses: Option<Vec<SocketAddr>>) -> io::Result<Stream> {
-        let Some(proxy) = self.upstream.proxy_for(to).map_err(io::Error::other)? else {
-            return connect(to, addresses).await;
+        match self.upstream.proxy_for(to).map_err(io::Error::other)? {
+            None => connect(to, addresses).await,
+            Some(Proxy::Http(proxy)) => self.through_http(&proxy, to).await,
+            Some(Proxy::Socks5 { at, login }) => self.through_socks(&at, login, to).await,
+        }
+    }
+
+    async fn through_socks(&self, at: &Url, login: Option<Login>, to: &Url) -> io::Result<Stream> {
+        let (proxy, target) = (self.reach_proxy(at).await?, (bare(&to.host), to.port));
+        let connected = match login {
+            Some(Login { user, password }) => {
+                Socks5Stream::connect_with_password_and_socket(proxy, target, &user.0, &password.0)
+                    .await
+            }
+            None => Socks5Stream::connect_with_socket(proxy, target).await,
         };
+        let failure = |error| io::Error::other(format!("the proxy {}: {error}", at.authority()));
+        Ok(connected.map_err(failure)?.into_inner())
+    }
+
+    async fn through_http(&self, proxy: &Url, to: &Url) -> io::Result<Stream> {
         let target = format!("{}:{}", to.host, to.port);
         let request = Request::connect(&target).header(header::HOST, &target).body(String::new());
         let mut request = request.map_err(io::Error::other)?;
-        authorize(&mut request, &proxy);
-        let mut sender = handshake(self.reach_proxy(&proxy).await?).await?;
+        authorize(&mut request, proxy);
+        let mut sender = handshake(self.reach_proxy(proxy).await?).await?;
         let response: Response<_> = sender.send_request(request).await.map_err(io::Error::other)?;
         if !response.status().is_success() {
             return Err(io::Error::other(format!(
@@ -158,9 +188,11 @@ impl Dialer {
         to: &Url,
         addresses: Option<Vec<SocketAddr>>,
     ) -> Result<Connection, String> {
-        let proxy = self.upstream.proxy_for(to)?;
         // TLS goes through a tunnel, so only plain requests are handed to the proxy.
-        let forwarder = if to.tls { None } else { proxy };
+        let forwarder = match self.upstream.proxy_for(to)? {
+            Some(Proxy::Http(proxy)) if !to.tls || self.is_relay => Some(proxy),
+            _ => None,
+        };
         let sender = with_timeout(to, async {
             let stream = match &forwarder {
                 Some(proxy) => self.reach_proxy(proxy).await?,

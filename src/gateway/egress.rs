@@ -1,4 +1,5 @@
 //! The egress proxy: tunnels and plain HTTP, to the allowed hosts only. It opens no TLS.
+//! Where the network is not restricted, it is there to add the password of the caller's proxy.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -10,6 +11,8 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use stockade_keeper::rules::hosts::{Fence, Reach, canonical};
+use stockade_keeper::sys::net::is_own_address;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, split};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
@@ -18,25 +21,36 @@ use tracing::{debug, info};
 
 use super::dial::{self, Dialer, Stream};
 use super::{Body, OnRefusal, explain, plain, refuse, strip_hop_headers, whole};
-use crate::plan::hosts::{self, Rule};
+use crate::plan::hosts::{self, Refusal, Rule};
+use crate::plan::local::Service;
 use crate::plan::upstream::Url;
 
+const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(2);
 const LINGER: Duration = Duration::from_secs(60);
 /// The connections that the proxy leaves to the gateway.
 const FOR_GATEWAY: usize = 32;
 
+/// Where the proxy may lead.
+pub enum Scope {
+    Hosts(Vec<Rule>),
+    /// Wherever the agent could connect by itself, less its own servers, which only the broker knows.
+    Fenced(Fence),
+    Anywhere,
+}
+
 pub struct Egress {
-    pub rules: Vec<Rule>,
+    pub scope: Scope,
     pub dialer: Arc<Dialer>,
     pub on_refusal: OnRefusal,
     /// The listener's own, to which a client that ignores `NO_PROXY` asks for a tunnel.
     pub port: u16,
 }
 
-fn destination(request: &Request<Incoming>) -> Option<Url> {
+fn destination(request: &Request<Incoming>, scope: &Scope) -> Option<Url> {
     let uri = request.uri();
     if request.method() != Method::CONNECT {
-        return Url::of(uri).ok().filter(|url| !url.tls);
+        let takes_https = !matches!(scope, Scope::Hosts(_));
+        return Url::of(uri).ok().filter(|url| !url.tls || takes_https);
     }
     let (host, port) = (uri.host()?.to_ascii_lowercase(), uri.port_u16()?);
     Some(Url { tls: true, host, port, path: String::new(), credentials: None })
@@ -48,13 +62,18 @@ impl Egress {
         request: Request<Incoming>,
         permit: Arc<OwnedSemaphorePermit>,
     ) -> Response<Body> {
-        let Some(to) = destination(&request) else {
+        let Some(to) = destination(&request, &self.scope) else {
             return refuse(
                 request,
                 plain(StatusCode::BAD_REQUEST, "use CONNECT HOST:PORT, or an http:// URL"),
             )
             .await;
         };
+        // The caller's proxy would send such a request back, with the password that was added to it.
+        if request.method() == Method::TRACE {
+            return refuse(request, plain(StatusCode::METHOD_NOT_ALLOWED, "TRACE is refused"))
+                .await;
+        }
         if to.host == "127.0.0.1" && to.port == self.port {
             let own = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await;
             return tunnel(
@@ -72,12 +91,10 @@ impl Egress {
             );
             return refuse(request, response).await;
         }
-        let resolve = async || dial::resolve(&to.host).await;
-        let addresses = match hosts::decide(&self.rules, &to.host, to.port, resolve).await {
+        let addresses = match self.decide(&to).await {
             Ok(addresses) => addresses,
-            Err(hosts::Refusal { target, why }) => {
+            Err(Refusal { target, why }) => {
                 (self.on_refusal)(&target);
-                let why = format!("{why}; the user can add --allow-host {target}");
                 return refuse(request, plain(StatusCode::FORBIDDEN, &why)).await;
             }
         };
@@ -88,6 +105,49 @@ impl Egress {
         self.forward(request, &to, addresses)
             .await
             .unwrap_or_else(|why| plain(StatusCode::BAD_GATEWAY, &why))
+    }
+
+    /// The addresses that may be dialled. The reason for a refusal ends in its remedy.
+    async fn decide(&self, to: &Url) -> Result<Vec<SocketAddr>, Refusal> {
+        let fence = match &self.scope {
+            Scope::Hosts(rules) => {
+                let resolve = async || dial::resolve(&to.host).await;
+                let decided = hosts::decide(rules, &to.host, to.port, resolve).await;
+                return decided.map_err(|Refusal { target, why }| Refusal {
+                    why: format!("{why}; the user can add --allow-host {target}"),
+                    target,
+                });
+            }
+            Scope::Fenced(fence) => Some(fence),
+            Scope::Anywhere => None,
+        };
+        let addresses = self.look_up(to).await;
+        let Some(fence) = fence else { return Ok(addresses) };
+        for &address in &addresses {
+            if fence.reach(address, is_own_address(address.ip()) != Ok(false)) != Reach::Allowed {
+                let (host, flag) = (&to.host, Service::at(address));
+                let why = format!(
+                    "{host} leads to the local address {address}; the user can add --allow-local {flag}"
+                );
+                return Err(Refusal { target: address.to_string(), why });
+            }
+        }
+        Ok(addresses)
+    }
+
+    /// Behind a proxy, there is often no DNS. So a name is looked up only if the connection will
+    /// start from this host, where the name could lead to a local service.
+    async fn look_up(&self, to: &Url) -> Vec<SocketAddr> {
+        let found = match (hosts::literal(&to.host), self.dialer.proxy_for(to)) {
+            (Some(address), _) => vec![address],
+            (None, None) => dial::resolve(&to.host).await,
+            (None, Some(_)) if matches!(self.scope, Scope::Anywhere) => Vec::new(),
+            (None, Some(proxy)) if is_on_this_host(proxy.place()).await => {
+                timeout(LOOK_UP_TIMEOUT, dial::resolve(&to.host)).await.unwrap_or_default()
+            }
+            (None, Some(_)) => Vec::new(),
+        };
+        found.into_iter().map(|address| SocketAddr::new(canonical(address), to.port)).collect()
     }
 
     async fn forward(
@@ -108,6 +168,11 @@ impl Egress {
         *response.version_mut() = hyper::Version::HTTP_11;
         Ok(response.map(|body| body.map_err(io::Error::other).boxed_unsync()))
     }
+}
+
+async fn is_on_this_host(proxy: &Url) -> bool {
+    let addresses = dial::resolve(&proxy.host).await;
+    addresses.into_iter().any(|address| is_own_address(canonical(address)) != Ok(false))
 }
 
 fn tunnel(

@@ -28,11 +28,11 @@ use tracing::{Instrument, Span, debug, field, info, info_span, warn};
 
 use crate::error::{Context, Result};
 use crate::gateway::meter::Meter;
-use crate::plan::Plan;
-use crate::plan::policy::Network;
+use crate::plan::hosts::Rule;
+use crate::plan::{Launch, Plan, fence};
 use crate::text;
 use dial::Dialer;
-use egress::Egress;
+use egress::{Egress, Scope};
 use routes::Gateway;
 use stockade_keeper::sys::lock;
 
@@ -66,13 +66,14 @@ impl Server {
             }
             _ => None,
         };
-        let egress =
-            Egress { rules: launch.allow_hosts.clone(), dialer, on_refusal, port: launch.port };
-        Ok(Self {
-            port: launch.port,
-            gateway,
-            egress: (launch.network != Network::Open).then_some(egress),
-        })
+        let mut egress = None;
+        if plan.has_egress_proxy() {
+            let scope = scope_of(launch);
+            let is_relay = !launch.network.is_restricted();
+            let dialer = if is_relay { Arc::new(dialer.for_relay()) } else { dialer };
+            egress = Some(Egress { scope, dialer, on_refusal, port: launch.port });
+        }
+        Ok(Self { port: launch.port, gateway, egress })
     }
 
     /// Serves on the current runtime, until that is dropped.
@@ -147,6 +148,17 @@ impl Server {
             _ => refuse(request, plain(StatusCode::NOT_FOUND, "nothing is served here")).await,
         }
     }
+}
+
+fn scope_of(launch: &Launch) -> Scope {
+    if !launch.network.is_restricted() {
+        return fence::of(launch).map_or(Scope::Anywhere, Scope::Fenced);
+    }
+    let mut rules = launch.allow_hosts.clone();
+    for to in launch.allow_local.iter().flat_map(|service| service.addresses()) {
+        rules.extend(Rule::for_local(to));
+    }
+    Scope::Hosts(rules)
 }
 
 /// The query is left out, since some protocols carry the key there. The meter numbers the request.

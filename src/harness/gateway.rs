@@ -48,6 +48,9 @@ pub struct Route {
     pub url: Vec<String>,
     /// Why the gateway cannot stand in front of this endpoint, if it cannot.
     pub direct: Option<String>,
+    /// Templates for the `[ADDRESS:]PORT` of each service of this host's that the CLI may turn to.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub local: Vec<String>,
     /// References to the keys.
     pub keys: Vec<String>,
     /// Settings that name a variable which holds a key.

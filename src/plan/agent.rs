@@ -14,7 +14,6 @@ use super::model::{self, Model};
 use super::paths::RunPaths;
 use super::pins::{Given, profile_file, take_inner_sandbox, user_settings};
 use super::sources::{Origin, Sources};
-use super::upstream::Upstream;
 use crate::error::Result;
 use crate::harness::conformance::Coverage;
 use crate::harness::invocation::{Invocation, Mode};
@@ -50,10 +49,7 @@ pub struct Agent {
 
 impl Agent {
     fn without_harness(command: &[OsString], context: &Context) -> Self {
-        let var = |name: &str| {
-            Some(context.env.get(name)?.to_str()?.to_owned()).filter(|it| !it.is_empty())
-        };
-        let model = Model::bare(Upstream::new(var, Vec::new()));
+        let model = Model::bare(context);
         let variables =
             model.proxy_variables(context.rules.restricts_network(), context.paths.port);
         let pinned_env = variables.into_iter().map(|(name, value)| (name, value.into())).collect();

@@ -14,6 +14,7 @@ pub struct Defaults {
     pub sockets: Vec<PathBuf>,
     pub env: Vec<String>,
     pub path_env: Vec<String>,
+    pub endpoint_files: Vec<PathBuf>,
     pub protect: Vec<String>,
     pub harness_protect: Vec<String>,
     pub caches: BTreeMap<String, String>,

@@ -4,10 +4,12 @@ use tracing::info_span;
 
 use super::agent::{self, Native};
 use super::context::Context;
+use super::endpoints::{self, Named};
 use super::enforcement::{self, Enforcement, Kernel, Mode};
 use super::host::Host;
 use super::options::Options;
 use super::paths::RunPaths;
+use super::policy::Network;
 use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
@@ -27,7 +29,6 @@ pub fn build(
 ) -> Result<Plan> {
     let _span = info_span!("plan", session = paths.session).entered();
     let (rules, workspace) = (options.rules(), options.workspace.as_path());
-    let network = rules.network.unwrap_or_default();
     let login_writeback = rules.login_writeback != Some(false);
     let mut warnings = Vec::new();
 
@@ -66,6 +67,7 @@ pub fn build(
     let name = agent.argv.first().cloned().unwrap_or_default();
     let program = toolchains::find_program(&name, &search, workspace)?;
     let tools = Toolchains::find(&trust, &search, &program);
+    let own_env = env.clone();
     let env = agent.complete_env(env, tools.env, requested);
     let this_run = Trust::of_this_run(host, workspace, &rules.contract);
     let python_reads = python::reads(&options.environments, &this_run, &mut warnings)?;
@@ -88,6 +90,7 @@ pub fn build(
     grants::classify(&mut contract, workspace);
 
     // What can be judged only once the contract is whole.
+    let network = enforcement::network(mode, &rules);
     enforcement::check(mode, &rules, &contract)?;
     agent.model.check(&contract, &trust)?;
     agent.model.choose_helper_search(&trust);
@@ -97,6 +100,12 @@ pub fn build(
     warnings.extend(carry::login_warnings(&agent.model.logins, &carried, login_writeback));
     warnings.extend(carry::rotation_warning(harness, &carried));
     warnings.extend(checks::network_warnings(&rules, &agent.model.upstream));
+    checks::network(&rules, &agent.model)?;
+    let mut derived_local = Vec::new();
+    if network == Network::External {
+        let named = Named { harness, command: &options.command, env: &own_env, carried: &carried };
+        derived_local = endpoints::derive(&named, &agent.model, &rules, &trust, &contract);
+    }
 
     let launch = Launch {
         workspace: workspace.to_owned(),
@@ -107,13 +116,15 @@ pub fn build(
         enforcement: enforcement_of(mode, kernel, harness),
         network,
         allow_hosts: [rules.allow_hosts, agent.model.hosts.clone()].concat(),
+        allow_local: rules.allow_local,
+        derived_local,
         port: paths.port,
         user: options.user,
         timeout_ms: rules.timeout_ms,
         undo_limit: rules.undo_limit_bytes.unwrap_or(DEFAULT_UNDO_LIMIT),
         undo_all: rules.undo_all == Some(true),
     };
-    let plan = Plan {
+    let mut plan = Plan {
         launch,
         place: paths,
         policy: options.policy.clone(),
@@ -129,6 +140,10 @@ pub fn build(
         warnings,
         settings_file: agent.settings_file,
     };
+    // The port is about to be free for anyone to take, so the agent must not be let through to it.
+    if !plan.needs_listener() {
+        plan.launch.port = 0;
+    }
     decisions::log_plan(&plan, host);
     Ok(plan)
 }

@@ -3,6 +3,8 @@
 use super::budget::Limits;
 use super::enforcement::unavailable;
 use super::hosts::Rule;
+use super::local;
+use super::model::Model;
 use super::options::User;
 use super::policy::Rules;
 use super::upstream::Upstream;
@@ -58,6 +60,28 @@ pub fn limits(limits: &Limits, harness: Option<&Harness>, off: Option<&str>) -> 
         let what =
             format!("{name} does not record the served model, and there is no gateway: {why}");
         return Err(unavailable(what, "Leave out --require-model."));
+    }
+    Ok(())
+}
+
+pub fn network(rules: &Rules, model: &Model) -> Result<()> {
+    if !rules.restricts_network() {
+        if model.relayed.is_empty() {
+            return Ok(());
+        }
+        return model.upstream.check_proxies().map_err(|why| {
+            Code::InvalidArguments.error(
+                format!("your proxy has a password, which stays outside the run, but {why}"),
+                "Write it like http://USER:PASSWORD@HOST:PORT or socks5://..., with the password percent-encoded.",
+            )
+        });
+    }
+    for service in &rules.allow_local {
+        if !service.addresses().into_iter().all(local::is_local) {
+            let what =
+                format!("--allow-local: {service} is neither this host nor instance metadata");
+            return Err(Code::InvalidArguments.error(what, "Name another host with --allow-host."));
+        }
     }
     Ok(())
 }

@@ -39,6 +39,8 @@ pub fn log_plan(plan: &Plan, host: &Host) {
     for rule in &launch.contract.protected {
         debug!(path = ?rule.path, source = ?rule.source, "protection");
     }
+    debug!(asked = ?launch.allow_local, derived = ?launch.derived_local, "local services in reach");
+    debug!(variables = ?plan.model.relayed, "proxies whose password stays here");
     for rule in &launch.allow_hosts {
         debug!(%rule, "allowed host");
     }

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::policy::Rules;
+use super::policy::{Network, Rules};
 use crate::contract::{Access, Contract};
 use crate::error::{Code, Error, Result};
 use stockade_keeper::sys::security;
@@ -63,6 +63,7 @@ pub enum Gap {
     Signals,
     AbstractUnixSockets,
     HostUnixSockets,
+    LocalServices,
 }
 
 /// What was enforced, and what was not.
@@ -94,6 +95,7 @@ impl Enforcement {
             (Gap::Signals, unscoped),
             (Gap::AbstractUnixSockets, unbrokered && unscoped),
             (Gap::HostUnixSockets, unbrokered && below(9)),
+            (Gap::LocalServices, unbrokered),
         ];
         let not_enforced = gaps.into_iter().filter(|(_, open)| *open).map(|(gap, _)| gap).collect();
         Self { mode, landlock_abi: abi, not_enforced, inner_sandbox: None }
@@ -121,6 +123,15 @@ pub fn choose(asked: Option<Mode>, kernel: Kernel) -> Result<Mode> {
     }
 }
 
+/// The network to run with. Only the broker can hold the default.
+pub fn network(mode: Mode, rules: &Rules) -> Network {
+    match (rules.network, mode) {
+        (Some(chosen), _) => chosen,
+        (None, Mode::Full) => Network::default(),
+        (None, Mode::Landlock | Mode::None) => Network::Open,
+    }
+}
+
 /// The host has Landlock and cannot run the broker.
 pub fn no_broker(why: impl Display) -> Error {
     unavailable(
@@ -140,7 +151,7 @@ pub fn check(mode: Mode, rules: &Rules, contract: &Contract) -> Result<()> {
     };
     if mode == Mode::Full {
         return Ok(());
-    } else if rules.restricts_network() {
+    } else if network(mode, rules) != Network::Open {
         return refuse("restrict the network".into(), "Add `--network open`.");
     }
     let writable = contract.grants.iter().filter(|grant| grant.writes());

@@ -141,6 +141,16 @@ impl Rule {
         rules.map(|rule| Self { port: Some(port), any_address: true, ..rule }).collect()
     }
 
+    /// The rules for a service of this host's, by its address and by the name `localhost`.
+    pub fn for_local(to: SocketAddr) -> Vec<Self> {
+        let mut names = vec![Hosts::Block(to.ip().into())];
+        if to.ip().is_loopback() {
+            names.push(Hosts::Name("localhost".into()));
+        }
+        let rule = |hosts| Self { hosts, port: Some(to.port()), any_address: false };
+        names.into_iter().map(rule).collect()
+    }
+
     pub fn is_one_host(&self) -> bool {
         match &self.hosts {
             Hosts::Name(_) => true,

@@ -11,9 +11,10 @@ use tracing::debug;
 use super::context::Context;
 use super::hosts::Rule;
 use super::keys::{Binding, Keys};
-use super::sources::{Found, Origin, Sources};
+use super::local::Service;
+use super::sources::{Field, Found, Origin, Sources};
 use super::trust::Trust;
-use super::upstream::{Upstream, Url};
+use super::upstream::{PROXY_VARIABLES, Upstream, Url, has_password};
 use super::{exposure, providers};
 use crate::contract::Contract;
 use crate::contract::path::{Resolved, resolve};
@@ -54,6 +55,10 @@ pub struct Model {
     pub logins: Vec<Login>,
     /// What the CLI must reach by itself in every network mode.
     pub hosts: Vec<Rule>,
+    /// The services of this host's that it may turn to by itself.
+    pub local: Vec<Service>,
+    /// The proxy variables that held a password, and so lead to the supervisor instead.
+    pub relayed: BTreeSet<&'static str>,
     /// Further model routes.
     pub also: Vec<String>,
     /// The directory and the PATH of a key helper, neither of which an agent can write.
@@ -83,6 +88,13 @@ pub fn plan(
         ..Model::default()
     };
     model.find_logins(gateway, &sources);
+    for name in PROXY_VARIABLES {
+        for found in sources.all(&format!("env:{name}"), "") {
+            if found.text().is_some_and(has_password) {
+                model.relay(name, found.field, context.paths.port);
+            }
+        }
+    }
 
     let provider = sources.fill(&gateway.provider, "").unwrap_or_default();
     let holds = |route: &gateway::Route| route.when.iter().all(|it| sources.holds(it, &provider));
@@ -124,6 +136,10 @@ pub fn plan(
         model.decisive = sources.into_decisive();
     }
     Ok(model)
+}
+
+fn own_proxy(port: u16) -> String {
+    format!("http://127.0.0.1:{port}")
 }
 
 fn why_no_route(gateway: &Gateway, sources: &Sources, context: &Context) -> String {
@@ -170,8 +186,27 @@ fn check_workspace_settings(
 }
 
 impl Model {
-    pub fn bare(upstream: Upstream) -> Self {
-        Self { upstream, ..Self::default() }
+    /// For a command with no harness, of which only the proxies are known.
+    pub fn bare(context: &Context) -> Self {
+        let var = |name: &str| {
+            let value = context.env.get(name).filter(|value| !value.is_empty())?;
+            Some(value.to_string_lossy().into_owned())
+        };
+        let mut model = Self { upstream: Upstream::new(var, Vec::new()), ..Self::default() };
+        for name in PROXY_VARIABLES {
+            if var(name).is_some_and(|value| has_password(&value)) {
+                let field = Field { origin: Origin::Environment, path: vec![name.into()] };
+                model.relay(name, field, context.paths.port);
+            }
+        }
+        model.found = model.keys.clone();
+        model
+    }
+
+    /// Puts the supervisor's address in the place of a proxy that has a password.
+    fn relay(&mut self, variable: &'static str, field: Field, port: u16) {
+        self.relayed.insert(variable);
+        self.keys.edit(field, own_proxy(port).into());
     }
 
     pub fn found_keys(&self) -> &Keys {
@@ -191,6 +226,10 @@ impl Model {
         sources: &Sources,
         context: &Context,
     ) -> Result<()> {
+        for template in &route.local {
+            let filled = sources.fill(std::slice::from_ref(template), provider);
+            self.local.extend(filled.and_then(|text| text.parse::<Service>().ok()));
+        }
         let text = sources.fill(&route.url, provider);
         let off = match &route.direct {
             _ if context.rules.gateway == Some(false) => Some(TURNED_OFF.into()),
@@ -345,7 +384,7 @@ impl Model {
         };
         let known = self.upstream.no_proxy.trim();
         if restricted {
-            let proxy = format!("http://127.0.0.1:{port}");
+            let proxy = own_proxy(port);
             let mut variables =
                 ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"].map(|name| both(name, &proxy)).concat();
             variables.extend(both("NO_PROXY", "127.0.0.1,localhost,.localhost,0.0.0.0,::1"));

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::budget::Limits;
 use super::host::Host;
 use super::hosts::Rule;
+use super::local::Service;
 use super::protections::protect_by_default;
 use crate::contract::path::Base;
 use crate::contract::{Access, Contract, Grant, Protection, Source};
@@ -27,16 +28,25 @@ const BUILT_IN: &[(&str, &str)] = &[
 const MAX_EXTENDS: usize = 16;
 const TEN_YEARS_MS: u64 = 10 * 365 * 24 * 60 * 60 * 1000;
 
-/// What the agent may reach: anything, its model and the allowed hosts, or its model alone.
+/// What the agent may reach: anything; all but this host's other services and instance metadata;
+/// its model and the allowed hosts; or its model alone.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
 )]
 #[serde(rename_all = "snake_case")]
 pub enum Network {
-    #[default]
     Open,
+    #[default]
+    External,
     Allowlist,
     None,
+}
+
+impl Network {
+    /// Whether the egress proxy is the only way to other hosts.
+    pub fn is_restricted(self) -> bool {
+        matches!(self, Self::Allowlist | Self::None)
+    }
 }
 
 /// A policy's rules, as written. Paths are relative to the workspace, and `~` is the user's HOME.
@@ -69,6 +79,8 @@ pub struct PolicyFile {
     pub network: Option<Network>,
     /// Such as `example.com`, `*.example.com:443` or `10.0.0.0/8`. They imply `allowlist`.
     pub allow_hosts: Vec<String>,
+    /// Services of this host's, or instance metadata, such as `5432` or `"192.168.1.5:80"`.
+    pub allow_local: Vec<WrittenService>,
     /// Bring the user's CLI settings into the private HOME.
     pub carry_settings: Option<bool>,
     /// Return a refreshed subscription login to the user's HOME.
@@ -104,6 +116,14 @@ pub struct PolicyFile {
     pub undo_all: Option<bool>,
 }
 
+/// A port, or an address and a port.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum WrittenService {
+    Port(i64),
+    Text(String),
+}
+
 /// Rules with their paths resolved. Layers add to lists and replace single values.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -115,8 +135,11 @@ pub struct Rules {
     #[serde(with = "os_text")]
     pub env: Vec<OsString>,
     pub args: BTreeMap<String, Vec<String>>,
+    /// `None` if the user chose none.
     pub network: Option<Network>,
     pub allow_hosts: Vec<Rule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allow_local: Vec<Service>,
     pub carry_settings: Option<bool>,
     pub login_writeback: Option<bool>,
     pub unattended: Option<bool>,
@@ -133,7 +156,7 @@ pub struct Rules {
 
 impl Rules {
     pub fn restricts_network(&self) -> bool {
-        self.network.unwrap_or_default() != Network::Open
+        self.network.is_some_and(Network::is_restricted)
     }
 
     pub fn layer(&mut self, over: Self) {
@@ -147,6 +170,7 @@ impl Rules {
             self.allow_hosts.clear();
         }
         self.allow_hosts.extend(over.allow_hosts);
+        self.allow_local.extend(over.allow_local);
         self.network = over.network.or(self.network);
         self.carry_settings = over.carry_settings.or(self.carry_settings);
         self.login_writeback = over.login_writeback.or(self.login_writeback);
@@ -221,6 +245,16 @@ impl PolicyFile {
                 code.error(what, "Write it like example.com, *.example.com:443 or 10.0.0.0/8.")
             })
         };
+        let service = |written: &WrittenService| {
+            let text = match written {
+                WrittenService::Port(port) => port.to_string(),
+                WrittenService::Text(text) => text.clone(),
+            };
+            text.parse().map_err(|why| {
+                let what = format!("{}: `{text}` cannot be used: {why}", field("allow_local"));
+                code.error(what, "Write it like 5432, 192.168.1.5:80 or [::1]:8080.")
+            })
+        };
         let limits = Limits {
             max_tokens: self.max_tokens,
             max_cost_usd: self.max_cost,
@@ -254,6 +288,7 @@ impl PolicyFile {
             env: self.env,
             args: self.args,
             allow_hosts: self.allow_hosts.iter().map(host_rule).collect::<Result<_>>()?,
+            allow_local: self.allow_local.iter().map(service).collect::<Result<_>>()?,
             model_timeout_ms: duration("model_timeout", self.model_timeout)?,
             gateway: self.gateway,
             limits,

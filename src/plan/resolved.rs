@@ -9,6 +9,7 @@ use super::agent::Native;
 use super::carry::Carried;
 use super::enforcement::Enforcement;
 use super::environment::Env;
+use super::local::Service;
 use super::model::Model;
 use super::options::User;
 use super::paths::RunPaths;
@@ -33,6 +34,10 @@ pub struct Launch {
     pub enforcement: Enforcement,
     pub network: Network,
     pub allow_hosts: Vec<hosts::Rule>,
+    pub allow_local: Vec<Service>,
+    /// Those that the user's own settings name.
+    pub derived_local: Vec<Service>,
+    /// Of the supervisor's listener, or 0 if the run has none.
     pub port: u16,
     pub user: Option<User>,
     pub timeout_ms: Option<u64>,
@@ -60,6 +65,16 @@ pub struct Plan {
     pub warnings: Vec<String>,
     #[serde(skip)]
     pub settings_file: Option<String>,
+}
+
+impl Plan {
+    pub fn needs_listener(&self) -> bool {
+        !self.model.routes.is_empty() || self.has_egress_proxy()
+    }
+
+    pub fn has_egress_proxy(&self) -> bool {
+        self.launch.network.is_restricted() || !self.model.relayed.is_empty()
+    }
 }
 
 fn outline<S: serde::Serializer>(model: &Model, serializer: S) -> Result<S::Ok, S::Error> {

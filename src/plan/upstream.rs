@@ -10,6 +10,15 @@ use percent_encoding::percent_decode_str;
 use super::hosts::{Rule, literal};
 use super::keys::Secret;
 
+pub const PROXY_VARIABLES: [&str; 6] =
+    ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy"];
+const SOCKS_PORT: u16 = 1080;
+
+/// A token is often given as the user's name, so any user counts.
+pub fn has_password(proxy: &str) -> bool {
+    proxy.contains('@')
+}
+
 #[derive(Clone, Debug)]
 pub struct Url {
     pub tls: bool,
@@ -74,6 +83,43 @@ impl fmt::Display for Url {
     }
 }
 
+pub enum Proxy {
+    Http(Url),
+    Socks5 { at: Url, login: Option<Login> },
+}
+
+pub struct Login {
+    pub user: Secret,
+    pub password: Secret,
+}
+
+impl Proxy {
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        let (scheme, rest) = text.trim().split_once("://").unwrap_or(("http", text.trim()));
+        let (user, place) = rest.rsplit_once('@').unwrap_or(("", rest));
+        // The parser would take the start of the password for the host, and messages name the host.
+        if user.contains(['/', '?', '#']) {
+            return Err("its password has a character that must be percent-encoded");
+        }
+        if !["socks", "socks5", "socks5h"].contains(&scheme) {
+            return Url::parse(&format!("{scheme}://{rest}")).map(Self::Http);
+        }
+        let mut at = Url::parse(&format!("http://{place}"))?;
+        if !place.trim_end_matches('/').ends_with(&format!(":{}", at.port)) {
+            at.port = SOCKS_PORT;
+        }
+        let decode = |text| Secret(percent_decode_str(text).decode_utf8_lossy().into_owned());
+        let (name, password) = user.split_once(':').unwrap_or((user, ""));
+        let login = Login { user: decode(name), password: decode(password) };
+        Ok(Self::Socks5 { at, login: if user.is_empty() { None } else { Some(login) } })
+    }
+
+    pub fn place(&self) -> &Url {
+        let (Self::Http(at) | Self::Socks5 { at, .. }) = self;
+        at
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Upstream {
     http_proxy: Option<Secret>,
@@ -95,6 +141,23 @@ impl Upstream {
         }
     }
 
+    /// For the requests that a client has chosen to send to a proxy. Some send every kind to the
+    /// one that is set, and those must not go round it.
+    pub fn for_relay(&self) -> Self {
+        Self {
+            http_proxy: self.http_proxy.clone().or(self.https_proxy.clone()),
+            https_proxy: self.https_proxy.clone().or(self.http_proxy.clone()),
+            ..self.clone()
+        }
+    }
+
+    pub fn check_proxies(&self) -> Result<(), &'static str> {
+        for Secret(text) in self.http_proxy.iter().chain(&self.https_proxy) {
+            Proxy::parse(text)?;
+        }
+        Ok(())
+    }
+
     pub fn has_proxy(&self) -> bool {
         self.http_proxy.is_some() || self.https_proxy.is_some()
     }
@@ -104,7 +167,7 @@ impl Upstream {
     }
 
     /// The caller's proxy for a destination, if there is one.
-    pub fn proxy_for(&self, to: &Url) -> Result<Option<Url>, String> {
+    pub fn proxy_for(&self, to: &Url) -> Result<Option<Proxy>, String> {
         let exempts = |entry: &str| {
             let name = entry.trim_start_matches("*.").trim_start_matches('.');
             let rules = [name.parse::<Rule>(), format!("*.{name}").parse()];
@@ -115,10 +178,9 @@ impl Upstream {
         if self.no_proxy.split([',', ' ']).any(exempts) {
             return Ok(None);
         }
-        let scheme = if text.contains("://") { "" } else { "http://" };
         let is_local =
             to.host == "localhost" || literal(&to.host).is_some_and(|it| it.is_loopback());
-        match Url::parse(&format!("{scheme}{text}")) {
+        match Proxy::parse(text) {
             Ok(proxy) => Ok(Some(proxy)),
             // This host can be reached without the proxy.
             Err(_) if is_local => Ok(None),

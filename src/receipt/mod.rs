@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Error;
 use crate::harness::Harness;
 use crate::os_text;
+use crate::plan::Launch;
 use crate::plan::enforcement::Enforcement;
 use crate::plan::policy::Network;
 use crate::receipt::seal::Seal;
@@ -85,10 +86,44 @@ pub enum RawCaptures {
 }
 
 /// What the agent was allowed to reach.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct NetworkUsed {
     pub mode: Network,
     pub allowed_hosts: Vec<String>,
+    /// What `--allow-local` named. Absent if it named nothing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allowed_local: Vec<String>,
+    /// This host's services that the user's own settings name. Absent if there are none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub derived_local: Vec<String>,
+}
+
+impl NetworkUsed {
+    pub fn of(launch: &Launch) -> Self {
+        fn texts(items: &[impl ToString]) -> Vec<String> {
+            items.iter().map(ToString::to_string).collect()
+        }
+        let hosts = if launch.network.is_restricted() { &launch.allow_hosts[..] } else { &[] };
+        Self {
+            mode: launch.network,
+            allowed_hosts: texts(hosts),
+            allowed_local: texts(&launch.allow_local),
+            derived_local: texts(&launch.derived_local),
+        }
+    }
+}
+
+/// A record that says nothing of the network claims no limit on it.
+impl Default for NetworkUsed {
+    fn default() -> Self {
+        let none = Vec::new;
+        Self {
+            mode: Network::Open,
+            allowed_hosts: none(),
+            allowed_local: none(),
+            derived_local: none(),
+        }
+    }
 }
 
 /// What the model gateway saw.

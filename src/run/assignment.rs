@@ -8,13 +8,11 @@ use std::path::Path;
 use nix::errno::Errno;
 use stockade_keeper::failure::{Failure, Step};
 use stockade_keeper::protocol::{Assignment, Brokering, Command, Landlock, User};
-use stockade_keeper::rules::hosts::Fence;
 
 use crate::changes::pack;
 use crate::error::{Code, Context, Error, Result};
-use crate::plan::Launch;
 use crate::plan::enforcement::{Gap, Mode, no_broker};
-use crate::plan::policy::Network;
+use crate::plan::{Launch, fence};
 use crate::session::RunDir;
 
 const AS_OWNER: &str = "As root, add --user with its owner's id: the agent has no capabilities.";
@@ -54,13 +52,7 @@ fn brokering(launch: &Launch, run: &RunDir) -> Result<Brokering> {
         }
         _ => u64::MAX,
     };
-    let fence = match launch.network {
-        Network::Open => None,
-        Network::Allowlist | Network::None => Some(Fence {
-            proxy_port: launch.port,
-            allowed: launch.allow_hosts.iter().filter_map(|rule| rule.addresses()).collect(),
-        }),
-    };
+    let fence = fence::of(launch);
     Ok(Brokering { fence, pack, pack_limit: launch.undo_limit.min(spare_room) })
 }
 

@@ -15,7 +15,6 @@ use crate::gateway::meter::Meter;
 use crate::harness::{Harness, conformance};
 use crate::plan::agent::Native;
 use crate::plan::enforcement;
-use crate::plan::policy::Network;
 use crate::receipt::{Effects, Exit, HarnessUsed, Paths, ProblemCode, RawCaptures, Receipt};
 use crate::session::state::State;
 use crate::session::{RunDir, Session};
@@ -166,7 +165,7 @@ fn read_effects(
         ignored = Some(Ignored::stored(&run.path, &record.workspace, &record.contract)?);
     }
     let mut effects = journal::effects(&run.journal(), &record.workspace, ignored, warnings)?;
-    if record.network.mode != Network::Open {
+    if record.network.mode.is_restricted() || run.egress().exists() {
         let proxied = journal::effects(&run.egress(), &record.workspace, None, warnings)?;
         let denials = effects.denials.get_or_insert_default();
         for denial in proxied.denials.into_iter().flatten() {

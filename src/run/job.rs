@@ -17,7 +17,6 @@ use crate::harness::Harness;
 use crate::harness::invocation::{Invocation, Mode};
 use crate::plan::host::Host;
 use crate::plan::options::Options;
-use crate::plan::policy::Network;
 use crate::plan::{self, Plan, RunPaths};
 use crate::session::state::State;
 use crate::session::{Lock, RunDir, Session};
@@ -64,12 +63,11 @@ impl Job {
         }
         // The plan names the port, and only the plan tells whether the run needs it. Until then,
         // a failure to bind is no error.
-        let may_listen = harness.is_some() || options.rules().restricts_network();
-        let bound = if may_listen { listen() } else { Err(io::ErrorKind::NotConnected.into()) };
+        let bound = listen();
         let port = bound.as_ref().map_or(NO_PORT, |(_, port)| *port);
 
         let mut job = Self::build(options, harness, choice, Recovery::Recover, port, host)?;
-        if job.needs_listener() {
+        if job.plan.needs_listener() {
             let (listener, _) = bound.step("listen on 127.0.0.1")?;
             job.listener = Some(listener);
         }
@@ -117,10 +115,6 @@ impl Job {
             prices,
             sign_key,
         })
-    }
-
-    pub(super) fn needs_listener(&self) -> bool {
-        !self.plan.model.routes.is_empty() || self.plan.launch.network != Network::Open
     }
 
     pub fn signs(&self) -> bool {

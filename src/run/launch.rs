@@ -91,7 +91,7 @@ impl Job {
             info_span!("launch", session = %self.session.id, run = self.run.number).entered();
         let _runtime = runtime.enter();
         let state = State::new(&host.state_dir);
-        if self.needs_listener() && self.listener.is_none() {
+        if self.plan.needs_listener() && self.listener.is_none() {
             return Err(io::Error::other("it was planned without a port")).step("start the run");
         }
 

@@ -18,7 +18,6 @@ use crate::files::dir::{Dir, remove_tree};
 use crate::gateway::meter::Meter;
 use crate::gateway::prices::Prices;
 use crate::harness::invocation::Mode;
-use crate::plan::policy::Network;
 use crate::receipt::seal::CHECKSUM;
 use crate::session::state::{State, not_found};
 use crate::session::{Lock, RunDir, Session, stored};
@@ -253,7 +252,7 @@ fn last_outcome(run: &RunDir, record: &mut RunRecord) -> Outcome {
     if was_unstored {
         warn("the receipt could not be stored when the run ended, and was made again later");
     }
-    if record.network.mode != Network::Open {
+    if record.network.mode.is_restricted() || run.egress().exists() {
         warn("the network refusals are a lower bound, since the receipt was made later");
     }
     if let Some(closing) = Closing::of(run) {

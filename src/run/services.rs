@@ -10,7 +10,6 @@ use crate::error::{Context, Result};
 use crate::files::dir::Dir;
 use crate::gateway::Server;
 use crate::gateway::meter::Meter;
-use crate::plan::policy::Network;
 use crate::session::state::State;
 use stockade_keeper::record::denials::Denials;
 use stockade_keeper::record::entry::Operation;
@@ -31,7 +30,7 @@ impl Services {
             meter = Some(Arc::new(opened.store("open", &wire)?));
         }
         let mut refusals = None;
-        if plan.launch.network != Network::Open {
+        if plan.has_egress_proxy() {
             let journal = Journal::open(&egress).store("create", &egress)?;
             refusals = Some(Arc::new(Denials::new(Arc::new(journal))));
         }

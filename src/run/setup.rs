@@ -20,7 +20,6 @@ use crate::harness::{Harness, settings};
 use crate::input;
 use crate::plan::environment::holds_secret;
 use crate::plan::host::Host;
-use crate::plan::policy::Network;
 use crate::receipt::NetworkUsed;
 use crate::redact::known::Known;
 use crate::session::login::Held;
@@ -201,10 +200,6 @@ fn fill_home(job: &Job, home: &Dir, host: &Host) -> Result<home::Filled> {
 
 fn record_of(job: &Job, filled: home::Filled, home: &Dir, host: &Host) -> RunRecord {
     let (plan, harness) = (&job.plan, job.harness());
-    let allowed_hosts = match plan.launch.network {
-        Network::Open => Vec::new(),
-        _ => plan.launch.allow_hosts.iter().map(ToString::to_string).collect(),
-    };
     let baseline = recorded_harness(job).map(|harness| Capture::baseline(harness, home));
     RunRecord {
         session: job.session.id.clone(),
@@ -226,7 +221,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir, host: &Host) -> RunRec
         credentials: filled.credentials,
         applies_ignore_rules: !plan.launch.undo_all,
         logins: harness.map(|harness| Held::all(plan, harness, host, home)).unwrap_or_default(),
-        network: NetworkUsed { mode: plan.launch.network, allowed_hosts },
+        network: NetworkUsed::of(&plan.launch),
         gateway: plan.model.outline.clone(),
         limits: plan.limits.clone(),
         warnings: plan.warnings.clone(),

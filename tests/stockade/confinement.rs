@@ -214,6 +214,7 @@ fn a_missing_or_old_landlock_is_refused_unless_waived_by_name() {
         "signals",
         "abstract_unix_sockets",
         "host_unix_sockets",
+        "local_services",
     ];
     assert_eq!(
         f.receipt()["enforcement"],

@@ -228,7 +228,7 @@ fn an_endpoint_or_proxy_that_cannot_be_used_is_refused_at_launch() {
         ("ANTHROPIC_BASE_URL", "model.test", "neither http"),
         ("ANTHROPIC_BASE_URL", "http://model.test:99999", "endpoint cannot be used"),
         ("ANTHROPIC_BASE_URL", "http://me:hidden@model.test", "password"),
-        ("HTTPS_PROXY", "socks5://me:hidden@127.0.0.1:1", "proxy"),
+        ("HTTPS_PROXY", "socks4://me:hidden@127.0.0.1:1", "proxy"),
         ("SSL_CERT_FILE", "/dev/null", "no certificate"),
     ] {
         let mut f = Fixture::with_endpoint("https://model.test");

@@ -72,7 +72,7 @@ attempt(if_nameindex)",
         udp.local_addr().unwrap().port()
     );
     let f = Fixture::new();
-    python(&f, &["-q"], &script).prints(&["ok"; 7].join("\n"));
+    python(&f, &["--network", "open"], &script).prints(&["ok"; 7].join("\n"));
     python(&f, &["--network", "none"], &script).prints(&format!("{}ok", "EACCES\n".repeat(6)));
     let script = format!(
         "attempt(lambda: socket().sendto(b'x', MSG_FASTOPEN, ('127.0.0.1', {})))
@@ -83,7 +83,7 @@ print(socket().getsockopt(SOL_SOCKET, SO_BINDTODEVICE, 16))",
         other.port
     );
     python(&f, &["--network", "none"], &script)
-        .prints("EPERM\nEPROTONOSUPPORT\nEPERM\nEACCES\nb'lo\\x00'");
+        .prints("ENOTSUP\nEPROTONOSUPPORT\nEPERM\nEACCES\nb'lo\\x00'");
 }
 
 #[test]
@@ -98,10 +98,10 @@ threading.Thread(target=flip, daemon=True).start()
 seen = set()
 while len(seen) < 2 or any(seen.add(slot.connect_ex(to)) for _ in range(3000)):
   to = ('127.0.0.1', {}); seen.add(slot.connect_ex(to))
-print(*sorted(errno.errorcode[e] for e in seen))",
+print(errno.EACCES in seen, seen - {{errno.EACCES}} <= {{errno.EINVAL, errno.EISCONN}})",
         other.local_addr().unwrap().port()
     );
-    python(&Fixture::new(), &["--network", "none"], &script).prints("EACCES EISCONN");
+    python(&Fixture::new(), &["--network", "none"], &script).prints("True True");
     assert_eq!(other.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
 }
 

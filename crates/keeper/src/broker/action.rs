@@ -1,12 +1,11 @@
 //! What the judge hands on: all that an allowed call needs, or why the call fails.
 
-use std::net::SocketAddr;
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use nix::sys::socket::{AddressFamily, SockFlag, SockType};
+use nix::sys::socket::{SockFlag, SockType};
 use nix::sys::stat::{Mode, SFlag};
 use nix::unistd::Pid;
 
@@ -14,6 +13,7 @@ use super::call::Change;
 use super::resolve::ResolvedPath;
 use crate::record::entry::Operation;
 use crate::sys::held::FileId;
+use crate::sys::net::Shape;
 
 pub type Decision = Result<Action, Rejection>;
 
@@ -44,6 +44,11 @@ pub enum Reply {
     ProceedOnceUntraced(Pid),
     /// The broker has given up waiting, so that the caller can take a signal.
     Interrupted,
+    /// None yet: this socket waits for its host.
+    Connecting {
+        socket: OwnedFd,
+        address: Vec<u8>,
+    },
 }
 
 pub enum Action {
@@ -145,25 +150,26 @@ pub enum UnixAction {
     },
 }
 
-/// A TCP socket that the broker made for the caller, and that is not connected yet.
-#[derive(Clone, Copy)]
-pub struct TcpSocket {
+/// An IP socket of the caller's.
+pub struct InetSocket {
     pub fd: RawFd,
-    pub inode: u64,
-    pub family: AddressFamily,
+    pub id: FileId,
+    pub shape: Shape,
+    /// The broker's own descriptor for it, if there is one to be had.
+    pub handle: Option<OwnedFd>,
 }
 
 pub enum TcpAction {
     Make {
-        family: AddressFamily,
+        shape: Shape,
         flags: SockFlag,
     },
-    /// The socket is about to take a port, by `bind` or `listen`.
-    TakePort(TcpSocket),
+    /// The caller is about to bind this port, which one of the broker's duplicates may hold.
+    FreePort(u16),
+    Listen(InetSocket),
     Connect {
-        socket: TcpSocket,
-        flags: OFlag,
-        to: SocketAddr,
+        socket: InetSocket,
+        address: Vec<u8>,
     },
 }
 

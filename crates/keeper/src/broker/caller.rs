@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 use crate::sys::dir::{self, PATH_MAX, file_type};
 use crate::sys::held::FileId;
 use crate::sys::notify::Listener;
-use crate::sys::{errno_of, lock, process, signals};
+use crate::sys::{errno_of, lock, net, process, signals};
 
 /// Reads stop at multiples of this, since the next page may not be mapped.
 const PAGE: u64 = 4096;
@@ -128,6 +128,18 @@ impl Caller<'_> {
     pub fn socket(&self, fd: RawFd) -> Option<FileId> {
         let stat = self.stat_descriptor(fd, AtFlags::empty()).ok()?;
         (file_type(&stat) == SFlag::S_IFSOCK).then(|| FileId::of(&stat))
+    }
+
+    /// The very file that `fd` is, which for a socket cannot be had through `/proc`.
+    pub fn copy_descriptor(&self, fd: RawFd) -> nix::Result<OwnedFd> {
+        match net::copy_descriptor(self.thread, libc::PIDFD_THREAD, fd) {
+            // Before Linux 6.9, only a whole process can be named.
+            Err(Errno::EINVAL) => {
+                let [process] = self.in_proc(|it| read_fields(&it.status, [PROCESS]))?;
+                net::copy_descriptor(Pid::from_raw(process as i32), 0, fd)
+            }
+            copied => copied,
+        }
     }
 
     /// Whether `fd` is open, and not with `O_PATH`.

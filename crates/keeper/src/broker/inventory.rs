@@ -1,21 +1,19 @@
 //! What the broker knows of particular files and sockets: mostly, which ones the agent made.
 //! `judge` reads it, and `act` adds to it.
 
-use std::collections::{HashMap, HashSet, VecDeque};
-use std::fs::File;
-use std::io::{self, BufRead, BufReader};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{HashSet, VecDeque};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
 
-use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
-use nix::sys::socket::{AddressFamily, SockType};
+use nix::sys::socket::SockType;
 use nix::sys::stat::fstat;
+use nix::unistd::getpid;
 
-use crate::sys::errno_of;
 use crate::sys::held::{FileId, HeldFile};
+use crate::sys::net::{self, Shape};
 
 #[derive(Default)]
 pub struct Inventory {
@@ -32,6 +30,8 @@ pub struct Inventory {
     pub terminals: Mutex<HeldSet>,
     pub unix: Mutex<UnixSockets>,
     pub tcp: Mutex<TcpSockets>,
+    /// Whether this host lets the broker copy a descriptor of the agent's.
+    pub copies_sockets: bool,
 }
 
 /// Files that are each held, so that an inode number cannot pass to another.
@@ -49,10 +49,19 @@ pub struct UnixSockets {
 
 #[derive(Default)]
 pub struct TcpSockets {
-    /// The sockets that the agent has not connected, by inode. Its listeners are among them.
-    pub unconnected: HashMap<u64, AddressFamily>,
-    /// Duplicates of the latest, through which they are connected with their options intact.
-    pub duplicates: VecDeque<(u64, OwnedFd)>,
+    /// The inodes of those that the agent has listened on.
+    pub listeners: HashSet<u64>,
+    /// The latest that the broker made. This is kept only where it cannot copy the agent's.
+    pub made: VecDeque<MadeSocket>,
+}
+
+pub struct MadeSocket {
+    pub id: FileId,
+    pub shape: Shape,
+    /// Through this it is connected with its options intact.
+    pub duplicate: Option<OwnedFd>,
+    /// Whether a non-blocking attempt to connect it has begun.
+    pub is_pending: bool,
 }
 
 impl Inventory {
@@ -66,7 +75,8 @@ impl Inventory {
                 outputs.push(FileId::of(&stat));
             }
         }
-        Self { outputs, ..Self::default() }
+        let copies_sockets = net::copy_descriptor(getpid(), 0, libc::STDIN_FILENO).is_ok();
+        Self { outputs, copies_sockets, ..Self::default() }
     }
 }
 
@@ -87,50 +97,16 @@ impl HeldSet {
 }
 
 impl TcpSockets {
-    pub fn take_duplicate(&mut self, inode: u64) -> Option<OwnedFd> {
-        let index = self.duplicates.iter().position(|(known, _)| *known == inode)?;
-        self.duplicates.remove(index).map(|(_, duplicate)| duplicate)
+    pub fn find(&mut self, id: FileId) -> Option<&mut MadeSocket> {
+        self.made.iter_mut().find(|made| made.id == id)
     }
-}
 
-pub struct TcpListener {
-    pub address: SocketAddr,
-    pub inode: u64,
-}
-
-/// Every TCP listener on this host, the agent's and the others.
-pub fn tcp_listeners() -> nix::Result<Vec<TcpListener>> {
-    let mut found = Vec::new();
-    for table in ["/proc/self/net/tcp", "/proc/self/net/tcp6"] {
-        let file = match File::open(table).map_err(errno_of) {
-            // The kernel has no IPv6.
-            Err(Errno::ENOENT) => continue,
-            opened => opened?,
-        };
-        // After the heading, the kernel lists the listeners before the other sockets.
-        for line in BufReader::new(file).lines().skip(1) {
-            let Some(listener) = parse_listener(&line.map_err(errno_of)?) else { break };
-            found.push(listener);
+    /// Takes back the duplicate of a socket that the agent may be about to connect again.
+    pub fn keep(&mut self, socket: OwnedFd) {
+        if let Ok(stat) = fstat(&socket)
+            && let Some(made) = self.find(FileId::of(&stat))
+        {
+            made.duplicate = Some(socket);
         }
     }
-    Ok(found)
-}
-
-fn parse_listener(line: &str) -> Option<TcpListener> {
-    const LISTENING: &str = "0A";
-    const DIGITS_IN_WORD: usize = 8;
-    let fields: Vec<_> = line.split_whitespace().collect();
-    let [_, local, _, LISTENING, _, _, _, _, _, inode, ..] = fields[..] else { return None };
-    let (address, port) = local.split_once(':')?;
-    // An address is printed as 32-bit words in this machine's byte order.
-    let mut bytes = Vec::new();
-    for word in address.as_bytes().chunks(DIGITS_IN_WORD) {
-        bytes.extend(u32::from_str_radix(str::from_utf8(word).ok()?, 16).ok()?.to_ne_bytes());
-    }
-    let ip = match <[u8; 4]>::try_from(&*bytes) {
-        Ok(four) => IpAddr::from(four),
-        Err(_) => IpAddr::from(<[u8; 16]>::try_from(&*bytes).ok()?).to_canonical(),
-    };
-    let address = SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?);
-    Some(TcpListener { address, inode: inode.parse().ok()? })
 }

@@ -9,6 +9,7 @@ mod action;
 mod blocking;
 mod call;
 mod caller;
+mod connecting;
 mod decode;
 mod gate;
 mod inventory;
@@ -33,6 +34,7 @@ use crate::record::originals::{Copying, NoteError, Originals};
 use crate::record::scratch::Scratch;
 use crate::rules::Rules;
 use crate::rules::hosts::Fence;
+use crate::sys::lock;
 use crate::sys::notify::{Listener, Notification};
 use crate::sys::ptrace::{ERESTARTSYS, SystemCall};
 use crate::tracer::{BlockedCall, DebugRequest, Tracer};
@@ -42,6 +44,7 @@ use blocking::Blocked;
 use call::Call;
 pub use caller::read_memory;
 use caller::{Caller, Callers};
+use connecting::{Attempt, Connecting};
 use gate::Gate;
 use inventory::Inventory;
 use judge::Judge;
@@ -49,13 +52,14 @@ use note::Notes;
 
 pub struct Broker {
     rules: Rules,
-    /// Present if the network is restricted.
+    /// `None` if the network is open.
     fence: Option<Fence>,
     inventory: Inventory,
     record: Record,
     callers: Callers,
     gate: Gate,
     blocked: Blocked,
+    connecting: Connecting,
     pub tracer: Tracer,
 }
 
@@ -86,6 +90,7 @@ impl Broker {
             callers: Callers::new(listener.clone()),
             gate: Gate::default(),
             blocked: Blocked::new()?,
+            connecting: Connecting::new()?,
         });
         let serving = broker.clone();
         pool::start(listener, move |notification| serving.answer(notification))?;
@@ -125,6 +130,10 @@ impl Broker {
                 self.tracer.note_blocked(thread, BlockedCall { call, socket: None });
                 listener.fail(id, ERESTARTSYS);
             }
+            Ok(Reply::Connecting { socket, address }) => {
+                let attempt = Attempt { id, thread, call, socket, address, since: Instant::now() };
+                self.connecting.watch(attempt, &self.callers, |it, result| self.end(it, result));
+            }
             Ok(Reply::ProceedOnceUntraced(target)) => {
                 self.tracer.make_way(DebugRequest { id, caller: thread, target });
             }
@@ -133,6 +142,20 @@ impl Broker {
                 self.record.denials.add(operation, &target);
                 listener.fail(id, libc::EACCES);
             }
+        }
+    }
+
+    fn end(&self, Attempt { id, thread, call, socket, .. }: Attempt, result: nix::Result<()>) {
+        if result == Err(Errno::EINTR) {
+            lock(&self.inventory.tcp).keep(socket);
+            self.tracer.note_blocked(thread, BlockedCall { call, socket: None });
+            return self.callers.listener.fail(id, ERESTARTSYS);
+        }
+        // The caller's `close` must be the last.
+        drop(socket);
+        match result {
+            Ok(()) => self.callers.listener.succeed(id, 0),
+            Err(errno) => self.callers.listener.fail(id, errno as i32),
         }
     }
 

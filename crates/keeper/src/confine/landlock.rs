@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use landlock::{
-    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
+    ABI, Access as _, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
     RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError, RulesetStatus, Scope,
 };
 use nix::errno::Errno;
@@ -14,7 +14,7 @@ use nix::fcntl::{self, FcntlArg, OFlag};
 use nix::sys::stat::{SFlag, fstat};
 
 use crate::failure::{During, Result};
-use crate::protocol::Landlock;
+use crate::protocol::{Brokering, Landlock};
 use crate::rules::{Permit, Rules, TERMINALS};
 use crate::sys::dir::{file_type, open_exactly};
 
@@ -31,10 +31,13 @@ pub struct Layers {
 }
 
 impl Layer {
-    fn new(abi: ABI, scopes: BitFlags<Scope>) -> Result<Self> {
+    fn new(abi: ABI, scopes: BitFlags<Scope>, refuses_tcp: bool) -> Result<Self> {
         let create = || -> std::result::Result<_, RulesetError> {
             let ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
-            let ruleset = ruleset.handle_access(AccessFs::from_all(abi))?;
+            let mut ruleset = ruleset.handle_access(AccessFs::from_all(abi))?;
+            if refuses_tcp {
+                ruleset = ruleset.handle_access(AccessNet::ConnectTcp)?;
+            }
             if scopes.is_empty() { ruleset.create() } else { ruleset.scope(scopes)?.create() }
         };
         Ok(Self { ruleset: create().during("create a Landlock ruleset")?, abi })
@@ -64,12 +67,15 @@ impl Layer {
 }
 
 impl Layers {
-    pub fn build(rules: &Rules, kernel: Landlock, has_broker: bool) -> Result<Self> {
+    pub fn build(rules: &Rules, kernel: Landlock, brokering: Option<&Brokering>) -> Result<Self> {
+        let has_broker = brokering.is_some();
+        let fence = brokering.and_then(|it| it.fence.as_ref());
+        let refuses_tcp = fence.is_some_and(|fence| fence.landlock_refuses_tcp);
         let abi = ABI::from(kernel.abi as i32);
         let scopes = if kernel.has_scopes { BitFlags::all() } else { BitFlags::empty() };
         // The keeper must be able to wake a suspended supervisor.
-        let keeper = Layer::new(abi, scopes & !Scope::Signal)?;
-        let mut layers = Self { keeper, agent: Layer::new(abi, scopes)? };
+        let keeper = Layer::new(abi, scopes & !Scope::Signal, false)?;
+        let mut layers = Self { keeper, agent: Layer::new(abi, scopes, refuses_tcp)? };
 
         let read = AccessFs::from_read(abi);
         let write = AccessFs::from_all(abi) & !(AccessFs::MakeChar | AccessFs::MakeBlock);

@@ -101,7 +101,7 @@ pub fn program(assignment: &Assignment, landlock_abi: u32) -> Result<BpfProgram,
         stages.close_ways_around_broker(landlock_abi);
         stages.trap(assignment.rules.traps_reads);
         if brokering.fence.is_some() {
-            stages.restrict_network();
+            stages.fence_network();
         }
     }
     filter::compile([stages.absent, stages.refused, stages.disabled, stages.trapped])
@@ -164,13 +164,13 @@ impl Stages {
         }
     }
 
-    fn restrict_network(&mut self) {
+    fn fence_network(&mut self) {
         self.trapped.always(&[libc::SYS_socket, libc::SYS_listen]);
         self.refused.when(libc::SYS_socketpair, [(0, Ne, libc::AF_UNIX as u64)]);
-        // With this flag, sending connects.
+        // With this flag, sending connects. Programs take this errno to mean that it is turned off.
         let sends = [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)];
         for (call, flags) in sends {
-            self.refused.with_any(call, flags, libc::MSG_FASTOPEN);
+            self.disabled.with_any(call, flags, libc::MSG_FASTOPEN);
         }
     }
 }

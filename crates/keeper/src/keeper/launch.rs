@@ -66,7 +66,7 @@ pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
     // The grants are opened while root can still reach them all.
     let mut layers = None;
     if let Some(landlock) = assignment.landlock {
-        layers = Some(Layers::build(&assignment.rules, landlock, originals.is_some())?);
+        layers = Some(Layers::build(&assignment.rules, landlock, assignment.brokering.as_ref())?);
     }
     // Changing the user takes a capability. The broker must have none, or it would lend it to the agent.
     if let Some(user) = assignment.user {

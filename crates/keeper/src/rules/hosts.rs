@@ -1,5 +1,5 @@
-//! Which addresses a run with a restricted network may connect to by itself. All of them are on
-//! loopback: every other host is reached through the supervisor's proxy, which judges its name.
+//! Which addresses a run may connect to by itself. In a restricted network, other hosts are reached
+//! through the supervisor's proxy, which judges their names.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -7,9 +7,12 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fence {
-    pub proxy_port: u16,
-    /// The addresses that the user's rules name.
+    /// The supervisor's listener, and what the user's rules and settings name.
     pub allowed: Vec<AddressRange>,
+    /// Present if other hosts are in reach. It lists those that are not.
+    pub external: Option<Vec<AddressRange>>,
+    /// Whether Landlock keeps the agent from making a TCP connection by itself.
+    pub landlock_refuses_tcp: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,17 +39,17 @@ impl AddressRange {
 
 impl Fence {
     /// `to` must be [`canonical`].
-    pub fn reach(&self, to: SocketAddr) -> Reach {
-        let proxy = SocketAddr::from((Ipv4Addr::LOCALHOST, self.proxy_port));
-        if !to.ip().is_loopback() {
-            Reach::Refused
-        } else if to == proxy || self.allowed.iter().any(|range| range.contains(to)) {
-            Reach::Allowed
-        } else if to.is_ipv4() && to.ip() != Ipv4Addr::LOCALHOST {
+    pub fn reach(&self, to: SocketAddr, is_this_host: bool) -> Reach {
+        let is_in = |ranges: &[AddressRange]| ranges.iter().any(|range| range.contains(to));
+        match &self.external {
+            _ if is_in(&self.allowed) => Reach::Allowed,
+            Some(_) if is_this_host => Reach::IfOwn,
+            Some(excepted) if !is_in(excepted) => Reach::Allowed,
             // Container engines redirect other loopback addresses, whoever listens there.
-            Reach::Refused
-        } else {
-            Reach::IfOwn
+            None if to.ip() == Ipv4Addr::LOCALHOST || to.ip() == Ipv6Addr::LOCALHOST => {
+                Reach::IfOwn
+            }
+            _ => Reach::Refused,
         }
     }
 }
@@ -57,35 +60,5 @@ pub fn canonical(address: IpAddr) -> IpAddr {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
         address => address,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_loopback_is_ever_in_reach() {
-        let range = |first: &str, last: &str, port| AddressRange {
-            first: first.parse().unwrap(),
-            last: last.parse().unwrap(),
-            port,
-        };
-        let allowed =
-            vec![range("127.0.1.0", "127.0.1.255", Some(80)), range("10.0.0.0", "10.0.0.9", None)];
-        let fence = Fence { proxy_port: 3128, allowed };
-        for (to, expected) in [
-            ("127.0.0.1:3128", Reach::Allowed),
-            ("0.0.0.0:3128", Reach::Allowed),
-            ("[::ffff:127.0.1.7]:80", Reach::Allowed),
-            ("127.0.1.7:81", Reach::Refused),
-            ("127.0.0.2:3128", Reach::Refused),
-            ("10.0.0.1:80", Reach::Refused),
-            ("127.0.0.1:80", Reach::IfOwn),
-            ("[::]:3128", Reach::IfOwn),
-        ] {
-            let to: SocketAddr = to.parse().unwrap();
-            assert_eq!(fence.reach((canonical(to.ip()), to.port()).into()), expected, "{to}");
-        }
     }
 }

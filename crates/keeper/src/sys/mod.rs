@@ -5,6 +5,7 @@ pub mod dir;
 pub mod fd;
 pub(crate) mod files;
 pub mod held;
+pub mod net;
 pub(crate) mod notify;
 pub mod process;
 pub(crate) mod ptrace;

@@ -1,102 +1,102 @@
-//! Makes and connects the agent's TCP sockets, in a restricted network.
+//! Makes and connects the agent's IP sockets, in a fenced network.
 
-use std::collections::HashSet;
-use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::mem;
+use std::os::fd::OwnedFd;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage, sockopt};
+use nix::sys::socket::{SockFlag, SockType};
 use nix::sys::stat::fstat;
 
 use super::{Actor, DONE, Progress};
-use crate::broker::action::{Reply, TcpAction, TcpSocket};
-use crate::broker::caller::Caller;
-use crate::broker::inventory::{TcpSockets, tcp_listeners};
+use crate::broker::action::{InetSocket, Reply, TcpAction};
+use crate::broker::inventory::MadeSocket;
+use crate::sys::held::FileId;
+use crate::sys::net::{self, Shape};
 use crate::sys::{errno_of, lock};
 
 const MAX_DUPLICATES: usize = 128;
-const MAX_UNCONNECTED: usize = 65_536;
+const MAX_MADE: usize = 4096;
+const MAX_LISTENERS: usize = 1 << 20;
 
 pub fn perform(actor: &Actor, action: TcpAction) -> nix::Result<Progress> {
     match action {
-        TcpAction::Make { family, flags } => make(actor, family, flags),
-        TcpAction::TakePort(socket) => {
-            // A duplicate would keep the port taken after the agent has closed its socket.
-            drop(lock(&actor.inventory.tcp).take_duplicate(socket.inode));
-            Ok(Progress::Done(Reply::Proceed))
+        TcpAction::Make { shape, flags } => {
+            let socket = shape.open(flags)?;
+            remember(actor, &socket, shape, true)?;
+            let number = actor.caller.give(&socket, flags.contains(SockFlag::SOCK_CLOEXEC))?;
+            return Ok(Progress::Done(Reply::Return(number)));
         }
-        TcpAction::Connect { socket, flags, to } => connect(actor, socket, flags, to),
+        // The agent may have closed the socket that had the port. If not, the kernel will say so.
+        TcpAction::FreePort(port) => {
+            for made in lock(&actor.inventory.tcp).made.iter_mut().take(MAX_DUPLICATES) {
+                let taken = made.duplicate.as_ref().and_then(net::local_address);
+                if port != 0 && taken.is_some_and(|address| address.port() == port) {
+                    made.duplicate = None;
+                }
+            }
+        }
+        TcpAction::Listen(socket) => {
+            actor.caller.check()?;
+            let listeners = &mut lock(&actor.inventory.tcp).listeners;
+            if listeners.len() >= MAX_LISTENERS {
+                return Err(Errno::ENOBUFS);
+            }
+            listeners.insert(socket.id.inode);
+        }
+        TcpAction::Connect { socket, address } => return connect(actor, socket, address),
     }
+    Ok(Progress::Done(Reply::Proceed))
 }
 
-fn make(actor: &Actor, family: AddressFamily, flags: SockFlag) -> nix::Result<Progress> {
-    let socket = loopback_socket(family, flags)?;
-    let (inode, duplicate) = (fstat(&socket)?.st_ino, socket.try_clone().map_err(errno_of)?);
-    let mut sockets = lock(&actor.inventory.tcp);
-    if sockets.unconnected.len() >= MAX_UNCONNECTED {
-        forget_all_but_listeners(&mut sockets)?;
+fn remember(actor: &Actor, socket: &OwnedFd, shape: Shape, is_new: bool) -> nix::Result<()> {
+    if actor.inventory.copies_sockets {
+        return Ok(());
     }
-    sockets.unconnected.insert(inode, family);
-    sockets.duplicates.truncate(MAX_DUPLICATES);
-    sockets.duplicates.push_front((inode, duplicate));
-    drop(sockets);
-    let number = actor.caller.give(&socket, flags.contains(SockFlag::SOCK_CLOEXEC))?;
-    Ok(Progress::Done(Reply::Return(number)))
-}
-
-/// The broker does not see a socket close. It keeps those that listen, and the latest.
-fn forget_all_but_listeners(sockets: &mut TcpSockets) -> nix::Result<()> {
-    let mut kept: HashSet<_> = tcp_listeners()?.iter().map(|listener| listener.inode).collect();
-    kept.extend(sockets.duplicates.iter().map(|(inode, _)| inode));
-    sockets.unconnected.retain(|inode, _| kept.contains(inode));
+    let duplicate = if is_new { Some(socket.try_clone().map_err(errno_of)?) } else { None };
+    let id = FileId::of(&fstat(socket)?);
+    let made = &mut lock(&actor.inventory.tcp).made;
+    made.truncate(MAX_MADE);
+    made.push_front(MadeSocket { id, shape, duplicate, is_pending: false });
+    if let Some(old) = made.get_mut(MAX_DUPLICATES) {
+        old.duplicate = None;
+    }
     Ok(())
 }
 
-/// Without capabilities, the tie to the device cannot be undone.
-fn loopback_socket(family: AddressFamily, flags: SockFlag) -> nix::Result<OwnedFd> {
-    let socket = socket::socket(family, SockType::Stream, flags | SockFlag::SOCK_CLOEXEC, None)?;
-    socket::setsockopt(&socket, sockopt::BindToDevice, &"lo".into())?;
-    Ok(socket)
-}
-
-fn connect(
-    actor: &Actor,
-    agents: TcpSocket,
-    flags: OFlag,
-    to: SocketAddr,
-) -> nix::Result<Progress> {
-    let address = SockaddrStorage::from(match to {
-        SocketAddr::V4(to) if agents.family == AddressFamily::Inet6 => {
-            SocketAddr::new(to.ip().to_ipv6_mapped().into(), to.port())
-        }
-        to => to,
-    });
-    let duplicate = lock(&actor.inventory.tcp).take_duplicate(agents.inode);
-    let Some(duplicate) = duplicate else {
-        return connect_anew(actor.caller, agents, flags, address);
+fn connect(actor: &Actor, agents: InetSocket, address: Vec<u8>) -> nix::Result<Progress> {
+    let socket = match agents.handle {
+        Some(handle) => handle,
+        None => replace(actor, &agents)?,
     };
-    let connected = socket::connect(duplicate.as_raw_fd(), &address);
-    if matches!(connected, Ok(()) | Err(Errno::EINPROGRESS)) {
-        lock(&actor.inventory.tcp).unconnected.remove(&agents.inode);
+    match net::connect_at_once(&socket, &address) {
+        Err(Errno::EWOULDBLOCK) => Ok(Progress::Done(Reply::Connecting { socket, address })),
+        Err(Errno::EINPROGRESS) => {
+            if let Some(made) = lock(&actor.inventory.tcp).find(FileId::of(&fstat(&socket)?)) {
+                made.is_pending = true;
+            }
+            Err(Errno::EINPROGRESS)
+        }
+        result => result.map(|()| DONE),
     }
-    connected.map(|()| DONE)
 }
 
-/// The agent's socket is bound, or too old to have a duplicate, so a new one takes its place.
-fn connect_anew(
-    caller: &Caller,
-    agents: TcpSocket,
-    flags: OFlag,
-    address: SockaddrStorage,
-) -> nix::Result<Progress> {
-    let mut socket_flags = SockFlag::empty();
-    socket_flags.set(SockFlag::SOCK_NONBLOCK, flags.contains(OFlag::O_NONBLOCK));
-    let socket = loopback_socket(agents.family, socket_flags)?;
-    match socket::connect(socket.as_raw_fd(), &address) {
-        Ok(()) | Err(Errno::EINPROGRESS) => {}
-        Err(errno) => return Err(errno),
+/// The broker has no hold on the agent's socket, so a new one takes its place unless it is in use.
+fn replace(actor: &Actor, agents: &InetSocket) -> nix::Result<OwnedFd> {
+    if agents.shape.kind == SockType::Stream {
+        match net::tcp_sockets(None)?.iter().find(|entry| entry.inode == agents.id.inode) {
+            Some(entry) if entry.state == net::SYN_SENT => return Err(Errno::EALREADY),
+            Some(entry) if entry.state != net::CLOSED => return Err(Errno::EISCONN),
+            _ => {}
+        }
     }
-    caller.replace(agents.fd, &socket, flags.contains(OFlag::O_CLOEXEC))?;
-    Ok(DONE)
+    // A non-blocking attempt has failed, and the caller asks how it went.
+    if lock(&actor.inventory.tcp).find(agents.id).is_some_and(|it| mem::take(&mut it.is_pending)) {
+        return Err(Errno::ECONNREFUSED);
+    }
+    let flags = actor.caller.flags_of(agents.fd)?;
+    let socket = agents.shape.open(SockFlag::from_bits_truncate(flags.bits()))?;
+    remember(actor, &socket, agents.shape, false)?;
+    actor.caller.replace(agents.fd, &socket, flags.contains(OFlag::O_CLOEXEC))?;
+    Ok(socket)
 }

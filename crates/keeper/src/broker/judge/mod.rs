@@ -52,7 +52,7 @@ enum Lifetime {
 }
 
 impl Judge<'_> {
-    /// The decision on a call that a restricted network concerns, and `None` for any other.
+    /// The decision on a call that a fenced network concerns, and `None` for any other.
     pub fn decide_on_network(&self, call: &Call) -> Result<Option<Action>, Rejection> {
         match self.fence {
             Some(fence) => tcp::decide(self, fence, call),

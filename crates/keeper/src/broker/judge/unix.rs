@@ -74,8 +74,8 @@ fn bind_file(judge: &Judge, placeholder: Placeholder, path: Vec<u8>) -> Decision
 pub fn connect(judge: &Judge, call: &Addressed) -> Decision {
     let socket = judge.caller.socket(call.fd);
     let Some((placeholder, address)) = read_call(judge, call, socket)? else {
-        if judge.fence.is_some() {
-            // In a restricted network, a race could put a TCP socket under this descriptor.
+        if judge.fence.is_some_and(|fence| !fence.landlock_refuses_tcp) {
+            // A race could put a TCP socket under this descriptor.
             return Err(Errno::EISCONN.into());
         }
         return Ok(Action::Reply(Reply::ProceedAndBlock { socket }));

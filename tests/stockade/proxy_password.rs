@@ -1,0 +1,133 @@
+//! The password of the caller's proxy stays in the supervisor, and the proxy still serves the agent.
+
+use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::thread;
+
+use serde_json::json;
+
+use crate::support::Fixture;
+use crate::support::peer::Peer;
+
+const PASSWORD: &str = "hidden";
+/// `me:hidden@`, as a proxy receives it.
+const BASIC: &str = "Basic bWU6aGlkZGVuQA==";
+/// Prints wherever the agent finds the password.
+const SEARCH: &str =
+    "env | grep 'hidde[n]'; grep -rs 'hidde[n]' ~ $TMPDIR /proc/$$/cmdline /proc/$PPID/environ";
+
+fn with_password(scheme: &str, address: &str) -> String {
+    format!("{scheme}://me:{PASSWORD}%40@{address}")
+}
+
+#[test]
+fn the_proxy_gets_its_password_and_the_agent_does_not_in_every_mode() {
+    for options in [
+        &[][..],
+        &["--network", "open"],
+        &["--allow-host", "203.0.113.9"],
+        &["--enforcement", "landlock"],
+    ] {
+        let far = Peer::saying("tunnelled\n");
+        let (tunnels, forwarder) =
+            (Peer::proxy("203.0.113.9:443", &far), Peer::saying("forwarded"));
+        let mut f = Fixture::new();
+        f.set("HTTPS_PROXY", with_password("http", &tunnels.address));
+        f.set("http_proxy", with_password("http", &forwarder.address));
+        // The addresses are only named to the proxies, which lead nowhere but to `far`.
+        let script = format!(
+            "{SEARCH}; curl -sp -x $HTTPS_PROXY 203.0.113.9:443; curl -s 203.0.113.9
+             curl -sX TRACE 203.0.113.9 >/dev/null"
+        );
+        f.sh(options, &script).prints("tunnelled\nforwarded");
+        assert_eq!(tunnels.headers("proxy-authorization"), [BASIC]);
+        assert_eq!(forwarder.headers("proxy-authorization"), [BASIC]);
+        assert_eq!(far.headers("proxy-authorization"), [""]);
+        f.assert_no_file_holds("state", &format!("{PASSWORD}%40"));
+    }
+}
+
+#[test]
+fn nor_does_the_agent_get_one_from_the_clis_settings_or_from_an_option() {
+    let proxy = Peer::saying("forwarded");
+    let url = with_password("http", &proxy.address);
+    let script = format!(
+        "{SEARCH}; curl -s -x $(jq -r .env.HTTP_PROXY ~/.claude/settings.json) 203.0.113.9"
+    );
+    let f = Fixture::new();
+    f.write("home/.claude/settings.json", json!({"env": {"HTTP_PROXY": url}}).to_string());
+    f.agent(&[], &script).prints("forwarded");
+    f.sh(&["--env", &format!("http_proxy={url}")], &format!("{SEARCH}; curl -s 203.0.113.9"))
+        .prints("forwarded");
+    assert_eq!(proxy.headers("proxy-authorization"), [BASIC; 2]);
+    f.assert_no_file_holds("state", &format!("{PASSWORD}%40"));
+}
+
+#[test]
+fn the_supervisor_is_no_way_round_to_this_hosts_services() {
+    let (asked, other) = (Peer::saying("yes"), Peer::saying("no"));
+    let proxy = Peer::proxy(&asked.address, &asked);
+    let mut f = Fixture::new();
+    f.set("ALL_PROXY", with_password("http", &proxy.address));
+    let port = other.port;
+    let script = format!(
+        "curl -sp {}; for host in 127.0.0.1 localhost 0.0.0.0; do curl -s $host:{port} | grep -o -- '--allow.*'; done",
+        asked.address
+    );
+    let refusal = format!("--allow-local {port}");
+    for no_proxy in ["", "*"] {
+        f.set("NO_PROXY", no_proxy);
+        let script = format!("unset NO_PROXY; {script}");
+        f.sh(&["--allow-local", &asked.port.to_string()], &script)
+            .prints(&format!("yes{}", [&*refusal; 3].join("\n")));
+        assert!(f.denials().iter().all(|denial| denial.contains(&format!(":{port} "))));
+        assert!(!f.denials().is_empty());
+    }
+    assert_eq!(proxy.lines(), [format!("CONNECT {}", asked.address)]);
+    assert!(other.requests().is_empty());
+}
+
+/// Takes one connection, answers its request itself, and returns the login and the target.
+fn serve_socks(listener: &TcpListener) -> io::Result<[String; 3]> {
+    fn counted(client: &mut TcpStream, skipped: usize) -> io::Result<String> {
+        let mut head = vec![0; skipped + 1];
+        client.read_exact(&mut head)?;
+        let mut text = vec![0; head[skipped].into()];
+        client.read_exact(&mut text).map(|()| String::from_utf8_lossy(&text).into())
+    }
+    let (mut client, _) = listener.accept()?;
+    counted(&mut client, 1)?;
+    client.write_all(&[5, 2])?;
+    let (user, password) = (counted(&mut client, 1)?, counted(&mut client, 0)?);
+    client.write_all(&[1, 0])?;
+    let host = counted(&mut client, 4)?;
+    client.read_exact(&mut [0; 2])?;
+    client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
+    client.read_exact(&mut [0])?;
+    client.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\nsocks")?;
+    let _ = io::copy(&mut client, &mut io::sink());
+    Ok([user, password, host])
+}
+
+#[test]
+fn a_socks_proxy_gets_its_password_too() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut f = Fixture::new();
+    f.set("ALL_PROXY", with_password("socks5h", &listener.local_addr().unwrap().to_string()));
+    let served = thread::spawn(move || serve_socks(&listener));
+    f.sh(&["--network", "open"], &format!("{SEARCH}; curl -s far.test")).prints("socks");
+    assert_eq!(served.join().unwrap().unwrap(), ["me", "hidden@", "far.test"]);
+}
+
+#[test]
+fn a_proxy_with_no_password_is_left_alone_and_one_that_cannot_be_relayed_refuses_the_launch() {
+    let proxy = Peer::saying("forwarded");
+    let mut f = Fixture::new();
+    f.set("http_proxy", &proxy.url);
+    f.sh(&[], "echo $http_proxy; curl -s far.test").prints(&format!("{}\nforwarded", proxy.url));
+    for url in ["ftp://me:hidden@127.0.0.1:1", "http://me:1/hidden@127.0.0.1:1"] {
+        f.set("http_proxy", url);
+        let out = f.sh(&[], "env").refuses("invalid_arguments", "proxy");
+        assert!(!out.stderr.contains(PASSWORD), "{}", out.stderr);
+    }
+}
