@@ -22,24 +22,21 @@ fn with_password(scheme: &str, address: &str) -> String {
 
 #[test]
 fn the_proxy_gets_its_password_and_the_agent_does_not_in_every_mode() {
-    for options in [
-        &[][..],
-        &["--network", "open"],
-        &["--allow-host", "203.0.113.9"],
-        &["--enforcement", "landlock"],
-    ] {
+    for options in
+        [&[][..], &["--network", "open"], &["--network", "none"], &["--enforcement", "landlock"]]
+    {
         let far = Peer::saying("tunnelled\n");
-        let (tunnels, forwarder) =
-            (Peer::proxy("203.0.113.9:443", &far), Peer::saying("forwarded"));
+        let (tunnels, forwarder) = (Peer::proxy(&far.address, &far), Peer::saying("forwarded"));
         let mut f = Fixture::new();
         f.set("HTTPS_PROXY", with_password("http", &tunnels.address));
         f.set("http_proxy", with_password("http", &forwarder.address));
-        // The addresses are only named to the proxies, which lead nowhere but to `far`.
         let script = format!(
-            "{SEARCH}; curl -sp -x $HTTPS_PROXY 203.0.113.9:443; curl -s 203.0.113.9
-             curl -sX TRACE 203.0.113.9 >/dev/null"
+            "{SEARCH}; unset NO_PROXY no_proxy; curl -sp -x $HTTPS_PROXY {0}; curl -s {0}
+             curl -sX TRACE {0} >/dev/null",
+            far.address
         );
-        f.sh(options, &script).prints("tunnelled\nforwarded");
+        f.sh(&[options, &["--allow-local", &far.address]].concat(), &script)
+            .prints("tunnelled\nforwarded");
         assert_eq!(tunnels.headers("proxy-authorization"), [BASIC]);
         assert_eq!(forwarder.headers("proxy-authorization"), [BASIC]);
         assert_eq!(far.headers("proxy-authorization"), [""]);
@@ -51,14 +48,11 @@ fn the_proxy_gets_its_password_and_the_agent_does_not_in_every_mode() {
 fn nor_does_the_agent_get_one_from_the_clis_settings_or_from_an_option() {
     let proxy = Peer::saying("forwarded");
     let url = with_password("http", &proxy.address);
-    let script = format!(
-        "{SEARCH}; curl -s -x $(jq -r .env.HTTP_PROXY ~/.claude/settings.json) 203.0.113.9"
-    );
+    let ask = |proxy_url| format!("{SEARCH}; curl -s --noproxy '' -x {proxy_url} {}", proxy.url);
     let f = Fixture::new();
     f.write("home/.claude/settings.json", json!({"env": {"HTTP_PROXY": url}}).to_string());
-    f.agent(&[], &script).prints("forwarded");
-    f.sh(&["--env", &format!("http_proxy={url}")], &format!("{SEARCH}; curl -s 203.0.113.9"))
-        .prints("forwarded");
+    f.agent(&[], &ask("$(jq -r .env.HTTP_PROXY ~/.claude/settings.json)")).prints("forwarded");
+    f.sh(&["--env", &format!("http_proxy={url}")], &ask("$http_proxy")).prints("forwarded");
     assert_eq!(proxy.headers("proxy-authorization"), [BASIC; 2]);
     f.assert_no_file_holds("state", &format!("{PASSWORD}%40"));
 }
@@ -115,8 +109,8 @@ fn a_socks_proxy_gets_its_password_too() {
     let mut f = Fixture::new();
     f.set("ALL_PROXY", with_password("socks5h", &listener.local_addr().unwrap().to_string()));
     let served = thread::spawn(move || serve_socks(&listener));
-    f.sh(&["--network", "open"], &format!("{SEARCH}; curl -s far.test")).prints("socks");
-    assert_eq!(served.join().unwrap().unwrap(), ["me", "hidden@", "far.test"]);
+    f.sh(&["--network", "open"], &format!("{SEARCH}; curl -s far.localhost")).prints("socks");
+    assert_eq!(served.join().unwrap().unwrap(), ["me", "hidden@", "far.localhost"]);
 }
 
 #[test]
@@ -124,7 +118,8 @@ fn a_proxy_with_no_password_is_left_alone_and_one_that_cannot_be_relayed_refuses
     let proxy = Peer::saying("forwarded");
     let mut f = Fixture::new();
     f.set("http_proxy", &proxy.url);
-    f.sh(&[], "echo $http_proxy; curl -s far.test").prints(&format!("{}\nforwarded", proxy.url));
+    f.sh(&[], "echo $http_proxy; curl -s far.localhost")
+        .prints(&format!("{}\nforwarded", proxy.url));
     for url in ["ftp://me:hidden@127.0.0.1:1", "http://me:1/hidden@127.0.0.1:1"] {
         f.set("http_proxy", url);
         let out = f.sh(&[], "env").refuses("invalid_arguments", "proxy");
