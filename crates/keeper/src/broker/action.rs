@@ -45,10 +45,7 @@ pub enum Reply {
     /// The broker has given up waiting, so that the caller can take a signal.
     Interrupted,
     /// None yet: this socket waits for its host.
-    Connecting {
-        socket: OwnedFd,
-        address: Vec<u8>,
-    },
+    Connecting(OwnedFd),
 }
 
 pub enum Action {

@@ -21,7 +21,7 @@ use crate::tree;
 
 /// Fewer than there can be threads, so that some are left for the calls that would end the waits.
 const MAX_BLOCKED: usize = 192;
-const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 const INTERRUPT: Signal = Signal::SIGURG;
 
 /// The calls that wait, by the id of their notification.
@@ -79,12 +79,7 @@ impl Blocked {
     pub fn check(&self, callers: &Callers, tracer: &Tracer) -> Option<Instant> {
         let mut waiters = lock(&self.0);
         for (&id, waiter) in waiters.iter_mut() {
-            let caller = callers.get(id, waiter.caller);
-            let pending = caller.pending_signals();
-            waiter.must_yield |= caller.check().is_err()
-                || tracer.is_wanted_by_debugger(waiter.caller)
-                || pending != Pending::None && tracer.prod(waiter.caller)
-                || pending == Pending::Likely;
+            waiter.must_yield |= must_yield(&callers.get(id, waiter.caller), tracer);
             if waiter.must_yield {
                 // If the thread has not begun its call yet, the next check interrupts it.
                 let _ = signals::send_to_thread(getpid(), waiter.broker_thread, Some(INTERRUPT));
@@ -92,4 +87,13 @@ impl Blocked {
         }
         (!waiters.is_empty()).then(|| Instant::now() + CHECK_INTERVAL)
     }
+}
+
+/// Whether a waiting call has to end, for its caller's sake. Only the first thread may ask.
+pub fn must_yield(caller: &Caller, tracer: &Tracer) -> bool {
+    let pending = caller.pending_signals();
+    caller.check().is_err()
+        || tracer.is_wanted_by_debugger(caller.thread)
+        || pending != Pending::None && tracer.prod(caller.thread)
+        || pending == Pending::Likely
 }

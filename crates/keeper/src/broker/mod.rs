@@ -20,10 +20,11 @@ mod resolve;
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 
@@ -34,7 +35,6 @@ use crate::record::originals::{Copying, NoteError, Originals};
 use crate::record::scratch::Scratch;
 use crate::rules::Rules;
 use crate::rules::hosts::Fence;
-use crate::sys::lock;
 use crate::sys::notify::{Listener, Notification};
 use crate::sys::ptrace::{ERESTARTSYS, SystemCall};
 use crate::tracer::{BlockedCall, Request, Tracer};
@@ -44,7 +44,7 @@ use blocking::Blocked;
 use call::Call;
 pub use caller::read_memory;
 use caller::{Caller, Callers};
-use connecting::{Attempt, Connecting};
+use connecting::Attempt;
 use gate::Gate;
 use inventory::Inventory;
 use judge::Judge;
@@ -59,7 +59,9 @@ pub struct Broker {
     callers: Callers,
     gate: Gate,
     blocked: Blocked,
-    connecting: Connecting,
+    /// The blocking connections that are under way, and an epoll set of their sockets.
+    attempts: Mutex<Vec<Attempt>>,
+    answers: Epoll,
     pub tracer: Tracer,
 }
 
@@ -90,7 +92,8 @@ impl Broker {
             callers: Callers::new(listener.clone()),
             gate: Gate::default(),
             blocked: Blocked::new()?,
-            connecting: Connecting::new()?,
+            attempts: Mutex::default(),
+            answers: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
         });
         let serving = broker.clone();
         pool::start(listener, move |notification| serving.answer(notification))?;
@@ -99,7 +102,7 @@ impl Broker {
 
     /// Ends the waits whose callers have died or have a signal. Returns when to do so again.
     pub fn check_blocked_calls(&self) -> Option<Instant> {
-        self.blocked.check(&self.callers, &self.tracer)
+        self.blocked.check(&self.callers, &self.tracer).or(self.end_attempts(true))
     }
 
     /// Waits for the changes in progress and lets no other begin. Then it completes the record.
@@ -130,9 +133,8 @@ impl Broker {
                 self.tracer.note_blocked(thread, BlockedCall { call, socket: None });
                 listener.fail(id, ERESTARTSYS);
             }
-            Ok(Reply::Connecting { socket, address }) => {
-                let attempt = Attempt { id, thread, call, socket, address, since: Instant::now() };
-                self.connecting.watch(attempt, &self.callers, |it, result| self.end(it, result));
+            Ok(Reply::Connecting(socket)) => {
+                self.wait_for_host(Attempt { id, thread, call, socket, since: Instant::now() });
             }
             Ok(Reply::ProceedAfter(task)) => {
                 self.tracer.request(Request { id, caller: thread, task })
@@ -142,20 +144,6 @@ impl Broker {
                 self.record.denials.add(operation, &target);
                 listener.fail(id, libc::EACCES);
             }
-        }
-    }
-
-    fn end(&self, Attempt { id, thread, call, socket, .. }: Attempt, result: nix::Result<()>) {
-        if result == Err(Errno::EINTR) {
-            lock(&self.inventory.tcp).keep(socket);
-            self.tracer.note_blocked(thread, BlockedCall { call, socket: None });
-            return self.callers.listener.fail(id, ERESTARTSYS);
-        }
-        // The caller's `close` must be the last.
-        drop(socket);
-        match result {
-            Ok(()) => self.callers.listener.succeed(id, 0),
-            Err(errno) => self.callers.listener.fail(id, errno as i32),
         }
     }
 

@@ -106,9 +106,11 @@ impl Watch<'_> {
             self.check_blocked_at,
             has_buffered_order.then(Instant::now),
         ];
-        let Launched { supervisor, signals, stop_fifo, .. } = &self.run;
-        let sources = [supervisor.get_ref().as_fd(), signals.as_fd(), stop_fifo.as_fd()];
-        let [has_order, has_signal, has_stop] =
+        let Launched { supervisor, signals, stop_fifo, broker, .. } = &self.run;
+        // With no broker, any other source will do in the place of its own.
+        let answers = broker.as_ref().map_or(signals.as_fd(), |broker| broker.answers());
+        let sources = [supervisor.get_ref().as_fd(), signals.as_fd(), stop_fifo.as_fd(), answers];
+        let [has_order, has_signal, has_stop, has_answer] =
             readable(sources, deadlines.into_iter().flatten().min())?;
 
         if has_order || has_buffered_order {
@@ -124,6 +126,8 @@ impl Watch<'_> {
             broker.tracer.serve_requests();
             if self.check_blocked_at.is_none_or(|at| at <= Instant::now()) {
                 self.check_blocked_at = broker.check_blocked_calls();
+            } else if has_answer {
+                broker.end_attempts(false);
             }
         }
         Ok(())

@@ -3,11 +3,10 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, sockopt};
 use nix::unistd::Pid;
 
@@ -54,11 +53,6 @@ pub fn local_address(socket: &OwnedFd) -> Option<SocketAddr> {
     let address: socket::SockaddrStorage = socket::getsockname(socket.as_raw_fd()).ok()?;
     let v4 = address.as_sockaddr_in().map(|it| (*it).into());
     v4.or(address.as_sockaddr_in6().map(|it| (*it).into()))
-}
-
-/// A socket that is connecting becomes so when it has succeeded or failed.
-pub fn is_writable(socket: &OwnedFd) -> bool {
-    poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1)
 }
 
 /// Another process's open file. Docker's default profile refuses this.

@@ -44,7 +44,7 @@ pub fn perform(actor: &Actor, action: TcpAction) -> nix::Result<Progress> {
             }
             listeners.insert(socket.id.inode);
         }
-        TcpAction::Connect { socket, address } => return connect(actor, socket, address),
+        TcpAction::Connect { socket, address } => return connect(actor, socket, &address),
     }
     Ok(Progress::Done(Reply::Proceed))
 }
@@ -64,13 +64,13 @@ fn remember(actor: &Actor, socket: &OwnedFd, shape: Shape, is_new: bool) -> nix:
     Ok(())
 }
 
-fn connect(actor: &Actor, agents: InetSocket, address: Vec<u8>) -> nix::Result<Progress> {
+fn connect(actor: &Actor, agents: InetSocket, address: &[u8]) -> nix::Result<Progress> {
     let socket = match agents.handle {
         Some(handle) => handle,
         None => replace(actor, &agents)?,
     };
-    match net::connect_at_once(&socket, &address) {
-        Err(Errno::EWOULDBLOCK) => Ok(Progress::Done(Reply::Connecting { socket, address })),
+    match net::connect_at_once(&socket, address) {
+        Err(Errno::EWOULDBLOCK) => Ok(Progress::Done(Reply::Connecting(socket))),
         Err(Errno::EINPROGRESS) => {
             if let Some(made) = lock(&actor.inventory.tcp).find(FileId::of(&fstat(&socket)?)) {
                 made.is_pending = true;
