@@ -48,7 +48,7 @@ fn reach(peer: &Peer) -> String {
 fn a_service_of_the_users_has_to_be_asked_for_and_the_refusal_says_how() {
     let (asked, other) = (Peer::saying("yes"), Peer::saying("no"));
     let f = Fixture::of(Who::User);
-    f.run(&["curl", "-s", &other.url])
+    f.run(&["run", "--", "curl", "-s", &other.url])
         .exits(7)
         .says(&format!("network {}", other.address))
         .says(&format!("`--allow-local {}`", other.port));
@@ -148,6 +148,19 @@ attempt(lambda: socket(43, SOCK_STREAM))
 squatter = socket(); attempt(squatter.listen); hear('127.0.0.1', '192.168.77.2')";
     python(&world(&[]), &[], script)
         .prints("ENOTSUP\nEPROTONOSUPPORT\nEACCES\nEACCES\nEACCES\nNone\nEACCES\nfar");
+}
+
+#[test]
+fn a_process_that_hides_its_arguments_is_refused_and_the_receipt_says_why() {
+    let service = Peer::saying("yes");
+    let f = Fixture::of(Who::User);
+    let script = format!(
+        "import ctypes; connect = lambda: socket().connect(('127.0.0.1', {}))
+attempt(connect); ctypes.CDLL(None).prctl(4, 0); attempt(connect)",
+        service.port
+    );
+    python(&f, &["--allow-local", &service.address], &script).prints("None\nEACCES");
+    assert_eq!(f.denials(), ["unknown (a process that cannot be inspected) 1"]);
 }
 
 #[test]

@@ -25,6 +25,7 @@ const PAGE: u64 = 4096;
 /// Most paths are shorter, so a string's first read takes no more.
 const USUAL_PATH: u64 = 256;
 const REMEMBERED_CALLERS: usize = 4;
+pub const UNINSPECTABLE: &str = "(a process that cannot be inspected)";
 const HOLD: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
 
 pub struct Callers {

@@ -151,8 +151,7 @@ impl Broker {
         let call = match decode::decode(caller, call) {
             // A process that has made itself non-dumpable hides its arguments.
             Err(Errno::EPERM) => {
-                let target = "(a process that cannot be inspected)".into();
-                return Err(Rejection::Refused(Operation::Unknown, target));
+                return Err(Rejection::Refused(Operation::Unknown, caller::UNINSPECTABLE.into()));
             }
             decoded => decoded?,
         };

@@ -13,6 +13,7 @@ use nix::sys::stat::fstat;
 use super::{Judge, refuse};
 use crate::broker::action::{Action, Decision, InetSocket, Rejection, TcpAction};
 use crate::broker::call::{Addressed, Call};
+use crate::broker::caller::UNINSPECTABLE;
 use crate::record::entry::Operation;
 use crate::rules::hosts::{self, Fence, Reach};
 use crate::sys::held::FileId;
@@ -30,12 +31,16 @@ pub fn decide(judge: &Judge, fence: &Fence, call: &Call) -> Result<Option<Action
             let port = field(&judge.caller.bytes(call.address, PORT + 2)?, PORT);
             Ok(Some(Action::Tcp(TcpAction::FreePort(port.map_or(0, u16::from_be_bytes)))))
         }
-        Call::Listen(fd) => Ok(find(judge, fd)?.map(|it| Action::Tcp(TcpAction::Listen(it)))),
-        Call::Connect(call) => match find(judge, call.fd)? {
-            Some(socket) if is_brokered(fence, socket.shape.kind) => {
+        Call::Listen(fd) => match find(judge, fd) {
+            Ok(Some(socket)) => Ok(Some(Action::Tcp(TcpAction::Listen(socket)))),
+            _ => Ok(None),
+        },
+        Call::Connect(call) => match find(judge, call.fd) {
+            Ok(Some(socket)) if is_brokered(fence, socket.shape.kind) => {
                 connect(judge, fence, socket, &call).map(Some)
             }
-            _ => Ok(None),
+            Err(Errno::EPERM) => refuse(Operation::Unknown, Path::new(UNINSPECTABLE)),
+            found => found.map(|_| None).map_err(Into::into),
         },
         _ => Ok(None),
     }
@@ -85,7 +90,7 @@ fn is_made(judge: &Judge, fd: RawFd) -> bool {
 /// a port or a connection open after the agent has closed its socket.
 fn find(judge: &Judge, fd: RawFd) -> nix::Result<Option<InetSocket>> {
     if judge.inventory.copies_sockets {
-        let Ok(copy) = judge.caller.copy_descriptor(fd) else { return Ok(None) };
+        let copy = judge.caller.copy_descriptor(fd)?;
         let Some(local) = net::local_address(&copy) else { return Ok(None) };
         let domain = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
         let kind = socket::getsockopt(&copy, sockopt::SockType)?;
