@@ -3,9 +3,11 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
+use std::time::Instant;
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::SockType;
@@ -51,6 +53,8 @@ pub struct UnixSockets {
 pub struct TcpSockets {
     /// The inodes of those that the agent has listened on.
     pub listeners: HashSet<u64>,
+    /// Where only those were last found to listen, and when.
+    pub last_own: Option<(SocketAddr, Instant)>,
     /// The latest that the broker made. This is kept only where it cannot copy the agent's.
     pub made: VecDeque<MadeSocket>,
 }

@@ -5,6 +5,7 @@ use std::mem::offset_of;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, SockFlag, SockType, SockaddrStorage, sockopt};
@@ -22,6 +23,9 @@ use crate::sys::net::{self, Shape, field};
 
 /// Where both kinds of address have their port.
 const PORT: usize = offset_of!(libc::sockaddr_in, sin_port);
+/// Connections this close together share one look at the listeners, whose cost grows with the
+/// host's memory. A handshake can come later than its look in any case.
+const BURST: Duration = Duration::from_millis(2);
 
 /// `None` for a call that is about files or unix sockets.
 pub fn decide(judge: &Judge, fence: &Fence, call: &Call) -> Result<Option<Action>, Rejection> {
@@ -150,6 +154,10 @@ fn is_in_reach(judge: &Judge, fence: &Fence, to: SocketAddr) -> nix::Result<bool
         Reach::Refused => return Ok(false),
         Reach::IfOwn => {}
     }
+    let (now, last_own) = (Instant::now(), lock(&judge.inventory.tcp).last_own);
+    if last_own.is_some_and(|(at, when)| at == to && now < when + BURST) {
+        return Ok(true);
+    }
     let mut listeners = net::tcp_sockets(Some(to.port()))?;
     listeners.retain(|listener| {
         let at = listener.address;
@@ -160,8 +168,10 @@ fn is_in_reach(judge: &Judge, fence: &Fence, to: SocketAddr) -> nix::Result<bool
     if listeners.is_empty() {
         return Err(Errno::ECONNREFUSED);
     }
-    let sockets = lock(&judge.inventory.tcp);
-    Ok(listeners.iter().all(|listener| sockets.listeners.contains(&listener.inode)))
+    let mut sockets = lock(&judge.inventory.tcp);
+    let is_own = listeners.iter().all(|listener| sockets.listeners.contains(&listener.inode));
+    sockets.last_own = is_own.then_some((to, now));
+    Ok(is_own)
 }
 
 /// Where `address` leads, or `None` if it asks to disconnect. The kernel takes the unspecified
