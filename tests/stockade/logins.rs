@@ -31,7 +31,9 @@ fn fixture() -> (Fixture, Peer) {
         *current += 1;
         reply(out, "200 OK", login(*current).to_string())
     });
-    let f = Fixture::new();
+    let mut f = Fixture::new();
+    // The issuer is on this host, so it is in reach only if a setting names it.
+    f.set("CLAUDE_CODE_ISSUER_URL", &issuer.url);
     f.write(REAL, login(1).to_string());
     let script = format!(
         r#"F=~/.claude/.credentials.json
