@@ -63,6 +63,8 @@ pub enum Gap {
     Signals,
     AbstractUnixSockets,
     HostUnixSockets,
+    HardLinks,
+    OtherProcesses,
     LocalServices,
 }
 
@@ -92,9 +94,11 @@ impl Enforcement {
             (Gap::OtherTerminals, unbrokered),
             (Gap::Truncation, unbrokered && below(3)),
             (Gap::DeviceIoctls, below(5)),
-            (Gap::Signals, unscoped),
+            (Gap::Signals, unbrokered && unscoped),
             (Gap::AbstractUnixSockets, unbrokered && unscoped),
             (Gap::HostUnixSockets, unbrokered && below(9)),
+            (Gap::HardLinks, unbrokered),
+            (Gap::OtherProcesses, unbrokered),
             (Gap::LocalServices, unbrokered),
         ];
         let not_enforced = gaps.into_iter().filter(|(_, open)| *open).map(|(gap, _)| gap).collect();

@@ -271,6 +271,8 @@ pub enum Operation {
     Metadata,
     Connect,
     Network,
+    Process,
+    Ipc,
     Unknown,
 }
 

@@ -11,7 +11,7 @@ use stockade_keeper::protocol::{Assignment, Brokering, Command, Landlock, User};
 
 use crate::changes::pack;
 use crate::error::{Code, Context, Error, Result};
-use crate::plan::enforcement::{Gap, Mode, no_broker};
+use crate::plan::enforcement::{Kernel, Mode, no_broker};
 use crate::plan::{Launch, fence};
 use crate::session::RunDir;
 
@@ -19,7 +19,7 @@ const AS_OWNER: &str = "As root, add --user with its owner's id: the agent has n
 
 /// Makes the directory for the originals too.
 pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
-    let has_scopes = launch.enforcement.enforces(Gap::Signals);
+    let has_scopes = Kernel::probe().scopes;
     let brokering = match launch.enforcement.mode {
         Mode::Full => Some(brokering(launch, run)?),
         Mode::Landlock | Mode::None => None,
