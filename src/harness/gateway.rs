@@ -49,6 +49,9 @@ pub struct Route {
     pub direct: Option<String>,
     /// The CLI sends its subscription login to this endpoint.
     pub login: bool,
+    /// Templates for the `[ADDRESS:]PORT` of each service of this host's that the CLI may turn to.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub local: Vec<String>,
     /// References to the keys.
     pub keys: Vec<String>,
     /// Settings that name a variable which holds a key.

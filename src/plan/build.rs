@@ -6,16 +6,19 @@ use tracing::info_span;
 
 use super::agent::{self, Native};
 use super::context::Context;
+use super::endpoints::{self, Named};
 use super::enforcement::{self, Enforcement, Kernel, Mode};
 use super::host::Host;
 use super::logins::Reach;
 use super::options::Options;
 use super::paths::RunPaths;
+use super::policy::Network;
 use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
 use super::{
-    carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, private_files, protections, python, shield,
+    carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, private_files,
+    protections, python, shield,
 };
 use crate::contract::Source;
 use crate::error::Result;
@@ -53,7 +56,6 @@ pub fn build(
         cli_limits =
             inner_sandbox::carry_over(harness, command, &carried, &trust, &mut rules, warnings)?;
     }
-    let network = rules.network.unwrap_or_default();
     let requested = environment::requested(&rules.env, host, harness, &paths, workspace)?;
     let mut env = environment::inherited(host, harness, &paths, workspace);
     env.extend(requested.clone());
@@ -78,6 +80,7 @@ pub fn build(
     let name = agent.argv.first().cloned().unwrap_or_default();
     let program = toolchains::find_program(&name, &search, workspace)?;
     let tools = Toolchains::find(&trust, &search, &program);
+    let own_env = env.clone();
     let mut env = agent.complete_env(env, tools.env, requested.clone());
     cli_limits.check_variables(&env, &requested, host)?;
     let this_run = Trust::of_this_run(host, workspace, &rules.contract);
@@ -109,6 +112,7 @@ pub fn build(
     // What can be judged only once the contract is whole.
     contract.screen.shielded.push(paths.shield().join(shield::TOKEN_DIR));
     hiding::screen(&mut contract, workspace, mode, &mut warnings)?;
+    let network = enforcement::network(mode, &rules);
     enforcement::check(mode, &rules, &contract)?;
     agent.model.check(&contract, &trust)?;
     agent.model.choose_helper_search(&trust);
@@ -122,6 +126,12 @@ pub fn build(
         agent.model.complete_shield(&contract, &paths, &mut env)?;
     }
     warnings.extend(checks::network_warnings(&rules, &agent.model.upstream));
+    checks::network(&rules, &agent.model)?;
+    let mut derived_local = Vec::new();
+    if network == Network::External {
+        let named = Named { harness, command: &options.command, env: &own_env, carried: &carried };
+        derived_local = endpoints::derive(&named, &agent.model, &rules, &trust, &contract);
+    }
 
     let launch = Launch {
         workspace: workspace.to_owned(),
@@ -132,13 +142,15 @@ pub fn build(
         enforcement: enforcement_of(mode, kernel, harness),
         network,
         allow_hosts: [rules.allow_hosts, agent.model.hosts.clone()].concat(),
+        allow_local: rules.allow_local,
+        derived_local,
         port: paths.port,
         user: options.user,
         timeout_ms: rules.timeout_ms,
         undo_limit: rules.undo_limit_bytes.unwrap_or(DEFAULT_UNDO_LIMIT),
         undo_all: rules.undo_all == Some(true),
     };
-    let plan = Plan {
+    let mut plan = Plan {
         launch,
         place: paths,
         policy: options.policy.clone(),
@@ -154,6 +166,10 @@ pub fn build(
         warnings,
         settings_file: agent.settings_file,
     };
+    // The port is about to be free for anyone to take, so the agent must not be let through to it.
+    if !plan.needs_listener() {
+        plan.launch.port = 0;
+    }
     decisions::log_plan(&plan, host);
     Ok(plan)
 }

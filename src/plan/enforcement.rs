@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::policy::Rules;
+use super::policy::{Network, Rules};
 use crate::contract::{Access, Contract};
 use crate::error::{Code, Error, Result};
 use stockade_keeper::sys::security;
@@ -65,6 +65,7 @@ pub enum Gap {
     HostUnixSockets,
     HardLinks,
     OtherProcesses,
+    LocalServices,
 }
 
 /// What was enforced, and what was not.
@@ -98,6 +99,7 @@ impl Enforcement {
             (Gap::HostUnixSockets, unbrokered && below(9)),
             (Gap::HardLinks, unbrokered),
             (Gap::OtherProcesses, unbrokered),
+            (Gap::LocalServices, unbrokered),
         ];
         let not_enforced = gaps.into_iter().filter(|(_, open)| *open).map(|(gap, _)| gap).collect();
         Self { mode, landlock_abi: abi, not_enforced, inner_sandbox: None }
@@ -125,6 +127,15 @@ pub fn choose(asked: Option<Mode>, kernel: Kernel) -> Result<Mode> {
     }
 }
 
+/// The network to run with. Only the broker can hold the default.
+pub fn network(mode: Mode, rules: &Rules) -> Network {
+    match (rules.network, mode) {
+        (Some(chosen), _) => chosen,
+        (None, Mode::Full) => Network::default(),
+        (None, Mode::Landlock | Mode::None) => Network::Open,
+    }
+}
+
 /// The host has Landlock and cannot run the broker.
 pub fn no_broker(why: impl Display) -> Error {
     unavailable(
@@ -144,7 +155,7 @@ pub fn check(mode: Mode, rules: &Rules, contract: &Contract) -> Result<()> {
     };
     if mode == Mode::Full {
         return Ok(());
-    } else if rules.restricts_network() {
+    } else if network(mode, rules) != Network::Open {
         return refuse("restrict the network".into(), "Add `--network open`.");
     }
     let writable = contract.grants.iter().filter(|grant| grant.writes());

@@ -9,7 +9,6 @@ use super::record::RunRecord;
 use crate::error::{Context, Result};
 use crate::gateway::Server;
 use crate::gateway::meter::Meter;
-use crate::plan::policy::Network;
 use stockade_keeper::record::denials::Denials;
 use stockade_keeper::record::entry::Operation;
 use stockade_keeper::record::journal::Journal;
@@ -29,7 +28,7 @@ impl Services {
             meter = Some(Arc::new(opened.store("open", &wire)?));
         }
         let mut refusals = None;
-        if plan.launch.network != Network::Open {
+        if plan.has_egress_proxy() {
             let journal = Journal::open(&egress).store("create", &egress)?;
             refusals = Some(Arc::new(Denials::new(Arc::new(journal))));
         }

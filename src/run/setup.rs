@@ -19,7 +19,6 @@ use crate::harness::Harness;
 use crate::harness::invocation::Mode;
 use crate::plan::environment::holds_secret;
 use crate::plan::host::Host;
-use crate::plan::policy::Network;
 use crate::receipt::NetworkUsed;
 use crate::redact::known::Known;
 use crate::session::state::State;
@@ -201,10 +200,6 @@ fn fill_home(job: &Job, home: &Dir, host: &Host) -> Result<home::Filled> {
 
 fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
     let (plan, harness) = (&job.plan, job.harness());
-    let allowed_hosts = match plan.launch.network {
-        Network::Open => Vec::new(),
-        _ => plan.launch.allow_hosts.iter().map(ToString::to_string).collect(),
-    };
     let baseline = recorded_harness(job).map(|harness| Capture::baseline(harness, home));
     RunRecord {
         session: job.session.id.clone(),
@@ -225,7 +220,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
         carried_in: filled.carried,
         credentials: filled.credentials,
         applies_ignore_rules: !plan.launch.undo_all,
-        network: NetworkUsed { mode: plan.launch.network, allowed_hosts },
+        network: NetworkUsed::of(&plan.launch),
         gateway: plan.model.outline.clone(),
         limits: plan.limits.clone(),
         warnings: plan.warnings.clone(),

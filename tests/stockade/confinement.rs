@@ -216,6 +216,7 @@ fn a_missing_or_old_landlock_is_refused_unless_waived_by_name() {
         "host_unix_sockets",
         "hard_links",
         "other_processes",
+        "local_services",
     ];
     assert_eq!(
         f.receipt()["enforcement"],

@@ -34,7 +34,11 @@ fn compare_with_bare(seed: u32, options: &[&str]) -> Result<(), TestCaseError> {
     in_both(STARTING_TREE);
     // Before Linux 6.7 one of these calls may be absent from one run, so both are taken from both.
     let is_old = stockade_keeper::sys::security::landlock_abi().unwrap() < 4;
-    let through = if is_old || options.contains(&"--hide") { "probe deny openat2=38 fchmodat2=38 --" } else { "" };
+    let through = if is_old || options.contains(&"--hide") {
+        "probe deny openat2=38 fchmodat2=38 --"
+    } else {
+        ""
+    };
     let script = format!("cd top/cwd && {through} calls run {seed} {CALLS_A_SEED}");
     let bare = f.host(&format!("cd ../outside && {script}"));
     prop_assert!(bare.lines().count() > CALLS_A_SEED as usize);

@@ -9,6 +9,7 @@ mod action;
 mod blocking;
 mod call;
 mod caller;
+mod connecting;
 mod decode;
 mod gate;
 mod inventory;
@@ -19,10 +20,11 @@ mod resolve;
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 
@@ -43,6 +45,7 @@ use blocking::Blocked;
 use call::Call;
 pub use caller::read_memory;
 use caller::{Caller, Callers};
+use connecting::Attempt;
 use gate::Gate;
 use inventory::Inventory;
 use judge::Judge;
@@ -51,13 +54,16 @@ use resolve::ResolvedPath;
 
 pub struct Broker {
     rules: Rules,
-    /// Present if the network is restricted.
+    /// `None` if the network is open.
     fence: Option<Fence>,
     inventory: Inventory,
     record: Record,
     callers: Callers,
     gate: Gate,
     blocked: Blocked,
+    /// The blocking connections that are under way, and an epoll set of their sockets.
+    attempts: Mutex<Vec<Attempt>>,
+    answers: Epoll,
     pub tracer: Tracer,
 }
 
@@ -88,6 +94,8 @@ impl Broker {
             callers: Callers::new(listener.clone()),
             gate: Gate::default(),
             blocked: Blocked::new()?,
+            attempts: Mutex::default(),
+            answers: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
         });
         let serving = broker.clone();
         pool::start(listener, move |notification| serving.answer(notification))?;
@@ -96,7 +104,7 @@ impl Broker {
 
     /// Ends the waits whose callers have died or have a signal. Returns when to do so again.
     pub fn check_blocked_calls(&self) -> Option<Instant> {
-        self.blocked.check(&self.callers, &self.tracer)
+        self.blocked.check(&self.callers, &self.tracer).or(self.end_attempts(true))
     }
 
     /// Waits for the changes in progress and lets no other begin. Then it completes the record.
@@ -131,6 +139,9 @@ impl Broker {
                 self.tracer.note_blocked(thread, BlockedCall { call, socket: None });
                 listener.fail(id, ERESTARTSYS);
             }
+            Ok(Reply::Connecting(socket)) => {
+                self.wait_for_host(Attempt { id, thread, call, socket, since: Instant::now() });
+            }
             Ok(Reply::ProceedAfter(task)) => {
                 self.tracer.request(Request { id, caller: thread, task })
             }
@@ -150,8 +161,7 @@ impl Broker {
         let call = match decode::decode(caller, call) {
             // A process that has made itself non-dumpable hides its arguments.
             Err(Errno::EPERM) => {
-                let target = "(a process that cannot be inspected)".into();
-                return Err(Rejection::Refused(Operation::Unknown, target));
+                return Err(Rejection::Refused(Operation::Unknown, caller::UNINSPECTABLE.into()));
             }
             decoded => decoded?,
         };

@@ -6,6 +6,7 @@ pub mod fd;
 pub(crate) mod files;
 pub(crate) mod held;
 pub(crate) mod ipc;
+pub mod net;
 pub(crate) mod notify;
 pub mod process;
 pub(crate) mod ptrace;

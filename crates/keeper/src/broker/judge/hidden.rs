@@ -88,7 +88,9 @@ fn may_read(judge: &Judge, target: &ResolvedPath, file: &HeldFile) -> nix::Resul
     if path.starts_with(TERMINALS) {
         return Ok(lock(&judge.inventory.terminals).contains(file));
     }
-    Ok(rules.grants.iter().any(|grant| covers(&grant.path, path)) || judge.scratch.contains(path))
+    let is_granted = rules.grants.iter().any(|grant| covers(&grant.path, path));
+    let is_listable = file.is_dir() && rules.listable.iter().any(|dir| covers(dir, path));
+    Ok(is_granted || is_listable || judge.scratch.contains(path))
 }
 
 /// A caller in a session of its own has no terminal, or one that the run allocated.
