@@ -8,7 +8,9 @@ use std::path::Path;
 use nix::errno::Errno;
 use stockade_keeper::failure::{Failure, Step};
 use stockade_keeper::protocol::{Assignment, Brokering, Command, Landlock, User};
+use stockade_keeper::rules::Rules;
 
+use super::filter;
 use crate::changes::pack;
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::enforcement::{Kernel, Mode, no_broker};
@@ -20,9 +22,17 @@ const AS_OWNER: &str = "As root, add --user with its owner's id: the agent has n
 /// Makes the directory for the originals too.
 pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
     let has_scopes = Kernel::probe().scopes;
+    let landlock = launch.enforcement.landlock_abi.map(|abi| Landlock { abi, has_scopes });
+    let rules = private_files::rules_of(&launch.contract);
     let brokering = match launch.enforcement.mode {
-        Mode::Full => Some(brokering(launch, run)?),
+        Mode::Full => Some(brokering(launch, &rules, run)?),
         Mode::Landlock | Mode::None => None,
+    };
+    let filter = match landlock {
+        Some(landlock) => filter::program(&rules, landlock, brokering.as_ref())
+            .map_err(io::Error::other)
+            .step("build the seccomp filter")?,
+        None => Vec::new(),
     };
     Ok(Assignment {
         command: Command {
@@ -32,8 +42,9 @@ pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
             env: launch.env.clone(),
         },
         user: launch.user.map(|user| User { uid: user.uid, gid: user.gid }),
-        rules: private_files::rules_of(&launch.contract),
-        landlock: launch.enforcement.landlock_abi.map(|abi| Landlock { abi, has_scopes }),
+        rules,
+        landlock,
+        filter,
         brokering,
         timeout_ms: launch.timeout_ms,
         stop_fifo: run.keeper(),
@@ -41,7 +52,7 @@ pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
     })
 }
 
-fn brokering(launch: &Launch, run: &RunDir) -> Result<Brokering> {
+fn brokering(launch: &Launch, rules: &Rules, run: &RunDir) -> Result<Brokering> {
     let pack = pack::path(&run.path);
     let dir = pack.parent().unwrap_or(&run.path);
     DirBuilder::new().mode(0o700).create(dir).store("create", dir)?;
@@ -52,8 +63,12 @@ fn brokering(launch: &Launch, run: &RunDir) -> Result<Brokering> {
         }
         _ => u64::MAX,
     };
-    let fence = fence::of(launch);
-    Ok(Brokering { fence, pack, pack_limit: launch.undo_limit.min(spare_room) })
+    Ok(Brokering {
+        fence: fence::of(launch),
+        pack,
+        pack_limit: launch.undo_limit.min(spare_room),
+        traps: filter::traps(rules.traps_reads),
+    })
 }
 
 fn agent_uid(launch: &Launch) -> u32 {

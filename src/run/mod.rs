@@ -6,6 +6,7 @@ mod assignment;
 mod choice;
 mod conformance;
 mod ending;
+mod filter;
 pub mod finish;
 mod job;
 mod launch;

@@ -14,7 +14,6 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{self, Pid};
 
 use crate::confine::landlock::Layer;
-use crate::confine::seccomp;
 use crate::failure::{During, Failure, Result, Step};
 use crate::protocol::{self, Assignment, Command};
 use crate::sys::notify::Listener;
@@ -90,14 +89,13 @@ fn become_command(
 /// Returns the filter's listener, if the run has a broker.
 fn confine(assignment: &Assignment, layer: Option<Layer>) -> Result<Option<Listener>> {
     prctl::set_pdeathsig(Signal::SIGKILL).during("tie the agent to the keeper")?;
-    let (Some(layer), Some(landlock)) = (layer, assignment.landlock) else { return Ok(None) };
+    let Some(layer) = layer else { return Ok(None) };
     // The filter disables Landlock, so it comes second.
     layer.enforce("enforce the agent's Landlock rules")?;
-    let program = seccomp::program(assignment, landlock).during("build the seccomp filter")?;
     if assignment.brokering.is_some() {
-        return Listener::install(&program).map(Some).during(Step::InstallListener);
+        return Listener::install(&assignment.filter).map(Some).during(Step::InstallListener);
     }
-    security::install_filter(&program, 0).during("install the seccomp filter")?;
+    security::install_filter(&assignment.filter, 0).during("install the seccomp filter")?;
     Ok(None)
 }
 

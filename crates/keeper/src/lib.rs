@@ -29,4 +29,5 @@ pub mod os_text;
 #[allow(unsafe_code)]
 pub mod sys;
 
+pub use confine::trapped;
 pub use keeper::fork;

@@ -18,6 +18,7 @@ use crate::failure::Failure;
 use crate::os_text;
 use crate::rules::Rules;
 use crate::rules::hosts::Fence;
+use crate::sys::security::Instruction;
 
 /// How long a tree that is told to end has before it is killed.
 pub const GRACE: Duration = Duration::from_secs(3);
@@ -31,6 +32,8 @@ pub struct Assignment {
     pub rules: Rules,
     /// `None` for an unconfined run.
     pub landlock: Option<Landlock>,
+    /// The agent's seccomp filter. A confined run does not start with an empty one.
+    pub filter: Vec<Instruction>,
     /// `None` unless the enforcement is `full`.
     pub brokering: Option<Brokering>,
     pub timeout_ms: Option<u64>,
@@ -76,6 +79,17 @@ pub struct Brokering {
     pub pack: PathBuf,
     /// How many bytes it may hold.
     pub pack_limit: u64,
+    /// For the tracer: the calls that the filter may send to the broker.
+    pub traps: Vec<Trap>,
+}
+
+/// The calls with this number in which one argument, under a mask, has this value.
+#[derive(Serialize, Deserialize)]
+pub struct Trap {
+    pub call: libc::c_long,
+    pub argument: usize,
+    pub mask: i32,
+    pub value: i32,
 }
 
 /// Follows the assignment once the run is on record. Until then the command is not executed.

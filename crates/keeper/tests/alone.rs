@@ -22,7 +22,16 @@ fn main() {
     the_rules_hold_and_the_original_is_saved();
     a_change_fails_if_the_supervisor_does_not_answer();
     a_failed_launch_names_its_step_and_errno();
-    println!("the keeper ran alone: 3 passed");
+    a_confined_run_does_not_start_without_a_filter();
+    println!("the keeper ran alone: 4 passed");
+}
+
+fn a_confined_run_does_not_start_without_a_filter() {
+    let mut world = World::new();
+    world.filter.clear();
+    let Report::Failed(failure) = world.run("/bin/sh", "", None) else { panic!() };
+    assert!(matches!(failure.step, Step::InstallListener), "{failure:?}");
+    assert_eq!(failure.errno, libc::EINVAL);
 }
 
 fn the_rules_hold_and_the_original_is_saved() {
@@ -54,15 +63,28 @@ fn a_failed_launch_names_its_step_and_errno() {
     assert_eq!(failure.errno, libc::ENOENT);
 }
 
+/// Sends `openat` to the broker, which is all that these scripts need.
+fn filter() -> Vec<security::Instruction> {
+    let code = |code: u32| code as u16;
+    vec![
+        // The call's number comes first in what a filter is given.
+        (code(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS), 0, 0, 0),
+        (code(libc::BPF_JMP | libc::BPF_JEQ), 0, 1, libc::SYS_openat as u32),
+        (code(libc::BPF_RET), 0, 0, libc::SECCOMP_RET_USER_NOTIF),
+        (code(libc::BPF_RET), 0, 0, libc::SECCOMP_RET_ALLOW),
+    ]
+}
+
 struct World {
     _dir: tempfile::TempDir,
     root: PathBuf,
+    filter: Vec<security::Instruction>,
 }
 
 impl World {
     fn new() -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let world = Self { root: dir.path().canonicalize().unwrap(), _dir: dir };
+        let world = Self { root: dir.path().canonicalize().unwrap(), _dir: dir, filter: filter() };
         fs::create_dir(world.path("workspace")).unwrap();
         fs::create_dir(world.path("own")).unwrap();
         for name in ["workspace/old", "workspace/protected"] {
@@ -102,10 +124,12 @@ impl World {
                 ..Rules::default()
             },
             landlock: Some(Landlock { abi: security::landlock_abi().unwrap(), has_scopes: false }),
+            filter: self.filter.clone(),
             brokering: Some(Brokering {
                 fence: None,
                 pack: self.path("pack"),
                 pack_limit: 1 << 20,
+                traps: Vec::new(),
             }),
             timeout_ms: Some(60_000),
             stop_fifo: self.path("stop"),

@@ -5,8 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 const MAX_LINES: usize = 9000;
-const DIRECT: [&str; 8] =
-    ["caps", "humantime", "landlock", "libc", "nix", "seccompiler", "serde", "serde_json"];
+const DIRECT: [&str; 7] = ["caps", "humantime", "landlock", "libc", "nix", "serde", "serde_json"];
 const INDIRECT: [&str; 9] = [
     "bitflags",
     "cfg-if",

@@ -28,6 +28,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 
+use crate::protocol::Brokering;
 use crate::record::denials::Denials;
 use crate::record::entry::Operation;
 use crate::record::journal::Journal;
@@ -77,7 +78,7 @@ impl Broker {
     pub fn start(
         listener: Listener,
         rules: Rules,
-        fence: Option<Fence>,
+        Brokering { fence, traps, .. }: Brokering,
         journal: &Arc<Journal>,
         originals: Originals,
     ) -> io::Result<Arc<Self>> {
@@ -86,7 +87,7 @@ impl Broker {
         let listener = Arc::new(listener);
         let (scratch, denials) = (Scratch::new(journal.clone()), Denials::new(journal.clone()));
         let broker = Arc::new(Self {
-            tracer: Tracer::new(listener.clone(), rules.traps_reads),
+            tracer: Tracer::new(listener.clone(), traps),
             inventory: Inventory::new(&rules.hidden_links)?,
             rules,
             fence,

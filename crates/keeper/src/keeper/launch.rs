@@ -19,11 +19,11 @@ use crate::broker::{self, Broker};
 use crate::confine::landlock::Layers;
 use crate::confine::privileges;
 use crate::failure::{During, Result, Step};
-use crate::protocol::{self, Assignment, Go, Report};
+use crate::protocol::{self, Assignment, Brokering, Go, Report};
 use crate::record::journal::Journal;
 use crate::record::originals::Originals;
 use crate::record::questions::Questions;
-use crate::rules::Permit;
+use crate::rules::{Permit, Rules};
 use crate::sys::{fd, signals};
 use crate::tracer::Tracer;
 
@@ -89,8 +89,9 @@ pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
     detach_from_caller()?;
     let timeout = assignment.timeout_ms.map(Duration::from_millis);
     let mut broker = None;
-    if let Some(originals) = originals {
-        broker = Some(start_broker(assignment, &agent, &journal, originals, socket)?);
+    if let (Some(brokering), Some(originals)) = (assignment.brokering, originals) {
+        let rules = assignment.rules;
+        broker = Some(start_broker(rules, brokering, &agent, &journal, originals, socket)?);
     } else {
         agent.skip_listener()?;
     }
@@ -174,7 +175,8 @@ fn detach_from_caller() -> Result<()> {
 }
 
 fn start_broker(
-    assignment: Assignment,
+    rules: Rules,
+    brokering: Brokering,
     agent: &Starting,
     journal: &Arc<Journal>,
     originals: Originals,
@@ -189,8 +191,7 @@ fn start_broker(
         let report = Report::Untraced { errno: errno as i32 };
         protocol::send(supervisor, &report).during("warn the supervisor")?;
     }
-    let fence = assignment.brokering.and_then(|brokering| brokering.fence);
-    Broker::start(listener, assignment.rules, fence, journal, originals).during("start the broker")
+    Broker::start(listener, rules, brokering, journal, originals).during("start the broker")
 }
 
 /// The caller's pipes must close when the agent's tree and the supervisor are gone.

@@ -251,7 +251,12 @@ mod tests {
         let (ours, supervisor) = UnixStream::pair().unwrap();
         protocol::send(&supervisor, &Answer::Ok(Wanted::All)).unwrap();
         let journal = Arc::new(Journal::open(&dir.path().join("journal")).unwrap());
-        let brokering = Brokering { fence: None, pack: dir.path().join("pack"), pack_limit: 100 };
+        let brokering = Brokering {
+            fence: None,
+            pack: dir.path().join("pack"),
+            pack_limit: 100,
+            traps: vec![],
+        };
         let originals =
             Originals::open(journal, Questions::new(ours, dir.path().into()), &brokering);
         (dir, originals.unwrap(), supervisor)

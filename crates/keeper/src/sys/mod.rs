@@ -9,7 +9,7 @@ pub(crate) mod ipc;
 pub mod net;
 pub(crate) mod notify;
 pub mod process;
-pub(crate) mod ptrace;
+pub mod ptrace;
 pub mod security;
 pub mod shield;
 pub mod signals;

@@ -4,7 +4,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use seccompiler::sock_filter;
+
+use super::security::{Instruction, install_filter};
 
 pub use libc::seccomp_notif as Notification;
 
@@ -18,11 +19,11 @@ impl AsFd for Listener {
 
 impl Listener {
     /// Installs a filter on the calling thread.
-    pub fn install(program: &[sock_filter]) -> nix::Result<Self> {
+    pub fn install(program: &[Instruction]) -> nix::Result<Self> {
         // Without the second flag, a signal restarts a call that the broker has already performed.
         let flags =
             libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-        let fd = super::security::install_filter(program, flags)?;
+        let fd = install_filter(program, flags)?;
         // SAFETY: with NEW_LISTENER the result is a new descriptor, which nothing else owns.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
     }

@@ -1,7 +1,9 @@
-//! The Landlock and seccomp calls that their crates do not offer.
+//! The Landlock and seccomp calls that no crate of the keeper's offers.
 
 use nix::errno::Errno;
-use seccompiler::sock_filter;
+
+/// One instruction of a seccomp filter: its code, its two jumps and its constant.
+pub type Instruction = (u16, u8, u8, u32);
 
 /// The kernel's Landlock ABI version.
 pub fn landlock_abi() -> nix::Result<u32> {
@@ -15,11 +17,12 @@ pub fn landlock_abi() -> nix::Result<u32> {
 }
 
 /// Installs a filter on the calling thread, and returns the call's result.
-pub fn install_filter(program: &[sock_filter], flags: libc::c_ulong) -> nix::Result<i32> {
+pub fn install_filter(program: &[Instruction], flags: libc::c_ulong) -> nix::Result<i32> {
     let len = u16::try_from(program.len()).map_err(|_| Errno::E2BIG)?;
-    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
-    // SAFETY: seccompiler's `sock_filter` has the kernel's layout, and the kernel only reads
-    // the `len` instructions, during the call.
+    let mut instructions: Vec<_> =
+        program.iter().map(|&(code, jt, jf, k)| libc::sock_filter { code, jt, jf, k }).collect();
+    let program = libc::sock_fprog { len, filter: instructions.as_mut_ptr() };
+    // SAFETY: the kernel only reads the `len` instructions, during the call.
     let result =
         unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) };
     Errno::result(result).map(|result| result as i32)

@@ -15,11 +15,11 @@ use super::fd::proc_path;
 
 /// The filter lets `landlock_create_ruleset` through if this is in its unused fourth argument.
 /// It is no secret: Landlock is disabled only so that no program trusts it to limit writes.
-pub(crate) const READS_ONLY: u64 = 0x7374_6f63;
+pub const READS_ONLY: u64 = 0x7374_6f63;
 
 /// The mark is a hard limit of 0 on this, which Linux no longer enforces. Like the layer, it is
 /// inherited, and cannot be taken off without a capability.
-pub(crate) const MARK: Resource = Resource::RLIMIT_LOCKS;
+pub const MARK: Resource = Resource::RLIMIT_LOCKS;
 
 const READ_FILE: u64 = 1 << 2;
 /// A layer that does not grant this forbids moving a file to another directory.

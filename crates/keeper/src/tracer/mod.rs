@@ -19,7 +19,7 @@ use nix::errno::Errno;
 use nix::sys::stat::stat;
 use nix::unistd::Pid;
 
-use crate::confine::trapped;
+use crate::protocol::Trap;
 use crate::sys::held::FileId;
 use crate::sys::lock;
 use crate::sys::notify::Listener;
@@ -33,7 +33,7 @@ use writes::CutWrites;
 /// the kernel takes `ptrace` requests only from the thread that attached.
 pub struct Tracer {
     listener: Arc<Listener>,
-    traps_reads: bool,
+    traps: Vec<Trap>,
     /// The threads whose latest call may really have blocked, so that `EINTR` is the right answer.
     blocked: Mutex<HashMap<Pid, BlockedCall>>,
     requests: Mutex<Vec<Request>>,
@@ -64,10 +64,10 @@ pub enum Task {
 }
 
 impl Tracer {
-    pub fn new(listener: Arc<Listener>, traps_reads: bool) -> Self {
+    pub fn new(listener: Arc<Listener>, traps: Vec<Trap>) -> Self {
         Self {
             listener,
-            traps_reads,
+            traps,
             blocked: Mutex::default(),
             requests: Mutex::default(),
             leaving: Mutex::default(),
@@ -190,13 +190,18 @@ impl Tracer {
         let Some(registers) = Registers::of(thread) else { return };
         let (call, errno) = (registers.call(), -registers.result());
         if errno == i64::from(ERESTARTSYS)
-            && trapped::is_trapped(&call, self.traps_reads)
+            && self.is_trapped(&call)
             && !self.has_blocked(thread, &call)
         {
             registers.with_result((-ERESTARTNOINTR).into()).store(thread);
         } else if errno == i64::from(libc::EINTR) && is_endless_wait(&call) {
             registers.with_result((-ERESTARTNOHAND).into()).store(thread);
         }
+    }
+
+    fn is_trapped(&self, call: &SystemCall) -> bool {
+        let mut traps = self.traps.iter().filter(|trap| trap.call == call.number);
+        traps.any(|trap| call.arguments[trap.argument] as i32 & trap.mask == trap.value)
     }
 
     fn has_blocked(&self, thread: Pid, call: &SystemCall) -> bool {

@@ -1,15 +1,24 @@
 //! What the agent's seccomp filter does. It closes the ways around Landlock, sends write-intent
 //! calls to the broker if there is one, and leaves the rest alone.
+//!
+//! It is compiled here, and the keeper installs it as it is given. So this module confines as much
+//! as the keeper's crate does, and `docs/audit.md` has it read along with that.
+
+mod bpf;
+mod trapped;
 
 use libc::c_long;
+use seccompiler::BackendError;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
-use seccompiler::{BackendError, BpfProgram};
+use stockade_keeper::protocol::{Brokering, Landlock};
+use stockade_keeper::rules::Rules;
+use stockade_keeper::sys::ptrace::CAN_RESTART_CALLS;
+use stockade_keeper::sys::security::Instruction;
+use stockade_keeper::sys::shield;
+use stockade_keeper::trapped::WRITE_INTENT;
 
-use super::filter::{self, Stage, Test};
-use super::trapped;
-use crate::protocol::{Assignment, Landlock};
-use crate::sys::ptrace::CAN_RESTART_CALLS;
-use crate::sys::shield;
+use bpf::{Stage, Test};
+pub use trapped::traps;
 
 /// The first Landlock ABI that governs truncation.
 const ABI_TRUNCATE: u32 = 3;
@@ -102,7 +111,11 @@ struct Stages {
     trapped: Stage,
 }
 
-pub fn program(assignment: &Assignment, landlock: Landlock) -> Result<BpfProgram, BackendError> {
+pub fn program(
+    rules: &Rules,
+    landlock: Landlock,
+    brokering: Option<&Brokering>,
+) -> Result<Vec<Instruction>, BackendError> {
     let mut stages = Stages {
         absent: Stage::failing_with(libc::ENOSYS),
         refused: Stage::failing_with(libc::EPERM),
@@ -110,10 +123,10 @@ pub fn program(assignment: &Assignment, landlock: Landlock) -> Result<BpfProgram
         trapped: Stage::notifying(),
     };
     stages.close_ways_around_landlock();
-    if let Some(brokering) = &assignment.brokering {
+    if let Some(brokering) = brokering {
         stages.close_ways_around_broker(landlock.abi);
-        stages.trap(assignment.rules.traps_reads);
-        if assignment.rules.hides_files() {
+        stages.trap(rules.traps_reads);
+        if rules.hides_files() {
             // The broker leaves `O_PATH` to the kernel, and this call's flags could change by then.
             stages.absent.always(&[libc::SYS_openat2]);
         }
@@ -128,7 +141,8 @@ pub fn program(assignment: &Assignment, landlock: Landlock) -> Result<BpfProgram
         // A limit on the keeper or the supervisor would kill it where a signal cannot.
         stages.refused.when(libc::SYS_prlimit64, SETS_ANOTHERS_LIMIT);
     }
-    filter::compile([stages.absent, stages.refused, stages.disabled, stages.trapped])
+    let program = bpf::compile([stages.absent, stages.refused, stages.disabled, stages.trapped])?;
+    Ok(program.iter().map(|it| (it.code, it.jt, it.jf, it.k)).collect())
 }
 
 impl Stages {
@@ -174,7 +188,7 @@ impl Stages {
             if reads_too {
                 self.trapped.always(&[open]);
             } else {
-                self.trapped.with_any(open, flags, trapped::WRITE_INTENT);
+                self.trapped.with_any(open, flags, WRITE_INTENT);
             }
         }
         for kind in [libc::SOCK_STREAM, libc::SOCK_SEQPACKET] {
