@@ -105,10 +105,23 @@ fn the_broker_opens_no_more_than_the_grants_give() {
             ("ls ../outside", DENIED),
             ("ls ../state", DENIED),
             ("cat /proc/$PPID/environ", DENIED),
+            ("cat /proc/$PPID/task/$PPID/environ", DENIED),
             ("ls /dev/pts", DENIED),
             ("probe openat2 plain 0 0 0", Fails("ENOSYS")),
         ],
     );
+}
+
+#[test]
+fn a_descriptor_with_the_keepers_number_is_not_the_keepers() {
+    let mut f = with_secrets(Who::Root);
+    // Here the keeper's id is low enough for a descriptor to have.
+    f.through = ["unshare", "-pf", "--kill-child", "--mount-proc"].map(Into::into).into();
+    let rows = [
+        (r#"eval "exec $PPID<plain"; grep ^pos: /proc/self/fdinfo/$PPID"#, Works),
+        ("cat /proc/$PPID/fdinfo/0", DENIED),
+    ];
+    table(&f, &HIDE, &rows);
 }
 
 #[test]

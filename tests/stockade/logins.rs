@@ -99,11 +99,18 @@ fn a_run_can_neither_spend_nor_change_the_login() {
 
 #[test]
 fn what_the_cli_starts_cannot_read_its_token() {
-    for (who, mode) in [(Who::Caller, "full"), (Who::User, "full"), (Who::Caller, "landlock")] {
+    for (who, options) in [
+        (Who::Caller, ["--enforcement", "full"]),
+        (Who::User, ["--enforcement", "full"]),
+        (Who::Caller, ["--enforcement", "landlock"]),
+        (Who::Caller, ["--hide", ".env"]),
+        (Who::User, ["--hide", ".env"]),
+    ] {
         let (f, issuer) = (Fixture::of(who), issuer());
+        f.write("ws/.env", "");
         f.write(REAL, login(1, DISTANT));
         install(&f, &issuer);
-        let mut run = start(&f, &["--enforcement", mode]);
+        let mut run = start(&f, &options);
         assert_eq!(tell(&mut run, "export F CLI=$$; head -c 1 $F"), "{");
         for through in [
             r#"$CLAUDE_CODE_SHELL_PREFIX "$C""#,
@@ -116,6 +123,8 @@ fn what_the_cli_starts_cannot_read_its_token() {
             let work =
                 "mkdir -p a b; echo kept >a/x; ln -f a/x b/y; cat b/y; echo ok >~/z; cat ~/z";
             assert_eq!(attempt(work), "kept ok", "{through}");
+            let look = "grep -zc ^CLI= /proc/$$/environ; cat /proc/$CLI/statm >~/z && ps -o comm= $CLI >~/z; echo $?";
+            assert_eq!(attempt(look), "1 0", "{through}");
             for command in [
                 "cat $F",
                 "ln -sf $F link; cat link",
@@ -123,6 +132,11 @@ fn what_the_cli_starts_cannot_read_its_token() {
                 "cat /proc/$CLI/environ",
                 "cat /proc/$CLI/mem",
                 "cat /proc/$CLI/fd/0",
+                "cat /proc/$CLI/maps",
+                "cat /proc/$CLI/task/$CLI/environ",
+                "cd /proc/$CLI; cat environ",
+                "cat <>/proc/$CLI/cwd/b/y",
+                "prlimit --pid $CLI --locks=0:0; cat /proc/$CLI/environ",
             ] {
                 let said = attempt(command);
                 assert!(said.ends_with("Permission denied"), "{through}, {command}: {said}");

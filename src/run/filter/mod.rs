@@ -162,6 +162,9 @@ impl Stages {
         self.disabled.when(libc::SYS_landlock_create_ruleset, [(3, Ne, shield::READS_ONLY)]);
         // If the broker died, a listener of the agent's own could approve its calls.
         self.refused.with_any(libc::SYS_seccomp, 1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as i32);
+        // A command that gave the CLI the shield's mark would have the broker open the CLI's files.
+        let sets_mark = [&SETS_ANOTHERS_LIMIT[..], &[(1, Eq, shield::MARK as u64)]].concat();
+        self.refused.when(libc::SYS_prlimit64, sets_mark);
         for request in FILE_IOCTLS {
             self.refused.when(libc::SYS_ioctl, [(1, MaskedEq(IOCTL_MASK), request)]);
         }

@@ -12,6 +12,7 @@ mod caller;
 mod connecting;
 mod decode;
 mod gate;
+mod inspection;
 mod inventory;
 mod judge;
 mod note;

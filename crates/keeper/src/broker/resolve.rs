@@ -10,13 +10,12 @@ use nix::errno::Errno;
 use nix::fcntl::{self, AT_FDCWD, OFlag, OpenHow, ResolveFlag};
 use nix::sys::stat::{Mode, SFlag, fstat};
 use nix::sys::statfs::{PROC_SUPER_MAGIC, fstatfs};
-use nix::unistd::{Pid, getpid};
 
 use super::call::At;
 use super::caller::Caller;
+use super::inspection::may_inspect;
 use crate::sys::dir::open_from;
 use crate::sys::held::{HeldFile, real_path};
-use crate::sys::signals;
 
 /// The kernel's own limit on the links in one path.
 const MAX_LINKS: usize = 40;
@@ -264,8 +263,7 @@ impl<'a> Walk<'a> {
         if fstatfs(&dir)?.filesystem_type() == PROC_SUPER_MAGIC {
             self.is_translated = true;
             if fstat(&dir)?.st_ino != PROC_ROOT_INODE {
-                // The kernel would let the broker follow the keeper's own, and not the caller.
-                if describes_keeper(&dir)? {
+                if !may_inspect(self.caller, &dir)? {
                     return Err(Errno::EACCES);
                 }
                 // A descriptor's link leads to the open file itself, whatever its text says.
@@ -280,13 +278,6 @@ impl<'a> Walk<'a> {
         self.push(target.as_bytes());
         if target.as_bytes().starts_with(b"/") { open_root() } else { Ok(dir) }
     }
-}
-
-/// Whether this entry of `/proc` belongs to one of the keeper's threads.
-pub fn describes_keeper(dir: &OwnedFd) -> nix::Result<bool> {
-    let path = real_path(dir)?;
-    let mut ids = path.iter().filter_map(|name| name.to_str()?.parse().ok());
-    Ok(ids.any(|id| signals::send_to_thread(getpid(), Pid::from_raw(id), None).is_ok()))
 }
 
 fn open_root() -> nix::Result<OwnedFd> {

@@ -14,18 +14,20 @@ use nix::unistd::getsid;
 
 use super::Judge;
 use crate::broker::action::{Action, Decision, Rejection};
-use crate::broker::resolve::{End, ResolvedPath, describes_keeper};
+use crate::broker::inspection::{is_shielded, may_inspect};
+use crate::broker::resolve::{End, ResolvedPath};
 use crate::rules::{TERMINALS, covers, covers_in_any_case};
 use crate::sys::dir::{self, open_exactly};
 use crate::sys::held::HeldFile;
-use crate::sys::{errno_of, lock, process, shield};
+use crate::sys::{errno_of, lock};
 
 /// `/dev/tty`, which stands for the terminal of whoever opens it.
 const CONTROLLING_TERMINAL: u64 = makedev(5, 0);
 /// The place of `tty_nr` among the fields that follow the name in `/proc/PID/stat`.
 const TERMINAL_FIELD: usize = 4;
 /// What `ps` and its kin read of every process, the keeper included.
-const PUBLIC_IN_PROC: [&str; 4] = ["cmdline", "comm", "stat", "status"];
+const PUBLIC_IN_PROC: [&str; 7] =
+    ["cgroup", "children", "cmdline", "comm", "stat", "statm", "status"];
 
 /// Whether an open with these flags must not be left to the kernel.
 pub fn is_screened(judge: &Judge, flags: OFlag) -> bool {
@@ -69,13 +71,12 @@ fn may_read(judge: &Judge, target: &ResolvedPath, file: &HeldFile) -> nix::Resul
         return Ok(false);
     }
     if rules.shielded.iter().any(|dir| covers(dir, path)) {
-        let is_command = process::soft_limit(judge.caller.thread, shield::MARK)? == 0;
+        let is_command = is_shielded(judge.caller.thread)?;
         return judge.caller.check().map(|()| !is_command);
     }
     if fstatfs(&file.fd)?.filesystem_type() == PROC_SUPER_MAGIC {
-        // The kernel asks who opens these, and the broker may look at more than its caller.
-        let is_public = PUBLIC_IN_PROC.iter().any(|name| path.ends_with(name));
-        if path.ends_with("mem") || !is_public && describes_keeper(&file.fd)? {
+        let is_public = file.is_dir() || PUBLIC_IN_PROC.iter().any(|name| path.ends_with(name));
+        if path.ends_with("mem") || !is_public && !may_inspect(judge.caller, &file.fd)? {
             return Ok(false);
         }
     }
