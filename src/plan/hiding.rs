@@ -73,7 +73,9 @@ pub fn screen(
     let mut history = History::default();
     let mut with_programs = Vec::new();
     for rule in hidden.iter().filter(|rule| !is_nested(rule)) {
-        let is_granted = contract.grant_for(&rule.path).is_some();
+        // What is withheld from root cannot be read, but the directories there can still be listed.
+        let is_listable = contract.withholds(&rule.path) && !rule.path.is_file();
+        let is_granted = is_listable || contract.grant_for(&rule.path).is_some();
         let files = files_in(rule, is_granted)?;
         let mut is_exposed = is_granted;
         for file in &files {

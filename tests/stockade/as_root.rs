@@ -82,6 +82,20 @@ fn a_private_file_can_be_granted_by_name() {
 }
 
 #[test]
+fn a_private_directory_that_is_hidden_cannot_be_listed() {
+    let f = with_system("make 600 /etc/keys/inner/key; make 644 /etc/hosts; chmod 700 /etc/keys");
+    for hidden in ["/etc/keys", "/etc/keys/inner"] {
+        let list = format!("ls {hidden}");
+        let rows = [
+            ("ls /etc && cat /etc/hosts", Works),
+            (&*list, DENIED),
+            ("ls /etc/keys/inner", DENIED),
+        ];
+        table(&f, &["--hide", hidden], &rows);
+    }
+}
+
+#[test]
 fn a_private_workspace_or_toolchain_in_a_system_directory_works() {
     let mut f = with_system(
         "umask 077; make 600 /opt/ws/.env; make 600 /opt/tool/token
