@@ -125,6 +125,21 @@ fn a_descriptor_with_the_keepers_number_is_not_the_keepers() {
 }
 
 #[test]
+fn proc_self_is_the_process_and_thread_self_the_thread() {
+    let script = in_python(
+        "import threading
+def look():
+    ids = [os.getpid(), threading.get_native_id()]
+    print([int(open(f'/proc/{it}/stat').read().split()[0]) for it in ('self', 'thread-self')] == ids)
+    print(sorted(map(int, os.listdir('/proc/thread-self/..'))) == sorted(ids))
+threading.Thread(target=look).start()",
+    );
+    for options in [&["--enforcement", "none"][..], &HIDE] {
+        with_secrets(Who::Caller).sh(options, &script).prints("True\nTrue");
+    }
+}
+
+#[test]
 fn only_a_process_that_has_the_terminal_opens_it() {
     let f = with_secrets(Who::Caller);
     f.script("bin/app", "echo has-$((1 + 1)) 0<>/dev/tty >&0; setsid -w cat /dev/tty");

@@ -143,10 +143,7 @@ impl Caller<'_> {
     pub fn copy_descriptor(&self, fd: RawFd) -> nix::Result<OwnedFd> {
         match net::copy_descriptor(self.thread, libc::PIDFD_THREAD, fd) {
             // Before Linux 6.9, only a whole process can be named.
-            Err(Errno::EINVAL) => {
-                let [process] = self.in_proc(|it| read_fields(&it.status, [PROCESS]))?;
-                net::copy_descriptor(Pid::from_raw(process as i32), 0, fd)
-            }
+            Err(Errno::EINVAL) => net::copy_descriptor(self.process()?, 0, fd),
             copied => copied,
         }
     }

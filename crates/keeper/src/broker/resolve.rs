@@ -270,7 +270,10 @@ impl<'a> Walk<'a> {
                 return fcntl::openat(&dir, name, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty());
             }
             if name == Path::new("self") || name == Path::new("thread-self") {
-                self.pending.push(self.caller.thread.to_string().into());
+                if name == Path::new("thread-self") {
+                    self.pending.extend([self.caller.thread.to_string().into(), "task".into()]);
+                }
+                self.pending.push(self.caller.process()?.to_string().into());
                 return Ok(dir);
             }
         }
