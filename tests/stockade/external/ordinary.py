@@ -98,6 +98,17 @@ try:
 except KeyboardInterrupt:
     pass
 
+# One that had to wait leaves the socket ready for another if it failed, and connected if not.
+client = socket()
+client.setsockopt(IPPROTO_TCP, TCP_USER_TIMEOUT, 100)
+assert client.connect_ex(("192.168.77.9", 80)) == errno.ETIMEDOUT
+assert client.connect_ex(("192.168.77.2", 7000)) == 0
+assert client.recv(3) == b"far"
+server, first = full_server()
+threading.Timer(0.1, server.accept).start()
+client = socket()
+assert [client.connect_ex(server.getsockname()) for _ in "12"] == [0, errno.EISCONN]
+
 # It goes on after a signal, whether the kernel restarts the call or the program waits.
 for interrupts in False, True:
     server, first = full_server()

@@ -12,8 +12,8 @@ use nix::unistd::Pid;
 
 use super::Broker;
 use super::blocking::{CHECK_INTERVAL, must_yield};
-use crate::sys::lock;
 use crate::sys::ptrace::{ERESTARTSYS, SystemCall};
+use crate::sys::{lock, net};
 use crate::tracer::BlockedCall;
 use crate::tree;
 
@@ -65,7 +65,7 @@ impl Broker {
         let limit = getsockopt(socket, sockopt::SendTimeout).map_or(0, |it| it.num_microseconds());
         if poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO) == Ok(1)
         {
-            Some(getsockopt(socket, sockopt::SocketError).unwrap_or(libc::EIO))
+            Some(conclude(socket))
         } else if looks_at_caller && must_yield(&self.callers.get(*id, *thread), &self.tracer) {
             Some(ERESTARTSYS)
         } else if limit > 0 && since.elapsed() >= Duration::from_micros(limit as u64) {
@@ -74,4 +74,14 @@ impl Broker {
             None
         }
     }
+}
+
+/// The errno of an attempt that is over. The kernel takes the socket to be connecting until it sees
+/// another `connect`, and would give the caller's next one this attempt's result.
+fn conclude(socket: &OwnedFd) -> i32 {
+    let errno = getsockopt(socket, sockopt::SocketError).unwrap_or(libc::EIO);
+    // The second disconnects. Neither can start a connection, since no address follows it.
+    let family = if errno == 0 { libc::AF_INET } else { libc::AF_UNSPEC };
+    let _ = net::connect_at_once(socket, &(family as libc::sa_family_t).to_ne_bytes());
+    errno
 }
