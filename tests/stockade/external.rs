@@ -182,6 +182,21 @@ print(socket().connect_ex(at), at[1], sep='\\n', flush=True); input(); socket().
 }
 
 #[test]
+fn a_service_that_takes_only_ipv6_leaves_the_port_to_the_runs_ipv4_server() {
+    let mut f = Fixture::new();
+    let service = "import socket, sys, subprocess
+subprocess.run(['ip', 'link', 'set', 'lo', 'up'], check=True)
+only = socket.create_server(('::', 7000), family=socket.AF_INET6)
+both = socket.create_server(('::', 7001), family=socket.AF_INET6, dualstack_ipv6=True)
+sys.exit(subprocess.run(sys.argv[1:]).returncode)";
+    f.through = ["unshare", "-rn", "python3", "-c", service].map(Into::into).into();
+    let script = "reach = lambda *to: attempt(lambda: create_connection(to) and 'reached')
+reach('127.0.0.1', 7000); own = create_server(('127.0.0.1', 7000))
+reach('127.0.0.1', 7000); reach('::1', 7000); reach('127.0.0.1', 7001)";
+    python(&f, &[], script).prints("ECONNREFUSED\nreached\nEACCES\nEACCES");
+}
+
+#[test]
 fn swapping_a_tcp_socket_in_under_another_connect_wins_nothing() {
     let other = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     other.set_nonblocking(true).unwrap();

@@ -22,6 +22,8 @@ pub struct TcpEntry {
     pub address: SocketAddr,
     pub inode: u64,
     pub state: u8,
+    /// False too where that is not known.
+    pub is_v6_only: bool,
 }
 
 /// What it takes to make an IP socket.
@@ -153,13 +155,28 @@ pub(crate) fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; 
 
 /// Reads a `struct inet_diag_msg`.
 fn parse_diagnosis(message: &[u8]) -> Option<TcpEntry> {
+    const INET_DIAG_SKV6ONLY: u16 = 11;
     let [family, state] = field(message, 0)?;
     let ip = match family.into() {
         libc::AF_INET => IpAddr::from(field::<4>(message, 8)?),
         _ => IpAddr::from(field::<16>(message, 8)?).to_canonical(),
     };
     let address = SocketAddr::new(ip, u16::from_be_bytes(field(message, 4)?));
-    Some(TcpEntry { address, inode: u32::from_ne_bytes(field(message, 68)?).into(), state })
+    let inode = u32::from_ne_bytes(field(message, 68)?).into();
+    let is_v6_only = attribute(message.get(72..)?, INET_DIAG_SKV6ONLY) == Some(&[1]);
+    Some(TcpEntry { address, inode, state, is_v6_only })
+}
+
+/// The value of one netlink attribute. Each has its length, its type and its value.
+fn attribute(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
+    loop {
+        let length = usize::from(u16::from_ne_bytes(field(attributes, 0)?));
+        let value = attributes.get(4..length)?;
+        if u16::from_ne_bytes(field(attributes, 2)?) == wanted {
+            return Some(value);
+        }
+        attributes = attributes.get(length.next_multiple_of(4)..)?;
+    }
 }
 
 fn read_tcp_tables(listening_on: Option<u16>) -> nix::Result<Vec<TcpEntry>> {
@@ -202,6 +219,7 @@ fn parse_table_line(line: &str) -> Option<TcpEntry> {
         address,
         inode: inode.parse().ok()?,
         state: u8::from_str_radix(state, 16).ok()?,
+        is_v6_only: false,
     })
 }
 
