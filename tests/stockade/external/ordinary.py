@@ -34,6 +34,15 @@ for family, at, to in [
     with create_server((at, 0), family=family) as server:
         talk(server, create_connection((to, server.getsockname()[1])))
 
+# From a socket that is bound, the unspecified address depends on the socket's own.
+for source, to, at in [
+    ("127.0.0.5", "0.0.0.0", "127.0.0.5"),
+    ("::ffff:127.0.0.5", "::ffff:0.0.0.0", "127.0.0.5"),
+    ("::ffff:127.0.0.5", "::", "127.0.0.1"),
+]:
+    with create_server((at, 0)) as server:
+        talk(server, create_connection((to, server.getsockname()[1]), source_address=(source, 0)))
+
 for family, at in (AF_INET, "127.0.0.1"), (AF_INET6, "::1"):
     one, other = socket(family, SOCK_DGRAM), socket(family, SOCK_DGRAM)
     one.bind((at, 0))

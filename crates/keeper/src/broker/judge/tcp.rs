@@ -2,7 +2,7 @@
 //! the address that was judged. The agent can make no other kind of socket that leads to TCP.
 
 use std::mem::offset_of;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -119,7 +119,7 @@ fn connect(judge: &Judge, fence: &Fence, mut socket: InetSocket, call: &Addresse
     let mut address = judge.caller.bytes(call.address, call.length)?;
     judge.caller.check()?;
     if socket.shape.kind == SockType::Stream
-        && let Some(to) = make_canonical(&mut address)?
+        && let Some(to) = make_canonical(&mut address, socket.handle.as_ref())?
     {
         match is_in_reach(judge, fence, to) {
             Ok(true) => {}
@@ -177,7 +177,7 @@ fn is_in_reach(judge: &Judge, fence: &Fence, to: SocketAddr) -> nix::Result<bool
 
 /// Where `address` leads, or `None` if it asks to disconnect. The kernel takes the unspecified
 /// address for the socket's own, which the agent can change, so that is overwritten.
-fn make_canonical(address: &mut [u8]) -> nix::Result<Option<SocketAddr>> {
+fn make_canonical(address: &mut [u8], socket: Option<&OwnedFd>) -> nix::Result<Option<SocketAddr>> {
     const V4: usize = offset_of!(libc::sockaddr_in, sin_addr);
     const V6: usize = offset_of!(libc::sockaddr_in6, sin6_addr);
     let family = u16::from_ne_bytes(field(address, 0).ok_or(Errno::EINVAL)?).into();
@@ -187,7 +187,15 @@ fn make_canonical(address: &mut [u8]) -> nix::Result<Option<SocketAddr>> {
         libc::AF_INET6 => (V6, field::<16>(address, V6).map(IpAddr::from)),
         _ => return Err(Errno::EAFNOSUPPORT),
     };
-    let ip = hosts::canonical(given.ok_or(Errno::EINVAL)?);
+    let mut ip = given.ok_or(Errno::EINVAL)?.to_canonical();
+    if ip.is_unspecified()
+        && let Some(own) = socket.and_then(net::local_address)
+        && let IpAddr::V4(own) = own.ip().to_canonical()
+    {
+        // From a socket with an IPv4 address, `0.0.0.0` means that address and `::` the loopback.
+        ip = if ip.is_ipv4() { own } else { Ipv4Addr::LOCALHOST }.into();
+    }
+    let ip = hosts::canonical(ip);
     let octets = match ip {
         IpAddr::V4(ip) if family == libc::AF_INET => ip.octets().to_vec(),
         IpAddr::V4(ip) => ip.to_ipv6_mapped().octets().to_vec(),
