@@ -311,6 +311,26 @@ fn a_process_that_cannot_be_inspected_is_refused_and_reported() {
 }
 
 #[test]
+fn a_program_that_asks_not_to_be_dumpable_works_and_is_held_to_the_rules() {
+    let f = Fixture::of(Who::User);
+    f.write("ws/.env", "");
+    f.write("outside/file", "before");
+    let write = |path: &str| {
+        format!(
+            "python3 -c 'import ctypes; assert ctypes.CDLL(None).prctl(4, 0, 0, 0, 0) == 0; open(\"{path}\", \"w\")'"
+        )
+    };
+    let ssh =
+        "ssh-keygen -qt ed25519 -N '' -f ~/key && ssh-agent sh -c 'ssh-add ~/key && ssh-add -l'";
+    let gpg = "gpg --batch --passphrase '' --quick-gen-key a@b.test ed25519 && echo x | gpg -s | gpg --verify";
+    let (inside, outside) = (write("file"), write("../outside/file"));
+    for options in [&[][..], &["--hide", ".env"]] {
+        table(&f, options, &[(ssh, Works), (gpg, Works), (&inside, Works), (&outside, DENIED)]);
+    }
+    assert_eq!(f.read("outside/file"), "before");
+}
+
+#[test]
 fn the_users_other_terminals_are_out_of_reach() {
     let f = Fixture::new();
     let (_master, slave) = Pty::open();

@@ -154,12 +154,13 @@ squatter = socket(); attempt(squatter.listen); hear('127.0.0.1', '192.168.77.2')
 fn a_process_that_hides_its_arguments_is_refused_and_the_receipt_says_why() {
     let service = Peer::saying("yes");
     let f = Fixture::of(Who::User);
-    let script = format!(
-        "import ctypes; connect = lambda: socket().connect(('127.0.0.1', {}))
-attempt(connect); ctypes.CDLL(None).prctl(4, 0); attempt(connect)",
-        service.port
-    );
-    python(&f, &["--allow-local", &service.address], &script).prints("None\nEACCES");
+    // A program that its user cannot read is not dumpable.
+    f.host("install -m 111 $(python3 -c 'import sys; print(sys.executable)') unreadable");
+    let connect =
+        format!("-Bc 'import socket; socket.socket().connect((\"127.0.0.1\", {}))'", service.port);
+    let rows =
+        [(&*format!("python3 {connect}"), Works), (&*format!("./unreadable {connect}"), DENIED)];
+    table(&f, &["--allow-local", &service.address], &rows);
     assert_eq!(f.denials(), ["unknown (a process that cannot be inspected) 1"]);
 }
 

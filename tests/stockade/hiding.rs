@@ -234,10 +234,10 @@ fn a_run_that_hides_nothing_in_a_grant_traps_no_read() {
     let f = with_secrets(Who::Caller);
     f.write("home/.aws/credentials", SECRET);
     // Only the kernel can open a file for a process that the broker cannot inspect.
-    let script = in_python("import ctypes; ctypes.CDLL(None).prctl(4, 0); open('plain')");
-    f.sh(&["--hide", "~/.aws"], &script).ok();
-    f.sh(&["--hide", "~/.aws", "--enforcement", "landlock"], &script).ok();
-    f.sh(&["--hide", ".env"], &script).exits(1).says("Permission denied");
+    let script = "install -m 111 /bin/cat ~/unreadable && ~/unreadable plain";
+    f.sh(&["--hide", "~/.aws"], script).prints("plain");
+    f.sh(&["--hide", "~/.aws", "--enforcement", "landlock"], script).prints("plain");
+    f.sh(&["--hide", ".env"], script).exits(127).says("Permission denied");
 }
 
 #[test]

@@ -194,9 +194,9 @@ fn a_leftover_that_proc_hides_is_ended_too() {
     let through = ["unshare", "--pid", "--fork", "--kill-child", "--mount", "sh", "-c", hide];
     f.through =
         ["timeout", "-sKILL", "60"].iter().chain(&through).map(|it| it.to_string()).collect();
-    let daemon = "import ctypes, time; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); print(flush=True); time.sleep(100)";
-    let script =
-        format!("for n in {{1..100}}; do (:); done; read -r < <(exec python3 -c '{daemon}')");
-    f.sh(&[], &script).ok();
+    // A program that its user cannot read is not dumpable.
+    let script = "install -m 111 /bin/bash unreadable; for n in {1..100}; do (:); done
+        read -r < <(exec ./unreadable -c 'echo; kill -STOP $$')";
+    f.sh(&[], script).ok();
     assert_eq!(f.receipt()["processes_ended"], 1);
 }

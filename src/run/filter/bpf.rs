@@ -46,6 +46,11 @@ impl Stage {
         Self::new(fail(errno))
     }
 
+    /// The call returns 0 and does nothing.
+    pub fn succeeding() -> Self {
+        Self::new(fail(0))
+    }
+
     pub fn notifying() -> Self {
         Self::new(libc::SECCOMP_RET_USER_NOTIF)
     }

@@ -108,6 +108,7 @@ struct Stages {
     absent: Stage,
     refused: Stage,
     disabled: Stage,
+    ignored: Stage,
     trapped: Stage,
 }
 
@@ -120,11 +121,13 @@ pub fn program(
         absent: Stage::failing_with(libc::ENOSYS),
         refused: Stage::failing_with(libc::EPERM),
         disabled: Stage::failing_with(libc::EOPNOTSUPP),
+        ignored: Stage::succeeding(),
         trapped: Stage::notifying(),
     };
     stages.close_ways_around_landlock();
     if let Some(brokering) = brokering {
         stages.close_ways_around_broker(landlock.abi);
+        stages.keep_inspectable();
         stages.trap(rules.traps_reads);
         if rules.hides_files() {
             // The broker leaves `O_PATH` to the kernel, and this call's flags could change by then.
@@ -141,7 +144,13 @@ pub fn program(
         // A limit on the keeper or the supervisor would kill it where a signal cannot.
         stages.refused.when(libc::SYS_prlimit64, SETS_ANOTHERS_LIMIT);
     }
-    let program = bpf::compile([stages.absent, stages.refused, stages.disabled, stages.trapped])?;
+    let program = bpf::compile([
+        stages.absent,
+        stages.refused,
+        stages.disabled,
+        stages.ignored,
+        stages.trapped,
+    ])?;
     Ok(program.iter().map(|it| (it.code, it.jt, it.jf, it.k)).collect())
 }
 
@@ -182,6 +191,12 @@ impl Stages {
                 self.refused.when(call, unix_socket(libc::SOCK_RAW));
             }
         }
+    }
+
+    /// The broker can do nothing for a process that is not dumpable. Programs that hold keys ask
+    /// to be so, and some exit if that fails.
+    fn keep_inspectable(&mut self) {
+        self.ignored.when(libc::SYS_prctl, [(0, Eq, libc::PR_SET_DUMPABLE as u64), (1, Eq, 0)]);
     }
 
     fn trap(&mut self, reads_too: bool) {
