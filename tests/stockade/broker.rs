@@ -331,6 +331,32 @@ fn a_program_that_asks_not_to_be_dumpable_works_and_is_held_to_the_rules() {
 }
 
 #[test]
+fn a_process_names_its_own_threads_and_writes_nothing_else_in_proc() {
+    let script = "import ctypes, threading
+done = threading.Event(); other = threading.Thread(target=done.wait); other.start()
+print(ctypes.CDLL(None).pthread_setname_np(ctypes.c_ulong(other.ident), b'named'))
+print(open(f'/proc/self/task/{other.native_id}/comm').read().strip()); done.set()";
+    for who in [Who::User, Who::Root] {
+        let f = Fixture::of(who);
+        f.write("ws/name.py", script);
+        for options in [&[][..], &["--hide", "name"]] {
+            f.sh(options, "python3 name.py").prints("0\nnamed");
+            let rows = [
+                (
+                    "printf own >/proc/self/comm && read -r name </proc/self/comm && [ $name = own ]",
+                    Works,
+                ),
+                (": >>/proc/$$/comm", DENIED),
+                (": >>/proc/$PPID/task/$PPID/comm", DENIED),
+                (": >>/proc/self/mem", DENIED),
+                (": >>/proc/thread-self/oom_adj", DENIED),
+            ];
+            table(&f, options, &rows);
+        }
+    }
+}
+
+#[test]
 fn the_users_other_terminals_are_out_of_reach() {
     let f = Fixture::new();
     let (_master, slave) = Pty::open();

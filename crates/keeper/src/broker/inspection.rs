@@ -2,6 +2,7 @@
 //! opens such an entry may inspect its process, and the broker may inspect more than the caller.
 
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use nix::unistd::{Pid, getpid};
 
@@ -25,6 +26,15 @@ pub fn may_inspect(caller: &Caller, entry: &OwnedFd) -> nix::Result<bool> {
     Ok(is_shielded(caller.thread) == Ok(false)
         || is_shielded(owner) == Ok(true)
         || owner == caller.process()?)
+}
+
+/// Whether `path` holds the name of the caller's process, or of one of its threads.
+pub fn is_own_name(caller: &Caller, path: &Path) -> nix::Result<bool> {
+    let Ok(inner) = path.strip_prefix(format!("/proc/{}", caller.process()?)) else {
+        return Ok(false);
+    };
+    let is_of_thread = inner.starts_with("task") && inner.iter().count() == 3;
+    Ok(inner == Path::new("comm") || is_of_thread && inner.ends_with("comm"))
 }
 
 /// The filter keeps one process from marking another.

@@ -97,6 +97,8 @@ impl Layers {
             layers.allow(path, Rights::empty(), AccessFs::Execute.into())?;
         }
         if has_broker {
+            // For naming threads. No narrower rule can cover those that have yet to start.
+            layers.allow(Path::new("/proc"), AccessFs::WriteFile.into(), Rights::empty())?;
             // To make or replace one of these, the broker needs the directory above it.
             for path in rules.files.iter().chain(&rules.replaceable) {
                 if let Some(above) = path.ancestors().skip(1).find(|dir| dir.is_dir()) {

@@ -10,6 +10,7 @@ use super::shared::{self, Needs};
 use super::{Judge, hidden, refuse};
 use crate::broker::action::{Action, Decision, Node, Reply};
 use crate::broker::call::Open;
+use crate::broker::inspection::is_own_name;
 use crate::broker::resolve::{Follow, ResolvedPath};
 use crate::confine::trapped::WRITE_INTENT;
 use crate::record::entry::Operation;
@@ -18,7 +19,7 @@ use crate::sys::lock;
 
 /// Programs set these in `/proc` for themselves at start-up, and carry on when they cannot.
 /// Refusing one is not worth a line in the receipt.
-const SELF_SETTINGS: [&str; 3] = ["comm", "coredump_filter", "oom_score_adj"];
+const SELF_SETTINGS: [&str; 2] = ["coredump_filter", "oom_score_adj"];
 /// The device that allocates terminals, `/dev/ptmx`.
 const TERMINAL_MASTER: u64 = makedev(5, 2);
 const EXCLUSIVE: OFlag = OFlag::O_CREAT.union(OFlag::O_EXCL);
@@ -151,6 +152,9 @@ fn existing(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
         if judge.rules.region(path) == Region::Device {
             return device(judge, target, flags);
         }
+    }
+    if judge.rules.region(path) == Region::Outside && is_own_name(judge.caller, path)? {
+        return Ok(Action::Open { target, flags: flags - OFlag::O_TRUNC, changes: false });
     }
     if path.starts_with("/proc") && SELF_SETTINGS.iter().any(|name| path.ends_with(name)) {
         return Err(Errno::EACCES.into());
