@@ -5,7 +5,7 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 
 use crate::broker::race;
 use crate::support::Fixture;
-use crate::support::table::{Fails, Works, table};
+use crate::support::table::{DENIED, Fails, Works, table};
 
 fn listen(f: &Fixture, name: &str) -> UnixListener {
     let listener = UnixListener::bind(f.path(name)).unwrap();
@@ -56,6 +56,32 @@ fn a_second_thread_that_rewrites_the_address_reaches_nothing() {
     let (granted, forbidden) = (listen(&f, "ws/a"), listen(&f, "ws/b"));
     race(&f, &["--allow-socket", "a"], "probe race connect a b");
     granted.accept().unwrap();
+    assert_never_reached(&forbidden);
+}
+
+#[test]
+fn options_from_before_a_bind_or_a_connect_are_kept() {
+    let f = Fixture::new();
+    let forbidden = listen(&f, "outside/socket");
+    let script = r#"
+import os, struct, sys
+from socket import *
+OPTIONS = {SO_PASSCRED: struct.pack("i", 1), SO_SNDBUF: struct.pack("i", 9000), SO_RCVTIMEO: struct.pack("ll", 7, 0)}
+def options(it): return [it.getsockopt(SOL_SOCKET, name, 16) for name in OPTIONS]
+server, client = socket(AF_UNIX), socket(AF_UNIX)
+for name, value in OPTIONS.items():
+    for it in server, client: it.setsockopt(SOL_SOCKET, name, value)
+before = options(client)
+server.bind("own"); os.rename("own", "moved"); server.listen(); client.connect(sys.argv[1])
+assert options(server) == options(client) == before != options(socket(AF_UNIX))
+server.accept()[0].send(b"x")
+assert struct.unpack("iII", client.recvmsg(1, 64)[1][0][2])[0] == os.getpid()
+"#;
+    f.write("ws/options.py", script);
+    f.host("python3 options.py moved");
+    let rows =
+        [("python3 options.py moved", Works), ("python3 options.py ../outside/socket", DENIED)];
+    table(&f, &[], &rows);
     assert_never_reached(&forbidden);
 }
 

@@ -17,6 +17,19 @@ pub const SYN_SENT: u8 = 2;
 pub const CLOSED: u8 = 7;
 const LISTENING: u8 = 10;
 const HEADER_SIZE: usize = size_of::<libc::nlmsghdr>();
+const SO_PASSPIDFD: i32 = 76;
+/// Those that change what a unix stream does.
+const UNIX_OPTIONS: [i32; 9] = [
+    libc::SO_PASSCRED,
+    libc::SO_PASSSEC,
+    SO_PASSPIDFD,
+    libc::SO_PEEK_OFF,
+    libc::SO_RCVBUF,
+    libc::SO_RCVLOWAT,
+    libc::SO_RCVTIMEO,
+    libc::SO_SNDBUF,
+    libc::SO_SNDTIMEO,
+];
 
 pub struct TcpEntry {
     pub address: SocketAddr,
@@ -66,6 +79,36 @@ pub fn copy_descriptor(owner: Pid, flags: u32, fd: RawFd) -> nix::Result<OwnedFd
         let copy = Errno::result(libc::syscall(libc::SYS_pidfd_getfd, owner.as_raw_fd(), fd, 0))?;
         Ok(OwnedFd::from_raw_fd(copy as RawFd))
     }
+}
+
+/// Gives a new unix socket the options of another. One that this kernel lacks is left out.
+pub fn copy_options(from: &OwnedFd, to: &OwnedFd) {
+    for name in UNIX_OPTIONS {
+        let (Some(mut value), Some(default)) = (option(from, name), option(to, name)) else {
+            continue;
+        };
+        if value == default {
+            continue;
+        }
+        // The kernel doubles these when they are set.
+        if matches!(name, libc::SO_SNDBUF | libc::SO_RCVBUF) {
+            value[0] /= 2;
+        }
+        let (fd, size) = (to.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+        // SAFETY: the kernel reads at most `size` bytes of `value`.
+        unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, name, value.as_ptr().cast(), size) };
+    }
+}
+
+/// There is room for the largest, a `timeval`.
+fn option(socket: &OwnedFd, name: i32) -> Option<[i32; 4]> {
+    let mut value = [0; 4];
+    let (fd, mut size) = (socket.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `size` bytes to `value`.
+    let got = unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, name, value.as_mut_ptr().cast(), &mut size)
+    };
+    (got == 0).then_some(value)
 }
 
 /// Connects without waiting. A socket that would have waited fails with `EWOULDBLOCK`.

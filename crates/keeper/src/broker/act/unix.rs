@@ -15,7 +15,7 @@ use crate::broker::caller::Caller;
 use crate::broker::resolve::Name;
 use crate::sys::fd::proc_path;
 use crate::sys::held::HeldFile;
-use crate::sys::lock;
+use crate::sys::{lock, net};
 
 const MAX_PLACEHOLDERS: usize = 4096;
 
@@ -50,7 +50,7 @@ fn bind_abstract(
     placeholder: Placeholder,
     name: Option<Vec<u8>>,
 ) -> nix::Result<Progress> {
-    let socket = new_socket(placeholder)?;
+    let socket = new_socket(actor.caller, placeholder)?;
     let address = match name {
         Some(name) => UnixAddr::new_abstract(&name)?,
         None => UnixAddr::new_unnamed(),
@@ -69,7 +69,7 @@ pub fn bind_file(
     spelling: &Path,
     mode: Mode,
 ) -> nix::Result<()> {
-    let socket = new_socket(placeholder)?;
+    let socket = new_socket(actor.caller, placeholder)?;
     fchdir(dir)?;
     // The new file takes the socket's mode.
     fchmod(&socket, mode)?;
@@ -92,7 +92,7 @@ fn connect(
     address: UnixAddr,
     file: Option<HeldFile>,
 ) -> nix::Result<Progress> {
-    let socket = new_socket(placeholder)?;
+    let socket = new_socket(actor.caller, placeholder)?;
     match socket::connect(socket.as_raw_fd(), &address) {
         Ok(()) => hand_over(actor.caller, placeholder, &socket),
         // The listener's queue is full.
@@ -108,9 +108,14 @@ fn connect(
     }
 }
 
-fn new_socket(placeholder: Placeholder) -> nix::Result<OwnedFd> {
+fn new_socket(caller: &Caller, placeholder: Placeholder) -> nix::Result<OwnedFd> {
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-    socket::socket(AddressFamily::Unix, placeholder.kind, flags, None)
+    let socket = socket::socket(AddressFamily::Unix, placeholder.kind, flags, None)?;
+    // Where the host lets no descriptor be copied, the options are lost.
+    if let Ok(old) = caller.copy_descriptor(placeholder.fd) {
+        net::copy_options(&old, &socket);
+    }
+    Ok(socket)
 }
 
 fn hand_over(caller: &Caller, placeholder: Placeholder, socket: &OwnedFd) -> nix::Result<Progress> {
