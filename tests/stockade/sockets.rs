@@ -86,6 +86,33 @@ assert struct.unpack("iII", client.recvmsg(1, 64)[1][0][2])[0] == os.getpid()
 }
 
 #[test]
+fn a_bound_socket_connects_to_what_any_other_may() {
+    let f = Fixture::new();
+    let forbidden = listen(&f, "outside/socket");
+    let script = r#"
+import errno, os, sys
+from socket import *
+server = socket(AF_UNIX); server.bind("own"); os.rename("own", "moved"); server.listen()
+client = socket(AF_UNIX); client.bind(sys.argv[1].replace("@", "\0"))
+try: client.bind("again"); sys.exit("it was bound twice")
+except OSError as error: assert error.errno == errno.EINVAL
+client.connect(sys.argv[2]); client.send(b"x")
+assert server.accept()[0].recv(1) == b"x"
+"#;
+    f.write("ws/bound.py", script);
+    f.host("python3 bound.py bare moved");
+    let rows = [
+        ("python3 bound.py one moved", Works),
+        ("python3 bound.py @$PWD moved", Works),
+        ("python3 bound.py '' moved", Works),
+        ("python3 bound.py two ../outside/socket", DENIED),
+    ];
+    table(&f, &[], &rows);
+    assert_eq!(f.denials(), ["connect outside/socket 1"]);
+    assert_never_reached(&forbidden);
+}
+
+#[test]
 fn the_agents_own_sockets_work_in_python_and_node() {
     let mut f = Fixture::new();
     f.prepend_path(&crate::support::tools::node().parent().unwrap().display().to_string());

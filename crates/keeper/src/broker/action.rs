@@ -140,6 +140,7 @@ pub struct Placeholder {
     pub fd: RawFd,
     pub kind: SockType,
     pub flags: OFlag,
+    pub is_bound: bool,
 }
 
 pub enum UnixAction {

@@ -49,8 +49,9 @@ pub struct HeldSet(Vec<HeldFile>);
 
 #[derive(Default)]
 pub struct UnixSockets {
-    /// The latest placeholders, by inode.
-    pub placeholders: VecDeque<(u64, SockType)>,
+    /// The latest placeholders by inode, and whether each is bound. A bound socket stands in for
+    /// the one that a `connect` would make of it.
+    pub placeholders: VecDeque<(u64, SockType, bool)>,
     /// The addresses that the agent has listened on.
     pub files: HeldSet,
     pub abstract_names: HashSet<Vec<u8>>,

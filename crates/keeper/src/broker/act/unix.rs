@@ -36,13 +36,17 @@ pub fn perform(actor: &Actor, action: UnixAction) -> nix::Result<Progress> {
 fn make_placeholder(actor: &Actor, kind: SockType, flags: SockFlag) -> nix::Result<Progress> {
     let (placeholder, _peer) =
         socket::socketpair(AddressFamily::Unix, kind, None, flags | SockFlag::SOCK_CLOEXEC)?;
-    let inode = fstat(&placeholder)?.st_ino;
-    let mut sockets = lock(&actor.inventory.unix);
-    sockets.placeholders.truncate(MAX_PLACEHOLDERS);
-    sockets.placeholders.push_front((inode, kind));
-    drop(sockets);
+    remember(actor, &placeholder, kind, false)?;
     let number = actor.caller.give(&placeholder, flags.contains(SockFlag::SOCK_CLOEXEC))?;
     Ok(Progress::Done(Reply::Return(number)))
+}
+
+fn remember(actor: &Actor, socket: &OwnedFd, kind: SockType, is_bound: bool) -> nix::Result<()> {
+    let inode = fstat(socket)?.st_ino;
+    let mut sockets = lock(&actor.inventory.unix);
+    sockets.placeholders.truncate(MAX_PLACEHOLDERS);
+    sockets.placeholders.push_front((inode, kind, is_bound));
+    Ok(())
 }
 
 fn bind_abstract(
@@ -58,6 +62,7 @@ fn bind_abstract(
     bind_and_listen(&socket, &address)?;
     let bound: UnixAddr = socket::getsockname(socket.as_raw_fd())?;
     lock(&actor.inventory.unix).abstract_names.extend(bound.as_abstract().map(<[u8]>::to_vec));
+    remember(actor, &socket, placeholder.kind, true)?;
     hand_over(actor.caller, placeholder, &socket)
 }
 
@@ -76,6 +81,7 @@ pub fn bind_file(
     bind_and_listen(&socket, &UnixAddr::new(spelling)?)?;
     let file = HeldFile::named(dir, name)?.ok_or(Errno::ENOENT)?;
     lock(&actor.inventory.unix).files.add(file);
+    remember(actor, &socket, placeholder.kind, true)?;
     hand_over(actor.caller, placeholder, &socket).map(drop)
 }
 

@@ -41,6 +41,9 @@ pub fn bind(judge: &Judge, call: &Addressed) -> Decision {
     let Some((placeholder, address)) = read_call(judge, call, judge.caller.socket(call.fd))? else {
         return Ok(Action::PROCEED);
     };
+    if placeholder.is_bound {
+        return Err(Errno::EINVAL.into());
+    }
     let name = match address {
         Address::Path(path) => return bind_file(judge, placeholder, path),
         Address::Abstract(name) => Some(name),
@@ -114,10 +117,11 @@ fn read_call(
 ) -> Result<Option<(Placeholder, Address)>, Rejection> {
     let Some(socket) = socket else { return Ok(None) };
     let sockets = lock(&judge.inventory.unix);
-    let known = sockets.placeholders.iter().find(|(inode, _)| *inode == socket.inode);
-    let Some(&(_, kind)) = known else { return Ok(None) };
+    let known = sockets.placeholders.iter().find(|(inode, ..)| *inode == socket.inode);
+    let Some(&(_, kind, is_bound)) = known else { return Ok(None) };
     drop(sockets);
-    let placeholder = Placeholder { fd: call.fd, kind, flags: judge.caller.flags_of(call.fd)? };
+    let placeholder =
+        Placeholder { fd: call.fd, kind, flags: judge.caller.flags_of(call.fd)?, is_bound };
     let address = read_address(judge, call)?;
     judge.caller.check()?;
     Ok(Some((placeholder, address)))
