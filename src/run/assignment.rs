@@ -1,7 +1,9 @@
 //! Between a plan and the keeper's crate: what the keeper is told, and its failures in the user's words.
 
+use std::ffi::{CString, NulError};
 use std::fs::DirBuilder;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
@@ -35,12 +37,9 @@ pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
         None => Vec::new(),
     };
     Ok(Assignment {
-        command: Command {
-            workspace: launch.workspace.clone(),
-            program: launch.program.clone(),
-            argv: launch.argv.clone(),
-            env: launch.env.clone(),
-        },
+        command: command(launch).map_err(|_| {
+            Code::InvalidArguments.error("an argument holds a NUL byte", "Remove it.")
+        })?,
         user: launch.user.map(|user| User { uid: user.uid, gid: user.gid }),
         rules,
         landlock,
@@ -50,6 +49,18 @@ pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
         stop_fifo: run.keeper(),
         journal: run.journal(),
     })
+}
+
+fn command(launch: &Launch) -> std::result::Result<Command, NulError> {
+    let (mut argv, mut env) = (Vec::new(), Vec::new());
+    for argument in &launch.argv {
+        argv.push(CString::new(argument.as_bytes())?);
+    }
+    for (name, value) in &launch.env {
+        env.push(CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())?);
+    }
+    let program = CString::new(launch.program.as_os_str().as_bytes())?;
+    Ok(Command { workspace: launch.workspace.clone(), program, argv, env })
 }
 
 fn brokering(launch: &Launch, rules: &Rules, run: &RunDir) -> Result<Brokering> {
@@ -112,9 +123,6 @@ pub fn launch_error(launch: &Launch, Failure { step, errno }: Failure) -> Error 
         (Step::ReadAgentMemory, errno) => no_broker(format!(
             "this host does not let a process read its child's memory ({errno}); see kernel.yama.ptrace_scope"
         )),
-        (Step::EncodeCommand, _) => {
-            Code::InvalidArguments.error("an argument holds a NUL byte", "Remove it.")
-        }
         (Step::Execute, errno) => execution_error(&launch.program, errno),
         (Step::Other(step), _) => Error::in_step(&step, cause),
     }

@@ -2,10 +2,8 @@
 //! for the word, and executes.
 
 use std::convert::Infallible;
-use std::ffi::{CString, NulError};
 use std::io::{BufReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
@@ -99,24 +97,12 @@ fn confine(assignment: &Assignment, layer: Option<Layer>) -> Result<Option<Liste
     Ok(None)
 }
 
-fn execute(command: &Command) -> Result<Infallible> {
-    let program =
-        CString::new(command.program.as_os_str().as_bytes()).during(Step::EncodeCommand)?;
-    let argv = c_strings(command.argv.iter().map(|argument| argument.as_bytes().to_vec()))?;
-    let variables = command.env.iter();
-    let env =
-        c_strings(variables.map(|(name, it)| [name.as_bytes(), b"=", it.as_bytes()].concat()))?;
-
-    let Err(mut errno) = unistd::execve(&program, &argv, &env);
+fn execute(Command { program, argv, env, .. }: &Command) -> Result<Infallible> {
+    let Err(mut errno) = unistd::execve(program, argv, env);
     if errno == Errno::ENOEXEC {
         // As shells do, take a file with no `#!` line for a script.
-        let shell = [&[c"sh".to_owned(), program], &argv[1..]].concat();
-        Err(errno) = unistd::execve(c"/bin/sh", &shell, &env);
+        let shell = [&[c"sh".to_owned(), program.clone()], &argv[1..]].concat();
+        Err(errno) = unistd::execve(c"/bin/sh", &shell, env);
     }
     Err(errno).during(Step::Execute)
-}
-
-fn c_strings(strings: impl Iterator<Item = Vec<u8>>) -> Result<Vec<CString>> {
-    let converted: std::result::Result<_, NulError> = strings.map(CString::new).collect();
-    converted.during(Step::EncodeCommand)
 }

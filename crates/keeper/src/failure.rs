@@ -27,8 +27,6 @@ pub enum Step {
     WriteOwnDirectory(#[serde(with = "os_text")] PathBuf),
     InstallListener,
     ReadAgentMemory,
-    /// Turning the command into C strings, which cannot hold a NUL byte.
-    EncodeCommand,
     Execute,
     /// What could not be done, worded to follow "cannot".
     Other(String),

@@ -4,8 +4,7 @@
 //! [`Question`]s. An [`Assignment`] and a [`Go`] follow, and then [`Order`]s.
 //! The keeper answers with [`Report`]s.
 
-use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::CString;
 use std::io::{self, BufRead, Write};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -48,12 +47,10 @@ pub struct Assignment {
 pub struct Command {
     #[serde(with = "os_text")]
     pub workspace: PathBuf,
-    #[serde(with = "os_text")]
-    pub program: PathBuf,
-    #[serde(with = "os_text")]
-    pub argv: Vec<OsString>,
-    #[serde(with = "os_text")]
-    pub env: BTreeMap<String, OsString>,
+    pub program: CString,
+    pub argv: Vec<CString>,
+    /// Each is `NAME=value`.
+    pub env: Vec<CString>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

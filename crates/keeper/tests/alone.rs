@@ -2,7 +2,7 @@
 //! A keeper is forked from a process with one thread, so there is no test harness.
 #![allow(clippy::unwrap_used)]
 
-use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::fs;
 use std::io::BufReader;
 use std::os::fd::AsRawFd;
@@ -113,9 +113,9 @@ impl World {
         Assignment {
             command: Command {
                 workspace: self.path("workspace"),
-                program: program.into(),
-                argv: ["sh", "-c", &script].map(Into::into).into(),
-                env: BTreeMap::from([("PATH".into(), "/usr/bin:/bin".into())]),
+                program: CString::new(program).unwrap(),
+                argv: ["sh", "-c", &script].map(|it| CString::new(it).unwrap()).into(),
+                env: vec![c"PATH=/usr/bin:/bin".into()],
             },
             user: None,
             rules: Rules {

@@ -3,15 +3,12 @@
 //! then performs them, and knows a command that has this layer by a mark.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::path::Path;
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, open};
 use nix::sys::resource::{Resource, setrlimit};
-use nix::sys::stat::{Mode, SFlag, fstat};
+use nix::sys::stat::{SFlag, fstat};
 
 use super::dir::file_type;
-use super::fd::proc_path;
 
 /// The filter lets `landlock_create_ruleset` through if this is in its unused fourth argument.
 /// It is no secret: Landlock is disabled only so that no program trusts it to limit writes.
@@ -44,21 +41,15 @@ fn create_ruleset(handled: Option<&u64>, flags: u32) -> nix::Result<libc::c_long
     })
 }
 
-/// From now on, this thread and its children can read only the files at or beneath `paths`.
-pub fn limit_reads_to<'a>(paths: impl Iterator<Item = &'a Path>) -> nix::Result<()> {
+/// From now on, this thread and its children can read only these files and what is beneath them.
+pub fn limit_reads_to(files: impl Iterator<Item = OwnedFd>) -> nix::Result<()> {
     setrlimit(MARK, 0, 0)?;
     let abi = create_ruleset(None, CREATE_RULESET_VERSION)?;
     let handled = if abi >= ABI_REFER { READ_FILE | REFER } else { READ_FILE };
     let created = create_ruleset(Some(&handled), 0)?;
     // SAFETY: with no flags the result is a new descriptor, which nothing else owns.
     let ruleset = unsafe { OwnedFd::from_raw_fd(created as i32) };
-    for path in paths {
-        // What is missing, or has been replaced with a link, stays unreadable.
-        // Some runs have no `openat2`, so where the path led is looked at afterwards.
-        let Ok(fd) = open(path, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) else { continue };
-        if !std::fs::read_link(proc_path(&fd)).is_ok_and(|real| real == path) {
-            continue;
-        }
+    for fd in files {
         let is_dir = file_type(&fstat(&fd)?) == SFlag::S_IFDIR;
         let rights = if is_dir { handled } else { READ_FILE };
         let (rule, ruleset) = (PathBeneath { rights, fd: fd.as_raw_fd() }, ruleset.as_raw_fd());
