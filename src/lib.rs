@@ -26,6 +26,8 @@ mod scripted;
 
 mod gateway;
 
+mod checked;
+
 mod changes;
 
 mod transcript;

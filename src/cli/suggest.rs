@@ -158,7 +158,8 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
         let can_be_named = target
             .to_str()
             .is_some_and(|text| !text.contains(['*', '\\']) && !text.contains(char::is_control));
-        let is_grantable = can_be_named && write_flag(contract, target, workspace, host).is_some();
+        let flag = write_flag(contract, target, workspace, host);
+        let is_grantable = can_be_named && flag.is_some_and(|flag| flag.starts_with("-w"));
         match denial.operation {
             Operation::Network
                 if can_be_named

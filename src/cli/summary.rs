@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::path::Path;
 
 use crate::plan::enforcement::Enforcement;
 use crate::plan::local::Service;
@@ -136,9 +137,19 @@ fn other_effects(effects: &Effects, network: Network, add: &mut impl FnMut(&str,
         }
         add("", "`stockade suggest` would allow these. Refused reads are not observed: ask `stockade explain`.".into());
     }
+    // A clone's own remote is no news.
+    let is_new = |config: &Path| {
+        effects.new_repositories.iter().flatten().any(|dir| dir == "." || config.starts_with(dir))
+    };
+    let configs = effects.checked_writes.iter().flatten().filter(|write| !is_new(&write.path));
+    let remotes = configs.flat_map(|write| &write.remotes);
+    let remotes: Vec<_> = remotes.map(|it| format!("{} ({})", it.name, it.url)).collect();
+    if !remotes.is_empty() {
+        add("new remote", some_of(remotes.into_iter(), 0));
+    }
     for (label, paths, note) in [
         ("removed", &effects.scratch_removed, "(scratch files that may not remain)"),
-        ("new repo", &effects.new_repositories, "(its hooks and config are the agent's)"),
+        ("new repo", &effects.new_repositories, "(read its settings files before you work in it)"),
     ] {
         if let Some(paths) = paths.as_ref().filter(|paths| !paths.is_empty()) {
             add(
@@ -161,7 +172,8 @@ pub fn local_service(denial: &Denial, network: Network) -> Option<Service> {
 
 pub fn denial(denial: &Denial) -> String {
     let times = if denial.count > 1 { format!(" ({} times)", denial.count) } else { String::new() };
-    format!("{} {}{times}", name_of(&denial.operation), denial.target.display())
+    let reason = denial.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+    format!("{} {}{times}{reason}", name_of(&denial.operation), denial.target.display())
 }
 
 pub fn ending(ending: &Ending) -> String {

@@ -4,6 +4,7 @@ use std::iter::Peekable;
 use std::path::Path;
 use std::str::Chars;
 
+#[derive(PartialEq, Eq, Hash)]
 pub struct Setting {
     /// In lower case, as is `key`.
     pub section: String,
@@ -36,7 +37,7 @@ pub fn read(path: &Path) -> Vec<Setting> {
 }
 
 /// A file that git accepts means here what it means to git, or a hook could go unprotected.
-fn parse(source: &str) -> Vec<Setting> {
+pub fn parse(source: &str) -> Vec<Setting> {
     let source = source.replace("\r\n", "\n");
     let input = &mut source.chars().peekable();
     let (mut section, mut subsection) = (String::new(), String::new());
@@ -48,20 +49,46 @@ fn parse(source: &str) -> Vec<Setting> {
             _ if first.is_ascii_alphabetic() => {
                 let rest = take(input, |c| c.is_ascii_alphanumeric() || c == '-');
                 take(input, |c| BLANKS.contains(&c));
-                // A key with no `=` is the boolean `true`, which no caller needs.
-                if input.next_if_eq(&'=').is_some() {
-                    settings.push(Setting {
-                        section: section.clone(),
-                        subsection: subsection.clone(),
-                        key: format!("{first}{rest}").to_lowercase(),
-                        value: value(input),
-                    });
-                }
+                let has_value = input.next_if_eq(&'=').is_some();
+                settings.push(Setting {
+                    section: section.clone(),
+                    subsection: subsection.clone(),
+                    key: format!("{first}{rest}").to_lowercase(),
+                    value: if has_value { value(input) } else { "true".into() },
+                });
             }
             _ => {}
         }
     }
     settings
+}
+
+/// Whether a line is one that git would write: a whole header, a whole setting, or a comment.
+/// No reading of such a line can differ from git's.
+pub fn is_plain(line: &[u8]) -> bool {
+    let Ok(line) = str::from_utf8(line) else { return false };
+    let line = line.trim_matches(BLANKS);
+    if line.contains(|c: char| c.is_control() && c != '\t' || c == char::REPLACEMENT_CHARACTER) {
+        return false;
+    }
+    let is_name = |name: &str| {
+        name.starts_with(|c: char| c.is_ascii_alphabetic())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+    };
+    if let Some(header) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        let Some((section, quoted)) = header.split_once(" \"") else { return is_name(header) };
+        let is_whole = |name: &str| !name.is_empty() && !name.contains(['"', '\\']);
+        return is_name(section) && quoted.strip_suffix('"').is_some_and(is_whole);
+    }
+    let Some((key, value)) = line.split_once('=').filter(|_| !line.starts_with(['#', ';'])) else {
+        return line.is_empty() || line.starts_with(['#', ';']) || is_name(line);
+    };
+    let unescaped = ["\\\\", "\\\"", "\\n", "\\t"]
+        .iter()
+        .fold(value.to_owned(), |rest, it| rest.replace(it, " "));
+    is_name(key.trim_matches(BLANKS))
+        && !unescaped.contains('\\')
+        && unescaped.matches('"').count() % 2 == 0
 }
 
 fn take(input: &mut Input, belongs: impl Fn(char) -> bool) -> String {
@@ -121,7 +148,7 @@ mod tests {
             ("[includeIf \"gitdir:[ab]/\"]\npath = p", "includeif|gitdir:[ab]/|path|p"),
             ("[core]\r\nhooksPath = a\\\r\nb ; c\r\n", "core||hookspath|ab"),
             ("[core]\nhooksPath = \" a#\\t\"\u{a0} ", "core||hookspath| a#\t\u{a0}"),
-            ("[a]\nb = c\\\\\nd\ne =", "a||b|c\\ & a||e|"),
+            ("[a]\nb = c\\\\\nd\ne =", "a||b|c\\ & a||d|true & a||e|"),
         ] {
             let settings = super::parse(source).into_iter();
             let found = settings.map(|it| [it.section, it.subsection, it.key, it.value].join("|"));

@@ -1,6 +1,7 @@
 //! The write contract: which locations may be read and written, and where each rule came from.
 //! Every path here is absolute, with its links resolved. The keeper's `Rules` make the decisions.
 
+pub mod checked;
 pub mod git_config;
 pub mod json;
 pub mod mistyped;
@@ -179,6 +180,7 @@ pub struct Alias {
 pub struct Contract {
     pub grants: Vec<Grant>,
     pub protected: Vec<Protection>,
+    pub checks: checked::Checks,
     /// The protections as they were written, if that was for this launch.
     #[serde(skip)]
     pub named_protections: Vec<path::NamedPath>,
@@ -211,11 +213,13 @@ impl Contract {
     /// The rules as the keeper gets them.
     pub fn rules(&self) -> Rules {
         let grant = |it: &Grant| rules::Grant { path: it.path.clone(), permit: it.permit() };
-        let protected = self.protected.iter().map(|rule| &rule.path);
+        let absolute = self.protected.iter().filter(|rule| !self.checks.paths.contains(&rule.path));
+        let protected = absolute.map(|rule| &rule.path);
         Rules {
             grants: self.grants.iter().map(grant).collect(),
             listable: Vec::new(),
             protected: protected.chain(&self.screen.paths).cloned().collect(),
+            watched: self.checks.watched(),
             hidden: self.screen.paths.clone(),
             hidden_links: self.screen.links.clone(),
             shielded: self.screen.shielded.clone(),

@@ -14,7 +14,7 @@ use nix::sys::stat::{self, FchmodatFlags, Mode};
 use nix::unistd::{self, Gid, Uid, UnlinkatFlags};
 
 use stockade_keeper::sys::dir::children;
-pub use stockade_keeper::sys::dir::{entries, open_exactly};
+pub use stockade_keeper::sys::dir::{entries, open_exactly, walk};
 use stockade_keeper::sys::fd::proc_path;
 
 /// How deep a walk recurses, which bounds its stack and its open descriptors.

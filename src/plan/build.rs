@@ -106,6 +106,7 @@ pub fn build(
     protections::add_defaults(&mut contract, workspace, harness, host);
     protections::add_link_targets(&mut contract, host.base(workspace));
     protections::lift(&mut contract, &rules.unprotect);
+    protections::list_checked(&mut contract);
     grants::simplify(&mut contract);
     grants::classify(&mut contract, workspace);
 

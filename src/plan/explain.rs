@@ -8,8 +8,9 @@ use serde::Serialize;
 use super::Launch;
 use super::enforcement::{Enforcement, Gap};
 use super::host::Host;
+use crate::contract::checked::{Role, Roles, View};
 use crate::contract::path::covers;
-use crate::contract::{Access, Contract};
+use crate::contract::{Access, Contract, Protection, Source};
 use crate::error::Result;
 use crate::os_text;
 use crate::text::{name_of, shell_quote};
@@ -57,7 +58,11 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
     let mut contract = launch.contract.clone();
     if !launch.enforcement.enforces(Gap::ProtectedPaths) {
         contract.protected.clear();
+    } else {
+        contract.protected.extend(checked_by_name(&contract, &path, launch.workspace));
     }
+    // Git may write a checked path, and no other program may.
+    let checked = std::mem::take(&mut contract.checks.paths);
     if launch.enforcement.enforces(Gap::OtherTerminals) {
         contract.grants.retain(|grant| grant.path != Path::new(TERMINALS));
     }
@@ -74,7 +79,10 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
     let rule = match (contract.protection_of(&path), grant) {
         _ if !confined => "nothing is enforced".into(),
         (Some(rule), _) => {
-            format!("protected: {} ({})", rule.path.display(), name_of(&rule.source))
+            let is_checked =
+                checked.contains(&rule.path) || !launch.contract.protected.contains(rule);
+            let but = if is_checked { "; git's own changes are checked" } else { "" };
+            format!("protected: {} ({}){but}", rule.path.display(), name_of(&rule.source))
         }
         _ if is_state => "stockade's state directory".into(),
         (_, Some(grant)) => {
@@ -98,6 +106,20 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
         answer.write_flag = write_flag(&contract, &answer.path, launch.workspace, host);
     }
     Ok(answer)
+}
+
+/// The rule for a path that is not listed, and is protected for what it is called.
+fn checked_by_name(contract: &Contract, path: &Path, workspace: &Path) -> Option<Protection> {
+    let is_writable = contract.grant_for(path).is_some_and(|grant| grant.writes());
+    if !is_writable || contract.protection_of(path).is_some() {
+        return None;
+    }
+    let path = match (Roles { contract, workspace }).of(path, &View::default())? {
+        Role::DotGit if path.is_dir() => return None,
+        Role::Settings { rule, .. } => rule,
+        _ => path.to_owned(),
+    };
+    Some(Protection { path, source: Source::Default })
 }
 
 fn flag(name: &str, path: &Path, workspace: &Path) -> String {
@@ -129,6 +151,7 @@ pub fn write_flag(
         return None;
     }
     let mut rest = contract.clone();
+    rest.protected.extend(checked_by_name(contract, path, workspace));
     let mut flags = Vec::new();
     while let Some(rule) = rest.protection_of(path).cloned() {
         if rule.source.is_explicit() {

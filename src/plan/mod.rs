@@ -16,7 +16,7 @@ pub mod environment;
 pub mod explain;
 mod exposure;
 pub mod fence;
-mod git;
+pub mod git;
 mod grants;
 mod hiding;
 pub mod host;

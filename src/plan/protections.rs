@@ -1,6 +1,5 @@
 //! The protections that nobody asked for: files that would later run outside the sandbox.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::base::DEFAULTS;
@@ -20,34 +19,64 @@ pub fn add_defaults(
     let base = host.base(workspace);
     let own = harness.map_or(&[][..], |harness| &harness.workspace.protect);
     for path in DEFAULTS.harness_protect.iter().chain(&DEFAULTS.protect).chain(own) {
-        protect_by_default(contract, base, path.as_ref());
+        check(contract, base, path.as_ref());
+        contract.checks.settings.push(path.into());
     }
+    contract.checks.settings.sort();
+    contract.checks.settings.dedup();
     protect_by_default(contract, base, &host.config_dir);
 }
 
 /// Takes the default protections off these paths. One that the user asked for stays.
 pub fn lift(contract: &mut Contract, paths: &[PathBuf]) {
     contract.protected.retain(|rule| rule.source.is_explicit() || !paths.contains(&rule.path));
+    contract.checks.paths.retain(|path| !paths.contains(path));
+    contract.checks.lifted = paths.to_vec();
+}
+
+/// Lists the checked paths among the protected. One that is there already stays out of git's reach too.
+pub fn list_checked(contract: &mut Contract) {
+    let Contract { protected, checks, .. } = contract;
+    checks.paths.sort();
+    checks.paths.dedup();
+    checks.paths.retain(|path| !protected.iter().any(|rule| rule.path == *path));
+    protected.extend(checks.paths.iter().cloned().map(by_default));
 }
 
 /// A protected directory often holds links into the workspace, as hooks do.
 pub fn add_link_targets(contract: &mut Contract, base: Base) {
-    let dirs = contract.protected.iter().flat_map(|rule| dir::entries(&rule.path));
-    let links: Vec<_> =
-        dirs.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink())).collect();
+    for link in links_in(contract.protected.iter().map(|rule| &rule.path), base) {
+        protect_by_default(contract, base, &link);
+    }
+    for link in links_in(contract.checks.paths.iter(), base) {
+        check(contract, base, &link);
+    }
+}
+
+fn links_in<'a>(dirs: impl Iterator<Item = &'a PathBuf>, base: Base) -> Vec<PathBuf> {
+    let entries = dirs.flat_map(|dir| dir::entries(dir));
+    let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
     // A link to the workspace itself would otherwise take every write away.
     let leads_inward =
         |link: &PathBuf| resolve(link).is_ok_and(|found| !covers(&found.real, base.workspace));
-    for link in links.iter().map(fs::DirEntry::path).filter(leads_inward) {
-        protect_by_default(contract, base, &link);
-    }
+    links.map(|link| link.path()).filter(leads_inward).collect()
 }
 
 /// Protects `path`, and the links that lead to it, without the user having asked.
 pub fn protect_by_default(contract: &mut Contract, base: Base, path: &Path) {
+    contract.protected.extend(locations(base, path).into_iter().map(by_default));
+}
+
+/// As [`protect_by_default`], but git may write there what the checks accept.
+pub fn check(contract: &mut Contract, base: Base, path: &Path) {
+    contract.checks.paths.extend(locations(base, path));
+}
+
+fn locations(base: Base, path: &Path) -> Vec<PathBuf> {
     let path = base.absolute(path);
-    let paths = resolve(&path).map_or(vec![path], Resolved::locations);
-    contract
-        .protected
-        .extend(paths.into_iter().map(|path| Protection { path, source: Source::Default }));
+    resolve(&path).map_or(vec![path], Resolved::locations)
+}
+
+fn by_default(path: PathBuf) -> Protection {
+    Protection { path, source: Source::Default }
 }

@@ -239,10 +239,13 @@ pub struct Effects {
     #[serde(with = "os_text")]
     #[schemars(with = "Option<Vec<os_text::Text>>")]
     pub scratch_removed: Option<Vec<PathBuf>>,
-    /// Repositories that the agent made, whose hooks and config are therefore its own.
+    /// Repositories that the agent made or cloned. Their settings files are as little known as their source.
     #[serde(with = "os_text")]
     #[schemars(with = "Option<Vec<os_text::Text>>")]
     pub new_repositories: Option<Vec<PathBuf>>,
+    /// The protected files that git changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checked_writes: Option<Vec<CheckedWrite>>,
     /// The changes that `undo` cannot take back.
     pub undo_left_out: Option<Vec<LeftOut>>,
 }
@@ -258,6 +261,26 @@ pub struct Denial {
     /// When it was first refused.
     #[serde(default)]
     pub first_at: Option<String>,
+    /// Why a checked write was refused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+/// A protected file that git changed.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct CheckedWrite {
+    #[serde(with = "os_text")]
+    #[schemars(with = "os_text::Text")]
+    pub path: PathBuf,
+    /// In a git config: the remotes that the run added.
+    pub remotes: Vec<AddedRemote>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AddedRemote {
+    pub name: String,
+    /// Without a user or a password, if it is an HTTP URL.
+    pub url: String,
 }
 
 #[derive(

@@ -10,6 +10,7 @@ use super::record::{RunRecord, close_journal};
 use super::sealing::{self, Closer, Sealed};
 use crate::changes::ignored::Ignored;
 use crate::changes::journal;
+use crate::checked;
 use crate::files::dir::remove_tree;
 use crate::gateway::meter::Meter;
 use crate::harness::{Harness, conformance};
@@ -164,7 +165,9 @@ fn read_effects(
     if record.applies_ignore_rules {
         ignored = Some(Ignored::stored(&run.path, &record.workspace, &record.contract)?);
     }
+    warnings.extend(checked::rebase::disarm(&run.journal(), &record.contract)?);
     let mut effects = journal::effects(&run.journal(), &record.workspace, ignored, warnings)?;
+    checked::log::add_to(&mut effects, &run.checked(), &record.workspace)?;
     if record.network.mode.is_restricted() || run.egress().exists() {
         let proxied = journal::effects(&run.egress(), &record.workspace, None, warnings)?;
         let denials = effects.denials.get_or_insert_default();

@@ -122,7 +122,7 @@ impl Job {
 
         // The keeper builds the sandbox while the HOME is filled and the run is put on record.
         let directories = Directories::make(self, &state)?;
-        runtime.block_on(link.assign(&self.plan.launch, &self.run))?;
+        runtime.block_on(link.assign(&self.plan.launch, &self.run, host))?;
         let mut set_up = SetUp::new(directories, self, &state, host, events)?;
         debug!("the run is on record");
 

@@ -15,10 +15,14 @@ use stockade_keeper::sys::{fd, lock, process};
 use stockade_keeper::tree;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 
-use super::{assignment, questions};
+use super::assignment;
+use super::questions::Answers;
 use crate::changes::ignored::Ignored;
+use crate::checked::Checker;
 use crate::error::{Context, Result};
 use crate::plan::Launch;
+use crate::plan::enforcement::Mode;
+use crate::plan::host::Host;
 use crate::session::RunDir;
 use crate::text;
 
@@ -26,7 +30,7 @@ pub struct Link {
     pub keeper: Pid,
     socket: Lines<BufReader<tokio::net::UnixStream>>,
     /// Until the keeper has its assignment, and so something to ask about.
-    questions: Option<tokio::net::UnixStream>,
+    questions: Option<UnixStream>,
     /// Children that came with the process, from a shell that replaced itself with stockade.
     inherited: BTreeSet<Pid>,
 }
@@ -80,7 +84,7 @@ impl Link {
             Ok(Self {
                 keeper: idle.pid,
                 socket: BufReader::new(registered(idle.socket)?).lines(),
-                questions: Some(registered(questions)?),
+                questions: Some(questions),
                 inherited: idle.inherited,
             })
         };
@@ -88,11 +92,20 @@ impl Link {
     }
 
     /// Hands over the plan, for the keeper to build the sandbox.
-    pub async fn assign(&mut self, launch: &Launch, run: &RunDir) -> Result<()> {
+    pub async fn assign(&mut self, launch: &Launch, run: &RunDir, host: &Host) -> Result<()> {
         self.send(&assignment::assignment(launch, run)?).await;
-        if let Some(socket) = self.questions.take() {
-            let ignored = Ignored::reading(&run.path, &launch.workspace, &launch.contract);
-            tokio::spawn(questions::answer_all(socket, (!launch.undo_all).then_some(ignored)));
+        if let Some(socket) = self.questions.take()
+            && launch.enforcement.mode == Mode::Full
+        {
+            let Launch { workspace, contract, .. } = launch;
+            let ignored = Ignored::reading(&run.path, workspace, contract);
+            let answers = Answers {
+                socket,
+                ignored: if launch.undo_all { None } else { Some(ignored) },
+                checker: Checker::new(contract, workspace, host, &run.checked())
+                    .step("read the clock")?,
+            };
+            std::thread::Builder::new().spawn(|| answers.serve()).step("start a thread")?;
         }
         Ok(())
     }

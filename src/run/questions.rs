@@ -1,27 +1,48 @@
 //! Answers the keeper's questions, which take more knowledge than the keeper is trusted to hold.
 
+use std::io::{self, BufReader};
+use std::os::unix::net::UnixStream;
+
+use serde::Serialize;
 use stockade_keeper::protocol::{self, Answer, Question, Wanted};
 use stockade_keeper::sys::errno_of;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::net::UnixStream;
 
 use crate::changes::ignored::Ignored;
+use crate::checked::Checker;
 
-/// Returns when the keeper hangs up. `ignored` is `None` if every original is wanted.
-pub async fn answer_all(socket: UnixStream, mut ignored: Option<Ignored>) {
-    let mut lines = BufReader::new(socket).lines();
-    while let Ok(Some(line)) = lines.next_line().await {
-        let Ok(Question(dir)) = serde_json::from_str(&line) else { return };
-        let answer: Answer = match &mut ignored {
-            Some(ignored) => ignored.wanted_in(&dir).map_err(|error| errno_of(error) as i32),
-            None => Ok(Wanted::All),
-        };
-        tracing::trace!(?dir, ?answer, "the keeper asked which originals are wanted");
-        let mut line = Vec::new();
-        if protocol::send(&mut line, &answer).is_err()
-            || lines.get_mut().write_all(&line).await.is_err()
-        {
-            return;
+pub struct Answers {
+    pub socket: UnixStream,
+    /// `None` if every original is wanted.
+    pub ignored: Option<Ignored>,
+    pub checker: Checker,
+}
+
+impl Answers {
+    /// Returns when the keeper hangs up. An answer may take a search of git's history, so this needs
+    /// a thread of its own.
+    pub fn serve(mut self) -> io::Result<()> {
+        let mut questions = BufReader::new(self.socket.try_clone()?);
+        loop {
+            match protocol::receive(&mut questions)? {
+                Question::Directory(dir) => {
+                    let wanted = self.checker.visit(&dir).and_then(|()| match &mut self.ignored {
+                        Some(ignored) => ignored.wanted_in(&dir),
+                        None => Ok(Wanted::All),
+                    });
+                    tracing::trace!(?dir, ?wanted, "the keeper asked which originals are wanted");
+                    self.answer(wanted)?;
+                }
+                Question::Check { thread, path, act } => {
+                    let verdict = self.checker.check(thread, &path, act);
+                    tracing::trace!(?path, ?verdict, "the keeper asked about a watched path");
+                    self.answer(verdict)?;
+                }
+            }
         }
+    }
+
+    fn answer(&mut self, reply: io::Result<impl Serialize>) -> io::Result<()> {
+        let reply = reply.map_err(|error| errno_of(error) as i32);
+        protocol::send(&self.socket, &Answer { reply, watch: self.checker.newly_listed() })
     }
 }

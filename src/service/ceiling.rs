@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use super::preview::{parse_bound, plan_of_contract};
 use crate::contract::json::Document;
 use crate::contract::path::{covers, resolve};
-use crate::contract::{Grant, Protection};
+use crate::contract::{Contract, Grant, Protection};
 use crate::error::{Code, Error, Result};
 use crate::harness::invocation::Invocation;
 use crate::harness::settings::Style;
@@ -56,7 +56,10 @@ impl Ceiling {
             refuse_if(is_file || BEYOND.contains(&&**key), format_args!("`{key}`"))?;
         }
         let document = parse_bound(text, host)?;
-        Ok(Self { document, protected: plan_of_contract(text, host)?.launch.contract.protected })
+        let Contract { mut protected, checks, .. } = plan_of_contract(text, host)?.launch.contract;
+        // A run has the same root, and so finds these itself. Given to it, they would shut git out.
+        protected.retain(|rule| !checks.paths.contains(&rule.path));
+        Ok(Self { document, protected })
     }
 
     /// Git's grants and what a launch trusts follow from the root, so that stays as it is.

@@ -211,6 +211,11 @@ impl RunDir {
         self.file("wire.jsonl")
     }
 
+    /// The checked writes, and why some were refused. The receipt has the same.
+    pub fn checked(&self) -> PathBuf {
+        self.file("checked.jsonl")
+    }
+
     /// What the egress proxy refused, in the form of the journal.
     pub fn egress(&self) -> PathBuf {
         self.file("egress.jsonl")

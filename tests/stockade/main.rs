@@ -11,6 +11,8 @@ mod bundles;
 mod call_table;
 mod callers;
 mod capture;
+mod checked_git;
+mod checked_settings;
 mod cli_limits;
 mod commands;
 mod confinement;

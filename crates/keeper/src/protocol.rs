@@ -125,12 +125,58 @@ pub enum Report {
     Ended(Outcome),
 }
 
-/// Something in this directory is about to change for the first time. Which originals are wanted?
 #[derive(Serialize, Deserialize)]
-pub struct Question(#[serde(with = "os_text")] pub PathBuf);
+pub enum Question {
+    /// Something in this directory is about to change for the first time. The reply is a [`Wanted`].
+    Directory(#[serde(with = "os_text")] PathBuf),
+    /// The rules let this thread do this. The reply is a [`Verdict`], and until it comes the run
+    /// changes no other name.
+    Check {
+        thread: i32,
+        #[serde(with = "os_text")]
+        path: PathBuf,
+        act: Act,
+    },
+}
 
-/// The answer to a [`Question`], or the errno with which the change is to fail.
-pub type Answer = Result<Wanted, i32>;
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Act {
+    /// Make a regular file, and open it.
+    Create,
+    /// Open an existing file for writing, or change its length.
+    Open {
+        empties: bool,
+    },
+    /// Add this to what has been written since the verdict [`Verdict::Stage`].
+    Write(Vec<u8>),
+    ChangeAttributes,
+    MakeDirectory,
+    /// Make a FIFO, a socket or an empty file.
+    MakeNode,
+    Symlink(Vec<u8>),
+    /// Give the file this name too.
+    Link(#[serde(with = "os_text")] PathBuf),
+    Move(#[serde(with = "os_text")] PathBuf),
+    Remove,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Verdict {
+    Allow,
+    /// Open the file for reading alone, and pass each write on.
+    Stage,
+    /// Because of this path.
+    Refuse(#[serde(with = "os_text")] PathBuf),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Answer<T> {
+    /// Or the errno with which the change is to fail.
+    pub reply: Result<T, i32>,
+    /// These paths are watched from now on.
+    #[serde(with = "os_text")]
+    pub watch: Vec<PathBuf>,
+}
 
 /// Which of a directory's files have their originals saved. `Nothing` also holds for
 /// the directories beneath, unless one of them is the workspace.

@@ -146,9 +146,9 @@ impl World {
         protocol::send(&socket, &self.assignment(program, script)).unwrap();
         protocol::send(&socket, &Go).unwrap();
         if let Some(wanted) = answer {
-            let Question(dir) = protocol::receive(&mut BufReader::new(&questions)).unwrap();
-            assert_eq!(dir, self.path("workspace"));
-            protocol::send(&questions, &Answer::Ok(wanted)).unwrap();
+            let question = protocol::receive(&mut BufReader::new(&questions)).unwrap();
+            assert!(matches!(question, Question::Directory(dir) if dir == self.path("workspace")));
+            protocol::send(&questions, &Answer { reply: Ok(wanted), watch: Vec::new() }).unwrap();
         }
         drop(questions);
         let mut reports = BufReader::new(&socket);

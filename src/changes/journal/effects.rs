@@ -79,6 +79,7 @@ pub fn effects(
         changes_omitted: Some(changes.omitted),
         scratch_removed: Some(notes.swept.iter().map(|path| relative(path, workspace)).collect()),
         new_repositories: Some(changes.repositories.into_iter().collect()),
+        checked_writes: None,
         undo_left_out,
     })
 }

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use stockade_keeper::record::entry::Stamp;
 
 use super::Saved;
+use crate::contract::checked::is_named;
 use crate::files::lines;
 use crate::os_text;
 use crate::receipt::{Denial, Operation};
@@ -53,6 +54,25 @@ fn each_line(journal: &Path, mut visit: impl FnMut(&[u8]) -> io::Result<()>) -> 
         result.is_ok()
     })?;
     result
+}
+
+/// Calls `visit` with each changed path whose directory has one of these names.
+pub fn each_touched_in(
+    journal: &Path,
+    dirs: &[&str],
+    mut visit: impl FnMut(&Path),
+) -> io::Result<()> {
+    each_line(journal, |line| {
+        // Few lines are worth parsing.
+        let lower = line.to_ascii_lowercase();
+        if dirs.iter().any(|dir| memchr::memmem::find(&lower, dir.as_bytes()).is_some())
+            && let Some(Entry::Touched { path, .. }) = parse(line)
+            && path.parent().is_some_and(|parent| dirs.iter().any(|dir| is_named(parent, dir)))
+        {
+            visit(&path);
+        }
+        Ok(())
+    })
 }
 
 /// A torn line describes an act that was then not performed.

@@ -6,6 +6,7 @@ pub mod objects;
 mod programs;
 mod scripts;
 mod shell;
+pub mod store;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -16,8 +17,8 @@ use self::configs::{Configs, Paths};
 use self::programs::{HOOKS, Kind, Runnable};
 use self::scripts::Scripts;
 use super::host::Host;
-use super::protections::protect_by_default;
-use crate::contract::git_config;
+use super::protections::{self, protect_by_default};
+use crate::contract::git_config::{self, Setting};
 use crate::contract::path::{covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};
 use crate::files::dir;
@@ -27,7 +28,8 @@ use crate::input::read_regular;
 const SENSITIVE: [&str; 5] = ["hooks", "config", "config.worktree", "commondir", "gitdir"];
 /// What commits, branches and fetches write in the directory that worktrees share. The rest of
 /// it belongs to the other checkouts, which may even lie inside it.
-const SHARED: [&str; 11] = [
+const SHARED: [&str; 12] = [
+    "config",
     "objects",
     "refs",
     "logs",
@@ -51,7 +53,9 @@ pub fn add(contract: &mut Contract, workspace: &Path, host: &Host, brokered: boo
     let checkouts = checkouts(contract, workspace);
     let mut git = Git { contract, workspace, host, paths, shared: &shared, search };
     for file in &shared_files {
-        git.protect_if_writable(file, "a git config");
+        if git.is_exposed(file) {
+            git.protect(file);
+        }
     }
     // These configs apply to a repository that is made later, and may name any path.
     git.protect_named_in(&shared, workspace);
@@ -59,16 +63,64 @@ pub fn add(contract: &mut Contract, workspace: &Path, host: &Host, brokered: boo
     for checkout in checkouts {
         let dot_git = checkout.join(".git");
         if dot_git.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
-            git.protect(&dot_git);
+            git.check(&dot_git);
+            git.contract.checks.kept.push(dot_git.clone());
         }
         let named = pointee(&dot_git, "gitdir:").or_else(|| real(&dot_git));
         let Some(own) = named.filter(|dir| dir.is_dir()) else { continue };
         let common = common_dir(&own, &dot_git);
         git.protect_repository(common.as_ref().unwrap_or(&own), &checkout, 0);
+        for git_dir in [&own].into_iter().chain(&common) {
+            git.contract.checks.kept.extend(SENSITIVE.map(|name| git_dir.join(name)));
+        }
         if checkout == workspace {
             git.grant_outside(own, common, brokered);
         }
     }
+}
+
+/// What git would run or include from the files of a checkout that the run has come upon or made.
+pub fn named_by(checkout: &Path, repository: &Path, run: &Contract, host: &Host) -> Vec<PathBuf> {
+    let paths = Paths::new(host);
+    let shared = Configs::with_variables(paths.shared_files(checkout), &paths);
+    let search = writable_search_dirs(run, host);
+    let mut found = Contract { grants: run.grants.clone(), ..Contract::default() };
+    let mut git =
+        Git { contract: &mut found, workspace: checkout, host, paths, shared: &shared, search };
+    git.protect_named_in(&shared, checkout);
+    git.protect_repository(repository, checkout, 0);
+    protections::add_link_targets(&mut found, host.base(checkout));
+    let all = found.protected.into_iter().map(|rule| rule.path).chain(found.checks.paths);
+    let is_named = |path: &PathBuf| !SENSITIVE.iter().any(|name| *path == repository.join(name));
+    let named: BTreeSet<_> = all.filter(|it| is_named(it) && meets_write_grant(run, it)).collect();
+    named.into_iter().collect()
+}
+
+/// The git directory that the worktrees of `checkout` share, if it is a checkout.
+pub fn repository_of(checkout: &Path) -> Option<PathBuf> {
+    let dot_git = checkout.join(".git");
+    let own = if dot_git.metadata().ok()?.is_dir() {
+        real(&dot_git)
+    } else {
+        pointee(&dot_git, "gitdir:")
+    }?;
+    Some(pointee(&own.join("commondir"), "").unwrap_or(own))
+}
+
+/// The settings that git reads together with a repository's config: the user's, and what any includes.
+pub fn settings_beside(config: &Path, host: &Host) -> Vec<Setting> {
+    let paths = Paths::new(host);
+    let shared = paths.shared_files(config.parent().unwrap_or(config));
+    let included =
+        Configs::of_files(shared.iter().cloned().chain([config.into()]), &paths).included;
+    shared.union(&included).flat_map(|file| git_config::read(file)).collect()
+}
+
+/// Whether a config names a file to include or something to run.
+pub fn names_paths(config: &Path) -> bool {
+    let names_path =
+        |it: &Setting| it.section.starts_with("include") || programs::in_setting(it).is_some();
+    git_config::read(config).iter().any(names_path)
 }
 
 /// The directories whose repositories an agent could tamper with.
@@ -183,16 +235,16 @@ impl Git<'_> {
         protect_by_default(self.contract, self.host.base(self.workspace), path);
     }
 
+    /// Leaves `path` to git, which may write there what the checks accept.
+    fn check(&mut self, path: &Path) {
+        protections::check(self.contract, self.host.base(self.workspace), path);
+    }
+
     /// Most of what a config names lies outside the grants, and each rule costs the broker time.
-    fn protect_if_writable(&mut self, path: &Path, why: &str) {
-        let Ok(resolved) = resolve(path) else { return };
-        if covers(&resolved.real, self.workspace) {
-            return;
-        }
-        if resolved.locations().iter().any(|it| meets_write_grant(self.contract, it)) {
-            debug!(?path, why, "protected for git");
-            self.protect(path);
-        }
+    fn is_exposed(&self, path: &Path) -> bool {
+        let Ok(resolved) = resolve(path) else { return false };
+        !covers(&resolved.real, self.workspace)
+            && resolved.locations().iter().any(|it| meets_write_grant(self.contract, it))
     }
 
     /// Protects the files that `configs` include, and what they have git run in `checkout`.
@@ -228,7 +280,10 @@ impl Git<'_> {
             }
         }
         for path in named {
-            self.protect_if_writable(&path, name);
+            if self.is_exposed(&path) {
+                debug!(?path, why = name, "protected for git");
+                self.check(&path);
+            }
         }
     }
 
@@ -239,22 +294,22 @@ impl Git<'_> {
         }
         if holds_checkout(dir, checkout) {
             for name in HOOKS {
-                self.protect(&dir.join(name));
+                self.check(&dir.join(name));
             }
         } else if let Some(parent) = dir.parent()
             && dir.ends_with("_")
             && !holds_checkout(parent, checkout)
         {
             // Husky's hooks directory is `_`, and its scripts lie beside that.
-            self.protect(parent);
+            self.check(parent);
         } else {
-            self.protect(dir);
+            self.check(dir);
         }
     }
 
     fn protect_sensitive(&mut self, git_dir: &Path) {
         for name in SENSITIVE {
-            self.protect(&git_dir.join(name));
+            self.check(&git_dir.join(name));
         }
     }
 
@@ -264,7 +319,7 @@ impl Git<'_> {
         if depth > 0
             && let Some(submodule) = checkout_of(git_dir)
         {
-            self.protect(&submodule.join(".git"));
+            self.check(&submodule.join(".git"));
             checkout = submodule;
         }
         let files = ["config", "config.worktree"].map(|name| git_dir.join(name));
@@ -284,7 +339,7 @@ impl Git<'_> {
     fn protect_worktree(&mut self, git_dir: &Path, repository: &Configs) {
         self.protect_sensitive(git_dir);
         let Some(pointer) = pointee(&git_dir.join("gitdir"), "") else { return };
-        self.protect(&pointer);
+        self.check(&pointer);
         let checkout = pointer.parent().unwrap_or(&pointer);
         let own = Configs::of_files([git_dir.join("config.worktree")], &self.paths);
         self.protect_named_in(&own, checkout);

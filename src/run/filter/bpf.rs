@@ -51,6 +51,10 @@ impl Stage {
         Self::new(fail(0))
     }
 
+    pub fn allowing() -> Self {
+        Self::new(libc::SECCOMP_RET_ALLOW)
+    }
+
     pub fn notifying() -> Self {
         Self::new(libc::SECCOMP_RET_USER_NOTIF)
     }

@@ -15,7 +15,7 @@ use stockade_keeper::rules::Rules;
 use stockade_keeper::sys::ptrace::CAN_RESTART_CALLS;
 use stockade_keeper::sys::security::Instruction;
 use stockade_keeper::sys::shield;
-use stockade_keeper::trapped::WRITE_INTENT;
+use stockade_keeper::trapped::{STAGED_DESCRIPTOR, WRITE_INTENT};
 
 use bpf::{Stage, Test};
 pub use trapped::traps;
@@ -105,6 +105,9 @@ const FILE_IOCTLS: [u64; 14] = {
 
 /// What becomes of a call, in the order in which that is asked.
 struct Stages {
+    /// These two come first, so that an ordinary `write` is not held up by the rest.
+    staged_writes: Stage,
+    other_writes: Stage,
     absent: Stage,
     refused: Stage,
     disabled: Stage,
@@ -118,6 +121,8 @@ pub fn program(
     brokering: Option<&Brokering>,
 ) -> Result<Vec<Instruction>, BackendError> {
     let mut stages = Stages {
+        staged_writes: Stage::notifying(),
+        other_writes: Stage::allowing(),
         absent: Stage::failing_with(libc::ENOSYS),
         refused: Stage::failing_with(libc::EPERM),
         disabled: Stage::failing_with(libc::EOPNOTSUPP),
@@ -145,6 +150,8 @@ pub fn program(
         stages.refused.when(libc::SYS_prlimit64, SETS_ANOTHERS_LIMIT);
     }
     let program = bpf::compile([
+        stages.staged_writes,
+        stages.other_writes,
         stages.absent,
         stages.refused,
         stages.disabled,
@@ -200,6 +207,8 @@ impl Stages {
     }
 
     fn trap(&mut self, reads_too: bool) {
+        self.staged_writes.when(libc::SYS_write, [(0, Eq, STAGED_DESCRIPTOR as u64)]);
+        self.other_writes.always(&[libc::SYS_write]);
         self.trapped.always(trapped::ALWAYS);
         self.trapped.always(trapped::LEGACY);
         for &(open, flags) in trapped::OPENS {

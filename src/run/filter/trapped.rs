@@ -2,7 +2,7 @@
 
 use libc::c_long;
 use stockade_keeper::protocol::Trap;
-use stockade_keeper::trapped::{SYS_FCHMODAT2, SYS_RENAMEAT, WRITE_INTENT};
+use stockade_keeper::trapped::{STAGED_DESCRIPTOR, SYS_FCHMODAT2, SYS_RENAMEAT, WRITE_INTENT};
 
 /// The calls that go there whatever their arguments.
 pub const ALWAYS: &[c_long] = &[
@@ -130,6 +130,7 @@ pub fn traps(traps_reads: bool) -> Vec<Trap> {
     let lists = [ALWAYS, LEGACY, IPC, PRIORITIES, SCHEDULING, SIGNALS, SOMETIMES];
     let mut traps: Vec<_> = lists.concat().into_iter().map(any).collect();
     traps.push(Trap { call: libc::SYS_fcntl, argument: 1, mask: !0, value: libc::F_SETOWN });
+    traps.push(Trap { call: libc::SYS_write, argument: 0, mask: !0, value: STAGED_DESCRIPTOR });
     for &(call, flags) in OPENS {
         if traps_reads {
             traps.push(any(call));

@@ -59,6 +59,12 @@ pub enum Action {
         flags: OFlag,
         changes: bool,
     },
+    /// Open a checked file for reading, in place of writing. With a `mode`, make it first.
+    Stage {
+        target: ResolvedPath,
+        flags: OFlag,
+        mode: Option<Mode>,
+    },
     /// `O_TMPFILE`, in this directory.
     OpenUnnamed {
         dir: ResolvedPath,

@@ -45,6 +45,11 @@ pub enum Call {
         follow: bool,
         change: Change,
     },
+    /// To the descriptor that a checked file is opened under.
+    Write {
+        address: u64,
+        length: usize,
+    },
     Socket {
         domain: i32,
         kind: i32,

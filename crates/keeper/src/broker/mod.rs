@@ -1,14 +1,16 @@
 //! The broker: threads in the keeper that answer the agent's write-intent calls.
 //!
-//! Each call takes the same four steps. `decode` copies its arguments once. `judge` decides from the
-//! rules, and changes nothing. `note` journals what is about to change. `act` performs the call on
-//! the very files that were judged, and decides nothing.
+//! Each call takes the same steps. `decode` copies its arguments once. `judge` decides from the
+//! rules, and changes nothing. `note` journals what is about to change. `check` asks the supervisor,
+//! if the path is a watched one. `act` performs the call on the very files that were judged, and
+//! decides nothing.
 
 mod act;
 mod action;
 mod blocking;
 mod call;
 mod caller;
+mod check;
 mod connecting;
 mod decode;
 mod gate;
@@ -25,10 +27,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 
+use crate::confine::trapped::STAGED_DESCRIPTOR;
 use crate::protocol::Brokering;
 use crate::record::denials::Denials;
 use crate::record::entry::Operation;
@@ -47,6 +51,7 @@ use blocking::Blocked;
 use call::Call;
 pub use caller::read_memory;
 use caller::{Caller, Callers};
+use check::Checks;
 use connecting::Attempt;
 use gate::Gate;
 use inventory::Inventory;
@@ -201,6 +206,14 @@ impl Broker {
         let judge = Judge { rules, fence: fence.as_ref(), inventory, scratch, caller };
         let actor = Actor { inventory, scratch, caller };
         let notes = |copying| Notes { rules, originals, copying };
+        let checks = Checks { rules, questions: &originals.questions, caller };
+        // If the descriptor is open for writing, the program has its own use for that number.
+        if let Call::Write { address, length } = *call
+            && caller.flags_of(STAGED_DESCRIPTOR).is_ok_and(|it| !it.intersects(OFlag::O_ACCMODE))
+        {
+            let _alone = self.gate.enter(true)?;
+            return checks.write(address, length).map(act::Progress::Done);
+        }
         // These name no file, so they need no turn at the gate and leave no note.
         if let Some(action) = judge.decide_unless_on_files(call)? {
             return Ok(actor.perform(action)?);
@@ -210,7 +223,7 @@ impl Broker {
         let mut saved_move = None;
         loop {
             let mut turn = self.gate.enter(alone)?;
-            let action = judge.decide(call)?;
+            let mut action = judge.decide(call)?;
             if action.must_run_alone() && !alone {
                 alone = true;
                 continue;
@@ -232,6 +245,14 @@ impl Broker {
                         None => continue,
                     }
                 }
+            }
+            // This follows the notes, since the answer about a directory can add to what is watched.
+            if !checks.needed_for(&action).is_empty() {
+                if !alone {
+                    alone = true;
+                    continue;
+                }
+                action = checks.apply(action)?;
             }
             let progress = actor.perform(action);
             drop(turn);

@@ -40,7 +40,9 @@ impl Notes<'_> {
                 }
                 Ok(())
             }
-            Action::Reply(_)
+            // A file was noted before it was staged.
+            Action::Stage { .. }
+            | Action::Reply(_)
             | Action::Open { changes: false, .. }
             | Action::OpenUnnamed { .. }
             | Action::OpenTerminal { .. }

@@ -75,6 +75,10 @@ impl ResolvedPath {
         Ok(Self::new(real_path(&name.dir)?.join(&name.name), End::Name(name), file))
     }
 
+    pub fn of_descriptor(fd: OwnedFd) -> nix::Result<Self> {
+        Self::of(fd, End::Unnamed)
+    }
+
     /// The file that a descriptor refers to.
     fn of(fd: OwnedFd, end: End) -> nix::Result<Self> {
         // The names are counted first, so that one that is removed meanwhile shows in the path.

@@ -10,3 +10,7 @@ pub const SYS_RENAMEAT: c_long = 38;
 
 /// An open with any of these flags could change something.
 pub const WRITE_INTENT: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
+
+/// A `write` to this descriptor goes to the broker, since a checked file is opened under this number.
+/// It is the last that the usual limit allows, so few programs have another use for it.
+pub const STAGED_DESCRIPTOR: i32 = 1023;

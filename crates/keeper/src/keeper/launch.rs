@@ -58,8 +58,8 @@ pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
     let journal = Arc::new(Journal::open(journal).during(Step::OpenRunFile(journal.clone()))?);
     let mut originals = None;
     if let Some(brokering) = &assignment.brokering {
-        let questions =
-            Questions::new(question_socket.into(), assignment.command.workspace.clone());
+        let (workspace, watched) = (&assignment.command.workspace, &assignment.rules.watched);
+        let questions = Questions::new(question_socket.into(), workspace.clone(), watched.clone());
         originals = Some(Originals::open(Arc::clone(&journal), questions, brokering)?);
     }
 

@@ -57,7 +57,7 @@ impl From<Errno> for NoteError {
 
 pub struct Originals {
     journal: Arc<Journal>,
-    questions: Questions,
+    pub questions: Questions,
     pack: Pack,
     pack_limit: u64,
     hasher: RandomState,
@@ -249,7 +249,7 @@ mod tests {
             fs::write(dir.path().join(name), name).unwrap();
         }
         let (ours, supervisor) = UnixStream::pair().unwrap();
-        protocol::send(&supervisor, &Answer::Ok(Wanted::All)).unwrap();
+        protocol::send(&supervisor, &Answer { reply: Ok(Wanted::All), watch: Vec::new() }).unwrap();
         let journal = Arc::new(Journal::open(&dir.path().join("journal")).unwrap());
         let brokering = Brokering {
             fence: None,
@@ -257,8 +257,8 @@ mod tests {
             pack_limit: 100,
             traps: vec![],
         };
-        let originals =
-            Originals::open(journal, Questions::new(ours, dir.path().into()), &brokering);
+        let questions = Questions::new(ours, dir.path().into(), Default::default());
+        let originals = Originals::open(journal, questions, &brokering);
         (dir, originals.unwrap(), supervisor)
     }
 

@@ -1,6 +1,8 @@
-//! Asks the supervisor which originals are wanted, since that takes git's ignore rules.
-//! It is asked before anything in a directory changes, so it reads those rules before the agent
-//! can write its own. With no answer, the change fails.
+//! Asks the supervisor what takes a knowledge of git: which originals are wanted, and whether a
+//! watched path may change. With no answer, the change fails.
+//!
+//! A directory is asked about before anything in it changes, so the supervisor reads its ignore
+//! rules and its repository before the agent can write its own.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -11,8 +13,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use nix::errno::Errno;
+use nix::unistd::Pid;
+use serde::de::DeserializeOwned;
 
-use crate::protocol::{self, Answer, Question, Wanted};
+use crate::protocol::{self, Act, Answer, Question, Verdict, Wanted};
+use crate::rules::Watched;
+use crate::sys::held::HeldFile;
 use crate::sys::{errno_of, lock};
 
 /// Past this many, the answers are forgotten and asked for again.
@@ -23,12 +29,14 @@ pub struct Questions {
     /// Locked from a question to its answer.
     asking: Mutex<()>,
     answers: Mutex<HashMap<OsString, Wanted>>,
+    watched: Mutex<Watched>,
     workspace: PathBuf,
 }
 
 impl Questions {
-    pub fn new(socket: UnixStream, workspace: PathBuf) -> Self {
-        Self { socket, asking: Mutex::default(), answers: Mutex::default(), workspace }
+    pub fn new(socket: UnixStream, workspace: PathBuf, watched: Watched) -> Self {
+        let (asking, answers) = Default::default();
+        Self { socket, asking, answers, watched: Mutex::new(watched), workspace }
     }
 
     /// The answer, if that is known without asking.
@@ -39,21 +47,39 @@ impl Questions {
         }
         let above = *answers.get(dir.parent()?.as_os_str())?;
         drop(answers);
-        if above == Wanted::All || dir == self.workspace {
+        if above == Wanted::All || dir == self.workspace || self.holds_landmark(dir) {
             return None;
         }
         self.remember(dir, above);
         Some(above)
     }
 
+    fn holds_landmark(&self, dir: &Path) -> bool {
+        let landmark = lock(&self.watched).landmark.as_ref().map(|name| dir.join(name));
+        landmark.is_some_and(|path| !matches!(HeldFile::at(&path), Ok(None)))
+    }
+
     pub fn ask(&self, dir: &Path) -> nix::Result<Wanted> {
-        let _asking = lock(&self.asking);
-        protocol::send(&self.socket, &Question(dir.to_owned())).map_err(errno_of)?;
-        let answer: Answer =
-            protocol::receive(&mut BufReader::new(&self.socket)).map_err(errno_of)?;
-        let wanted = answer.map_err(Errno::from_raw)?;
+        let wanted = self.exchange(&Question::Directory(dir.to_owned()))?;
         self.remember(dir, wanted);
         Ok(wanted)
+    }
+
+    pub fn is_watched(&self, path: &Path) -> bool {
+        lock(&self.watched).includes(path, &self.workspace)
+    }
+
+    pub fn check(&self, thread: Pid, path: &Path, act: Act) -> nix::Result<Verdict> {
+        self.exchange(&Question::Check { thread: thread.as_raw(), path: path.to_owned(), act })
+    }
+
+    fn exchange<T: DeserializeOwned>(&self, question: &Question) -> nix::Result<T> {
+        let _asking = lock(&self.asking);
+        protocol::send(&self.socket, question).map_err(errno_of)?;
+        let Answer { reply, watch } =
+            protocol::receive(&mut BufReader::new(&self.socket)).map_err(errno_of)?;
+        lock(&self.watched).paths.extend(watch);
+        reply.map_err(Errno::from_raw)
     }
 
     fn remember(&self, dir: &Path, wanted: Wanted) {

@@ -3,5 +3,9 @@
 
 pub mod hosts;
 mod paths;
+mod prefix;
+mod watched;
 
-pub use paths::{Grant, Permit, Region, Rules, TERMINALS, covers, covers_in_any_case};
+pub use paths::{Grant, Permit, Region, Rules, TERMINALS};
+pub use prefix::{covers, covers_in_any_case};
+pub use watched::Watched;

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::prefix::{covers, covers_in_any_case};
+use super::watched::Watched;
 use crate::os_text;
 
 /// A device grant of which, where there is a broker, only the run's own terminals can be opened.
@@ -51,6 +53,7 @@ pub struct Rules {
     pub grants: Vec<Grant>,
     #[serde(with = "os_text")]
     pub protected: Vec<PathBuf>,
+    pub watched: Watched,
     /// Directories beneath which names may be listed, and only what is granted may be read.
     #[serde(with = "os_text")]
     pub listable: Vec<PathBuf>,
@@ -179,27 +182,6 @@ impl Rules {
         self.is_grant_root(path)
             && !self.files.iter().chain(&self.replaceable).any(|known| known == path)
     }
-}
-
-/// Whether `path` is `prefix` or lies beneath it.
-pub fn covers(prefix: &Path, path: &Path) -> bool {
-    leading_part(prefix, path) == Some(prefix.as_os_str().as_bytes())
-}
-
-/// As [`covers`], ignoring ASCII case: on some file systems `.GIT` is `.git`.
-#[inline]
-pub fn covers_in_any_case(prefix: &Path, path: &Path) -> bool {
-    let Some(head) = leading_part(prefix, path) else { return false };
-    // Paths in one workspace differ at their ends, so the comparison starts there.
-    head.iter().zip(prefix.as_os_str().as_bytes()).rev().all(|(a, b)| a.eq_ignore_ascii_case(b))
-}
-
-/// The start of `path` that is as long as `prefix`, if a name ends there.
-#[inline]
-fn leading_part<'a>(prefix: &Path, path: &'a Path) -> Option<&'a [u8]> {
-    let prefix = prefix.as_os_str().as_bytes();
-    let (head, rest) = path.as_os_str().as_bytes().split_at_checked(prefix.len())?;
-    (rest.is_empty() || rest[0] == b'/' || prefix == b"/").then_some(head)
 }
 
 fn lower_name(path: &Path) -> Vec<u8> {

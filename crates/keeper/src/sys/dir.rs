@@ -70,7 +70,7 @@ pub fn children<D: AsFd>(dir: D) -> nix::Result<impl Iterator<Item = nix::Result
 
 /// Everything beneath `root`, relative to it, with each directory before what it holds.
 /// A directory that cannot be listed gives an error, and the walk goes on.
-pub(crate) fn walk(root: &Path) -> impl Iterator<Item = nix::Result<PathBuf>> {
+pub fn walk(root: &Path) -> impl Iterator<Item = nix::Result<PathBuf>> {
     let mut unlisted = vec![PathBuf::new()];
     let (mut dir, mut listing) = (PathBuf::new(), None);
     std::iter::from_fn(move || {

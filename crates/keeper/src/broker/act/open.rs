@@ -8,6 +8,7 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{self, FcntlArg, OFlag};
+use nix::sys::resource::Resource;
 use nix::sys::stat::{Mode, SFlag};
 use nix::unistd::{self, AccessFlags, UnlinkatFlags};
 
@@ -15,6 +16,7 @@ use super::{Actor, Progress, name_of};
 use crate::broker::action::Reply;
 use crate::broker::caller::Caller;
 use crate::broker::resolve::{Name, ResolvedPath};
+use crate::confine::trapped::STAGED_DESCRIPTOR;
 use crate::rules::TERMINALS;
 use crate::sys::fd::proc_path;
 use crate::sys::held::HeldFile;
@@ -107,6 +109,28 @@ pub fn new(
         Err(Errno::EEXIST) if !flags.contains(OFlag::O_EXCL) => Ok(Progress::Again),
         given => given,
     }
+}
+
+pub fn staged(
+    actor: &Actor,
+    target: &ResolvedPath,
+    flags: OFlag,
+    mode: Option<Mode>,
+) -> nix::Result<Progress> {
+    let caller = actor.caller;
+    let is_free = matches!(caller.file(STAGED_DESCRIPTOR), Err(Errno::EBADF));
+    if !is_free || caller.limit(Resource::RLIMIT_NOFILE) <= STAGED_DESCRIPTOR as u64 {
+        return Err(Errno::EMFILE);
+    }
+    let opened = match mode {
+        Some(mode) => {
+            let Name { dir, name } = name_of(target)?;
+            fcntl::openat(dir, name, OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC, mode)?
+        }
+        None => target.existing()?.open(OFlag::O_RDONLY | OFlag::O_NONBLOCK)?,
+    };
+    caller.replace(STAGED_DESCRIPTOR, &opened, flags.contains(OFlag::O_CLOEXEC))?;
+    Ok(Progress::Done(Reply::Return(STAGED_DESCRIPTOR)))
 }
 
 pub fn unnamed(

@@ -79,6 +79,7 @@ pub fn decode(caller: &Caller, call: &SystemCall) -> nix::Result<Call> {
         libc::SYS_removexattr => change(a.remove_attribute()?, a.path(0)?),
         libc::SYS_lremovexattr => change_link(a.remove_attribute()?, a.path(0)?),
         libc::SYS_fremovexattr => change(a.remove_attribute()?, a.descriptor()?),
+        libc::SYS_write => Call::Write { address: a.raw[1], length: a.raw[2] as usize },
         libc::SYS_socket => Call::Socket { domain: a.int(0), kind: a.int(1), protocol: a.int(2) },
         libc::SYS_listen => Call::Listen(a.int(0)),
         libc::SYS_bind => Call::Bind(a.addressed()),

@@ -57,7 +57,9 @@ impl Judge<'_> {
     /// The decision on a call that names no file, and `None` for any other.
     pub fn decide_unless_on_files(&self, call: &Call) -> Result<Option<Action>, Rejection> {
         match (call, self.fence) {
-            (Call::Trace(_) | Call::Process(_), _) => self.decide(call).map(Some),
+            (Call::Trace(_) | Call::Process(_) | Call::Write { .. }, _) => {
+                self.decide(call).map(Some)
+            }
             (_, Some(fence)) => tcp::decide(self, fence, call),
             (_, None) => Ok(None),
         }
@@ -77,6 +79,7 @@ impl Judge<'_> {
             Call::Bind(call) => unix::bind(self, call),
             Call::Connect(call) => unix::connect(self, call),
             Call::Process(call) => processes::decide(self, call),
+            Call::Write { .. } => Ok(Action::Reply(Reply::ProceedAndBlock { socket: None })),
             Call::Nothing => Ok(Action::DONE),
             Call::Listen(_) => Ok(Action::PROCEED),
             Call::Trace(task) => {

@@ -7,7 +7,7 @@ use crate::broker::action::{Action, Decision, Rejection, Rename};
 use crate::broker::call::At;
 use crate::broker::resolve::ResolvedPath;
 use crate::record::entry::Operation;
-use crate::sys::dir::{self, file_type};
+use crate::sys::dir::file_type;
 use crate::sys::held::HeldFile;
 
 /// This errno makes `mv` and its kin copy file by file, and each file is then judged by itself.
@@ -60,7 +60,7 @@ fn judge_move(
         judge.lifetime(&to.path, file_type(&moved.stat), judge.scratch.contains(&to.path))?
     };
     if rules.is_own(&from.path) != rules.is_own(&to.path) {
-        check_crossing(from, rules.is_own(&from.path))?;
+        check_crossing(moved, rules.is_own(&from.path))?;
     }
     Ok(lifetime)
 }
@@ -79,31 +79,19 @@ fn judge_directory(judge: &Judge, from: &ResolvedPath, to: &ResolvedPath) -> Res
     if !is_unrestricted(from) || !is_unrestricted(to) || rules.leads_to_rule(&to.path) {
         return Err(COPY_INSTEAD.into());
     }
-    // A name that was removed while its file stays open moves with its directory, and no walk finds
-    // it. Landlock would then let the agent write that file, which may have other names anywhere.
-    if rules.is_own(&to.path) && !rules.is_own(&from.path) {
+    // The agent writes in its own directories without the broker. One that came from there could
+    // gain files after it was checked. One that went there could take a file with it that is open
+    // under a removed name, which no walk finds, and which may have other names anywhere.
+    if rules.is_own(&to.path) != rules.is_own(&from.path) {
         return Err(COPY_INSTEAD.into());
     }
     Ok(())
 }
 
-/// For a move into or out of the session's own directories, where the broker sees no writes.
-fn check_crossing(from: &ResolvedPath, leaves_own: bool) -> nix::Result<()> {
-    let may_cross = |file: &HeldFile| {
-        // The kernel made such a file, without the broker's check on its mode.
-        let is_set_id =
-            leaves_own && !file.is_dir() && file.stat.st_mode & forbidden_mode_bits() != 0;
-        // As with a new link: no file has a name on each side.
-        !is_set_id && !file.has_other_names()
-    };
-    if !may_cross(from.existing()?) {
-        return Err(COPY_INSTEAD);
-    }
-    for inner in dir::walk(&from.path) {
-        let found = inner.and_then(|inner| HeldFile::at(&from.path.join(inner)));
-        if !found.is_ok_and(|file| file.as_ref().is_none_or(may_cross)) {
-            return Err(COPY_INSTEAD);
-        }
-    }
-    Ok(())
+/// For a file that moves into or out of the session's own directories, where the broker sees no writes.
+fn check_crossing(file: &HeldFile, leaves_own: bool) -> nix::Result<()> {
+    // The kernel made such a file, without the broker's check on its mode.
+    let is_set_id = leaves_own && file.stat.st_mode & forbidden_mode_bits() != 0;
+    // As with a new link: no file has a name on each side.
+    if is_set_id || file.has_other_names() { Err(COPY_INSTEAD) } else { Ok(()) }
 }

@@ -1,0 +1,212 @@
+//! Checked writes: the supervisor's decisions on git's own files and on settings.
+//!
+//! Git has to write some files that would later run a program outside the sandbox, and the user's
+//! editor reads them while the run lasts. So each file under a checked name is either from before the
+//! run or was judged here, and the run never has one open for writing.
+
+mod arrivals;
+mod checkouts;
+mod config;
+mod content;
+mod files;
+mod history;
+pub mod log;
+mod pointers;
+pub mod rebase;
+mod tracked;
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use stockade_keeper::protocol::{Act, Verdict};
+
+use crate::contract::Contract;
+use crate::contract::checked::{Role, Roles, View};
+use crate::input::read_regular;
+use crate::plan::git;
+use crate::plan::host::Host;
+use checkouts::Checkouts;
+use files::Kind;
+use log::Log;
+
+/// Of the paths that nested repositories' configs name. Each costs every write of the run some time.
+const MAX_LISTED: usize = 4096;
+/// These move a new descriptor to another number before they write, where its writes are not trapped.
+const SHELLS: [&str; 7] = ["ash", "bash", "dash", "fish", "ksh", "sh", "zsh"];
+
+pub struct Checker {
+    contract: Contract,
+    workspace: PathBuf,
+    host: Host,
+    checkouts: Checkouts,
+    configs: HashMap<PathBuf, config::Memory>,
+    /// What has been written so far to the files that were opened for it.
+    staged: HashMap<PathBuf, content::Staged>,
+    earlier: tracked::Earlier,
+    /// How many of the contract's checked paths the keeper knows of.
+    told: usize,
+    log: Log,
+}
+
+enum Stop {
+    Refused { path: PathBuf, why: String },
+    Fails(io::Error),
+}
+
+impl<E: Into<io::Error>> From<E> for Stop {
+    fn from(error: E) -> Self {
+        Self::Fails(error.into())
+    }
+}
+
+type Judged<T = ()> = Result<T, Stop>;
+
+fn refuse<T>(path: &Path, why: impl Into<String>) -> Judged<T> {
+    Err(Stop::Refused { path: path.to_owned(), why: why.into() })
+}
+
+/// The program that asks. Any program can call itself git, so this only spares the others a write
+/// that would come to nothing. No content is accepted because of it.
+#[derive(Clone, Copy, PartialEq)]
+enum Program {
+    Git,
+    Shell,
+    Other,
+}
+
+impl Program {
+    fn of(thread: i32) -> Self {
+        let name = read_regular(format!("/proc/{thread}/comm").as_ref()).unwrap_or_default();
+        match name.trim_end() {
+            name if name == "git" || name.starts_with("git-") => Self::Git,
+            name if SHELLS.contains(&name) => Self::Shell,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl Checker {
+    /// Call this before the agent starts.
+    pub fn new(contract: &Contract, workspace: &Path, host: &Host, log: &Path) -> io::Result<Self> {
+        Ok(Self {
+            contract: contract.clone(),
+            workspace: workspace.to_owned(),
+            host: host.clone(),
+            checkouts: Checkouts::new(workspace)?,
+            configs: HashMap::new(),
+            staged: HashMap::new(),
+            earlier: tracked::Earlier::default(),
+            told: contract.checks.paths.len(),
+            log: Log::new(log),
+        })
+    }
+
+    /// Something in this directory is about to change for the first time.
+    pub fn visit(&mut self, dir: &Path) -> io::Result<()> {
+        // A linked worktree's git directory lies outside, and is found only through the workspace.
+        for dir in [&self.workspace.clone(), dir] {
+            for (checkout, repository) in self.checkouts.visit(dir) {
+                // The plan has what the workspace's own repository names.
+                if !self.workspace.starts_with(&checkout) {
+                    let named = self.named_by(&checkout, &repository);
+                    self.list(named)?;
+                }
+            }
+        }
+        self.checkouts.record_refs_around(dir);
+        Ok(())
+    }
+
+    pub fn check(&mut self, thread: i32, path: &Path, act: Act) -> io::Result<Verdict> {
+        match self.judge(Program::of(thread), path, act) {
+            Ok(verdict) => Ok(verdict),
+            Err(Stop::Fails(error)) => Err(error),
+            Err(Stop::Refused { path, why }) => {
+                tracing::debug!(?path, why, "refused a checked write");
+                self.log.refusal(&path, why);
+                Ok(Verdict::Refuse(path))
+            }
+        }
+    }
+
+    /// The paths that have become checked since this was last called.
+    pub fn newly_listed(&mut self) -> Vec<PathBuf> {
+        let paths = &self.contract.checks.paths;
+        paths[std::mem::replace(&mut self.told, paths.len())..].to_vec()
+    }
+
+    fn judge(&mut self, program: Program, path: &Path, act: Act) -> Judged<Verdict> {
+        self.visit(path.parent().unwrap_or(path))?;
+        let role = self.roles().of(path, &View::default());
+        match (act, role) {
+            (Act::Create, _) => return self.create(program, path),
+            (Act::Open { empties }, Some(role)) => return self.open(program, path, &role, empties),
+            (Act::Write(bytes), Some(role)) => self.write(path, &role, &bytes)?,
+            (Act::Write(_), None) => return Err(Errno::EBADF.into()),
+            (Act::MakeDirectory, _) => self.make_directory(program, path)?,
+            (Act::MakeNode, _) => self.make_node(path)?,
+            (Act::Symlink(target), _) => self.make_link(program, path, &target)?,
+            // The other name would be an unchecked way to write it. This errno makes tools copy.
+            (Act::Link(_), Some(_)) => return Err(Errno::EXDEV.into()),
+            (Act::Link(to), None) => self.link(program, path, &to)?,
+            (Act::Move(to), _) => self.move_tree(program, path, &to)?,
+            (Act::Remove, Some(role)) => {
+                self.check_removal(program, path, &role)?;
+                self.staged.remove(path);
+            }
+            (Act::ChangeAttributes, Some(role)) => self.change_attributes(program, path, &role)?,
+            (Act::Open { .. } | Act::Remove | Act::ChangeAttributes, None) => {}
+        }
+        Ok(Verdict::Allow)
+    }
+
+    fn roles(&self) -> Roles<'_> {
+        Roles { contract: &self.contract, workspace: &self.workspace }
+    }
+
+    fn check_removal(&mut self, program: Program, path: &Path, role: &Role) -> Judged {
+        if role.is_tracked() {
+            self.check_tracked_removal(program, path, role)
+        } else if self.contract.checks.keeps(path) && !self.is_runs_config(path) {
+            refuse(path, "the workspace's own repository needs it")
+        } else {
+            Ok(())
+        }
+    }
+
+    fn is_runs_config(&self, path: &Path) -> bool {
+        self.configs.get(path).is_some_and(|memory| memory.is_new)
+    }
+
+    /// A mode can turn a hook on or off.
+    fn change_attributes(&self, program: Program, path: &Path, role: &Role) -> Judged {
+        let is_allowed = match role {
+            Role::Settings { .. } | Role::Named => self.is_disposable(path, role),
+            // `git init` finds out in this way whether the file system keeps modes.
+            Role::Config if program == Program::Git => true,
+            Role::Hook if files::kind(path)? == Some(Kind::File) => false,
+            _ => !self.contract.checks.keeps(path),
+        };
+        if is_allowed { Ok(()) } else { refuse(path, "its mode and attributes stay as they are") }
+    }
+
+    /// What git would run from the files of this checkout, and is not checked yet.
+    fn named_by(&self, checkout: &Path, repository: &Path) -> Vec<PathBuf> {
+        let mut named = git::named_by(checkout, repository, &self.contract, &self.host);
+        let view = View::default();
+        named.retain(|path| {
+            !self.contract.checks.lifts(path)
+                && self.contract.protection_of(path).is_none()
+                && self.roles().of(path, &view).is_none()
+        });
+        named
+    }
+
+    fn list(&mut self, paths: Vec<PathBuf>) -> io::Result<()> {
+        let listed = &mut self.contract.checks.paths;
+        listed.extend(paths);
+        if listed.len() > MAX_LISTED { Err(Errno::EDQUOT.into()) } else { Ok(()) }
+    }
+}
