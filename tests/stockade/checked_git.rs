@@ -7,8 +7,8 @@ use crate::support::{Fixture, OutputOf, Who, listed};
 
 /// The workspace is a clone of `../origin`, with a submodule that is not checked out and a nested
 /// repository `old`. Whatever a test plants would make the file `../outside/ran`.
-pub fn with_clone() -> Fixture {
-    let f = Fixture::of(Who::User);
+pub fn clone_for(who: Who) -> Fixture {
+    let f = Fixture::of(who);
     f.write("home/.gitconfig", "[user]\nname = Fixture\nemail = fixture@example.test\n[protocol \"file\"]\nallow = always\n");
     f.host(
         "cd ..; for name in library seed; do git init -qb main $name; echo 1 >$name/file; git -C $name add .; git -C $name commit -qm one; done
@@ -17,6 +17,10 @@ pub fn with_clone() -> Fixture {
     );
     f.write("outside/evil", format!("[core]\n\tfsmonitor = touch {}\n", f.at("outside/ran")));
     f
+}
+
+fn with_clone() -> Fixture {
+    clone_for(Who::User)
 }
 
 const REMOTES: [&str; 6] = ["-w", "../origin", "-r", "../library", "-r", "../outside"];

@@ -1,15 +1,15 @@
 //! Editors' and CLIs' settings are protected at any depth. Git moves them between the versions that
 //! the repository held at launch, and packages and clones bring their own.
 
-use crate::checked_git::with_clone;
+use crate::checked_git::clone_for;
 use crate::support::table::{DENIED, Fails, Works, table};
-use crate::support::{Fixture, listed, tools};
+use crate::support::{Fixture, Who, listed};
 
 const SETTINGS: &str = ".vscode/settings.json";
 
 /// The branch `f` changes, adds and removes settings, and `main` has moved on since.
 fn with_branches() -> Fixture {
-    let f = with_clone();
+    let f = clone_for(Who::Caller);
     f.host(
         "mkdir -p .vscode pkg/a/.claude .husky .agents/skills; seq 1 9000 >.vscode/settings.json; echo old | tee .envrc .husky/pre-push .agents/skills/s >pkg/a/.claude/settings.json
          git add -A; git commit -qm base; git config core.hooksPath .husky/_
@@ -78,7 +78,7 @@ fn git_switches_rebases_merges_and_stashes_across_settings_as_it_does_bare() {
 
 #[test]
 fn a_repository_with_sha256_names_is_searched_too() {
-    let f = with_clone();
+    let f = clone_for(Who::Caller);
     f.host("git init -q --object-format=sha256 s; cd s; for n in 1 2; do echo $n >.envrc; git add .; git commit -qm $n; git repack -qd; done");
     f.sh(&["-C", "s"], "git checkout -q HEAD~ && cat .envrc").ok().prints("1");
 }
@@ -134,7 +134,7 @@ fn a_file_that_no_commit_holds_is_not_removed_by_git() {
 #[test]
 fn clones_and_packages_bring_their_settings() {
     let mut f = with_branches();
-    f.prepend_path(&tools::node_dir().display().to_string());
+    f.prepend_path(&std::env::var("PATH").unwrap());
     f.host(
         "git clone -q . ../outside/project; cd ../outside; mkdir -p package/.{claude,vscode}
          echo {} | tee package/.mcp.json package/.vscode/settings.json >package/.claude/settings.local.json
