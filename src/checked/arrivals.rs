@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use super::content::NO_HOOKS;
 use super::files::{self, Kind};
 use super::tracked::{Match, ONLY_GIT};
-use super::{Checker, Judged, Program, pointers, refuse};
+use super::{Checker, HELD, Judged, Program, pointers, refuse};
 use crate::contract::checked::{MARKERS, Role, View, is_named};
 use crate::contract::path::{covers, resolve};
 use crate::files::dir;
@@ -100,6 +100,9 @@ impl Checker {
             let old = old?;
             let new = moved(&old, from, to);
             let (old_role, new_role) = (self.roles().of(&old, &now), self.roles().of(&new, &then));
+            if self.contract.checks.holds(&old) {
+                return refuse(&old, HELD);
+            }
             if self.moves_along(from, &old_role, &old, &new_role, &new)? {
                 continue;
             }

@@ -132,12 +132,9 @@ impl<'a> Judge<'a> {
                 Err("is named like a URL")
             }
             "remote.*.pushurl" | "remote.*.url" => self.check_url(value),
-            "remote.*.fetch" if !self.memory.is_new => match value.split_once(':') {
-                Some((_, into)) if !into.starts_with(&format!("refs/remotes/{name}/")) => {
-                    Err("would fetch over refs that are not this remote's")
-                }
-                _ => Ok(()),
-            },
+            "remote.*.fetch" if !self.memory.is_new && !self.fetches_for(name, value) => {
+                Err("would fetch over refs that are not this remote's")
+            }
             "submodule.*.url"
                 if self.memory.submodules.get(name).is_some_and(|url| url != value) =>
             {
@@ -150,6 +147,16 @@ impl<'a> Judge<'a> {
                 _ => Err("names a directory that the run cannot write"),
             },
             _ => Ok(()),
+        }
+    }
+
+    /// While git renames a remote, its refs have the old name for a moment.
+    fn fetches_for(&self, remote: &str, refspec: &str) -> bool {
+        let Some((_, into)) = refspec.split_once(':') else { return true };
+        match into.strip_prefix("refs/remotes/").and_then(|rest| rest.split_once('/')) {
+            Some((owner, _)) if owner.contains('*') => false,
+            Some((owner, _)) => owner == remote || !self.users_remotes.contains(owner),
+            None => false,
         }
     }
 

@@ -24,6 +24,8 @@ const MAX_REMOTES: usize = 100;
 #[serde(rename_all = "snake_case")]
 enum Entry {
     Written(CheckedWrite),
+    /// A file that was to be made in this directory was dropped.
+    Dropped(#[serde(with = "os_text")] PathBuf),
     Refused {
         #[serde(with = "os_text")]
         path: PathBuf,
@@ -31,16 +33,18 @@ enum Entry {
     },
 }
 
+#[derive(Default)]
 pub(super) struct Log {
     path: PathBuf,
     /// The latest entry for each file.
     written: BTreeMap<PathBuf, Vec<AddedRemote>>,
     refused: HashSet<(PathBuf, String)>,
+    dropped: HashSet<PathBuf>,
 }
 
 impl Log {
     pub fn new(path: &Path) -> Self {
-        Self { path: path.to_owned(), written: BTreeMap::new(), refused: HashSet::new() }
+        Self { path: path.to_owned(), ..Self::default() }
     }
 
     pub fn written(&mut self, path: &Path, remotes: Option<&BTreeMap<String, String>>) {
@@ -61,6 +65,13 @@ impl Log {
     pub fn refusal(&mut self, path: &Path, why: String) {
         if self.refused.len() < MAX_ENTRIES && self.refused.insert((path.to_owned(), why.clone())) {
             self.append(&Entry::Refused { path: path.to_owned(), why });
+        }
+    }
+
+    pub fn dropped(&mut self, path: &Path) {
+        let dir = path.parent().unwrap_or(path);
+        if self.dropped.len() < MAX_ENTRIES && self.dropped.insert(dir.to_owned()) {
+            self.append(&Entry::Dropped(dir.to_owned()));
         }
     }
 
@@ -88,7 +99,7 @@ fn without_password(url: &str) -> String {
 }
 
 /// Adds the checked writes to a run's effects, and their reasons to its denials.
-pub fn add_to(effects: &mut Effects, log: &Path, workspace: &Path) -> io::Result<()> {
+pub fn add_to(effects: &mut Effects, log: &Path, workspace: &Path, warnings: &mut Vec<String>) -> io::Result<()> {
     let mut written = BTreeMap::new();
     let mut reasons: BTreeMap<PathBuf, Vec<String>> = BTreeMap::new();
     match File::open(log) {
@@ -98,6 +109,11 @@ pub fn add_to(effects: &mut Effects, log: &Path, workspace: &Path) -> io::Result
             match entry.map(|stored::Stamped { body, .. }| body) {
                 Some(Entry::Written(write)) => _ = written.insert(write.path, write.remotes),
                 Some(Entry::Refused { path, why }) => reasons.entry(path).or_default().push(why),
+                Some(Entry::Dropped(dir)) => warnings.push(format!(
+                    "a run may not add git hooks, so those for {} were not installed. Run the package's \
+                     install script yourself",
+                    relative(&dir, workspace).display()
+                )),
                 None => {}
             }
             true

@@ -23,7 +23,7 @@ use nix::errno::Errno;
 use stockade_keeper::protocol::{Act, Verdict};
 
 use crate::contract::Contract;
-use crate::contract::checked::{Role, Roles, View};
+use crate::contract::checked::{KNOWN, Role, Roles, View};
 use crate::input::read_regular;
 use crate::plan::git;
 use crate::plan::host::Host;
@@ -35,6 +35,8 @@ use log::Log;
 const MAX_LISTED: usize = 4096;
 /// These move a new descriptor to another number before they write, where its writes are not trapped.
 const SHELLS: [&str; 7] = ["ash", "bash", "dash", "fish", "ksh", "sh", "zsh"];
+
+const HELD: &str = "it belongs to a worktree that the run cannot write";
 
 pub struct Checker {
     contract: Contract,
@@ -65,6 +67,10 @@ type Judged<T = ()> = Result<T, Stop>;
 
 fn refuse<T>(path: &Path, why: impl Into<String>) -> Judged<T> {
     Err(Stop::Refused { path: path.to_owned(), why: why.into() })
+}
+
+fn is_regenerated(path: &Path) -> bool {
+    path.ancestors().take(2).any(|dir| KNOWN.regenerated.iter().any(|known| dir.ends_with(known)))
 }
 
 /// The program that asks. Any program can call itself git, so this only spares the others a write
@@ -140,6 +146,21 @@ impl Checker {
     fn judge(&mut self, program: Program, path: &Path, act: Act) -> Judged<Verdict> {
         self.visit(path.parent().unwrap_or(path))?;
         let role = self.roles().of(path, &View::default());
+        if matches!(act, Act::Remove) && self.contract.checks.holds(path) {
+            return refuse(path, HELD);
+        }
+        if role == Some(Role::Named) && program != Program::Git && is_regenerated(path) {
+            match act {
+                Act::MakeDirectory => return Ok(Verdict::Allow),
+                Act::Create => {
+                    self.log.dropped(path);
+                    return Ok(Verdict::Drop);
+                }
+                Act::Open { .. } => return Ok(Verdict::Drop),
+                Act::Remove if !self.is_disposable(path, &Role::Named) => return Ok(Verdict::Drop),
+                _ => {}
+            }
+        }
         match (act, role) {
             (Act::Create, _) => return self.create(program, path),
             (Act::Open { empties }, Some(role)) => return self.open(program, path, &role, empties),

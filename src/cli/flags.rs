@@ -61,6 +61,9 @@ pub struct Flags {
     /// Allow a unix socket of the host's, such as an SSH agent's
     #[arg(long, value_name = "PATH")]
     allow_socket: Vec<PathBuf>,
+    /// If the workspace lies inside a repository, read the rest of it and let git work [default: on]
+    #[arg(long, value_name = "on|off", hide_possible_values = true)]
+    repository: Option<Switch>,
     /// Use your subscription login [default: on; off under the `ci` policy]
     #[arg(long, value_name = "on|off", hide_possible_values = true)]
     login: Option<Switch>,
@@ -127,6 +130,7 @@ impl Flags {
             env: self.env,
             network: self.network,
             allow_hosts: self.allow_host,
+            repository: self.repository.map(|switch| switch == Switch::On),
             login: self.login.map(|switch| switch == Switch::On),
             allow_local: self.allow_local.into_iter().map(WrittenService::Text).collect(),
             unattended: self.unattended.then_some(true),

@@ -23,6 +23,7 @@ const GIT_FILES: [&str; 4] = [".git", "config", "config.worktree", "gitdir"];
 #[serde(deny_unknown_fields)]
 pub struct Known {
     dependencies: Vec<String>,
+    pub regenerated: Vec<PathBuf>,
     pub config: ConfigKeys,
 }
 
@@ -48,6 +49,10 @@ pub struct Checks {
     /// Those that cannot be removed either: they belong to the workspace's own repository.
     #[serde(with = "os_text")]
     pub kept: Vec<PathBuf>,
+    /// The git directories of worktrees that the run cannot write. Git may work in them, but not
+    /// empty them.
+    #[serde(with = "os_text")]
+    pub held: Vec<PathBuf>,
     /// Nothing at or beneath these is checked for its name alone.
     #[serde(with = "os_text")]
     pub lifted: Vec<PathBuf>,
@@ -141,13 +146,20 @@ impl Checks {
         Watched {
             names: MARKERS.iter().chain(&GIT_FILES).map(|&name| name.into()).collect(),
             trees: self.settings.iter().cloned().chain(["hooks".into()]).collect(),
-            paths: self.paths.clone(),
+            paths: [self.paths.clone(), self.held.clone()].concat(),
             landmark: Some(".git".into()),
         }
     }
 
     pub fn lifts(&self, path: &Path) -> bool {
         self.lifted.iter().any(|lifted| covers(lifted, path))
+    }
+
+    /// Lock files come and go whenever git packs refs or expires logs.
+    pub fn holds(&self, path: &Path) -> bool {
+        self.held.iter().any(|held| covers(held, path))
+            && path.extension().is_none_or(|extension| extension != "lock")
+            && !self.lifts(path)
     }
 
     pub fn keeps(&self, path: &Path) -> bool {

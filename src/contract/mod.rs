@@ -181,6 +181,9 @@ pub struct Contract {
     pub grants: Vec<Grant>,
     pub protected: Vec<Protection>,
     pub checks: checked::Checks,
+    /// For the files that git includes and the run may not read.
+    #[serde(skip)]
+    pub substitutes: Vec<rules::Substitute>,
     /// The protections as they were written, if that was for this launch.
     #[serde(skip)]
     pub named_protections: Vec<path::NamedPath>,
@@ -220,6 +223,7 @@ impl Contract {
             listable: Vec::new(),
             protected: protected.chain(&self.screen.paths).cloned().collect(),
             watched: self.checks.watched(),
+            substitutes: self.substitutes.clone(),
             hidden: self.screen.paths.clone(),
             hidden_links: self.screen.links.clone(),
             shielded: self.screen.shielded.clone(),

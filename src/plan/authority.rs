@@ -33,6 +33,7 @@ const ITEMISED: &[&str] = &[
     "grants",
     "network",
     "protected",
+    "repository",
     "sockets",
     "unprotect",
 ];
@@ -43,6 +44,7 @@ const HARMLESS: &[&str] = &[
     "aliases",
     "args",
     "argv",
+    "checks",
     "files",
     "idle_timeout_ms",
     "limits",

@@ -84,6 +84,8 @@ pub struct PolicyFile {
     pub allow_hosts: Vec<String>,
     /// Services of this host's, or instance metadata, such as `5432` or `"192.168.1.5:80"`.
     pub allow_local: Vec<WrittenService>,
+    /// If the workspace lies inside a repository, read the rest of it and let git work.
+    pub repository: Option<bool>,
     /// Bring the user's CLI settings into the private HOME.
     pub carry_settings: Option<bool>,
     /// Use the user's subscription login. If this is not set, it follows `carry_settings`.
@@ -146,6 +148,7 @@ pub struct Rules {
     pub allow_hosts: Vec<Rule>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allow_local: Vec<Service>,
+    pub repository: Option<bool>,
     pub carry_settings: Option<bool>,
     pub login: Option<bool>,
     pub unattended: Option<bool>,
@@ -191,6 +194,7 @@ impl Rules {
         self.allow_hosts.extend(over.allow_hosts);
         self.allow_local.extend(over.allow_local);
         self.network = over.network.or(self.network);
+        self.repository = over.repository.or(self.repository);
         self.carry_settings = over.carry_settings.or(self.carry_settings);
         self.login = over.login.or(self.login);
         self.unattended = over.unattended.or(self.unattended);
@@ -321,6 +325,7 @@ impl PolicyFile {
             idle_timeout_ms: duration("idle_timeout", self.idle_timeout)?,
             network,
             undo_limit_bytes: size(self.undo_limit)?,
+            repository: self.repository,
             undo_all: self.undo_all,
             env: self.env,
             args: self.args,

@@ -78,7 +78,7 @@ fn brokering(launch: &Launch, rules: &Rules, run: &RunDir) -> Result<Brokering> 
         fence: fence::of(launch),
         pack,
         pack_limit: launch.undo_limit.min(spare_room),
-        traps: filter::traps(rules.traps_reads),
+        traps: filter::traps(rules),
     })
 }
 

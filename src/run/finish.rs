@@ -167,7 +167,7 @@ fn read_effects(
     }
     warnings.extend(checked::rebase::disarm(&run.journal(), &record.contract)?);
     let mut effects = journal::effects(&run.journal(), &record.workspace, ignored, warnings)?;
-    checked::log::add_to(&mut effects, &run.checked(), &record.workspace)?;
+    checked::log::add_to(&mut effects, &run.checked(), &record.workspace, warnings)?;
     if record.network.mode.is_restricted() || run.egress().exists() {
         let proxied = journal::effects(&run.egress(), &record.workspace, None, warnings)?;
         let denials = effects.denials.get_or_insert_default();

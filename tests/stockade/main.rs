@@ -57,6 +57,7 @@ mod real_gateway;
 mod real_interactive;
 mod real_logins;
 mod redaction;
+mod repositories;
 mod resume;
 mod reviewed;
 mod run_numbers;

@@ -165,6 +165,8 @@ pub enum Verdict {
     Allow,
     /// Open the file for reading alone, and pass each write on.
     Stage,
+    /// Let the call succeed and change nothing. An open gets a file that has no name.
+    Drop,
     /// Because of this path.
     Refuse(#[serde(with = "os_text")] PathBuf),
 }

@@ -1,8 +1,10 @@
 //! The repository that exists at launch: what of it is protected, and the git directories
-//! outside the workspace that a linked worktree or a submodule needs. git itself is never run.
+//! outside the workspace that it needs. git itself is never run.
 
+pub mod around;
 mod configs;
 pub mod objects;
+pub mod outside;
 mod programs;
 mod scripts;
 mod shell;
@@ -44,8 +46,12 @@ const SHARED: [&str; 12] = [
 ];
 const MAX_DEPTH: usize = 16;
 
-/// `brokered` says whether single files can be granted.
-pub fn add(contract: &mut Contract, workspace: &Path, host: &Host, brokered: bool) {
+/// `root` is the workspace, or the checkout around it that the run may use. `brokered` says whether
+/// single files can be granted, and protected.
+pub fn add(contract: &mut Contract, workspace: &Path, root: &Path, host: &Host, brokered: bool) {
+    if root != workspace {
+        grant_around(contract, workspace, root, brokered);
+    }
     let paths = Paths::new(host);
     let shared_files = paths.shared_files(workspace);
     let shared = Configs::with_variables(shared_files.iter().cloned(), &paths);
@@ -73,9 +79,19 @@ pub fn add(contract: &mut Contract, workspace: &Path, host: &Host, brokered: boo
         for git_dir in [&own].into_iter().chain(&common) {
             git.contract.checks.kept.extend(SENSITIVE.map(|name| git_dir.join(name)));
         }
-        if checkout == workspace {
-            git.grant_outside(own, common, brokered);
+        if checkout == root {
+            git.grant_outside(root, own, common, brokered);
         }
+    }
+}
+
+fn grant_around(contract: &mut Contract, workspace: &Path, root: &Path, brokered: bool) {
+    let Some(access) = contract.grant_for(workspace).map(|it| it.access) else { return };
+    contract.grants.push(Grant::new(root, Access::Read, Source::Git));
+    let git_dir = root.join(".git");
+    let is_plain = git_dir.symlink_metadata().is_ok_and(|found| found.is_dir());
+    if access == Access::Write && is_plain && brokered {
+        contract.grants.push(Grant::new(git_dir, Access::Write, Source::Git));
     }
 }
 
@@ -87,13 +103,14 @@ pub fn named_by(checkout: &Path, repository: &Path, run: &Contract, host: &Host)
     let mut found = Contract { grants: run.grants.clone(), ..Contract::default() };
     let mut git =
         Git { contract: &mut found, workspace: checkout, host, paths, shared: &shared, search };
+    let own = Configs::of_files([repository.join("config")], &git.paths);
     git.protect_named_in(&shared, checkout);
-    git.protect_repository(repository, checkout, 0);
+    git.protect_named_in(&own, checkout);
+    git.check(&repository.join("hooks"));
     protections::add_link_targets(&mut found, host.base(checkout));
     let all = found.protected.into_iter().map(|rule| rule.path).chain(found.checks.paths);
-    let is_named = |path: &PathBuf| !SENSITIVE.iter().any(|name| *path == repository.join(name));
-    let named: BTreeSet<_> = all.filter(|it| is_named(it) && meets_write_grant(run, it)).collect();
-    named.into_iter().collect()
+    let is_named = |path: &PathBuf| *path != repository.join("hooks") && meets_write_grant(run, path);
+    BTreeSet::from_iter(all.filter(is_named)).into_iter().collect()
 }
 
 /// The git directory that the worktrees of `checkout` share, if it is a checkout.
@@ -203,12 +220,11 @@ struct Git<'a> {
 }
 
 impl Git<'_> {
-    /// Grants the git directory `own` of a workspace that is a linked worktree or a submodule.
-    fn grant_outside(&mut self, own: PathBuf, common: Option<PathBuf>, brokered: bool) {
-        let workspace = self.workspace;
-        let Some(access) = self.contract.grant_for(workspace).map(|it| it.access) else { return };
-        // The agent can write any pointer inside the workspace, and none that points back from outside.
-        if covers(workspace, &own) || covers(&own, workspace) {
+    /// Grants the git directory `own` of a checkout that is a linked worktree or a submodule.
+    fn grant_outside(&mut self, root: &Path, own: PathBuf, common: Option<PathBuf>, brokered: bool) {
+        let Some(access) = self.contract.grant_for(self.workspace).map(|it| it.access) else { return };
+        // An agent may have made any pointer inside the checkout, and none that points back from outside.
+        if covers(root, &own) || covers(&own, root) {
             return;
         }
         let mut parts = vec![own.clone()];
@@ -220,7 +236,7 @@ impl Git<'_> {
                 }));
                 common
             }
-            None if is_submodule_of(&own, workspace) => own,
+            None if is_submodule_of(&own, root) => own,
             None => return debug!(git_dir = ?own, "not granted: it does not point back"),
         };
         self.contract.grants.push(Grant::new(repository, Access::Read, Source::Git));
@@ -341,6 +357,10 @@ impl Git<'_> {
         let Some(pointer) = pointee(&git_dir.join("gitdir"), "") else { return };
         self.check(&pointer);
         let checkout = pointer.parent().unwrap_or(&pointer);
+        // `git worktree remove` goes on to remove this, even if it could not remove the worktree.
+        if pointer.exists() && !meets_write_grant(self.contract, checkout) {
+            self.contract.checks.held.push(git_dir.to_owned());
+        }
         let own = Configs::of_files([git_dir.join("config.worktree")], &self.paths);
         self.protect_named_in(&own, checkout);
         // A relative path names another file in each worktree.

@@ -133,7 +133,7 @@ pub fn program(
     if let Some(brokering) = brokering {
         stages.close_ways_around_broker(landlock.abi);
         stages.keep_inspectable();
-        stages.trap(rules.traps_reads);
+        stages.trap(rules);
         if rules.hides_files() {
             // The broker leaves `O_PATH` to the kernel, and this call's flags could change by then.
             stages.absent.always(&[libc::SYS_openat2]);
@@ -206,16 +206,19 @@ impl Stages {
         self.ignored.when(libc::SYS_prctl, [(0, Eq, libc::PR_SET_DUMPABLE as u64), (1, Eq, 0)]);
     }
 
-    fn trap(&mut self, reads_too: bool) {
+    fn trap(&mut self, rules: &Rules) {
         self.staged_writes.when(libc::SYS_write, [(0, Eq, STAGED_DESCRIPTOR as u64)]);
         self.other_writes.always(&[libc::SYS_write]);
         self.trapped.always(trapped::ALWAYS);
         self.trapped.always(trapped::LEGACY);
         for &(open, flags) in trapped::OPENS {
-            if reads_too {
+            if rules.traps_reads {
                 self.trapped.always(&[open]);
             } else {
                 self.trapped.with_any(open, flags, WRITE_INTENT);
+                if !rules.substitutes.is_empty() {
+                    self.trapped.when(open, [(flags, MaskedEq(trapped::NOT_BY_GIT as u64), 0)]);
+                }
             }
         }
         for kind in [libc::SOCK_STREAM, libc::SOCK_SEQPACKET] {

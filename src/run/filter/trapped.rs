@@ -2,6 +2,7 @@
 
 use libc::c_long;
 use stockade_keeper::protocol::Trap;
+use stockade_keeper::rules::Rules;
 use stockade_keeper::trapped::{STAGED_DESCRIPTOR, SYS_FCHMODAT2, SYS_RENAMEAT, WRITE_INTENT};
 
 /// The calls that go there whatever their arguments.
@@ -59,6 +60,10 @@ pub const OPENS: &[(c_long, u8)] = &[
     #[cfg(target_arch = "x86_64")]
     (libc::SYS_open, 1),
 ];
+
+/// Git opens a config with none of these flags, and most other reads have one. Only those without go
+/// to the broker for the sake of a substitute.
+pub const NOT_BY_GIT: i32 = libc::O_CLOEXEC | libc::O_DIRECTORY | libc::O_NOCTTY | libc::O_NONBLOCK;
 
 /// The calls on System V objects.
 pub const IPC: &[c_long] = &[
@@ -125,16 +130,19 @@ pub const UNTRACED_SIGNALS: &[i32] = &[
 ];
 
 /// The calls that the filter may send to the broker, for the tracer to know them by.
-pub fn traps(traps_reads: bool) -> Vec<Trap> {
+pub fn traps(rules: &Rules) -> Vec<Trap> {
     let any = |call| Trap { call, argument: 0, mask: 0, value: 0 };
     let lists = [ALWAYS, LEGACY, IPC, PRIORITIES, SCHEDULING, SIGNALS, SOMETIMES];
     let mut traps: Vec<_> = lists.concat().into_iter().map(any).collect();
     traps.push(Trap { call: libc::SYS_fcntl, argument: 1, mask: !0, value: libc::F_SETOWN });
     traps.push(Trap { call: libc::SYS_write, argument: 0, mask: !0, value: STAGED_DESCRIPTOR });
     for &(call, flags) in OPENS {
-        if traps_reads {
+        if rules.traps_reads {
             traps.push(any(call));
             continue;
+        }
+        if !rules.substitutes.is_empty() {
+            traps.push(Trap { call, argument: flags.into(), mask: NOT_BY_GIT, value: 0 });
         }
         for bit in (0..i32::BITS).map(|shift| 1 << shift).filter(|bit| WRITE_INTENT & bit != 0) {
             traps.push(Trap { call, argument: flags.into(), mask: bit, value: bit });

@@ -65,6 +65,11 @@ pub enum Action {
         flags: OFlag,
         mode: Option<Mode>,
     },
+    /// Open a file that is nowhere, and holds this.
+    OpenInMemory {
+        content: String,
+        flags: OFlag,
+    },
     /// `O_TMPFILE`, in this directory.
     OpenUnnamed {
         dir: ResolvedPath,

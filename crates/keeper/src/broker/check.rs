@@ -86,19 +86,24 @@ impl Checks<'_> {
 
     /// The action to perform in this one's place. The caller runs alone, from now until it is done.
     pub fn apply(&self, action: Action) -> Decision {
-        let mut is_staged = false;
+        let mut verdict = Verdict::Allow;
         for (path, act) in self.needed_for(&action) {
-            is_staged |= self.ask(path, act)? == Verdict::Stage;
+            verdict = self.ask(path, act)?;
         }
-        match action {
-            action if !is_staged => Ok(action),
-            Action::Open { target, flags, .. } => Ok(Action::Stage { target, flags, mode: None }),
+        let (target, flags, mode) = match action {
+            action if verdict == Verdict::Allow => return Ok(action),
+            Action::Remove { .. } => return Ok(Action::DONE),
+            Action::Open { target, flags, .. } => (target, flags, None),
             Action::Create { target, node, is_scratch: false } => match *node {
-                Node::File { flags, mode } => Ok(Action::Stage { target, flags, mode: Some(mode) }),
-                _ => Err(Errno::EINVAL.into()),
+                Node::File { flags, mode } => (target, flags, Some(mode)),
+                _ => return Err(Errno::EACCES.into()),
             },
-            _ => Err(Errno::EACCES.into()),
+            _ => return Err(Errno::EACCES.into()),
+        };
+        if verdict == Verdict::Drop {
+            return Ok(Action::OpenInMemory { content: String::new(), flags });
         }
+        Ok(Action::Stage { target, flags, mode })
     }
 
     /// A write to the descriptor that [`Action::Stage`] gave. The caller runs alone.

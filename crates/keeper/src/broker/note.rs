@@ -44,6 +44,7 @@ impl Notes<'_> {
             Action::Stage { .. }
             | Action::Reply(_)
             | Action::Open { changes: false, .. }
+            | Action::OpenInMemory { .. }
             | Action::OpenUnnamed { .. }
             | Action::OpenTerminal { .. }
             | Action::Signal { .. }

@@ -6,6 +6,6 @@ mod paths;
 mod prefix;
 mod watched;
 
-pub use paths::{Grant, Permit, Region, Rules, TERMINALS};
+pub use paths::{Grant, Permit, Region, Rules, Substitute, TERMINALS};
 pub use prefix::{covers, covers_in_any_case};
 pub use watched::Watched;

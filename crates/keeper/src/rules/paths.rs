@@ -35,6 +35,14 @@ pub struct Grant {
     pub permit: Permit,
 }
 
+/// What a reader gets in place of a file that it may not read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Substitute {
+    #[serde(with = "os_text")]
+    pub path: PathBuf,
+    pub text: String,
+}
+
 /// What may be changed at a location. Where grants overlap, the later variant holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Region {
@@ -54,6 +62,7 @@ pub struct Rules {
     #[serde(with = "os_text")]
     pub protected: Vec<PathBuf>,
     pub watched: Watched,
+    pub substitutes: Vec<Substitute>,
     /// Directories beneath which names may be listed, and only what is granted may be read.
     #[serde(with = "os_text")]
     pub listable: Vec<PathBuf>,

@@ -58,6 +58,7 @@ impl Actor<'_> {
             Action::Reply(reply) => Ok(Progress::Done(reply)),
             Action::Open { target, flags, .. } => open::existing(self, target, flags),
             Action::Stage { target, flags, mode } => open::staged(self, &target, flags, mode),
+            Action::OpenInMemory { content, flags } => open::in_memory(self, &content, flags),
             Action::OpenUnnamed { dir, flags, mode } => open::unnamed(self, &dir, flags, mode),
             Action::OpenTerminal { master, flags } => open::terminal(self, &master, flags),
             Action::Create { target, node, is_scratch } => self.create(&target, *node, is_scratch),

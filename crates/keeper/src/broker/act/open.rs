@@ -8,6 +8,7 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{self, FcntlArg, OFlag};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::Resource;
 use nix::sys::stat::{Mode, SFlag};
 use nix::unistd::{self, AccessFlags, UnlinkatFlags};
@@ -131,6 +132,12 @@ pub fn staged(
     };
     caller.replace(STAGED_DESCRIPTOR, &opened, flags.contains(OFlag::O_CLOEXEC))?;
     Ok(Progress::Done(Reply::Return(STAGED_DESCRIPTOR)))
+}
+
+pub fn in_memory(actor: &Actor, content: &str, flags: OFlag) -> nix::Result<Progress> {
+    let file = memfd_create("stockade", MFdFlags::MFD_CLOEXEC)?;
+    nix::sys::uio::pwrite(&file, content.as_bytes(), 0)?;
+    give(actor.caller, &file, flags)
 }
 
 pub fn unnamed(

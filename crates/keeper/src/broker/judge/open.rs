@@ -92,6 +92,9 @@ fn proceed(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
 /// The broker opens for reading only what Landlock cannot hold a rule for: a granted file that is
 /// replaced when it is saved, or a granted path that did not exist at launch.
 fn read(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
+    if let Some(substitute) = judge.rules.substitutes.iter().find(|it| it.path == target.path) {
+        return Ok(Action::OpenInMemory { content: substitute.text.clone(), flags });
+    }
     if judge.rules.hides_files() {
         return hidden::open(judge, target, flags);
     }
