@@ -161,7 +161,7 @@ fn scope_of(launch: &Launch) -> Scope {
         return fence::of(launch).map_or(Scope::Anywhere, Scope::Fenced);
     }
     let mut rules = launch.allow_hosts.clone();
-    for to in launch.allow_local.iter().flat_map(|service| service.addresses()) {
+    for to in launch.local_addresses() {
         rules.extend(Rule::for_local(to));
     }
     Scope::Hosts(rules)

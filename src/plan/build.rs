@@ -114,6 +114,7 @@ pub fn build(
     contract.screen.shielded.push(paths.shield().join(shield::TOKEN_DIR));
     hiding::screen(&mut contract, workspace, mode, &mut warnings)?;
     let network = enforcement::network(mode, &rules);
+    cli_limits.check_network(mode)?;
     enforcement::check(mode, &rules, &contract)?;
     agent.model.check(&contract, &trust)?;
     agent.model.choose_helper_search(&trust);
@@ -132,6 +133,9 @@ pub fn build(
     if network == Network::External {
         let named = Named { harness, command: &options.command, env: &own_env, carried: &carried };
         derived_local = endpoints::derive(&named, &agent.model, &rules, &trust, &contract);
+    } else if network.is_restricted() {
+        // Every mode lets the CLI reach its model.
+        derived_local.clone_from(&agent.model.local);
     }
 
     let launch = Launch {

@@ -19,8 +19,7 @@ const LOOPBACK: [(IpAddr, IpAddr); 2] = [
 
 /// `None` if the network is open.
 pub fn of(launch: &Launch) -> Option<Fence> {
-    let services = launch.allow_local.iter().chain(&launch.derived_local);
-    let mut named: Vec<_> = services.flat_map(|service| service.addresses()).collect();
+    let mut named = launch.local_addresses();
     if launch.port != 0 {
         named.push((Ipv4Addr::LOCALHOST, launch.port).into());
     }

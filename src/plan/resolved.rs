@@ -1,6 +1,7 @@
 //! The Plan itself: a plain value that `--dry-run` prints and a run carries out.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,14 @@ pub struct Launch {
     pub timeout_ms: Option<u64>,
     pub undo_limit: u64,
     pub undo_all: bool,
+}
+
+impl Launch {
+    /// Where the local services listen that are in reach, asked for or derived.
+    pub fn local_addresses(&self) -> Vec<SocketAddr> {
+        let services = self.allow_local.iter().chain(&self.derived_local);
+        services.flat_map(|service| service.addresses()).collect()
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]

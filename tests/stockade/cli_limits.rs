@@ -268,5 +268,8 @@ fn a_limit_that_cannot_be_carried_refuses_the_launch() {
         with_own.exits(if is_on_network { 0 } else { 125 });
     }
     let landlock = [&["--enforcement", "landlock"], &CODEX[..]].concat();
-    f.run(&landlock).refuses("enforcement_unavailable", "restrict the network");
+    f.run(&landlock)
+        .refuses("enforcement_unavailable", "the CLI's own sandbox limits its commands' network")
+        .says("Add `--network open`");
+    f.run(&[&["--network", "open"], &landlock[..]].concat()).ok();
 }

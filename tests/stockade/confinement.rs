@@ -163,7 +163,7 @@ fn it_works_without_namespaces_and_without_clone3() {
     everywhere(|f, mode| {
         f.deny_calls(&["unshare=1", "setns=1", "mount=1", "clone3=38"]);
         codex::stand_in(f, "touch inside ../outside/file");
-        f.run(&[mode, &["codex", "exec"]].concat())
+        f.run(&[mode, &["--network", "open", "codex", "exec"]].concat())
             .exits(1)
             .says("outside/file': Permission denied");
         assert!(f.exists("ws/inside") && !f.exists("outside/file"));

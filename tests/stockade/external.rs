@@ -251,15 +251,22 @@ fn what_the_users_own_settings_name_is_in_reach_and_what_the_workspace_names_is_
 
 #[test]
 fn codex_reaches_the_local_model_that_it_was_told_to_use() {
+    let (model, server) = (Peer::saying("model "), Peer::saying("server"));
     let mut f = Fixture::new();
-    f.script("bin/codex", "true");
-    f.set("CODEX_OSS_PORT", "4567");
-    let derived = |args: &[&str]| {
-        let plan = f.run(&[&["run", "--dry-run", "--", "codex", "exec"], args].concat()).ok();
-        ["11434", "4567", "127.0.0.1:81"].map(|it| plan.stdout.contains(&format!("{it}, which")))
-    };
-    assert_eq!(derived(&["--oss"]), [true, true, false]);
-    assert_eq!(derived(&["-c", "mcp_servers.a.url=http://127.0.0.1:81/mcp"]), [false, false, true]);
+    let (model_url, server_url) = (&model.url, &server.url);
+    f.script("bin/codex", &format!("curl -sf {model_url}; curl -sf {server_url}; true"));
+    f.set("CODEX_OSS_PORT", model.port.to_string());
+    let mcp = format!("mcp_servers.a.url={server_url}/mcp");
+    // With no option, the network is `none`, as in Codex's own sandbox.
+    for options in [&[][..], &["--network", "external"], &["--allow-host", "a.test"]] {
+        let call = [options, &["codex", "exec"]].concat();
+        f.run(&call).ok().prints("");
+        f.run(&[&call[..], &["--oss"]].concat()).ok().prints("model");
+        assert!(f.receipt()["network"]["derived_local"].to_string().contains("11434"));
+    }
+    for options in [&[][..], &["--network", "external"]] {
+        f.run(&[options, &["codex", "exec", "-c", &mcp]].concat()).ok().prints("server");
+    }
 }
 
 #[test]

@@ -17,7 +17,7 @@ use self::files::Files;
 use self::network::Hosts;
 use self::reading::Reading;
 use super::carry::{Carried, How};
-use super::enforcement::unavailable;
+use super::enforcement::{self, unavailable};
 use super::environment::Env;
 use super::host::Host;
 use super::pins::{Given, profile_file};
@@ -36,6 +36,8 @@ pub struct Limits {
     /// The settings that the CLI itself reads.
     needed: Vec<PathBuf>,
     denied_variables: Vec<String>,
+    /// The run's network mode comes from these limits.
+    restricts_network: bool,
 }
 
 /// Reads the limits, and puts those on the network in `rules` unless these have a mode already.
@@ -89,12 +91,27 @@ pub fn carry_over(
             debug!(hosts = hosts.len(), "the CLI's own sandbox limits the network");
             rules.network = Some(if hosts.is_empty() { Network::None } else { Network::Allowlist });
             rules.allow_hosts = hosts;
+            limits.restricts_network = true;
         }
     }
     Ok(limits)
 }
 
 impl Limits {
+    /// The user gave stockade no network mode, so a refusal has to say where this one came from.
+    pub fn check_network(&self, mode: enforcement::Mode) -> Result<()> {
+        if !self.restricts_network || mode == enforcement::Mode::Full {
+            return Ok(());
+        }
+        let mode = crate::text::name_of(&mode);
+        Err(unavailable(
+            format!(
+                "the CLI's own sandbox limits its commands' network, and `{mode}` enforcement cannot restrict the network"
+            ),
+            "Add `--network open` to run without that limit. Or use `--enforcement full`.",
+        ))
+    }
+
     pub fn deny_writes(&self, contract: &mut Contract, trust: &Trust) -> Result<()> {
         self.files.deny_writes(contract, trust)
     }
