@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import socket
 import subprocess
 
 import httpx2
@@ -131,3 +132,41 @@ def test_the_listener_checks_who_is_asking(served):
     assert status({"Host": "page.test"}) == status({"Origin": "http://page.test"}) == status({"Origin": "null"}) == 403
     assert status({"X-AXM-Write-Contract": "{}"}) == 400
     assert status({}, "[" * 999) == 413
+
+
+def test_no_run_under_the_header_reaches_a_local_service_of_its_callers_choice(root, served):
+    url, headers = served
+    bound = {"execution_root": str(root / "ws"), "allowed_prefixes": ["docs"]}
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        address = f"127.0.0.1:{port}"
+        connect = ["bash", "-c", f": </dev/tcp/127.0.0.1/{port}"]
+        codex = {"command": ["true", "exec"], "harness": "codex"}
+        sandbox = json.dumps({"sandbox": {"enabled": True, "network": {"allowedDomains": [address]}}})
+
+        async def exit_code(client, **options):
+            started = await call(client, "run_start", command=connect, **options)
+            return (await call(client, "run_wait", session=started["session"]))["exit"]["code"]
+
+        async def use(client, _):
+            for wider in [
+                {"network": "open"},
+                {"allow_local": [port]},
+                {"network": "none", "allow_local": [port]},
+                {"allow_hosts": [address]},
+                {"allow_hosts": ["127.0.0.1"]},
+                {"allow_hosts": ["127.0.0.0/8"]},
+                {"env": {"SOME_URL": f"http://{address}"}},
+                {"env": {"HTTP_PROXY": address}, "allow_hosts": ["a.test"]},
+                {**codex, "command": ["true", "exec", "-c", f"mcp_servers.a.url=http://localhost:{port}"]},
+                {**codex, "command": ["true", "exec", "--oss"], "env": {"CODEX_OSS_PORT": str(port)}},
+                {"command": ["true", "-p", "--settings", sandbox], "harness": "claude"},
+                {"hide": [str(root / "home")]},
+            ]:
+                assert "would exceed" in await call(client, "run_start", **{"command": connect, **wider}), wider
+            for narrower in [{}, {"network": "none"}, {"allow_hosts": ["a.test"]}, {"hide": ["docs"]}]:
+                assert await exit_code(client, **narrower) == 1, narrower
+            (root / "home/.npmrc").write_text(f"registry=http://{address}")
+            assert await exit_code(client) == await exit_code(client, allow_hosts=[address]) == 0
+
+        over_http(url, {**headers, "X-AXM-Write-Contract": json.dumps(bound)}, "auto", use)

@@ -13,7 +13,16 @@ use crate::error::{Code, Error, Result};
 use crate::os_text;
 
 const MAX_DEPTH: usize = 32;
-const MAX_KEY_SLIPS: usize = 3;
+
+/// The keys without which a run may do more, each with how many slips still count as that key and
+/// how the other names for it start.
+const RESTRICTING_KEYS: [(&str, usize, &[&str]); 3] = [
+    ("protected_paths", 3, &["protect", "deny", "denied", "readonly"]),
+    ("markdown_only_prefixes", 3, &["markdown", "writemarkdown"]),
+    ("read_roots", 1, &["readroot", "readable"]),
+];
+/// How the names start of the restrictions that only an option or a policy can give.
+const FOREIGN_RESTRICTIONS: [&str; 3] = ["hide", "hidden", "allowhost"];
 
 const KEYS: &[&str] = &[
     "execution_root",
@@ -65,11 +74,24 @@ pub fn parse(source: &str, origin: &str, base: Base) -> Result<Document> {
     reader.document(Base { workspace: &root.real, ..base })
 }
 
-/// Other unknown keys are only warned of, since a contract may be written for other readers too.
-fn is_mistyped_protection_key(key: &str) -> bool {
+/// What to say of an unknown key that was plainly meant to restrict the run. Other unknown keys
+/// are only warned of, since a contract may be written for other readers too.
+fn mistyped_restriction(key: &str) -> Option<String> {
+    if KEYS.contains(&key) {
+        return None;
+    }
     let folded = key.to_lowercase();
-    let is_near = strsim::osa_distance(&folded, "protected_paths") <= MAX_KEY_SLIPS;
-    !KEYS.contains(&key) && (is_near || folded.starts_with("protect"))
+    let letters = folded.replace(['_', '-', ' '], "");
+    let starts_like = |starts: &[&str]| starts.iter().any(|start| letters.starts_with(start));
+    for (known, max_slips, starts) in RESTRICTING_KEYS {
+        if strsim::osa_distance(&folded, known) <= max_slips || starts_like(starts) {
+            return Some(format!("did you mean `{known}`?"));
+        }
+    }
+    if starts_like(&FOREIGN_RESTRICTIONS) || letters == "network" {
+        return Some("that restriction belongs in an option or a policy".into());
+    }
+    None
 }
 
 impl Document {
@@ -109,10 +131,11 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn document(&self, base: Base) -> Result<Document> {
-        if let Some(key) = self.fields.keys().find(|key| is_mistyped_protection_key(key)) {
-            let key = crate::text::clip(key, 80);
-            let why = format!("the key `{key}` is unknown; did you mean `protected_paths`?");
-            return Err(invalid(self.origin, why));
+        for key in self.fields.keys() {
+            if let Some(hint) = mistyped_restriction(key) {
+                let key = crate::text::clip(key, 80);
+                return Err(invalid(self.origin, format!("the key `{key}` is unknown; {hint}")));
+            }
         }
         let mut warnings = self.unknown_keys(self.fields, KEYS);
         let grants = |key| -> Result<BTreeSet<PathBuf>> {

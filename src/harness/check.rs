@@ -134,7 +134,9 @@ impl Report {
         let gateway = &harness.gateway;
         self.templates("gateway.provider", &gateway.provider, harness);
         for reference in
-            [&gateway.env_in, &gateway.readable, &gateway.overridden].into_iter().flatten()
+            [&gateway.env_in, &gateway.readable, &gateway.refresh_tokens, &gateway.overridden]
+                .into_iter()
+                .flatten()
         {
             self.reference("gateway", reference, harness);
         }

@@ -30,6 +30,8 @@ pub struct Gateway {
     pub key_tail: usize,
     /// Secrets that the agent needs whole, and that the receipt lists.
     pub readable: Vec<String>,
+    /// Refresh tokens outside the login files, which the run gets empty.
+    pub refresh_tokens: Vec<String>,
     /// Endpoints in the workspace, which the pins override.
     pub overridden: Vec<String>,
     /// Added when the network is restricted.

@@ -40,6 +40,11 @@ pub struct Limits {
     pub extends: Option<String>,
     /// The host's files that override the arguments. A file's name may hold a `*`.
     pub managed_files: Vec<String>,
+    /// The host's file whose limits join the others, and whose choice of a mode is only a default.
+    pub requirements_file: Option<String>,
+    /// Sets of conditions, as a route has them. If all of one set hold, the CLI keeps its sandbox
+    /// on whatever it is told, so the launch is refused.
+    pub kept_on_when: Vec<Vec<String>>,
     /// The project's files, strongest first. They can narrow a run, and never widen it.
     pub project_files: Vec<String>,
     /// The switches that give commands the network.

@@ -53,7 +53,9 @@ impl Agent {
         let variables =
             model.proxy_variables(context.rules.restricts_network(), context.paths.port);
         let pinned_env = variables.into_iter().map(|(name, value)| (name, value.into())).collect();
-        Self { argv: command.to_vec(), pinned_env, model, ..Self::default() }
+        let mut agent = Self { pinned_env, model, ..Self::default() };
+        agent.set_argv(command.to_vec());
+        agent
     }
 
     /// The agent's whole environment. Each layer overrides those before it.
@@ -71,8 +73,8 @@ impl Agent {
         env
     }
 
-    fn set_argv(&mut self, call: &Invocation) {
-        self.argv = call.argv();
+    fn set_argv(&mut self, argv: Vec<OsString>) {
+        self.argv = argv;
         for arg in &mut self.argv {
             self.model.keys.scrub_os(arg);
         }
@@ -116,7 +118,7 @@ pub fn prepare(
         if call.args.words().next().is_some() {
             warnings.push("what this command changes stays in the session's private HOME".into());
         }
-        agent.set_argv(&call);
+        agent.set_argv(call.argv());
         return Ok(agent);
     }
 
@@ -133,7 +135,7 @@ pub fn prepare(
     if agent.read_only {
         warnings.push("the CLI's sandbox was set to read-only, so this run is read-only".into());
     }
-    agent.set_argv(&call);
+    agent.set_argv(call.argv());
     Ok(agent)
 }
 

@@ -4,6 +4,7 @@
 //! run uses them next. So they may pass only to a run that has no more than their writer had.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -26,11 +27,14 @@ use crate::text::{self, name_of};
 /// The fields of `Rules` and of `Launch` that [`Authority`] holds in a form of its own.
 const ITEMISED: &[&str] = &[
     "allow_hosts",
+    "allow_local",
     "carry_settings",
     "contract",
+    "derived_local",
     "enforcement",
     "env",
     "grants",
+    "hidden",
     "network",
     "protected",
     "repository",
@@ -53,6 +57,7 @@ const HARMLESS: &[&str] = &[
     "port",
     "program",
     "replaceable",
+    "screen",
     "semaphores",
     "strict",
     "timeout_ms",
@@ -71,8 +76,12 @@ pub struct Authority {
     grants: BTreeSet<Grant>,
     #[serde(with = "os_text")]
     protected: Vec<PathBuf>,
+    #[serde(default, with = "os_text")]
+    hidden: Vec<PathBuf>,
     network: Network,
     hosts: BTreeSet<String>,
+    #[serde(default)]
+    local_services: BTreeSet<SocketAddr>,
     /// A run that lacks one of these is narrower.
     abilities: BTreeSet<Ability>,
     /// The digest of each other field. These have no order, so any difference may be a widening.
@@ -123,16 +132,20 @@ impl Authority {
                 abilities.insert(Ability { what, fingerprint });
             }
         }
-        let mut hosts = BTreeSet::new();
+        let hidden = launch.contract.hidden.iter().filter(|rule| rule.source.is_explicit());
+        let hidden = hidden.map(|rule| rule.path.clone()).collect();
+        let (mut hosts, mut local_services) = (BTreeSet::new(), BTreeSet::new());
         if launch.network != Network::Open {
             hosts.extend(launch.allow_hosts.iter().map(ToString::to_string));
+            local_services.extend(launch.local_addresses());
         }
         let mut others = other_fields(&rules)?;
         others.extend(other_fields(launch)?);
         // A run without --user is the caller's, and the callers of one state directory can differ.
         others.insert("uid".into(), options.uid().to_string());
         let protected = protected.into_iter().collect();
-        Ok(Self { grants, protected, network: launch.network, hosts, abilities, others })
+        let network = launch.network;
+        Ok(Self { grants, protected, hidden, network, hosts, local_services, abilities, others })
     }
 
     /// The same for two runs only if each may do all that the other may.
@@ -155,12 +168,20 @@ impl Authority {
                 return Some(format!("writing {}", path.display()));
             }
         }
+        for path in &earlier.hidden {
+            if !self.hidden.iter().any(|rule| covers(rule, path)) {
+                return Some(format!("reading {}", path.display()));
+            }
+        }
         if earlier.network != Network::Open {
             if self.network != earlier.network && self.network != Network::None {
                 return Some(format!("the network mode `{}`", name_of(&self.network)));
             }
             if let Some(host) = self.hosts.difference(&earlier.hosts).next() {
                 return Some(format!("the host {host}"));
+            }
+            if let Some(to) = self.local_services.difference(&earlier.local_services).next() {
+                return Some(format!("the local service {to}"));
             }
         }
         if let Some(ability) = self.abilities.difference(&earlier.abilities).next() {

@@ -17,6 +17,7 @@ pub struct Defaults {
     pub endpoint_files: Vec<PathBuf>,
     pub protect: Vec<String>,
     pub harness_protect: Vec<String>,
+    pub harness_logins: Vec<String>,
     pub as_root: AsRoot,
     pub caches: BTreeMap<String, String>,
     pub managers: BTreeMap<String, Manager>,
@@ -56,5 +57,23 @@ mod tests {
         let load = |name: String| catalog.load(name.as_ref()).unwrap().workspace.protect;
         let protected: BTreeSet<_> = catalog.names().into_iter().flat_map(load).collect();
         assert_eq!(super::DEFAULTS.harness_protect, Vec::from_iter(protected));
+    }
+
+    #[test]
+    fn harness_logins_lists_the_built_in_contracts_login_files() {
+        let empty = tempfile::tempdir().unwrap();
+        let catalog = Catalog::new(empty.path());
+        let mut files = BTreeSet::new();
+        for name in catalog.names() {
+            let harness = catalog.load(name.as_ref()).unwrap();
+            for file in &harness.carry.login {
+                files.insert(format!("~/{file}"));
+                if let Some(variable) = &harness.carry.moved_by {
+                    let inner = file.strip_prefix(&harness.store_env[variable]).unwrap();
+                    files.insert(format!("${variable}/{}", inner.trim_start_matches('/')));
+                }
+            }
+        }
+        assert_eq!(super::DEFAULTS.harness_logins, Vec::from_iter(files));
     }
 }

@@ -17,8 +17,8 @@ use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
 use super::{
-    carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, private_files,
-    protections, python, shield,
+    carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, login_files,
+    private_files, protections, python, shield,
 };
 use crate::contract::Source;
 use crate::error::Result;
@@ -112,6 +112,7 @@ pub fn build(
 
     // What can be judged only once the contract is whole.
     contract.screen.shielded.push(paths.shield().join(shield::TOKEN_DIR));
+    login_files::guard(&mut contract, harness, &carried, &trust, mode)?;
     hiding::screen(&mut contract, workspace, mode, &mut warnings)?;
     let network = enforcement::network(mode, &rules);
     cli_limits.check_network(mode)?;
@@ -124,8 +125,8 @@ pub fn build(
     if let Some(harness) = harness {
         let reach = Reach { contract: &contract, trust: &trust };
         let file = options.harness.as_deref().map(Path::new);
-        warnings.extend(agent.model.complete_logins(harness, file, &carried, &reach)?);
-        agent.model.complete_shield(&contract, &paths, &mut env)?;
+        warnings.extend(agent.model.complete_logins(harness, file, &carried, &reach));
+        agent.model.complete_shield(&paths, &mut env)?;
     }
     warnings.extend(checks::network_warnings(&rules, &agent.model.upstream));
     checks::network(&rules, &agent.model)?;

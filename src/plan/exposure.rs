@@ -23,6 +23,9 @@ pub fn account(
     sources: &Sources,
     context: &Context,
 ) -> Exposure {
+    for token in harness.gateway.refresh_tokens.iter().flat_map(|it| sources.all(it, EVERY)) {
+        keys.blank(token);
+    }
     let (mut all, mut readable) = (keys.clone(), Vec::new());
     find_others(&mut all, &mut readable, harness, sources, context);
     let mut found = all.everywhere();

@@ -107,7 +107,8 @@ pub fn screen(
             }
         }
         // A CLI's settings serve many projects, so they may well name what this one lacks.
-        if rule.source != Source::CliSandbox && rule.path.symlink_metadata().is_err() {
+        let may_be_missing = matches!(rule.source, Source::CliSandbox | Source::Default);
+        if !may_be_missing && rule.path.symlink_metadata().is_err() {
             warnings.push(format!("{} is hidden, and does not exist", rule.path.display()));
         }
         history.open_around([workspace, &rule.path], contract);

@@ -47,6 +47,10 @@ pub struct Keys {
     pub keys: Vec<Key>,
     /// What the agent gets in place of each field's value.
     edits: Vec<(Field, Value)>,
+    /// The URLs of the user's proxies that hold a password.
+    proxies: Vec<Secret>,
+    /// What the agent gets in place of those. It is good for one run, so it is not stored.
+    relay: Option<String>,
     seed: [u8; 32],
     /// How much of a key's end the CLI stores, in order to recognise it.
     tail: usize,
@@ -94,7 +98,7 @@ impl Keys {
 
     /// The same keys, for finding every copy of them.
     pub fn everywhere(&self) -> Self {
-        Self { edits_only: false, ..self.clone() }
+        Self { edits_only: false, relay: None, ..self.clone() }
     }
 
     pub fn edit(&mut self, field: Field, value: Value) {
@@ -117,6 +121,33 @@ impl Keys {
         let (key, disguised) = self.disguise(found.text()?);
         self.edit(found.field, disguised.into());
         Some(key)
+    }
+
+    /// As [`Self::hide`], for a secret whose token the CLI would take for a real one and try to use.
+    pub fn blank(&mut self, found: Found) {
+        let field = found.field.clone();
+        self.hide(found);
+        self.edit(field, "".into());
+    }
+
+    /// Gives a field the address `relay` in place of a proxy's URL that holds a password.
+    pub fn hide_proxy(&mut self, found: Found, relay: String) {
+        self.proxies.extend(found.text().map(|url| Secret(url.into())));
+        self.edit(found.field, relay.clone().into());
+        self.relay = Some(relay);
+    }
+
+    /// Each proxy's `USER:PASSWORD@HOST`, also as JSON spells it. The host is there because a short
+    /// user's name alone could be part of anything.
+    pub fn proxy_logins(&self) -> Vec<String> {
+        let mut logins = Vec::new();
+        for Secret(url) in &self.proxies {
+            let login =
+                url.split_once("://").map_or(&**url, |(_, rest)| rest).trim_end_matches('/');
+            let quoted = Value::from(login).to_string();
+            logins.extend([login.to_owned(), quoted[1..quoted.len() - 1].to_owned()]);
+        }
+        logins
     }
 
     /// Hides every value of a reference, and returns the key that the CLI would use.
@@ -221,7 +252,8 @@ impl Keys {
         Some(key)
     }
 
-    /// `bytes` with each key that is long enough to be told from other text replaced by its token.
+    /// `bytes` with each key that is long enough to be told from other text replaced by its token,
+    /// and with no proxy's password.
     pub fn scrub(&self, bytes: &[u8]) -> Option<Vec<u8>> {
         let distinctive = self.keys.iter().filter(|key| key.value.0.len() >= DISTINCTIVE);
         let mut pairs: Vec<_> =
@@ -236,6 +268,14 @@ impl Keys {
                     ));
                 }
             }
+        }
+        if let Some(relay) = &self.relay {
+            pairs.extend(self.proxies.iter().map(|url| (url.0.as_bytes(), relay.as_bytes())));
+        }
+        let logins = self.proxy_logins();
+        for login in &logins {
+            let host = login.rsplit('@').next().unwrap_or_default();
+            pairs.push((login.as_bytes(), host.as_bytes()));
         }
         let mut scrubbed: Option<Vec<u8>> = None;
         for (value, token) in pairs {

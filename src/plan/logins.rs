@@ -15,7 +15,6 @@ use super::toolchains::find_program;
 use super::trust::Trust;
 use crate::contract::Contract;
 use crate::contract::path::resolve;
-use crate::error::{Code, Result};
 use crate::harness::Harness;
 use crate::harness::glob::matches_name;
 use crate::harness::login::Login;
@@ -28,7 +27,7 @@ pub struct Subscription {
     pub is_used: bool,
     pub delivery: Delivery,
     /// The user's own CLI, or why none can be trusted to run unconfined.
-    pub cli: std::result::Result<OutsideCli, String>,
+    pub cli: Result<OutsideCli, String>,
 }
 
 /// What the run gets in place of the login. In no case is that a refresh token.
@@ -95,20 +94,6 @@ impl Reach<'_> {
         resolved.locations().iter().any(is_exposed)
     }
 
-    /// Refuses a run that could change a real login.
-    pub fn check_logins(&self, harness: &Harness, carried: &[Carried]) -> Result<()> {
-        for file in carried.iter().filter(|file| file.how == How::Login) {
-            let real = carry::original(harness, self.trust.host, &file.path);
-            if self.includes(&real) {
-                return Err(Code::InvalidWriteContract.error(
-                    format!("{} holds your login, and an agent could change it", real.display()),
-                    "Move it out of the workspace and the write grants, or add --protect for it.",
-                ));
-            }
-        }
-        Ok(())
-    }
-
     /// The CLI runs unconfined, so neither it nor what steers it may be a run's work. It is found
     /// by the contract's names on the caller's PATH, since the run's own command can be anything.
     pub fn outside_cli(
@@ -117,7 +102,7 @@ impl Reach<'_> {
         contract_file: Option<&Path>,
         login: &Login,
         carried: &[Carried],
-    ) -> std::result::Result<OutsideCli, String> {
+    ) -> Result<OutsideCli, String> {
         let host = self.trust.host;
         let copies = carried.iter().filter(|file| file.how != How::Link);
         let settings = copies.map(|file| file.path.as_path());

@@ -24,6 +24,7 @@ pub mod hosts;
 mod inner_sandbox;
 pub mod keys;
 pub mod local;
+pub mod login_files;
 pub mod logins;
 pub mod migration;
 pub mod model;

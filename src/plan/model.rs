@@ -95,7 +95,7 @@ pub fn plan(
     for name in PROXY_VARIABLES {
         for found in sources.all(&format!("env:{name}"), "") {
             if found.text().is_some_and(has_password) {
-                model.relay(name, found.field, context.paths.port);
+                model.relay(name, found, context.paths.port);
             }
         }
     }
@@ -208,19 +208,19 @@ impl Model {
         };
         let mut model = Self { upstream: Upstream::new(var, Vec::new()), ..Self::default() };
         for name in PROXY_VARIABLES {
-            if var(name).is_some_and(|value| has_password(&value)) {
+            if let Some(url) = var(name).filter(|url| has_password(url)) {
                 let field = Field { origin: Origin::Environment, path: vec![name.into()] };
-                model.relay(name, field, context.paths.port);
+                model.relay(name, Found { field, value: url.into() }, context.paths.port);
             }
         }
-        model.found = model.keys.clone();
+        model.found = model.keys.everywhere();
         model
     }
 
     /// Puts the supervisor's address in the place of a proxy that has a password.
-    fn relay(&mut self, variable: &'static str, field: Field, port: u16) {
+    fn relay(&mut self, variable: &'static str, found: Found, port: u16) {
         self.relayed.insert(variable);
-        self.keys.edit(field, own_proxy(port).into());
+        self.keys.hide_proxy(found, own_proxy(port));
     }
 
     pub fn found_keys(&self) -> &Keys {
@@ -364,7 +364,7 @@ impl Model {
             .key_files
             .iter()
             .chain(private_helpers)
-            .filter(|it| contract.grant_for(it).is_some());
+            .filter(|it| contract.grant_for(it).is_some() && contract.hiding_of(it).is_none());
         listed.extend(granted.map(|file| format!("any in {}", file.display())));
         if !confined && !self.keys.keys.is_empty() {
             listed.push("every key, since reads are not confined".into());

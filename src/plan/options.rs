@@ -110,7 +110,8 @@ impl Options {
         rules
     }
 
-    /// Takes the model keys out, since options are stored. `--env KEY=VALUE` becomes `--env KEY`.
+    /// Takes the model keys and the proxies' passwords out, since options are stored.
+    /// `--env KEY=VALUE` becomes `--env KEY`.
     pub fn forget(&mut self, keys: &Keys) {
         for arg in &mut self.command {
             keys.scrub_os(arg);

@@ -25,7 +25,7 @@ const BUILT_IN: &[(&str, &str)] = &[
     ("ci", include_str!("../../policies/ci.toml")),
 ];
 
-const PATH_RESTRICTIONS: [&str; 2] = ["protect", "hide"];
+const RESTRICTING_LISTS: [&str; 4] = ["protect", "hide", "allow_hosts", "require_model"];
 const MAX_EXTENDS: usize = 16;
 const TEN_YEARS_MS: u64 = 10 * 365 * 24 * 60 * 60 * 1000;
 
@@ -239,7 +239,7 @@ impl PolicyFile {
             contract.named_protections.push(NamedPath { path, option, beside: None });
         }
         // In TOML, every key below an `[args]` line belongs to that table.
-        if let Some(key) = self.args.keys().find(|key| PATH_RESTRICTIONS.contains(&key.as_str())) {
+        if let Some(key) = self.args.keys().find(|key| RESTRICTING_LISTS.contains(&key.as_str())) {
             let what = format!("{}: `{key}` is among the harnesses' arguments", field("args"));
             return Err(code.error(what, "Move it above the `[args]` line."));
         }

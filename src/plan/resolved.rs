@@ -83,6 +83,10 @@ impl Plan {
         for grant in self.launch.contract.grants.iter_mut().filter(|it| it.path == stand_in) {
             grant.path.clone_from(&cache);
         }
+        for path in self.launch.contract.screen.executable.iter_mut().filter(|it| **it == stand_in)
+        {
+            path.clone_from(&cache);
+        }
         for value in self.launch.env.values_mut() {
             if let Ok(folder) = Path::new(value).strip_prefix(&stand_in) {
                 *value = cache.join(folder).into();

@@ -24,7 +24,7 @@ pub const COMMAND: &str = "shielded";
 /// These are relative to [`RunPaths::shield`].
 pub const TOKEN_DIR: &str = "stockade-login";
 pub const SCRIPT_DIR: &str = "scripts";
-const LIST: &str = "scripts/readable";
+pub const LIST: &str = "scripts/readable";
 const PREFIX: &str = "scripts/prefix";
 const DIRECT: &str = "scripts/direct";
 const ON_PATH: &str = "scripts/path";
@@ -40,6 +40,17 @@ pub struct Shield {
 
 fn quote(path: &Path) -> String {
     shell_quote(&path.to_string_lossy())
+}
+
+/// The content of [`LIST`]. `contract` must be the one that is launched, which has the real cache.
+pub fn readable_list(contract: &Contract, paths: &RunPaths) -> Vec<u8> {
+    let token_dir = paths.shield().join(TOKEN_DIR);
+    let mut list = Vec::new();
+    for grant in contract.grants.iter().filter(|grant| !grant.covers(&token_dir)) {
+        list.extend(grant.path.as_os_str().as_bytes());
+        list.push(0);
+    }
+    list
 }
 
 /// Puts a script in front of each command that the CLI would start directly, in the run's copy of
@@ -100,16 +111,9 @@ impl Shield {
         pin.step("pin the login's shield")
     }
 
-    /// Composes the files from the whole contract, and puts the programs' scripts on the PATH.
-    pub fn complete(&mut self, contract: &Contract, paths: &RunPaths, env: &mut Env) -> Result<()> {
+    /// Composes the scripts, and puts those of the programs on the PATH.
+    pub fn complete(&mut self, paths: &RunPaths, env: &mut Env) -> Result<()> {
         let root = paths.shield();
-        let mut list = Vec::new();
-        for grant in contract.grants.iter().filter(|it| !it.covers(&root.join(TOKEN_DIR))) {
-            list.extend(grant.path.as_os_str().as_bytes());
-            list.push(0);
-        }
-        self.files.push((LIST.into(), list));
-
         let stockade = std::env::current_exe().step("find stockade's own program")?;
         let shielded = format!("exec {} {COMMAND} {}", quote(&stockade), quote(&root.join(LIST)));
         let on_path = root.join(ON_PATH);

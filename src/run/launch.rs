@@ -140,14 +140,17 @@ impl Job {
         Ok(Supervised { early_signals, signer, stdin, terminal, signals, link, run })
     }
 
-    /// Takes the keys out of this process's arguments, and fetches those that a helper gives.
+    /// Takes the keys and the proxies' passwords out of this process's arguments, and fetches the
+    /// keys that a helper gives.
     fn secure_keys(&mut self) -> Result<()> {
         let model = &mut self.plan.model;
-        if model.keys.keys.is_empty() {
+        let mut secrets = model.keys.proxy_logins();
+        secrets.extend(model.keys.keys.iter().map(|key| key.value.0.clone()));
+        if secrets.is_empty() {
             return Ok(());
         }
-        let values = model.keys.keys.iter().map(|key| key.value.0.as_bytes());
-        arguments::blank_arguments(values.filter(|key| key.len() >= MIN_BLANKED_KEY))
+        let secrets = secrets.iter().map(String::as_bytes);
+        arguments::blank_arguments(secrets.filter(|key| key.len() >= MIN_BLANKED_KEY))
             .step("take the key out of the arguments")?;
         keyring::fetch(model)
     }

@@ -1,5 +1,7 @@
 //! A contract that no run of an MCP session may exceed, whatever its options say.
 
+mod network;
+
 use std::ffi::OsString;
 
 use serde_json::{Map, Value};
@@ -7,7 +9,7 @@ use serde_json::{Map, Value};
 use super::preview::{parse_bound, plan_of_contract};
 use crate::contract::json::Document;
 use crate::contract::path::{covers, resolve};
-use crate::contract::{Contract, Grant, Protection};
+use crate::contract::{Contract, Grant};
 use crate::error::{Code, Error, Result};
 use crate::harness::invocation::Invocation;
 use crate::harness::settings::Style;
@@ -33,8 +35,8 @@ const BEYOND: [&str; 11] = [
 
 pub struct Ceiling {
     document: Document,
-    /// What a run under this very contract could not write, the defaults included.
-    protected: Vec<Protection>,
+    /// What a run under this very contract gets, the defaults included.
+    planned: Contract,
 }
 
 fn refuse_if(exceeds: bool, what: impl std::fmt::Display) -> Result<(), Error> {
@@ -56,10 +58,10 @@ impl Ceiling {
             refuse_if(is_file || BEYOND.contains(&&**key), format_args!("`{key}`"))?;
         }
         let document = parse_bound(text, host)?;
-        let Contract { mut protected, checks, .. } = plan_of_contract(text, host)?.launch.contract;
+        let mut planned = plan_of_contract(text, host)?.launch.contract;
         // A run has the same root, and so finds these itself. Given to it, they would shut git out.
-        protected.retain(|rule| !checks.paths.contains(&rule.path));
-        Ok(Self { document, protected })
+        planned.protected.retain(|rule| !planned.checks.paths.contains(&rule.path));
+        Ok(Self { document, planned })
     }
 
     /// Git's grants and what a launch trusts follow from the root, so that stays as it is.
@@ -103,11 +105,17 @@ impl Ceiling {
             };
             refuse_if(!files.into_iter().all(is_readable), "that settings file")?;
         }
-        options.flag_rules.contract.protected.extend(self.protected.iter().cloned());
+        // A launch's warnings tell whether git's history has the same content as a hidden file.
+        for rule in &options.flag_rules.contract.hidden {
+            let is_outside = self.planned.grant_for(&rule.path).is_none();
+            refuse_if(is_outside, format_args!("hiding {}", rule.path.display()))?;
+        }
+        options.flag_rules.contract.protected.extend(self.planned.protected.iter().cloned());
         Ok(())
     }
 
-    pub fn check(&self, job: &Job) -> Result<()> {
+    pub fn check(&self, job: &Job, options: &Options, host: &Host) -> Result<()> {
+        network::check(&job.plan.launch, options, host)?;
         refuse_if(job.plan.model.has_helper_in_arguments(), "a key helper in the arguments")?;
         // What lies around a program earns it reads, and only the root is distrusted by every run.
         let (launch, Document { root, contract, .. }) = (&job.plan.launch, &self.document);

@@ -191,18 +191,24 @@ impl Spec {
     /// As [`Job::plan`], in a new session.
     pub fn plan(&self, host: &Host) -> Result<Job> {
         let (options, warnings) = self.options(host)?;
-        self.check(Job::plan(options, SessionChoice::New, host)?, warnings, host)
+        self.check(Job::plan(options.clone(), SessionChoice::New, host)?, &options, warnings, host)
     }
 
     /// As [`Job::prepare`].
     pub fn prepare(&self, choice: SessionChoice, host: &Host) -> Result<Job> {
         let (options, warnings) = self.options(host)?;
-        self.check(Job::prepare(options, choice, host)?, warnings, host)
+        self.check(Job::prepare(options.clone(), choice, host)?, &options, warnings, host)
     }
 
-    fn check(&self, mut job: Job, warnings: Vec<String>, host: &Host) -> Result<Job> {
+    fn check(
+        &self,
+        mut job: Job,
+        options: &Options,
+        warnings: Vec<String>,
+        host: &Host,
+    ) -> Result<Job> {
         if let Some(ceiling) = &self.ceiling {
-            ceiling.check(&job)?;
+            ceiling.check(&job, options, host)?;
         }
         // These often lie where another run works, which may have left a link there.
         let Files { stdout, stderr, events, receipt } = &self.files;

@@ -15,7 +15,9 @@ use super::{RunDir, Session, stored};
 use crate::error::{Context, Result};
 use crate::files::dir::Dir;
 use crate::harness::Harness;
+use crate::harness::glob::matches_name;
 use crate::plan::authority::{Authority, same_options};
+use crate::plan::login_files;
 use crate::plan::options::{Options, User};
 
 /// SQLite keeps a database's latest rows in files beside it.
@@ -119,6 +121,10 @@ fn renew(
             copied.push(path);
         }
     }
+    // No later run would take these away, as each does in the HOME that it uses.
+    for path in possible_credentials(harness, &old) {
+        old.remove_path(&path)?;
+    }
     exchange(home, spare)?;
     for path in copied {
         // One that stays only takes room.
@@ -138,6 +144,29 @@ fn exchange(home: &Path, spare: &Path) -> io::Result<()> {
         }
         exchanged => Ok(exchanged?),
     }
+}
+
+/// The login files, and the copies of the user's settings. What the originals hold now does not
+/// tell what a copy held when it was made, so only instructions are taken to have no key.
+fn possible_credentials(harness: Option<&Harness>, home: &Dir) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = login_files::in_home(harness).map(Path::to_owned).collect();
+    let copies = harness.into_iter().flat_map(|harness| &harness.carry.copy);
+    for pattern in copies.filter(|pattern| !pattern.ends_with(".md")) {
+        let (dir, pattern) = pattern.rsplit_once('/').unwrap_or(("", pattern));
+        let Ok(held) = home.subdir(dir.as_ref()) else { continue };
+        if !pattern.contains('*') {
+            paths.push(Path::new(dir).join(pattern));
+            continue;
+        }
+        // The agent may have made the directory unreadable, and with it whatever it holds.
+        let _ = held.each_entry(|name, _| {
+            if matches_name(pattern, &name.to_string_lossy()) {
+                paths.push(Path::new(dir).join(name));
+            }
+            Ok(())
+        });
+    }
+    paths
 }
 
 fn transcripts(harness: &Harness, home: &Dir) -> Vec<PathBuf> {

@@ -22,7 +22,7 @@ use crate::plan::carry::{Carried, How, MAX_SETTINGS};
 use crate::plan::host::Host;
 use crate::plan::logins::Delivery;
 use crate::plan::model::Model;
-use crate::plan::shield::TOKEN_DIR;
+use crate::plan::shield::{self, TOKEN_DIR};
 
 /// Paths relative to HOME.
 #[derive(Default)]
@@ -89,6 +89,8 @@ fn deliver(login: &HeldLogin, home: &Dir, plan: &Plan) -> io::Result<()> {
     for (path, content) in &shield.files {
         root.create_file(path, 0o500)?.write_all(content)?;
     }
+    let list = shield::readable_list(&plan.launch.contract, &plan.place);
+    root.create_file(shield::LIST.as_ref(), 0o400)?.write_all(&list)?;
     let name = login.path.file_name().unwrap_or_default();
     login.deliver(root.subdir(TOKEN_DIR.as_ref())?, name.as_ref())
 }

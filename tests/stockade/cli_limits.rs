@@ -273,3 +273,46 @@ fn a_limit_that_cannot_be_carried_refuses_the_launch() {
         .says("Add `--network open`");
     f.run(&[&["--network", "open"], &landlock[..]].concat()).ok();
 }
+
+#[test]
+fn the_hosts_requirements_for_codex_are_carried_or_refuse_the_launch() {
+    const REQUIREMENTS: &str = "etc/requirements.toml";
+    let f = planning();
+    // The same contract, with the host's files where a test may write them.
+    let contract = f.run(&["harness", "show", "codex"]).ok().stdout;
+    f.write("codex.toml", contract.replace("/etc/codex", &f.at("etc")));
+    let call = [&["--harness", "../codex.toml", "--unattended"], &CODEX[..]].concat();
+    let default = network(&f, &["true"]);
+    for (requirements, expected) in [
+        ("allowed_sandbox_modes = ['read-only', 'danger-full-access']", &*default),
+        (
+            "experimental_network = {enabled = true, allowed_domains = ['a.test']}",
+            "allowlist a.test",
+        ),
+        (
+            "experimental_network.domains = {'a.test' = 'allow', 'b.test' = 'deny'}",
+            "allowlist a.test",
+        ),
+    ] {
+        f.write(REQUIREMENTS, requirements);
+        assert_eq!(network(&f, &call), expected, "{requirements}");
+    }
+    let profile = "default_permissions = 'p'
+        allowed_permission_profiles = {p = true, ':danger-full-access' = true}
+        permissions.p = {extends = ':workspace', filesystem.':workspace_roots'.secret = 'deny'}";
+    f.write(REQUIREMENTS, profile);
+    assert_eq!(carried(&f, &call, "hidden"), ["ws/secret"]);
+
+    for (file, content, setting) in [
+        (REQUIREMENTS, "allowed_sandbox_modes = ['read-only']", "allowed_sandbox_modes"),
+        (REQUIREMENTS, &profile.replace("access' = true", "access' = false"), "allowed_permission"),
+        (REQUIREMENTS, "permissions.filesystem.deny_read = ['/a']", "deny_read"),
+        ("etc/managed_config.toml", "sandbox_mode = 'workspace-write'", "sandbox_mode"),
+    ] {
+        f.write(file, content);
+        f.run(&call).refuses("enforcement_unavailable", setting);
+        f.run(&[&call[..], &["--yolo"]].concat()).refuses("enforcement_unavailable", setting);
+        f.run(&[&["--enforcement", "none"], &call[..]].concat()).ok();
+        f.write(file, "");
+    }
+}

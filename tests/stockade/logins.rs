@@ -125,6 +125,8 @@ fn what_the_cli_starts_cannot_read_its_token() {
             assert_eq!(attempt(work), "kept ok", "{through}");
             let look = "grep -zc ^CLI= /proc/$$/environ; cat /proc/$CLI/statm >~/z && ps -o comm= $CLI >~/z; echo $?";
             assert_eq!(attempt(look), "1 0", "{through}");
+            let cached = "mkdir -p $CARGO_HOME; echo cached >$CARGO_HOME/x; cat $CARGO_HOME/x";
+            assert_eq!(attempt(cached), "cached", "{through}");
             for command in [
                 "cat $F",
                 "ln -sf $F link; cat link",
@@ -244,14 +246,23 @@ fn nothing_that_a_run_could_have_written_is_run_outside() {
 }
 
 #[test]
-fn a_grant_that_reaches_the_real_login_is_refused_or_listed() {
-    let (f, _issuer) = fixture(DISTANT);
-    let dir = f.at("home/.claude");
-    f.run(&["-w", &dir, "claude", "-p"]).refuses("invalid_write_contract", "holds your login");
-    end(start(&f, &[]));
-    assert!(!f.receipt()["readable_secrets"].to_string().contains(&f.at(REAL)));
-    end(start(&f, &["-r", &dir]));
-    assert!(f.receipt()["readable_secrets"].to_string().contains(&f.at(REAL)));
+fn a_refresh_token_in_a_variable_stays_outside() {
+    const NAME: &str = "CLAUDE_CODE_OAUTH_REFRESH_TOKEN";
+    let token = "made-up-refresh-0123456789";
+    let settings = json!({"env": {NAME: token, "OTHER": "kept"}}).to_string();
+    let mut f = Fixture::new();
+    f.set(NAME, token);
+    f.write("home/.claude/settings.json", &settings);
+    f.write("home/.claude.json", &settings);
+    let look = r#"jq -r .env.OTHER ~/.claude/settings.json
+        { env; cat ~/.claude.json ~/.claude/settings.json "${ARGS[@]}"
+          cat /proc/$(cut -d' ' -f4 /proc/$PPID/stat)/cmdline; echo "${ARGS[@]}"; } 2>&1 | grep -ac 'refres[h]-'"#;
+    claude::stand_in(&f, look);
+    for options in [&[][..], &["--gateway", "off"], &["--env", NAME]] {
+        f.run(&[options, &["claude", "-p", "--settings", &settings]].concat()).prints("kept\n0");
+        assert_eq!(f.receipt()["readable_secrets"], json!([]));
+        f.assert_no_file_holds("state", token);
+    }
 }
 
 #[test]

@@ -41,6 +41,7 @@ mod layout;
 mod lifetime;
 mod like_the_kernel;
 mod listing;
+mod login_files;
 mod logins;
 mod markdown;
 mod mcp;

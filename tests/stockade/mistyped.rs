@@ -114,8 +114,11 @@ fn policies_contracts_and_batches_are_checked_too() {
     f.write("slip.toml", "protect = ['/secrets']");
     f.write("child.toml", "extends = 'slip.toml'\nwrite = ['.']");
     f.sh(&["--policy", "../child.toml"], "true").refuses(REFUSED, "slip.toml: protect: `/secrets`");
-    f.write("table.toml", "write = ['.']\n[args]\nclaude = []\nprotect = ['secrets']");
-    f.sh(&["--policy", "../table.toml"], "true").refuses("invalid_policy", "above the `[args]`");
+    for key in ["protect", "hide", "allow_hosts", "require_model"] {
+        f.write("table.toml", format!("write = ['.']\n[args]\nclaude = []\n{key} = ['secrets']"));
+        f.sh(&["--policy", "../table.toml"], "true")
+            .refuses("invalid_policy", "above the `[args]`");
+    }
 
     let contract = |key: &str, path: &str| {
         json!({"execution_root": ".", "allowed_prefixes": ["."], key: [path]}).to_string()
@@ -124,10 +127,18 @@ fn policies_contracts_and_batches_are_checked_too() {
         ("protected_paths", "/secrets", "protected_paths: `/secrets`"),
         ("protected_path", "secrets", "did you mean `protected_paths`?"),
         ("protect", "secrets", "did you mean `protected_paths`?"),
+        ("deny_write", "secrets", "did you mean `protected_paths`?"),
+        ("markdown_only_prefix", ".", "did you mean `markdown_only_prefixes`?"),
+        ("markdownOnly", ".", "did you mean `markdown_only_prefixes`?"),
+        ("read_root", "src", "did you mean `read_roots`?"),
+        ("hidden_paths", "secrets", "belongs in an option or a policy"),
+        ("allow_hosts", "a.test", "belongs in an option or a policy"),
     ] {
         f.write("contract.json", contract(key, path));
         f.sh(&["--contract", "../contract.json"], "true").refuses(REFUSED, detail);
     }
+    f.write("contract.json", contract("repo_roots", "."));
+    f.sh(&["--dry-run", "--contract", "../contract.json"], "true").ok();
     f.write("jobs", r#"{"command": ["true"], "protect": ["/secrets"]}"#);
     f.run(&["batch", "../jobs"]).refuses(REFUSED, "`/secrets`");
     f.write("jobs", r#"{"command": ["true"], "protect": ["secrets"], "protect": ["other"]}"#);

@@ -33,6 +33,9 @@ fn runs_share_a_cache_only_if_each_may_do_all_that_the_other_may() {
         "--network none",
         "--allow-host a.test",
         "--allow-host a.test --allow-host b.test",
+        "--allow-local 1",
+        "--allow-local 1 --allow-local 2",
+        "--hide src",
         "--env DEPLOY",
         "--env DEPLOY=another",
         "--enforcement landlock",
@@ -114,6 +117,7 @@ fn a_wider_resume_gets_a_new_home_and_the_old_one_is_kept() {
         "--unprotect .envrc",
         "--network open",
         "--allow-host a.test",
+        "--allow-local 1",
         "--env NEW=1",
     ] {
         let f = Fixture::new();
@@ -130,6 +134,39 @@ fn a_wider_resume_gets_a_new_home_and_the_old_one_is_kept() {
             f.run(&["resume", session]).ok().prints(".bashrc");
         }
     }
+}
+
+#[test]
+fn losing_a_local_service_or_hiding_more_keeps_the_home_and_the_reverse_does_not() {
+    let f = Fixture::new();
+    let registry = |text: &str| f.write("home/.npmrc", text);
+    registry("registry=http://127.0.0.1:1");
+    f.write("wide.toml", "extends = 'workspace'\nallow_local = [2]");
+    f.write("narrow.toml", "extends = 'workspace'\nhide = ['secret']");
+    f.sh(&["--policy", "../wide.toml"], "ls ~; touch ~/mark").ok();
+    registry("");
+    f.run(&["resume"]).ok().prints("mark");
+    f.run(&["resume", "--policy", "../narrow.toml"]).ok().prints("mark");
+    f.run(&["resume", "--policy", "workspace"]).ok().prints("").says("ws/secret), so its HOME");
+    registry("registry=http://127.0.0.1:1");
+    f.run(&["resume"]).ok().prints("").says("the local service 127.0.0.1:1");
+}
+
+#[test]
+fn an_old_home_keeps_the_agents_files_and_no_credential() {
+    let f = Fixture::new();
+    let server = json!({"env": {"TOKEN": "made-up-secret"}});
+    f.write("home/.claude.json", json!({"mcpServers": {"a": server}}).to_string());
+    f.write("home/.claude/status.sh", "TOKEN=made-up-secret");
+    let record = append("$T", &[claude::answer("a", 1, 2)]);
+    claude::stand_in(&f, &format!("{record}echo own >~/notes"));
+    f.run(&["--policy", "read-only", "claude", "-p"]).ok();
+    // The first release could leave a login there.
+    f.host("cd ../state/sessions/*/home; echo made-up-secret >.claude/.credentials.json");
+    f.host("rm ~/.claude.json ~/.claude/status.sh");
+    f.run(&["resume", "-w", ".", "--", "-p"]).ok().says("HOME starts again");
+    f.host("grep -q own ../state/sessions/*/old-homes/*/notes");
+    f.assert_no_file_holds("state", "made-up-secret");
 }
 
 #[test]

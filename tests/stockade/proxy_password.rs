@@ -58,6 +58,35 @@ fn nor_does_the_agent_get_one_from_the_clis_settings_or_from_an_option() {
 }
 
 #[test]
+fn one_in_the_arguments_is_neither_in_the_supervisors_command_line_nor_stored() {
+    let proxy = Peer::saying("forwarded");
+    let url = with_password("http", &proxy.address);
+    let f = Fixture::new();
+    let ask = format!(
+        "tr '\\0' '\\n' </proc/$(cut -d' ' -f4 /proc/$PPID/stat)/cmdline >supervisor
+         {SEARCH}; curl -s --noproxy '' -x ${{other:-$http_proxy}} {}",
+        proxy.url
+    );
+    let from_settings = r#"other=$(grep -ohs 'http://127[0-9.:]*' "${@: -1}" | sort -u | head -1)"#;
+    f.script("bin/claude", &format!("{from_settings}; {ask}"));
+    f.script("bin/tool", &ask);
+    let settings = json!({"env": {"http_proxy": url}}).to_string();
+    let (variable, copy) = (format!("http_proxy={url}"), format!("other={url}"));
+    for call in [
+        &["--env", &variable, "tool"][..],
+        &["--env", &variable, "--env", &copy, "tool", &url],
+        &["claude", "-p", "--settings", &settings],
+    ] {
+        f.run(call).prints("forwarded");
+        assert!(f.read("ws/supervisor").contains("http://***"), "{call:?}");
+        for dir in ["ws", "state"] {
+            f.assert_no_file_holds(dir, &format!("{PASSWORD}%40"));
+        }
+    }
+    assert_eq!(proxy.headers("proxy-authorization"), [BASIC; 3]);
+}
+
+#[test]
 fn the_supervisor_is_no_way_round_to_this_hosts_services() {
     let (asked, other) = (Peer::saying("yes"), Peer::saying("no"));
     let proxy = Peer::proxy(&asked.address, &asked);

@@ -62,6 +62,10 @@ pub fn read(
     if let Some(file) = channel.system_file.as_ref().map(Path::new) {
         layers.push(layer(parse(file, file, call, keys)?, beside(file)));
     }
+    if let Some(file) = keys.requirements_file.as_ref().map(Path::new) {
+        let settings = parse(file, file, call, keys)?;
+        layers.push(Layer { is_managed: true, ..layer(settings, beside(file)) });
+    }
     Ok(layers)
 }
 

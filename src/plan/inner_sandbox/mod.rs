@@ -56,13 +56,17 @@ pub fn carry_over(
     if let Some(args) = rules.args.get(&harness.name) {
         call.args.push(&harness.syntax, args);
     }
-    if call.mode() == Mode::Utility || call.args.find(&harness.inner_sandbox.off).is_some() {
+    if call.mode() == Mode::Utility {
         return Ok(limits);
     }
 
     let given = Given::read(&call, trust.host.base(trust.workspace))?;
     let sources =
         Sources::new(&call, trust.workspace, &Env::new(), &given, profile_file(&call), carried);
+    check_can_be_off(&keys.kept_on_when, &sources)?;
+    if call.args.find(&harness.inner_sandbox.off).is_some() {
+        return Ok(limits);
+    }
     let layers = layers::read(&call, keys, &given, &sources, carried, trust)?;
     let of_user = Reading::new(&call, keys, layers.iter().filter(|it| !it.is_project).collect());
     let with_project = Reading::new(&call, keys, layers.iter().collect());
@@ -95,6 +99,20 @@ pub fn carry_over(
         }
     }
     Ok(limits)
+}
+
+/// A CLI that keeps its sandbox on runs no command here, and may still exit 0.
+fn check_can_be_off(kept_on_when: &[Vec<String>], sources: &Sources) -> Result<()> {
+    for conditions in kept_on_when {
+        if conditions.iter().all(|condition| sources.holds(condition, "")) {
+            let setting = conditions.first().map_or("", |it| it.trim_end_matches(".*"));
+            return Err(cannot_carry(
+                format!("keep that sandbox on, by {setting}"),
+                "Ask whoever manages this host to allow full access. `--enforcement none` leaves the run to the CLI's sandbox.",
+            ));
+        }
+    }
+    Ok(())
 }
 
 impl Limits {

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use tracing::debug;
 
 use super::{Model, Route};
-use crate::contract::Contract;
 use crate::error::{Context as _, Result};
 use crate::harness::Harness;
 use crate::harness::login::StandIn;
@@ -132,28 +131,21 @@ impl Model {
         }
     }
 
-    pub fn complete_shield(
-        &mut self,
-        contract: &Contract,
-        paths: &RunPaths,
-        env: &mut Env,
-    ) -> Result<()> {
+    pub fn complete_shield(&mut self, paths: &RunPaths, env: &mut Env) -> Result<()> {
         match self.subscription.as_mut().map(|it| &mut it.delivery) {
-            Some(Delivery::Shielded(shield)) => shield.complete(contract, paths, env),
+            Some(Delivery::Shielded(shield)) => shield.complete(paths, env),
             _ => Ok(()),
         }
     }
 
-    /// Checks the logins against the whole contract, and finds the CLI that refreshes them.
-    /// Returns the warnings.
+    /// Finds the CLI that refreshes the login. Returns the warnings.
     pub fn complete_logins(
         &mut self,
         harness: &Harness,
         contract_file: Option<&Path>,
         carried: &[Carried],
         reach: &Reach,
-    ) -> Result<Vec<String>> {
-        reach.check_logins(harness, carried)?;
+    ) -> Vec<String> {
         let mut warnings = carry::expiry_warnings(harness, carried);
         if let Some(subscription) = &mut self.subscription
             && subscription.is_used
@@ -166,6 +158,6 @@ impl Model {
                 ));
             }
         }
-        Ok(warnings)
+        warnings
     }
 }
