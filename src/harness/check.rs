@@ -161,6 +161,9 @@ impl Report {
                 "its file is not in carry.login",
             );
             self.require(!login.access_token.is_empty(), &field, "needs access_token");
+            for path in login.shield.iter().flat_map(|shield| &shield.frozen) {
+                self.under_home(&format!("{field}.shield.frozen"), path);
+            }
         }
     }
 

@@ -84,6 +84,8 @@ pub struct Shield {
     pub programs: Vec<String>,
     /// References to tables of a `command` and `args`, which the CLI also starts with neither.
     pub direct_commands: Vec<String>,
+    /// The paths under HOME that can name such a program, and so cannot be changed during the run.
+    pub frozen: Vec<String>,
     /// What points the CLI at the directory `{login}`, and at stockade's `{prefix}` and `{shell}`.
     pub pin: Additions,
 }

@@ -126,7 +126,7 @@ pub fn build(
         let reach = Reach { contract: &contract, trust: &trust };
         let file = options.harness.as_deref().map(Path::new);
         warnings.extend(agent.model.complete_logins(harness, file, &carried, &reach));
-        agent.model.complete_shield(&paths, &mut env)?;
+        agent.model.complete_shield(&mut contract, &paths, &mut env)?;
     }
     warnings.extend(checks::network_warnings(&rules, &agent.model.upstream));
     checks::network(&rules, &agent.model)?;

@@ -13,7 +13,7 @@ use super::keys::Keys;
 use super::paths::RunPaths;
 use super::sources::{Field, Found, Origin, Sources};
 use super::toolchains::find_program;
-use crate::contract::Contract;
+use crate::contract::{Contract, Protection, Source};
 use crate::error::{Context as _, Result};
 use crate::harness::{Additions, login};
 use crate::text::shell_quote;
@@ -24,6 +24,7 @@ pub const COMMAND: &str = "shielded";
 /// These are relative to [`RunPaths::shield`].
 pub const TOKEN_DIR: &str = "stockade-login";
 pub const SCRIPT_DIR: &str = "scripts";
+pub const FROZEN_DIR: &str = "frozen";
 pub const LIST: &str = "scripts/readable";
 const PREFIX: &str = "scripts/prefix";
 const DIRECT: &str = "scripts/direct";
@@ -34,6 +35,8 @@ pub struct Shield {
     own_prefix: Option<String>,
     shell: PathBuf,
     programs: Vec<String>,
+    /// Relative to HOME. See `session::frozen`.
+    pub frozen: Vec<PathBuf>,
     /// What to write under [`RunPaths::shield`].
     pub files: Vec<(PathBuf, Vec<u8>)>,
 }
@@ -92,6 +95,7 @@ impl Shield {
             own_prefix: values(&contract.prefix).into_iter().next(),
             shell: shells.iter().find_map(find).unwrap_or("/bin/bash".into()),
             programs: contract.programs.clone(),
+            frozen: contract.frozen.iter().map(PathBuf::from).collect(),
             files: Vec::new(),
         }
     }
@@ -111,8 +115,19 @@ impl Shield {
         pin.step("pin the login's shield")
     }
 
-    /// Composes the scripts, and puts those of the programs on the PATH.
-    pub fn complete(&mut self, paths: &RunPaths, env: &mut Env) -> Result<()> {
+    /// Protects the frozen paths, composes the scripts, and puts those of the programs on the PATH.
+    pub fn complete(
+        &mut self,
+        contract: &mut Contract,
+        paths: &RunPaths,
+        env: &mut Env,
+    ) -> Result<()> {
+        for path in &self.frozen {
+            contract
+                .protected
+                .push(Protection { path: paths.home.join(path), source: Source::Session });
+        }
+
         let root = paths.shield();
         let stockade = std::env::current_exe().step("find stockade's own program")?;
         let shielded = format!("exec {} {COMMAND} {}", quote(&stockade), quote(&root.join(LIST)));

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use nix::unistd::{Gid, Uid};
 use serde_json::Value;
 
-use super::git_identity;
 use super::login::HeldLogin;
+use super::{frozen, git_identity};
 use crate::error::{Context, Result};
 use crate::files::dir::Dir;
 use crate::harness::settings::{self, Placeholders};
@@ -29,7 +29,8 @@ use crate::plan::shield::{self, TOKEN_DIR};
 pub struct Filled {
     /// What it holds of the user's.
     pub carried: Vec<String>,
-    /// The files with a login, a key or a token, which each run brings in and takes away.
+    /// What each run brings in and takes away: the files with a login, a key or a token, and the
+    /// links to frozen settings.
     pub credentials: Vec<String>,
 }
 
@@ -43,6 +44,9 @@ pub fn fill(
 ) -> Result<Filled> {
     let (workspace, at) = (&plan.launch.workspace, |path: &Path| plan.place.home.join(path));
     let mut filled = Filled::default();
+    if let Some(harness) = harness {
+        frozen::clear(home, plan, harness).store("clear the settings in", &plan.place.home)?;
+    }
     for file in &plan.carried {
         let (action, name) =
             (format!("copy {} to", file.from.display()), file.path.to_string_lossy());
@@ -76,16 +80,24 @@ pub fn fill(
     for root in harness.roots() {
         home.make_dirs(root).store("create", &at(root))?;
     }
+    for path in plan.model.shield().iter().flat_map(|shield| &shield.frozen) {
+        let shield = open_shield(plan).store("open", &plan.place.shield())?;
+        frozen::freeze(home, &shield, path, plan).store("freeze", &at(path))?;
+        filled.credentials.push(path.to_string_lossy().into_owned());
+    }
     Ok(filled)
+}
+
+fn open_shield(plan: &Plan) -> io::Result<Dir> {
+    let owner = plan.launch.user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)));
+    Ok(Dir::open(&plan.place.shield())?.owned_by(owner))
 }
 
 fn deliver(login: &HeldLogin, home: &Dir, plan: &Plan) -> io::Result<()> {
     let Some(Delivery::Shielded(shield)) = login.delivery() else {
         return login.deliver(home.subdir("".as_ref())?, &login.path);
     };
-    let user = plan.launch.user;
-    let owner = user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)));
-    let root = Dir::open(&plan.place.shield())?.owned_by(owner);
+    let root = open_shield(plan)?;
     for (path, content) in &shield.files {
         root.create_file(path, 0o500)?.write_all(content)?;
     }

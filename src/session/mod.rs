@@ -6,6 +6,7 @@ mod canonical;
 pub mod compatibility;
 pub mod context;
 pub mod copy;
+mod frozen;
 mod git_identity;
 pub mod handover;
 pub mod home;

@@ -150,6 +150,43 @@ fn what_the_cli_starts_cannot_read_its_token() {
 }
 
 #[test]
+fn a_run_on_a_login_cannot_change_the_settings_that_name_programs() {
+    for who in [Who::Caller, Who::User] {
+        let (f, issuer) = (Fixture::of(who), issuer());
+        f.write(REAL, login(1, DISTANT));
+        f.write("home/.claude/settings.json", r#"{"model": "mine"}"#);
+        f.write("home/.claude/skills/own/SKILL.md", "skill");
+        install(&f, &issuer);
+        let mut run = start(&f, &[]);
+        let look = "cd ~/.claude; jq -r .model settings.json; cat skills/own/SKILL.md";
+        assert_eq!(tell(&mut run, look), "mine skill");
+        assert_eq!(tell(&mut run, "echo planted | tee ~/.claude/other >~/.claude.json"), "");
+        for change in [
+            "echo {} >settings.json",
+            "echo {} >new; mv new settings.json",
+            "rm settings.json",
+            "echo {} >$(readlink settings.json)",
+            "echo {} >.config.json",
+            "mkdir skills/new",
+            "rm agents",
+            "mv plugins old",
+            "mv ~/.claude ~/old",
+        ] {
+            let said = tell(&mut run, &format!("cd ~/.claude; {change}"));
+            assert!(said.contains("Permission denied"), "{change}: {said}");
+        }
+        end(run);
+
+        let mut run = ready(&f, &["resume", "--", "-p"]);
+        assert_eq!(tell(&mut run, "grep -c planted ~/.claude.json"), "0");
+        assert_eq!(tell(&mut run, look), "mine skill");
+        end(run);
+        let mut run = ready(&f, &["resume", "--login", "off", "--", "-p"]);
+        assert_eq!(tell(&mut run, &format!("{look}; echo {{}} >settings.json")), "mine skill");
+    }
+}
+
+#[test]
 fn the_users_own_prefix_still_wraps_each_command() {
     let (mut f, _issuer) = fixture(DISTANT);
     f.script("bin/wrap", r#"echo "wrapped $1"; eval "$2""#);

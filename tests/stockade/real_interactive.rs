@@ -11,7 +11,7 @@ use crate::support::{Fixture, Who, eventually};
 /// Types a line and submits it. An Enter that follows text at once is taken for part of a paste,
 /// so it is repeated until it shows its effect.
 #[track_caller]
-fn submit(pty: &mut Pty, line: &str, effect: &str) {
+pub fn submit(pty: &mut Pty, line: &str, effect: &str) {
     pty.send(line);
     let took_effect = (0..15).any(|_| {
         pty.shows(effect, Duration::from_millis(500)) || {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use tracing::debug;
 
 use super::{Model, Route};
+use crate::contract::Contract;
 use crate::error::{Context as _, Result};
 use crate::harness::Harness;
 use crate::harness::login::StandIn;
@@ -121,19 +122,33 @@ impl Model {
         }
     }
 
+    pub fn shield(&self) -> Option<&Shield> {
+        match &self.subscription.as_ref()?.delivery {
+            Delivery::Shielded(shield) => Some(shield),
+            Delivery::StandIn { .. } | Delivery::Readable => None,
+        }
+    }
+
     /// The directories that a shielded login needs the CLI to read.
     pub fn shield_dirs(&self, paths: &RunPaths) -> Vec<PathBuf> {
         match self.subscription.as_ref().map(|it| &it.delivery) {
             Some(Delivery::Shielded(_)) => {
-                [shield::TOKEN_DIR, shield::SCRIPT_DIR].map(|dir| paths.shield().join(dir)).into()
+                [shield::TOKEN_DIR, shield::SCRIPT_DIR, shield::FROZEN_DIR]
+                    .map(|dir| paths.shield().join(dir))
+                    .into()
             }
             _ => Vec::new(),
         }
     }
 
-    pub fn complete_shield(&mut self, paths: &RunPaths, env: &mut Env) -> Result<()> {
+    pub fn complete_shield(
+        &mut self,
+        contract: &mut Contract,
+        paths: &RunPaths,
+        env: &mut Env,
+    ) -> Result<()> {
         match self.subscription.as_mut().map(|it| &mut it.delivery) {
-            Some(Delivery::Shielded(shield)) => shield.complete(paths, env),
+            Some(Delivery::Shielded(shield)) => shield.complete(contract, paths, env),
             _ => Ok(()),
         }
     }
