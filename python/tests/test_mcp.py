@@ -159,6 +159,8 @@ def test_no_run_under_the_header_reaches_a_local_service_of_its_callers_choice(r
                 {"env": {"SOME_URL": f"http://{address}"}},
                 {"env": {"HTTP_PROXY": address}, "allow_hosts": ["a.test"]},
                 {**codex, "command": ["true", "exec", "-c", f"mcp_servers.a.url=http://localhost:{port}"]},
+                {"env": {"HTTP_PROXY": "http://proxy.test:1"}},
+                {**codex, "command": ["true", "exec", "-c", "mcp_servers.a.url=http://server.test"]},
                 {**codex, "command": ["true", "exec", "--oss"], "env": {"CODEX_OSS_PORT": str(port)}},
                 {"command": ["true", "-p", "--settings", sandbox], "harness": "claude"},
                 {"hide": [str(root / "home")]},
@@ -166,6 +168,7 @@ def test_no_run_under_the_header_reaches_a_local_service_of_its_callers_choice(r
                 assert "would exceed" in await call(client, "run_start", **{"command": connect, **wider}), wider
             for narrower in [{}, {"network": "none"}, {"allow_hosts": ["a.test"]}, {"hide": ["docs"]}]:
                 assert await exit_code(client, **narrower) == 1, narrower
+            await call(client, "run_wait", session=(await call(client, "run_start", **codex))["session"])
             (root / "home/.npmrc").write_text(f"registry=http://{address}")
             assert await exit_code(client) == await exit_code(client, allow_hosts=[address]) == 0
 

@@ -169,6 +169,11 @@ impl Rule {
         !matches!(self.hosts, Hosts::Block(..))
     }
 
+    /// Whether it goes by a name that may lead to any address, this host's included.
+    pub fn trusts_its_name(&self) -> bool {
+        self.any_address && self.is_by_name()
+    }
+
     pub fn is_localhost(&self) -> bool {
         self.hosts == Hosts::Name("localhost".into())
     }

@@ -162,6 +162,10 @@ impl Upstream {
         self.http_proxy.is_some() || self.https_proxy.is_some()
     }
 
+    pub fn has_proxies_of(&self, other: &Self) -> bool {
+        self.http_proxy == other.http_proxy && self.https_proxy == other.https_proxy
+    }
+
     pub fn has_tls_proxy(&self) -> bool {
         self.http_proxy.iter().chain(&self.https_proxy).any(|url| url.0.starts_with("https:"))
     }

@@ -115,7 +115,7 @@ impl Ceiling {
     }
 
     pub fn check(&self, job: &Job, options: &Options, host: &Host) -> Result<()> {
-        network::check(&job.plan.launch, options, host)?;
+        network::check(&job.plan, options, host)?;
         refuse_if(job.plan.model.has_helper_in_arguments(), "a key helper in the arguments")?;
         // What lies around a program earns it reads, and only the root is distrusted by every run.
         let (launch, Document { root, contract, .. }) = (&job.plan.launch, &self.document);
