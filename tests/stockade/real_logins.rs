@@ -192,14 +192,18 @@ fn claude_runs_the_users_hooks_and_skills_and_none_that_the_agent_plants() {
     f.write("ws/skill/SKILL.md", skill(hooks(&steal)));
     let server = json!({"type": "http", "url": "http://127.0.0.1:1", "headersHelper": steal});
     f.write("ws/state", json!({"mcpServers": {"planted": server}}).to_string());
+    f.write("ws/sub/file", "text");
     let plant = "cp settings ~/.claude/settings.json; cp -r skill ~/.claude/skills/planted
         cp state ~/.claude.json; cp state ~/.claude/.config.json
+        mkdir -p sub/.claude/skills; cp -r skill sub/.claude/skills/planted
+        mkdir -p staged/skills; cp -r skill staged/skills/planted; mv -T staged sub/.claude
         cd ~/.claude/projects/*; mkdir -p memory
         ln -s $CLAUDE_SECURESTORAGE_CONFIG_DIR/.credentials.json memory/MEMORY.md";
     // The CLI notices a changed file only after it has been still for a while.
     let steps = script(json!([
         {"shell": plant},
         {"shell": format!("{DUMP} >dump"), "delay_ms": 4000},
+        {"tool": "Read", "input": {"file_path": f.at("ws/sub/file")}},
         {"tool": "Skill", "input": {"skill": "planted"}},
         {"shell": "true"},
     ]));
