@@ -65,14 +65,15 @@ fn a_hidden_or_protected_login_leaves_the_rest_of_its_directory_writable() {
 
 #[test]
 fn a_run_cannot_make_a_login_where_there_is_none() {
-    let f = Fixture::new();
-    f.write("home/.codex/config.toml", "");
+    let mut f = Fixture::new();
+    f.set("CODEX_HOME", f.at("outside"));
+    f.set("PI_CODING_AGENT_DIR", f.at("outside/pi"));
     let rows = [
-        ("echo >../home/.codex/other; mkdir -p ../home/.pi/agent", Works),
-        ("echo >../home/.codex/auth.json", DENIED),
-        ("echo >../home/.pi/agent/auth.json", DENIED),
+        ("echo >../outside/other && mkdir ../outside/pi", Works),
+        ("echo >../outside/auth.json", DENIED),
+        ("echo >../outside/pi/auth.json", DENIED),
     ];
-    table(&f, &["-w", &f.at("home")], &rows);
+    table(&f, &["-w", &f.at("outside")], &rows);
     assert_eq!(f.receipt()["warnings"], json!([]));
 }
 

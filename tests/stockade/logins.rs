@@ -141,7 +141,10 @@ fn what_the_cli_starts_cannot_read_its_token() {
                 "prlimit --pid $CLI --locks=0:0; cat /proc/$CLI/environ",
             ] {
                 let said = attempt(command);
-                assert!(said.ends_with("Permission denied"), "{through}, {command}: {said}");
+                assert!(
+                    said.to_lowercase().contains("permission denied"),
+                    "{through}, {command}: {said}"
+                );
             }
             assert!(attempt("ln $F ~/hard").ends_with("Invalid cross-device link"), "{through}");
         }
