@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 
 SCHEMAS = {
     name: json.loads((PROJECT / f"schemas/{name}.schema.json").read_text())
-    for name in ("receipt", "event", "policy", "contract", "harness")
+    for name in ("receipt", "event", "policy", "contract", "harness", "tool")
 }
 [STORED] = PROJECT.glob("tests/stored/1/sessions/*/runs/1")
 MANUAL = (PROJECT / "docs/contracts.md").read_text()

@@ -3,6 +3,7 @@
 use super::output;
 use crate::error::Result;
 use crate::plan::model::Outline;
+use crate::plan::not_carried::NotCarried;
 use crate::plan::{Plan, environment};
 use crate::text::{name_of, shell_quote};
 
@@ -14,7 +15,8 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     }
     for (name, value) in &mut plan.launch.env {
         let private = std::path::Path::new(value).starts_with(&plan.place.home);
-        if !private && !environment::is_public(name, value) {
+        let is_public = plan.tools.public.contains(name) || environment::is_public(name, value);
+        if !private && !is_public {
             *value = "<hidden>".into();
         }
     }
@@ -89,8 +91,14 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     for file in &plan.carried {
         add("carry in", format!("{} ({})", file.from.display(), name_of(&file.how)));
     }
+    for copy in &plan.tools.copies {
+        add("carry in", format!("{} (without secrets)", copy.from.display()));
+    }
     for (name, value) in &launch.env {
         add("env", format!("{name}={}", value.display()));
+    }
+    for NotCarried { what, why, remedy } in &plan.not_carried {
+        add("not carried", format!("{what}: {why}. {remedy}"));
     }
     for warning in &plan.warnings {
         add("warning", warning.clone());

@@ -18,6 +18,7 @@ mod list;
 mod logs;
 mod man;
 mod mcp;
+mod misplaced;
 mod output;
 mod read;
 mod rm;
@@ -112,7 +113,7 @@ enum Command {
     Harness(harness::Harness),
     /// Say which guarantees hold on this host
     Doctor(doctor::Doctor),
-    /// Print the JSON Schema of a receipt, an event, a policy, or a write or harness contract
+    /// Print the JSON Schema of a receipt, an event, a policy, a tool's file, or a write or harness contract
     Schema(schema::Schema),
     /// Print a shell's completions
     Completions(completions::Completions),

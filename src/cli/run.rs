@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::args::Target;
 use super::flags::Flags;
-use super::{dry_run, output, summary};
+use super::{dry_run, misplaced, output, summary};
 use crate::error::{Code, Error, Result};
 use crate::harness::argv;
 use crate::plan::host::Host;
@@ -164,7 +164,8 @@ impl Launch {
 
     fn plan(&self, Start { mut options, choice }: Start, host: &Host) -> Result<Job> {
         let request = Request { sign_key: self.sign_key.clone(), ..self.flags.clone().request() };
-        let warnings = options.apply(request, host)?;
+        let mut warnings = options.apply(request, host)?;
+        let command = options.command.clone();
         let mut job = if self.dry_run {
             Job::plan(options, choice, host)?
         } else {
@@ -172,6 +173,10 @@ impl Launch {
         };
         if self.require_conformance {
             job.require_conformance(host)?;
+        }
+        if let Some(harness) = job.harness() {
+            let own = || <Self as clap::Args>::augment_args(clap::Command::new("run"));
+            warnings.extend(misplaced::hints(harness, &command, own));
         }
         job.plan.warnings.splice(0..0, warnings);
         Ok(job)

@@ -11,6 +11,7 @@ use super::output;
 use crate::error::Result;
 use crate::harness::Harness;
 use crate::plan::policy::PolicyFile;
+use crate::plan::tools::definition::Tool;
 
 /// The harness contract's `#[serde(alias)]` names, which schemars passes over.
 const ALIASES: [(&str, &str); 6] = [
@@ -40,6 +41,8 @@ enum Name {
     Contract,
     /// A harness contract
     Harness,
+    /// A tool's file
+    Tool,
 }
 
 impl Schema {
@@ -50,6 +53,7 @@ impl Schema {
             Name::Policy => generate::<PolicyFile>("policy", |_| {}),
             Name::Contract => generate::<forms::WriteContract>("write contract", |_| {}),
             Name::Harness => generate::<Harness>("harness contract", add_aliases),
+            Name::Tool => generate::<Tool>("tool", |_| {}),
         })
     }
 }

@@ -14,6 +14,7 @@ use crate::plan::explain::{shortest, write_flag};
 use crate::plan::host::Host;
 use crate::plan::hosts::Rule;
 use crate::plan::policy::Network;
+use crate::plan::tools;
 use crate::receipt::{Denial, Operation, Receipt};
 use crate::run::record::RunRecord;
 use crate::session::stored;
@@ -58,6 +59,8 @@ struct Suggestion {
     policy: Policy,
     /// The refusals that the policy does not lift.
     left_out: Vec<Denial>,
+    /// The refused writes that changed no result, such as Python's bytecode.
+    harmless: Vec<Denial>,
 }
 
 impl Suggest {
@@ -84,7 +87,10 @@ impl Suggest {
                 "Run with `--enforcement full`, or ask `stockade explain` about a path.",
             )
         })?;
-        let suggestion = suggest(&record, denials, host);
+        let tools = tools::catalog::load(host, |_| false)?;
+        let (harmless, denials) =
+            denials.into_iter().partition(|it| tools::is_harmless_write(&tools, &it.target));
+        let suggestion = Suggestion { harmless, ..suggest(&record, denials, host) };
         if self.json {
             return output::json(&suggestion);
         }
@@ -114,6 +120,11 @@ impl Suggest {
                 denial.target.display()
             )
         }));
+        if let count @ 1.. = suggestion.harmless.len() {
+            lines.push(format!(
+                "# Left out: {count} of the paths, where a tool only wanted to cache something."
+            ));
+        }
         output::lines(lines)
     }
 }
@@ -185,5 +196,5 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
     let is_implied = mode == Network::default()
         && ["workspace", "read-only", "docs"].contains(&&*policy.extends);
     policy.network = if is_implied { None } else { Some(mode) };
-    Suggestion { policy, left_out }
+    Suggestion { policy, left_out, harmless: Vec::new() }
 }

@@ -37,6 +37,11 @@ impl Item {
         self.flag.is_none() && names.iter().any(|name| self.value.as_deref() == Some(name.as_ref()))
     }
 
+    /// All of a flag's values.
+    pub fn values(&self) -> &[OsString] {
+        if self.raw.len() > 1 { &self.raw[1..] } else { self.value.as_slice() }
+    }
+
     pub fn text(&self) -> Option<&str> {
         self.value.as_deref()?.to_str()
     }

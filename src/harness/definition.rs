@@ -243,6 +243,10 @@ pub struct Workspace {
     pub protect: Vec<String>,
     /// Files that the CLI looks for in the workspace's ancestors.
     pub instructions: Vec<String>,
+    /// The flags with which a user gives the CLI another directory to work in.
+    pub add_flags: Vec<String>,
+    /// Whether one value of those may list several, with commas between them.
+    pub adds_by_comma: bool,
 }
 
 impl Harness {

@@ -57,13 +57,7 @@ impl Agent {
     }
 
     /// The agent's whole environment. Each layer overrides those before it.
-    pub fn complete_env(
-        &self,
-        mut env: Env,
-        of_tools: Vec<(String, OsString)>,
-        requested: Env,
-    ) -> Env {
-        env.extend(of_tools);
+    pub fn complete_env(&self, mut env: Env, requested: Env) -> Env {
         env.extend(self.env.clone());
         env.extend(requested);
         self.model.keys.mask_env(&mut env);

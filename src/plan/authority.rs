@@ -204,6 +204,7 @@ fn abilities(
     }
     let gaps = plan.launch.enforcement.not_enforced.iter();
     all.extend(gaps.map(|gap| format!("no enforcement of `{}`", name_of(gap))));
+    all.extend(plan.tools.abilities.iter().cloned());
     let outline = &plan.model.outline;
     all.extend(outline.endpoints.iter().map(|url| format!("the endpoint {url}")));
     all.extend(outline.readable_secrets.iter().map(|name| format!("reading {name}")));

@@ -18,8 +18,6 @@ pub struct Defaults {
     pub protect: Vec<String>,
     pub harness_protect: Vec<String>,
     pub as_root: AsRoot,
-    pub caches: BTreeMap<String, String>,
-    pub managers: BTreeMap<String, Manager>,
 }
 
 #[derive(Deserialize)]
@@ -30,13 +28,6 @@ pub struct AsRoot {
     pub programs: Vec<String>,
     pub withhold: Vec<PathBuf>,
     pub search: BTreeMap<PathBuf, usize>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Manager {
-    pub default: PathBuf,
-    pub read: Vec<PathBuf>,
 }
 
 pub static DEFAULTS: LazyLock<Defaults> = LazyLock::new(|| {

@@ -17,8 +17,8 @@ use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
 use super::{
-    carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, private_files,
-    protections, python, shield,
+    added_dirs, carry, checks, decisions, environment, git, grants, hiding, inner_sandbox,
+    private_files, protections, python, shield, tools,
 };
 use crate::contract::Source;
 use crate::error::Result;
@@ -45,6 +45,7 @@ pub fn build(
     checks::user(options.user)?;
 
     // The grants that were asked for come first, since they decide which paths can be trusted.
+    let ungranted = added_dirs::grant(harness, &options.command, &mut rules, workspace, host)?;
     let mut contract = grants::requested(&rules.contract, workspace, host)?;
     let trust = Trust::new(host, workspace, &contract);
 
@@ -58,6 +59,15 @@ pub fn build(
     }
     let requested = environment::requested(&rules.env, host, harness, &paths, workspace)?;
     let mut env = environment::inherited(host, harness, &paths, workspace);
+    let surroundings = tools::Surroundings {
+        trust: &trust,
+        paths: &paths,
+        requested: &requested,
+        denied: cli_limits.denied_variables(),
+        carries_settings: rules.carry_settings != Some(false),
+        has_json_contract: rules.has_json_contract(),
+    };
+    let mut tools = tools::prepare(&surroundings, &mut env)?;
     env.extend(requested.clone());
     let context = Context {
         host,
@@ -79,16 +89,17 @@ pub fn build(
     let search = env.get("PATH").cloned().unwrap_or_default();
     let name = agent.argv.first().cloned().unwrap_or_default();
     let program = toolchains::find_program(&name, &search, workspace)?;
-    let tools = Toolchains::find(&trust, &search, &program);
+    let toolchains = Toolchains::find(&trust, &search, &program);
     let own_env = env.clone();
-    let mut env = agent.complete_env(env, tools.env, requested.clone());
+    let mut env = agent.complete_env(env, requested.clone());
     cli_limits.check_variables(&env, &requested, host)?;
     let this_run = Trust::of_this_run(host, workspace, &rules.contract);
     let python_reads = python::reads(&options.environments, &this_run, &mut warnings)?;
 
     // Grants. The session's own come after the state directory has been cut out of the rest.
     grants::add_settings(&mut contract, &carried, harness, workspace);
-    grants::add_reads(&mut contract, tools.reads, Source::Toolchain);
+    grants::add_reads(&mut contract, toolchains.reads, Source::Toolchain);
+    grants::add_reads(&mut contract, tools.reads.clone(), Source::Toolchain);
     grants::add_reads(&mut contract, python_reads, Source::Toolchain);
     git::add(&mut contract, workspace, host, mode == Mode::Full);
     grants::add_fixed_temp_dirs(&mut contract, harness, options.uid());
@@ -101,6 +112,8 @@ pub fn build(
         private_files::withhold(&mut contract, options.user.map(|user| user.gid));
     }
     grants::add_reads(&mut contract, agent.model.shield_dirs(&paths), Source::Session);
+    grants::add_reads(&mut contract, tools.wrapper_dir(&paths), Source::Session);
+    let program = tools.wrap(&name, program, &paths, &mut env);
 
     // Protections. Lifting comes last, so that it reaches those that were derived from others.
     protections::add_defaults(&mut contract, workspace, harness, host);
@@ -130,9 +143,17 @@ pub fn build(
     checks::network(&rules, &agent.model)?;
     let mut derived_local = Vec::new();
     if network == Network::External {
-        let named = Named { harness, command: &options.command, env: &own_env, carried: &carried };
+        let command = &options.command;
+        let named = Named { harness, command, env: &own_env, carried: &carried, tools: &tools };
         derived_local = endpoints::derive(&named, &agent.model, &rules, &trust, &contract);
     }
+    tools.complete(&contract, confined);
+    let mut omissions = std::mem::take(&mut tools.omissions);
+    for refused in ungranted {
+        omissions.announce(refused);
+    }
+    omissions.add_variables(host, harness, &env);
+    warnings.extend(omissions.warnings);
 
     let launch = Launch {
         workspace: workspace.to_owned(),
@@ -157,6 +178,8 @@ pub fn build(
         policy: options.policy.clone(),
         native,
         carried,
+        not_carried: omissions.all,
+        tools,
         idle_timeout_ms: rules.idle_timeout_ms,
         model_timeout_ms: rules.model_timeout_ms,
         model: agent.model,

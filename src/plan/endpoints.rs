@@ -46,6 +46,7 @@ pub struct Named<'a> {
     pub command: &'a [OsString],
     pub env: &'a Env,
     pub carried: &'a [Carried],
+    pub tools: &'a super::tools::Setup,
 }
 
 /// `contract` must be whole, since it says which files are protected.
@@ -64,12 +65,11 @@ pub fn derive(
     for file in named.carried.iter().filter(|file| file.how != How::Link) {
         search.file(&file.path, &file.from);
     }
-    for file in &DEFAULTS.endpoint_files {
-        match file.strip_prefix("~") {
-            Ok(_) if rules.carry_settings == Some(false) => {}
-            Ok(in_home) => search.file(file, &trust.host.home.join(in_home)),
-            Err(_) => search.file(file, file),
-        }
+    for file in DEFAULTS.endpoint_files.iter().chain(&named.tools.system_files) {
+        search.file(file, file);
+    }
+    for (key, value) in &named.tools.endpoints {
+        search.setting(if key.ends_with("proxy") { "proxy" } else { "url" }, value);
     }
     if let Some(harness) = named.harness {
         let mut call = Invocation::new(harness, named.command);

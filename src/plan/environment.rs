@@ -66,9 +66,6 @@ pub fn inherited(
     if let Ok(own) = std::env::current_exe() {
         env.insert("STOCKADE_BIN".into(), own.into());
     }
-    for (name, folder) in &DEFAULTS.caches {
-        env.insert(name.clone(), paths.cache.join(folder).into());
-    }
     if let Some(harness) = harness {
         // A variable that also moves a file from the top of HOME is better left unset.
         let top_level = harness.carry.copy.iter().any(|path| !path.contains('/'));
@@ -131,9 +128,7 @@ pub fn requested(
 /// Whether a variable's value is safe to print: stockade's own, or passed to every command.
 pub fn is_public(name: &str, value: &OsStr) -> bool {
     let own = ["HOME", "TMPDIR", "PWD", "STOCKADE_SESSION", "STOCKADE_SOCKET", "STOCKADE_BIN"]
-        .contains(&name)
-        || DEFAULTS.caches.contains_key(name)
-        || DEFAULTS.managers.contains_key(name);
+        .contains(&name);
     let common = any_matches(&DEFAULTS.env, name) || any_matches(&DEFAULTS.path_env, name);
     own || common && !has_proxy_password(name, value)
 }

@@ -1,6 +1,7 @@
 //! The Plan: a policy, a write contract and a harness, resolved into one plain value.
 //! Building it reads the host and changes nothing, so `--dry-run` prints exactly what would run.
 
+mod added_dirs;
 pub mod agent;
 pub mod authority;
 mod base;
@@ -27,6 +28,7 @@ pub mod local;
 pub mod logins;
 pub mod migration;
 pub mod model;
+pub mod not_carried;
 pub mod options;
 mod paths;
 mod pins;
@@ -40,9 +42,10 @@ pub mod shield;
 mod sources;
 pub mod tokens;
 pub mod toolchains;
+pub mod tools;
 pub mod trust;
 pub mod upstream;
 
 pub use build::build;
-pub use paths::{RunPaths, shield_beside};
+pub use paths::{RunPaths, WRAPPERS, shield_beside};
 pub use resolved::{Launch, Plan};

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::os_text;
 
+/// In the run's directory.
+pub const WRAPPERS: &str = "wrappers";
+
 /// Where a run's own files are, or will be.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunPaths {
@@ -28,6 +31,11 @@ impl RunPaths {
     /// Where the agent reaches its supervisor: beside its TMPDIR, so that it cannot be replaced.
     pub fn socket(&self) -> PathBuf {
         self.tmp.with_extension("sock")
+    }
+
+    /// Holds the scripts that stand in for some tools; the agent can run them and not write them.
+    pub fn wrappers(&self) -> PathBuf {
+        self.settings_file.with_file_name(WRAPPERS)
     }
 
     /// Holds a login that only the CLI may read, and the scripts that see to that.

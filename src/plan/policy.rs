@@ -177,6 +177,13 @@ impl Rules {
         self.network.is_some_and(Network::is_restricted)
     }
 
+    /// Whether a JSON write contract chose the grants, or narrowed them, if need be to nothing.
+    pub fn has_json_contract(&self) -> bool {
+        let grants = &self.contract.grants;
+        grants.iter().any(|grant| grant.source == Source::Contract)
+            || !grants.iter().any(|grant| grant.source == Source::Policy)
+    }
+
     pub fn uses_login(&self) -> bool {
         self.login.or(self.carry_settings).unwrap_or(true)
     }

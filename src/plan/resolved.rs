@@ -1,7 +1,8 @@
 //! The Plan itself: a plain value that `--dry-run` prints and a run carries out.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,12 +12,13 @@ use super::enforcement::Enforcement;
 use super::environment::Env;
 use super::local::Service;
 use super::model::Model;
+use super::not_carried::NotCarried;
 use super::options::User;
 use super::paths::RunPaths;
 use super::policy::Network;
-use super::{budget, hosts};
+use super::{budget, hosts, tools};
 use crate::contract::Contract;
-use crate::os_text;
+use crate::{os_text, text};
 
 /// The part of a Plan that the keeper carries out.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,6 +55,9 @@ pub struct Plan {
     pub policy: String,
     pub native: Native,
     pub carried: Vec<Carried>,
+    pub not_carried: Vec<NotCarried>,
+    #[serde(skip)]
+    pub tools: tools::Setup,
     pub idle_timeout_ms: Option<u64>,
     pub model_timeout_ms: Option<u64>,
     #[serde(rename = "gateway", serialize_with = "outline")]
@@ -74,9 +79,10 @@ impl Plan {
         for grant in self.launch.contract.grants.iter_mut().filter(|it| it.path == stand_in) {
             grant.path.clone_from(&cache);
         }
+        let (old, new) = (stand_in.as_os_str().as_bytes(), cache.as_os_str().as_bytes());
         for value in self.launch.env.values_mut() {
-            if let Ok(folder) = Path::new(value).strip_prefix(&stand_in) {
-                *value = cache.join(folder).into();
+            if let Some(moved) = text::replace(value.as_bytes(), old, new) {
+                *value = OsString::from_vec(moved);
             }
         }
     }

@@ -2,7 +2,7 @@
 //! wherever they are installed.
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -66,26 +66,16 @@ pub fn find_program(program: &OsStr, search: &OsStr, workspace: &Path) -> Result
 pub struct Toolchains<'a> {
     trust: &'a Trust<'a>,
     pub reads: BTreeSet<PathBuf>,
-    pub env: Vec<(String, OsString)>,
 }
 
 impl<'a> Toolchains<'a> {
     pub fn none(trust: &'a Trust) -> Self {
-        Self { trust, reads: BTreeSet::new(), env: Vec::new() }
+        Self { trust, reads: BTreeSet::new() }
     }
 
-    /// The installs of `program`, of the version managers, and of what is on the PATH `search`.
+    /// The installs of `program` and of what is on the PATH `search`.
     pub fn find(trust: &'a Trust, search: &OsStr, program: &Path) -> Self {
         let mut found = Self::none(trust);
-        for (variable, manager) in &DEFAULTS.managers {
-            let root = trust.host.dir(variable).unwrap_or(trust.host.home.join(&manager.default));
-            if let Some(root) = trust.derive(&root) {
-                for part in &manager.read {
-                    found.read(&root.join(part));
-                }
-                found.env.push((variable.clone(), root.into()));
-            }
-        }
         for path in DEFAULTS.path_env.iter().filter_map(|variable| trust.host.dir(variable)) {
             found.read(&path);
         }

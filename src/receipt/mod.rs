@@ -15,6 +15,7 @@ use crate::harness::Harness;
 use crate::os_text;
 use crate::plan::Launch;
 use crate::plan::enforcement::Enforcement;
+use crate::plan::not_carried::NotCarried;
 use crate::plan::policy::Network;
 use crate::receipt::seal::Seal;
 use crate::session::id::SessionId;
@@ -68,6 +69,9 @@ pub struct Receipt {
     pub processes_ended: Option<u64>,
     /// What came from the user's HOME.
     pub carried_in: Vec<String>,
+    /// The parts of the user's set-up that did not come in.
+    #[serde(default)]
+    pub not_carried: Vec<NotCarried>,
     pub warnings: Vec<String>,
     pub paths: Paths,
     #[serde(default)]

@@ -129,6 +129,7 @@ pub fn receipt(
         effects,
         processes_ended: observed.outcome.processes_ended,
         carried_in: record.carried_in.clone(),
+        not_carried: record.not_carried.clone(),
         warnings,
         paths: Paths {
             home: record.place.home.clone(),
@@ -195,7 +196,9 @@ pub fn store(
     closer: Closer,
 ) -> Sealed {
     let run = session.run(record.run);
-    for path in [&record.place.tmp, &record.place.socket(), &run.keeper(), &run.cli_settings()] {
+    let place = &record.place;
+    let wrappers = run.path.join(crate::plan::WRAPPERS);
+    for path in [&place.tmp, &place.socket(), &wrappers, &run.keeper(), &run.cli_settings()] {
         if let Err(error) = remove_tree(path) {
             receipt.warnings.push(format!("cannot remove {}: {error}", path.display()));
         }

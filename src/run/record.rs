@@ -17,6 +17,7 @@ use crate::plan::agent::Native;
 use crate::plan::budget::Limits;
 use crate::plan::enforcement::Enforcement;
 use crate::plan::model::Outline;
+use crate::plan::not_carried::NotCarried;
 use crate::receipt::NetworkUsed;
 use crate::session::id::SessionId;
 use crate::session::{RunDir, stored};
@@ -46,6 +47,8 @@ pub struct RunRecord {
     pub native: Native,
     pub baseline: Vec<Baseline>,
     pub carried_in: Vec<String>,
+    #[serde(default)]
+    pub not_carried: Vec<NotCarried>,
     pub warnings: Vec<String>,
     #[serde(default)]
     pub network: NetworkUsed,

@@ -218,6 +218,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
         native: plan.native.clone(),
         baseline: baseline.unwrap_or_default(),
         carried_in: filled.carried,
+        not_carried: plan.not_carried.clone(),
         credentials: filled.credentials,
         applies_ignore_rules: !plan.launch.undo_all,
         network: NetworkUsed::of(&plan.launch),
@@ -303,8 +304,9 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
     stored::make_dirs(&place.cache)?;
     // Until the run is on record, only this time tells `gc` that the cache is in use.
     let _ = File::open(&place.cache).and_then(|dir| dir.set_modified(std::time::SystemTime::now()));
-    let shield_dirs = job.plan.model.shield_dirs(place);
-    for dir in &shield_dirs {
+    let (shield_dirs, wrappers) =
+        (job.plan.model.shield_dirs(place), job.plan.tools.wrapper_dir(place));
+    for dir in shield_dirs.iter().chain(&wrappers) {
         // A launch that was killed may have left it.
         remove_tree(dir).store("remove", dir)?;
         stored::make_dirs(dir)?;

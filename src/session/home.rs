@@ -52,6 +52,7 @@ pub fn fill(
         }
         filled.carried.push(name.into_owned());
     }
+    filled.carried.extend(super::tool_files::deliver(home, plan)?);
     if let Some(identity) = git_identity::config(host, workspace) {
         let path = Path::new(".gitconfig");
         if !home.contains(path) {

@@ -17,6 +17,7 @@ mod runs;
 pub mod state;
 pub mod stored;
 pub mod token;
+mod tool_files;
 
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::OpenOptionsExt;

@@ -136,6 +136,7 @@ impl RunDir {
         dir.walk(Path::new(""), &mut |inner, listed| {
             let path = self.path.join(&inner);
             let is_preparation = path == self.cli_settings()
+                || inner.starts_with(crate::plan::WRAPPERS)
                 || path == self.secrets()
                 || inner.to_string_lossy().starts_with(UNPLACED_PREFIX);
             let has_content = path.symlink_metadata().is_ok_and(|found| found.len() > 0);

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod action;
+mod added_dirs;
 mod as_root;
 mod bad_input;
 mod batch;
@@ -68,6 +69,9 @@ mod stored_sessions;
 mod stores;
 mod support;
 mod terminal;
+mod tool_files;
+mod tools;
 mod undo;
+mod variables;
 mod verify;
 mod witness;

@@ -6,7 +6,7 @@ use crate::support::table::{DENIED, Works, table};
 use crate::support::{Fixture, OutputOf, files_in};
 
 /// Puts the directory of a real program on the fixture's PATH.
-fn expose(f: &mut Fixture, program: &str) {
+pub fn expose(f: &mut Fixture, program: &str) {
     let found = Command::new("sh")
         .args(["-c", &format!("dirname $(command -v {program})")])
         .output_of()

@@ -112,6 +112,10 @@ impl Limits {
         self.files.deny_reads(contract, &needed, warnings)
     }
 
+    pub fn denied_variables(&self) -> &[String] {
+        &self.denied_variables
+    }
+
     /// Refuses a denied variable that reaches the agent as it is, unless `--env` asked for that.
     pub fn check_variables(&self, env: &Env, requested: &Env, host: &Host) -> Result<()> {
         for name in self.denied_variables.iter().filter(|name| !requested.contains_key(*name)) {

@@ -1,0 +1,1 @@
+"""Everyday tasks, run bare and confined and compared. `scripts/compat` starts it."""

@@ -1,0 +1,155 @@
+//! What the steps that plan for the tools are given, and what they build up.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use super::definition::Tool;
+use crate::contract::Contract;
+use crate::contract::path::{covers, resolve};
+use crate::plan::environment::Env;
+use crate::plan::not_carried::{NotCarried, Omissions};
+use crate::plan::paths::RunPaths;
+use crate::plan::toolchains::{self, Toolchains};
+use crate::plan::trust::Trust;
+
+pub struct Surroundings<'a> {
+    pub trust: &'a Trust<'a>,
+    pub paths: &'a RunPaths,
+    /// What `--env` and the policy ask for, which overrides all else.
+    pub requested: &'a Env,
+    /// The variables that the CLI's own sandbox would keep from commands.
+    pub denied: &'a [String],
+    pub carries_settings: bool,
+    /// A JSON write contract means what it says, so only installs add to its grants.
+    pub has_json_contract: bool,
+}
+
+/// A settings file without its secrets.
+#[derive(Clone, Debug)]
+pub struct Copy {
+    pub from: PathBuf,
+    /// Its usual place, relative to HOME.
+    pub path: PathBuf,
+    /// Where it goes instead, relative to the cache.
+    pub in_cache: Option<PathBuf>,
+    pub content: String,
+}
+
+/// A link in the private HOME to one of the user's installs.
+#[derive(Clone, Debug)]
+pub struct Link {
+    pub path: PathBuf,
+    pub target: PathBuf,
+}
+
+/// A wrapper, which comes before its command on PATH.
+#[derive(Clone, Debug)]
+pub struct Script {
+    pub command: String,
+    pub content: OsString,
+}
+
+/// A path that a tool will want to read, and what to say if the finished contract forbids that.
+#[derive(Clone, Debug)]
+pub struct Need {
+    pub path: PathBuf,
+    pub otherwise: NotCarried,
+    pub warns: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Setup {
+    pub reads: BTreeSet<PathBuf>,
+    pub copies: Vec<Copy>,
+    /// The places in the cache for which the user has no settings, where a copy may be left over.
+    pub without_copy: Vec<PathBuf>,
+    pub links: Vec<Link>,
+    pub scripts: Vec<Script>,
+    /// The user's settings that name registries and proxies, with their values.
+    pub endpoints: Vec<(String, String)>,
+    pub system_files: Vec<PathBuf>,
+    /// The variables whose values hold no secret.
+    pub public: BTreeSet<String>,
+    /// What this run can do and another with the same options may not, so that they share no cache.
+    pub abilities: Vec<String>,
+    pub omissions: Omissions,
+    pub(super) needs: Vec<Need>,
+}
+
+pub struct Planner<'a> {
+    pub run: &'a Surroundings<'a>,
+    pub env: &'a mut Env,
+    pub setup: Setup,
+}
+
+impl Planner<'_> {
+    pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
+        self.env.insert(name.into(), value.into());
+        if !self.run.requested.contains_key(name) {
+            self.setup.public.insert(name.into());
+        }
+    }
+
+    /// Makes `path` readable if it can be trusted. Returns its real place, if that needed a grant.
+    pub fn read(&mut self, path: &Path) -> Option<PathBuf> {
+        let mut found = Toolchains::none(self.run.trust);
+        found.read(path);
+        let real = found.reads.pop_first()?;
+        self.setup.reads.insert(real.clone());
+        Some(real)
+    }
+
+    /// The first of the tool's commands that is on the run's PATH.
+    pub fn installed(&self, tool: &Tool) -> Option<PathBuf> {
+        tool.commands.iter().find_map(|command| self.program(command.as_ref()))
+    }
+
+    pub fn program(&self, name: &OsStr) -> Option<PathBuf> {
+        let search = self.run.requested.get("PATH").or(self.env.get("PATH"))?;
+        toolchains::find_program(name, search, self.run.trust.workspace).ok()
+    }
+
+    /// The run's variables, as far as they are known.
+    pub fn variables(&self) -> Env {
+        self.env.clone().into_iter().chain(self.run.requested.clone()).collect()
+    }
+}
+
+impl Setup {
+    /// `None` if the run has no wrappers.
+    pub fn wrapper_dir(&self, paths: &RunPaths) -> Option<PathBuf> {
+        (!self.scripts.is_empty()).then(|| paths.wrappers())
+    }
+
+    /// Puts the wrappers on PATH. Returns what to run in place of `program`, which `name` led to.
+    pub fn wrap(&self, name: &OsStr, program: PathBuf, paths: &RunPaths, env: &mut Env) -> PathBuf {
+        if self.scripts.is_empty() {
+            return program;
+        }
+        let mut search = paths.wrappers().into_os_string();
+        search.push(":");
+        search.push(env.get("PATH").cloned().unwrap_or_default());
+        env.insert("PATH".into(), search);
+        let is_wrapped = self.scripts.iter().any(|script| name == script.command.as_str());
+        if is_wrapped { paths.wrappers().join(name) } else { program }
+    }
+
+    /// Settles what depends on the whole contract.
+    pub fn complete(&mut self, contract: &Contract, is_confined: bool) {
+        let is_hidden = |path: &Path| contract.hidden.iter().any(|rule| covers(&rule.path, path));
+        for copy in self.copies.extract_if(.., |copy| is_hidden(&copy.from)) {
+            self.without_copy.extend(copy.in_cache);
+        }
+        for Need { path, otherwise, warns } in std::mem::take(&mut self.needs) {
+            let is_readable = resolve(&path).is_ok_and(|it| contract.grant_for(&it.real).is_some());
+            if is_readable || !is_confined {
+                continue;
+            } else if warns {
+                self.omissions.announce(otherwise);
+            } else {
+                self.omissions.record(otherwise);
+            }
+        }
+    }
+}

@@ -1,0 +1,302 @@
+//! Real tools work with no flags in a project under HOME, and none of the user's tokens comes in.
+
+use crate::projects::expose;
+use crate::support::table::{DENIED, Fails, Works, table};
+use crate::support::{Fixture, listed, text};
+
+pub const TOKEN: &str = "dummy-token";
+
+/// The workspace lies in HOME, as real ones do.
+pub fn under_home() -> Fixture {
+    let mut f = Fixture::new();
+    f.set("HOME", f.root.display().to_string());
+    f
+}
+
+fn with_package_managers() -> Fixture {
+    let mut f = under_home();
+    expose(&mut f, "node");
+    f.prepend_path(concat!(env!("CARGO_MANIFEST_DIR"), "/.tools/managers/node_modules/.bin"));
+    for name in ["a", "b", "c"] {
+        f.write(
+            "outside/package/package.json",
+            format!(r#"{{"name": "{name}", "version": "1.0.0"}}"#),
+        );
+        f.host(&format!("tar czf {name}.tgz -C ../outside package"));
+    }
+    f.write(
+        "ws/package.json",
+        r#"{"license": "MIT", "scripts": {"test": "echo tested", "serve": "echo up; sleep 60"}}"#,
+    );
+    f
+}
+
+fn with_cargo(config: &str) -> Fixture {
+    let mut f = under_home();
+    expose(&mut f, "cargo");
+    let home = std::env::var("HOME").unwrap();
+    f.set("RUSTUP_HOME", std::env::var("RUSTUP_HOME").unwrap_or(format!("{home}/.rustup")));
+    f.write("ws/Cargo.toml", "[package]\nname = 'app'\nedition = '2021'");
+    f.write("ws/src/main.rs", "fn main() {}");
+    f.write(".cargo/credentials.toml", format!("[registry]\ntoken = '{TOKEN}'"));
+    f.write(".cargo/config.toml", config);
+    f
+}
+
+/// A list that cargo read twice would be `tree tree`.
+const ALIAS: &str = "[alias]\nmine = ['tree', '--format', 'ours']\n";
+
+#[test]
+fn cargo_has_the_users_config_once_and_wherever_it_runs() {
+    let f = with_cargo(ALIAS);
+    f.sh(&[], "cargo mine; cp -r . $TMPDIR/copy; cd $TMPDIR/copy; cargo mine")
+        .ok()
+        .prints("ours\nours");
+    table(
+        &f,
+        &[],
+        &[
+            ("cat ../.cargo/config.toml", Works),
+            ("cat ../.cargo/credentials.toml", DENIED),
+            ("ls ../.cargo", DENIED),
+            ("echo >> ../.cargo/config.toml", DENIED),
+        ],
+    );
+    f.sh(&["--policy", "ci"], "cargo tree >&2 && cargo mine").exits(101).says("no such command");
+
+    f.write(".cargo/config.toml", "");
+    f.sh(&[], "cargo tree >&2 && cargo mine").exits(101).says("no such command");
+    f.write(".cargo/config.toml", ALIAS);
+    f.sh(&[], "cargo mine").ok();
+    f.host("rm ../.cargo/config.toml");
+    f.sh(&[], "cargo tree >&2 && cargo mine").exits(101).says("no such command");
+}
+
+#[test]
+fn cargo_works_beside_a_token_in_its_config_and_cannot_read_it() {
+    for secret in [format!("[registry]\ntoken = '{TOKEN}'"), format!("# token = '{TOKEN}'")] {
+        let f = with_cargo(&format!("{ALIAS}{secret}"));
+        table(&f, &[], &[("cargo mine", Works), ("cat ../.cargo/config.toml", DENIED)]);
+        f.assert_no_file_holds("state", TOKEN);
+    }
+}
+
+#[test]
+fn yarn_reads_an_npmrc_above_the_project_only_if_it_holds_no_token() {
+    let f = with_package_managers();
+    f.write("ws/yarn.lock", "");
+    f.write(".npmrc", "");
+    f.write(".netrc", TOKEN);
+    table(&f, &[], &[("yarn --offline add ./a.tgz", Works), ("cat ../.netrc", DENIED)]);
+
+    f.write(".npmrc", format!("//registry.test/:_authToken={TOKEN}"));
+    f.sh(&[], "cat ../.npmrc").exits(1).says(&format!("add `-r {}`", f.at(".npmrc")));
+    f.assert_no_file_holds("state", TOKEN);
+    f.sh(&["-r", "../.npmrc"], "yarn -s test").ok().prints("tested");
+    assert_eq!(f.receipt()["warnings"], serde_json::json!([]));
+}
+
+#[test]
+fn a_link_that_an_earlier_run_planted_above_the_project_is_not_followed() {
+    let f = with_package_managers();
+    f.write("outside/private", "name=value");
+    f.write("ws/.yarnrc", "");
+    f.sh(&[], "mkdir inner; ln -s ../outside/private .npmrc").ok();
+    table(&f, &["-C", "inner"], &[("cat ../.yarnrc", Works), ("cat ../.npmrc", DENIED)]);
+
+    // The user's own link leads into the workspace, where a run has put another.
+    f.link(".npmrc", "ws/.npmrc");
+    let rows = [
+        ("cat .yarnrc", Works),
+        ("cat ../outside/private", DENIED),
+        ("cat ~/.npmrc", Fails("No such file")),
+    ];
+    table(&f, &[], &rows);
+}
+
+#[test]
+fn a_json_contract_gains_no_file_above_the_project() {
+    let f = with_package_managers();
+    f.write(".npmrc", "");
+    f.write("contract.json", r#"{"execution_root": "."}"#);
+    table(
+        &f,
+        &["--contract", "../contract.json"],
+        &[("cat package.json", Works), ("cat ../.npmrc", DENIED)],
+    );
+}
+
+#[test]
+fn npm_has_the_users_settings_without_their_token() {
+    let mut f = under_home();
+    expose(&mut f, "npm");
+    let registry = "https://registry.test/";
+    f.write(
+        ".npmrc",
+        format!("registry={registry}\nignore-scripts=true\n//registry.test/:_authToken={TOKEN}"),
+    );
+    let script = "npm config get registry; npm config get ignore-scripts";
+    f.sh(&[], script).ok().prints(&format!("{registry}\ntrue"));
+    let receipt = f.receipt();
+    assert_eq!(text(&receipt["carried_in"][0]), ".npmrc");
+    let expected = format!("//registry.test/:_authToken in {}", f.at(".npmrc"));
+    assert!(listed(&receipt, "not_carried", &["what"]).contains(&expected), "{receipt:#}");
+    f.assert_no_file_holds("state", TOKEN);
+    for options in [["--policy", "ci"], ["--hide", "../.npmrc"]] {
+        f.sh(&options, "ls -A ~").ok().prints("");
+    }
+}
+
+#[test]
+fn the_users_pnpm_and_the_runs_can_take_turns() {
+    let mut f = with_package_managers();
+    f.set("XDG_RUNTIME_DIR", f.at("outside"));
+    f.set("pnpm_config_offline", "true");
+    f.run(&["run", "--", "pnpm", "add", "./a.tgz"]).ok();
+    assert_eq!(f.denials(), [""; 0]);
+    assert!(!f.exists(".local/share/pnpm"));
+    f.host("pnpm add ./b.tgz");
+    f.sh(&[], "pnpm add ./c.tgz").ok();
+    f.host("pnpm remove a; test -d node_modules/b -a -d node_modules/c");
+
+    // `pnpm test` installs by itself.
+    f.host("rm -r node_modules");
+    f.sh(&[], "pnpm test | tail -1").ok().prints("tested");
+    f.host("pnpm add ./a.tgz");
+    table(
+        &f,
+        &[],
+        &[
+            (
+                "touch package.json; pnpm serve > log & until grep -qx up log; do sleep .05; done; kill $!; ! wait $!",
+                Works,
+            ),
+            ("pnpm add ./missing.tgz", Fails("missing.tgz")),
+            ("chmod +w $(type -P pnpm) || echo >> $(type -P pnpm)", DENIED),
+            ("touch $(dirname $(type -P pnpm))/git", DENIED),
+            ("ls ../.local/share/pnpm/store", DENIED),
+        ],
+    );
+    f.host("pnpm remove a");
+    f.run(&["verify"]).ok();
+}
+
+#[test]
+fn poetrys_environment_for_this_project_is_readable_and_no_other() {
+    let f = under_home();
+    f.script("bin/poetry", "true");
+    f.sh(&[], "echo $POETRY_VIRTUALENVS_IN_PROJECT").ok().prints("true");
+
+    let digest = f.host("python3 -c 'import base64, hashlib, os; print(base64.urlsafe_b64encode(hashlib.sha256(os.getcwdb()).digest()).decode()[:8])'");
+    let own = format!("app-{}-py3.11", digest.trim());
+    for name in [&own, "app-AAAAAAAA-py3.11"] {
+        f.write(&format!(".cache/pypoetry/virtualenvs/{name}/pyvenv.cfg"), "");
+    }
+    table(
+        &f,
+        &[],
+        &[
+            ("test -z $POETRY_VIRTUALENVS_IN_PROJECT", Works),
+            (&format!("cat $POETRY_VIRTUALENVS_PATH/{own}/pyvenv.cfg"), Works),
+            (&format!("touch $POETRY_VIRTUALENVS_PATH/{own}/hook.pth"), DENIED),
+            ("cat $POETRY_VIRTUALENVS_PATH/app-AAAAAAAA-py3.11/pyvenv.cfg", DENIED),
+        ],
+    );
+}
+
+#[test]
+fn installs_are_readable_without_the_secrets_beside_them() {
+    let mut f = under_home();
+    f.script("conda/condabin/conda", "true");
+    f.prepend_path(&f.at("conda/condabin"));
+    f.write(
+        "conda/conda-meta/history",
+        "# cmd: conda install -c https://channel.test/main google-auth",
+    );
+    f.write("conda/.condarc", format!("channels:\n  - https://user:{TOKEN}@channel.test"));
+    let files = [
+        (".cache/ms-playwright/chromium-1/chrome", Works),
+        (".cache/ms-playwright/mcp-chrome-1/Cookies", DENIED),
+        (".gem/ruby/3.1.0/gems/a", Works),
+        (".gem/credentials", DENIED),
+        (".yarn/berry/cache/a.zip", Works),
+        (".yarn/berry/telemetry.json", DENIED),
+        ("conda/lib/a", Works),
+        ("conda/pkgs/urls.txt", DENIED),
+    ];
+    let mut commands = Vec::new();
+    for (name, outcome) in files {
+        f.write(name, "");
+        commands.push((format!("cat ../{name}"), outcome));
+    }
+    let mut rows: Vec<_> =
+        commands.iter().map(|(command, outcome)| (command.as_str(), *outcome)).collect();
+    rows.extend([
+        ("cat $PLAYWRIGHT_BROWSERS_PATH/chromium-1/chrome ~/.gem/ruby/3.1.0/gems/a", Works),
+        ("touch ~/.gem/ruby/new", DENIED),
+        ("ls ../conda/conda-meta", Works),
+        ("cat ../conda/.condarc", DENIED),
+    ]);
+    table(&f, &[], &rows);
+    f.write("conda/conda-meta/state", format!(r#"{{"env_vars": {{"API_TOKEN": "{TOKEN}"}}}}"#));
+    table(&f, &[], &[("cat ../conda/lib/a", Works), ("cat ../conda/conda-meta/state", DENIED)]);
+}
+
+#[test]
+fn java_and_maven_use_the_runs_directories_and_the_users_mirror() {
+    let mut f = under_home();
+    // A blank in the path must not split the JVM's options.
+    f.set("STOCKADE_HOME", f.at("the state"));
+    f.set("JAVA_TOOL_OPTIONS", "-Dword=mine");
+    f.write(
+        "ws/Main.java",
+        r#"class Main { public static void main(String[] a) throws Exception {
+            java.io.File.createTempFile("test", null);
+            System.out.println(System.getProperty("user.home").equals(System.getenv("HOME")) + " " + System.getProperty("word"));
+        } }"#,
+    );
+    let parent = "<groupId>g</groupId><artifactId>parent</artifactId><version>1</version>";
+    let pom = |body: &str| format!("<project><modelVersion>4.0.0</modelVersion>{body}</project>");
+    f.write(
+        "ws/mirror/g/parent/1/parent-1.pom",
+        pom(&format!("{parent}<packaging>pom</packaging>")),
+    );
+    f.write("ws/pom.xml", pom(&format!("<parent>{parent}</parent><artifactId>app</artifactId>")));
+    let mirror = format!(
+        "<mirror><id>m</id><mirrorOf>*</mirrorOf><url>file://{}</url></mirror>",
+        f.at("ws/mirror")
+    );
+    let server = format!("<server><id>m</id><password>{TOKEN}</password></server>");
+    f.write(
+        ".m2/settings.xml",
+        format!("<settings><mirrors>{mirror}</mirrors><servers>{server}</servers></settings>"),
+    );
+
+    let options = ["--network", "none"];
+    f.sh(&options, "java Main.java && mvn -q validate >&2").ok().prints("true mine");
+    assert_eq!(f.denials(), [""; 0]);
+    f.assert_no_file_holds("the state", TOKEN);
+    f.host("rm -r mirror");
+    table(&f, &options, &[("mvn -q validate", Works), ("cat ../.m2/settings.xml", DENIED)]);
+}
+
+#[test]
+fn zsh_has_here_documents_and_tmux_a_server() {
+    let f = under_home();
+    f.sh(&[], "zsh -c 'cat > f <<EOF\nwritten\nEOF'; cat f").ok().prints("written");
+    assert_eq!(f.denials(), [""; 0]);
+    f.sh(&[], "tmux new -d -s work 'sleep 60' && tmux ls -F '#S' && tmux kill-server")
+        .ok()
+        .prints("work");
+}
+
+#[test]
+fn refused_bytecode_does_not_crowd_suggest() {
+    let f = under_home();
+    f.write("ws/module.py", "");
+    f.sh(&["--policy", "read-only"], "python3 -c 'import module'; touch notes").exits(1);
+    let suggestion = f.json(&["suggest"]);
+    assert_eq!(suggestion["policy"]["write"], serde_json::json!(["notes"]));
+    assert_eq!(listed(&suggestion, "harmless", &["target"]), [f.at("ws/__pycache__")]);
+    assert!(!f.run(&["suggest"]).ok().stdout.contains("__pycache__"));
+}
