@@ -7,15 +7,15 @@ use crate::real_clis::{CLAUDE, CODEX, completed};
 use crate::support::model::{Model, script};
 use crate::support::{Fixture, Out, Who};
 
-/// Its `claude` prints what it can do with `../lib` and beside it.
+/// Its `claude` prints what it can do with `../extra` and beside it.
 fn fixture() -> Fixture {
     let f = Fixture::new();
-    f.write("lib/a", "");
+    f.write("extra/a", "");
     f.write("outside/a", "");
     f.script(
         "bin/claude",
-        "exec 2>/dev/null; cat ../lib/a && echo read; touch ../lib/a && echo write
-         touch ../lib/.envrc && echo hook; cat ../outside/a && echo neighbour; true",
+        "exec 2>/dev/null; cat ../extra/a && echo read; touch ../extra/a && echo write
+         touch ../extra/.envrc && echo hook; cat ../outside/a && echo neighbour; true",
     );
     f
 }
@@ -28,12 +28,13 @@ fn claude(f: &Fixture, options: &[&str], args: &[&str]) -> Out {
 fn the_real_clis_write_in_an_added_directory_and_not_beside_it() {
     for cli in [CLAUDE, CODEX] {
         let (f, mut model) = Model::start(Who::Caller);
-        f.write("lib/a", "");
-        let steps = json!([{"shell": "echo in > ../lib/a"}, {"shell": "echo out > ../outside/a"}]);
-        cli.ask(&f, &[&script(steps), "--add-dir", "../lib"]).ok();
+        f.write("extra/a", "");
+        let steps =
+            json!([{"shell": "echo in > ../extra/a"}, {"shell": "echo out > ../outside/a"}]);
+        cli.ask(&f, &[&script(steps), "--add-dir", "../extra"]).ok();
         completed(&f, &mut model);
         assert_eq!(
-            (f.read("lib/a").as_str(), f.denials()),
+            (f.read("extra/a").as_str(), f.denials()),
             ("in\n", vec!["write outside/a 1".into()])
         );
     }
@@ -43,20 +44,24 @@ fn the_real_clis_write_in_an_added_directory_and_not_beside_it() {
 fn an_added_directory_gets_the_workspaces_access_and_protections() {
     let f = fixture();
     claude(&f, &[], &[]).prints("");
-    for args in [&["--add-dir=../lib"][..], &["--add-dir", "../bin", "../lib", "a prompt"]] {
+    for args in [&["--add-dir=../extra"][..], &["--add-dir", "../bin", "../extra", "a prompt"]] {
         claude(&f, &[], args).prints("read\nwrite");
     }
-    claude(&f, &["--policy", "read-only"], &["--add-dir", "../lib"]).prints("read");
-    claude(&f, &[], &["--append-system-prompt", "--add-dir=../lib", "--", "--add-dir", "../lib"])
-        .prints("");
+    claude(&f, &["--policy", "read-only"], &["--add-dir", "../extra"]).prints("read");
+    claude(
+        &f,
+        &[],
+        &["--append-system-prompt", "--add-dir=../extra", "--", "--add-dir", "../extra"],
+    )
+    .prints("");
 }
 
 #[test]
 fn a_contract_a_shared_directory_and_a_planted_link_add_nothing() {
     let f = fixture();
     f.write("contract.json", r#"{"execution_root": ".", "allowed_prefixes": ["."]}"#);
-    let out = claude(&f, &["--contract", "../contract.json"], &["--add-dir", "../lib"]);
-    out.prints("").says("--add-dir ../lib: a write contract grants only what it lists");
+    let out = claude(&f, &["--contract", "../contract.json"], &["--add-dir", "../extra"]);
+    out.prints("").says("--add-dir ../extra: a write contract grants only what it lists");
     claude(&f, &[], &["--add-dir", ".."])
         .prints("")
         .says(&format!("add `-w {}`", f.root.display()));
@@ -70,8 +75,8 @@ fn a_list_with_commas_adds_each_directory() {
     let f = fixture();
     f.script("bin/gemini", "true");
     let planned =
-        f.run(&["--dry-run", "gemini", "--include-directories", "../lib,../outside"]).ok().stdout;
-    for name in ["lib", "outside"] {
+        f.run(&["--dry-run", "gemini", "--include-directories", "../extra,../outside"]).ok().stdout;
+    for name in ["extra", "outside"] {
         assert!(planned.contains(&format!("write        {} (flag)", f.at(name))), "{planned}");
     }
 }

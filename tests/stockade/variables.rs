@@ -11,12 +11,12 @@ fn not_carried(f: &Fixture) -> Vec<String> {
 #[test]
 fn a_build_gives_the_bare_result() {
     let mut f = under_home();
-    f.write("lib/word.c", "int word(void) { return 40; }");
-    f.write("lib/helper.py", "print('helper')");
+    f.write("extra/word.c", "int word(void) { return 40; }");
+    f.write("extra/helper.py", "print('helper')");
     f.write("ws/main.c", "int word(void); int main(void) { return word() + MORE; }");
-    f.host("cd ../lib; cc -shared -fPIC word.c -o libword.so");
+    f.host("cd ../extra; cc -shared -fPIC word.c -o libword.so");
     for name in ["LIBRARY_PATH", "LD_LIBRARY_PATH", "PYTHONPATH"] {
-        f.set(name, format!("{}:/missing", f.at("lib")));
+        f.set(name, format!("{}:/missing", f.at("extra")));
     }
     for (name, value) in
         [("CC", "gcc"), ("CFLAGS", "-DMORE=2"), ("LDLIBS", "-lword"), ("NODE_ENV", "test")]
@@ -80,11 +80,12 @@ fn what_may_hold_a_secret_stays_out_and_is_named() {
 #[test]
 fn a_search_path_opens_only_what_can_be_trusted_and_says_so() {
     let mut f = under_home();
-    for name in ["lib/a", "outside/a", ".ssh/keys/a", ".cargo/a", "neighbour/a"] {
+    for name in ["extra/a", "outside/a", ".ssh/keys/a", ".cargo/a", "neighbour/a"] {
         f.write(name, "");
     }
     f.sh(&[], "ln -s ../outside planted").ok();
-    let entries = ["lib", "ws/planted", "", ".ssh/keys", ".cargo", "state"].map(|name| f.at(name));
+    let entries =
+        ["extra", "ws/planted", "", ".ssh/keys", ".cargo", "state"].map(|name| f.at(name));
     for name in ["PYTHONPATH", "LD_LIBRARY_PATH"] {
         f.set(name, entries.join(":"));
     }
@@ -92,8 +93,8 @@ fn a_search_path_opens_only_what_can_be_trusted_and_says_so() {
         &f,
         &[],
         &[
-            ("cat ../lib/a", Works),
-            ("touch ../lib/a", DENIED),
+            ("cat ../extra/a", Works),
+            ("touch ../extra/a", DENIED),
             ("cat ../outside/a", DENIED),
             ("cat ../neighbour/a", DENIED),
             ("cat ../.ssh/keys/a", DENIED),
@@ -103,7 +104,7 @@ fn a_search_path_opens_only_what_can_be_trusted_and_says_so() {
     );
     let warnings = f.receipt()["warnings"].to_string();
     assert!(
-        warnings.contains("planted in PYTHONPATH") && !warnings.contains("lib in"),
+        warnings.contains("planted in PYTHONPATH") && !warnings.contains("extra in"),
         "{warnings}"
     );
 
@@ -111,9 +112,9 @@ fn a_search_path_opens_only_what_can_be_trusted_and_says_so() {
     table(
         &f,
         &["--contract", "contract.json"],
-        &[("cat contract.json", Works), ("cat ../lib/a", DENIED)],
+        &[("cat contract.json", Works), ("cat ../extra/a", DENIED)],
     );
-    assert!(f.receipt()["warnings"].to_string().contains("lib in PYTHONPATH"));
+    assert!(f.receipt()["warnings"].to_string().contains("extra in PYTHONPATH"));
 }
 
 #[test]
@@ -132,4 +133,17 @@ fn only_a_variable_that_opens_a_directory_gives_another_cache() {
     assert_eq!(cache(&f), usual);
     f.set("PYTHONPATH", f.at("outside"));
     assert_ne!(cache(&f), usual);
+}
+
+#[test]
+fn a_path_in_an_option_gets_a_warning_and_no_grant() {
+    let mut f = under_home();
+    f.write("outside/a.h", "");
+    f.write("venv/bin/python", "");
+    f.prepend_path(&f.at("venv/bin"));
+    f.set("VIRTUAL_ENV", f.at("venv"));
+    f.set("CFLAGS", format!("-I/usr/include -I{}", f.at("outside")));
+    table(&f, &[], &[("cat $VIRTUAL_ENV/bin/python", Works), ("cat ../outside/a.h", DENIED)]);
+    assert_eq!(not_carried(&f), [format!("{} in CFLAGS", f.at("outside"))]);
+    f.sh(&[], "true").says(&format!("Add `-r {}`", f.at("outside")));
 }

@@ -46,7 +46,12 @@ pub fn open(planner: &mut Planner, tool: &Tool) {
                 shell_quote(&path.to_string_lossy())
             ),
         );
-        planner.setup.needs.push(Need { path, otherwise, warns: is_project && !is_passed_over });
+        planner.setup.needs.push(Need {
+            path,
+            otherwise,
+            warns: is_project && !is_passed_over,
+            in_part: false,
+        });
     }
 }
 

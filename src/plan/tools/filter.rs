@@ -110,7 +110,8 @@ impl Filter<'_> {
                 Action::Replace(value)
             }
             Verdict::Secret => {
-                self.note(key);
+                // What stands alone on a line may be the secret itself.
+                self.note(if value.is_empty() { "a line with no value" } else { key });
                 Action::Remove
             }
         }
@@ -278,7 +279,10 @@ fn split_line(line: &str) -> (&str, &str) {
     if line.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(char::is_alphabetic)) {
         return (line, "");
     }
-    let pair = line.split_once(['=', ' ', '\t']).or_else(|| line.split_once(':'));
+    // The keys of npm, RubyGems and Bundler can have colons in them.
+    let has_colons = line.starts_with(['@', '/', '"', ':']) || line.starts_with("BUNDLE_");
+    let ends_key = |letter| "= \t".contains(letter) || letter == ':' && !has_colons;
+    let pair = line.split_once(ends_key).or_else(|| line.split_once(':'));
     let (key, value) = pair.unwrap_or((line, ""));
     (key.trim_end_matches(':').trim_matches('"'), value.trim_start_matches(['=', ' ', '\t']))
 }
@@ -328,7 +332,7 @@ mod tests {
             ),
             (
                 ".gradle/gradle.properties",
-                "nexusLogin=a\\\nSECRET\nlogin:SECRET\nsystemProp.http.proxyPassword:SECRET\norg.gradle.parallel=true",
+                "nexusLogin=a\\\nSECRET\nlogin:SECRET x\nSECRET\nsystemProp.http.proxyPassword:SECRET\norg.gradle.parallel=true",
                 "org.gradle.parallel=true\n",
             ),
             (

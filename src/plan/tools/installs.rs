@@ -61,7 +61,12 @@ fn open(planner: &mut Planner, tool: &Tool, install: &Install) -> Option<()> {
                     shell_quote(&part.to_string_lossy())
                 );
                 let otherwise = NotCarried::new(part.display(), why, remedy);
-                planner.setup.needs.push(Need { path: part, otherwise, warns: false });
+                planner.setup.needs.push(Need {
+                    path: part,
+                    otherwise,
+                    warns: false,
+                    in_part: false,
+                });
             }
         }
     }

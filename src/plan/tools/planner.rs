@@ -56,6 +56,8 @@ pub struct Need {
     pub path: PathBuf,
     pub otherwise: NotCarried,
     pub warns: bool,
+    /// It is enough that something beneath the path can be read, as in an install.
+    pub in_part: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -141,8 +143,11 @@ impl Setup {
         for copy in self.copies.extract_if(.., |copy| is_hidden(&copy.from)) {
             self.without_copy.extend(copy.in_cache);
         }
-        for Need { path, otherwise, warns } in std::mem::take(&mut self.needs) {
-            let is_readable = resolve(&path).is_ok_and(|it| contract.grant_for(&it.real).is_some());
+        for Need { path, otherwise, warns, in_part } in std::mem::take(&mut self.needs) {
+            let is_readable = resolve(&path).is_ok_and(|found| {
+                let has_part = || contract.grants.iter().any(|grant| grant.overlaps(&found.real));
+                contract.grant_for(&found.real).is_some() || in_part && has_part()
+            });
             if is_readable || !is_confined {
                 continue;
             } else if warns {

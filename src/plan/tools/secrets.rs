@@ -141,7 +141,7 @@ fn gives_secret_away(word: &str) -> bool {
     let word = &word[..path.unwrap_or(word.len())];
     let names = match word.rsplit_once(['=', ':']) {
         Some((names, _)) => names,
-        None if word.starts_with("--") => word,
+        None if word.starts_with("--") || ENDINGS.contains(&word) => word,
         None => "",
     };
     let has_password = word.split_once('@').is_some_and(|(user, _)| user.contains(':'));
@@ -196,6 +196,7 @@ mod tests {
             ("UV_INDEX_CORP_PASSWORD", "x"),
             ("MAVEN_OPTS", "-Xmx1g -Dhttp.proxyPassword=x"),
             ("ARGS", "--token x"),
+            ("machine", "a.test login u password x"),
             ("proxy", "user:x@proxy.test:3128"),
             ("OTHER", "9f86d081884c7d659a2feaa0c55ad015"),
             ("OTHER", "-Dx=wJalrXUtnFEMI/K7MDENG/bPxRfiCY3a9Zq1"),

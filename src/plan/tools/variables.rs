@@ -44,6 +44,11 @@ pub fn pass(planner: &mut Planner, tools: &[Tool]) {
             planner.setup.omissions.record(NotCarried::new(name, why, remedy));
         } else {
             pass_one(planner, name, value);
+            if !has_paths && planner.env.contains_key(name) {
+                for path in mentioned(value) {
+                    need(planner, name, path, true);
+                }
+            }
         }
         if has_paths && run.requested.get(name).or(planner.env.get(name)) == Some(value) {
             open_paths(planner, name, value);
@@ -87,14 +92,28 @@ fn open_paths(planner: &mut Planner, name: &str, value: &OsStr) {
         if may_grant && let Some(real) = planner.read(&path) {
             planner.setup.abilities.push(format!("reading {}", real.display()));
         }
-        let real = path.canonicalize().unwrap_or(path.clone());
-        let otherwise = NotCarried::new(
-            format!("{} in {name}", path.display()),
-            "the run cannot read it",
-            format!("Add `-r {}` if you mean it to.", shell_quote(&real.to_string_lossy())),
-        );
-        planner.setup.needs.push(Need { path, otherwise, warns: true });
+        need(planner, name, path, false);
     }
+}
+
+/// The existing paths in a value such as `--require /a.js` or `-I/include`. They get no grant.
+fn mentioned(value: &OsStr) -> Vec<PathBuf> {
+    let text = value.to_string_lossy();
+    let words = text.split([' ', '=', ',', '"', '\'']);
+    let paths =
+        words.map(|word| word.strip_prefix("-I").or(word.strip_prefix("-L")).unwrap_or(word));
+    paths.map(PathBuf::from).filter(|path| path.is_absolute() && path.exists()).collect()
+}
+
+/// Has the launch warn if the run turns out not to be able to read `path`.
+fn need(planner: &mut Planner, name: &str, path: PathBuf, in_part: bool) {
+    let real = path.canonicalize().unwrap_or(path.clone());
+    let otherwise = NotCarried::new(
+        format!("{} in {name}", path.display()),
+        "the run cannot read it",
+        format!("Add `-r {}` if you mean it to.", shell_quote(&real.to_string_lossy())),
+    );
+    planner.setup.needs.push(Need { path, otherwise, warns: true, in_part });
 }
 
 /// `LD_PRELOAD` may have blanks between its entries, and `CLASSPATH` has `DIR/*` for the jars in DIR.
