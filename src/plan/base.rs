@@ -19,8 +19,6 @@ pub struct Defaults {
     pub harness_protect: Vec<String>,
     pub harness_logins: Vec<String>,
     pub as_root: AsRoot,
-    pub caches: BTreeMap<String, String>,
-    pub managers: BTreeMap<String, Manager>,
 }
 
 #[derive(Deserialize)]
@@ -31,13 +29,6 @@ pub struct AsRoot {
     pub programs: Vec<String>,
     pub withhold: Vec<PathBuf>,
     pub search: BTreeMap<PathBuf, usize>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Manager {
-    pub default: PathBuf,
-    pub read: Vec<PathBuf>,
 }
 
 pub static DEFAULTS: LazyLock<Defaults> = LazyLock::new(|| {
