@@ -99,7 +99,12 @@ fn without_password(url: &str) -> String {
 }
 
 /// Adds the checked writes to a run's effects, and their reasons to its denials.
-pub fn add_to(effects: &mut Effects, log: &Path, workspace: &Path, warnings: &mut Vec<String>) -> io::Result<()> {
+pub fn add_to(
+    effects: &mut Effects,
+    log: &Path,
+    workspace: &Path,
+    warnings: &mut Vec<String>,
+) -> io::Result<()> {
     let mut written = BTreeMap::new();
     let mut reasons: BTreeMap<PathBuf, Vec<String>> = BTreeMap::new();
     match File::open(log) {

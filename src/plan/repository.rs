@@ -30,7 +30,13 @@ pub fn root<'a>(trust: &Trust<'a>, rules: &Rules, omissions: &mut Omissions) -> 
 }
 
 /// Deals with what the repository needs from outside the grants, which must be complete by now.
-pub fn complete(contract: &mut Contract, root: &Path, host: &Host, is_brokered: bool, omissions: &mut Omissions) {
+pub fn complete(
+    contract: &mut Contract,
+    root: &Path,
+    host: &Host,
+    is_brokered: bool,
+    omissions: &mut Omissions,
+) {
     for included in outside::unreadable_includes(root, contract, host) {
         let file = &included.substitute.path;
         let remedy = format!("Add `-r {}` if the agent may read it.", quoted(file));

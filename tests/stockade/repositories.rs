@@ -22,7 +22,10 @@ fn a_subdirectory_reads_its_repository_and_writes_only_itself_and_gits_data() {
         ("cat ../../tsconfig.json ../b/index.js && node -e 'require(\"m\")'", Works),
         ("git switch -qc topic origin/main && echo 1 >>index.js && git commit -qam a", Works),
         ("git config branch.topic.remote && test -z \"$(git status --short)\"", Works),
-        ("echo 2 >>index.js && git stash -q && git stash pop -q && git rebase -q --autostash main", Works),
+        (
+            "echo 2 >>index.js && git stash -q && git stash pop -q && git rebase -q --autostash main",
+            Works,
+        ),
         ("echo x >>../b/index.js", DENIED),
         ("touch ../../new", DENIED),
         ("touch ../../.git/hooks/pre-commit", DENIED),
@@ -52,9 +55,13 @@ fn a_subdirectory_of_a_linked_worktree_takes_commits() {
 fn the_rest_stays_shut_under_a_contract_and_when_that_is_asked_for() {
     let f = with_packages();
     let root = f.at("ws/packages/a");
-    f.write("contract.json", format!(r#"{{"execution_root": "{root}", "allowed_prefixes": ["."]}}"#));
+    f.write(
+        "contract.json",
+        format!(r#"{{"execution_root": "{root}", "allowed_prefixes": ["."]}}"#),
+    );
     f.write("policy.toml", "version = 1\nextends = 'workspace'\nrepository = false");
-    let rows = [("touch x", Works), ("cat ../../tsconfig.json", DENIED), ("git status", NO_REPOSITORY)];
+    let rows =
+        [("touch x", Works), ("cat ../../tsconfig.json", DENIED), ("git status", NO_REPOSITORY)];
     table(&f, &["--contract", &f.at("contract.json")], &rows);
     table(&f, &["-C", &root, "--repository", "off"], &rows);
     table(&f, &["-C", &root, "--policy", &f.at("policy.toml")], &rows);
@@ -100,14 +107,19 @@ fn a_clone_that_borrows_objects_is_told_what_to_grant() {
     let log = ["git", "log", "-1", "--format=%s"];
     let out = f.run(&[&["run", "-C", "../shared"], &log[..]].concat()).exits(128);
     out.says(&format!("Add `-r {objects}`"));
-    f.run(&[&["run", "-C", "../shared", "-r", &objects], &log[..]].concat()).ok().prints("packages");
+    f.run(&[&["run", "-C", "../shared", "-r", &objects], &log[..]].concat())
+        .ok()
+        .prints("packages");
 }
 
 #[test]
 fn a_worktree_outside_the_grants_is_not_half_removed() {
     let f = with_packages();
     f.host("git worktree add -q ../tree; echo staged >../tree/file; git -C ../tree add file");
-    let rows = [("git worktree remove -f ../tree", DENIED), ("git gc -q && git branch -m tree other", Works)];
+    let rows = [
+        ("git worktree remove -f ../tree", DENIED),
+        ("git gc -q && git branch -m tree other", Works),
+    ];
     table(&f, &["-r", "../tree"], &rows);
     assert_eq!(f.host("git -C ../tree status --short --branch"), "## other\nM  file\n");
 }

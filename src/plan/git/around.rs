@@ -17,7 +17,8 @@ pub enum Around<'a> {
 /// The checkout that git finds from the workspace, if that is another directory.
 pub fn find<'a>(trust: &Trust<'a>) -> Around<'a> {
     let workspace = trust.workspace;
-    let is_checkout = |dir: &&Path| repository_of(dir).is_some_and(|it| it.join("objects").is_dir());
+    let is_checkout =
+        |dir: &&Path| repository_of(dir).is_some_and(|it| it.join("objects").is_dir());
     let Some(root) = workspace.ancestors().find(is_checkout) else { return Around::Nothing };
     // Git stops at another file system, and refuses another user's repository.
     let place = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.uid()));
@@ -29,5 +30,9 @@ pub fn find<'a>(trust: &Trust<'a>) -> Around<'a> {
     // Programs keep their keys and tokens in these.
     let is_dot_directory = root.parent() == Some(&trust.host.home)
         && root.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-    if trust.is_shared(root) || is_dot_directory { Around::Private(root) } else { Around::Checkout(root) }
+    if trust.is_shared(root) || is_dot_directory {
+        Around::Private(root)
+    } else {
+        Around::Checkout(root)
+    }
 }

@@ -109,7 +109,8 @@ pub fn named_by(checkout: &Path, repository: &Path, run: &Contract, host: &Host)
     git.check(&repository.join("hooks"));
     protections::add_link_targets(&mut found, host.base(checkout));
     let all = found.protected.into_iter().map(|rule| rule.path).chain(found.checks.paths);
-    let is_named = |path: &PathBuf| *path != repository.join("hooks") && meets_write_grant(run, path);
+    let is_named =
+        |path: &PathBuf| *path != repository.join("hooks") && meets_write_grant(run, path);
     BTreeSet::from_iter(all.filter(is_named)).into_iter().collect()
 }
 
@@ -221,8 +222,16 @@ struct Git<'a> {
 
 impl Git<'_> {
     /// Grants the git directory `own` of a checkout that is a linked worktree or a submodule.
-    fn grant_outside(&mut self, root: &Path, own: PathBuf, common: Option<PathBuf>, brokered: bool) {
-        let Some(access) = self.contract.grant_for(self.workspace).map(|it| it.access) else { return };
+    fn grant_outside(
+        &mut self,
+        root: &Path,
+        own: PathBuf,
+        common: Option<PathBuf>,
+        brokered: bool,
+    ) {
+        let Some(access) = self.contract.grant_for(self.workspace).map(|it| it.access) else {
+            return;
+        };
         // An agent may have made any pointer inside the checkout, and none that points back from outside.
         if covers(root, &own) || covers(&own, root) {
             return;

@@ -38,7 +38,10 @@ pub fn unreadable_includes(checkout: &Path, contract: &Contract, host: &Host) ->
     configs.retain(|config| is_readable(contract, config));
     let included = Configs::of_files(configs, &Paths::new(host)).included;
     let files = included.iter().filter_map(|file| real(file));
-    files.filter(|file| file.is_file() && !is_readable(contract, file)).map(without_secrets).collect()
+    files
+        .filter(|file| file.is_file() && !is_readable(contract, file))
+        .map(without_secrets)
+        .collect()
 }
 
 fn without_secrets(path: PathBuf) -> Included {
@@ -52,7 +55,11 @@ fn without_secrets(path: PathBuf) -> Included {
             left_out.push(format!("{section}.{key}"));
             continue;
         }
-        let subsection = if subsection.is_empty() { String::new() } else { format!(" \"{}\"", quote(subsection)) };
+        let subsection = if subsection.is_empty() {
+            String::new()
+        } else {
+            format!(" \"{}\"", quote(subsection))
+        };
         let _ = writeln!(text, "[{section}{subsection}]\n\t{key} = \"{}\"", quote(value));
     }
     left_out.sort();
@@ -70,7 +77,8 @@ pub fn unreadable_objects(checkout: &Path, contract: &Contract) -> Vec<PathBuf> 
     {
         let alternates = read_regular(&objects.join("info/alternates")).unwrap_or_default();
         for line in alternates.lines().take(MAX_BORROWED) {
-            let borrowed = real(&objects.join(line)).filter(|dir| dir.is_dir() && !known.contains(dir));
+            let borrowed =
+                real(&objects.join(line)).filter(|dir| dir.is_dir() && !known.contains(dir));
             known.extend(borrowed);
         }
         position += 1;
