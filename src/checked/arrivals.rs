@@ -84,6 +84,10 @@ impl Checker {
     pub(super) fn move_tree(&mut self, program: Program, from: &Path, to: &Path) -> Judged {
         self.visit(to.parent().unwrap_or(to))?;
         let (now, then) = (View::default(), View::after_moving(from, to));
+        // The plan's rules are for these paths, and would not follow.
+        if self.contract.checks.kept.iter().chain([&self.workspace]).any(|it| covers(from, it)) {
+            return refuse(from, "the workspace and its repository stay where they are");
+        }
         if let Some(role) = self.roles().of(to, &then) {
             // The run writes its own directories unseen. This errno makes `mv` copy instead.
             if self.roles().is_own(from) {

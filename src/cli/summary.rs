@@ -135,7 +135,7 @@ fn other_effects(effects: &Effects, network: Network, add: &mut impl FnMut(&str,
             let flags = services.iter().map(|service| format!("`--allow-local {service}`"));
             add("", format!("Local services have to be asked for: {}.", some_of(flags, 0)));
         }
-        add("", "`stockade suggest` would allow these. Refused reads are not observed: ask `stockade explain`.".into());
+        add("", "`stockade suggest` says what would allow these. Refused reads are not observed: ask `stockade explain`.".into());
     }
     // A clone's own remote is no news.
     let is_new = |config: &Path| {

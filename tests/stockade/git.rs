@@ -100,7 +100,7 @@ fn a_pointer_that_is_not_returned_earns_no_grant() {
             "mkdir fake; echo {main} >fake/commondir; echo $PWD/.git >fake/gitdir; echo 'gitdir: fake' >.git"
         ),
     ] {
-        f.sh(&[], &plant).ok();
+        f.host(&plant);
         let rows = [
             ("touch own && cat own", Works),
             ("cat ../main/.git/HEAD", DENIED),
@@ -114,10 +114,10 @@ fn a_pointer_that_is_not_returned_earns_no_grant() {
 #[test]
 fn the_agent_can_make_repositories_and_the_receipt_points_them_out() {
     let f = with_repository();
-    let script = "git init -q && git config a.b c && git clone -q ../library vendor/copy && git init -q --bare bare.git";
+    let script = "git init -q && git config user.name a && git clone -q ../library vendor/copy && git init -q --bare bare.git";
     f.run(&["run", "-r", "../library", "bash", "-c", script])
         .ok()
-        .says("its hooks and config are the agent's");
+        .says("read its settings files before you work in it");
     assert_eq!(f.receipt()["new_repositories"], json!([".", "bare.git", "vendor/copy"]));
     assert_eq!(f.denials(), [""; 0]);
 }
@@ -188,6 +188,6 @@ fn hooks_are_protected_behind_deep_includes_and_from_a_subdirectory() {
 fn includes_that_never_end_do_not_hold_up_the_next_launch() {
     let f = Fixture::new();
     let plant = "mkdir .git; cd .git; echo [include] >config; for n in {1..30}; do ln -s . $n; echo path=$n/config >>config; done";
-    f.sh(&[], plant).ok();
+    f.host(plant);
     table(&f, &[], &[("touch file", Works), ("touch .git/config", DENIED)]);
 }

@@ -139,7 +139,7 @@ fn a_removed_name_cannot_be_carried_to_where_writes_are_unwatched() {
     stored_file(&f);
     f.host("mkdir d; ln ../outside/stored d/dep");
     let rows = [
-        ("mkdir $TMPDIR/own && probe call renameat cwd $TMPDIR/own cwd brought", Works),
+        ("mkdir made && probe call renameat cwd made cwd brought", Works),
         ("probe call renameat cwd brought cwd $TMPDIR/own", Fails("EXDEV")),
         (
             "exec 3<d/dep && rm d/dep && mv d $TMPDIR && echo x >>/dev/fd/3",
