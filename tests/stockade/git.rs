@@ -136,11 +136,7 @@ fn a_planted_pointer_earns_nothing_above_the_workspace() {
         &["-C", "../outside/worktrees/t"],
         &[("touch x && ls", Works), ("touch ../../refs/x", DENIED), ("ls ../..", DENIED)],
     );
-    f.sh(
-        &["-C", "../main"],
-        "echo 'gitdir: ..' >sub/.git; printf '[core]\\nworktree = sub\\n' >config",
-    )
-    .ok();
+    f.host("cd ../main; echo 'gitdir: ..' >sub/.git; printf '[core]\\nworktree = sub\\n' >config");
     table(&f, &["-C", "../main/sub"], &[("touch x", Works), ("touch ../x", DENIED)]);
 }
 
