@@ -156,7 +156,7 @@ pub fn build(
         // Every mode lets the CLI reach its model.
         derived_local.clone_from(&agent.model.local);
     }
-    tools.complete(&contract, confined);
+    tools.complete(&mut contract, mode);
     let mut omissions = std::mem::take(&mut tools.omissions);
     for refused in ungranted {
         omissions.announce(refused);

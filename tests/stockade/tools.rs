@@ -82,18 +82,25 @@ fn cargo_works_beside_a_token_in_its_config_and_cannot_read_it() {
 }
 
 #[test]
-fn yarn_reads_an_npmrc_above_the_project_only_if_it_holds_no_token() {
+fn yarn_reads_an_npmrc_above_the_project_and_never_its_token() {
     let f = with_package_managers();
     f.write("ws/yarn.lock", "");
     f.write(".npmrc", "");
     f.write(".netrc", TOKEN);
     table(&f, &[], &[("yarn --offline add ./a.tgz", Works), ("cat ../.netrc", DENIED)]);
 
-    f.write(".npmrc", format!("//registry.test/:_authToken={TOKEN}"));
-    f.sh(&[], "cat ../.npmrc").exits(1).says(&format!("add `-r {}`", f.at(".npmrc")));
+    f.write(".npmrc", format!("fund=false\n//registry.test/:_authToken={TOKEN}"));
+    f.sh(&[], "yarn --offline add ./b.tgz >&2; cat ../.npmrc").ok().prints("fund=false");
+    f.sh(&["--policy", "ci"], "yarn --offline add ./c.tgz >&2 && cat ../.npmrc").ok().prints("");
+    table(
+        &f,
+        &[],
+        &[("yarn -s test", Works), ("cat ../.netrc", DENIED), ("echo >> ../.npmrc", DENIED)],
+    );
+    table(&f, &["--hide", "../.npmrc"], &[("cat package.json", Works), ("cat ../.npmrc", DENIED)]);
+    let remedy = format!("add `-r {}`", f.at(".npmrc"));
+    f.sh(&["--enforcement", "landlock"], "cat ../.npmrc").exits(1).says(&remedy);
     f.assert_no_file_holds("state", TOKEN);
-    f.sh(&["-r", "../.npmrc"], "yarn -s test").ok().prints("tested");
-    assert_eq!(f.receipt()["warnings"], serde_json::json!([]));
 }
 
 #[test]

@@ -1,7 +1,10 @@
 //! The files that a tool looks for in the directories above the project. The tool sees that such a
 //! file exists and fails if it cannot read it, so one that holds no secret becomes readable.
+//! For any other, the broker hands out a copy without the secrets.
 
 use std::path::{Path, PathBuf};
+
+use stockade_keeper::rules::Substitute;
 
 use super::definition::{Format, Tool};
 use super::planner::{Need, Planner};
@@ -38,6 +41,10 @@ pub fn open(planner: &mut Planner, tool: &Tool) {
         let path = file.dir.join(file.name);
         let Err(why) = grant(planner, &file) else { continue };
         let is_passed_over = is_stopped && file.dir == home;
+        let is_wanted = is_project && !is_passed_over;
+        if is_wanted && let Some(substitute) = substitute(planner, &file) {
+            planner.setup.substitutes.push(substitute);
+        }
         let otherwise = NotCarried::new(
             format!("{} for {}", path.display(), tool.name),
             format!("{} looks for it above the project, and may stop at it; {why}", tool.name),
@@ -46,12 +53,7 @@ pub fn open(planner: &mut Planner, tool: &Tool) {
                 shell_quote(&path.to_string_lossy())
             ),
         );
-        planner.setup.needs.push(Need {
-            path,
-            otherwise,
-            warns: is_project && !is_passed_over,
-            in_part: false,
-        });
+        planner.setup.needs.push(Need { path, otherwise, warns: is_wanted, in_part: false });
     }
 }
 
@@ -91,12 +93,28 @@ fn grant(planner: &mut Planner, file: &Found) -> Result<(), &'static str> {
     }
     let real =
         real_place(planner, file).ok_or("it is behind a link that an agent could have made")?;
-    let is_harmless = |text: String| filter::is_harmless(&text, file.format, planner.env);
+    let is_harmless = |text: String| filter::is_harmless(&text, file.format, &planner.variables());
     if !settings::read(&real).is_some_and(is_harmless) {
         return Err("it may hold a secret");
     }
     planner.read(&real);
     Ok(())
+}
+
+/// The file without its secrets. `None` if the run may have none of it, and would miss it.
+fn substitute(planner: &Planner, file: &Found) -> Option<Substitute> {
+    let (run, path) = (planner.run, real_place(planner, file)?);
+    let is_users = file.dir == run.trust.host.home;
+    let text = if let Some(copy) = planner.setup.copies.iter().find(|copy| copy.from == path) {
+        copy.content.clone()
+    } else if is_users && !run.carries_settings {
+        String::new()
+    } else if run.has_json_contract {
+        return None;
+    } else {
+        filter::apply(&settings::read(&path)?, file.format, None, &planner.variables())?.text
+    };
+    Some(Substitute { path, text })
 }
 
 /// People link their dot files. Any other ancestor may have been an earlier run's workspace.

@@ -145,7 +145,7 @@ pub struct Unread {
 pub struct Ancestors {
     /// Each becomes readable if it holds no secret.
     pub files: BTreeMap<PathBuf, Format>,
-    /// If the workspace has one of these, the launch warns of a file that stays unreadable.
+    /// If the workspace has one of these, the tool gets a copy of a file that stays unreadable.
     pub project_files: Vec<PathBuf>,
     /// Names the last directory that the tool searches. It keeps the tool from the user's HOME.
     pub stop_variable: Option<String>,

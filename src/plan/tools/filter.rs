@@ -92,9 +92,7 @@ impl Filter<'_> {
         let is_unlisted = |rules: &Settings| !rules.only.is_empty() && !is_among(&rules.only, key);
         let verdict = match secrets::reference(value) {
             // Some tools drop the whole file for a variable that is not set.
-            Some(variable) if self.rules.is_some() && !self.env.contains_key(variable) => {
-                Verdict::Secret
-            }
+            Some(variable) if !self.env.contains_key(variable) => Verdict::Secret,
             Some(_) => Verdict::Harmless,
             None if self.rules.is_some_and(is_unlisted) => Verdict::Secret,
             None => secrets::judge(name, value),
@@ -364,12 +362,14 @@ mod tests {
     fn a_file_is_harmless_only_if_its_comments_are() {
         for (text, expected) in [
             ("", true),
-            ("# Faster.\nfund=false\n//a.test/:_authToken=${NPM_TOKEN}", true),
+            ("# Faster.\nfund=false\n//a.test/:_authToken=${PASSED}", true),
+            ("//a.test/:_authToken=${OTHER}", false),
             ("# //a.test/:_authToken=x", false),
             ("fund=false ; https://u:p@a.test", false),
             ("_auth=x", false),
         ] {
-            assert_eq!(is_harmless(text, Format::Lines, &Env::new()), expected, "{text}");
+            let env = Env::from([("PASSED".into(), "x".into())]);
+            assert_eq!(is_harmless(text, Format::Lines, &env), expected, "{text}");
         }
     }
 }

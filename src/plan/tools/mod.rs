@@ -34,6 +34,9 @@ pub fn prepare(run: &Surroundings, env: &mut Env) -> Result<Setup> {
     // Settings may refer to any tool's variables.
     for tool in &tools {
         settings::copy(&mut planner, tool);
+    }
+    // A tool may find another's settings above the project.
+    for tool in &tools {
         ancestors::open(&mut planner, tool);
         wrappers::write(&mut planner, tool);
         if let Some(digest) = &tool.digest {

@@ -4,9 +4,12 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use stockade_keeper::rules::Substitute;
+
 use super::definition::Tool;
 use crate::contract::Contract;
 use crate::contract::path::{covers, resolve};
+use crate::plan::enforcement::Mode;
 use crate::plan::environment::Env;
 use crate::plan::not_carried::{NotCarried, Omissions};
 use crate::plan::paths::RunPaths;
@@ -77,6 +80,8 @@ pub struct Setup {
     pub abilities: Vec<String>,
     pub omissions: Omissions,
     pub(super) needs: Vec<Need>,
+    /// What the broker can give a tool in place of a file that it needs and may not read.
+    pub(super) substitutes: Vec<Substitute>,
 }
 
 pub struct Planner<'a> {
@@ -138,18 +143,32 @@ impl Setup {
     }
 
     /// Settles what depends on the whole contract.
-    pub fn complete(&mut self, contract: &Contract, is_confined: bool) {
+    pub fn complete(&mut self, contract: &mut Contract, mode: Mode) {
         let is_hidden = |path: &Path| contract.hidden.iter().any(|rule| covers(&rule.path, path));
         for copy in self.copies.extract_if(.., |copy| is_hidden(&copy.from)) {
             self.without_copy.extend(copy.in_cache);
         }
+        if mode == Mode::Full {
+            self.substitutes
+                .retain(|it| contract.grant_for(&it.path).is_none() && !is_hidden(&it.path));
+        } else {
+            self.substitutes.clear();
+        }
+        // The broker would not otherwise see a file being opened for reading.
+        contract.traps_reads |= !self.substitutes.is_empty();
+        contract.substitutes.extend(self.substitutes.iter().cloned());
+
         for Need { path, otherwise, warns, in_part } in std::mem::take(&mut self.needs) {
             let is_readable = resolve(&path).is_ok_and(|found| {
                 let has_part = || contract.grants.iter().any(|grant| grant.overlaps(&found.real));
                 contract.grant_for(&found.real).is_some() || in_part && has_part()
             });
-            if is_readable || !is_confined {
+            let real = path.canonicalize().unwrap_or_default();
+            if is_readable || mode == Mode::None {
                 continue;
+            } else if self.substitutes.iter().any(|substitute| substitute.path == real) {
+                let why = "the run gets a copy without secrets in its place, which makes opening files slower";
+                self.omissions.record(NotCarried { why: why.into(), ..otherwise });
             } else if warns {
                 self.omissions.announce(otherwise);
             } else {
