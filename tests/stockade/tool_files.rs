@@ -1,7 +1,7 @@
 //! The user's own tool files, and what a settings file can and cannot bring in.
 
-use crate::support::Fixture;
 use crate::support::table::{DENIED, Works, table};
+use crate::support::{Fixture, Who};
 use crate::tools::TOKEN;
 
 const FILE: &str = "home/.config/stockade/tools/mine.toml";
@@ -121,4 +121,22 @@ fn runs_that_start_together_each_find_the_copy() {
     for run in runs {
         run.finish().ok().prints("jobs = 1");
     }
+}
+
+#[test]
+fn a_wrapper_runs_in_each_kind_of_run_and_is_gone_afterwards() {
+    let f = Fixture::of(Who::Root);
+    f.host("chmod a+rx .. ../bin");
+    f.script("bin/acme", "echo \"$@\"");
+    f.write(FILE, "commands = ['acme']\nwrapper.script = 'exec \"$program\" wrapped \"$@\"'");
+    let mut kinds = vec![["--enforcement", "full"], ["--enforcement", "landlock"], ["--hide", "x"]];
+    // A user namespace has no second user to change to.
+    if nix::unistd::geteuid().is_root() {
+        kinds.push(["--user", "65534"]);
+    }
+    for options in kinds {
+        f.sh(&options, "acme 'a b'").ok().prints("wrapped a b");
+        f.run(&["resume"]).ok().prints("wrapped a b");
+    }
+    assert_eq!(f.host("find ../state -name wrappers"), "");
 }
