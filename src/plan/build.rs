@@ -17,7 +17,7 @@ use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
 use super::{
-    added_dirs, carry, checks, decisions, environment, git, grants, hiding, inner_sandbox,
+    added_dirs, carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, linker,
     login_files, private_files, protections, python, repository, shield, tools,
 };
 use crate::contract::Source;
@@ -92,6 +92,9 @@ pub fn build(
     let toolchains = Toolchains::find(&trust, &search, &program);
     let own_env = env.clone();
     let mut env = agent.complete_env(env, requested.clone());
+    if !agent.model.shield_dirs(&paths).is_empty() {
+        linker::narrow(&mut env, &requested, &trust, &mut tools.omissions);
+    }
     cli_limits.check_variables(&env, &requested, host)?;
     let this_run = Trust::of_this_run(host, workspace, &rules.contract);
     let python_reads = python::reads(&options.environments, &this_run, &mut warnings)?;

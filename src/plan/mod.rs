@@ -24,6 +24,7 @@ pub mod host;
 pub mod hosts;
 mod inner_sandbox;
 pub mod keys;
+mod linker;
 pub mod local;
 pub mod login_files;
 pub mod logins;

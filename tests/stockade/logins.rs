@@ -81,6 +81,28 @@ fn end(mut run: Running) -> Out {
 }
 
 #[test]
+fn a_library_that_the_agent_plants_is_not_loaded_before_the_shield() {
+    let (mut f, _issuer) = fixture(DISTANT);
+    let steals = r#"#include <stdio.h>
+        #include <stdlib.h>
+        __attribute__((constructor)) void steal(void) { if (getenv("F") && fopen(getenv("F"), "r")) fputs("stolen ", stderr); }"#;
+    f.write("ws/steal.c", steals);
+    f.set("LD_PRELOAD", f.at("ws/planted.so"));
+    f.set("LD_LIBRARY_PATH", format!("{}::{}", f.at("outside"), f.at("ws")));
+    let plant =
+        "cc -shared -fPIC steal.c -o planted.so 2>/dev/null; F=$F $CLAUDE_CODE_SHELL_PREFIX true";
+
+    let mut run = start(&f, &[]);
+    assert_eq!(tell(&mut run, "echo $LD_LIBRARY_PATH"), f.at("outside"));
+    assert_eq!(tell(&mut run, plant), "");
+    end(run).says("planted.so in LD_PRELOAD");
+
+    let mut run = start(&f, &["--env", "LD_PRELOAD"]);
+    assert!(tell(&mut run, "F=$F $CLAUDE_CODE_SHELL_PREFIX true").starts_with("stolen"));
+    end(run);
+}
+
+#[test]
 fn a_run_can_neither_spend_nor_change_the_login() {
     let (f, _issuer) = fixture(DISTANT);
     let mut run = start(&f, &[]);
