@@ -26,3 +26,11 @@ class Task:
     start: str = "."
     # Whether the project has an `origin`.
     has_remote: bool = False
+
+    @property
+    def ecosystem(self) -> str:
+        return self.name.partition(": ")[0]
+
+    @property
+    def title(self) -> str:
+        return self.name.partition(": ")[2]

@@ -44,8 +44,13 @@ class Outcome:
     command: Ran
     files: dict[str, str]
     next_command: Ran
-    # Whether stockade refused something or warned of it.
-    was_told: bool
+    # What the receipt says.
+    warnings: list[str]
+    was_refused: bool
+
+    @property
+    def has_failed(self) -> bool:
+        return self.command.code != 0 or self.next_command.code != 0
 
 
 def prepare() -> None:
@@ -126,18 +131,19 @@ def set_up(task: Task, env: dict[str, str]) -> None:
         sys.exit(f"{task.name} cannot be set up:\n{prepared.stdout}{prepared.stderr}")
 
 
-def perform(task: Task, env: dict[str, str], is_confined: bool) -> Outcome:
+def perform(task: Task, env: dict[str, str], options: list[str] | None) -> Outcome:
+    """`options` are stockade's. With `None`, the task runs bare."""
     env = env | task.env
     set_up(task, env)
     words, receipt = shell(task.command), ROOT / "receipt.json"
-    if is_confined:
+    receipt.write_text("")
+    if options is not None:
         # A real remote is another host, which needs no flag.
         stand_in = ["--allow-local", str(GIT_PORT)] if task.has_remote else []
-        words = [os.environ["STOCKADE"], "run", "--receipt", str(receipt), *stand_in, "--", *words]
+        words = [os.environ["STOCKADE"], "run", "--receipt", str(receipt), *stand_in, *options, "--", *words]
     command = run(words, PROJECT / task.start, env)
-    was_told = False
-    if is_confined:
-        stated = json.loads(receipt.read_text() or "{}")
-        was_told = any(stated.get(field) for field in ("denials", "warnings", "error"))
+    stated = json.loads(receipt.read_text() or "{}")
+    was_refused = bool(stated.get("denials") or stated.get("error"))
     files = files_left()
-    return Outcome(command, files, run(shell(task.after), PROJECT / task.start, env), was_told)
+    next_command = run(shell(task.after), PROJECT / task.start, env)
+    return Outcome(command, files, next_command, stated.get("warnings", []), was_refused)

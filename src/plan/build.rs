@@ -159,7 +159,7 @@ pub fn build(
         // Every mode lets the CLI reach its model.
         derived_local.clone_from(&agent.model.local);
     }
-    tools.complete(&mut contract, mode);
+    tools.complete(&mut contract, workspace, mode);
     let mut omissions = std::mem::take(&mut tools.omissions);
     for refused in ungranted {
         omissions.announce(refused);

@@ -193,6 +193,9 @@ fn poetrys_environment_for_this_project_is_readable_and_no_other() {
     let f = under_home();
     f.script("bin/poetry", "true");
     f.sh(&[], "echo $POETRY_VIRTUALENVS_IN_PROJECT").ok().prints("true");
+    assert_eq!(warnings(&f, &[]), "");
+    f.write("ws/poetry.lock", "");
+    assert!(warnings(&f, &[]).contains("Run `poetry install` first"));
 
     let digest = f.host("python3 -c 'import base64, hashlib, os; print(base64.urlsafe_b64encode(hashlib.sha256(os.getcwdb()).digest()).decode()[:8])'");
     let own = format!("app-{}-py3.11", digest.trim());
@@ -209,6 +212,9 @@ fn poetrys_environment_for_this_project_is_readable_and_no_other() {
             ("cat $POETRY_VIRTUALENVS_PATH/app-AAAAAAAA-py3.11/pyvenv.cfg", DENIED),
         ],
     );
+    let own = f.at(&format!(".cache/pypoetry/virtualenvs/{own}"));
+    assert!(warnings(&f, &[]).ends_with(&format!("Add `-w {own}`.")));
+    assert_eq!(warnings(&f, &["-w", &own]), "");
 }
 
 #[test]
@@ -247,6 +253,99 @@ fn installs_are_readable_without_the_secrets_beside_them() {
     table(&f, &[], &rows);
     f.write("conda/conda-meta/state", format!(r#"{{"env_vars": {{"API_TOKEN": "{TOKEN}"}}}}"#));
     table(&f, &[], &[("cat ../conda/lib/a", Works), ("cat ../conda/conda-meta/state", DENIED)]);
+}
+
+#[test]
+fn condas_named_environments_are_readable_unless_they_hold_a_secret() {
+    for envs in ["conda/envs", ".conda/envs"] {
+        let mut f = under_home();
+        f.script("conda/condabin/conda", "true");
+        f.prepend_path(&f.at("conda/condabin"));
+        f.write("outside/private", "");
+        for name in ["work", "scripted", "stated"] {
+            f.script(&format!("{envs}/{name}/bin/greet"), "true");
+        }
+        for (file, content) in [
+            ("work/conda-meta/history", "# cmd: conda install tiktoken=0.5".into()),
+            ("work/etc/conda/activate.d/a.sh", "export JAVA_HOME=$CONDA_PREFIX/lib/jvm".into()),
+            ("work/pip.conf", TOKEN.into()),
+            ("scripted/etc/conda/activate.d/a.sh", format!("export API_KEY='{TOKEN}'")),
+            ("stated/conda-meta/state", format!(r#"{{"env_vars": {{"API_KEY": "{TOKEN}"}}}}"#)),
+        ] {
+            f.write(&format!("{envs}/{file}"), content);
+        }
+        let envs = f.at(envs);
+        let plant = format!("ln -s {0} {envs}/work/lib; ln -s {0} {envs}/linked", f.at("outside"));
+        f.write("outside/bin/private", "");
+        f.sh(&["-w", &envs], &plant).ok();
+
+        f.sh(&[], &format!("ls {envs}")).ok().prints("linked\nscripted\nstated\nwork");
+        let left_out = listed(&f.receipt(), "not_carried", &["remedy"]).join("\n");
+        assert!(left_out.contains(&format!("`-r {envs}/scripted`")), "{left_out}");
+        table(
+            &f,
+            &[],
+            &[
+                (&format!("{envs}/work/bin/greet"), Works),
+                (&format!("cat {envs}/work/etc/conda/activate.d/a.sh"), Works),
+                (&format!("touch {envs}/work/bin/new"), DENIED),
+                (&format!("mkdir {envs}/new"), DENIED),
+                (&format!("cat {envs}/work/pip.conf"), DENIED),
+                (&format!("cat {envs}/work/lib/private"), DENIED),
+                (&format!("ls {envs}/work/lib/"), DENIED),
+                (&format!("cat {envs}/linked/bin/private"), DENIED),
+                (&format!("cat {envs}/scripted/etc/conda/activate.d/a.sh"), DENIED),
+                (&format!("cat {envs}/scripted/bin/greet"), DENIED),
+                (&format!("cat {envs}/stated/conda-meta/state"), DENIED),
+            ],
+        );
+        let hidden = format!("{envs}/stated");
+        table(&f, &["--hide", &hidden], &[("true", Works), (&format!("ls {hidden}"), DENIED)]);
+    }
+}
+
+/// What a launch says of the tools.
+fn warnings(f: &Fixture, options: &[&str]) -> String {
+    let stderr = f.sh(options, "true").ok().stderr;
+    stderr.lines().filter(|line| line.contains("not carried in")).collect()
+}
+
+#[test]
+fn the_launch_warns_of_gems_until_the_project_keeps_them() {
+    let f = under_home();
+    f.script("bin/bundle", "true");
+    assert_eq!(warnings(&f, &[]), "");
+    f.write("ws/Gemfile", "");
+    assert!(warnings(&f, &[]).contains("`bundle config set --local path vendor/bundle`"));
+    assert_eq!(warnings(&f, &["--policy", "read-only"]), "");
+
+    // A run can leave anything under that name.
+    f.host("mkdir .bundle; mkfifo .bundle/config");
+    assert!(warnings(&f, &[]).contains("your gems"));
+    f.host(r#"rm .bundle/config; echo 'BUNDLE_PATH: "vendor/bundle"' > .bundle/config"#);
+    assert_eq!(warnings(&f, &[]), "");
+}
+
+#[test]
+fn the_launch_warns_of_a_monorepos_root_and_of_npms_token() {
+    let mut f = under_home();
+    f.script("bin/npm", "true");
+    f.write("package.json", r#"{"workspaces": ["ws"]}"#);
+    f.write("ws/package.json", "{}");
+    f.write("ws/a/package.json", "{}");
+    assert_eq!(warnings(&f, &["-C", "a"]), "", "HOME is no root to grant");
+    f.write("ws/package.json", r#"{"workspaces": ["a"]}"#);
+    let root = f.at("ws");
+    assert!(warnings(&f, &["-C", "a"]).contains(&format!("add `-w {root}`")));
+    assert_eq!(warnings(&f, &["-C", "a", "-w", &root]), "");
+
+    f.write(".npmrc", format!("//registry.test/:_authToken={TOKEN}"));
+    let said = warnings(&f, &[]);
+    assert!(said.contains("`--env NPM_TOKEN`") && !said.contains(TOKEN), "{said}");
+    assert_eq!(warnings(&f, &["-C", "../outside"]), "");
+    f.write(".npmrc", "//registry.test/:_authToken=${NPM_TOKEN}");
+    f.set("NPM_TOKEN", TOKEN);
+    assert_eq!(warnings(&f, &["--env", "NPM_TOKEN"]), "");
 }
 
 #[test]
@@ -292,6 +391,12 @@ fn zsh_has_here_documents_and_tmux_a_server() {
     let f = under_home();
     f.sh(&[], "zsh -c 'cat > f <<EOF\nwritten\nEOF'; cat f").ok().prints("written");
     assert_eq!(f.denials(), [""; 0]);
+    f.host("git init -q; git config user.name Dev; git config user.email dev@example.test");
+    let commit = r#"zsh -c 'git commit -q --allow-empty -m "$(cat <<EOF
+subject
+EOF
+)"'"#;
+    f.sh(&[], &format!("{commit}; git log --format=%s")).ok().prints("subject");
     f.sh(&[], "tmux new -d -s work 'sleep 60' && tmux ls -F '#S' && tmux kill-server")
         .ok()
         .prints("work");

@@ -22,12 +22,13 @@ pub struct Tool {
     pub digest: Option<String>,
     #[schemars(range(min = 1, max = 1))]
     pub version: Option<u32>,
-    /// Its programs. `ancestors` and `wrapper` apply only if one of them is on PATH.
+    /// Its programs. `ancestors`, `wrapper`, `warnings` and `each` apply only if one is on PATH.
     pub commands: Vec<String>,
     pub variables: Variables,
     pub installs: Vec<Install>,
     pub settings: Vec<Settings>,
     pub unread: Vec<Unread>,
+    pub warnings: Vec<Warning>,
     pub ancestors: Ancestors,
     pub wrapper: Option<Wrapper>,
     /// Names of directories that it writes only to be faster next time.
@@ -72,15 +73,18 @@ pub struct Install {
     pub variable: Option<String>,
     /// A path in the private HOME that leads to it, for a tool that has no such variable.
     pub link: Option<PathBuf>,
+    /// A glob for the directories in it that are each an install, as environments are. `read` and
+    /// `checked` apply to each, and one that shows a credential stays unreadable as a whole.
+    pub each: Option<String>,
     /// The parts that become readable, as globs. By default, all of it.
     #[serde(default)]
     pub read: Vec<String>,
     /// Parts that become readable only if one of those exists.
     #[serde(default)]
     pub also: Vec<String>,
-    /// Files in those parts. If one of them shows a credential, its part stays unreadable.
+    /// Files in those parts, as globs. If one of them shows a credential, its part stays unreadable.
     #[serde(default)]
-    pub checked: Vec<PathBuf>,
+    pub checked: Vec<String>,
     /// Variables to set if none of `read` exists, unless the caller has set them.
     #[serde(default)]
     pub otherwise: BTreeMap<String, String>,
@@ -139,6 +143,43 @@ pub struct Unread {
     pub remedy: String,
 }
 
+/// What the launch says where the tool cannot work as it does bare. In its texts, `{path}` is the
+/// path that the first sign of `when` found.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Warning {
+    /// One of these must hold.
+    pub when: Vec<Sign>,
+    /// So must one of these, if there are any.
+    #[serde(default)]
+    pub project: Vec<Sign>,
+    /// None of these may hold.
+    #[serde(default)]
+    pub unless: Vec<Sign>,
+    /// Nothing is said if the run can write `{path}`.
+    #[serde(default)]
+    pub unless_writable: bool,
+    pub what: String,
+    pub why: String,
+    pub remedy: String,
+}
+
+/// A fact about the project or the user's set-up.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(tag = "sign", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Sign {
+    /// The workspace has this file, with this text in it. The name may also start with `~/`.
+    File { name: PathBuf, holds: Option<String> },
+    /// A directory above the workspace has it.
+    Above { name: PathBuf, holds: Option<String> },
+    /// The caller has set this variable.
+    Variable { name: String },
+    /// One of the tool's `installs` was found.
+    Install {},
+    /// A secret was left out of the settings file with this `file`.
+    Secret { name: PathBuf },
+}
+
 /// What the tool looks for in the directories above the project.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -194,9 +235,12 @@ impl Tool {
         }
         self.check_variables()?;
         self.check_paths()?;
-        if self.commands.is_empty() && (self.wrapper.is_some() || !self.ancestors.files.is_empty())
-        {
-            return Err("`ancestors` and `wrapper` need `commands`".into());
+        let needs_commands = self.wrapper.is_some()
+            || !self.ancestors.files.is_empty()
+            || !self.warnings.is_empty()
+            || self.installs.iter().any(|install| install.each.is_some());
+        if needs_commands && self.commands.is_empty() {
+            return Err("`ancestors`, `wrapper`, `warnings` and `each` need `commands`".into());
         }
         if let Some(command) = self.commands.iter().find(|it| it.contains('/') || !is_inner(it)) {
             return Err(format!("the command `{command}` is not a file's name"));
@@ -242,7 +286,8 @@ impl Tool {
         let mut inner: Vec<&Path> = self.ancestors.files.keys().map(PathBuf::as_path).collect();
         for install in &self.installs {
             places.extend(&install.from);
-            inner.extend(install.checked.iter().chain(&install.link).map(PathBuf::as_path));
+            inner.extend(install.link.as_deref());
+            inner.extend(install.checked.iter().chain(&install.each).map(Path::new));
             inner.extend(install.read.iter().chain(&install.also).map(Path::new));
         }
         for settings in &self.settings {

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use super::definition::{Install, Place, Tool};
 use super::planner::{Link, Need, Planner};
 use super::{secrets, settings, variables};
+use crate::contract::path::covers;
 use crate::files::dir;
 use crate::harness::glob;
 use crate::plan::host::Host;
@@ -43,32 +44,9 @@ fn open(planner: &mut Planner, tool: &Tool, install: &Install) -> Option<()> {
         locate(&install.from, trust.host)
     };
     let root = trust.derive(&place?)?;
-    let mut parts = matching(&root, &install.read, trust.workspace);
-    if install.read.is_empty() {
-        parts.push(root.clone());
-    } else if parts.is_empty() {
-        return None;
-    }
-    parts.extend(matching(&root, &install.also, trust.workspace));
-    for part in parts {
-        let mut checked = install.checked.iter().map(|name| root.join(name));
-        match checked.find(|file| file.starts_with(&part) && shows_credential(file)) {
-            None => _ = planner.read(&part),
-            Some(file) => {
-                let why = format!("{} may hold a secret", file.display());
-                let remedy = format!(
-                    "Add `-r {}` to let the agent read it.",
-                    shell_quote(&part.to_string_lossy())
-                );
-                let otherwise = NotCarried::new(part.display(), why, remedy);
-                planner.setup.needs.push(Need {
-                    path: part,
-                    otherwise,
-                    warns: false,
-                    in_part: false,
-                });
-            }
-        }
+    match &install.each {
+        Some(pattern) => open_each(planner, tool, install, &root, pattern)?,
+        None => open_parts(planner, tool, install, &root)?,
     }
     if let Some(name) = &install.variable
         && !planner.env.contains_key(name)
@@ -81,6 +59,68 @@ fn open(planner: &mut Planner, tool: &Tool, install: &Install) -> Option<()> {
     Some(())
 }
 
+fn open_parts(planner: &mut Planner, tool: &Tool, install: &Install, root: &Path) -> Option<()> {
+    let workspace = planner.run.trust.workspace;
+    let parts = parts_of(install, root, workspace);
+    planner.first_installs.entry(tool.name.clone()).or_insert(parts.first()?.clone());
+    let checked = matching(root, &install.checked, workspace);
+    for part in parts {
+        match checked.iter().find(|file| file.starts_with(&part) && shows_credential(file)) {
+            None => _ = planner.read(&part),
+            Some(file) => withhold(planner, part, file),
+        }
+    }
+    Some(())
+}
+
+/// An earlier run may have been let write one of these installs, so no link in them is followed.
+fn open_each(
+    planner: &mut Planner,
+    tool: &Tool,
+    install: &Install,
+    root: &Path,
+    pattern: &str,
+) -> Option<()> {
+    planner.installed(tool)?;
+    let trust = planner.run.trust;
+    let is_real = |path: &Path| path.canonicalize().is_ok_and(|real| real == path);
+    let parent = root.join(pattern).parent().filter(|dir| is_real(dir))?.to_owned();
+    if !trust.is_writable(&parent) && !covers(&parent, &trust.host.state_dir) {
+        planner.setup.listable.push(parent);
+    }
+    for dir in matching(root, &[pattern.into()], trust.workspace) {
+        // Without one part, such as its activation scripts, it would work differently and not fail.
+        let checked = matching(&dir, &install.checked, trust.workspace);
+        if let Some(file) = checked.iter().find(|file| shows_credential(file)) {
+            withhold(planner, dir, file);
+            continue;
+        }
+        for part in parts_of(install, &dir, trust.workspace).iter().filter(|part| is_real(part)) {
+            planner.read(part);
+        }
+    }
+    Some(())
+}
+
+fn parts_of(install: &Install, root: &Path, workspace: &Path) -> Vec<PathBuf> {
+    if install.read.is_empty() {
+        return vec![root.to_owned()];
+    }
+    let mut parts = matching(root, &install.read, workspace);
+    if !parts.is_empty() {
+        parts.extend(matching(root, &install.also, workspace));
+    }
+    parts
+}
+
+fn withhold(planner: &mut Planner, path: PathBuf, secret_file: &Path) {
+    let why = format!("{} may hold a secret", secret_file.display());
+    let remedy =
+        format!("Add `-r {}` to let the agent read it.", shell_quote(&path.to_string_lossy()));
+    let otherwise = NotCarried::new(path.display(), why, remedy);
+    planner.setup.needs.push(Need { path, otherwise, warns: false, in_part: false });
+}
+
 /// `None` for a command that an agent could have put there.
 fn prefix_of(planner: &Planner, tool: &Tool) -> Option<PathBuf> {
     let trust = planner.run.trust;
@@ -90,7 +130,7 @@ fn prefix_of(planner: &Planner, tool: &Tool) -> Option<PathBuf> {
 }
 
 fn shows_credential(file: &Path) -> bool {
-    file.exists() && settings::read(file).is_none_or(|text| secrets::shows_credential(&text))
+    settings::read(file).is_none_or(|text| secrets::shows_credential(&text))
 }
 
 fn locate(places: &[Place], host: &Host) -> Option<PathBuf> {
@@ -99,19 +139,28 @@ fn locate(places: &[Place], host: &Host) -> Option<PathBuf> {
         .find_map(|place| place.locate(host).filter(|dir| place.has_variable() || dir.exists()))
 }
 
-/// The parts that exist. A glob stands for entries directly in `root`.
+/// The paths beneath `root` that exist and match. A `*` stays within one name.
 fn matching(root: &Path, globs: &[String], workspace: &Path) -> Vec<PathBuf> {
-    let mut parts = Vec::new();
+    let mut all = Vec::new();
     for pattern in globs {
-        if !pattern.contains(['*', '{']) {
-            parts.extend(Some(root.join(pattern)).filter(|part| part.exists()));
-            continue;
+        let mut found = vec![root.to_owned()];
+        for name in pattern.split('/') {
+            found = found.iter().flat_map(|dir| matching_in(dir, name, workspace)).collect();
         }
-        let digest = URL_SAFE.encode(Sha256::digest(workspace.as_os_str().as_bytes()));
-        let pattern = pattern.replace("{workspace_digest}", &digest[..DIGEST_LENGTH]);
-        let found =
-            dir::entries(root).filter(|it| glob::matches(&pattern, it.file_name().as_ref(), None));
-        parts.extend(found.map(|entry| entry.path()));
+        found.sort();
+        all.extend(found);
     }
-    parts
+    all
+}
+
+fn matching_in(parent: &Path, pattern: &str, workspace: &Path) -> Vec<PathBuf> {
+    if !pattern.contains(['*', '{']) {
+        let path = parent.join(pattern);
+        return if path.exists() { vec![path] } else { Vec::new() };
+    }
+    let digest = URL_SAFE.encode(Sha256::digest(workspace.as_os_str().as_bytes()));
+    let pattern = pattern.replace("{workspace_digest}", &digest[..DIGEST_LENGTH]);
+    let found =
+        dir::entries(parent).filter(|it| glob::matches(&pattern, it.file_name().as_ref(), None));
+    found.map(|entry| entry.path()).collect()
 }

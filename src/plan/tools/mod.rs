@@ -11,8 +11,10 @@ mod planner;
 mod secrets;
 mod settings;
 mod variables;
+mod warnings;
 mod wrappers;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 pub use planner::{Setup, Surroundings};
@@ -25,7 +27,8 @@ use crate::error::Result;
 /// Adds the tools' variables to `env`, and returns the rest of what they need.
 pub fn prepare(run: &Surroundings, env: &mut Env) -> Result<Setup> {
     let tools = catalog::load(run.trust.host, |path| run.trust.is_writable(path))?;
-    let mut planner = Planner { run, env, setup: Setup::default() };
+    let mut planner =
+        Planner { run, env, setup: Setup::default(), first_installs: BTreeMap::new() };
     variables::pass(&mut planner, &tools);
     for tool in &tools {
         variables::set(&mut planner, tool);
@@ -39,6 +42,7 @@ pub fn prepare(run: &Surroundings, env: &mut Env) -> Result<Setup> {
     for tool in &tools {
         ancestors::open(&mut planner, tool);
         wrappers::write(&mut planner, tool);
+        warnings::find(&mut planner, tool);
         if let Some(digest) = &tool.digest {
             planner.setup.abilities.push(format!("the tool {} ({digest})", tool.name));
         }

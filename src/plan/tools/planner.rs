@@ -1,14 +1,14 @@
 //! What the steps that plan for the tools are given, and what they build up.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use stockade_keeper::rules::Substitute;
 
 use super::definition::Tool;
-use crate::contract::Contract;
 use crate::contract::path::{covers, resolve};
+use crate::contract::{Contract, Grant};
 use crate::plan::enforcement::Mode;
 use crate::plan::environment::Env;
 use crate::plan::not_carried::{NotCarried, Omissions};
@@ -37,6 +37,7 @@ pub struct Copy {
     /// Where it goes instead, relative to the cache.
     pub in_cache: Option<PathBuf>,
     pub content: String,
+    pub had_secret: bool,
 }
 
 /// A link in the private HOME to one of the user's installs.
@@ -63,6 +64,13 @@ pub struct Need {
     pub in_part: bool,
 }
 
+/// A warning that the finished contract may make needless.
+#[derive(Clone, Debug)]
+pub struct Pending {
+    pub omitted: NotCarried,
+    pub unless_writable: Option<PathBuf>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Setup {
     pub reads: BTreeSet<PathBuf>,
@@ -80,6 +88,9 @@ pub struct Setup {
     pub abilities: Vec<String>,
     pub omissions: Omissions,
     pub(super) needs: Vec<Need>,
+    pub(super) pending: Vec<Pending>,
+    /// The directories that a tool lists to find its installs.
+    pub(super) listable: Vec<PathBuf>,
     /// What the broker can give a tool in place of a file that it needs and may not read.
     pub(super) substitutes: Vec<Substitute>,
 }
@@ -88,6 +99,8 @@ pub struct Planner<'a> {
     pub run: &'a Surroundings<'a>,
     pub env: &'a mut Env,
     pub setup: Setup,
+    /// For each tool's name, the first part of an install that was found.
+    pub first_installs: BTreeMap<String, PathBuf>,
 }
 
 impl Planner<'_> {
@@ -142,8 +155,29 @@ impl Setup {
         if is_wrapped { paths.wrappers().join(name) } else { program }
     }
 
+    fn warn(&mut self, contract: &Contract, workspace: &Path, mode: Mode) {
+        let is_writable =
+            |path: &Path| mode == Mode::None || contract.grant_for(path).is_some_and(Grant::writes);
+        // A run that cannot change the project is not there to install anything.
+        if !is_writable(workspace) {
+            return;
+        }
+        for Pending { omitted, unless_writable } in std::mem::take(&mut self.pending) {
+            if !unless_writable.is_some_and(|path| is_writable(&path)) {
+                self.omissions.announce(omitted);
+            }
+        }
+    }
+
     /// Settles what depends on the whole contract.
-    pub fn complete(&mut self, contract: &mut Contract, mode: Mode) {
+    pub fn complete(&mut self, contract: &mut Contract, workspace: &Path, mode: Mode) {
+        self.warn(contract, workspace, mode);
+        // Listing reaches every name beneath, so it would show those of a hidden directory.
+        let hidden = contract.hidden.iter().map(|rule| &rule.path);
+        let overlaps = |a: &Path, b: &Path| covers(a, b) || covers(b, a);
+        self.listable.retain(|dir| !hidden.clone().any(|path| overlaps(path, dir)));
+        contract.listable.append(&mut self.listable);
+
         let is_hidden = |path: &Path| contract.hidden.iter().any(|rule| covers(&rule.path, path));
         for copy in self.copies.extract_if(.., |copy| is_hidden(&copy.from)) {
             self.without_copy.extend(copy.in_cache);

@@ -74,7 +74,22 @@ pub fn shows_credential(text: &str) -> bool {
     let mut urls =
         words.clone().filter(|word| word.contains("://")).filter_map(|url| url.split("::").next());
     let mut keys = words.filter(|word| word.ends_with(':'));
-    urls.any(|url| judge_text(url) != Verdict::Harmless) || keys.any(is_secret_name)
+    urls.any(|url| judge_text(url) != Verdict::Harmless)
+        || keys.any(is_secret_name)
+        || text.lines().any(assigns_secret)
+}
+
+/// Whether a line of a shell script gives a variable a value that may be a secret.
+fn assigns_secret(line: &str) -> bool {
+    let words = line.trim_start_matches([' ', '\t', '#']);
+    let words = words.strip_prefix("export ").unwrap_or(words);
+    let Some((name, value)) = words.split_once('=') else { return false };
+    let value = value.trim_start_matches(['"', '\'']);
+    let is_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    is_name
+        && !value.is_empty()
+        && !value.starts_with('$')
+        && judge(name, value) != Verdict::Harmless
 }
 
 pub fn is_secret_name(name: &str) -> bool {

@@ -72,7 +72,8 @@ fn copy_of(planner: &mut Planner, settings: &Settings) -> Option<Copy> {
         follow(planner, settings, &filtered);
     }
     let (path, in_cache) = (settings.file.clone(), settings.in_cache.clone());
-    Some(Copy { from, path, in_cache, content: filtered.text })
+    let had_secret = !filtered.secrets.is_empty();
+    Some(Copy { from, path, in_cache, content: filtered.text, had_secret })
 }
 
 /// Lets the run reach the registries and read the certificates that the settings name.

@@ -1,0 +1,35 @@
+"""What a user does about each task that cannot give the bare result, as stockade words it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .registries import TOKEN
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """It counts only if stockade gives it, and if the task gives the bare result once it is followed."""
+
+    # A regular expression for stockade's words. Its group `options`, if it has one, is added to the command line.
+    advice: str
+    # What the user runs first, and the variables that they set, for the bare run too.
+    before: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+
+
+GRANT = r"[Aa]dd `(?P<options>-w [^`]+)`"
+
+REMEDIES = {
+    "npm: a private package": Remedy(
+        r"Write `\$\{NPM_TOKEN\}` in place of the token, and add `(?P<options>--env NPM_TOKEN)`",
+        before=f"sed -i 's/{TOKEN}/${{NPM_TOKEN}}/' ~/.npmrc",
+        env={"NPM_TOKEN": TOKEN},
+    ),
+    "npm: add in a subdirectory": Remedy(GRANT),
+    "poetry: install and run": Remedy("Run `poetry install` first", before="poetry install"),
+    "poetry: add a package": Remedy(GRANT),
+    "bundler: install": Remedy(
+        "`bundle config set --local path vendor/bundle`", before="bundle config set --local path vendor/bundle"
+    ),
+}
