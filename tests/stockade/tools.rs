@@ -268,6 +268,7 @@ fn condas_named_environments_are_readable_unless_they_hold_a_secret() {
         for (file, content) in [
             ("work/conda-meta/history", "# cmd: conda install tiktoken=0.5".into()),
             ("work/etc/conda/activate.d/a.sh", "export JAVA_HOME=$CONDA_PREFIX/lib/jvm".into()),
+            ("work/etc/conda/test-files/a/b", String::new()),
             ("work/pip.conf", TOKEN.into()),
             ("scripted/etc/conda/activate.d/a.sh", format!("export API_KEY='{TOKEN}'")),
             ("stated/conda-meta/state", format!(r#"{{"env_vars": {{"API_KEY": "{TOKEN}"}}}}"#)),
@@ -280,8 +281,7 @@ fn condas_named_environments_are_readable_unless_they_hold_a_secret() {
         f.sh(&["-w", &envs], &plant).ok();
 
         f.sh(&[], &format!("ls {envs}")).ok().prints("linked\nscripted\nstated\nwork");
-        let left_out = listed(&f.receipt(), "not_carried", &["remedy"]).join("\n");
-        assert!(left_out.contains(&format!("`-r {envs}/scripted`")), "{left_out}");
+        assert!(warnings(&f, &[]).contains(&format!("`-r {envs}/scripted`")));
         table(
             &f,
             &[],

@@ -67,7 +67,7 @@ fn open_parts(planner: &mut Planner, tool: &Tool, install: &Install, root: &Path
     for part in parts {
         match checked.iter().find(|file| file.starts_with(&part) && shows_credential(file)) {
             None => _ = planner.read(&part),
-            Some(file) => withhold(planner, part, file),
+            Some(file) => planner.setup.needs.push(withheld(part, file)),
         }
     }
     Some(())
@@ -92,7 +92,8 @@ fn open_each(
         // Without one part, such as its activation scripts, it would work differently and not fail.
         let checked = matching(&dir, &install.checked, trust.workspace);
         if let Some(file) = checked.iter().find(|file| shows_credential(file)) {
-            withhold(planner, dir, file);
+            // conda would go on with the programs of the same name on PATH.
+            planner.setup.needs.push(Need { warns: true, ..withheld(dir, file) });
             continue;
         }
         for part in parts_of(install, &dir, trust.workspace).iter().filter(|part| is_real(part)) {
@@ -113,12 +114,12 @@ fn parts_of(install: &Install, root: &Path, workspace: &Path) -> Vec<PathBuf> {
     parts
 }
 
-fn withhold(planner: &mut Planner, path: PathBuf, secret_file: &Path) {
+fn withheld(path: PathBuf, secret_file: &Path) -> Need {
     let why = format!("{} may hold a secret", secret_file.display());
     let remedy =
         format!("Add `-r {}` to let the agent read it.", shell_quote(&path.to_string_lossy()));
     let otherwise = NotCarried::new(path.display(), why, remedy);
-    planner.setup.needs.push(Need { path, otherwise, warns: false, in_part: false });
+    Need { path, otherwise, warns: false, in_part: false }
 }
 
 /// `None` for a command that an agent could have put there.
