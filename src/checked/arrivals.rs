@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 
-use super::content::NO_HOOKS;
 use super::files::{self, Kind};
 use super::tracked::{Match, ONLY_GIT};
 use super::{Checker, HELD, Judged, Program, pointers, refuse};
@@ -16,8 +15,6 @@ use crate::contract::path::{covers, resolve};
 use crate::files::dir;
 use crate::plan::git;
 
-/// `git init` makes a link to this, which is nowhere, to find out whether links can be made.
-const TRIAL_LINK: &[u8] = b"testing";
 const NO_LINKS: &str = "git would follow a link in its directory";
 
 /// Files that have been judged: where each is now, where it will be, and what it held.
@@ -34,6 +31,13 @@ fn tree(root: &Path) -> impl Iterator<Item = Judged<PathBuf>> {
     [Ok(root.to_owned())].into_iter().chain(inner)
 }
 
+/// `git init` makes and removes this link, to find out whether links can be made.
+fn is_trial_link(path: &Path, target: &[u8]) -> bool {
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    let is_random = name.len() == "tXXXXXX".len() && name.starts_with(b"t");
+    is_random && target == b"testing"
+}
+
 fn moved(path: &Path, from: &Path, to: &Path) -> PathBuf {
     to.iter().chain(path.strip_prefix(from).unwrap_or(Path::new(""))).collect()
 }
@@ -44,6 +48,7 @@ impl Checker {
         self.check_new_git_dir(path, &view)?;
         match self.roles().of(path, &view) {
             None | Some(Role::Hook) => Ok(()),
+            Some(role) if role.is_tracked() && self.earlier.lay_in(path) => Ok(()),
             Some(Role::DotGit) => self.check_new_checkout(path, path, &view),
             Some(role) if role.is_tracked() && program == Program::Git => Ok(()),
             Some(role) if role.is_tracked() => refuse(path, ONLY_GIT),
@@ -63,6 +68,9 @@ impl Checker {
     pub(super) fn make_link(&mut self, program: Program, path: &Path, target: &[u8]) -> Judged {
         let view = View::after_making(path);
         self.check_new_git_dir(path, &view)?;
+        if is_trial_link(path, target) && self.roles().of_link(path, &view).is_none() {
+            return Ok(());
+        }
         if program != Program::Git && self.roles().of_link(path, &view).is_some() {
             return refuse(path, ONLY_GIT);
         }
@@ -108,6 +116,8 @@ impl Checker {
                 return refuse(&old, HELD);
             }
             if self.moves_along(from, &old_role, &old, &new_role, &new)? {
+                // If it is too large to remember, it only cannot be moved back.
+                let _ = self.earlier.remember(&old);
                 continue;
             }
             if let Some(role) = &old_role {
@@ -163,7 +173,6 @@ impl Checker {
             (Some(Kind::Link), _) => self.check_link(new, &files::read_link(old)?, view),
             (Some(Kind::Directory), Some(Role::DotGit)) => self.check_new_checkout(new, new, view),
             (None | Some(Kind::Directory), _) | (_, None) => Ok(()),
-            (_, Some(Role::Hook)) => refuse(new, NO_HOOKS),
             (Some(Kind::Other), _) => refuse(new, "what it would hold could not be checked"),
             (Some(Kind::File), Some(role)) => {
                 let content = files::read(old)?;
@@ -228,7 +237,7 @@ impl Checker {
 
     fn check_link(&mut self, path: &Path, target: &[u8], view: &View) -> Judged {
         let role = match self.roles().of_link(path, view) {
-            None if target != TRIAL_LINK && self.roles().is_in_git_dir(path, view) => None,
+            None if self.roles().is_in_git_dir(path, view) => None,
             None => return Ok(()),
             role => role.filter(Role::is_tracked),
         };

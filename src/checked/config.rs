@@ -2,7 +2,9 @@
 //! existing remote's traffic elsewhere.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::path::Path;
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use super::pointers;
 use crate::contract::checked::{KNOWN, Roles, is_named};
@@ -10,6 +12,10 @@ use crate::contract::git_config::{self, Setting};
 use crate::contract::path::resolve;
 use crate::text::clip;
 
+const MAX_CONFIG: usize = 1 << 20;
+/// Of the names and URLs that are remembered for one config.
+const MAX_REMEMBERED: usize = 16 << 10;
+const MAX_SUBMODULES: usize = 1000;
 const SCHEMES: [&str; 6] = ["file", "git", "git+ssh", "http", "https", "ssh"];
 /// The ways to update a submodule that are git's own. Any other is a command.
 const UPDATES: [&str; 4] = ["checkout", "merge", "none", "rebase"];
@@ -21,8 +27,8 @@ pub struct Memory {
     pub is_new: bool,
     /// The remotes that the run added, with their URLs.
     pub remotes: BTreeMap<String, String>,
-    /// The URL that each submodule had when it was first seen.
-    submodules: BTreeMap<String, String>,
+    /// The URL that each submodule had when it was first seen. Both are kept as hashes.
+    submodules: BTreeMap<u64, u64>,
 }
 
 impl Memory {
@@ -48,8 +54,12 @@ struct Judge<'a> {
 }
 
 impl Change<'_> {
-    /// Returns what to remember if the change is made, or why it may not be.
-    pub fn judge(&self, memory: &Memory) -> Result<Memory, String> {
+    /// Returns what to remember if the change is made, and the checkouts that it names. Or says why
+    /// it may not be made.
+    pub fn judge(&self, memory: &Memory) -> Result<(Memory, Vec<PathBuf>), String> {
+        if self.after.len() > MAX_CONFIG {
+            return Err("it is too large to be checked".into());
+        }
         let old_lines: HashSet<_> = lines(self.before).collect();
         if !lines(self.after).all(|line| old_lines.contains(line) || git_config::is_plain(line)) {
             return Err("it has a line that git would not have written".into());
@@ -70,12 +80,20 @@ impl Change<'_> {
             });
         }
         let before: HashSet<_> = before.iter().collect();
+        let mut checkouts = Vec::new();
         for setting in after.iter().filter(|setting| !before.contains(setting)) {
+            if pattern(setting) == "core.worktree" {
+                checkouts.extend(pointers::target(self.path, setting.value.as_bytes()));
+            }
             judge.check_value(setting).map_err(|why| format!("`{}` {why}", shown(setting)))?;
         }
         let added = after.iter().filter(|it| judge.is_runs_remote(it) && it.key == "url");
         judge.memory.remotes = added.map(|it| (it.subsection.clone(), it.value.clone())).collect();
-        Ok(judge.memory)
+        let remembered = judge.memory.remotes.iter().map(|(name, url)| name.len() + url.len());
+        if remembered.sum::<usize>() > MAX_REMEMBERED {
+            return Err("the run has added too many remotes to it".into());
+        }
+        Ok((judge.memory, checkouts))
     }
 }
 
@@ -87,7 +105,9 @@ impl<'a> Judge<'a> {
             users_remotes.retain(|name| !memory.remotes.contains_key(name));
             users_remotes.extend(change.other_remotes.iter().cloned());
             for url in before.iter().filter(|it| pattern(it) == "submodule.*.url") {
-                memory.submodules.entry(url.subsection.clone()).or_insert(url.value.clone());
+                if memory.submodules.len() < MAX_SUBMODULES {
+                    memory.submodules.entry(hash(&url.subsection)).or_insert(hash(&url.value));
+                }
             }
         }
         Self { change, memory, users_remotes }
@@ -114,6 +134,7 @@ impl<'a> Judge<'a> {
     }
 
     fn check_value(&self, setting: &Setting) -> Result<(), &'static str> {
+        let roles = self.change.roles;
         let (name, value) = (setting.subsection.as_str(), setting.value.as_str());
         match pattern(setting).as_str() {
             "branch.*.pushremote" | "branch.*.remote" => {
@@ -131,20 +152,33 @@ impl<'a> Judge<'a> {
             {
                 Err("is named like a URL")
             }
+            "remote.*.pushurl" | "remote.*.url"
+                if name == "origin" && !self.users_remotes.is_empty() =>
+            {
+                Err("would take the place of your remote wherever git is told of none")
+            }
             "remote.*.pushurl" | "remote.*.url" => self.check_url(value),
             "remote.*.fetch" if !self.memory.is_new && !self.fetches_for(name, value) => {
                 Err("would fetch over refs that are not this remote's")
             }
             "submodule.*.url"
-                if self.memory.submodules.get(name).is_some_and(|url| url != value) =>
+                if self
+                    .memory
+                    .submodules
+                    .get(&hash(name))
+                    .is_some_and(|&url| url != hash(value)) =>
             {
                 Err("would redirect a submodule")
             }
             "submodule.*.url" => self.check_url(value),
             "submodule.*.update" if !UPDATES.contains(&value) => Err("would run a command"),
             "core.worktree" => match pointers::target(self.change.path, value.as_bytes()) {
-                Some(checkout) if pointers::is_writable(self.change.roles, &checkout) => Ok(()),
-                _ => Err("names a directory that the run cannot write"),
+                Some(checkout)
+                    if pointers::is_writable(roles, &checkout) && !roles.is_own(&checkout) =>
+                {
+                    Ok(())
+                }
+                _ => Err("names a directory outside the grants"),
             },
             _ => Ok(()),
         }
@@ -189,6 +223,11 @@ pub fn remotes_in(settings: &[Setting]) -> BTreeSet<String> {
         _ => None,
     };
     settings.iter().filter_map(name).collect()
+}
+
+fn hash(text: &str) -> u64 {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    HASHER.hash_one(text)
 }
 
 fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {

@@ -8,23 +8,32 @@ use nix::errno::Errno;
 use stockade_keeper::protocol::Verdict;
 
 use super::files::{self, MAX_CONTENT};
-use super::tracked::Match;
-use super::{Checker, Judged, Program, Stop, config, pointers, refuse};
+use super::tracked::{Match, NO_SUCH_VERSION};
+use super::{Checker, Judged, Program, Stop, config, lfs, pointers, refuse};
 use crate::contract::checked::{Role, View, is_named};
 use crate::plan::git;
 
-/// Programs that write a file in parts do so in multiples of this.
+/// Git writes a large file in parts of this size, and other programs in multiples of the next.
+const GITS_BLOCK: usize = 16 << 10;
 const BLOCK: usize = 512;
+const MAX_CONFIGS: usize = 10_000;
 /// Nothing says when a file is closed, so past this many those of earlier writers are forgotten.
 const MAX_STAGED: usize = 64;
-pub const NO_HOOKS: &str = "a run may add only samples to a repository's hooks";
+pub const NO_HOOKS: &str = "a run may add no hook but Git LFS's, and no remote outside the config";
 
 pub struct Staged {
     written: Vec<u8>,
     /// What a refusal puts back. `None` if nothing was there.
     before: Option<Vec<u8>>,
+    block: usize,
     /// Staged files are forgotten in this order.
     number: usize,
+}
+
+impl Staged {
+    pub fn is_new(&self) -> bool {
+        self.before.is_none()
+    }
 }
 
 impl Checker {
@@ -33,7 +42,19 @@ impl Checker {
         self.check_new_git_dir(path, &view)?;
         let before = match self.roles().of(path, &view) {
             None => return Ok(Verdict::Allow),
-            Some(Role::Hook) => return refuse(path, NO_HOOKS),
+            Some(Role::Hook)
+                if !lfs::has_hook_named(path) && self.earlier.latest(path).is_none() =>
+            {
+                return refuse(path, NO_HOOKS);
+            }
+            // `mv` and `tar` may bring back what was there.
+            Some(role)
+                if role.is_tracked()
+                    && program == Program::Other
+                    && self.earlier.latest(path).is_some() =>
+            {
+                None
+            }
             Some(role) if role.is_tracked() => {
                 if self.may_write_freely(program, path, &role)? {
                     return Ok(Verdict::Allow);
@@ -46,12 +67,12 @@ impl Checker {
                 None
             }
             Some(Role::Config) => {
-                self.configs.insert(path.to_owned(), config::Memory::of_new_config());
+                self.remember_config(path, config::Memory::of_new_config())?;
                 None
             }
             Some(_) => None,
         };
-        Ok(self.stage(path, before))
+        Ok(self.stage(program, path, before))
     }
 
     pub(super) fn open(
@@ -73,13 +94,14 @@ impl Checker {
         if role.is_tracked() {
             self.earlier.remember(path)?;
         }
-        Ok(self.stage(path, Some(files::read(path)?)))
+        Ok(self.stage(program, path, Some(files::read(path)?)))
     }
 
-    fn stage(&mut self, path: &Path, before: Option<Vec<u8>>) -> Verdict {
+    fn stage(&mut self, program: Program, path: &Path, before: Option<Vec<u8>>) -> Verdict {
         let number = self.staged.values().map(|staged| staged.number + 1).max().unwrap_or(0);
         self.staged.retain(|_, staged| staged.number + MAX_STAGED > number);
-        self.staged.insert(path.to_owned(), Staged { written: Vec::new(), before, number });
+        let block = if program == Program::Git { GITS_BLOCK } else { BLOCK };
+        self.staged.insert(path.to_owned(), Staged { written: Vec::new(), before, block, number });
         Verdict::Stage
     }
 
@@ -88,11 +110,15 @@ impl Checker {
         let mut staged = self.staged.remove(path).ok_or(Errno::EBADF)?;
         staged.written.extend(bytes);
         let content = &staged.written;
+        let may_go_on = content.len() % staged.block == 0;
         let judged = match role {
             _ if content.len() > MAX_CONTENT => refuse(path, "it is too large to be checked"),
-            role if role.is_tracked() => self.check_version(path, false, content),
+            role if role.is_tracked() => match self.check_version(path, false, content) {
+                Ok(Match::Start) if !may_go_on => refuse(path, NO_SUCH_VERSION),
+                judged => judged,
+            },
             role => match self.check_git_file(path, role, content, &View::default()) {
-                Err(Stop::Refused { .. }) if content.len() % BLOCK == 0 => Ok(Match::Start),
+                Err(Stop::Refused { .. }) if may_go_on => Ok(Match::Start),
                 judged => judged.map(|()| Match::Whole),
             },
         };
@@ -130,11 +156,17 @@ impl Checker {
             now if is_judged => Some(now?),
             _ => None,
         };
-        if now.as_deref() == Some(content) {
+        let is_put_back = matches!(role, Role::Config | Role::Hook)
+            && now.as_ref().is_none_or(Vec::is_empty)
+            && self.earlier.latest(path).as_deref() == Some(content);
+        if now.as_deref() == Some(content) || is_put_back {
             return Ok(());
         }
         let checked = match role {
-            Role::Config => return self.check_config(path, now, content),
+            Role::Config => return self.check_config(path, now, content, view),
+            Role::Hook if now.as_ref().is_none_or(Vec::is_empty) && lfs::is_hook(path, content) => {
+                Ok(())
+            }
             _ if now.is_some() && self.contract.checks.keeps(path) => {
                 Err("the workspace's own repository needs it")
             }
@@ -149,7 +181,13 @@ impl Checker {
         checked.or_else(|why| refuse(path, why))
     }
 
-    fn check_config(&mut self, path: &Path, before: Option<Vec<u8>>, after: &[u8]) -> Judged {
+    fn check_config(
+        &mut self,
+        path: &Path,
+        before: Option<Vec<u8>>,
+        after: &[u8],
+        view: &View,
+    ) -> Judged {
         let memory = match before {
             None => config::Memory::of_new_config(),
             Some(_) => self.configs.get(path).cloned().unwrap_or_default(),
@@ -170,14 +208,24 @@ impl Checker {
             other_remotes,
             is_old_branch: &|name| history.is_some_and(|it| it.may_have_had_branch(name)),
         };
-        let memory = change.judge(&memory).or_else(|why| refuse(path, why))?;
+        let (memory, checkouts) = change.judge(&memory).or_else(|why| refuse(path, why))?;
+        for checkout in checkouts {
+            self.check_new_checkout(&checkout.join(".git"), path.parent().unwrap_or(path), view)?;
+        }
+        self.remember_config(path, memory)
+    }
+
+    fn remember_config(&mut self, path: &Path, memory: config::Memory) -> Judged {
+        if self.configs.len() >= MAX_CONFIGS && !self.configs.contains_key(path) {
+            return refuse(path, format!("a run may change {MAX_CONFIGS} git configs"));
+        }
         self.configs.insert(path.to_owned(), memory);
         Ok(())
     }
 
     /// Pointers say nothing that the list of changes does not.
     pub(super) fn note_written(&mut self, path: &Path, role: &Role) {
-        if role.is_tracked() {
+        if role.is_tracked() || *role == Role::Hook {
             self.log.written(path, None);
         } else if *role == Role::Config {
             self.log.written(path, self.configs.get(path).map(|memory| &memory.remotes));

@@ -14,6 +14,8 @@ const MAX_REFS: usize = 100_000;
 const MAX_REF_BYTES: u64 = 16 << 20;
 /// How many commits are searched, the refs' own first.
 const MAX_COMMITS: usize = 20_000;
+/// Each line starts with the stash that was the latest before another was made.
+const STASHES: &str = "logs/refs/stash";
 const LINK_MODE: &[u8] = b"120000";
 
 /// An object's hash.
@@ -42,7 +44,7 @@ pub struct History {
 impl History {
     /// Reads the refs in `git_dir`. One that has changed since `launch` may be the run's, and is left out.
     pub fn record(git_dir: &Path, launch: Moment) -> Self {
-        let mut files = vec![PathBuf::from("HEAD"), "packed-refs".into()];
+        let mut files = vec![PathBuf::from("HEAD"), "packed-refs".into(), STASHES.into()];
         let worktrees = dir::entries(&git_dir.join("worktrees")).take(MAX_REFS);
         files.extend(worktrees.map(|it| Path::new("worktrees").join(it.file_name()).join("HEAD")));
         let refs_dir = git_dir.join("refs");

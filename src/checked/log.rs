@@ -38,6 +38,8 @@ pub(super) struct Log {
     path: PathBuf,
     /// The latest entry for each file.
     written: BTreeMap<PathBuf, Vec<AddedRemote>>,
+    /// How many such entries there have been.
+    lines: usize,
     refused: HashSet<(PathBuf, String)>,
     dropped: HashSet<PathBuf>,
 }
@@ -54,10 +56,12 @@ impl Log {
         };
         let remotes: Vec<_> =
             remotes.into_iter().flatten().take(MAX_REMOTES).map(describe).collect();
-        let has_room = self.written.len() < MAX_ENTRIES || !remotes.is_empty();
+        // A flood of other files must not crowd a remote out.
+        let has_room = self.lines < if remotes.is_empty() { MAX_ENTRIES } else { 2 * MAX_ENTRIES };
         if has_room
             && self.written.insert(path.to_owned(), remotes.clone()).as_ref() != Some(&remotes)
         {
+            self.lines += 1;
             self.append(&Entry::Written(CheckedWrite { path: path.to_owned(), remotes }));
         }
     }

@@ -10,6 +10,7 @@ mod config;
 mod content;
 mod files;
 mod history;
+mod lfs;
 pub mod log;
 mod pointers;
 pub mod rebase;
@@ -20,10 +21,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use stockade_keeper::protocol::{Act, Verdict};
+use stockade_keeper::protocol::{Act, Caller, Verdict};
 
 use crate::contract::Contract;
-use crate::contract::checked::{KNOWN, Role, Roles, View};
+use crate::contract::checked::{KNOWN, Role, Roles, View, is_named};
 use crate::input::read_regular;
 use crate::plan::git;
 use crate::plan::host::Host;
@@ -125,8 +126,11 @@ impl Checker {
         Ok(())
     }
 
-    pub fn check(&mut self, thread: i32, path: &Path, act: Act) -> io::Result<Verdict> {
-        match self.judge(Program::of(thread), path, act) {
+    pub fn check(&mut self, caller: Caller, path: &Path, act: Act) -> io::Result<Verdict> {
+        match self
+            .check_index(caller, &act)
+            .and_then(|()| self.judge(Program::of(caller.thread), path, act))
+        {
             Ok(verdict) => Ok(verdict),
             Err(Stop::Fails(error)) => Err(error),
             Err(Stop::Refused { path, why }) => {
@@ -141,6 +145,24 @@ impl Checker {
     pub fn newly_listed(&mut self) -> Vec<PathBuf> {
         let paths = &self.contract.checks.paths;
         paths[std::mem::replace(&mut self.told, paths.len())..].to_vec()
+    }
+
+    /// Git goes on when it cannot write a file. From a part of a checkout it would then record a
+    /// switch that reached only that part, and the next `commit -a` would revert the rest.
+    fn check_index(&self, caller: Caller, act: &Act) -> Judged {
+        match act {
+            Act::Move(to)
+                if caller.was_refused
+                    && self.contract.checks.is_partial
+                    && is_named(to, "index") =>
+            {
+                refuse(
+                    to,
+                    "git has to change files outside the workspace: start at the repository's root",
+                )
+            }
+            _ => Ok(()),
+        }
     }
 
     fn judge(&mut self, program: Program, path: &Path, act: Act) -> Judged<Verdict> {
@@ -176,6 +198,7 @@ impl Checker {
             (Act::Remove, Some(role)) => {
                 self.check_removal(program, path, &role)?;
                 self.staged.remove(path);
+                self.configs.remove(path);
             }
             (Act::ChangeAttributes, Some(role)) => self.change_attributes(program, path, &role)?,
             (Act::Open { .. } | Act::Remove | Act::ChangeAttributes, None) => {}
@@ -193,6 +216,10 @@ impl Checker {
         } else if self.contract.checks.keeps(path) && !self.is_runs_config(path) {
             refuse(path, "the workspace's own repository needs it")
         } else {
+            // Only the user's own are worth putting back. If that fails, it only cannot be put back.
+            if !self.is_runs_config(path) {
+                let _ = self.earlier.remember(path);
+            }
             Ok(())
         }
     }
@@ -204,6 +231,8 @@ impl Checker {
     /// A mode can turn a hook on or off.
     fn change_attributes(&self, program: Program, path: &Path, role: &Role) -> Judged {
         let is_allowed = match role {
+            // `cp` and `mv` give a copy its mode and times.
+            _ if self.staged.get(path).is_some_and(content::Staged::is_new) => true,
             Role::Settings { .. } | Role::Named => self.is_disposable(path, role),
             // `git init` finds out in this way whether the file system keeps modes.
             Role::Config if program == Program::Git => true,

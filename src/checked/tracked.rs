@@ -13,9 +13,11 @@ use super::{Checker, Judged, Program, refuse};
 use crate::contract::checked::Role;
 use crate::contract::path::covers;
 
-const MAX_REMEMBERED_BYTES: usize = 256 << 20;
+const MAX_REMEMBERED_BYTES: usize = 64 << 20;
 pub const ONLY_GIT: &str =
     "only git may change it, and only to a version that its repository held at launch";
+
+pub const NO_SUCH_VERSION: &str = "its repository held no such version of it at launch";
 
 pub enum Match {
     Whole,
@@ -23,7 +25,7 @@ pub enum Match {
     Start,
 }
 
-/// What the files held before git replaced them. It need not have been committed: a stash is not.
+/// What the files held before they were replaced or removed. It need not have been committed: a stash is not.
 #[derive(Default)]
 pub struct Earlier {
     /// Oldest first, each with whether it was a link.
@@ -38,16 +40,21 @@ impl Earlier {
             Some(Kind::Link) => (true, files::read_link(path)?),
             _ => return Ok(()),
         };
+        let cost = path.as_os_str().len() + version.1.len();
         let versions = self.versions.entry(path.to_owned()).or_default();
         if let Some(known) = versions.iter().position(|known| *known == version) {
             versions.remove(known);
-        } else if self.bytes + version.1.len() > MAX_REMEMBERED_BYTES {
+        } else if self.bytes + cost > MAX_REMEMBERED_BYTES {
             return Err(Errno::EDQUOT.into());
         } else {
-            self.bytes += version.1.len();
+            self.bytes += cost;
         }
         versions.push(version);
         Ok(())
+    }
+
+    pub fn lay_in(&self, dir: &Path) -> bool {
+        self.versions.keys().any(|path| covers(dir, path))
     }
 
     /// What a file at `path` held last.
@@ -102,8 +109,12 @@ impl Checker {
             return Ok(());
         }
         let is_dir = files::kind(path)? == Some(Kind::Directory);
-        let is_allowed = self.is_disposable(path, role)
-            || program == Program::Git && (is_dir || self.checkouts.held(path, |_| true));
+        if self.is_disposable(path, role) {
+            // If it is too large to remember, it only cannot be put back.
+            let _ = self.earlier.remember(path);
+            return Ok(());
+        }
+        let is_allowed = program == Program::Git && (is_dir || self.checkouts.held(path, |_| true));
         if !is_allowed {
             return refuse(path, "only git may remove it, and only if its repository tracks it");
         }
@@ -134,7 +145,7 @@ impl Checker {
         match (is_whole, is_start) {
             (true, _) => Ok(Match::Whole),
             (false, true) if !is_link => Ok(Match::Start),
-            _ => refuse(path, "its repository held no such version of it at launch"),
+            _ => refuse(path, NO_SUCH_VERSION),
         }
     }
 

@@ -18,6 +18,8 @@ use crate::os_text;
 /// The names by which git takes a directory for a repository, or for the shared part of one.
 pub const MARKERS: [&str; 5] = ["HEAD", "commondir", "objects", "refs", "worktrees"];
 const GIT_FILES: [&str; 4] = [".git", "config", "config.worktree", "gitdir"];
+/// A file in either of the last two defines a remote, as in early versions of git.
+const GIT_TREES: [&str; 3] = ["hooks", ".git/branches", ".git/remotes"];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -53,6 +55,8 @@ pub struct Checks {
     /// empty them.
     #[serde(with = "os_text")]
     pub held: Vec<PathBuf>,
+    /// The workspace is only a part of its checkout.
+    pub is_partial: bool,
     /// Nothing at or beneath these is checked for its name alone.
     #[serde(with = "os_text")]
     pub lifted: Vec<PathBuf>,
@@ -63,7 +67,7 @@ pub struct Checks {
 pub enum Role {
     /// `config` or `config.worktree` in a git directory.
     Config,
-    /// `hooks` in a git directory, and all in it but the samples.
+    /// `hooks` in a git directory, and all in it but the samples. Remotes in files count as hooks do.
     Hook,
     /// `.git`, which is a git directory or a file that points to one.
     DotGit,
@@ -143,9 +147,10 @@ pub fn is_named(path: &Path, name: &str) -> bool {
 impl Checks {
     /// The paths that the keeper has to ask about. It asks about every link and moved directory too.
     pub fn watched(&self) -> Watched {
+        let index = if self.is_partial { Some(&"index") } else { None };
         Watched {
-            names: MARKERS.iter().chain(&GIT_FILES).map(|&name| name.into()).collect(),
-            trees: self.settings.iter().cloned().chain(["hooks".into()]).collect(),
+            names: MARKERS.iter().chain(&GIT_FILES).chain(index).map(|&name| name.into()).collect(),
+            trees: self.settings.iter().cloned().chain(GIT_TREES.map(Into::into)).collect(),
             paths: [self.paths.clone(), self.held.clone()].concat(),
             landmark: Some(".git".into()),
         }
@@ -253,7 +258,11 @@ impl Roles<'_> {
 
 fn git_role(path: &Path, view: &View) -> Option<Role> {
     let is_in_git_dir = |path: &Path| path.parent().is_some_and(|dir| view.is_git_dir(dir));
-    if path.ancestors().any(|dir| is_named(dir, "hooks") && is_in_git_dir(dir)) {
+    let holds_remotes = |dir: &Path| GIT_TREES[1..].iter().any(|tree| dir.ends_with(tree));
+    if path
+        .ancestors()
+        .any(|dir| is_named(dir, "hooks") && is_in_git_dir(dir) || holds_remotes(dir))
+    {
         return Some(Role::Hook);
     }
     let role = match path.file_name()?.as_encoded_bytes().to_ascii_lowercase().as_slice() {

@@ -32,8 +32,8 @@ impl Answers {
                     tracing::trace!(?dir, ?wanted, "the keeper asked which originals are wanted");
                     self.answer(wanted)?;
                 }
-                Question::Check { thread, path, act } => {
-                    let verdict = self.checker.check(thread, &path, act);
+                Question::Check { caller, path, act } => {
+                    let verdict = self.checker.check(caller, &path, act);
                     tracing::trace!(?path, ?verdict, "the keeper asked about a watched path");
                     self.answer(verdict)?;
                 }

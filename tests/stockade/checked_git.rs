@@ -128,6 +128,11 @@ fn no_repository_that_is_nested_made_or_moved_gets_a_command() {
         ("cd n/.git/hooks; ln -s more.sample pre-commit", DENIED),
         ("ln n/.git/config alias", CROSS_DEVICE),
         ("ln -s ../../file n/.git/FETCH_HEAD", DENIED),
+        ("ln -s testing n/.git/rebase-merge", DENIED),
+        ("ln -s testing n/.git/t123456 && mkdir n/.git/remotes", Works),
+        ("mv n/.git/t123456 n/.git/rebase-merge", DENIED),
+        ("rm n/.git/t123456 && echo 'URL: x' | tee n/.git/remotes/origin", DENIED),
+        ("echo 'touch x' | tee n/.git/hooks/pre-push", DENIED),
         // Out from under the name, changed, and back.
         ("mv n/.git n/g && rm n/g/HEAD && cat ../outside/evil >>n/g/config", Works),
         ("mv n/g n/.git", DENIED),
@@ -234,6 +239,59 @@ fn what_a_nested_repositorys_config_names_is_protected_too() {
         ("rm -r ignored", Works),
     ];
     table(&f, &[], &rows);
+}
+
+#[test]
+fn a_submodule_is_not_given_a_checkout_with_planted_hooks() {
+    let f = with_clone();
+    f.host("git submodule -q update --init; git -C lib config core.hooksPath .hooks");
+    let rows = [
+        ("mkdir -p other/.hooks && echo x >other/.hooks/pre-commit", Works),
+        ("git -C lib config core.worktree ../../../other", DENIED),
+        ("git -C lib config core.worktree $HOME", DENIED),
+    ];
+    table(&f, &[], &rows);
+}
+
+#[test]
+fn no_new_origin_stands_in_for_the_users_remote() {
+    let f = with_clone();
+    f.host("git remote rename origin github");
+    let add = |name| format!("git remote add {name} https://example.test/x");
+    table(&f, &[], &[(&add("fork"), Works), (&add("origin"), DENIED)]);
+}
+
+#[test]
+fn what_was_there_at_launch_can_be_removed_and_made_again_or_put_back() {
+    let f = with_clone();
+    f.host("git submodule -q update --init; git worktree add -q --detach tree; mkdir p; echo mine | tee p/.envrc old/.envrc >old/.git/hooks/pre-commit
+            chmod +x old/.git/hooks/pre-commit; git -C old config a.b c");
+    let rows = [
+        (EXPORT, Works),
+        ("git worktree remove tree && git worktree add -q --detach tree", Works),
+        (
+            "git submodule -q deinit -f lib && rm -rf .git/modules/lib && git submodule -q update --init",
+            Works,
+        ),
+        ("mv p p.bak && mv p.bak p && mv old $TMPDIR && mv $TMPDIR/old .", Works),
+        (
+            "git -C old config a.b && test -x old/.git/hooks/pre-commit && grep mine {p,old}/.envrc",
+            Works,
+        ),
+    ];
+    table(&f, &REMOTES, &rows);
+}
+
+#[test]
+fn git_lfs_installs_its_hooks_and_so_uploads_what_is_pushed() {
+    let f = with_clone();
+    f.host("git lfs install --local --skip-repo; git lfs install --skip-repo; git lfs track '*.bin'; rm -f .git/hooks/*");
+    let push = "git config --global filter.lfs.process 'git-lfs filter-process' && git config --global filter.lfs.clean x
+                echo large >a.bin && git add -A && git commit -qm large && git push -q";
+    f.sh(&REMOTES, push).ok();
+    assert_eq!(f.host("find ../origin/lfs/objects -type f | xargs cat"), "large\n");
+    let forge = "cd old/.git/hooks; sed 's/&2 .*\"; exit/\\&2 \"$(touch x)\"; exit/' ../../../.git/hooks/pre-push | tee pre-push";
+    table(&f, &[], &[("cp .git/hooks/post-merge old/.git/hooks", Works), (forge, DENIED)]);
 }
 
 #[test]

@@ -124,6 +124,25 @@ fn nothing_that_the_run_invented_is_checked_out() {
 }
 
 #[test]
+fn a_new_version_that_only_starts_like_a_known_one_leaves_the_earlier_content() {
+    let f = with_branches();
+    let shorter = format!("$(seq 1 8999 | git hash-object -w --stdin),{SETTINGS}");
+    let rows = [
+        (&*format!("git update-index --cacheinfo 100644,{shorter}"), Works),
+        ("git checkout .vscode", Fails("unable to write")),
+        ("git diff --exit-code HEAD -- .vscode", Works),
+    ];
+    table(&f, &[], &rows);
+}
+
+#[test]
+fn an_older_stash_counts_as_held() {
+    let f = with_branches();
+    f.host("for n in 1 2; do echo $n >.envrc; git stash -q; done");
+    f.sh(&[], "git stash apply -q stash@{1} && cat .envrc").ok().prints("1");
+}
+
+#[test]
 fn a_file_that_no_commit_holds_is_not_removed_by_git() {
     let f = with_branches();
     f.write("ws/.claude/settings.local.json", "mine");

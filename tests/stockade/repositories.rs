@@ -40,6 +40,15 @@ fn a_subdirectory_reads_its_repository_and_writes_only_itself_and_gits_data() {
 }
 
 #[test]
+fn a_switch_that_cannot_reach_the_rest_is_not_recorded() {
+    let f = with_packages();
+    f.host("git switch -qc f; echo f >packages/b/index.js; git commit -qam f; git switch -q main");
+    let out = f.run(&["run", "-C", "packages/a", "git", "switch", "f"]).exits(128);
+    out.says("start at the repository's root");
+    assert_eq!(f.host("git status --short --branch"), "## main...origin/main\n");
+}
+
+#[test]
 fn a_subdirectory_of_a_linked_worktree_takes_commits() {
     let f = with_packages();
     f.host("git worktree add -q ../tree");

@@ -132,11 +132,18 @@ pub enum Question {
     /// The rules let this thread do this. The reply is a [`Verdict`], and until it comes the run
     /// changes no other name.
     Check {
-        thread: i32,
+        caller: Caller,
         #[serde(with = "os_text")]
         path: PathBuf,
         act: Act,
     },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Caller {
+    pub thread: i32,
+    /// Whether one of its recent calls was.
+    pub was_refused: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

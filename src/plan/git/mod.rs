@@ -77,7 +77,10 @@ pub fn add(contract: &mut Contract, workspace: &Path, root: &Path, host: &Host, 
         let common = common_dir(&own, &dot_git);
         git.protect_repository(common.as_ref().unwrap_or(&own), &checkout, 0);
         for git_dir in [&own].into_iter().chain(&common) {
-            git.contract.checks.kept.extend(SENSITIVE.map(|name| git_dir.join(name)));
+            for path in SENSITIVE.map(|name| git_dir.join(name)) {
+                git.check(&path);
+                git.contract.checks.kept.push(path);
+            }
         }
         if checkout == root {
             git.grant_outside(root, own, common, brokered);
@@ -88,6 +91,7 @@ pub fn add(contract: &mut Contract, workspace: &Path, root: &Path, host: &Host, 
 fn grant_around(contract: &mut Contract, workspace: &Path, root: &Path, brokered: bool) {
     let Some(access) = contract.grant_for(workspace).map(|it| it.access) else { return };
     contract.grants.push(Grant::new(root, Access::Read, Source::Git));
+    contract.checks.is_partial = true;
     let git_dir = root.join(".git");
     let is_plain = git_dir.symlink_metadata().is_ok_and(|found| found.is_dir());
     if access == Access::Write && is_plain && brokered {
@@ -332,9 +336,13 @@ impl Git<'_> {
         }
     }
 
+    /// These are checked for their names wherever they are, but what their links lead to is not.
     fn protect_sensitive(&mut self, git_dir: &Path) {
-        for name in SENSITIVE {
-            self.check(&git_dir.join(name));
+        let hooks = dir::entries(&git_dir.join("hooks")).map(|hook| hook.path());
+        for path in SENSITIVE.map(|name| git_dir.join(name)).into_iter().chain(hooks) {
+            if path.is_symlink() && self.is_exposed(&path) {
+                self.check(&path);
+            }
         }
     }
 
@@ -344,7 +352,6 @@ impl Git<'_> {
         if depth > 0
             && let Some(submodule) = checkout_of(git_dir)
         {
-            self.check(&submodule.join(".git"));
             checkout = submodule;
         }
         let files = ["config", "config.worktree"].map(|name| git_dir.join(name));
@@ -364,7 +371,6 @@ impl Git<'_> {
     fn protect_worktree(&mut self, git_dir: &Path, repository: &Configs) {
         self.protect_sensitive(git_dir);
         let Some(pointer) = pointee(&git_dir.join("gitdir"), "") else { return };
-        self.check(&pointer);
         let checkout = pointer.parent().unwrap_or(&pointer);
         // `git worktree remove` goes on to remove this, even if it could not remove the worktree.
         if pointer.exists() && !meets_write_grant(self.contract, checkout) {

@@ -155,6 +155,7 @@ impl Broker {
             Err(Rejection::Fails(errno)) => listener.fail(id, errno as i32),
             Err(Rejection::Refused(operation, target)) => {
                 self.record.denials.add(operation, &target);
+                self.record.originals.questions.note_refused(thread);
                 // Each is the errno that the kernel has for someone else's process, or file.
                 listener.fail(
                     id,

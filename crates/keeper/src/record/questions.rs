@@ -16,13 +16,14 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{self, Act, Answer, Question, Verdict, Wanted};
+use crate::protocol::{self, Act, Answer, Caller, Question, Verdict, Wanted};
 use crate::rules::Watched;
 use crate::sys::held::HeldFile;
 use crate::sys::{errno_of, lock};
 
 /// Past this many, the answers are forgotten and asked for again.
 const MAX_REMEMBERED: usize = 50_000;
+const MAX_REFUSED: usize = 64;
 
 pub struct Questions {
     socket: UnixStream,
@@ -30,13 +31,15 @@ pub struct Questions {
     asking: Mutex<()>,
     answers: Mutex<HashMap<OsString, Wanted>>,
     watched: Mutex<Watched>,
+    /// The threads that were last refused something.
+    refused: Mutex<Vec<Pid>>,
     workspace: PathBuf,
 }
 
 impl Questions {
     pub fn new(socket: UnixStream, workspace: PathBuf, watched: Watched) -> Self {
-        let (asking, answers) = Default::default();
-        Self { socket, asking, answers, watched: Mutex::new(watched), workspace }
+        let (asking, answers, refused) = Default::default();
+        Self { socket, asking, answers, watched: Mutex::new(watched), refused, workspace }
     }
 
     /// The answer, if that is known without asking.
@@ -69,8 +72,17 @@ impl Questions {
         lock(&self.watched).includes(path, &self.workspace)
     }
 
+    pub fn note_refused(&self, thread: Pid) {
+        let mut refused = lock(&self.refused);
+        refused.retain(|&other| other != thread);
+        refused.insert(0, thread);
+        refused.truncate(MAX_REFUSED);
+    }
+
     pub fn check(&self, thread: Pid, path: &Path, act: Act) -> nix::Result<Verdict> {
-        self.exchange(&Question::Check { thread: thread.as_raw(), path: path.to_owned(), act })
+        let caller =
+            Caller { thread: thread.as_raw(), was_refused: lock(&self.refused).contains(&thread) };
+        self.exchange(&Question::Check { caller, path: path.to_owned(), act })
     }
 
     fn exchange<T: DeserializeOwned>(&self, question: &Question) -> nix::Result<T> {
