@@ -171,7 +171,9 @@ impl<'a> Judge<'a> {
         let roles = self.change.roles;
         let outlasts_run = |path: &Path| {
             let tmp = roles.contract.semaphores.as_ref();
-            roles.is_own(path) && !tmp.is_some_and(|tmp| path.starts_with(tmp))
+            roles.is_own(path)
+                && roles.contract.shared_entry_of(path).is_none()
+                && !tmp.is_some_and(|tmp| path.starts_with(tmp))
         };
         let local = resolve(&roles.workspace.join(rest));
         if !self.memory.is_new && scheme == "file" && local.is_ok_and(|it| outlasts_run(&it.real)) {

@@ -137,6 +137,16 @@ impl Checker {
         }
     }
 
+    /// With the paths that have become checked during the run.
+    pub fn contract(&self) -> &Contract {
+        &self.contract
+    }
+
+    /// Gives the receipt the reason for a refusal that was decided elsewhere.
+    pub fn note_refusal(&mut self, path: &Path, why: String) {
+        self.log.refusal(path, why);
+    }
+
     /// The paths that have become checked since this was last called.
     pub fn newly_listed(&mut self) -> Vec<PathBuf> {
         let paths = &self.contract.checks.paths;

@@ -78,6 +78,9 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
     let id = &receipt.session.as_str()[..12];
     changes(&receipt.effects, is_current.then_some(id), &mut add);
     other_effects(&receipt.effects, receipt.network.mode, &mut add);
+    if let Some(kept) = &receipt.paths.tmp {
+        add("from /tmp", format!("kept in {}", kept.display()));
+    }
     if let Some(count @ 1..) = receipt.processes_ended {
         add("ended", format!("{count} leftover process{}", if count == 1 { "" } else { "es" }));
     }

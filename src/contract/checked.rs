@@ -214,9 +214,11 @@ impl Roles<'_> {
         !self.is_exempt(path) && dirs.any(|dir| view.is_git_dir(dir))
     }
 
-    /// Whether `path` lies in the private HOME, TMPDIR or the cache, where git is free.
+    /// Whether `path` lies in the private HOME, TMPDIR or the cache, or under a name that the run
+    /// could have in /tmp. Git is free there.
     pub fn is_own(&self, path: &Path) -> bool {
         self.contract.grants.iter().any(|it| it.kind == GrantKind::Own && it.covers(path))
+            || self.contract.shared_entry_of(path).is_some()
     }
 
     fn is_exempt(&self, path: &Path) -> bool {

@@ -7,6 +7,7 @@ pub mod json;
 pub mod mistyped;
 pub mod path;
 pub mod repeated_keys;
+pub mod shared_tmp;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -210,6 +211,9 @@ pub struct Contract {
     /// Where the agent's POSIX semaphores are kept.
     #[serde(with = "os_text")]
     pub semaphores: Option<PathBuf>,
+    /// Where the run may make names of its own.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shared_dirs: Vec<shared_tmp::SharedDir>,
 }
 
 impl Contract {
@@ -233,6 +237,8 @@ impl Contract {
             replaceable: self.replaceable.clone(),
             traps_reads: self.traps_reads || !self.screen.is_empty(),
             semaphores: self.semaphores.clone(),
+            shared_dirs: self.shared_dirs.iter().map(|dir| dir.path.clone()).collect(),
+            ..Rules::default()
         }
     }
 

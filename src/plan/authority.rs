@@ -59,6 +59,7 @@ const HARMLESS: &[&str] = &[
     "replaceable",
     "screen",
     "semaphores",
+    "shared_dirs",
     "strict",
     "timeout_ms",
     "traps_reads",

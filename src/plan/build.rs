@@ -18,7 +18,7 @@ use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
 use super::{
     added_dirs, carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, linker,
-    login_files, private_files, protections, python, repository, shield, tools,
+    login_files, private_files, protections, python, repository, shared_tmp, shield, tools,
 };
 use crate::contract::Source;
 use crate::error::Result;
@@ -126,6 +126,10 @@ pub fn build(
     protections::list_checked(&mut contract);
     grants::simplify(&mut contract);
     grants::classify(&mut contract, workspace);
+    if shared_tmp::is_wanted(options)? && mode == Mode::Full && !agent.read_only {
+        contract.shared_dirs = shared_tmp::dirs(&contract, options, host);
+        contract.shared_dirs.retain(|dir| !cli_limits.denies(&dir.path));
+    }
 
     // What can be judged only once the contract is whole.
     contract.screen.shielded.push(paths.shield().join(shield::TOKEN_DIR));

@@ -10,6 +10,7 @@ use super::enforcement::{Enforcement, Gap};
 use super::host::Host;
 use crate::contract::checked::{Role, Roles, View};
 use crate::contract::path::covers;
+use crate::contract::shared_tmp::SharedDir;
 use crate::contract::{Access, Contract, Protection, Source};
 use crate::error::Result;
 use crate::os_text;
@@ -55,6 +56,14 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
         let (read_flag, write_flag) = (None, None);
         return Ok(Answer { path, read: false, write: false, rule, read_flag, write_flag });
     }
+    let free_name = free_shared_name(launch.contract, &path);
+    if let Some(Ok(dir)) = free_name {
+        let fate = if dir.is_memory { "removed" } else { "moved to the session" };
+        let rule =
+            format!("a new name of the run's own in {}, {fate} at its end", dir.path.display());
+        let (read_flag, write_flag) = (None, None);
+        return Ok(Answer { path, read: true, write: true, rule, read_flag, write_flag });
+    }
     let mut contract = launch.contract.clone();
     if !launch.enforcement.enforces(Gap::ProtectedPaths) {
         contract.protected.clear();
@@ -96,7 +105,10 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
         (_, None) if contract.withholds(&path) => {
             "a system file that not every user may read".into()
         }
-        (_, None) => "outside every grant".into(),
+        (_, None) => match free_name {
+            Some(Err(why)) => format!("outside every grant, and {why}"),
+            _ => "outside every grant".into(),
+        },
     };
     let mut answer = Answer { path, read, write, rule, read_flag: None, write_flag: None };
     if !read && !is_state {
@@ -106,6 +118,17 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
         answer.write_flag = write_flag(&contract, &answer.path, launch.workspace, host);
     }
     Ok(answer)
+}
+
+/// If `path` would lie under a new name in /tmp or /dev/shm: whether the run may make that name.
+fn free_shared_name<'a>(
+    contract: &'a Contract,
+    path: &Path,
+) -> Option<std::result::Result<&'a SharedDir, &'static str>> {
+    let (_, entry) = contract.shared_entry_of(path)?;
+    let is_free =
+        entry.symlink_metadata().is_err_and(|it| it.kind() == std::io::ErrorKind::NotFound);
+    if is_free { Some(contract.check_shared_entry(entry)) } else { None }
 }
 
 /// The rule for a path that is not listed, and is protected for what it is called.

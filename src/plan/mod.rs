@@ -41,6 +41,7 @@ mod providers;
 mod python;
 mod repository;
 mod resolved;
+pub mod shared_tmp;
 pub mod shield;
 mod sources;
 pub mod tokens;

@@ -122,6 +122,8 @@ pub struct PolicyFile {
     pub undo_limit: Option<String>,
     /// Let `diff` and `undo` cover `.git` and ignored files too.
     pub undo_all: Option<bool>,
+    /// Let the run make names of its own in /tmp and /dev/shm.
+    pub shared_tmp: Option<bool>,
 }
 
 /// A port, or an address and a port.
@@ -160,6 +162,7 @@ pub struct Rules {
     pub gateway: Option<bool>,
     pub limits: Limits,
     pub undo_limit_bytes: Option<u64>,
+    pub shared_tmp: Option<bool>,
     pub undo_all: Option<bool>,
 }
 
@@ -213,6 +216,7 @@ impl Rules {
         self.gateway = over.gateway.or(self.gateway);
         self.limits.layer(over.limits);
         self.undo_limit_bytes = over.undo_limit_bytes.or(self.undo_limit_bytes);
+        self.shared_tmp = over.shared_tmp.or(self.shared_tmp);
         self.undo_all = over.undo_all.or(self.undo_all);
     }
 }
@@ -334,6 +338,7 @@ impl PolicyFile {
             undo_limit_bytes: size(self.undo_limit)?,
             repository: self.repository,
             undo_all: self.undo_all,
+            shared_tmp: self.shared_tmp,
             env: self.env,
             args: self.args,
             allow_hosts: self.allow_hosts.iter().map(host_rule).collect::<Result<_>>()?,

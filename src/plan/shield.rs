@@ -11,6 +11,7 @@ use super::context::Context;
 use super::environment::Env;
 use super::keys::Keys;
 use super::paths::RunPaths;
+use super::shared_tmp;
 use super::sources::{Field, Found, Origin, Sources};
 use super::toolchains::find_program;
 use crate::contract::{Contract, Protection, Source};
@@ -48,9 +49,20 @@ fn quote(path: &Path) -> String {
 /// The content of [`LIST`]. `contract` must be the one that is launched, which has the real cache.
 pub fn readable_list(contract: &Contract, paths: &RunPaths) -> Vec<u8> {
     let token_dir = paths.shield().join(TOKEN_DIR);
+    let granted = contract.grants.iter().filter(|grant| !grant.covers(&token_dir));
+    let mut readable: Vec<_> = granted.map(|grant| grant.path.clone()).collect();
+    for dir in &contract.shared_dirs {
+        if token_dir.starts_with(&dir.path) {
+            // The supervisor adds each name to the list as the run makes it.
+            readable.extend(shared_tmp::spares(dir, paths));
+        } else {
+            // The agent's own layer still keeps a command to the run's names.
+            readable.push(dir.path.clone());
+        }
+    }
     let mut list = Vec::new();
-    for grant in contract.grants.iter().filter(|grant| !grant.covers(&token_dir)) {
-        list.extend(grant.path.as_os_str().as_bytes());
+    for path in readable {
+        list.extend(path.as_os_str().as_bytes());
         list.push(0);
     }
     list

@@ -225,6 +225,10 @@ pub struct Paths {
     #[serde(with = "os_text")]
     #[schemars(with = "os_text::Text")]
     pub events: PathBuf,
+    /// Where what the run left in /tmp is kept, or `null` if it left nothing.
+    #[serde(default, with = "os_text")]
+    #[schemars(with = "Option<os_text::Text>")]
+    pub tmp: Option<PathBuf>,
 }
 
 /// What the broker saw. All of it is `null` when there was no broker.

@@ -8,6 +8,7 @@ use tracing::{debug, info, warn};
 use super::ending::{self, Observed};
 use super::record::{RunRecord, close_journal};
 use super::sealing::{self, Closer, Sealed};
+use super::shared_tmp;
 use crate::changes::ignored::Ignored;
 use crate::changes::journal;
 use crate::checked;
@@ -135,6 +136,7 @@ pub fn receipt(
             home: record.place.home.clone(),
             evidence: run.evidence(),
             events: run.events(),
+            tmp: None,
         },
         raw_captures: RawCaptures::Unredacted,
         seal: None,
@@ -203,6 +205,8 @@ pub fn store(
             receipt.warnings.push(format!("cannot remove {}: {error}", path.display()));
         }
     }
+    let (dirs, names) = (&record.contract.shared_dirs, session.tmp_names(record.run));
+    receipt.paths.tmp = shared_tmp::clear(dirs, &record.place, &names, &mut receipt.warnings);
     // The first holder keeps an id, so that an agent cannot claim another session's.
     for id in receipt.native_session_ids.iter().filter(|id| state.holder_of(id).is_none()) {
         receipt.warnings.extend(state.set_holder(id, session).err().map(|error| error.message));

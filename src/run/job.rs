@@ -107,6 +107,7 @@ impl Job {
         let authority = choose_cache(&mut plan, &options, harness.as_ref(), recovery, host)?;
         let handover = Handover::plan(&session, &run, authority, &options)?;
         plan.warnings.extend(handover.warning());
+        plan.warnings.extend(session.tmp_names(run.number - 1).resume_warning());
         fit_for_storing(&mut options, &plan);
         Ok(Self {
             plan,

@@ -121,8 +121,9 @@ impl Job {
         );
 
         // The keeper builds the sandbox while the HOME is filled and the run is put on record.
-        let directories = Directories::make(self, &state)?;
-        runtime.block_on(link.assign(&self.plan.launch, &self.run, host))?;
+        let mut directories = Directories::make(self, &state)?;
+        let claims = directories.add_spares(self);
+        runtime.block_on(link.assign(&self.plan.launch, &self.run, claims, host))?;
         let mut set_up = SetUp::new(directories, self, &state, host, events)?;
         debug!("the run is on record");
 

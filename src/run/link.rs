@@ -17,6 +17,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 
 use super::assignment;
 use super::questions::Answers;
+use super::shared_tmp::Claims;
 use crate::changes::ignored::Ignored;
 use crate::checked::Checker;
 use crate::error::{Context, Result};
@@ -92,8 +93,16 @@ impl Link {
     }
 
     /// Hands over the plan, for the keeper to build the sandbox.
-    pub async fn assign(&mut self, launch: &Launch, run: &RunDir, host: &Host) -> Result<()> {
-        self.send(&assignment::assignment(launch, run)?).await;
+    pub async fn assign(
+        &mut self,
+        launch: &Launch,
+        run: &RunDir,
+        claims: Claims,
+        host: &Host,
+    ) -> Result<()> {
+        let mut assignment = assignment::assignment(launch, run)?;
+        assignment.rules.spares = claims.pools();
+        self.send(&assignment).await;
         if let Some(socket) = self.questions.take()
             && launch.enforcement.mode == Mode::Full
         {
@@ -101,6 +110,7 @@ impl Link {
             let ignored = Ignored::reading(&run.path, workspace, contract);
             let answers = Answers {
                 socket,
+                claims,
                 ignored: if launch.undo_all { None } else { Some(ignored) },
                 checker: Checker::new(contract, workspace, host, &run.checked())
                     .step("read the clock")?,

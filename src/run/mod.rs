@@ -19,6 +19,7 @@ pub mod recover;
 pub mod sealing;
 mod services;
 mod setup;
+mod shared_tmp;
 mod signals;
 mod signing;
 mod stdin;

@@ -7,6 +7,7 @@ use serde::Serialize;
 use stockade_keeper::protocol::{self, Answer, Question, Wanted};
 use stockade_keeper::sys::errno_of;
 
+use super::shared_tmp::{self, Claims};
 use crate::changes::ignored::Ignored;
 use crate::checked::Checker;
 
@@ -15,6 +16,7 @@ pub struct Answers {
     /// `None` if every original is wanted.
     pub ignored: Option<Ignored>,
     pub checker: Checker,
+    pub claims: Claims,
 }
 
 impl Answers {
@@ -36,6 +38,22 @@ impl Answers {
                     let verdict = self.checker.check(thread, &path, act);
                     tracing::trace!(?path, ?verdict, "the keeper asked about a watched path");
                     self.answer(verdict)?;
+                }
+                Question::Claim(path, claim) => {
+                    let answer = self.claims.answer(self.checker.contract(), &path, claim);
+                    let inode = answer.map(|answer| match answer {
+                        shared_tmp::Answer::Granted(inode) => Some(inode),
+                        shared_tmp::Answer::Refused(why) => {
+                            self.checker.note_refusal(&path, why);
+                            None
+                        }
+                    });
+                    tracing::trace!(
+                        ?path,
+                        ?inode,
+                        "the keeper asked for a name in a shared directory"
+                    );
+                    self.answer(inode)?;
                 }
             }
         }

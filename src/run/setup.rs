@@ -11,6 +11,7 @@ use nix::unistd::{Gid, Uid};
 use super::finish::Recording;
 use super::record::RunRecord;
 use super::services::Services;
+use super::shared_tmp::Claims;
 use super::stop_fifo::StopFifo;
 use super::{Job, native};
 use crate::error::{Context, Result};
@@ -93,6 +94,13 @@ pub struct Directories {
 }
 
 impl Directories {
+    /// Makes the spares for the run's names in /tmp, which need their rules too.
+    pub fn add_spares(&mut self, job: &Job) -> Claims {
+        let claims = Claims::prepare(&job.plan, job.session.tmp_names(job.run.number));
+        self.clean_up.trees.extend(claims.pools());
+        claims
+    }
+
     pub fn make(job: &mut Job, state: &State) -> Result<Self> {
         let mut clean_up = CleanUp::default();
         let is_new = job.lock.is_none();

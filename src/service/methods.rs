@@ -1,6 +1,6 @@
 //! Every method, and who may call it. `docs/service.md` describes them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
@@ -11,7 +11,8 @@ use super::order::Order;
 use super::preview::plan_of_contract;
 use super::tail::Tail;
 use super::{Caller, Json, Params, Service, invalid, json as raw, sessions};
-use crate::error::{Code, Result};
+use crate::contract::Grant;
+use crate::error::{Code, Context, Result};
 use crate::plan::explain::{Answer, Terms, explain};
 use crate::plan::options::parse_contract;
 use crate::run::record::RunRecord;
@@ -190,8 +191,11 @@ fn check(call: &Call) -> Result<Json> {
     let path: PathBuf = call.params.required("path")?;
     let answer = match session.latest_run() {
         Some(run) if call.service.own.is_some() => {
-            let record = stored::read::<RunRecord>(&run.record())?
+            let mut record = stored::read::<RunRecord>(&run.record())?
                 .ok_or_else(|| session.missing_from_run(&run, &run.record()))?;
+            let names = session.tmp_names(run.number);
+            let own = |name: &Path| record.contract.grants.push(Grant::own(name.into()));
+            names.each_current(own).store("read", &names.list)?;
             let terms = Terms {
                 workspace: &record.workspace,
                 contract: &record.contract,

@@ -56,7 +56,9 @@ fn normalise((name, value): (String, Value)) -> (String, Value) {
             "timeout" | "idle_timeout" | "model_timeout" | "user" | "undo_limit",
             Value::Number(number),
         ) => number.to_string().into(),
-        ("gateway" | "login", Value::String(word)) if word == "on" || word == "off" => {
+        ("gateway" | "login" | "shared_tmp", Value::String(word))
+            if word == "on" || word == "off" =>
+        {
             (word == "on").into()
         }
         ("require_model", one @ Value::String(_)) => vec![one].into(),

@@ -75,7 +75,7 @@ impl Copy<'_> {
     }
 }
 
-pub(super) fn copy_data(mut from: &File, mut into: &File) -> io::Result<()> {
+pub fn copy_data(mut from: &File, mut into: &File) -> io::Result<()> {
     let mut end = 0;
     loop {
         let start = match lseek(from, end, Whence::SeekData) {

@@ -103,7 +103,7 @@ fn deliver(login: &HeldLogin, home: &Dir, plan: &Plan) -> io::Result<()> {
         root.create_file(path, 0o500)?.write_all(content)?;
     }
     let list = shield::readable_list(&plan.launch.contract, &plan.place);
-    root.create_file(shield::LIST.as_ref(), 0o400)?.write_all(&list)?;
+    root.create_file(shield::LIST.as_ref(), 0o600)?.write_all(&list)?;
     let name = login.path.file_name().unwrap_or_default();
     login.deliver(root.subdir(TOKEN_DIR.as_ref())?, name.as_ref())
 }

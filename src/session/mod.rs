@@ -17,6 +17,7 @@ mod refresh;
 mod runs;
 pub mod state;
 pub mod stored;
+pub mod tmp_names;
 pub mod token;
 mod tool_files;
 

@@ -134,6 +134,7 @@ fn what_the_cli_starts_cannot_read_its_token() {
         install(&f, &issuer);
         let mut run = start(&f, &options);
         assert_eq!(tell(&mut run, "export F CLI=$$; head -c 1 $F"), "{");
+        let name = f.root.file_name().unwrap().display();
         for through in [
             r#"$CLAUDE_CODE_SHELL_PREFIX "$C""#,
             r#"$CLAUDE_CODE_SHELL -c "$C""#,
@@ -145,6 +146,13 @@ fn what_the_cli_starts_cannot_read_its_token() {
             let work =
                 "mkdir -p a b; echo kept >a/x; ln -f a/x b/y; cat b/y; echo ok >~/z; cat ~/z";
             assert_eq!(attempt(work), "kept ok", "{through}");
+            if options[1] != "landlock" {
+                let make = format!(
+                    "for d in /tmp /dev/shm; do n=$d/{name}.x; rm -f $n; echo new >$n; cat $n; done"
+                );
+                assert_eq!(attempt(&make), "new new", "{through}");
+                assert_eq!(attempt(&format!("cat /tmp/{name}.x")), "new", "{through}");
+            }
             let look = "grep -zc ^CLI= /proc/$$/environ; cat /proc/$CLI/statm >~/z && ps -o comm= $CLI >~/z; echo $?";
             assert_eq!(attempt(look), "1 0", "{through}");
             let cached = "mkdir -p $CARGO_HOME; echo cached >$CARGO_HOME/x; cat $CARGO_HOME/x";

@@ -64,6 +64,7 @@ mod resume;
 mod reviewed;
 mod run_numbers;
 mod service;
+mod shared_tmp;
 mod sockets;
 mod stopping;
 mod stored_sessions;

@@ -148,4 +148,6 @@ fn postgresql_starts_and_answers() {
         psql -h $TMPDIR -Atc 'select 6 * 7' postgres
         pg_ctl -D data stop >/dev/null";
     f.sh(&["--timeout", "3m"], script).ok().prints("42");
+    // As outside, the cluster keeps its shared memory in /dev/shm.
+    f.host("grep -q '^dynamic_shared_memory_type = posix' data/postgresql.conf");
 }

@@ -137,6 +137,23 @@ pub enum Question {
         path: PathBuf,
         act: Act,
     },
+    /// The run wants this name in a shared directory. The reply is the number of the inode that has
+    /// it or is about to, and `None` if the name is refused.
+    Claim(#[serde(with = "os_text")] PathBuf, Claim),
+}
+
+/// What a name is wanted for. The supervisor itself puts a file, a directory or a FIFO there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Claim {
+    /// With the flags of its `open`.
+    File(i32),
+    /// Anything else that has no content yet, by the bits that give its type.
+    Node(u32),
+    /// The keeper will bind one, and then ask with `Bound` for its number.
+    Socket,
+    Bound,
+    /// The keeper will link or move what has this name, which is the run's.
+    Existing(#[serde(with = "os_text")] PathBuf),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

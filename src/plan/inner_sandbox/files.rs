@@ -70,6 +70,13 @@ impl Files {
         Ok(())
     }
 
+    /// Whether reading or writing is denied in all of `dir`.
+    pub fn denies(&self, dir: &Path) -> bool {
+        let mut whole =
+            self.reads.iter().chain(&self.writes).filter(|it| it.place.pattern.is_none());
+        whole.any(|denial| covers(&denial.place.path, dir) && !denial.excepts(dir))
+    }
+
     pub fn deny_writes(&self, contract: &mut Contract, trust: &Trust) -> Result<()> {
         for denial in &self.writes {
             for path in denial.place.paths(contract)? {

@@ -134,6 +134,10 @@ impl Limits {
         self.files.deny_writes(contract, trust)
     }
 
+    pub fn denies(&self, dir: &Path) -> bool {
+        self.files.denies(dir)
+    }
+
     pub fn deny_reads(
         &self,
         contract: &mut Contract,

@@ -90,10 +90,12 @@ pub enum Action {
     Remove {
         target: ResolvedPath,
         directory: bool,
-        /// The file has other names, which the run did not give it.
+        /// The file has other names, which the run did not give it, or a neighbour may take this one.
         is_shared: bool,
     },
     Rename(Box<Rename>),
+    /// Make a name at the top of a shared directory, by `Create` or `Rename`.
+    Claim(Box<Action>),
     Change {
         target: ResolvedPath,
         change: Change,
@@ -204,7 +206,7 @@ impl Action {
     /// Whether it must run alone, though its call need not always. A call that had just found the file
     /// by this name could otherwise count its names afterwards, and take one of the others for this.
     pub fn must_run_alone(&self) -> bool {
-        matches!(self, Self::Remove { is_shared: true, .. })
+        matches!(self, Self::Remove { is_shared: true, .. } | Self::Claim(_))
     }
 
     /// Where a rename leads from and to.

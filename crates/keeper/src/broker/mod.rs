@@ -11,6 +11,7 @@ mod blocking;
 mod call;
 mod caller;
 mod check;
+mod claim;
 mod connecting;
 mod decode;
 mod gate;
@@ -46,7 +47,7 @@ use crate::sys::notify::{Listener, Notification};
 use crate::sys::ptrace::{ERESTARTSYS, SystemCall};
 use crate::tracer::{BlockedCall, Request, Tracer};
 use act::Actor;
-use action::{Rejection, Reply};
+use action::{Action, Rejection, Reply};
 use blocking::Blocked;
 use call::Call;
 pub use caller::read_memory;
@@ -227,6 +228,9 @@ impl Broker {
             if action.must_run_alone() && !alone {
                 alone = true;
                 continue;
+            }
+            if let Action::Claim(action) = action {
+                return claim::perform(self, &actor, *action);
             }
             // A rename is judged again after its originals are saved. They are not saved twice,
             // though a huge tree outlasts the memory of what was noted.

@@ -42,6 +42,7 @@ impl Notes<'_> {
             }
             // A file was noted before it was staged.
             Action::Stage { .. }
+            | Action::Claim(_)
             | Action::Reply(_)
             | Action::Open { changes: false, .. }
             | Action::OpenInMemory { .. }

@@ -87,7 +87,7 @@ impl ResolvedPath {
         let mut is_stale = false;
         // The kernel marks a name that is gone in this way, and a real name can end so too.
         if let Some(former) = path.as_os_str().as_bytes().strip_suffix(b" (deleted)")
-            && !HeldFile::at(&path).is_ok_and(|now| now.is_some_and(|now| now.id() == file.id()))
+            && !file.is_at(&path)
         {
             is_stale = file.is_linked();
             path = OsStr::from_bytes(former).into();

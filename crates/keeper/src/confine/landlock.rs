@@ -16,7 +16,7 @@ use nix::sys::stat::{SFlag, fstat};
 use crate::failure::{During, Result};
 use crate::protocol::{Brokering, Landlock};
 use crate::rules::{Permit, Rules, TERMINALS};
-use crate::sys::dir::{file_type, open_exactly};
+use crate::sys::dir::{entries, file_type, open_exactly};
 
 type Rights = BitFlags<AccessFs>;
 
@@ -105,6 +105,13 @@ impl Layers {
                     layers.allow(above, write, Rights::empty())?;
                 }
             }
+        }
+        for dir in &rules.shared_dirs {
+            layers.allow(dir, write, Rights::empty())?;
+        }
+        // No right to write goes with a spare, since it can be moved to the workspace.
+        for spare in rules.spares.iter().flat_map(|dir| entries(dir)) {
+            layers.allow(&spare.path(), Rights::empty(), read)?;
         }
         for dir in &rules.listable {
             layers.allow(dir, AccessFs::ReadDir.into(), AccessFs::ReadDir.into())?;

@@ -16,7 +16,7 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{self, Act, Answer, Question, Verdict, Wanted};
+use crate::protocol::{self, Act, Answer, Claim, Question, Verdict, Wanted};
 use crate::rules::Watched;
 use crate::sys::held::HeldFile;
 use crate::sys::{errno_of, lock};
@@ -71,6 +71,10 @@ impl Questions {
 
     pub fn check(&self, thread: Pid, path: &Path, act: Act) -> nix::Result<Verdict> {
         self.exchange(&Question::Check { thread: thread.as_raw(), path: path.to_owned(), act })
+    }
+
+    pub fn claim(&self, path: &Path, claim: Claim) -> nix::Result<Option<u64>> {
+        self.exchange(&Question::Claim(path.to_owned(), claim))
     }
 
     fn exchange<T: DeserializeOwned>(&self, question: &Question) -> nix::Result<T> {

@@ -1,6 +1,7 @@
 //! A run's rules, and the pure decisions about them. The broker acts on these decisions and
 //! `explain` prints them, so the two cannot disagree.
 
+mod claimed;
 pub mod hosts;
 mod paths;
 mod prefix;

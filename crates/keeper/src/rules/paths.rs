@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::claimed::Claimed;
 use super::prefix::{covers, covers_in_any_case};
 use super::watched::Watched;
 use crate::os_text;
@@ -92,6 +93,14 @@ pub struct Rules {
     /// Where the agent's POSIX semaphores are kept.
     #[serde(with = "os_text")]
     pub semaphores: Option<PathBuf>,
+    /// The directories, such as /tmp, at whose top the run may make names of its own.
+    #[serde(with = "os_text")]
+    pub shared_dirs: Vec<PathBuf>,
+    /// Directories of spare files, each of which the agent may read wherever it goes.
+    #[serde(with = "os_text")]
+    pub spares: Vec<PathBuf>,
+    #[serde(skip)]
+    pub claimed: Claimed,
 }
 
 impl Permit {
@@ -125,7 +134,16 @@ impl Rules {
         }
         let writable = self.grants.iter().filter(|grant| grant.permit != Permit::Read);
         let covering = writable.filter(|grant| covers(&grant.path, path));
-        covering.map(|grant| grant.permit.region()).max().unwrap_or(Region::Outside)
+        let ungranted = || if self.claimed.covers(path) { Region::Own } else { Region::Outside };
+        covering.map(|grant| grant.permit.region()).max().unwrap_or_else(ungranted)
+    }
+
+    /// Whether the run may ask for `path`, which is free, as a name of its own.
+    pub fn is_claimable(&self, path: &Path, exclusive: bool) -> bool {
+        self.shared_dirs.iter().any(|dir| path.parent() == Some(dir))
+            && self.region(path) == Region::Outside
+            && !self.admits_directory(path)
+            && !self.admits_scratch(path, exclusive)
     }
 
     pub fn hides_files(&self) -> bool {
@@ -189,6 +207,7 @@ impl Rules {
     /// Whether the directory at `path` has to stay, since Landlock's rules are tied to it.
     pub fn is_pinned(&self, path: &Path) -> bool {
         self.is_grant_root(path)
+            && !self.claimed.contains(path)
             && !self.files.iter().chain(&self.replaceable).any(|known| known == path)
     }
 }

@@ -18,6 +18,16 @@ pub fn set_attribute(path: &Path, name: &CStr, value: &[u8], flags: i32) -> nix:
     Errno::result(path.with_nix_path(call)?).map(drop)
 }
 
+/// Whether this is the only way in which its file is open or mapped, in any process.
+pub fn is_only_opening(file: &impl AsFd) -> bool {
+    const F_SETSIG: i32 = 10;
+    // The kernel gives a lease only then. Breaking one sends a signal, which must be a harmless one.
+    let (lease, fd) = (libc::F_SETLEASE, file.as_fd().as_raw_fd());
+    // SAFETY: these commands take no pointer.
+    let set = |command, value: i32| unsafe { libc::fcntl(fd, command, value) == 0 };
+    set(F_SETSIG, libc::SIGURG) && set(lease, libc::F_WRLCK) && set(lease, libc::F_UNLCK)
+}
+
 pub fn remove_attribute(path: &Path, name: &CStr) -> nix::Result<()> {
     // SAFETY: both strings end in NUL.
     let call = |path: &CStr| unsafe { libc::removexattr(path.as_ptr(), name.as_ptr()) };

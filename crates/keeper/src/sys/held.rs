@@ -25,6 +25,7 @@ impl FileId {
     }
 }
 
+#[derive(Debug)]
 pub(crate) struct HeldFile {
     pub fd: OwnedFd,
     /// As it was when the file was found.
@@ -67,6 +68,10 @@ impl HeldFile {
     /// A directory's link count means something else.
     pub fn has_other_names(&self) -> bool {
         !self.is_dir() && self.stat.st_nlink > 1
+    }
+
+    pub fn is_at(&self, path: &Path) -> bool {
+        Self::at(path).is_ok_and(|now| now.is_some_and(|now| now.id() == self.id()))
     }
 
     /// Whether it has a name at this moment.

@@ -3,7 +3,7 @@
 
 pub mod dir;
 pub mod fd;
-pub(crate) mod files;
+pub mod files;
 pub(crate) mod held;
 pub(crate) mod ipc;
 pub mod net;

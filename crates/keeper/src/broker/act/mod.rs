@@ -2,7 +2,7 @@
 //! A call that fails must leave everything as it was, as it does in the kernel.
 
 mod metadata;
-mod open;
+pub mod open;
 mod processes;
 mod tcp;
 mod unix;
@@ -29,7 +29,7 @@ use crate::sys::held::{FileId, HeldFile, magic_link};
 use crate::sys::{files, lock};
 
 const MAX_TRACKED_FILES: usize = 1_000_000;
-const DONE: Progress = Progress::Done(Reply::Return(0));
+pub const DONE: Progress = Progress::Done(Reply::Return(0));
 
 pub struct Actor<'a> {
     pub inventory: &'a Inventory,
@@ -68,6 +68,8 @@ impl Actor<'_> {
             Action::Unshare { target, operation } => {
                 Ok(Progress::NeedsCopy { target: target.into(), operation })
             }
+            // The supervisor has to agree first.
+            Action::Claim(_) => Err(Errno::EINVAL),
             Action::Signal { to, signal } => processes::signal(&to, signal),
             Action::GetIpc(request) => processes::get_ipc(self, request),
             Action::Unix(action) => unix::perform(self, action),

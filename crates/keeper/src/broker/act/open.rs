@@ -24,9 +24,9 @@ use crate::sys::held::HeldFile;
 use crate::sys::{files, lock};
 
 /// These were about the path, and the file is now opened through a link to itself.
-const PATH_FLAGS: OFlag = OFlag::O_CREAT.union(OFlag::O_EXCL).union(OFlag::O_NOFOLLOW);
+pub const PATH_FLAGS: OFlag = OFlag::O_CREAT.union(OFlag::O_EXCL).union(OFlag::O_NOFOLLOW);
 
-fn give(caller: &Caller, fd: &OwnedFd, flags: OFlag) -> nix::Result<Progress> {
+pub fn give(caller: &Caller, fd: &OwnedFd, flags: OFlag) -> nix::Result<Progress> {
     let number = caller.give(fd, flags.contains(OFlag::O_CLOEXEC))?;
     Ok(Progress::Done(Reply::Return(number)))
 }

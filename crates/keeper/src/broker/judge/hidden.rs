@@ -91,7 +91,7 @@ fn may_read(judge: &Judge, target: &ResolvedPath, file: &HeldFile) -> nix::Resul
     }
     let is_granted = rules.grants.iter().any(|grant| covers(&grant.path, path));
     let is_listable = file.is_dir() && rules.listable.iter().any(|dir| covers(dir, path));
-    Ok(is_granted || is_listable || judge.scratch.contains(path))
+    Ok(is_granted || is_listable || judge.scratch.contains(path) || rules.claimed.covers(path))
 }
 
 /// A caller in a session of its own has no terminal, or one that the run allocated.

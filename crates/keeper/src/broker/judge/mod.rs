@@ -106,7 +106,15 @@ impl Judge<'_> {
         follow: Follow,
         restrictions: ResolveFlag,
     ) -> nix::Result<ResolvedPath> {
-        let resolved = resolve::resolve(self.caller, at, follow, restrictions)?;
+        let mut resolved = resolve::resolve(self.caller, at, follow, restrictions)?;
+        // A descriptor can be of a neighbour's file, whose former name the run has taken since.
+        if let (None, Ok(file)) = (resolved.name(), &resolved.file)
+            && self.rules.claimed.covers(&resolved.path)
+            && !file.is_at(&resolved.path)
+        {
+            let dir = self.rules.shared_dirs.iter().find(|dir| resolved.path.starts_with(dir));
+            resolved.path = dir.ok_or(Errno::ENOENT)?.clone();
+        }
         if resolved.path.as_os_str().as_encoded_bytes().starts_with(SEMAPHORES)
             && self.rules.region(&resolved.path) == Region::Outside
             && let (Some(name), Some(own)) = (resolved.name(), &self.rules.semaphores)
@@ -178,6 +186,10 @@ impl Judge<'_> {
         let name = target.vacancy()?;
         if target.ends_in_slash {
             return Err(Errno::ENOENT.into());
+        }
+        if self.rules.is_claimable(&target.path, exclusive) {
+            let node = Box::new(node(&name.dir)?);
+            return Ok(Action::Claim(Action::Create { target, node, is_scratch: false }.into()));
         }
         let is_scratch = self.lifetime(&target.path, kind, exclusive)? == Lifetime::Scratch;
         let node = Box::new(node(&name.dir)?);

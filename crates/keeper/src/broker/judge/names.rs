@@ -15,12 +15,14 @@ use crate::sys::dir::file_type;
 pub fn make_directory(judge: &Judge, at: &At, mode: u32) -> Decision {
     let target = judge.resolve_name(at)?;
     let name = target.vacancy()?;
-    if !judge.rules.admits_directory(&target.path) {
+    let is_claim = judge.rules.is_claimable(&target.path, false);
+    if !is_claim && !judge.rules.admits_directory(&target.path) {
         return refuse(Operation::Write, &target.path);
     }
     let is_tracked = judge.rules.region(&target.path) == Region::Markdown;
     let node = Box::new(Node::Directory { mode: judge.new_mode(&name.dir, mode)?, is_tracked });
-    Ok(Action::Create { target, node, is_scratch: false })
+    let action = Action::Create { target, node, is_scratch: false };
+    Ok(if is_claim { Action::Claim(action.into()) } else { action })
 }
 
 pub fn make_node(judge: &Judge, at: &At, mode: u32) -> Decision {
@@ -51,7 +53,14 @@ pub fn link(judge: &Judge, from: &At, to: &At, follow: bool) -> Decision {
     let target = judge.resolve_name(to)?;
     target.vacancy()?;
     // The new name would be an unwatched way to write the old, in this run or a later one.
-    let leaves_sight = judge.rules.is_own(&source.path) != judge.rules.is_own(&target.path);
+    let mut leaves_sight = judge.rules.is_own(&source.path) != judge.rules.is_own(&target.path);
+    if judge.rules.is_claimable(&target.path, false) {
+        // Only what was made at the top of a shared directory can be read there.
+        leaves_sight = !judge.rules.claimed.contains(&source.path);
+    } else if source.is_nameless() && judge.rules.shared_dirs.contains(&source.path) {
+        // It was made in one of the run's directories there, with `O_TMPFILE`.
+        leaves_sight = false;
+    }
     if leaves_sight || !source.is_nameless() && !judge.may_alter(&source, file) {
         // `EXDEV` makes tools copy instead. No directory can be linked anywhere.
         return Err(if file.is_dir() { Errno::EPERM } else { Errno::EXDEV }.into());
@@ -83,7 +92,8 @@ pub fn remove(judge: &Judge, at: &At, directory: bool) -> Decision {
         }
         // If it is of the wrong kind, the kernel says so.
         End::Name(_) if judge.may_unlink(&target.path, file) => {
-            let is_shared = shared::is_shared(judge, &target.path, file);
+            let is_shared = shared::is_shared(judge, &target.path, file)
+                || judge.rules.claimed.contains(&target.path);
             return Ok(Action::Remove { target, directory, is_shared });
         }
         End::Name(_) if directory == file.is_dir() => {

@@ -111,7 +111,8 @@ fn read(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
 
 fn write(judge: &Judge, target: ResolvedPath, call: &Open) -> Decision {
     let flags = call.flags;
-    let needs_broker = target.is_translated || hidden::is_screened(judge, flags);
+    let is_claimed = judge.rules.claimed.covers(&target.path);
+    let needs_broker = is_claimed || target.is_translated || hidden::is_screened(judge, flags);
     if judge.rules.is_own(&target.path) && landlock_checks(flags) && !needs_broker {
         return proceed(judge, target, flags);
     }
@@ -182,7 +183,8 @@ fn device(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
 
 /// `O_TMPFILE` is allowed wherever a temporary file is. Its name is judged when it gets one.
 fn unnamed(judge: &Judge, dir: ResolvedPath, call: &Open) -> Decision {
-    if judge.lifetime(&dir.path.join("unnamed"), SFlag::S_IFREG, true).is_err() {
+    let is_shared = judge.rules.shared_dirs.contains(&dir.path);
+    if !is_shared && judge.lifetime(&dir.path.join("unnamed"), SFlag::S_IFREG, true).is_err() {
         return refuse(Operation::Write, &dir.path);
     }
     let mode = judge.new_mode(&dir.existing()?.fd, call.mode)?;

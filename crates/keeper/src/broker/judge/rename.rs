@@ -16,8 +16,21 @@ const COPY_INSTEAD: Errno = Errno::EXDEV;
 pub fn rename(judge: &Judge, from: &At, to: &At, flags: u32) -> Decision {
     let (from, to) = (judge.resolve_name(from)?, judge.resolve_name(to)?);
     check_as_kernel(&from, &to, flags)?;
+    let (claimed, swaps) = (&judge.rules.claimed, flags == libc::RENAME_EXCHANGE);
+    let is_free = to.occupant()?.is_none() && judge.rules.is_claimable(&to.path, false);
+    let meets_top = is_free || claimed.contains(&to.path) || swaps && claimed.contains(&from.path);
+    if meets_top && judge.may_unlink(&from.path, from.existing()?) {
+        // Only what was made at the top of a shared directory can be read there.
+        if swaps || !claimed.contains(&from.path) {
+            return Err(COPY_INSTEAD.into());
+        }
+        // A neighbour may take a free name at any moment.
+        let flags = if is_free { libc::RENAME_NOREPLACE } else { flags };
+        let rename = Rename { from, to, flags, is_scratch: false };
+        return Ok(Action::Claim(Action::Rename(rename.into()).into()));
+    }
     let lifetime = judge_move(judge, &from, &to)?;
-    if flags == libc::RENAME_EXCHANGE {
+    if swaps {
         judge_move(judge, &to, &from)?;
     }
     let is_scratch = lifetime == Lifetime::Scratch;
