@@ -96,7 +96,7 @@ pub fn dirs(contract: &Contract, options: &Options, host: &Host) -> Vec<SharedDi
                 .iter()
                 .any(|it| covers(it, &path) && it.parent().is_some())
             || dirs.iter().any(|earlier| earlier.path == path);
-        if !is_decided && is_usable(&path, options.uid()) {
+        if !is_decided && path.to_str().is_some() && is_usable(&path, options.uid()) {
             let mut dir = SharedDir { path, is_memory, uid: options.uid(), reserved: Vec::new() };
             dir.reserved =
                 callers.iter().filter_map(|it| dir.entry_of(it)).map(Into::into).collect();

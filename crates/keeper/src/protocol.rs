@@ -137,8 +137,7 @@ pub enum Question {
         path: PathBuf,
         act: Act,
     },
-    /// The run wants this name in a shared directory. The reply is the number of the inode that has
-    /// it or is about to, and `None` if the name is refused.
+    /// The run wants this name in /tmp. The reply is the number of its inode, or `None` to refuse.
     Claim(#[serde(with = "os_text")] PathBuf, Claim),
 }
 
@@ -149,8 +148,7 @@ pub enum Claim {
     File(i32),
     /// Anything else that has no content yet, by the bits that give its type.
     Node(u32),
-    /// The keeper will bind one, and then ask with `Bound` for its number.
-    Socket,
+    /// The keeper has bound the socket that it asked for, and wants its number.
     Bound,
     /// The keeper will link or move what has this name, which is the run's.
     Existing(#[serde(with = "os_text")] PathBuf),

@@ -78,13 +78,12 @@ impl Claims {
             }
             Claim::Node(libc::S_IFDIR) => self.use_spare(index, dir, Kind::Directory, path),
             Claim::Node(libc::S_IFIFO) => self.use_spare(index, dir, Kind::Fifo, path),
-            Claim::Socket => Ok(Answer::Granted(0)),
+            Claim::Node(libc::S_IFSOCK) => Ok(Answer::Granted(0)),
             Claim::Bound if path.symlink_metadata()?.file_type().is_socket() => {
                 self.list(path, path)
             }
             Claim::Bound => Err(Errno::EADDRINUSE.into()),
             Claim::Existing(source) => self.list(&source, path),
-            Claim::Node(libc::S_IFSOCK) => Err(Errno::EPERM.into()),
             Claim::Node(_) => Ok(Answer::Refused(
                 "another program could follow a link there; use a directory of its own".into(),
             )),

@@ -1,5 +1,4 @@
 //! Gives the run a new name at the top of /tmp or /dev/shm, if the supervisor agrees.
-//!
 //! The agent's Landlock layer has no rule for these directories. It has one for each of some spare
 //! files, and a rule stays with its file. So the supervisor moves a spare to the new name.
 //! The call runs alone, so that no other finds a neighbour's file and then takes it for the run's.
@@ -31,7 +30,7 @@ pub fn perform(broker: &Broker, actor: &Actor, action: Action) -> Result<Progres
     };
     let Some(mode) = mode else {
         let named = actor.perform(action)?;
-        let is_socket = matches!(claim, Claim::Socket);
+        let is_socket = matches!(claim, Claim::Node(libc::S_IFSOCK));
         let inode = if is_socket { questions.claim(&path, Claim::Bound)? } else { Some(inode) };
         claimed.add(&path, inode.ok_or(Errno::EACCES)?)?;
         return Ok(named);
@@ -54,7 +53,7 @@ fn claim_for(node: &Node) -> (Claim, Option<Mode>) {
         Node::Directory { mode, .. } => (Claim::Node(libc::S_IFDIR), Some(*mode)),
         Node::Special { kind, mode } => (Claim::Node(kind.bits()), Some(*mode)),
         Node::Symlink(_) => (Claim::Node(libc::S_IFLNK), None),
-        Node::Socket { .. } => (Claim::Socket, None),
+        Node::Socket { .. } => (Claim::Node(libc::S_IFSOCK), None),
         Node::HardLink(source) => (Claim::Existing(source.path.clone()), None),
     }
 }

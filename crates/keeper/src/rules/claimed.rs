@@ -13,7 +13,7 @@ use crate::sys::lock;
 const MAX_NAMES: usize = 512;
 
 /// Each file is held, so that its inode number cannot pass to someone else's.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Claimed(Arc<Mutex<HashMap<PathBuf, Arc<HeldFile>>>>);
 
 impl Claimed {

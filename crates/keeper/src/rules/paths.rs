@@ -57,7 +57,7 @@ pub enum Region {
     Own,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Rules {
     pub grants: Vec<Grant>,
     #[serde(with = "os_text")]
@@ -94,10 +94,8 @@ pub struct Rules {
     #[serde(with = "os_text")]
     pub semaphores: Option<PathBuf>,
     /// The directories, such as /tmp, at whose top the run may make names of its own.
-    #[serde(with = "os_text")]
     pub shared_dirs: Vec<PathBuf>,
     /// Directories of spare files, each of which the agent may read wherever it goes.
-    #[serde(with = "os_text")]
     pub spares: Vec<PathBuf>,
     #[serde(skip)]
     pub claimed: Claimed,

@@ -25,7 +25,6 @@ impl FileId {
     }
 }
 
-#[derive(Debug)]
 pub(crate) struct HeldFile {
     pub fd: OwnedFd,
     /// As it was when the file was found.

@@ -68,7 +68,6 @@ impl Actor<'_> {
             Action::Unshare { target, operation } => {
                 Ok(Progress::NeedsCopy { target: target.into(), operation })
             }
-            // The supervisor has to agree first.
             Action::Claim(_) => Err(Errno::EINVAL),
             Action::Signal { to, signal } => processes::signal(&to, signal),
             Action::GetIpc(request) => processes::get_ipc(self, request),

@@ -187,13 +187,11 @@ impl Judge<'_> {
         if target.ends_in_slash {
             return Err(Errno::ENOENT.into());
         }
-        if self.rules.is_claimable(&target.path, exclusive) {
-            let node = Box::new(node(&name.dir)?);
-            return Ok(Action::Claim(Action::Create { target, node, is_scratch: false }.into()));
-        }
-        let is_scratch = self.lifetime(&target.path, kind, exclusive)? == Lifetime::Scratch;
-        let node = Box::new(node(&name.dir)?);
-        Ok(Action::Create { target, node, is_scratch })
+        let is_claim = self.rules.is_claimable(&target.path, exclusive);
+        let is_scratch =
+            !is_claim && self.lifetime(&target.path, kind, exclusive)? == Lifetime::Scratch;
+        let action = Action::Create { node: Box::new(node(&name.dir)?), target, is_scratch };
+        Ok(if is_claim { Action::Claim(action.into()) } else { action })
     }
 
     /// The mode that the kernel would give a new file of the caller's in `dir`.
