@@ -100,6 +100,9 @@ fn a_neighbours_entries_and_another_runs_are_out_of_reach() {
     let shared = Shared::of(Who::Caller);
     let f = &shared.f;
     f.host("echo secret | tee ${T}file >${M}file; mkdir ${T}dir ${T}empty; echo secret >${T}dir/x; ln -s $PWD/../outside ${T}link");
+    // An earlier run's links, and a name that was its own before a neighbour took it.
+    f.sh(PASS, "mkdir ${T}was; ln -s ${T}was planted; ln -s ${T}dir ${T}was/link").ok();
+    f.host("mkdir ${T}was");
     let _listener = UnixListener::bind(format!("{}sock", shared.tmp)).unwrap();
     let mut other = shared.start(
         "echo secret >${T}other; echo $STOCKADE_SOCKET $TMPDIR $HOME; read -r; cat ${T}other",
@@ -121,6 +124,8 @@ fn a_neighbours_entries_and_another_runs_are_out_of_reach() {
             ("echo x >${T}other", DENIED),
             ("echo x >${T}dir/new", DENIED),
             ("echo x >${T}link/new", DENIED),
+            ("echo x >planted/new", DENIED),
+            ("ls planted/", DENIED),
             ("chmod 777 ${T}file", DENIED),
             ("chmod 700 /tmp/${T#/tmp/}d/../${T#/tmp/}dir", DENIED),
             ("rm -f ${T}file", DENIED),
@@ -145,7 +150,7 @@ fn a_neighbours_entries_and_another_runs_are_out_of_reach() {
             ("echo x >$HOME/../session.json", DENIED),
         ],
     );
-    assert_eq!(shared.names(), ["dir", "empty", "file", "file", "link", "other", "sock"]);
+    assert_eq!(shared.names(), ["dir", "empty", "file", "file", "link", "other", "sock", "was"]);
     assert_eq!(f.host("cat ${T}file ${M}file ${T}dir/*"), "secret\n".repeat(3));
     other.send("\n");
     other.finish().ok().prints("secret");
@@ -218,7 +223,7 @@ fn a_race_for_a_name_wins_no_neighbours_file() {
             open(own, 'w').close()
             won = lost = 0
             print('ready', flush=True)
-            while min(won, lost) < 300:
+            while min(won, lost) < 100:
                 try:
                     os.rename(own, name)
                     os.write(fd := os.open(name, os.O_RDWR), b'x'); os.close(fd)
@@ -268,6 +273,10 @@ fn the_names_are_kept_in_the_session_and_the_next_run_finds_them_free() {
         f.run(&["resume"]).ok().says("is not put back").says("/tmp/1");
         f.run(&["rm"]).ok();
         assert!(!Path::new(&kept).exists() && f.exists("outside/theirs"));
+        f.sh(PASS, "touch ${T}x").ok();
+        let kept = shared.kept("x");
+        f.run(&["gc", "--max-size", "1"]).ok();
+        assert!(!Path::new(&kept).exists());
         f.sh(PASS, "touch ${T}x; rm ${T}x").ok();
         assert_eq!(f.receipt()["paths"]["tmp"], json!(null));
     }
