@@ -258,7 +258,16 @@ fn the_sharded_examples_come_together() {
 fn the_gitlab_example_leaves_its_artifacts() {
     let (mut f, _model) = runner();
     let job = yaml("examples/ci/gitlab-ci.yml")["agent"].take();
-    f.set("TASK", "RUN: ln -s ../outside stockade-results");
+    // The runner keeps the job's token beside the checkout, and has git include it.
+    f.write(
+        "ws.tmp/runner.conf",
+        "[url \"https://ci:t0ken@example.test\"]\ninsteadOf = https://example.test\n",
+    );
+    f.host(&format!("git config include.path {}", f.at("ws.tmp/runner.conf")));
+    f.set(
+        "TASK",
+        "RUN: git log --all && ! git config -l | grep t0ken && ln -s ../outside stockade-results",
+    );
     for line in ["script", "after_script"].iter().flat_map(|key| job[key].as_array().unwrap()) {
         shell(&f, line).output_of().ok();
     }

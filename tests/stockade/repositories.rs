@@ -1,6 +1,10 @@
 //! A workspace that is part of a repository, and repositories that need files from elsewhere.
 
+use serde_json::json;
+
 use crate::checked_git::clone_for;
+use crate::real_clis::{CLAUDE, CODEX};
+use crate::support::model::{Model, script};
 use crate::support::table::{DENIED, Fails, Works, table};
 use crate::support::{Fixture, Who, listed, tools};
 
@@ -46,6 +50,20 @@ fn a_switch_that_cannot_reach_the_rest_is_not_recorded() {
     let out = f.run(&["run", "-C", "packages/a", "git", "switch", "f"]).exits(128);
     out.says("start at the repository's root");
     assert_eq!(f.host("git status --short --branch"), "## main...origin/main\n");
+}
+
+#[test]
+fn the_real_clis_commit_from_a_subdirectory_and_claude_keeps_the_roots_deny_rule() {
+    for cli in [CLAUDE, CODEX] {
+        let (f, _model) = Model::start(Who::Caller);
+        f.write("home/.gitconfig", "[user]\nname = Fixture\nemail = fixture@example.test\n");
+        f.write("ws/.claude/settings.local.json", r#"{"permissions": {"deny": ["Bash(rm:*)"]}}"#);
+        f.write("ws/packages/a/data", "");
+        let steps = json!([{"shell": "git add . && git commit -qm work"}, {"shell": "rm data"}]);
+        cli.ask_with(&f, &["-C", "packages/a"], &[&script(steps)]).ok();
+        assert_eq!(f.host("git log --format=%s"), "work\n");
+        assert_eq!(f.exists("ws/packages/a/data"), cli.name == "claude");
+    }
 }
 
 #[test]
