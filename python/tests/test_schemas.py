@@ -120,8 +120,8 @@ def test_wrong_receipts_and_events_fail():
 
 
 def test_policies(root, env):
-    # base.toml holds what every run gets, and is not a policy.
-    built_in = [path.read_text() for path in PROJECT.glob("policies/*.toml") if path.stem != "base"]
+    held_by_every_run = {"base", "checked", "shared_tmp"}
+    built_in = [path.read_text() for path in PROJECT.glob("policies/*.toml") if path.stem not in held_by_every_run]
     assert len(built_in) >= 4
     for text in [*built_in, example("toml")]:
         check("policy", tomllib.loads(text))
