@@ -6,10 +6,12 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{Uid, User};
+use sha2::{Digest, Sha256};
 
 use crate::contract::path::{self, Base};
 use crate::error::{Code, Context, Result};
 use crate::harness::load::Catalog;
+use crate::text;
 
 #[derive(Clone)]
 pub struct Host {
@@ -82,4 +84,10 @@ impl Host {
             Code::InvalidArguments.error(what, "Create it, or name another directory with -C.")
         })
     }
+}
+
+/// The folder in which the state directory keeps what belongs to one workspace.
+pub fn workspace_record(state_dir: &Path, workspace: &Path) -> PathBuf {
+    let digest = Sha256::digest(workspace.as_os_str().as_encoded_bytes());
+    state_dir.join("workspaces").join(text::hex(&digest[..16]))
 }

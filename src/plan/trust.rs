@@ -1,20 +1,38 @@
 //! Decides which paths stockade may follow on its own initiative.
 //! One run must not widen the next, so nothing that an agent could have written is followed.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use tracing::debug;
 
-use super::host::Host;
+use super::host::{Host, workspace_record};
 use crate::contract::Contract;
-use crate::contract::path::{covers, resolve};
+use crate::contract::path::{Resolved, covers, resolve};
+
+const SHARED_IN_HOME: [&str; 6] =
+    [".local/share", ".local/state", ".config", ".cache", ".ssh", ".gnupg"];
+/// Nothing in these directories of HOME is readable merely because a variable or a setting names it.
+const PRIVATE_IN_HOME: [&str; 7] =
+    [".aws", ".azure", ".config", ".docker", ".gnupg", ".kube", ".ssh"];
+
+/// These directories of HOME, and where they lead: people link them into their dot files.
+fn places_in(home: &Path, names: &[&str]) -> Vec<PathBuf> {
+    let named = names.iter().map(|name| home.join(name));
+    named.flat_map(|dir| [resolve(&dir).map_or(dir.clone(), |found| found.real), dir]).collect()
+}
 
 pub struct Trust<'a> {
     pub host: &'a Host,
     pub workspace: &'a Path,
     /// What this run or an earlier one in the workspace can write.
     writable: Vec<PathBuf>,
+    /// Whether a directory has been some run's workspace, for those that were asked about.
+    workspaces: RefCell<HashMap<PathBuf, bool>>,
+    /// Where the directories of [`SHARED_IN_HOME`] are, by their names and in reality.
+    shared: Vec<PathBuf>,
 }
 
 impl<'a> Trust<'a> {
@@ -31,7 +49,8 @@ impl<'a> Trust<'a> {
         let grants = contract.grants.iter().filter(|grant| grant.writes());
         let writable =
             grants.map(|grant| grant.path.clone()).chain([host.state_dir.clone()]).collect();
-        Self { host, workspace, writable }
+        let shared = places_in(&host.home, &SHARED_IN_HOME);
+        Self { host, workspace, writable, workspaces: RefCell::default(), shared }
     }
 
     pub fn is_writable(&self, path: &Path) -> bool {
@@ -44,11 +63,27 @@ impl<'a> Trust<'a> {
         path.metadata().ok()?;
         let resolved = resolve(path).ok()?;
         let escapes = self.writable.iter().any(|area| resolved.escape_from(area).is_some());
-        if escapes || covers(&self.host.state_dir, &resolved.real) {
+        if escapes
+            || self.leaves_a_workspace(&resolved)
+            || covers(&self.host.state_dir, &resolved.real)
+        {
             debug!(?path, real = ?resolved.real, "not followed: an agent could have made it");
             return None;
         }
         Some(resolved.real)
+    }
+
+    /// Whether a link on the way leads out of a directory in which an agent has run before.
+    fn leaves_a_workspace(&self, resolved: &Resolved) -> bool {
+        let mut known = self.workspaces.borrow_mut();
+        let around_links = resolved.links.iter().flat_map(|link| link.ancestors().skip(1));
+        let mut left = around_links
+            .filter(|dir| !covers(dir, &resolved.real) && !covers(dir, &self.host.home));
+        left.any(|dir| {
+            *known
+                .entry(dir.to_owned())
+                .or_insert_with(|| workspace_record(&self.host.state_dir, dir).exists())
+        })
     }
 
     /// As [`Self::follow`], for a read grant that nobody asked for by name: never the whole of
@@ -68,9 +103,20 @@ impl<'a> Trust<'a> {
         std::env::join_paths(search.filter(is_safe).chain(["/usr/bin".into()])).unwrap_or_default()
     }
 
+    /// Whether this real path holds or lies among programs' credentials. A program's own dot
+    /// directory has them at the top, as `~/.cargo` does.
+    pub fn is_private(&self, path: &Path) -> bool {
+        let home = &self.host.home;
+        let is_dot_entry = path.parent() == Some(home)
+            && path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        is_dot_entry
+            || places_in(home, &PRIVATE_IN_HOME)
+                .iter()
+                .any(|dir| covers(dir, path) || covers(path, dir))
+    }
+
     pub fn is_shared(&self, path: &Path) -> bool {
-        let in_home = [".local/share", ".local/state", ".config", ".cache", ".ssh", ".gnupg"];
-        in_home.iter().any(|dir| covers(path, &self.host.home.join(dir)))
+        self.shared.iter().any(|dir| covers(path, dir))
             || ["/tmp", "/var/tmp", "/var/lib", "/home", "/run"]
                 .iter()
                 .any(|dir| covers(path, dir.as_ref()))

@@ -15,6 +15,7 @@ use super::id::SessionId;
 use super::{Session, stored};
 use crate::error::{Code, Context, Error, Result};
 use crate::files::dir;
+use crate::plan::host::workspace_record;
 use crate::{random, text};
 
 const CACHE_PREFIX: &str = "cache-";
@@ -81,7 +82,7 @@ impl State {
     }
 
     fn workspace_dir(&self, workspace: &Path) -> PathBuf {
-        self.root.join("workspaces").join(digest(workspace.as_os_str().as_bytes()))
+        workspace_record(&self.root, workspace)
     }
 
     pub fn has_run_in(&self, workspace: &Path) -> bool {

@@ -421,3 +421,18 @@ fn the_names_belong_to_the_agents_user() {
     shared.f.sh(&[PASS, user].concat(), script).ok().prints(&format!("x\n{uid}"));
     assert!(shared.names().is_empty() && Path::new(&shared.kept("d/x")).exists());
 }
+
+#[test]
+fn a_granted_file_beside_them_changes_nothing_for_the_runs_names() {
+    let shared = Shared::of(Who::Caller);
+    let report = format!("{}report", shared.tmp);
+    let rows = [
+        ("echo a >${T}report && sed -i s/a/b/ ${T}report", Works),
+        ("set -C; echo work >${T}work", Works),
+        ("set -C; echo x >${T}x.config.js", DENIED),
+    ];
+    table(&shared.f, &[PASS, &["-w", &report]].concat(), &rows);
+    assert_eq!(fs::read_to_string(shared.kept("work")).unwrap(), "work\n");
+    assert_eq!(fs::read_to_string(&report).unwrap(), "b\n");
+    fs::remove_file(report).unwrap();
+}

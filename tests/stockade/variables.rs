@@ -147,3 +147,22 @@ fn a_path_in_an_option_gets_a_warning_and_no_grant() {
     assert_eq!(not_carried(&f), [format!("{} in CFLAGS", f.at("outside"))]);
     f.sh(&[], "true").says(&format!("Add `-r {}`", f.at("outside")));
 }
+
+#[test]
+fn a_link_from_a_run_in_another_workspace_and_a_linked_config_open_nothing() {
+    let mut f = Fixture::new();
+    for name in ["secret/token", "home/dotfiles/config/gh/token", "plain/module"] {
+        f.write(name, "");
+    }
+    f.link("home/.config", "dotfiles/config");
+    f.link("mine", "plain");
+    f.sh(&["-C", "../outside"], "ln -s ../secret lib").ok();
+    let entries = ["outside/lib", "home/dotfiles", "home/.config", "home/.config/gh", "mine"];
+    f.set("PYTHONPATH", entries.map(|entry| f.at(entry)).join(":"));
+    let rows = [
+        ("cat ../mine/module", Works),
+        ("cat ../secret/token", DENIED),
+        ("cat ../home/dotfiles/config/gh/token", DENIED),
+    ];
+    table(&f, &[], &rows);
+}

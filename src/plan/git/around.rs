@@ -27,10 +27,7 @@ pub fn find<'a>(trust: &Trust<'a>) -> Around<'a> {
     if root == workspace || !is_in_reach || workspace.starts_with(root.join(".git")) {
         return Around::Nothing;
     }
-    // Programs keep their keys and tokens in these.
-    let is_dot_directory = root.parent() == Some(&trust.host.home)
-        && root.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-    if trust.is_shared(root) || is_dot_directory {
+    if trust.is_shared(root) || trust.is_private(root) {
         Around::Private(root)
     } else {
         Around::Checkout(root)

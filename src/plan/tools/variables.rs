@@ -13,9 +13,6 @@ use crate::plan::environment::holds_secret;
 use crate::plan::not_carried::NotCarried;
 use crate::text::{self, shell_quote};
 
-/// Nothing in these directories of HOME is made readable because a variable lists it.
-const PRIVATE: &[&str] = &[".aws", ".azure", ".config", ".docker", ".gnupg", ".kube", ".ssh"];
-
 pub fn pass(planner: &mut Planner, tools: &[Tool]) {
     let run = planner.run;
     for (name, value) in &run.trust.host.env {
@@ -88,7 +85,7 @@ fn open_paths(planner: &mut Planner, name: &str, value: &OsStr) {
         }
         let may_grant = !planner.run.has_json_contract
             && !trust.is_writable(&path)
-            && trust.derive(&path).is_some_and(|real| !is_private(&real, &trust.host.home));
+            && trust.derive(&path).is_some_and(|real| !trust.is_private(&real));
         if may_grant && let Some(real) = planner.read(&path) {
             planner.setup.abilities.push(format!("reading {}", real.display()));
         }
@@ -131,13 +128,6 @@ fn entries(value: &OsStr) -> Vec<PathBuf> {
     }
     entries.retain(|entry| !entry.as_os_str().is_empty());
     entries
-}
-
-/// A program's own dot directory has its credentials at the top, as `~/.cargo` does.
-fn is_private(path: &Path, home: &Path) -> bool {
-    let Ok(inner) = path.strip_prefix(home) else { return false };
-    let is_dot_entry = inner.iter().count() == 1 && inner.as_os_str().as_bytes().starts_with(b".");
-    is_dot_entry || PRIVATE.iter().any(|dir| inner.starts_with(dir))
 }
 
 pub fn set(planner: &mut Planner, tool: &Tool) {

@@ -137,11 +137,11 @@ impl Rules {
     }
 
     /// Whether the run may ask for `path`, which is free, as a name of its own.
-    pub fn is_claimable(&self, path: &Path, exclusive: bool) -> bool {
+    pub fn is_claimable(&self, path: &Path) -> bool {
         self.shared_dirs.iter().any(|dir| path.parent() == Some(dir))
             && self.region(path) == Region::Outside
             && !self.admits_directory(path)
-            && !self.admits_scratch(path, exclusive)
+            && !self.admits_scratch(path, false)
     }
 
     pub fn hides_files(&self) -> bool {

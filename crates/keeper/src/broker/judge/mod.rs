@@ -187,7 +187,7 @@ impl Judge<'_> {
         if target.ends_in_slash {
             return Err(Errno::ENOENT.into());
         }
-        let is_claim = self.rules.is_claimable(&target.path, exclusive);
+        let is_claim = self.rules.is_claimable(&target.path);
         let is_scratch =
             !is_claim && self.lifetime(&target.path, kind, exclusive)? == Lifetime::Scratch;
         let action = Action::Create { node: Box::new(node(&name.dir)?), target, is_scratch };

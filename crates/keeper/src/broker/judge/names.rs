@@ -15,7 +15,7 @@ use crate::sys::dir::file_type;
 pub fn make_directory(judge: &Judge, at: &At, mode: u32) -> Decision {
     let target = judge.resolve_name(at)?;
     let name = target.vacancy()?;
-    let is_claim = judge.rules.is_claimable(&target.path, false);
+    let is_claim = judge.rules.is_claimable(&target.path);
     if !is_claim && !judge.rules.admits_directory(&target.path) {
         return refuse(Operation::Write, &target.path);
     }
@@ -54,7 +54,7 @@ pub fn link(judge: &Judge, from: &At, to: &At, follow: bool) -> Decision {
     target.vacancy()?;
     // The new name would be an unwatched way to write the old, in this run or a later one.
     let mut leaves_sight = judge.rules.is_own(&source.path) != judge.rules.is_own(&target.path);
-    if judge.rules.is_claimable(&target.path, false) {
+    if judge.rules.is_claimable(&target.path) {
         // Only what was made at the top of a shared directory can be read there.
         leaves_sight = !judge.rules.claimed.contains(&source.path);
     } else if source.is_nameless() && judge.rules.shared_dirs.contains(&source.path) {

@@ -17,7 +17,7 @@ pub fn rename(judge: &Judge, from: &At, to: &At, flags: u32) -> Decision {
     let (from, to) = (judge.resolve_name(from)?, judge.resolve_name(to)?);
     check_as_kernel(&from, &to, flags)?;
     let (claimed, swaps) = (&judge.rules.claimed, flags == libc::RENAME_EXCHANGE);
-    let is_free = to.occupant()?.is_none() && judge.rules.is_claimable(&to.path, false);
+    let is_free = to.occupant()?.is_none() && judge.rules.is_claimable(&to.path);
     let meets_top = is_free || claimed.contains(&to.path) || swaps && claimed.contains(&from.path);
     if meets_top && judge.may_unlink(&from.path, from.existing()?) {
         // Only what was made at the top of a shared directory can be read there.
