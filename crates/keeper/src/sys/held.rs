@@ -69,6 +69,10 @@ impl HeldFile {
         !self.is_dir() && self.stat.st_nlink > 1
     }
 
+    pub fn is_at(&self, path: &Path) -> bool {
+        Self::at(path).is_ok_and(|now| now.is_some_and(|now| now.id() == self.id()))
+    }
+
     /// Whether it has a name at this moment.
     pub fn is_linked(&self) -> bool {
         fstat(&self.fd).is_ok_and(|now| now.st_nlink > 0)
