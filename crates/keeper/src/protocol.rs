@@ -137,6 +137,21 @@ pub enum Question {
         path: PathBuf,
         act: Act,
     },
+    /// The run wants this name in /tmp. The reply is the number of its inode, or `None` to refuse.
+    Claim(#[serde(with = "os_text")] PathBuf, Claim),
+}
+
+/// What a name is wanted for. The supervisor itself puts a file, a directory or a FIFO there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Claim {
+    /// With the flags of its `open`.
+    File(i32),
+    /// Anything else that has no content yet, by the bits that give its type.
+    Node(u32),
+    /// The keeper has bound the socket that it asked for, and wants its number.
+    Bound,
+    /// The keeper will link or move what has this name, which is the run's.
+    Existing(#[serde(with = "os_text")] PathBuf),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
