@@ -67,7 +67,7 @@ pub fn build(
         carries_settings: rules.carry_settings != Some(false),
         has_json_contract: rules.has_json_contract(),
     };
-    let mut tools = tools::prepare(&surroundings, &mut env)?;
+    let tools = tools::prepare(&surroundings, &mut env)?;
     env.extend(requested.clone());
     let context = Context {
         host,
@@ -90,6 +90,7 @@ pub fn build(
     let name = agent.argv.first().cloned().unwrap_or_default();
     let program = toolchains::find_program(&name, &search, workspace)?;
     let toolchains = Toolchains::find(&trust, &search, &program);
+    let mut tools = tools::prefixes::find(&surroundings, &env, tools, &toolchains.prefixes);
     let own_env = env.clone();
     let mut env = agent.complete_env(env, requested.clone());
     if !agent.model.shield_dirs(&paths).is_empty() {
@@ -115,6 +116,7 @@ pub fn build(
     if confined && options.uid() == 0 {
         private_files::withhold(&mut contract, options.user.map(|user| user.gid));
     }
+    tools::prefixes::hide(&mut tools, &mut contract, mode);
     grants::add_reads(&mut contract, agent.model.shield_dirs(&paths), Source::Session);
     grants::add_reads(&mut contract, tools.wrapper_dir(&paths), Source::Session);
     let program = tools.wrap(&name, program, &paths, &mut env);

@@ -51,6 +51,14 @@ impl Omissions {
         self.record(omitted);
     }
 
+    /// Takes back what was said of the things whose names end in `ending`.
+    pub fn withdraw(&mut self, ending: &str) {
+        for omitted in self.all.extract_if(.., |omitted| omitted.what.ends_with(ending)) {
+            let start = format!("not carried in: {}: ", omitted.what);
+            self.warnings.retain(|warning| !warning.starts_with(&start));
+        }
+    }
+
     /// Records each of the caller's variables that the run's `env` lacks.
     pub fn add_variables(&mut self, host: &Host, harness: Option<&Harness>, env: &Env) {
         for (name, value) in &host.env {

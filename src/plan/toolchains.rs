@@ -66,11 +66,13 @@ pub fn find_program(program: &OsStr, search: &OsStr, workspace: &Path) -> Result
 pub struct Toolchains<'a> {
     trust: &'a Trust<'a>,
     pub reads: BTreeSet<PathBuf>,
+    /// The directories above each `bin` that was granted, which may hold a tool's settings.
+    pub prefixes: BTreeSet<PathBuf>,
 }
 
 impl<'a> Toolchains<'a> {
     pub fn none(trust: &'a Trust) -> Self {
-        Self { trust, reads: BTreeSet::new() }
+        Self { trust, reads: BTreeSet::new(), prefixes: BTreeSet::new() }
     }
 
     /// The installs of `program` and of what is on the PATH `search`.
@@ -128,6 +130,7 @@ impl<'a> Toolchains<'a> {
             return;
         }
         let Some(prefix) = dir.parent() else { return };
+        self.prefixes.insert(prefix.to_owned());
         // In `~` and `~/.local`, `share` holds every program's data, logins included.
         let parts = if self.trust.is_shared(prefix) { &["lib", "libexec"] } else { PREFIX_PARTS };
         let go = if prefix.join("pkg/tool").is_dir() { GO_PARTS } else { &[] };

@@ -248,7 +248,7 @@ fn installs_are_readable_without_the_secrets_beside_them() {
         ("cat $PLAYWRIGHT_BROWSERS_PATH/chromium-1/chrome ~/.gem/ruby/3.1.0/gems/a", Works),
         ("touch ~/.gem/ruby/new", DENIED),
         ("ls ../conda/conda-meta", Works),
-        ("cat ../conda/.condarc", DENIED),
+        ("grep https://channel.test ../conda/.condarc", Works),
     ]);
     table(&f, &[], &rows);
     f.write("conda/conda-meta/state", format!(r#"{{"env_vars": {{"API_TOKEN": "{TOKEN}"}}}}"#));
@@ -269,7 +269,7 @@ fn condas_named_environments_are_readable_unless_they_hold_a_secret() {
             ("work/conda-meta/history", "# cmd: conda install tiktoken=0.5".into()),
             ("work/etc/conda/activate.d/a.sh", "export JAVA_HOME=$CONDA_PREFIX/lib/jvm".into()),
             ("work/etc/conda/test-files/a/b", String::new()),
-            ("work/pip.conf", TOKEN.into()),
+            ("work/private", TOKEN.into()),
             ("scripted/etc/conda/activate.d/a.sh", format!("export API_KEY='{TOKEN}'")),
             ("stated/conda-meta/state", format!(r#"{{"env_vars": {{"API_KEY": "{TOKEN}"}}}}"#)),
         ] {
@@ -290,7 +290,7 @@ fn condas_named_environments_are_readable_unless_they_hold_a_secret() {
                 (&format!("cat {envs}/work/etc/conda/activate.d/a.sh"), Works),
                 (&format!("touch {envs}/work/bin/new"), DENIED),
                 (&format!("mkdir {envs}/new"), DENIED),
-                (&format!("cat {envs}/work/pip.conf"), DENIED),
+                (&format!("cat {envs}/work/private"), DENIED),
                 (&format!("cat {envs}/work/lib/private"), DENIED),
                 (&format!("ls {envs}/work/lib/"), DENIED),
                 (&format!("cat {envs}/linked/bin/private"), DENIED),
@@ -302,6 +302,105 @@ fn condas_named_environments_are_readable_unless_they_hold_a_secret() {
         let hidden = format!("{envs}/stated");
         table(&f, &["--hide", &hidden], &[("true", Works), (&format!("ls {hidden}"), DENIED)]);
     }
+}
+
+#[test]
+fn a_settings_file_in_an_install_keeps_its_registry_and_loses_its_secret() {
+    let mut f = under_home();
+    for prefix in ["node", "venv", "maven", "go"] {
+        f.script(&format!("{prefix}/bin/program"), "true");
+        f.prepend_path(&f.at(&format!("{prefix}/bin")));
+    }
+    f.script("conda/condabin/conda", "true");
+    f.prepend_path(&f.at("conda/condabin"));
+    let url = format!("https://user:{TOKEN}@registry.test/");
+    let npm = format!("registry=https://registry.test/\n//registry.test/:_authToken={TOKEN}");
+    let pip = format!("[global]\nindex-url = {url}");
+    let conda = format!("channels:\n  - {url}");
+    let files = [
+        (".nvm/versions/node/v20/etc/npmrc", &npm),
+        (".volta/tools/image/node/20/etc/npmrc", &npm),
+        (".asdf/installs/nodejs/20/etc/npmrc", &npm),
+        (".local/share/mise/installs/node/20/etc/npmrc", &npm),
+        ("node/etc/npmrc", &npm),
+        ("node/lib/node_modules/npm/npmrc", &npm),
+        (".pyenv/versions/3.12/pip.conf", &pip),
+        (".local/share/uv/python/cpython-3.12/pip.conf", &pip),
+        ("conda/envs/work/pip.conf", &pip),
+        ("venv/pip.conf", &pip),
+        ("conda/.condarc", &conda),
+        (".pyenv/versions/miniconda3/.condarc", &conda),
+        (".rbenv/versions/3.3/etc/gemrc", &format!(":sources:\n- {url}")),
+        ("go/go.env", &format!("GOPROXY={url}")),
+        ("maven/conf/settings.xml", &format!("<settings><url>{url}</url></settings>")),
+    ];
+    let mut script = String::new();
+    for (name, content) in files {
+        f.write(name, content);
+        script.push_str(&format!("cat ../{name}; echo; "));
+    }
+    let out = f.sh(&[], &script).ok();
+    assert_eq!(out.stdout.matches("https://registry.test/").count(), files.len(), "{}", out.stderr);
+    assert!(![out.stdout, out.stderr].concat().contains(TOKEN));
+
+    let file = f.at(files[0].0);
+    let read = format!("cat {file}");
+    table(
+        &f,
+        &[],
+        &[("true", Works), (&format!("ln {file} $TMPDIR/x && cat $TMPDIR/x"), Fails(""))],
+    );
+    table(&f, &["--hide", &file], &[("true", Works), (&read, DENIED)]);
+    let out = f.sh(&["--enforcement", "landlock"], &script).says(&format!("add `-r {file}`"));
+    assert!(!out.stdout.contains(TOKEN));
+    f.assert_no_file_holds("state", TOKEN);
+    f.sh(&["-r", &file], &read).ok().prints(&npm);
+}
+
+#[test]
+fn an_install_without_secrets_has_nothing_hidden() {
+    let mut f = under_home();
+    f.script("maven/bin/program", "true");
+    f.prepend_path(&f.at("maven/bin"));
+    f.write(
+        "maven/conf/settings.xml",
+        "<settings><servers><!-- <password>example</password> --></servers></settings>",
+    );
+    let file = ".nvm/versions/node/v20/etc/npmrc";
+    f.write(file, "# Ours.\nfund=false");
+    f.sh(&[], &format!("cat ../{file}")).ok().prints("# Ours.\nfund=false");
+    let planned = f.run(&["run", "--dry-run", "true"]).ok().stdout;
+    assert!(!planned.contains("slower"), "{planned}");
+    f.write(file, format!("# _authToken={TOKEN}"));
+    assert!(f.run(&["run", "--dry-run", "true"]).ok().stdout.contains("slower"));
+}
+
+#[test]
+fn mise_has_the_users_config_without_its_token() {
+    let f = under_home();
+    let config = ".config/mise/config.toml";
+    f.write(config, format!("[tools]\nnode = '20'\n[env]\nGITHUB_TOKEN = '{TOKEN}'"));
+    let copy = format!("grep node ~/{config}");
+    table(&f, &[], &[(&copy, Works), (&format!("cat ../{config}"), DENIED)]);
+    f.assert_no_file_holds("state", TOKEN);
+}
+
+#[test]
+fn cargo_keeps_a_patchs_commit_and_the_launch_announces_a_guess() {
+    let commit = "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b";
+    let patch = format!(
+        "[patch.crates-io]\njsonwebtoken = {{ git = 'https://a.test/x', rev = '{commit}' }}\n"
+    );
+    let f = with_cargo(&patch);
+    let script =
+        format!("grep {commit} $CARGO_HOME/config.toml && grep {commit} ../.cargo/config.toml");
+    f.sh(&[], &script).ok();
+    assert_eq!(warnings(&f, &[]), "");
+
+    let database = format!("jdbc:sqlserver://db:1433;user=sa;password={TOKEN}");
+    f.write(".cargo/config.toml", format!("{patch}[env]\nBUILD = '{commit}'\nDB = '{database}'"));
+    f.sh(&[], &script).ok().says("not carried in: env.BUILD, env.DB in ");
+    f.assert_no_file_holds("state", TOKEN);
 }
 
 /// What a launch says of the tools.

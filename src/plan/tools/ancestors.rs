@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use stockade_keeper::rules::Substitute;
 
-use super::definition::{Format, Tool};
+use super::definition::{Format, Settings, Tool};
 use super::planner::{Need, Planner};
 use super::{filter, settings};
 use crate::contract::path::resolve;
@@ -17,6 +17,8 @@ struct Found<'a> {
     dir: &'a Path,
     name: &'a Path,
     format: Format,
+    /// The tool's rules for a settings file of this name.
+    rules: Option<Settings>,
 }
 
 pub fn open(planner: &mut Planner, tool: &Tool) {
@@ -30,7 +32,10 @@ pub fn open(planner: &mut Planner, tool: &Tool) {
     let mut found = Vec::new();
     for dir in dirs {
         let files = tool.ancestors.files.iter().filter(|(name, _)| dir.join(name).is_file());
-        found.extend(files.map(|(name, &format)| Found { dir, name, format }));
+        for (name, &format) in files {
+            let rules = tool.settings.iter().find(|it| it.file == *name).map(Settings::in_place);
+            found.push(Found { dir, name, format, rules });
+        }
     }
     if found.is_empty() || planner.installed(tool).is_none() {
         return;
@@ -93,7 +98,9 @@ fn grant(planner: &mut Planner, file: &Found) -> Result<(), &'static str> {
     }
     let real =
         real_place(planner, file).ok_or("it is behind a link that an agent could have made")?;
-    let is_harmless = |text: String| filter::is_harmless(&text, file.format, &planner.variables());
+    let is_harmless = |text: String| {
+        filter::is_harmless(&text, file.format, file.rules.as_ref(), &planner.variables())
+    };
     if !settings::read(&real).is_some_and(is_harmless) {
         return Err("it may hold a secret");
     }
@@ -102,7 +109,7 @@ fn grant(planner: &mut Planner, file: &Found) -> Result<(), &'static str> {
 }
 
 /// The file without its secrets. `None` if the run may have none of it, and would miss it.
-fn substitute(planner: &Planner, file: &Found) -> Option<Substitute> {
+fn substitute(planner: &mut Planner, file: &Found) -> Option<Substitute> {
     let (run, path) = (planner.run, real_place(planner, file)?);
     let is_users = file.dir == run.trust.host.home;
     let text = if let Some(copy) = planner.setup.copies.iter().find(|copy| copy.from == path) {
@@ -112,7 +119,11 @@ fn substitute(planner: &Planner, file: &Found) -> Option<Substitute> {
     } else if run.has_json_contract {
         return None;
     } else {
-        filter::apply(&settings::read(&path)?, file.format, None, &planner.variables())?.text
+        let text = settings::read(&path)?;
+        let filtered =
+            filter::apply(&text, file.format, file.rules.as_ref(), &planner.variables())?;
+        settings::report(&mut planner.setup.omissions, &filtered, &path);
+        filtered.text
     };
     Some(Substitute { path, text })
 }

@@ -35,7 +35,7 @@ pub struct Tool {
     pub harmless_writes: Vec<String>,
 }
 
-/// A name in a list may hold one `*`. A value may hold `{home}`, `{tmp}` and `{cache}`.
+/// A name in a list may hold one `*`. A value may hold `{home}`, `{tmp}`, `{cache}` and `{user_home}`.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Variables {
@@ -85,6 +85,10 @@ pub struct Install {
     /// Files in those parts, as globs. If one of them shows a credential, its part stays unreadable.
     #[serde(default)]
     pub checked: Vec<String>,
+    /// Globs for the directories in it that are each a prefix, as one version of Node is. The files
+    /// that any tool lists under `in_prefix` are looked for there.
+    #[serde(default)]
+    pub prefixes: Vec<String>,
     /// Variables to set if none of `read` exists, unless the caller has set them.
     #[serde(default)]
     pub otherwise: BTreeMap<String, String>,
@@ -105,7 +109,15 @@ pub struct Settings {
     /// The host's own files of this kind, whose endpoints stay in reach too.
     #[serde(default)]
     pub system_files: Vec<PathBuf>,
+    /// Where an install has its own files of this kind, relative to its prefix. The run reads them
+    /// in place, without their secrets.
+    #[serde(default)]
+    pub in_prefix: Vec<PathBuf>,
     pub format: Format,
+    /// Keys that hold no secret, whatever their names and values look like. A URL there still loses
+    /// its credentials.
+    #[serde(default)]
+    pub harmless: Vec<String>,
     /// Keys that hold a secret, besides those whose names or values show it.
     #[serde(default)]
     pub secrets: Vec<String>,
@@ -121,6 +133,13 @@ pub struct Settings {
     /// Keys that name a file of certificates, which becomes readable.
     #[serde(default)]
     pub certificates: Vec<String>,
+}
+
+impl Settings {
+    /// The rules for a file that the run reads where it is, and which loses only its secrets.
+    pub fn in_place(&self) -> Self {
+        Self { omit: Vec::new(), ..self.clone() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -288,11 +307,13 @@ impl Tool {
             places.extend(&install.from);
             inner.extend(install.link.as_deref());
             inner.extend(install.checked.iter().chain(&install.each).map(Path::new));
+            inner.extend(install.prefixes.iter().map(Path::new));
             inner.extend(install.read.iter().chain(&install.also).map(Path::new));
         }
         for settings in &self.settings {
             places.extend(&settings.moved_to);
             inner.push(&settings.file);
+            inner.extend(settings.in_prefix.iter().map(PathBuf::as_path));
             inner.extend(settings.in_cache.as_deref());
         }
         places.extend(self.unread.iter().flat_map(|unread| &unread.files));

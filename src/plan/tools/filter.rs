@@ -18,6 +18,8 @@ pub struct Filtered {
     pub text: String,
     /// The keys that were taken out, or whose URLs lost their credentials.
     pub secrets: Vec<String>,
+    /// Those of `secrets` that only the shape of a value gave away, which may be a mistake.
+    pub guessed: Vec<String>,
     /// Each key that remains, with its value. A list gives one for each item.
     pub kept: Vec<(String, String)>,
 }
@@ -33,12 +35,14 @@ struct Filter<'a> {
     /// The run's variables.
     env: &'a Env,
     secrets: Vec<String>,
+    guessed: Vec<String>,
     kept: Vec<(String, String)>,
 }
 
 /// `None` if the text does not parse. The parser's message is dropped, since it may quote a secret.
 pub fn apply(text: &str, format: Format, rules: Option<&Settings>, env: &Env) -> Option<Filtered> {
-    let mut filter = Filter { rules, env, secrets: Vec::new(), kept: Vec::new() };
+    let mut filter =
+        Filter { rules, env, secrets: Vec::new(), guessed: Vec::new(), kept: Vec::new() };
     let text = match format {
         Format::Lines => filter.lines(text),
         Format::Xml => filter.xml(text)?,
@@ -46,11 +50,11 @@ pub fn apply(text: &str, format: Format, rules: Option<&Settings>, env: &Env) ->
         Format::Toml => filter.document(text, "settings.toml".as_ref())?,
         Format::Yaml => filter.document(text, "settings.yaml".as_ref())?,
     };
-    Some(Filtered { text, secrets: filter.secrets, kept: filter.kept })
+    Some(Filtered { text, secrets: filter.secrets, guessed: filter.guessed, kept: filter.kept })
 }
 
 /// Whether the file can be shown as it stands, comments and all.
-pub fn is_harmless(text: &str, format: Format, env: &Env) -> bool {
+pub fn is_harmless(text: &str, format: Format, rules: Option<&Settings>, env: &Env) -> bool {
     let marks: &[&str] = if format == Format::Xml { &["<!--"] } else { &["#", ";"] };
     let is_harmless_comment = |part: &str| {
         let start = marks.iter().filter_map(|mark| part.find(mark)).min();
@@ -61,7 +65,7 @@ pub fn is_harmless(text: &str, format: Format, env: &Env) -> bool {
         Format::Xml => text.split("-->").all(is_harmless_comment),
         _ => text.lines().all(is_harmless_comment),
     };
-    has_harmless_comments && apply(text, format, None, env).is_some_and(|it| it.secrets.is_empty())
+    has_harmless_comments && apply(text, format, rules, env).is_some_and(|it| it.secrets.is_empty())
 }
 
 pub fn is_among(globs: &[String], key: &str) -> bool {
@@ -81,22 +85,39 @@ impl Filter<'_> {
             return true;
         }
         let is_secret = holds_secret || self.rules.is_some_and(|it| is_among(&it.secrets, key));
-        if is_secret {
+        if holds_secret {
+            self.note_guess(shown);
+        } else if is_secret {
             self.note(shown);
         }
         is_secret
     }
 
+    fn is_listed_harmless(&self, key: &str) -> bool {
+        self.rules.is_some_and(|rules| is_among(&rules.harmless, key))
+    }
+
     /// `name` is the part of `key` that says what the value is.
     fn judge(&mut self, key: &str, name: &str, value: &str) -> Action {
         let is_unlisted = |rules: &Settings| !rules.only.is_empty() && !is_among(&rules.only, key);
+        let is_guess = secrets::reference(value).is_none()
+            && !self.rules.is_some_and(is_unlisted)
+            && !secrets::is_secret_name(name);
         let verdict = match secrets::reference(value) {
             // Some tools drop the whole file for a variable that is not set.
             Some(variable) if !self.env.contains_key(variable) => Verdict::Secret,
             Some(_) => Verdict::Harmless,
+            // A URL loses its credentials under any key.
+            None if self.is_listed_harmless(key) && value.contains("://") => {
+                secrets::judge_text(value)
+            }
+            None if self.is_listed_harmless(key) => Verdict::Harmless,
             None if self.rules.is_some_and(is_unlisted) => Verdict::Secret,
             None => secrets::judge(name, value),
         };
+        if is_guess && verdict != Verdict::Harmless {
+            self.note_guess(key);
+        }
         match verdict {
             Verdict::Harmless => {
                 self.kept.push((key.into(), value.into()));
@@ -119,6 +140,14 @@ impl Filter<'_> {
         let key = clip(key, MAX_KEY_SHOWN);
         if !self.secrets.contains(&key) {
             self.secrets.push(key);
+        }
+    }
+
+    fn note_guess(&mut self, key: &str) {
+        self.note(key);
+        let key = clip(key, MAX_KEY_SHOWN);
+        if !self.guessed.contains(&key) {
+            self.guessed.push(key);
         }
     }
 
@@ -182,7 +211,7 @@ impl Filter<'_> {
     /// Returns whether the value stays.
     fn value(&mut self, key: &str, name: &str, value: &mut Value) -> bool {
         match value {
-            Value::Object(_) if secrets::is_secret_name(name) => {
+            Value::Object(_) if secrets::is_secret_name(name) && !self.is_listed_harmless(key) => {
                 self.note(key);
                 return false;
             }
@@ -236,6 +265,14 @@ impl Filter<'_> {
         let mut names: Vec<_> = elements.map(|it| it.tag_name().name()).collect();
         names.reverse();
         let (key, name) = (names.join("."), node.tag_name().name());
+        // Maven is shipped with a `<servers>` that holds only comments.
+        let is_empty = node.descendants().all(|it| {
+            it.attributes().len() == 0
+                && (!it.is_text() || it.text().is_some_and(|text| text.trim().is_empty()))
+        });
+        if is_empty {
+            return Action::Keep;
+        }
         if self.removes(&key) {
             return Action::Remove;
         }
@@ -246,7 +283,7 @@ impl Filter<'_> {
                 || attribute.name() != "key" && secrets::is_secret_name(attribute.name())
         });
         if has_secret_attribute {
-            self.note(&key);
+            self.note_guess(&key);
             return Action::Remove;
         }
         let texts = node.children().filter(roxmltree::Node::is_text).filter_map(|it| it.text());
@@ -369,7 +406,7 @@ mod tests {
             ("_auth=x", false),
         ] {
             let env = Env::from([("PASSED".into(), "x".into())]);
-            assert_eq!(is_harmless(text, Format::Lines, &env), expected, "{text}");
+            assert_eq!(is_harmless(text, Format::Lines, None, &env), expected, "{text}");
         }
     }
 }

@@ -63,6 +63,10 @@ fn open_parts(planner: &mut Planner, tool: &Tool, install: &Install, root: &Path
     let workspace = planner.run.trust.workspace;
     let parts = parts_of(install, root, workspace);
     planner.first_installs.entry(tool.name.clone()).or_insert(parts.first()?.clone());
+    planner.setup.prefixes.extend(matching(root, &install.prefixes, workspace));
+    if install.of_command {
+        planner.setup.prefixes.insert(root.to_owned());
+    }
     let checked = matching(root, &install.checked, workspace);
     for part in parts {
         match checked.iter().find(|file| file.starts_with(&part) && shows_credential(file)) {
@@ -98,6 +102,10 @@ fn open_each(
         }
         for part in parts_of(install, &dir, trust.workspace).iter().filter(|part| is_real(part)) {
             planner.read(part);
+        }
+        if is_real(&dir) {
+            planner.setup.prefixes.extend(matching(&dir, &install.prefixes, trust.workspace));
+            planner.setup.prefixes.insert(dir);
         }
     }
     Some(())

@@ -8,6 +8,7 @@ pub mod definition;
 mod filter;
 mod installs;
 mod planner;
+pub mod prefixes;
 mod secrets;
 mod settings;
 mod variables;

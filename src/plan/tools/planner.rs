@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use stockade_keeper::rules::Substitute;
 
-use super::definition::Tool;
+use super::definition::{Settings, Tool};
 use crate::contract::path::{covers, resolve};
-use crate::contract::{Contract, Grant};
+use crate::contract::{Contract, Grant, Source};
 use crate::plan::enforcement::Mode;
 use crate::plan::environment::Env;
 use crate::plan::not_carried::{NotCarried, Omissions};
@@ -93,6 +93,12 @@ pub struct Setup {
     pub(super) listable: Vec<PathBuf>,
     /// What the broker can give a tool in place of a file that it needs and may not read.
     pub(super) substitutes: Vec<Substitute>,
+    /// The prefixes in the user's installs.
+    pub(super) prefixes: BTreeSet<PathBuf>,
+    /// The rules for the settings files that a prefix may have.
+    pub(super) prefix_settings: Vec<Settings>,
+    /// The files in prefixes that may hold a secret, each with its text without the secret.
+    pub(super) prefix_secrets: Vec<Substitute>,
 }
 
 pub struct Planner<'a> {
@@ -173,7 +179,9 @@ impl Setup {
     pub fn complete(&mut self, contract: &mut Contract, workspace: &Path, mode: Mode) {
         self.warn(contract, workspace, mode);
         // Listing reaches every name beneath, so it would show those of a hidden directory.
-        let hidden = contract.hidden.iter().map(|rule| &rule.path);
+        // An install's settings file is hidden only for what it holds.
+        let hidden = contract.hidden.iter().filter(|rule| rule.source != Source::Toolchain);
+        let hidden = hidden.map(|rule| &rule.path);
         let overlaps = |a: &Path, b: &Path| covers(a, b) || covers(b, a);
         self.listable.retain(|dir| !hidden.clone().any(|path| overlaps(path, dir)));
         contract.listable.append(&mut self.listable);

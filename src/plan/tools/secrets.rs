@@ -24,6 +24,10 @@ const WORDS: &[&str] = &[
 const MIN_TOKEN_LENGTH: usize = 16;
 /// A token changes between digits, small letters and capitals at least once in this many characters.
 const MAX_TOKEN_RUN: usize = 5;
+/// Words make up at least this share of a name in CamelCase, in percent.
+const MIN_SHARE_OF_WORDS: usize = 60;
+const MIN_WORD_LENGTH: usize = 3;
+const MAX_CONSONANTS_IN_A_ROW: usize = 4;
 /// Takes the place of a token in a URL's path.
 const STAND_IN: &str = "left-out";
 
@@ -45,13 +49,26 @@ pub fn judge(name: &str, value: &str) -> Verdict {
 }
 
 pub fn judge_text(text: &str) -> Verdict {
+    match judge_once(text) {
+        // If what is left is still in doubt, a URL was not taken apart at the right place.
+        Verdict::Stripped(rest) if judge_once(&rest) != Verdict::Harmless => Verdict::Secret,
+        verdict => verdict,
+    }
+}
+
+fn judge_once(text: &str) -> Verdict {
     let (mut stripped, mut outside_urls) = (String::new(), String::new());
     let mut rest = text;
     while let Some(at) = rest.find("://") {
         let (before, after) = rest.split_at(at + "://".len());
         let (url, after) = after.split_at(url_length(after));
+        let kept = without_credentials(url, before.ends_with("ssh://"));
+        // There is no telling where a password ends in `;password=a;b`, so nothing is kept.
+        if has_secret_parameter(without_query(url)) || kept != url && has_odd_port(&kept) {
+            return Verdict::Secret;
+        }
         stripped.push_str(before);
-        stripped.push_str(&without_credentials(url, before.ends_with("ssh://")));
+        stripped.push_str(&kept);
         outside_urls.push_str(&before[..at]);
         outside_urls.push(' ');
         rest = after;
@@ -124,12 +141,9 @@ fn url_length(text: &str) -> usize {
 
 /// `url` lacks its scheme. A user's name may be a token, except over SSH.
 fn without_credentials(url: &str, is_ssh: bool) -> String {
+    let url = without_query(url);
     let authority = url.split('/').next().unwrap_or_default();
-    // A password that holds a slash makes the authority end in something other than a port.
-    let after_host = authority.rsplit(']').next().unwrap_or_default().split_once(':');
-    let is_cut =
-        !authority.contains('@') && after_host.is_some_and(|it| it.1.parse::<u16>().is_err());
-    let end = if is_cut { url.rfind('@') } else { authority.rfind('@') };
+    let end = if has_slash_in_password(url) { url.rfind('@') } else { authority.rfind('@') };
     let url = match end {
         Some(at) if !is_ssh || url[..at].contains(':') => &url[at + 1..],
         _ => url,
@@ -143,9 +157,60 @@ fn without_credentials(url: &str, is_ssh: bool) -> String {
     kept
 }
 
+/// A `?` may also be part of a password, and then no `=` comes between it and the `@`.
+fn without_query(url: &str) -> &str {
+    match url.split_once('?') {
+        Some((before, after)) if after.split('@').next().is_some_and(|it| it.contains('=')) => {
+            before
+        }
+        _ => url,
+    }
+}
+
+/// Whether something other than a number follows the first colon, as in `user:password`.
+fn has_odd_port(url: &str) -> bool {
+    let authority = url.split(['/', ';', ',']).next().unwrap_or_default();
+    let host = authority.rsplit(['@', ']']).next().unwrap_or_default();
+    host.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err())
+}
+
+/// Tells `bob:123/x@proxy.test` from `host:8443/@scope/name@1.0`, by what follows the last `@`.
+fn has_slash_in_password(url: &str) -> bool {
+    let Some((authority, path)) = url.split_once('/') else { return false };
+    let Some((before, after)) = path.rsplit_once('@') else { return false };
+    let Some((_, after_colon)) = authority.rsplit(']').next().and_then(|it| it.split_once(':'))
+    else {
+        return false;
+    };
+    let has_user = authority.contains('@');
+    if !has_user && after_colon.parse::<u16>().is_err() {
+        return true;
+    }
+    let host = after.split('/').next().unwrap_or_default();
+    if host.contains(':') || host.parse::<std::net::Ipv4Addr>().is_ok() {
+        return true;
+    }
+    let is_version = host.trim_start_matches('v').starts_with(|it: char| it.is_ascii_digit());
+    let is_scope = before.is_empty() || before.ends_with('/');
+    !is_version && (host.contains('.') || !is_scope && !has_user)
+}
+
+/// For the parameters of a connection string, as in `db:1433;user=sa;password=x`.
+fn has_secret_parameter(text: &str) -> bool {
+    let parts = text.split([';', ',', ':', '&', '#', '(']).skip(1);
+    parts.filter_map(|part| part.split_once('=')).any(|(name, value)| {
+        // A token in Base64 may end in `=`, and is taken out with the user or the path.
+        let is_parameter = !name.contains('/') && !value.starts_with(['=', '@']);
+        is_parameter && judge(name, value) == Verdict::Secret
+    })
+}
+
 /// For one word of a value, such as `-Dhttp.proxyPassword=x`, `--token` or `user:x@proxy`.
 fn gives_secret_away(word: &str) -> bool {
     let word = word.trim_start_matches(['"', '\'']);
+    if has_secret_parameter(word) {
+        return true;
+    }
     // The hash in a path, as Nix has them, is no token.
     let starts_path = |&at: &usize| {
         at == 0
@@ -166,6 +231,32 @@ fn gives_secret_away(word: &str) -> bool {
 fn holds_token(text: &str) -> bool {
     let is_part = |letter: char| letter.is_ascii_alphanumeric() || "-_+/".contains(letter);
     text.split(|letter| !is_part(letter)).any(|run| looks_random(run.as_bytes()))
+        || text.split(|letter: char| !letter.is_ascii_alphanumeric()).any(is_jumble)
+}
+
+/// Whether a long run of small letters and capitals is not made of words, as CamelCase is.
+/// This finds the tokens that have few digits or none.
+fn is_jumble(run: &str) -> bool {
+    let is_mixed = run.contains(char::is_lowercase) && run.contains(char::is_uppercase);
+    if run.len() < MIN_TOKEN_LENGTH || !is_mixed {
+        return false;
+    }
+    let pieces = run.as_bytes().chunk_by(|a, b| a.is_ascii_alphabetic() && b.is_ascii_lowercase());
+    let in_words: usize = pieces.filter(|piece| is_word(piece)).map(<[u8]>::len).sum();
+    in_words * 100 < run.len() * MIN_SHARE_OF_WORDS
+}
+
+/// Whether these letters could be spoken as an English word.
+fn is_word(letters: &[u8]) -> bool {
+    let letters = letters.to_ascii_lowercase();
+    let is_vowel = |letter: &u8| b"aeiouy".contains(letter);
+    let is_rare = |pair: &[u8]| {
+        pair[0] == b'q' && !b"ul".contains(&pair[1]) || pair[0] == b'j' && !is_vowel(&pair[1])
+    };
+    letters.len() >= MIN_WORD_LENGTH
+        && letters.iter().any(is_vowel)
+        && letters.split(is_vowel).all(|consonants| consonants.len() <= MAX_CONSONANTS_IN_A_ROW)
+        && !letters.windows(2).any(is_rare)
 }
 
 fn looks_random(run: &[u8]) -> bool {
@@ -218,6 +309,73 @@ mod tests {
             ("ca", "-----BEGIN PRIVATE KEY-----"),
         ] {
             assert_eq!(judge(name, value), Verdict::Secret, "{name}={value}");
+        }
+    }
+
+    #[test]
+    fn a_password_after_the_host_gives_a_secret_away() {
+        for value in [
+            "-Dspring.datasource.url=jdbc:sqlserver://db:1433;user=sa;password=X",
+            "jdbc:sqlserver://db;password=p@X;user=sa",
+            "jdbc:db2://db:50000/main:password=X;",
+            "jdbc:mysql://(host=db,password=X)/main",
+            "redis://cache:6379,password=X",
+            "https://a.test/x#access_token=X",
+            "-Durl=jdbc:h2:/data/main;PASSWORD=X",
+            "sb://bus.test;sig=9f86d081884c7d659a2feaa0c55ad015",
+            "http://bob:X?a=b@p.test",
+        ] {
+            assert_eq!(judge_text(value), Verdict::Secret, "{value}");
+        }
+    }
+
+    #[test]
+    fn a_password_may_hold_what_ends_a_host() {
+        for (value, expected) in [
+            ("http://bob:12345/X@p.test", "http://p.test"),
+            ("http://bob:12345/X@proxy", "http://proxy"),
+            ("http://bob:12345/@10.0.0.1:3128", "http://10.0.0.1:3128"),
+            ("http://bob:1/X?Y@p.test", "http://p.test"),
+            ("http://bob:p@X/Y@p.test", "http://p.test"),
+            ("https://bob:dG9rZW4xMjM0NTY3OA==@a.test/x", "https://a.test/x"),
+            ("https://u:p@a.test/x.git@main", "https://a.test/x.git@main"),
+            ("postgres://db:5432?password=p@X", "postgres://db:5432"),
+        ] {
+            assert_eq!(judge_text(value), Verdict::Stripped(expected.into()), "{value}");
+        }
+    }
+
+    #[test]
+    fn camel_case_and_the_paths_of_registries_are_harmless() {
+        for value in [
+            "-XX:+UseConcMarkSweepGC -XX:+PrintGCDateStamps -XX:SoftRefLRUPolicyMSPerMB=50",
+            "-XX:MaxRAMPercentage=75 -XX:+UseJVMCICompiler -XX:+CMSClassUnloadingEnabled",
+            "-XX:-OmitStackTraceInFastThrow -Djava.net.preferIPv4Stack=true",
+            "-Wl,-rpath=/nix/store/9v3k2m1x8q7w6e5r4t3y2u1i0o9p8a7s-zlib/lib",
+            "jdbc:sqlserver://db:1433;databaseName=main;trustServerCertificate=true",
+            "https://pkgs.dev.azure.com/Contoso/_packaging/MyCompanyPyPIMirror/pypi/simple/",
+            "https://a.test/artifactory/api/npm/AzureDevOpsNuGetFeed/",
+            "https://a.test:8081/repository/maven-releases/",
+        ] {
+            assert_eq!(judge_text(value), Verdict::Harmless, "{value}");
+        }
+    }
+
+    #[test]
+    fn few_random_tokens_in_a_path_get_through() {
+        let alphabet: Vec<char> = ('a'..='z').chain('A'..='Z').chain('0'..='9').collect();
+        // Knuth's linear congruential generator, so that each run has the same tokens.
+        let mut state: u64 = 1;
+        let mut letter = || {
+            state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            alphabet[(state >> 33) as usize % alphabet.len()]
+        };
+        for (length, most_missed) in [(16, 80), (24, 10), (32, 3)] {
+            let tokens = (0..10_000).map(|_| (0..length).map(|_| letter()).collect::<String>());
+            let urls = tokens.map(|token| format!("https://a.test/{token}/me/simple/"));
+            let missed = urls.filter(|url| judge_text(url) == Verdict::Harmless).count();
+            println!("{length} characters: {missed} of 10,000 get through");
+            assert!(missed <= most_missed, "{missed} tokens of {length} characters");
         }
     }
 

@@ -7,11 +7,14 @@ use super::filter::{self, Filtered};
 use super::planner::{Copy, Planner};
 use crate::error::Code;
 use crate::input;
-use crate::plan::not_carried::NotCarried;
+use crate::plan::not_carried::{NotCarried, Omissions};
 
 pub fn copy(planner: &mut Planner, tool: &Tool) {
     for settings in &tool.settings {
         planner.setup.system_files.extend(settings.system_files.iter().cloned());
+        if !settings.in_prefix.is_empty() {
+            planner.setup.prefix_settings.push(settings.in_place());
+        }
         match copy_of(planner, settings) {
             Some(copy) => planner.setup.copies.push(copy),
             None => planner.setup.without_copy.extend(settings.in_cache.clone()),
@@ -60,13 +63,7 @@ fn copy_of(planner: &mut Planner, settings: &Settings) -> Option<Copy> {
         planner.setup.omissions.announce(omitted(why, "Correct the file."));
         return None;
     };
-    if !filtered.secrets.is_empty() {
-        planner.setup.omissions.record(NotCarried::new(
-            format!("{} in {}", filtered.secrets.join(", "), source.display()),
-            "a setting that may hold a secret is left out, and a URL loses its credentials",
-            "Pass the tool's own variable for it with --env.",
-        ));
-    }
+    report(&mut planner.setup.omissions, &filtered, &source);
     // One run must not widen the next.
     if !trust.is_writable(&from) {
         follow(planner, settings, &filtered);
@@ -76,8 +73,28 @@ fn copy_of(planner: &mut Planner, settings: &Settings) -> Option<Copy> {
     Some(Copy { from, path, in_cache, content: filtered.text, had_secret })
 }
 
+/// Names what was taken out of `file`. A guess may be wrong and change a result, so the launch says it.
+pub fn report(omissions: &mut Omissions, filtered: &Filtered, file: &Path) {
+    let mut named = filtered.secrets.clone();
+    named.retain(|key| !filtered.guessed.contains(key));
+    if !named.is_empty() {
+        omissions.record(NotCarried::new(
+            format!("{} in {}", named.join(", "), file.display()),
+            "a setting that may hold a secret is left out",
+            "Pass the tool's own variable for it with --env.",
+        ));
+    }
+    if !filtered.guessed.is_empty() {
+        omissions.announce(NotCarried::new(
+            format!("{} in {}", filtered.guessed.join(", "), file.display()),
+            "a value that looks like a secret is left out, and a URL loses its credentials",
+            "Pass the tool's own variable for it with --env, or list the key under `harmless` in the tool's file.",
+        ));
+    }
+}
+
 /// Lets the run reach the registries and read the certificates that the settings name.
-fn follow(planner: &mut Planner, settings: &Settings, filtered: &Filtered) {
+pub fn follow(planner: &mut Planner, settings: &Settings, filtered: &Filtered) {
     for (key, value) in &filtered.kept {
         if filter::is_among(&settings.endpoints, key) {
             planner.setup.endpoints.push((key.clone(), value.clone()));

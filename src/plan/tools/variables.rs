@@ -165,8 +165,12 @@ pub fn set(planner: &mut Planner, tool: &Tool) {
 pub fn fill(planner: &Planner, template: &str) -> OsString {
     let paths = planner.run.paths;
     let mut value = template.as_bytes().to_vec();
-    for (mark, path) in [("{home}", &paths.home), ("{tmp}", &paths.tmp), ("{cache}", &paths.cache)]
-    {
+    for (mark, path) in [
+        ("{home}", &paths.home),
+        ("{tmp}", &paths.tmp),
+        ("{cache}", &paths.cache),
+        ("{user_home}", &planner.run.trust.host.home),
+    ] {
         if let Some(filled) = text::replace(&value, mark.as_bytes(), path.as_os_str().as_bytes()) {
             value = filled;
         }
