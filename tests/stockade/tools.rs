@@ -399,6 +399,7 @@ fn cargo_keeps_a_patchs_commit_and_the_launch_announces_a_guess() {
 
     let database = format!("jdbc:sqlserver://db:1433;user=sa;password={TOKEN}");
     f.write(".cargo/config.toml", format!("{patch}[env]\nBUILD = '{commit}'\nDB = '{database}'"));
+    let script = format!("grep {commit} $CARGO_HOME/config.toml");
     f.sh(&[], &script).ok().says("not carried in: env.BUILD, env.DB in ");
     f.assert_no_file_holds("state", TOKEN);
 }
