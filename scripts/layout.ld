@@ -922,7 +922,6 @@ SECTIONS { .text.launch : {
 .text*._ZN8stockade7service3rpc5serve17h*
 .text*._ZN8stockade7service3rpc9serve_run17h*
 .text*._ZN8stockade7service7Service3new17h*
-.text*._ZN8stockade7session12git_identity6Reader4read17h*
 .text*._ZN8stockade7session2id9SessionId4mint17h*
 .text*._ZN8stockade7session5state5State13workspace_dir17h*
 .text*._ZN8stockade7session5state5State7session17h*

@@ -91,8 +91,9 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     for file in &plan.carried {
         add("carry in", format!("{} ({})", file.from.display(), name_of(&file.how)));
     }
-    for copy in &plan.tools.copies {
-        add("carry in", format!("{} (without secrets)", copy.from.display()));
+    let of_git = plan.git_settings.iter().map(|copy| &copy.from);
+    for from in plan.tools.copies.iter().map(|copy| &copy.from).chain(of_git) {
+        add("carry in", format!("{} (without secrets)", from.display()));
     }
     for (name, value) in &launch.env {
         add("env", format!("{name}={}", value.display()));

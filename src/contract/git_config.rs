@@ -1,10 +1,10 @@
-//! Reads git's config files as data, for the few keys that decide grants, protections and identity.
+//! Reads and writes git's config files as data.
 
 use std::iter::Peekable;
 use std::path::Path;
 use std::str::Chars;
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Setting {
     /// In lower case, as is `key`.
     pub section: String,
@@ -38,6 +38,50 @@ pub fn read(path: &Path) -> Vec<Setting> {
 
 /// A file that git accepts means here what it means to git, or a hook could go unprotected.
 pub fn parse(source: &str) -> Vec<Setting> {
+    scan(source, &mut true)
+}
+
+/// `None` for a file that git would refuse, in which a part of a value could pass for a key.
+/// A name in the old form `[section.name]` is split as git splits it.
+pub fn parse_strictly(source: &str) -> Option<Vec<Setting>> {
+    let mut is_valid = !source.contains('\0');
+    let mut settings = scan(source, &mut is_valid);
+    for setting in &mut settings {
+        is_valid &= setting.section.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+        if let Some((section, old)) = setting.section.clone().split_once('.') {
+            let dot = if setting.subsection.is_empty() { "" } else { "." };
+            setting.subsection = format!("{old}{dot}{}", setting.subsection);
+            setting.section = section.into();
+        }
+    }
+    // Git has no use for a key outside a section, and there is no way to write one after another.
+    settings.retain(|setting| !setting.section.is_empty());
+    is_valid.then_some(settings)
+}
+
+/// A config that has these settings, in this order.
+pub fn render<'a>(settings: impl IntoIterator<Item = &'a Setting>) -> String {
+    let escape = |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+    let (mut text, mut last_header) = (String::new(), String::new());
+    for Setting { section, subsection, key, value } in settings {
+        let header = match subsection.as_str() {
+            "" => format!("[{section}]\n"),
+            _ => format!("[{section} \"{}\"]\n", escape(subsection)),
+        };
+        if header != last_header {
+            text.push_str(&header);
+            last_header = header;
+        }
+        // Other programs read these files too, and not all of them know quotes.
+        let needs_quotes = value.contains(['#', ';', '\t', '\r']) || value.trim() != value;
+        let quote = if needs_quotes { "\"" } else { "" };
+        text.push_str(&format!("\t{key} = {quote}{}{quote}\n", escape(value)));
+    }
+    text
+}
+
+/// Clears `is_valid` at anything that git would refuse, and reads on.
+fn scan(source: &str, is_valid: &mut bool) -> Vec<Setting> {
     let source = source.replace("\r\n", "\n");
     let input = &mut source.chars().peekable();
     let (mut section, mut subsection) = (String::new(), String::new());
@@ -45,19 +89,23 @@ pub fn parse(source: &str) -> Vec<Setting> {
     while let Some(first) = input.next() {
         match first {
             '#' | ';' => _ = take(input, |c| c != '\n'),
-            '[' => (section, subsection) = header(input),
+            '[' => {
+                (section, subsection) = header(input);
+                *is_valid &= input.next_if_eq(&']').is_some();
+            }
             _ if first.is_ascii_alphabetic() => {
                 let rest = take(input, |c| c.is_ascii_alphanumeric() || c == '-');
                 take(input, |c| BLANKS.contains(&c));
                 let has_value = input.next_if_eq(&'=').is_some();
+                *is_valid &= has_value || input.peek().is_none_or(|&c| c == '\n');
                 settings.push(Setting {
                     section: section.clone(),
                     subsection: subsection.clone(),
                     key: format!("{first}{rest}").to_lowercase(),
-                    value: if has_value { value(input) } else { "true".into() },
+                    value: if has_value { value(input, is_valid) } else { "true".into() },
                 });
             }
-            _ => {}
+            _ => *is_valid &= first.is_ascii_whitespace(),
         }
     }
     settings
@@ -107,7 +155,7 @@ fn header(input: &mut Input) -> (String, String) {
 }
 
 /// A value without its quotes, escapes, outer blanks and trailing comment.
-fn value(input: &mut Input) -> String {
+fn value(input: &mut Input, is_valid: &mut bool) -> String {
     let (mut value, mut end, mut quoted) = (String::new(), 0, false);
     while let Some(c) = input.next().filter(|&c| c != '\n') {
         match c {
@@ -116,7 +164,10 @@ fn value(input: &mut Input) -> String {
                 'n' => '\n',
                 't' => '\t',
                 'b' => '\u{8}',
-                other => other,
+                other => {
+                    *is_valid &= ['"', '\\'].contains(&other);
+                    other
+                }
             })),
             _ if quoted => value.push(c),
             '#' | ';' => {
@@ -133,6 +184,7 @@ fn value(input: &mut Input) -> String {
         }
         end = value.len();
     }
+    *is_valid &= !quoted;
     value.truncate(end);
     value
 }

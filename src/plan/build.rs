@@ -108,9 +108,13 @@ pub fn build(
     git::add(&mut contract, workspace, root, host, mode == Mode::Full);
     grants::add_fixed_temp_dirs(&mut contract, harness, options.uid());
     grants::add_system(&mut contract, &host.home, rules.restricts_network());
+    let git_run = git::user::Surroundings::new(&trust, &contract, &rules);
+    let (mut git_settings, git_reads) = git::user::prepare(&git_run, &env, &mut tools);
+    grants::add_reads(&mut contract, git_reads, Source::Settings);
     grants::cut_out(&mut contract, &host.state_dir);
     cli_limits.deny_reads(&mut contract, workspace, &program, &mut warnings)?;
     hiding::apply(&mut contract, &mut carried, workspace, &program)?;
+    git_settings.retain(|copy| contract.hiding_of(&copy.from).is_none());
     grants::add_session(&mut contract, &paths, agent.settings_file.is_some());
     if confined && options.uid() == 0 {
         private_files::withhold(&mut contract, options.user.map(|user| user.gid));
@@ -192,6 +196,7 @@ pub fn build(
         carried,
         not_carried: omissions.all,
         tools,
+        git_settings,
         idle_timeout_ms: rules.idle_timeout_ms,
         model_timeout_ms: rules.model_timeout_ms,
         model: agent.model,

@@ -67,6 +67,8 @@ pub struct Plan {
     pub not_carried: Vec<NotCarried>,
     #[serde(skip)]
     pub tools: tools::Setup,
+    #[serde(skip)]
+    pub git_settings: Vec<super::git::user::Copy>,
     pub idle_timeout_ms: Option<u64>,
     pub model_timeout_ms: Option<u64>,
     #[serde(rename = "gateway", serialize_with = "outline")]

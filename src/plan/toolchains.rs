@@ -167,7 +167,14 @@ impl<'a> Toolchains<'a> {
 
     /// The command itself and, if it is a script, its interpreter.
     fn command(&mut self, path: &Path) {
-        if let Some(interpreter) = self.install_of(path).and_then(|real| interpreter_of(&real)) {
+        if let Some(real) = self.install_of(path) {
+            self.interpreter(&real);
+        }
+    }
+
+    /// The install of the program that the `#!` line of `script` names.
+    pub fn interpreter(&mut self, script: &Path) {
+        if let Some(interpreter) = interpreter_of(script) {
             // A virtual environment's interpreter is a link to one elsewhere, and both are needed.
             self.path_entry(interpreter.parent().unwrap_or(&interpreter));
             self.install_of(&interpreter);

@@ -188,7 +188,7 @@ fn recorded_harness(job: &Job) -> Option<&Harness> {
 
 fn fill_home(job: &Job, home: &Dir, host: &Host) -> Result<home::Filled> {
     let is_interactive = job.mode == Some(Mode::Interactive);
-    let filled = home::fill(home, &job.plan, job.harness(), &job.logins, is_interactive, host)?;
+    let filled = home::fill(home, &job.plan, job.harness(), &job.logins, is_interactive)?;
     if let Some(harness) = job.harness()
         && let Some(earlier) = &job.import
     {

@@ -1,4 +1,4 @@
-//! Fills the private HOME with the user's settings, login and git identity.
+//! Fills the private HOME with the user's settings, login and git settings.
 //! On resume the HOME holds whatever the agent left there, so it is written through [`Dir`].
 
 use std::fs::File;
@@ -11,7 +11,7 @@ use nix::unistd::{Gid, Uid};
 use serde_json::Value;
 
 use super::login::HeldLogin;
-use super::{frozen, git_identity};
+use super::{frozen, git_settings};
 use crate::error::{Context, Result};
 use crate::files::dir::Dir;
 use crate::harness::settings::{self, Placeholders};
@@ -19,7 +19,6 @@ use crate::harness::{Harness, Object, Seed};
 use crate::input;
 use crate::plan::Plan;
 use crate::plan::carry::{Carried, How, MAX_SETTINGS};
-use crate::plan::host::Host;
 use crate::plan::logins::Delivery;
 use crate::plan::model::Model;
 use crate::plan::shield::{self, TOKEN_DIR};
@@ -40,7 +39,6 @@ pub fn fill(
     harness: Option<&Harness>,
     logins: &[Arc<HeldLogin>],
     interactive: bool,
-    host: &Host,
 ) -> Result<Filled> {
     let (workspace, at) = (&plan.launch.workspace, |path: &Path| plan.place.home.join(path));
     let mut filled = Filled::default();
@@ -57,13 +55,7 @@ pub fn fill(
         filled.carried.push(name.into_owned());
     }
     filled.carried.extend(super::tool_files::deliver(home, plan)?);
-    if let Some(identity) = git_identity::config(host, workspace) {
-        let path = Path::new(".gitconfig");
-        if !home.contains(path) {
-            write(home, path, &identity).store("write", &at(path))?;
-        }
-        filled.carried.push(".gitconfig".into());
-    }
+    filled.carried.extend(git_settings::deliver(home, plan)?);
     let Some(harness) = harness else { return Ok(filled) };
     for file in &harness.carry.login {
         // An earlier run may have left one, and under the first release it held a refresh token.

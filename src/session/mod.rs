@@ -7,7 +7,7 @@ pub mod compatibility;
 pub mod context;
 pub mod copy;
 mod frozen;
-mod git_identity;
+mod git_settings;
 pub mod handover;
 pub mod home;
 pub mod id;

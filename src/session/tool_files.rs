@@ -41,7 +41,11 @@ pub fn deliver(home: &Dir, plan: &Plan) -> Result<Vec<String>> {
             cache.remove_path(path).store("remove", &place.cache.join(path))?;
         }
     }
-    for link in tools.links.iter().filter(|link| !home.contains(&link.path)) {
+    // Making a link beneath another would put a directory in that one's place.
+    let is_taken = |path: &Path| {
+        home.contains(path) || path.ancestors().any(|dir| home.read_link(dir).is_ok())
+    };
+    for link in tools.links.iter().filter(|link| !is_taken(&link.path)) {
         home.create_link(&link.path, &link.target).store("create", &place.home.join(&link.path))?;
     }
     for script in &tools.scripts {

@@ -151,17 +151,18 @@ fn the_callers_config_dir_says_where_the_settings_are() {
 }
 
 #[test]
-fn only_the_identity_is_taken_from_the_git_config() {
+fn without_settings_only_the_identity_is_taken_from_the_git_config() {
     let f = Fixture::new();
     let config = format!(
-        "[user]\n\tname = \"Test \\\"T\\\" User\" ; comment\n\temail = home@example.test\n[github]\n\ttoken = secret\n\
+        "[user]\n\tname = \"Test \\\"T\\\" User\" ; comment\n\temail = home@example.test\n[alias]\n\tst = status\n\
          [includeIf \"gitdir:{}/\"]\n\tpath = work.inc\n[includeIf \"gitdir:/elsewhere/\"]\n\tpath = ~/other.inc\n",
         f.at("ws")
     );
     f.write("home/.gitconfig", config);
     f.write("home/work.inc", "[user]\r\nemail = work@example.test\r\n");
     f.write("home/other.inc", "[user]\nemail = other@example.test\n");
-    f.sh(&[], "git config --global -l")
+    f.write("outside/clean.toml", "version = 1\ncarry_settings = false\n");
+    f.sh(&["--policy", &f.at("outside/clean.toml")], "git config --global -l")
         .prints("user.email=work@example.test\nuser.name=Test \"T\" User");
 }
 

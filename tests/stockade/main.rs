@@ -32,6 +32,7 @@ mod formats;
 mod gateway;
 mod git;
 mod git_programs;
+mod git_settings;
 mod hard_links;
 mod harness_checks;
 mod hiding;

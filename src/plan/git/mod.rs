@@ -6,9 +6,11 @@ mod configs;
 pub mod objects;
 pub mod outside;
 mod programs;
+mod screen;
 mod scripts;
 mod shell;
 pub mod store;
+pub mod user;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

@@ -1,20 +1,21 @@
 //! What a repository needs from outside the grants. An earlier run may have written what names it, so
 //! none of it is granted.
 
-use std::fmt::Write;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use stockade_keeper::rules::Substitute;
 
 use super::configs::{Configs, Paths};
+use super::screen::{self, Screened};
 use super::{real, repository_of};
 use crate::contract::Contract;
-use crate::contract::git_config::{self, Setting};
+use crate::contract::git_config;
 use crate::input::read_regular;
 use crate::plan::host::Host;
 
-/// The sections of a config that hold no credentials. CI systems put their token in `http`,
-/// `credential` and `url`.
+/// An earlier run may have chosen the file, which need not be git's at all. So only these sections
+/// come in, and of them only what passes the screen.
 const HARMLESS: [&str; 19] = [
     "advice", "apply", "blame", "color", "commit", "core", "diff", "fetch", "gc", "index", "init",
     "log", "merge", "pull", "push", "rebase", "rerere", "tag", "user",
@@ -45,26 +46,18 @@ pub fn unreadable_includes(checkout: &Path, contract: &Contract, host: &Host) ->
 }
 
 fn without_secrets(path: PathBuf) -> Included {
-    let (mut text, mut left_out) = (String::new(), Vec::new());
-    let quote = |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+    let (mut kept, mut left_out) = (Vec::new(), BTreeSet::new());
     for setting in git_config::read(&path) {
-        let Setting { section, subsection, key, value } = &setting;
-        let is_include = section.starts_with("include");
-        let may_hold_secret = super::programs::in_setting(&setting).is_some() && key != "hookspath";
-        if !is_include && (!HARMLESS.contains(&section.as_str()) || may_hold_secret) {
-            left_out.push(format!("{section}.{key}"));
-            continue;
+        let is_command =
+            super::programs::in_setting(&setting).is_some() && setting.key != "hookspath";
+        let is_listed = HARMLESS.contains(&setting.section.as_str()) && !is_command;
+        match screen::screen(&setting) {
+            Screened::Harmless(it) if is_listed || screen::is_include(&it) => kept.push(it),
+            _ => _ = left_out.insert(screen::name(&setting)),
         }
-        let subsection = if subsection.is_empty() {
-            String::new()
-        } else {
-            format!(" \"{}\"", quote(subsection))
-        };
-        let _ = writeln!(text, "[{section}{subsection}]\n\t{key} = \"{}\"", quote(value));
     }
-    left_out.sort();
-    left_out.dedup();
-    Included { substitute: Substitute { path, text }, left_out }
+    let substitute = Substitute { path, text: git_config::render(&kept) };
+    Included { substitute, left_out: left_out.into_iter().collect() }
 }
 
 /// The directories that a clone made with `--shared` or `--reference` takes objects from, and that the

@@ -8,14 +8,14 @@ pub mod definition;
 mod filter;
 mod installs;
 mod planner;
-mod secrets;
+pub mod secrets;
 mod settings;
 mod variables;
 mod wrappers;
 
 use std::path::Path;
 
-pub use planner::{Setup, Surroundings};
+pub use planner::{Link, Setup, Surroundings};
 
 use self::definition::Tool;
 use self::planner::Planner;

@@ -77,6 +77,27 @@ pub fn shows_credential(text: &str) -> bool {
     urls.any(|url| judge_text(url) != Verdict::Harmless) || keys.any(is_secret_name)
 }
 
+/// For a script or a list of patterns, which may well speak of keys and tokens without holding one.
+pub fn is_in_file(text: &str) -> bool {
+    let is_lone_token = text.split_whitespace().count() == 1 && holds_token(text);
+    is_lone_token || text.lines().map(str::trim).any(is_in_line)
+}
+
+fn is_in_line(line: &str) -> bool {
+    let is_in_url = |rest: &str| {
+        let url = &rest[..url_length(rest)];
+        let user = url.split('/').next().and_then(|authority| authority.rsplit_once('@'));
+        let has_password = user.is_some_and(|(user, _)| user.contains(':') && !user.contains('$'));
+        // A comment may link to a commit or a gist.
+        has_password || !line.starts_with('#') && holds_token(url)
+    };
+    let words = line.split(|letter: char| letter.is_whitespace() || "=:\"'".contains(letter));
+    let mut after_name = words.skip_while(|word| !is_secret_name(word)).skip(1);
+    line.starts_with("-----BEGIN") && line.contains("PRIVATE KEY")
+        || line.split("://").skip(1).any(is_in_url)
+        || after_name.any(|word| !word.starts_with('/') && holds_token(word))
+}
+
 pub fn is_secret_name(name: &str) -> bool {
     let mut spaced = String::new();
     let mut previous = ' ';
