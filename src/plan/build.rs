@@ -108,7 +108,7 @@ pub fn build(
     git::add(&mut contract, workspace, root, host, mode == Mode::Full);
     grants::add_fixed_temp_dirs(&mut contract, harness, options.uid());
     grants::add_system(&mut contract, &host.home, rules.restricts_network());
-    let git_run = git::user::Surroundings::new(&trust, &contract, &rules);
+    let git_run = git::user::Surroundings::new(&trust, &contract, &rules, options.user);
     let (mut git_settings, git_reads) = git::user::prepare(&git_run, &env, &mut tools);
     grants::add_reads(&mut contract, git_reads, Source::Settings);
     grants::cut_out(&mut contract, &host.state_dir);

@@ -241,3 +241,10 @@ fn a_repository_that_names_hooks_in_home_is_warned_of() {
     f.host("git config core.hooksPath '~/hooks'");
     run(&f, &[], "true").ok().says("core.hookspath in").says("the run's own HOME");
 }
+
+#[test]
+fn a_config_that_is_not_utf8_comes_in_and_a_spoilt_value_is_named() {
+    let f = with_config("");
+    f.write("home/.gitconfig", b"# caf\xe9\n[pull]\nrebase = true\n[user]\nname = Zo\xeb\n");
+    run(&f, &[], "git config pull.rebase").ok().prints("true").says("some letters of user.name");
+}

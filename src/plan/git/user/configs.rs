@@ -1,13 +1,13 @@
 //! Copies one of the user's configs without its secrets, and those that it includes.
 
+use std::char::REPLACEMENT_CHARACTER;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::conditions;
 use super::named;
-use super::planner::{Origin, Planner, place_of_copy};
+use super::planner::{Origin, MAX_SIZE, Planner, place_of_copy};
 use crate::contract::git_config::{self, Setting};
-use crate::error::Code;
 use crate::input;
 use crate::plan::git::screen::{self, Screened};
 use crate::plan::not_carried::NotCarried;
@@ -35,6 +35,10 @@ pub fn copy(planner: &mut Planner, file: &Path, place: &Path, by: Origin) -> boo
     let (mut credentials, mut suspects) = (BTreeSet::new(), BTreeSet::new());
     for setting in settings {
         let name = screen::name(&setting);
+        if [&setting.subsection, &setting.value].iter().any(|it| it.contains(REPLACEMENT_CHARACTER)) {
+            let what = format!("some letters of {name} in {}", file.display());
+            planner.omit(origin, true, NotCarried::new(what, "they are not UTF-8", "Save the file as UTF-8."));
+        }
         let screened = match screen::screen(&setting) {
             Screened::Harmless(screened) => screened,
             Screened::Stripped(screened) => {
@@ -94,7 +98,8 @@ fn read(
             "Grant it with -r.",
         ));
     }
-    let text = input::read_file(&real, Code::InvalidPolicy).ok();
+    let is_small = real.metadata().is_ok_and(|found| found.len() <= MAX_SIZE);
+    let text = if is_small { input::read_regular(&real) } else { None };
     let settings = text.as_deref().and_then(git_config::parse_strictly).ok_or((
         "it cannot be read or parsed, so its secrets cannot be taken out",
         "Correct the file, and save it as UTF-8.",

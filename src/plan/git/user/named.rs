@@ -1,9 +1,12 @@
 //! Brings in what a setting names: a copy of a file that git reads, and a grant for what it runs.
 
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::planner::{Origin, Planner, place_of_copy, unreadable};
+use nix::unistd::geteuid;
+
+use super::planner::{MAX_SIZE, Origin, Planner, place_of_copy, unreadable};
 use super::programs::{Opening, is_secret_file};
 use crate::contract::git_config::Setting;
 use crate::files::dir::{self, Dir};
@@ -13,8 +16,6 @@ use crate::plan::git::scripts::Scripts;
 use crate::plan::not_carried::NotCarried;
 use crate::plan::tools::Link;
 
-/// In bytes. It is as much of a file as is searched for secrets.
-const MAX_COPY: u64 = 1 << 20;
 /// Files without which git goes on, and gives another result.
 const RULE_FILES: &[&str] = &["core.attributesfile", "core.excludesfile", "mailmap.file"];
 const OTHER_FILES: &[&str] = &[
@@ -59,7 +60,9 @@ pub fn bring_in(planner: &mut Planner, mut setting: Setting, origin: Origin) -> 
     }
     if runnable.is_some() {
         open(planner, &path, &name, origin);
-        if name == "init.templatedir" {
+        if name == "core.hookspath" {
+            warn_of_user(planner, &path, origin);
+        } else if name == "init.templatedir" {
             warn_of_template(planner, &path, origin);
         }
     } else if is_file && !planner.is_readable(&path) {
@@ -109,8 +112,8 @@ fn copy(planner: &mut Planner, file: &Path, place: &Path, matters: bool, origin:
 
 fn whole(real: &Path) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
-    Dir::open_file_exactly(real).ok()?.take(MAX_COPY + 1).read_to_end(&mut bytes).ok()?;
-    (bytes.len() as u64 <= MAX_COPY).then_some(bytes)
+    Dir::open_file_exactly(real).ok()?.take(MAX_SIZE + 1).read_to_end(&mut bytes).ok()?;
+    (bytes.len() as u64 <= MAX_SIZE).then_some(bytes)
 }
 
 /// Lets git run the program at `path`, or those in it. Returns whether it can run them all.
@@ -150,6 +153,29 @@ fn open(planner: &mut Planner, path: &Path, name: &str, origin: Origin) -> bool 
         planner.tools.links.push(Link { path: inner.into(), target: path.into() });
     }
     shut.is_empty()
+}
+
+/// Git passes over a hook that file permissions keep from it.
+fn warn_of_user(planner: &mut Planner, hooks: &Path, origin: Origin) {
+    let Some(user) = planner.run.user.filter(|user| user.uid != geteuid().as_raw()) else { return };
+    let is_shut = |path: &Path| {
+        path.metadata().is_ok_and(|found| {
+            let bit = match (found.uid() == user.uid, found.gid() == user.gid) {
+                (true, _) => 0o100,
+                (_, true) => 0o010,
+                _ => 0o001,
+            };
+            found.mode() & 0o111 != 0 && found.mode() & bit == 0
+        })
+    };
+    let is_out_of_reach = |hook: PathBuf| {
+        hook.canonicalize().is_ok_and(|real| real.ancestors().chain(hook.ancestors()).any(is_shut))
+    };
+    if dir::entries(hooks).map(|entry| entry.path()).any(is_out_of_reach) {
+        let why = "the user of --user may not run these hooks, and git commits without them";
+        let remedy = "Keep them where that user can run them.";
+        planner.omit(origin, true, NotCarried::new(hooks.display(), why, remedy));
+    }
 }
 
 /// A repository without the template's hooks would be less safe than the user's own, so the

@@ -13,6 +13,7 @@ use crate::contract::git_config::Setting;
 use crate::contract::path::resolve;
 use crate::plan::git::configs::Paths;
 use crate::plan::not_carried::NotCarried;
+use crate::plan::options::User;
 use crate::plan::policy::Rules;
 use crate::plan::tools::Setup;
 use crate::plan::trust::Trust;
@@ -23,6 +24,9 @@ pub const GLOBAL: [&str; 2] = [".gitconfig", ".config/git/config"];
 /// The directory in the private HOME for the copies of what those include and name.
 pub const COPIES: &str = ".gitconfig.d";
 
+/// Of a file that is copied, in bytes. It is as much as is searched for secrets.
+pub const MAX_SIZE: u64 = 1 << 20;
+
 pub struct Surroundings<'a> {
     pub trust: &'a Trust<'a>,
     /// With its grants and its hidden paths.
@@ -31,16 +35,18 @@ pub struct Surroundings<'a> {
     /// A JSON write contract means what it says, so nothing adds to its grants.
     pub has_json_contract: bool,
     pub restricts_network: bool,
+    pub user: Option<User>,
 }
 
 impl<'a> Surroundings<'a> {
-    pub fn new(trust: &'a Trust, contract: &'a Contract, rules: &Rules) -> Self {
+    pub fn new(trust: &'a Trust, contract: &'a Contract, rules: &Rules, user: Option<User>) -> Self {
         Self {
             trust,
             contract,
             carries_settings: rules.carry_settings != Some(false),
             has_json_contract: rules.has_json_contract(),
             restricts_network: rules.restricts_network(),
+            user,
         }
     }
 }
