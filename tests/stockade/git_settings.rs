@@ -219,6 +219,7 @@ fn lfs_commits_pointers_and_checks_out_content() {
         git add -A; git commit -qm big; git cat-file -s :a.bin; rm a.bin; git checkout -q a.bin
         git clone -q . copy; stat -c %s a.bin copy/a.bin";
     f.sh(&["--env", "GIT_CONFIG_NOSYSTEM"], script).ok().prints("132\n3000000\n3000000");
+    assert!(f.read("ws/.git/hooks/pre-push").contains("git lfs pre-push"));
 }
 
 #[test]
@@ -247,4 +248,16 @@ fn a_config_that_is_not_utf8_comes_in_and_a_spoilt_value_is_named() {
     let f = with_config("");
     f.write("home/.gitconfig", b"# caf\xe9\n[pull]\nrebase = true\n[user]\nname = Zo\xeb\n");
     run(&f, &[], "git config pull.rebase").ok().prints("true").says("some letters of user.name");
+}
+
+#[test]
+fn hooks_that_another_user_cannot_reach_are_warned_of() {
+    let f = Fixture::of(Who::Root);
+    f.write("home/.gitconfig", "[core]\nhooksPath = ~/hooks\n");
+    f.script("home/hooks/pre-commit", "exit 1");
+    for (mode, warns) in [("700", true), ("755", false)] {
+        f.host(&format!("chmod 755 ..; chmod {mode} ~"));
+        let plan = run(&f, &["--dry-run", "--user", "65534"], "true").ok().stdout;
+        assert_eq!(plan.contains("may not run these hooks"), warns, "{plan}");
+    }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::conditions;
 use super::named;
-use super::planner::{Origin, MAX_SIZE, Planner, place_of_copy};
+use super::planner::{MAX_SIZE, Origin, Planner, place_of_copy};
 use crate::contract::git_config::{self, Setting};
 use crate::input;
 use crate::plan::git::screen::{self, Screened};
@@ -35,9 +35,14 @@ pub fn copy(planner: &mut Planner, file: &Path, place: &Path, by: Origin) -> boo
     let (mut credentials, mut suspects) = (BTreeSet::new(), BTreeSet::new());
     for setting in settings {
         let name = screen::name(&setting);
-        if [&setting.subsection, &setting.value].iter().any(|it| it.contains(REPLACEMENT_CHARACTER)) {
+        if [&setting.subsection, &setting.value].iter().any(|it| it.contains(REPLACEMENT_CHARACTER))
+        {
             let what = format!("some letters of {name} in {}", file.display());
-            planner.omit(origin, true, NotCarried::new(what, "they are not UTF-8", "Save the file as UTF-8."));
+            planner.omit(
+                origin,
+                true,
+                NotCarried::new(what, "they are not UTF-8", "Save the file as UTF-8."),
+            );
         }
         let screened = match screen::screen(&setting) {
             Screened::Harmless(screened) => screened,

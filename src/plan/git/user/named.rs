@@ -141,7 +141,7 @@ fn open(planner: &mut Planner, path: &Path, name: &str, origin: Origin) -> bool 
         .iter()
         .any(|it| name.starts_with(it));
     for path in &shut {
-        let why = format!("git's `{name}` needs it and fails without it, but {why}");
+        let why = format!("git's `{name}` needs it, but {why}");
         planner.omit(origin, matters, unreadable(path, why));
     }
     // A shell takes `~` and `$HOME` for the private HOME.

@@ -39,7 +39,12 @@ pub struct Surroundings<'a> {
 }
 
 impl<'a> Surroundings<'a> {
-    pub fn new(trust: &'a Trust, contract: &'a Contract, rules: &Rules, user: Option<User>) -> Self {
+    pub fn new(
+        trust: &'a Trust,
+        contract: &'a Contract,
+        rules: &Rules,
+        user: Option<User>,
+    ) -> Self {
         Self {
             trust,
             contract,
