@@ -16,7 +16,7 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{self, Act, Answer, Caller, Question, Verdict, Wanted};
+use crate::protocol::{self, Act, Answer, Caller, Claim, Question, Verdict, Wanted};
 use crate::rules::Watched;
 use crate::sys::held::HeldFile;
 use crate::sys::{errno_of, lock};
@@ -83,6 +83,10 @@ impl Questions {
         let caller =
             Caller { thread: thread.as_raw(), was_refused: lock(&self.refused).contains(&thread) };
         self.exchange(&Question::Check { caller, path: path.to_owned(), act })
+    }
+
+    pub fn claim(&self, path: &Path, claim: Claim) -> nix::Result<Option<u64>> {
+        self.exchange(&Question::Claim(path.to_owned(), claim))
     }
 
     fn exchange<T: DeserializeOwned>(&self, question: &Question) -> nix::Result<T> {
