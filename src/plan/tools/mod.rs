@@ -9,7 +9,7 @@ mod filter;
 mod installs;
 mod planner;
 pub mod prefixes;
-mod secrets;
+pub mod secrets;
 mod settings;
 mod variables;
 mod warnings;
@@ -18,7 +18,7 @@ mod wrappers;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub use planner::{Setup, Surroundings};
+pub use planner::{Link, Setup, Surroundings};
 
 use self::definition::Tool;
 use self::planner::Planner;
