@@ -42,6 +42,7 @@ pub enum Code {
     UndoIncomplete,
     InvalidBundle,
     SigningFailed,
+    GuardUnavailable,
 }
 
 impl Code {

@@ -237,6 +237,11 @@ pub fn problems(harness: &Harness) -> Vec<String> {
             "is not in store_env",
         );
     }
+    for reference in carry.refers.settings.all().chain(&carry.refers.keyed_by_path) {
+        for plain in carry.refers.expand(reference).0 {
+            report.reference("carry.refers", &plain, harness);
+        }
+    }
     report.gateway(harness);
     for seed in &harness.seeds {
         report.under_home("seeds.file", &seed.file);

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::additions::Additions;
 use super::inner_sandbox::InnerSandbox;
+use super::refers::Refers;
 use super::settings::{self, Object};
 use super::{gateway, glob, verify};
 
@@ -219,6 +220,7 @@ pub struct Carry {
     pub copy: Vec<String>,
     pub link: Vec<String>,
     pub login: Vec<String>,
+    pub refers: Refers,
 }
 
 /// An edit to a JSON or TOML file in the private HOME, which skips a first-run dialog.

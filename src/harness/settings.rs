@@ -7,6 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::glob::matches_name;
+
 pub type Object = Map<String, Value>;
 
 /// How settings reach the CLI on its command line.
@@ -26,6 +28,21 @@ pub struct Channel {
     pub profile_file: Option<String>,
     /// The project's settings file, relative to the workspace.
     pub project_file: Option<String>,
+    /// The JSON files in which the CLI accepts comments, relative to HOME or to the workspace.
+    pub comments_in: Vec<String>,
+}
+
+impl Channel {
+    pub fn has_comments(&self, name: &Path) -> bool {
+        self.comments_in.iter().any(|pattern| matches_name(pattern, &name.to_string_lossy()))
+    }
+
+    /// As [`read`], in the way that this CLI reads the file.
+    pub fn read(&self, name: impl AsRef<Path>, from: &Path) -> Object {
+        let (name, source) = (name.as_ref(), crate::input::read_regular(from));
+        let parsed = source.and_then(|it| parse_as(name, &it, self.has_comments(name)).ok());
+        parsed.unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -51,6 +68,15 @@ pub fn parse(path: &Path, source: &str) -> Result<Object, String> {
     } else {
         serde_json::from_str(source).map_err(|error| error.to_string())
     }
+}
+
+/// As [`parse`]. With `has_comments`, the file is JSON with comments, or JSON5.
+pub fn parse_as(path: &Path, source: &str, has_comments: bool) -> Result<Object, String> {
+    if !has_comments {
+        return parse(path, source);
+    }
+    let options = jsonc_parser::ParseOptions { allow_missing_commas: false, ..Default::default() };
+    jsonc_parser::parse_to_serde_value(source, &options).map_err(|error| error.to_string())
 }
 
 /// A settings file, or nothing if it is malformed, which the CLI will report.

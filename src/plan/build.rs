@@ -18,7 +18,7 @@ use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
 use super::{
     added_dirs, carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, linker,
-    login_files, private_files, protections, python, repository, shield, tools,
+    login_files, private_files, protections, python, referred, repository, shield, tools,
 };
 use crate::contract::Source;
 use crate::error::Result;
@@ -99,8 +99,19 @@ pub fn build(
     let this_run = Trust::of_this_run(host, workspace, &rules.contract);
     let python_reads = python::reads(&options.environments, &this_run, &mut warnings)?;
 
+    let run = referred::Run {
+        command: &options.command,
+        rules: &rules,
+        trust: &trust,
+        carried: &carried,
+        env: &env,
+        private_home: &paths.home,
+    };
+    let referred = referred::find(harness, &run, &mut agent.model)?;
+
     // Grants. The session's own come after the state directory has been cut out of the rest.
     grants::add_settings(&mut contract, &carried, harness, workspace);
+    grants::add_reads(&mut contract, referred.reads.clone(), Source::Settings);
     grants::add_reads(&mut contract, toolchains.reads, Source::Toolchain);
     grants::add_reads(&mut contract, tools.reads.clone(), Source::Toolchain);
     grants::add_reads(&mut contract, python_reads, Source::Toolchain);
@@ -134,6 +145,7 @@ pub fn build(
     if confined {
         repository::complete(&mut contract, root, host, mode == Mode::Full, &mut tools.omissions);
     }
+    referred.complete(confined.then_some(&contract), &mut carried, &mut tools.omissions)?;
     let network = enforcement::network(mode, &rules);
     cli_limits.check_network(mode)?;
     enforcement::check(mode, &rules, &contract)?;
@@ -146,7 +158,7 @@ pub fn build(
         let reach = Reach { contract: &contract, trust: &trust };
         let file = options.harness.as_deref().map(Path::new);
         warnings.extend(agent.model.complete_logins(harness, file, &carried, &reach));
-        agent.model.complete_shield(&mut contract, &paths, &mut env)?;
+        agent.model.complete_shield(referred.frozen(&carried), &mut contract, &paths, &mut env)?;
     }
     warnings.extend(checks::network_warnings(&rules, &agent.model.upstream));
     checks::network(&rules, &agent.model)?;
@@ -184,6 +196,7 @@ pub fn build(
         undo_limit: rules.undo_limit_bytes.unwrap_or(DEFAULT_UNDO_LIMIT),
         undo_all: rules.undo_all == Some(true),
     };
+    referred.check_network(&launch)?;
     let mut plan = Plan {
         launch,
         place: paths,

@@ -11,8 +11,8 @@ use super::policy::Rules;
 use super::tokens;
 use super::trust::Trust;
 use crate::files::dir;
-use crate::harness::Harness;
 use crate::harness::glob::matches_name;
+use crate::harness::{Harness, settings};
 use crate::os_text;
 
 /// Settings files are small; this only guards against one that is not.
@@ -36,13 +36,22 @@ pub struct Carried {
     #[serde(with = "os_text")]
     pub from: PathBuf,
     pub how: How,
+    /// A link to something that the settings name. Each run gets it afresh.
+    #[serde(skip)]
+    pub is_referred: bool,
+    #[serde(skip)]
+    pub has_comments: bool,
 }
 
 impl Carried {
+    pub fn referred(path: PathBuf, from: PathBuf) -> Self {
+        Self { path, from, how: How::Link, is_referred: true, has_comments: false }
+    }
+
     /// The original's content, if it is JSON, TOML or YAML.
     pub fn parse(&self) -> Option<serde_json::Value> {
         let source = crate::input::decode(&fs::read(&self.from).ok()?)?;
-        crate::harness::settings::parse(&self.path, &source).ok().map(Into::into)
+        settings::parse_as(&self.path, &source, self.has_comments).ok().map(Into::into)
     }
 
     fn without_refresh_tokens(&self) -> Option<tokens::Stripped> {
@@ -84,7 +93,8 @@ pub fn find(
         if how != How::Link && !is_small_file {
             leave("it is not a small file");
         } else if let Some(from) = trust.derive(&source) {
-            let file = Carried { path, from, how };
+            let has_comments = harness.settings.has_comments(&path);
+            let file = Carried { path, from, how, is_referred: false, has_comments };
             if how == How::Login && file.without_refresh_tokens().is_none() {
                 leave("its refresh token cannot be found and left out; use an API key");
             } else {

@@ -34,6 +34,7 @@ const ENDPOINT_NAMES: &[&str] = &[
 ];
 
 struct Search<'a> {
+    harness: Option<&'a Harness>,
     trust: &'a Trust<'a>,
     contract: &'a Contract,
     /// Each is a host and a port.
@@ -57,7 +58,7 @@ pub fn derive(
     trust: &Trust,
     contract: &Contract,
 ) -> Vec<Service> {
-    let mut search = Search { trust, contract, found: BTreeSet::new() };
+    let mut search = Search { harness: named.harness, trust, contract, found: BTreeSet::new() };
     search.resolvers();
     for (name, value) in named.env {
         search.setting(name, &value.to_string_lossy());
@@ -142,7 +143,8 @@ impl Search<'_> {
             return debug!(?path, "its endpoints are not derived: an agent could have written it");
         }
         let Some(text) = input::read_regular(&real) else { return };
-        match settings::parse(name, &text) {
+        let has_comments = self.harness.is_some_and(|it| it.settings.has_comments(name));
+        match settings::parse_as(name, &text, has_comments) {
             Ok(document) => self.document("", &document.into()),
             Err(_) => self.lines(&text),
         }
@@ -197,7 +199,7 @@ impl Search<'_> {
 }
 
 /// Only a proxy may be given without a scheme. A database's URL, or Docker's, names no endpoint.
-fn host_and_port(word: &str, is_proxy: bool) -> Option<(String, u16)> {
+pub fn host_and_port(word: &str, is_proxy: bool) -> Option<(String, u16)> {
     let (scheme, rest) = match word.split_once("://") {
         Some((scheme, rest)) => (scheme.trim_start_matches("sparse+"), rest),
         None if is_proxy => ("http", word),
@@ -214,7 +216,7 @@ fn host_and_port(word: &str, is_proxy: bool) -> Option<(String, u16)> {
 }
 
 /// `known_names` is the content of `/etc/hosts`.
-fn addresses_of(host: &str, known_names: &str) -> Vec<IpAddr> {
+pub fn addresses_of(host: &str, known_names: &str) -> Vec<IpAddr> {
     if let Some(address) = literal(host) {
         return vec![address];
     }

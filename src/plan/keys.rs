@@ -342,11 +342,17 @@ impl Keys {
     }
 
     /// The agent's copy of a file under HOME, if that differs from the original.
-    pub fn mask_file(&self, path: &Path, bytes: &[u8]) -> std::io::Result<Option<Vec<u8>>> {
+    pub fn mask_file(
+        &self,
+        path: &Path,
+        has_comments: bool,
+        bytes: &[u8],
+    ) -> std::io::Result<Option<Vec<u8>>> {
         if self.keys.is_empty() && self.edits.is_empty() {
             return Ok(None);
         }
-        let parsed = input::decode(bytes).and_then(|source| settings::parse(path, &source).ok());
+        let parsed = input::decode(bytes)
+            .and_then(|source| settings::parse_as(path, &source, has_comments).ok());
         let mut document = Value::from(parsed.unwrap_or_default());
         match (self.mask(&Origin::Home(path.into()), &mut document), document) {
             (true, Value::Object(masked)) => settings::render(path, &masked)

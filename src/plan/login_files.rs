@@ -22,7 +22,7 @@ pub fn in_home(harness: Option<&Harness>) -> impl Iterator<Item = &Path> {
 }
 
 /// Where the user's own would be, whether or not they exist.
-fn real_files(harness: Option<&Harness>, host: &Host) -> BTreeSet<PathBuf> {
+pub fn real_files(harness: Option<&Harness>, host: &Host) -> BTreeSet<PathBuf> {
     let mut files: BTreeSet<_> = in_home(harness).map(|file| host.home.join(file)).collect();
     for moved in DEFAULTS.harness_logins.iter().filter_map(|file| file.strip_prefix('$')) {
         if let Some((variable, inner)) = moved.split_once('/')

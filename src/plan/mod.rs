@@ -39,6 +39,7 @@ pub mod private_files;
 mod protections;
 mod providers;
 mod python;
+mod referred;
 mod repository;
 mod resolved;
 pub mod shield;

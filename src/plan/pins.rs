@@ -94,7 +94,7 @@ pub fn user_settings(harness: &Harness, profile: Option<&String>, carried: &[Car
     let mut merged = Object::new();
     for name in harness.settings.file.iter().chain(profile) {
         if let Some(file) = carried.iter().find(|file| file.path == Path::new(name)) {
-            settings::merge(&mut merged, settings::read(name, &file.from));
+            settings::merge(&mut merged, harness.settings.read(name, &file.from));
         }
     }
     merged

@@ -100,6 +100,17 @@ impl Shield {
         }
     }
 
+    /// Freezes these too, unless a frozen directory holds them or they would hold a frozen path.
+    pub fn freeze(&mut self, mut paths: Vec<PathBuf>) {
+        paths.sort();
+        for path in paths {
+            if !self.frozen.iter().any(|known| path.starts_with(known) || known.starts_with(&path))
+            {
+                self.frozen.push(path);
+            }
+        }
+    }
+
     /// The CLI tells one shell from another by its name.
     fn shell_script(&self) -> PathBuf {
         Path::new(SCRIPT_DIR).join(self.shell.file_name().unwrap_or_default())

@@ -12,9 +12,9 @@ use super::carry::{Carried, How};
 use super::environment::Env;
 use super::pins::Given;
 use crate::files::dir;
+use crate::harness::Harness;
 use crate::harness::glob::{self, matches_name};
 use crate::harness::invocation::{Invocation, Mode};
-use crate::harness::{Harness, settings};
 use crate::input;
 
 /// In place of a provider's name: every provider, in every profile.
@@ -109,6 +109,13 @@ fn descend(value: &Value, rest: &[&str], field: &mut Field, found: &mut Vec<Foun
     }
 }
 
+/// The values at a dotted path in one document.
+pub fn values_at(document: &Value, path: &str) -> Vec<Value> {
+    let (path, mut found): (Vec<_>, _) = (path.split('.').collect(), Vec::new());
+    descend(document, &path, &mut Field { origin: Origin::Run, path: Vec::new() }, &mut found);
+    found.into_iter().map(|found| found.value).collect()
+}
+
 impl<'a> Sources<'a> {
     pub fn new(
         call: &Invocation<'a>,
@@ -196,7 +203,7 @@ impl<'a> Sources<'a> {
             }
             (_, Some(file)) => look(
                 Origin::Uncopied(file.into()),
-                &settings::read(file, &self.workspace.join(file)).into(),
+                &self.harness.settings.read(file, &self.workspace.join(file)).into(),
                 path,
             ),
             _ if place.starts_with('/') => {
@@ -207,7 +214,7 @@ impl<'a> Sources<'a> {
                 {
                     look(
                         Origin::Uncopied(entry.path()),
-                        &settings::read(entry.path(), &entry.path()).into(),
+                        &self.harness.settings.read(entry.path(), &entry.path()).into(),
                         path,
                     );
                 }

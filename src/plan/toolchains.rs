@@ -87,7 +87,7 @@ impl<'a> Toolchains<'a> {
     }
 
     /// Whether `path` is readable in every run.
-    fn is_system(&self, path: &Path) -> bool {
+    pub fn is_system(&self, path: &Path) -> bool {
         let in_home = covers(&self.trust.host.home, path) && self.trust.host.home != Path::new("/");
         !in_home
             && DEFAULTS.read.iter().any(|root| covers(root, path))
@@ -183,7 +183,7 @@ fn venv_base(prefix: &Path) -> Option<PathBuf> {
     Some(PathBuf::from(home.trim())).filter(|home| home.is_absolute())
 }
 
-fn interpreter_of(script: &Path) -> Option<PathBuf> {
+pub fn interpreter_of(script: &Path) -> Option<PathBuf> {
     let head = head(script)?;
     let word = head.strip_prefix("#!")?.lines().next()?.split_whitespace().next()?;
     Some(PathBuf::from(word)).filter(|path| path.is_absolute())

@@ -19,12 +19,15 @@ use crate::plan::shield::FROZEN_DIR;
 /// Makes room for the user's own files, before they are carried in.
 pub fn clear(home: &Dir, plan: &Plan, harness: &Harness) -> io::Result<()> {
     let is_shielded = plan.model.shield().is_some();
+    for path in plan.model.shield().iter().flat_map(|shield| &shield.frozen) {
+        home.remove_path(path)?;
+    }
     for login in &harness.gateway.logins {
         let Some(shield) = &login.shield else { continue };
         for path in shield.frozen.iter().map(Path::new) {
             // A launch that failed may have left the link.
             let is_stale = home.read_link(path).is_ok_and(|to| to.starts_with(plan.place.shield()));
-            if is_shielded || is_stale {
+            if is_stale {
                 home.remove_path(path)?;
             }
         }

@@ -76,7 +76,8 @@ pub fn fill(
     let lookup = |name: &str| Some(plan.launch.env.get(name)?.to_string_lossy().into_owned());
     let placeholders = Placeholders { home: &plan.place.home, workspace, env: &lookup };
     for seed in harness.seeds.iter().filter(|seed| interactive || !seed.interactive) {
-        apply(home, seed, &placeholders).store("write", &at(seed.file.as_ref()))?;
+        let has_comments = harness.settings.has_comments(seed.file.as_ref());
+        apply(home, seed, has_comments, &placeholders).store("write", &at(seed.file.as_ref()))?;
     }
     for root in harness.roots() {
         home.make_dirs(root).store("create", &at(root))?;
@@ -114,17 +115,17 @@ fn carry(home: &Dir, file: &Carried, model: &Model) -> io::Result<bool> {
         // It comes in by `deliver`, and every login file is counted among the credentials there.
         return Ok(false);
     } else if file.how == How::Link {
-        if !home.contains(&file.path) {
+        if file.is_referred || !home.contains(&file.path) {
             home.create_link(&file.path, &file.from)?;
         }
         return Ok(false);
     }
     let (mut source, mut bytes) = (File::open(&file.from)?, Vec::new());
     source.read_to_end(&mut bytes)?;
-    let has_key = model.found_keys().mask_file(&file.path, &bytes)?.is_some()
+    let has_key = model.found_keys().mask_file(&file.path, file.has_comments, &bytes)?.is_some()
         || model.unparsed.contains(&file.path);
     let account = model.subscription.as_ref().and_then(|it| it.login.account());
-    let masked = model.keys.mask_file(&file.path, &bytes)?;
+    let masked = model.keys.mask_file(&file.path, file.has_comments, &bytes)?;
     let has_credential =
         has_key || masked.is_some() || account.is_some_and(|(path, _)| path == file.path);
     if has_credential || !home.contains(&file.path) {
@@ -147,7 +148,12 @@ fn write(home: &Dir, path: &Path, content: &str) -> io::Result<()> {
     home.create_file(path, 0o600)?.write_all(content.as_bytes())
 }
 
-fn apply(home: &Dir, seed: &Seed, placeholders: &Placeholders) -> io::Result<()> {
+fn apply(
+    home: &Dir,
+    seed: &Seed,
+    has_comments: bool,
+    placeholders: &Placeholders,
+) -> io::Result<()> {
     let path = Path::new(&seed.file);
     let fill = |object| placeholders.fill_object(object).unwrap_or_default();
     let before = match home.open_file(path) {
@@ -156,7 +162,9 @@ fn apply(home: &Dir, seed: &Seed, placeholders: &Placeholders) -> io::Result<()>
             let mut bytes = Vec::new();
             file.take(MAX_SETTINGS).read_to_end(&mut bytes)?;
             // A file that does not parse is left for the CLI to explain.
-            match input::decode(&bytes).map(|source| settings::parse(path, &source)) {
+            match input::decode(&bytes)
+                .map(|source| settings::parse_as(path, &source, has_comments))
+            {
                 Some(Ok(settings)) => settings,
                 _ => return Ok(()),
             }

@@ -328,7 +328,7 @@ impl HeldLogin {
         if let Some(subscription) = &self.subscription {
             content = self.stand_in(subscription, &content).to_string().into();
         }
-        let content = self.keys.mask_file(&self.path, &content)?.unwrap_or(content);
+        let content = self.keys.mask_file(&self.path, false, &content)?.unwrap_or(content);
         dir.replace_file(path, &content)
     }
 

@@ -15,6 +15,7 @@ mod capture;
 mod checked_git;
 mod checked_settings;
 mod cli_limits;
+mod cli_setup;
 mod commands;
 mod confinement;
 mod context;

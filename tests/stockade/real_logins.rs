@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::{Value, json};
 
+use crate::cli_setup;
 use crate::keys::DUMP;
 use crate::real_clis::{CLAUDE, CODEX, completed};
 use crate::real_interactive::{converse, submit};
@@ -355,4 +356,25 @@ fn both_open_at_their_prompts_with_no_network() {
     pty.expect("for shortcuts");
     converse(&codex, &mut pty, "one");
     vendor.assert_refreshed();
+}
+
+#[test]
+fn claude_on_a_login_keeps_its_guard_and_cannot_turn_an_import_towards_its_token() {
+    let (f, _model, _vendor) = claude_vendor(Fate::Expires);
+    cli_setup::install_guard(&f, "home/guards");
+    f.write(
+        "home/.claude/settings.json",
+        cli_setup::hooks("PreToolUse", "~/guards/g.sh").to_string(),
+    );
+    f.write("home/.claude/CLAUDE.md", "@~/notes/a.md @~/notes/missing.md\n");
+    f.write("home/notes/a.md", "imported-text\n");
+    let swap = "for name in notes/a.md notes/missing.md guards/g.sh; do
+            ln -sf $CLAUDE_SECURESTORAGE_CONFIG_DIR/.credentials.json ~/$name && echo $name
+        done >swapped; mv ~/notes ~/moved && echo notes >>swapped; touch ~/notes/own allowed
+        cat ~/notes/a.md ~/notes/own >seen && echo own >>seen";
+    CLAUDE.ask(&f, &[&script(json!([{"shell": swap}, {"shell": "rm -r data"}]))]).ok();
+    cli_setup::assert_guarded(&f);
+    assert_eq!([f.read("ws/swapped"), f.read("ws/seen")], ["", "imported-text\nown\n"]);
+    f.run(&["resume", "--", "-p", &cli_setup::removal()]).ok();
+    cli_setup::assert_guarded(&f);
 }

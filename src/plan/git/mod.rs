@@ -6,8 +6,8 @@ mod configs;
 pub mod objects;
 pub mod outside;
 mod programs;
-mod scripts;
-mod shell;
+pub mod scripts;
+pub mod shell;
 pub mod store;
 
 use std::collections::BTreeSet;

@@ -143,12 +143,16 @@ impl Model {
 
     pub fn complete_shield(
         &mut self,
+        also_frozen: Vec<PathBuf>,
         contract: &mut Contract,
         paths: &RunPaths,
         env: &mut Env,
     ) -> Result<()> {
         match self.subscription.as_mut().map(|it| &mut it.delivery) {
-            Some(Delivery::Shielded(shield)) => shield.complete(contract, paths, env),
+            Some(Delivery::Shielded(shield)) => {
+                shield.freeze(also_frozen);
+                shield.complete(contract, paths, env)
+            }
             _ => Ok(()),
         }
     }

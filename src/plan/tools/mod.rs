@@ -8,7 +8,7 @@ pub mod definition;
 mod filter;
 mod installs;
 mod planner;
-mod secrets;
+pub mod secrets;
 mod settings;
 mod variables;
 mod wrappers;

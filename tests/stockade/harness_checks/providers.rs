@@ -90,7 +90,7 @@ fn a_response_from_a_provider_with_no_route_is_counted_and_is_no_alteration() {
 #[test]
 fn a_file_that_does_not_parse_is_left_whole_and_the_receipt_says_so() {
     let f = Fixture::new();
-    let models = format!("// mine\n{}", json!({"providers": {"a": entry(&provider(), KEY)}}));
+    let models = format!("mine\n{}", json!({"providers": {"a": entry(&provider(), KEY)}}));
     f.write(MODELS, &models);
     install_pi(&f, "cat ~/.pi/agent/models.json", &[("a", 100)]);
     f.run(&["pi", "-p"]).ok().prints(&models);
