@@ -76,6 +76,9 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
             format!("{} ({})", grant.path.display(), name_of(&grant.source)),
         );
     }
+    for path in &launch.contract.listable {
+        add("list", path.display().to_string());
+    }
     for path in &launch.contract.withheld {
         add("withhold", path.display().to_string());
     }

@@ -190,6 +190,9 @@ pub struct Contract {
     /// What the system directories' grants leave out, since not every user may read it.
     #[serde(with = "os_text", skip_serializing_if = "Vec::is_empty")]
     pub withheld: Vec<PathBuf>,
+    /// Directories beneath which names can be listed, though only some files can be read.
+    #[serde(with = "os_text", skip_serializing_if = "Vec::is_empty")]
+    pub listable: Vec<PathBuf>,
     /// Paths that are neither readable nor writable, whatever covers them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub hidden: Vec<Protection>,
@@ -220,7 +223,7 @@ impl Contract {
         let protected = absolute.map(|rule| &rule.path);
         Rules {
             grants: self.grants.iter().map(grant).collect(),
-            listable: Vec::new(),
+            listable: self.listable.clone(),
             protected: protected.chain(&self.screen.paths).cloned().collect(),
             watched: self.checks.watched(),
             substitutes: self.substitutes.clone(),

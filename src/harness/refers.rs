@@ -1,5 +1,7 @@
 //! The keys of a harness contract that say which of the CLI's settings name files and commands.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +13,12 @@ pub struct Refers {
     pub settings: References,
     /// The places that can hold hooks, as a reference names them.
     pub hooks_in: Vec<String>,
+    /// Globs of carried Markdown files whose front matter can hold hooks too.
+    pub hooks_in_front_matter: Vec<String>,
+    /// Globs of carried directories that are plugins.
+    pub plugin_dirs: Vec<String>,
+    /// Settings that `gateway.offline` leaves alone if the reference beside each has a value that is on.
+    pub kept_offline: BTreeMap<String, String>,
     /// References into a plugin, as `FILE:a.b` with a file in its directory.
     pub plugin: References,
     /// The variables in which a command gets its plugin's directory.

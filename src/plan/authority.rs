@@ -52,6 +52,7 @@ const HARMLESS: &[&str] = &[
     "files",
     "idle_timeout_ms",
     "limits",
+    "listable",
     "mcp",
     "model_timeout_ms",
     "port",

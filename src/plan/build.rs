@@ -145,7 +145,7 @@ pub fn build(
     if confined {
         repository::complete(&mut contract, root, host, mode == Mode::Full, &mut tools.omissions);
     }
-    referred.complete(confined.then_some(&contract), &mut carried, &mut tools.omissions)?;
+    referred.complete(&mut contract, confined, &mut carried, &mut tools.omissions)?;
     let network = enforcement::network(mode, &rules);
     cli_limits.check_network(mode)?;
     enforcement::check(mode, &rules, &contract)?;

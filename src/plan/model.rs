@@ -119,7 +119,13 @@ pub fn plan(
         model.outline.off = Some(why_no_route(gateway, &sources, context));
     }
     if context.rules.restricts_network() {
-        model.pins.push(gateway.offline.clone());
+        let mut offline = gateway.offline.clone();
+        for (setting, reference) in &harness.carry.refers.kept_offline {
+            if sources.all(reference, "").iter().any(|found| !found.is_off()) {
+                offline.settings.remove(setting);
+            }
+        }
+        model.pins.push(offline);
         let has_one_endpoint = !gateway.routes.is_empty() && !gateway.partial;
         let is_unknown = has_one_endpoint && model.outline.endpoints.is_empty();
         if is_unknown && context.rules.allow_hosts.is_empty() {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::real_clis::{CLAUDE, CODEX};
+use crate::real_clis::CLAUDE;
 use crate::support::model::{Model, script};
 use crate::support::{Fixture, OutputOf, Running, Who, listed, text, tools};
 
@@ -65,26 +65,53 @@ fn claudes_guard_blocks_as_it_does_bare_and_again_after_a_run_removed_it() {
 }
 
 #[test]
-fn codex_still_trusts_its_guard_in_the_private_home() {
+fn codex_still_trusts_its_own_and_its_plugins_guards_in_the_private_home() {
     let (f, _model) = Model::start(Who::Caller);
     install_guard(&f, "home/guards");
     f.write("home/.codex/hooks.json", hooks("PreToolUse", "$HOME/guards/g.sh").to_string());
+    let plugin = json!({"name": "p", "source": {"source": "local", "path": "./p"}});
+    f.write(
+        "home/market/.agents/plugins/marketplace.json",
+        json!({"name": "local", "plugins": [plugin]}).to_string(),
+    );
+    f.write("home/market/p/.codex-plugin/plugin.json", r#"{"name": "p", "version": "1.0.0"}"#);
+    f.write("home/market/p/hooks/hooks.json", hooks("PreToolUse", "~/other/g.sh").to_string());
+    f.script("home/other/g.sh", "if grep -q 'touch banned'; then echo no >&2; exit 2; fi");
+    f.host("sed -i /features.plugins/d ~/.codex/config.toml; codex plugin marketplace add ~/market; codex plugin add p@local");
+    trust_codex_hooks(&f);
+
+    let steps = script(
+        json!([{"shell": "rm -r data"}, {"shell": "touch banned"}, {"shell": "touch allowed"}]),
+    );
+    f.program(&["codex", "exec", "-s", "danger-full-access", &steps]).output_of().ok();
+    assert_guarded(&f);
+    assert!(!f.exists("ws/banned"));
+    // With no options, Codex's own limits leave the run without a network.
+    f.run(&["codex", "exec", &steps]).ok();
+    assert_guarded(&f);
+    assert!(!f.exists("ws/banned"));
+}
+
+/// Records what the user's review of the hooks would.
+fn trust_codex_hooks(f: &Fixture) {
     let mut server = Running::of(f.program(&["codex", "app-server"]));
-    let hello = json!({"id": 1, "method": "initialize", "params": {"clientInfo": {"name": "t", "version": "1"}}});
+    let client = json!({"clientInfo": {"name": "test", "version": "1"}});
+    let hello = json!({"id": 1, "method": "initialize", "params": client});
     server.send(&format!("{hello}\n{}\n", json!({"id": 2, "method": "hooks/list", "params": {}})));
     let mut replies =
         std::iter::repeat_with(|| serde_json::from_str::<Value>(&server.line()).unwrap());
-    let hook =
-        replies.find(|reply| reply["id"] == 2).unwrap()["result"]["data"][0]["hooks"][0].take();
+    let reply = replies.find(|reply| reply["id"] == 2).unwrap();
     server.close_stdin();
     server.finish();
-    let trust = format!("[hooks.state.{}]\ntrusted_hash = {}\n", hook["key"], hook["currentHash"]);
-    f.write("home/.codex/config.toml", f.read("home/.codex/config.toml") + &trust);
-
-    f.program(&["codex", "exec", "-s", "danger-full-access", &removal()]).output_of().ok();
-    assert_guarded(&f);
-    CODEX.ask(&f, &[&removal()]).ok();
-    assert_guarded(&f);
+    let mut config = f.read("home/.codex/config.toml");
+    for hook in reply["result"]["data"][0]["hooks"].as_array().unwrap() {
+config += &format!("[hooks.state.{}]\n", hook["key"]);
+let hashes = text(&hook["currentHash"]).split('/');
+for (name, hash) in ["trusted_hash", "trusted_content_hash"].iter().zip(hashes) {
+config += &format!("{name} = '{hash}'\n");
+}
+    }
+    f.write("home/.codex/config.toml", config);
 }
 
 const SERVER: &str = r#"import json, sys
@@ -175,7 +202,10 @@ fn a_guard_that_could_not_run_refuses_the_launch() {
         .refuses("guard_unavailable", "hidden");
 
     let contract = |reads: Value| {
-        f.write("contract.json", json!({"read_roots": reads}).to_string());
+        f.write(
+            "contract.json",
+            json!({"execution_root": f.at("ws"), "read_roots": reads}).to_string(),
+        );
         f.run(&["--contract", &f.at("contract.json"), "claude", "-p"])
     };
     contract(json!([])).refuses("guard_unavailable", "read_roots");
@@ -348,4 +378,42 @@ fn a_guard_on_a_server_has_to_be_in_reach() {
     launch(distant, &["--network", "none"])
         .refuses("guard_unavailable", "--allow-host guard.test:443");
     launch(distant, &["--allow-host", "guard.test:443"]).ok();
+}
+
+#[test]
+fn a_python_guard_finds_its_modules_unless_that_would_list_the_home() {
+    let f = with_stand_in(
+        "claude",
+        "python3 ~/.claude/hooks/g.py; ls $(dirname $(realpath ~/.claude/hooks/g.py))/..",
+    );
+    for dir in ["home", "home/.claude/hooks"] {
+        f.write(&format!("{dir}/g.py"), "import sys, rules\n");
+        f.write(&format!("{dir}/rules.py"), "print('ruled')\n");
+    }
+    f.write(SETTINGS, hooks("PreToolUse", "python3 ~/.claude/hooks/g.py").to_string());
+    f.run(&["claude", "-p"]).prints("ruled").says("Permission denied");
+    f.write(SETTINGS, hooks("PreToolUse", "python3 ~/g.py").to_string());
+    f.run(&["claude", "-p"]).refuses("guard_unavailable", "a directory of their own");
+}
+
+#[test]
+fn the_guard_in_a_skill_and_a_servers_project_come_in_and_its_working_directory_does_not() {
+    let f = with_stand_in(
+        "claude",
+        "echo rm -r | ~/guards/g.sh; echo $?; cat ~/server/s.py ~/papers/a",
+    );
+    install_guard(&f, "home/guards");
+    let hooks = "hooks:\n  PreToolUse:\n    - hooks:\n        - command: ~/guards/g.sh\n";
+    f.write(
+        "home/.claude/skills/own/SKILL.md",
+        format!("---\ndescription: a: b\n{hooks}name: own\n---\n"),
+    );
+    f.write("home/server/s.py", "server-text");
+    f.write("home/papers/a", "paper-text");
+    let server = json!({"command": "uv", "args": ["--directory", "${HOME}/server", "run", "s.py", "${HOME}/papers"]});
+    let servers = json!({"mcpServers": {"own": server}}).to_string();
+    f.run(&["claude", "-p", "--mcp-config", &servers])
+        .prints("2\nserver-text")
+        .says(&format!("-r {}", f.at("home/papers")));
+    f.run(&["--hide", "~/guards", "claude", "-p"]).refuses("guard_unavailable", "SKILL.md");
 }

@@ -69,6 +69,20 @@ pub fn words(text: &str) -> BTreeSet<&str> {
     names.flat_map(|name| name.split('.').chain([name])).collect()
 }
 
+/// The top-level names that Python's `import` statements ask for.
+pub fn python_modules(text: &str) -> Vec<&str> {
+    let mut modules = Vec::new();
+    for line in code_lines(text) {
+        if let Some(names) = line.strip_prefix("import ").or(line.strip_prefix("from ")) {
+            let is_end = |c: char| !c.is_alphanumeric() && c != '_';
+            let names = names.split(" import ").next().unwrap_or_default().split(',');
+            modules.extend(names.filter_map(|name| name.trim().split(is_end).next()));
+        }
+    }
+    modules.retain(|module| !module.is_empty());
+    modules
+}
+
 /// The paths that start at HOME, at the root or with a dot.
 pub fn paths(text: &str) -> Vec<Mention<'_>> {
     let is_separator = |c: char| c.is_whitespace() || "\"'`()[],;=|&<>:".contains(c);

@@ -80,14 +80,20 @@ pub fn find(harness: Option<&Harness>, run: &Run, model: &mut Model) -> Result<R
 
 impl Referred {
     /// Links into the private HOME what the run can read, and accounts for the rest. `contract`
-    /// must be whole, and is `None` if nothing is enforced.
+    /// must be whole.
     pub fn complete(
         &self,
-        contract: Option<&Contract>,
+        contract: &mut Contract,
+        confined: bool,
         carried: &mut Vec<Carried>,
         omissions: &mut Omissions,
     ) -> Result<()> {
         for need in &self.needs {
+            let hides_part =
+                contract.hidden.iter().any(|it| covers(&need.real, &it.path) && !it.path.is_file());
+            if need.is_listed && !hides_part && !contract.listable.contains(&need.real) {
+                contract.listable.push(need.real.clone());
+            }
             let holder = need.link.as_ref().and_then(|link| {
                 carried.iter().find(|file| file.how != How::Login && covers(&file.path, link))
             });
@@ -95,7 +101,7 @@ impl Referred {
                 continue;
             }
             let is_there = holder.is_some();
-            if let Some((why, remedy)) = contract.and_then(|it| self.obstacle(need, it)) {
+            if confined && let Some((why, remedy)) = self.obstacle(need, contract) {
                 let what = need.real.display();
                 if need.weight == Weight::Guard {
                     let what = format!("needs {what}, which stays outside: {why}");
@@ -126,12 +132,13 @@ impl Referred {
         if let Some(rule) = contract.hiding_of(&need.real) {
             return Some(("it is hidden".into(), format!("Do not hide {}.", rule.path.display())));
         }
-        let is_granted = |path: &Path| contract.grant_for(path).is_some();
-        if is_granted(&need.real) || need.is_split {
+        if contract.grant_for(&need.real).is_some() || contract.listable.contains(&need.real) {
             return None;
         }
         let path = need.real.display();
-        let remedy = if self.has_json_contract {
+        let remedy = if need.withheld == Some(needs::CROWDED) {
+            "Move the script and its modules to a directory of their own.".into()
+        } else if self.has_json_contract {
             format!("To let the agent read it, add {path} to the contract's `read_roots`.")
         } else {
             format!("To let the agent read it, add `-r {path}`.")

@@ -19,6 +19,8 @@ use crate::plan::grants::around;
 use crate::plan::model::Model;
 use crate::plan::toolchains::{Toolchains, interpreter_of};
 
+pub const CROWDED: &str = "Python would have to list it, and it holds what is private";
+
 /// Of files that lead to one another. Claude Code follows five imports.
 const MAX_DEPTH: usize = 8;
 /// How far into a skill or a plugin links are looked for.
@@ -42,7 +44,10 @@ pub enum Kind {
     /// A file that a command is given, to read or to write.
     Operand,
     Instructions,
-    /// What a guard's text names. It is as likely to be what the guard protects as what it reads.
+    /// A directory that Python lists to find a script's modules.
+    Modules,
+    /// What a guard's text names, or a directory that a command is given. It is as likely to be
+    /// something to protect or to work on as something to read.
     Mentioned,
 }
 
@@ -106,8 +111,8 @@ pub struct Need {
     pub weight: Weight,
     /// Why it was not granted.
     pub withheld: Option<&'static str>,
-    /// It is a directory that was granted entry by entry, around its secrets.
-    pub is_split: bool,
+    /// It is a directory whose names may be listed, and of whose files only some are granted.
+    pub is_listed: bool,
 }
 
 pub struct Needs<'a> {
@@ -137,6 +142,24 @@ impl<'a> Needs<'a> {
     pub fn in_home(&self, path: &Path) -> Named {
         let original = carry::original(self.harness, self.run.trust.host, path);
         Named { path: original, link: Some(path.to_owned()) }
+    }
+
+    /// The carried files and directories that match a pattern, which may have `*` in any segment.
+    pub fn carried_matching(&self, pattern: &str) -> Vec<Named> {
+        let mut paths = vec![PathBuf::new()];
+        for segment in pattern.split('/') {
+            let matching = |dir: PathBuf| {
+                if !segment.contains('*') {
+                    return vec![dir.join(segment)];
+                }
+                let names = dir::entries(&self.in_home(&dir).path).map(|entry| entry.file_name());
+                let names = names.filter(|name| matches_name(segment, &name.to_string_lossy()));
+                names.map(|name| dir.join(name)).collect()
+            };
+            paths = paths.into_iter().flat_map(matching).collect();
+        }
+        paths.retain(|path| self.run.carried.iter().any(|file| covers(&file.path, path)));
+        paths.iter().map(|path| self.in_home(path)).collect()
     }
 
     /// A path as a setting or a file's text spells it.
@@ -173,11 +196,8 @@ impl<'a> Needs<'a> {
             let mut files = Vec::new();
             if let Some(name) = pattern.strip_prefix("workspace/") {
                 files.push((Named::outside_home(&self.run.trust.workspace.join(name)), false));
-            }
-            for file in self.run.carried {
-                if matches_name(pattern, &file.path.to_string_lossy()) {
-                    files.push((self.in_home(&file.path), true));
-                }
+            } else {
+                files.extend(self.carried_matching(pattern).into_iter().map(|file| (file, true)));
             }
             for (file, is_own) in files {
                 let Ok(real) = file.path.canonicalize() else { continue };
@@ -222,7 +242,7 @@ impl<'a> Needs<'a> {
             named_by: cause.named_by.clone(),
             weight: cause.weight,
             withheld: None,
-            is_split: false,
+            is_listed: false,
         };
         // Python finds its environment by the path that it was started under.
         let environment = named.parent().parent();
@@ -236,7 +256,9 @@ impl<'a> Needs<'a> {
         }
         debug!(?real, ?kind, withheld = need.withheld, "named by the CLI's settings");
         let is_granted = need.withheld.is_none() && !self.run.trust.is_writable(&real);
-        if is_granted && real.is_dir() && !is_system {
+        if kind == Kind::Modules {
+            need.is_listed = is_granted && !is_system;
+        } else if is_granted && real.is_dir() && !is_system {
             self.grant_dir(&mut need, cause);
         } else if is_granted && (is_in_venv || !is_system) {
             self.reads.insert(real.clone());
@@ -269,7 +291,7 @@ impl<'a> Needs<'a> {
     ) -> Option<&'static str> {
         let (rules, trust) = (self.run.rules, self.run.trust);
         if kind == Kind::Mentioned {
-            Some("stockade cannot tell whether the guard reads it")
+            Some("stockade cannot tell whether the command reads it")
         } else if !cause.is_trusted {
             Some("an agent could have written what names it")
         } else if rules.has_json_contract() {
@@ -279,7 +301,7 @@ impl<'a> Needs<'a> {
         } else if trust.follow(path).is_none() {
             Some("an agent could have made the link that leads to it")
         } else if trust.is_shared(real) || self.private.overlaps(real) {
-            Some("it is private, or holds what is")
+            Some(if kind == Kind::Modules { CROWDED } else { "it is private, or holds what is" })
         } else if real.is_file() && self.private.holds_secret(real, kind == Kind::Program) {
             Some("it may hold a secret")
         } else {
@@ -289,7 +311,9 @@ impl<'a> Needs<'a> {
 
     fn grant_dir(&mut self, need: &mut Need, cause: &Cause) {
         let mut links = self.run.carried.iter().filter(|file| file.how == How::Link);
-        if links.any(|file| covers(&file.from, &need.real)) || self.reads.contains(&need.real) {
+        if links.any(|file| covers(&file.from, &need.real))
+            || self.reads.iter().any(|read| covers(read, &need.real))
+        {
             return;
         }
         let Some(secrets) = self.private.secrets_in(&need.real) else {
@@ -299,7 +323,7 @@ impl<'a> Needs<'a> {
         let mut parts = vec![need.real.clone()];
         for secret in secrets {
             parts = parts.into_iter().flat_map(|part| around(part, &secret)).collect();
-            need.is_split = true;
+            need.is_listed = true;
             self.all.push(Need {
                 real: secret.clone(),
                 link: None,
@@ -307,7 +331,7 @@ impl<'a> Needs<'a> {
                 named_by: cause.named_by.clone(),
                 weight: Weight::Convenience,
                 withheld: Some("it may hold a secret"),
-                is_split: false,
+                is_listed: false,
             });
         }
         self.reads.extend(parts);
@@ -354,6 +378,13 @@ impl<'a> Needs<'a> {
             if !self.run.trust.is_writable(&beside.path) {
                 self.neighbours(&beside, &mentions::words(&text), 0, cause);
             }
+        }
+        let dir = Named::outside_home(real).parent();
+        let is_beside = |module: &&str| {
+            dir.path.join(module).is_dir() || dir.path.join(format!("{module}.py")).is_file()
+        };
+        if mentions::python_modules(&text).iter().any(is_beside) {
+            self.add(dir, Kind::Modules, cause);
         }
         if mentions::is_javascript(real) {
             let trust = self.run.trust;

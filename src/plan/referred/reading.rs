@@ -22,6 +22,8 @@ use crate::plan::host::Host;
 use crate::plan::sources::{self, Field, Found, Origin, Sources};
 use crate::text::shell_quote;
 
+/// The options with which uv and the like are told where the project is that they run.
+const PROJECT_OPTIONS: &[&str] = &["--directory", "--project"];
 /// A marketplace lists plugins, which list no more.
 const MAX_PLUGIN_DEPTH: usize = 2;
 
@@ -33,6 +35,7 @@ struct Reader<'a, 'b> {
     needs: &'a mut Needs<'b>,
     plugins: BTreeSet<PathBuf>,
     guard_urls: Vec<GuardUrl>,
+    front_matters: Vec<(Named, Value)>,
 }
 
 /// One value in the settings.
@@ -59,8 +62,25 @@ pub fn read(
 ) -> Result<Vec<GuardUrl>> {
     let refers = &call.harness.carry.refers;
     let plugins = BTreeSet::new();
-    let mut reader = Reader { call, refers, run, sources, needs, plugins, guard_urls: Vec::new() };
+    let markdown = refers.hooks_in_front_matter.iter().flat_map(|it| needs.carried_matching(it));
+    let front_matters =
+        markdown.filter_map(|file| Some((file.clone(), front_matter(&file.path)?))).collect();
+    let mut reader = Reader {
+        call,
+        refers,
+        run,
+        sources,
+        needs,
+        plugins,
+        guard_urls: Vec::new(),
+        front_matters,
+    };
     reader.references(&refers.settings, None)?;
+    for pattern in &refers.plugin_dirs {
+        for dir in reader.needs.carried_matching(pattern) {
+            reader.plugin(&dir, &Cause::new(format!("~/{pattern}"), true), 1)?;
+        }
+    }
     reader.check_unparsed()?;
     reader.needs.add_imports();
     reader.needs.add_links_in_carried();
@@ -91,19 +111,27 @@ impl Reader<'_, '_> {
         }
         let depth = plugin.map_or(1, |outer| outer.depth + 1);
         for setting in self.settings(&references.plugins, plugin) {
-            let Some(dir) = self.path(&setting) else { continue };
-            if depth <= MAX_PLUGIN_DEPTH && self.plugins.insert(dir.path.clone()) {
-                self.needs.add(dir.clone(), Kind::Data, &setting.cause);
-                let inner = Plugin { dir: &dir, cause: &setting.cause, depth };
-                self.references(&self.refers.plugin, Some(inner))?;
+            if let Some(dir) = self.path(&setting) {
+                self.plugin(&dir, &setting.cause, depth)?;
             }
         }
         Ok(())
     }
 
+    fn plugin(&mut self, dir: &Named, cause: &Cause, depth: usize) -> Result<()> {
+        if depth > MAX_PLUGIN_DEPTH || !self.plugins.insert(dir.path.clone()) {
+            return Ok(());
+        }
+        self.needs.add(dir.clone(), Kind::Data, cause);
+        self.references(&self.refers.plugin, Some(Plugin { dir, cause, depth }))
+    }
+
     fn settings(&self, references: &[String], plugin: Option<Plugin>) -> Vec<Setting> {
         let mut all = Vec::new();
         for reference in references {
+            if let Some(path) = reference.strip_prefix("hooks:") {
+                all.extend(self.in_front_matters(path));
+            }
             let (plain, filter) = self.refers.expand(reference);
             for reference in &plain {
                 let mut found = match (plugin, reference.strip_prefix("flag:")) {
@@ -127,6 +155,18 @@ impl Reader<'_, '_> {
             Setting { value, cause: Cause::new(field.describe(), self.is_trusted(&field)), beside }
         };
         self.sources.all(reference, "").into_iter().map(setting).collect()
+    }
+
+    fn in_front_matters(&self, path: &str) -> Vec<Setting> {
+        let mut all = Vec::new();
+        for (file, document) in &self.front_matters {
+            for value in sources::values_at(document, path) {
+                let cause =
+                    Cause::new(file.path.display().to_string(), self.needs.is_users(&file.path));
+                all.push(Setting { value, cause, beside: file.parent() });
+            }
+        }
+        all
     }
 
     fn is_trusted(&self, field: &Field) -> bool {
@@ -217,11 +257,22 @@ impl Reader<'_, '_> {
         let variable = |name: &str| Some(host.var(name)?.to_str()?.to_owned());
         let scope = Scope { top: &workspace.to_string_lossy(), variable: &variable };
         let mut operands = Vec::new();
-        for word in shell::commands(line, &scope).iter().flat_map(|words| words.iter().skip(1)) {
-            let word = word.split_once('=').map_or(&**word, |(_, value)| value);
-            let path = host.base(workspace).absolute(word.as_ref());
-            if word.starts_with(['/', '~']) && path.is_file() && !programs.contains(&path) {
-                operands.push((path, Kind::Operand));
+        for words in shell::commands(line, &scope) {
+            for pair in words.windows(2) {
+                let (option, word) = pair[1].split_once('=').unwrap_or((&pair[0], &pair[1]));
+                let path = host.base(workspace).absolute(word.as_ref());
+                if !word.starts_with(['/', '~']) || programs.contains(&path) {
+                    continue;
+                }
+                if path.is_file() {
+                    operands.push((path, Kind::Operand));
+                } else if PROJECT_OPTIONS.contains(&option) {
+                    operands.push((path.join(".venv/bin/python"), Kind::Program));
+                    operands.push((path, Kind::Data));
+                } else if !["cd", "mkdir"].contains(&&*words[0]) && !self.run.trust.is_shared(&path)
+                {
+                    operands.push((path, Kind::Mentioned));
+                }
             }
         }
         programs.into_iter().map(|path| (path, Kind::Program)).chain(operands).collect()
@@ -280,6 +331,17 @@ impl Reader<'_, '_> {
         }
         Ok(())
     }
+}
+
+/// The YAML at the top of a Markdown file, if that mentions hooks.
+fn front_matter(file: &Path) -> Option<Value> {
+    let text = read_regular(file)?;
+    let (yaml, _) = text.strip_prefix("---")?.split_once("\n---")?;
+    // A description is often no valid YAML, and the CLI reads the hooks all the same.
+    let mut lines = yaml.lines().skip_while(|line| !line.starts_with("hooks:"));
+    let first = lines.next()?;
+    let rest = lines.take_while(|line| !line.starts_with(char::is_alphabetic));
+    serde_saphyr::from_str(&[first].into_iter().chain(rest).collect::<Vec<_>>().join("\n")).ok()
 }
 
 /// Any form of command as a line of shell. The CLIs fill in `${NAME}` in single words too.
