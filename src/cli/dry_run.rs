@@ -79,6 +79,9 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     for path in &launch.contract.listable {
         add("list", path.display().to_string());
     }
+    for dir in &launch.contract.shared_dirs {
+        add("new names", dir.path.display().to_string());
+    }
     for path in &launch.contract.withheld {
         add("withhold", path.display().to_string());
     }

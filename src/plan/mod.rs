@@ -42,6 +42,7 @@ mod python;
 mod referred;
 mod repository;
 mod resolved;
+pub mod shared_tmp;
 pub mod shield;
 mod sources;
 pub mod tokens;

@@ -105,11 +105,11 @@ fn trust_codex_hooks(f: &Fixture) {
     server.finish();
     let mut config = f.read("home/.codex/config.toml");
     for hook in reply["result"]["data"][0]["hooks"].as_array().unwrap() {
-config += &format!("[hooks.state.{}]\n", hook["key"]);
-let hashes = text(&hook["currentHash"]).split('/');
-for (name, hash) in ["trusted_hash", "trusted_content_hash"].iter().zip(hashes) {
-config += &format!("{name} = '{hash}'\n");
-}
+        config += &format!("[hooks.state.{}]\n", hook["key"]);
+        let hashes = text(&hook["currentHash"]).split('/');
+        for (name, hash) in ["trusted_hash", "trusted_content_hash"].iter().zip(hashes) {
+            config += &format!("{name} = '{hash}'\n");
+        }
     }
     f.write("home/.codex/config.toml", config);
 }

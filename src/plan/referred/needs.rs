@@ -386,8 +386,9 @@ impl<'a> Needs<'a> {
         if mentions::python_modules(&text).iter().any(is_beside) {
             self.add(dir, Kind::Modules, cause);
         }
-        if mentions::is_javascript(real) {
-            let trust = self.run.trust;
+        let trust = self.run.trust;
+        // What lies above the workspace is left to the tools' own rules.
+        if mentions::is_javascript(real) && !trust.is_writable(real) {
             for dir in real.ancestors().skip(1).take_while(|dir| !trust.is_shared(dir)) {
                 self.add(Named::outside_home(&dir.join("package.json")), Kind::Data, cause);
                 self.add(Named::outside_home(&dir.join("node_modules")), Kind::Data, cause);
