@@ -7,8 +7,8 @@ pub mod objects;
 pub mod outside;
 mod programs;
 mod screen;
-mod scripts;
-mod shell;
+pub mod scripts;
+pub mod shell;
 pub mod store;
 pub mod user;
 
