@@ -11,12 +11,15 @@ use super::files::{self, MAX_CONTENT};
 use super::tracked::{Match, NO_SUCH_VERSION};
 use super::{Checker, Judged, Program, Stop, config, lfs, pointers, refuse};
 use crate::contract::checked::{Role, View, is_named};
+use crate::contract::git_config;
+use crate::plan::credentials::accepted::{self, Mark};
 use crate::plan::git;
 
 /// Git writes a large file in parts of this size, and other programs in multiples of the next.
 const GITS_BLOCK: usize = 16 << 10;
 const BLOCK: usize = 512;
 const MAX_CONFIGS: usize = 10_000;
+const MAX_NEW_URLS: usize = 10_000;
 /// Nothing says when a file is closed, so past this many those of earlier writers are forgotten.
 const MAX_STAGED: usize = 64;
 pub const NO_HOOKS: &str = "a run may add no hook but Git LFS's, and no remote outside the config";
@@ -212,7 +215,30 @@ impl Checker {
         for checkout in checkouts {
             self.check_new_checkout(&checkout.join(".git"), path.parent().unwrap_or(path), view)?;
         }
+        self.note_new_urls(path, before.as_deref().unwrap_or_default(), after)?;
         self.remember_config(path, memory)
+    }
+
+    /// Before the write is made, so that no later launch can take such a URL for the user's own.
+    fn note_new_urls(&mut self, path: &Path, before: &[u8], after: &[u8]) -> Judged {
+        let [before, after] = [before, after].map(|bytes| {
+            let settings = git_config::parse(&String::from_utf8_lossy(bytes)).into_iter();
+            settings.filter(accepted::is_url).map(|it| it.value).collect::<BTreeSet<_>>()
+        });
+        let state_dir = &self.host.state_dir;
+        let own = self.workspace.ancestors().find_map(git::repository_of).unwrap_or_default();
+        for url in after.difference(&before) {
+            let mark = Mark::added(url);
+            if Mark::accepted(&own, url).exists(state_dir) || mark.exists(state_dir) {
+                continue;
+            }
+            self.new_urls += 1;
+            if self.new_urls > MAX_NEW_URLS {
+                return refuse(path, format!("a run may add {MAX_NEW_URLS} remotes"));
+            }
+            mark.make(state_dir)?;
+        }
+        Ok(())
     }
 
     fn remember_config(&mut self, path: &Path, memory: config::Memory) -> Judged {

@@ -50,6 +50,7 @@ pub struct Checker {
     earlier: tracked::Earlier,
     /// How many of the contract's checked paths the keeper knows of.
     told: usize,
+    new_urls: usize,
     log: Log,
 }
 
@@ -106,6 +107,7 @@ impl Checker {
             staged: HashMap::new(),
             earlier: tracked::Earlier::default(),
             told: contract.checks.paths.len(),
+            new_urls: 0,
             log: Log::new(log),
         })
     }

@@ -2,6 +2,7 @@
 
 use super::output;
 use crate::error::Result;
+use crate::plan::credentials::routes::Offered;
 use crate::plan::model::Outline;
 use crate::plan::not_carried::NotCarried;
 use crate::plan::{Plan, environment};
@@ -53,6 +54,13 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     }
     for secret in readable_secrets {
         add("readable", secret.clone());
+    }
+    for Offered { name, host, operation } in plan.credentials.offered() {
+        let place = host.map(|host| format!(" at {host}")).unwrap_or_default();
+        add("credential", format!("{name}: {operation}{place}"));
+    }
+    for glob in &plan.credentials.branches {
+        add("allow push", glob.clone());
     }
     if let Some(limit) = &plan.limits.max_tokens {
         add("max tokens", limit.to_string());

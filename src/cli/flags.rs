@@ -58,6 +58,12 @@ pub struct Flags {
     /// Allow a service of this host's, or instance metadata, in any network mode
     #[arg(long, value_name = "[ADDRESS:]PORT")]
     allow_local: Vec<String>,
+    /// Allow pushes to the matching branches of the repository's remotes
+    #[arg(long, value_name = "GLOB")]
+    allow_push: Vec<String>,
+    /// Use a named credential, such as gh, for the run
+    #[arg(long, value_name = "NAME")]
+    allow_credential: Vec<String>,
     /// Allow a unix socket of the host's, such as an SSH agent's
     #[arg(long, value_name = "PATH")]
     allow_socket: Vec<PathBuf>,
@@ -130,6 +136,8 @@ impl Flags {
             hide: self.hide,
             unprotect: self.unprotect,
             allow_sockets: self.allow_socket,
+            allow_push: self.allow_push,
+            allow_credentials: self.allow_credential,
             env: self.env,
             network: self.network,
             allow_hosts: self.allow_host,

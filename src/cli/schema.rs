@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::output;
 use crate::error::Result;
 use crate::harness::Harness;
+use crate::plan::credentials::named::Definition;
 use crate::plan::policy::PolicyFile;
 use crate::plan::tools::definition::Tool;
 
@@ -43,6 +44,8 @@ enum Name {
     Harness,
     /// A tool's file
     Tool,
+    /// A named credential's file
+    Credential,
 }
 
 impl Schema {
@@ -54,6 +57,7 @@ impl Schema {
             Name::Contract => generate::<forms::WriteContract>("write contract", |_| {}),
             Name::Harness => generate::<Harness>("harness contract", add_aliases),
             Name::Tool => generate::<Tool>("tool", |_| {}),
+            Name::Credential => generate::<Definition>("credential", |_| {}),
         })
     }
 }

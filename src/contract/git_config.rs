@@ -25,6 +25,12 @@ impl Setting {
             value: value.into(),
         })
     }
+
+    /// As `git config` takes it. The subsection may be a URL with a password.
+    pub fn full_name(&self) -> String {
+        let Self { section, subsection, key, .. } = self;
+        if subsection.is_empty() { format!("{section}.{key}") } else { format!("{section}.{subsection}.{key}") }
+    }
 }
 
 type Input<'a> = Peekable<Chars<'a>>;

@@ -17,7 +17,7 @@ use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
 use super::{
-    added_dirs, carry, checks, decisions, environment, git, grants, hiding, inner_sandbox, linker,
+    added_dirs, carry, checks, credentials, decisions, environment, git, grants, hiding, inner_sandbox, linker,
     login_files, private_files, protections, python, referred, repository, shared_tmp, shield,
     tools,
 };
@@ -122,12 +122,22 @@ pub fn build(
     grants::add_fixed_temp_dirs(&mut contract, harness, options.uid());
     grants::add_system(&mut contract, &host.home, rules.restricts_network());
     let git_run = git::user::Surroundings::new(&trust, &contract, &rules, options.user);
-    let (mut git_settings, git_reads) = git::user::prepare(&git_run, &env, &mut tools);
-    grants::add_reads(&mut contract, git_reads, Source::Settings);
+    let mut git_settings = git::user::prepare(&git_run, &env, &mut tools);
+    grants::add_reads(&mut contract, git_settings.reads.clone(), Source::Settings);
     grants::cut_out(&mut contract, &host.state_dir);
     cli_limits.deny_reads(&mut contract, workspace, &program, &mut warnings)?;
     hiding::apply(&mut contract, &mut carried, workspace, &program)?;
-    git_settings.retain(|copy| contract.hiding_of(&copy.from).is_none());
+    git_settings.copies.retain(|copy| contract.hiding_of(&copy.from).is_none());
+    let with_credentials = credentials::Surroundings {
+        trust: &trust,
+        contract: &contract,
+        rules: &rules,
+        paths: &paths,
+        requested: &requested,
+        mode,
+    };
+    let credentials =
+        credentials::prepare(&with_credentials, &mut env, &mut tools, &mut git_settings)?;
     grants::add_session(&mut contract, &paths, agent.settings_file.is_some());
     if confined && options.uid() == 0 {
         private_files::withhold(&mut contract, options.user.map(|user| user.gid));
@@ -216,7 +226,8 @@ pub fn build(
         carried,
         not_carried: omissions.all,
         tools,
-        git_settings,
+        git_settings: git_settings.copies,
+        credentials,
         idle_timeout_ms: rules.idle_timeout_ms,
         model_timeout_ms: rules.model_timeout_ms,
         model: agent.model,

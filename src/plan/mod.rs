@@ -10,6 +10,7 @@ mod build;
 pub mod carry;
 mod checks;
 mod context;
+pub mod credentials;
 mod decisions;
 mod endpoints;
 pub mod enforcement;

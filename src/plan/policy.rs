@@ -84,6 +84,10 @@ pub struct PolicyFile {
     pub allow_hosts: Vec<String>,
     /// Services of this host's, or instance metadata, such as `5432` or `"192.168.1.5:80"`.
     pub allow_local: Vec<WrittenService>,
+    /// Globs for the branches that may be pushed to, such as `agent/*`.
+    pub allow_push: Vec<String>,
+    /// Named credentials, such as `gh`, that the supervisor uses for the run.
+    pub allow_credentials: Vec<String>,
     /// If the workspace lies inside a repository, read the rest of it and let git work.
     pub repository: Option<bool>,
     /// Bring the user's CLI settings into the private HOME.
@@ -150,6 +154,10 @@ pub struct Rules {
     pub allow_hosts: Vec<Rule>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allow_local: Vec<Service>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allow_push: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allow_credentials: Vec<String>,
     pub repository: Option<bool>,
     pub carry_settings: Option<bool>,
     pub login: Option<bool>,
@@ -203,6 +211,8 @@ impl Rules {
         }
         self.allow_hosts.extend(over.allow_hosts);
         self.allow_local.extend(over.allow_local);
+        self.allow_push.extend(over.allow_push);
+        self.allow_credentials.extend(over.allow_credentials);
         self.network = over.network.or(self.network);
         self.repository = over.repository.or(self.repository);
         self.carry_settings = over.carry_settings.or(self.carry_settings);
@@ -229,7 +239,7 @@ impl PolicyFile {
             Some(origin) => format!("{origin}: {key}"),
             None => format!(
                 "--{}",
-                key.replace('_', "-").replace("sockets", "socket").replace("hosts", "host")
+                if key.starts_with("allow_") { key.trim_end_matches('s') } else { key }.replace('_', "-")
             ),
         };
         let code = if origin.is_some() { Code::InvalidPolicy } else { Code::InvalidArguments };
@@ -270,6 +280,19 @@ impl PolicyFile {
                 bad.display()
             );
             return Err(code.error(what, "Write NAME to pass a variable, or NAME=VALUE to set it."));
+        }
+        let is_branch = |glob: &str| {
+            let is_odd = |letter: char| letter.is_whitespace() || "~^:?[\\".contains(letter);
+            !glob.is_empty() && !glob.starts_with("refs/") && !glob.contains(is_odd)
+        };
+        if let Some(bad) = self.allow_push.iter().find(|glob| !is_branch(glob)) {
+            let what = format!("{}: `{bad}` is not a branch's name", field("allow_push"));
+            return Err(code.error(what, "Write it like fix-login or 'agent/*', without refs/heads/."));
+        }
+        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
+        if let Some(bad) = self.allow_credentials.iter().find(|it| !it.chars().all(is_plain)) {
+            let what = format!("{}: `{bad}` is not a credential's name", field("allow_credentials"));
+            return Err(code.error(what, "Write it like gh, with letters, digits, `-` and `_`."));
         }
         let duration = |key, text: Option<String>| {
             let Some(text) = text else { return Ok(None) };
@@ -343,6 +366,8 @@ impl PolicyFile {
             args: self.args,
             allow_hosts: self.allow_hosts.iter().map(host_rule).collect::<Result<_>>()?,
             allow_local: self.allow_local.iter().map(service).collect::<Result<_>>()?,
+            allow_push: self.allow_push,
+            allow_credentials: self.allow_credentials,
             model_timeout_ms: duration("model_timeout", self.model_timeout)?,
             gateway: self.gateway,
             limits,

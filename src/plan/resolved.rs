@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::agent::Native;
 use super::carry::Carried;
+use super::credentials::routes::Credentials;
 use super::enforcement::Enforcement;
 use super::environment::Env;
 use super::local::Service;
@@ -69,6 +70,8 @@ pub struct Plan {
     pub tools: tools::Setup,
     #[serde(skip)]
     pub git_settings: Vec<super::git::user::Copy>,
+    #[serde(serialize_with = "offered")]
+    pub credentials: Credentials,
     pub idle_timeout_ms: Option<u64>,
     pub model_timeout_ms: Option<u64>,
     #[serde(rename = "gateway", serialize_with = "outline")]
@@ -103,7 +106,7 @@ impl Plan {
     }
 
     pub fn needs_listener(&self) -> bool {
-        !self.model.routes.is_empty() || self.has_egress_proxy()
+        !self.model.routes.is_empty() || self.has_egress_proxy() || !self.credentials.is_empty()
     }
 
     pub fn has_egress_proxy(&self) -> bool {
@@ -113,4 +116,8 @@ impl Plan {
 
 fn outline<S: serde::Serializer>(model: &Model, serializer: S) -> Result<S::Ok, S::Error> {
     model.outline.serialize(serializer)
+}
+
+fn offered<S: serde::Serializer>(all: &Credentials, serializer: S) -> Result<S::Ok, S::Error> {
+    all.offered().serialize(serializer)
 }

@@ -19,6 +19,16 @@ pub fn has_password(proxy: &str) -> bool {
     proxy.contains('@')
 }
 
+/// Whether a list such as `NO_PROXY` keeps requests for `to` from the proxy.
+pub fn is_exempt(list: &str, to: &Url) -> bool {
+    let exempts = |entry: &str| {
+        let name = entry.trim_start_matches("*.").trim_start_matches('.');
+        let rules = [name.parse::<Rule>(), format!("*.{name}").parse()];
+        rules.iter().flatten().any(|rule| rule.matches(&to.host, to.port))
+    };
+    list.split([',', ' ']).any(exempts)
+}
+
 #[derive(Clone, Debug)]
 pub struct Url {
     pub tls: bool,
@@ -65,6 +75,29 @@ impl Url {
             path: uri.path().trim_end_matches('/').to_owned(),
             credentials: user.map(basic),
         })
+    }
+
+    pub fn has_origin_of(&self, other: &Self) -> bool {
+        (self.tls, &self.host, self.port) == (other.tls, &other.host, other.port)
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.has_origin_of(other) && self.path == other.path
+    }
+
+    /// Whether `other` is this URL, or lies beneath it.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.has_origin_of(other) && self.beneath(&other.path).is_some()
+    }
+
+    /// What follows this URL's path in `path`, without a slash in front.
+    pub fn beneath<'p>(&self, path: &'p str) -> Option<&'p str> {
+        let rest = path.strip_prefix(&self.path)?;
+        if rest.is_empty() { Some(rest) } else { rest.strip_prefix('/') }
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost" || literal(&self.host).is_some_and(|it| it.is_loopback())
     }
 
     /// The value of a `Host` header.
@@ -151,6 +184,16 @@ impl Upstream {
         }
     }
 
+    /// With the proxy that a tool's own settings name, if they name one.
+    pub fn with_proxy(&self, proxy: Option<&Secret>) -> Self {
+        let either = |own: &Option<Secret>| proxy.or(own.as_ref()).cloned();
+        Self {
+            http_proxy: either(&self.http_proxy),
+            https_proxy: either(&self.https_proxy),
+            ..self.clone()
+        }
+    }
+
     pub fn check_proxies(&self) -> Result<(), &'static str> {
         for Secret(text) in self.http_proxy.iter().chain(&self.https_proxy) {
             Proxy::parse(text)?;
@@ -172,22 +215,15 @@ impl Upstream {
 
     /// The caller's proxy for a destination, if there is one.
     pub fn proxy_for(&self, to: &Url) -> Result<Option<Proxy>, String> {
-        let exempts = |entry: &str| {
-            let name = entry.trim_start_matches("*.").trim_start_matches('.');
-            let rules = [name.parse::<Rule>(), format!("*.{name}").parse()];
-            rules.iter().flatten().any(|rule| rule.matches(&to.host, to.port))
-        };
         let proxy = if to.tls { &self.https_proxy } else { &self.http_proxy };
         let Some(Secret(text)) = proxy else { return Ok(None) };
-        if self.no_proxy.split([',', ' ']).any(exempts) {
+        if is_exempt(&self.no_proxy, to) {
             return Ok(None);
         }
-        let is_local =
-            to.host == "localhost" || literal(&to.host).is_some_and(|it| it.is_loopback());
         match Proxy::parse(text) {
             Ok(proxy) => Ok(Some(proxy)),
             // This host can be reached without the proxy.
-            Err(_) if is_local => Ok(None),
+            Err(_) if to.is_loopback() => Ok(None),
             Err(why) => Err(format!("the proxy for {to} cannot be used: {why}")),
         }
     }

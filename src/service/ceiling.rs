@@ -19,7 +19,9 @@ use crate::plan::options::Options;
 use crate::run::Job;
 
 /// The keys through which a run could reach past a contract.
-const BEYOND: [&str; 11] = [
+const BEYOND: [&str; 13] = [
+    "allow_credentials",
+    "allow_push",
     "allow_sockets",
     "args",
     "enforcement",
@@ -78,7 +80,7 @@ impl Ceiling {
             refuse_if(is_wider, format_args!("the grant on {}", grant.path.display()))?;
         }
         refuse_if(
-            !rules.unprotect.is_empty() || !rules.contract.sockets.is_empty(),
+            !rules.unprotect.is_empty() || !rules.contract.sockets.is_empty() || !rules.allow_push.is_empty() || !rules.allow_credentials.is_empty(),
             "that policy",
         )?;
         refuse_if(

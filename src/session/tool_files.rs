@@ -14,6 +14,8 @@ use crate::plan::carry::MAX_SETTINGS;
 
 /// Tells a copy in the cache from a file that an agent made there.
 const COPY_MARK: &str = "# A copy of your settings, which stockade renews at each launch.\n";
+/// The directory in the private HOME that has the lines which the last launch added to each copy.
+const LINES_GIVEN: &str = ".cache/stockade/lines";
 /// Runs that start together write the same copy, and can get in each other's way.
 const ATTEMPTS: usize = 5;
 
@@ -33,6 +35,10 @@ pub fn deliver(home: &Dir, plan: &Plan) -> Result<Vec<String>> {
             let file = home.create_file(&copy.path, 0o600);
             let written = file.and_then(|mut file| file.write_all(copy.content.as_bytes()));
             written.store("write", &place.home.join(&copy.path))?;
+        }
+        if copy.in_cache.is_none() {
+            let renewed = renew_lines(home, &copy.path, &copy.lines_for_run);
+            renewed.store("write", &place.home.join(&copy.path))?;
         }
         carried.push(copy.path.to_string_lossy().into_owned());
     }
@@ -54,6 +60,24 @@ pub fn deliver(home: &Dir, plan: &Plan) -> Result<Vec<String>> {
         written.store("write", &place.wrappers().join(&script.command))?;
     }
     Ok(carried)
+}
+
+/// Puts this run's lines at the end of a session's copy, in place of the last run's.
+fn renew_lines(home: &Dir, path: &Path, lines: &[String]) -> io::Result<()> {
+    let record = Path::new(LINES_GIVEN).join(path);
+    let text_of = |path: &Path| String::from_utf8_lossy(&content_of(home, path)).into_owned();
+    let given = text_of(&record);
+    if given.is_empty() && lines.is_empty() {
+        return Ok(());
+    }
+    // A tool that saves its settings may quote the values, so the lines are known by their keys.
+    let key = |line: &str| line.split('=').next().unwrap_or_default().trim().to_owned();
+    let earlier: Vec<_> = given.lines().map(key).collect();
+    let present = text_of(path);
+    let kept = present.lines().filter(|line| !earlier.contains(&key(line)));
+    let all: Vec<_> = kept.chain(lines.iter().map(String::as_str)).collect();
+    home.replace_file(&record, lines.join("\n").as_bytes())?;
+    home.replace_file(path, format!("{}\n", all.join("\n")).as_bytes())
 }
 
 fn renew(cache: &Dir, path: &Path, content: &[u8]) -> io::Result<()> {

@@ -27,6 +27,7 @@ pub struct Tool {
     pub variables: Variables,
     pub installs: Vec<Install>,
     pub settings: Vec<Settings>,
+    pub registries: Option<Registries>,
     pub unread: Vec<Unread>,
     pub warnings: Vec<Warning>,
     pub ancestors: Ancestors,
@@ -153,6 +154,55 @@ pub enum Format {
     Yaml,
 }
 
+/// How the supervisor reads from the tool's private registries for the run. The registries are those
+/// that `endpoints` name. A value or a line may hold `{proxy}` and `{certificates}`.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Registries {
+    /// Where the credentials are. For each registry, the first that has one counts.
+    pub credentials: Vec<Reader>,
+    /// The caller's variables that name more registries.
+    pub variables: Vec<String>,
+    /// If a registry's path ends in one of these, its files lie beside that.
+    pub index_names: Vec<String>,
+    /// Globs for the paths, beneath a registry, that may be read with the credential.
+    pub reads: Vec<String>,
+    /// The same for POST requests that change nothing.
+    pub queries: Vec<String>,
+    pub downloads: Option<Downloads>,
+    /// Variables that lead the tool to the supervisor.
+    pub set: BTreeMap<String, String>,
+    /// Lines that do so, for the end of each copy of its settings.
+    pub lines: Vec<String>,
+    /// Commands that get the usual variables for a proxy.
+    pub wrap: Vec<String>,
+    /// The same, only if `NO_PROXY` covers a registry.
+    pub wrap_if_exempt: Vec<String>,
+    /// A variable in which the supervisor's addresses replace the registries' URLs.
+    pub addresses_in: Option<String>,
+    /// They replace them in the settings instead, which refer to a `{variable}` in this way.
+    pub reference: Option<String>,
+}
+
+/// A form in which credentials are kept.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Reader {
+    Url,
+    Netrc,
+    Npmrc,
+    Cargo,
+    Maven,
+}
+
+/// The registry's JSON `file` has, under `key`, another place on its host that may be read.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Downloads {
+    pub file: String,
+    pub key: String,
+}
+
 /// Settings that cannot be carried in. The launch says so if one of them exists.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -195,8 +245,6 @@ pub enum Sign {
     Variable { name: String },
     /// One of the tool's `installs` was found.
     Install {},
-    /// A secret was left out of the settings file with this `file`.
-    Secret { name: PathBuf },
 }
 
 /// What the tool looks for in the directories above the project.
@@ -261,7 +309,9 @@ impl Tool {
         if needs_commands && self.commands.is_empty() {
             return Err("`ancestors`, `wrapper`, `warnings` and `each` need `commands`".into());
         }
-        if let Some(command) = self.commands.iter().find(|it| it.contains('/') || !is_inner(it)) {
+        let wrapped = self.registries.iter().flat_map(|it| it.wrap.iter().chain(&it.wrap_if_exempt));
+        let mut commands = self.commands.iter().chain(wrapped);
+        if let Some(command) = commands.find(|it| it.contains('/') || !is_inner(it)) {
             return Err(format!("the command `{command}` is not a file's name"));
         }
         if self.installs.iter().any(|install| install.from.is_empty() != install.of_command) {
@@ -285,14 +335,16 @@ impl Tool {
             }
         }
         let otherwise = self.installs.iter().flat_map(|install| &install.otherwise);
-        let values = set.iter().chain(append).chain(otherwise);
+        let for_registries = self.registries.iter().flat_map(|registries| &registries.set);
+        let values = set.iter().chain(append).chain(otherwise).chain(for_registries);
         if let Some((name, _)) = values.clone().find(|(_, value)| value.contains('\0')) {
             return Err(format!("the value of `{name}` holds a zero byte"));
         }
         let named = self.installs.iter().filter_map(|install| install.variable.as_ref());
         let in_script = self.wrapper.iter().flat_map(|wrapper| wrapper.places.keys());
         let names = values.map(|(name, _)| name).chain(named).chain(in_script);
-        for name in names.chain(&self.ancestors.stop_variable) {
+        let with_addresses = self.registries.iter().flat_map(|it| &it.addresses_in);
+        for name in names.chain(&self.ancestors.stop_variable).chain(with_addresses) {
             if !is_variable(name) || is_sessions_own(name) {
                 return Err(format!("`{name}` is not a variable that a tool can set"));
             }
@@ -338,7 +390,7 @@ impl Tool {
     }
 }
 
-fn is_variable(name: &str) -> bool {
+pub fn is_variable(name: &str) -> bool {
     !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 

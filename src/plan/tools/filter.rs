@@ -10,6 +10,7 @@ use super::definition::{Format, Settings};
 use super::secrets::{self, Verdict};
 use crate::harness::{glob, settings};
 use crate::plan::environment::Env;
+use crate::plan::keys::Secret;
 use crate::text::clip;
 
 const MAX_KEY_SHOWN: usize = 80;
@@ -22,6 +23,8 @@ pub struct Filtered {
     pub guessed: Vec<String>,
     /// Each key that remains, with its value. A list gives one for each item.
     pub kept: Vec<(String, String)>,
+    /// The same before anything was taken out, but for what the tool's own lists take out.
+    pub all: Vec<(String, Secret)>,
 }
 
 enum Action {
@@ -37,12 +40,13 @@ struct Filter<'a> {
     secrets: Vec<String>,
     guessed: Vec<String>,
     kept: Vec<(String, String)>,
+    all: Vec<(String, Secret)>,
 }
 
 /// `None` if the text does not parse. The parser's message is dropped, since it may quote a secret.
 pub fn apply(text: &str, format: Format, rules: Option<&Settings>, env: &Env) -> Option<Filtered> {
-    let mut filter =
-        Filter { rules, env, secrets: Vec::new(), guessed: Vec::new(), kept: Vec::new() };
+    let (secrets, guessed, kept, all) = Default::default();
+    let mut filter = Filter { rules, env, secrets, guessed, kept, all };
     let text = match format {
         Format::Lines => filter.lines(text),
         Format::Xml => filter.xml(text)?,
@@ -50,7 +54,8 @@ pub fn apply(text: &str, format: Format, rules: Option<&Settings>, env: &Env) ->
         Format::Toml => filter.document(text, "settings.toml".as_ref())?,
         Format::Yaml => filter.document(text, "settings.yaml".as_ref())?,
     };
-    Some(Filtered { text, secrets: filter.secrets, guessed: filter.guessed, kept: filter.kept })
+    let Filter { secrets, guessed, kept, all, .. } = filter;
+    Some(Filtered { text, secrets, guessed, kept, all })
 }
 
 /// Whether the file can be shown as it stands, comments and all.
@@ -99,6 +104,7 @@ impl Filter<'_> {
 
     /// `name` is the part of `key` that says what the value is.
     fn judge(&mut self, key: &str, name: &str, value: &str) -> Action {
+        self.all.push((key.into(), Secret(value.into())));
         let is_unlisted = |rules: &Settings| !rules.only.is_empty() && !is_among(&rules.only, key);
         let is_guess = secrets::reference(value).is_none()
             && !self.rules.is_some_and(is_unlisted)

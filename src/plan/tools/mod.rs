@@ -9,6 +9,7 @@ mod filter;
 mod installs;
 mod planner;
 pub mod prefixes;
+mod registries;
 pub mod secrets;
 mod settings;
 mod variables;
@@ -18,7 +19,8 @@ mod wrappers;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub use planner::{Link, Setup, Surroundings};
+pub use planner::{Link, Script, Setup, Surroundings};
+pub use registries::UsersRegistries;
 
 use self::definition::Tool;
 use self::planner::Planner;

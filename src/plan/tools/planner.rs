@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use stockade_keeper::rules::Substitute;
 
 use super::definition::{Settings, Tool};
+use super::filter::is_among;
+use super::registries::UsersRegistries;
 use crate::contract::path::{covers, resolve};
 use crate::contract::{Contract, Grant, Source};
 use crate::plan::enforcement::Mode;
@@ -37,7 +39,8 @@ pub struct Copy {
     /// Where it goes instead, relative to the cache.
     pub in_cache: Option<PathBuf>,
     pub content: String,
-    pub had_secret: bool,
+    /// What leads the tool to this run's supervisor, and is no use to a later run.
+    pub lines_for_run: Vec<String>,
 }
 
 /// A link in the private HOME to one of the user's installs.
@@ -82,6 +85,9 @@ pub struct Setup {
     /// The user's settings that name registries and proxies, with their values.
     pub endpoints: Vec<(String, String)>,
     pub system_files: Vec<PathBuf>,
+    pub registries: Vec<UsersRegistries>,
+    /// The files of authorities that the user's settings name.
+    pub certificates: Vec<PathBuf>,
     /// The variables whose values hold no secret.
     pub public: BTreeSet<String>,
     /// What this run can do and another with the same options may not, so that they share no cache.
@@ -159,6 +165,19 @@ impl Setup {
         env.insert("PATH".into(), search);
         let is_wrapped = self.scripts.iter().any(|script| name == script.command.as_str());
         if is_wrapped { paths.wrappers().join(name) } else { program }
+    }
+
+    /// Takes back the warnings that URLs lost their credentials, which the supervisor now adds.
+    pub fn withdraw_registries(&mut self, found: &UsersRegistries) {
+        for (name, _) in &found.variables {
+            self.omissions.withdraw(name);
+        }
+        for file in found.files.iter().filter(|file| !file.guessed.is_empty()) {
+            if file.guessed.iter().all(|key| is_among(&file.endpoints, key)) {
+                let keys = file.guessed.join(", ");
+                self.omissions.withdraw(&format!("{keys} in {}", file.named.display()));
+            }
+        }
     }
 
     fn warn(&mut self, contract: &Contract, workspace: &Path, mode: Mode) {

@@ -5,23 +5,36 @@ use std::path::Path;
 use super::definition::{Settings, Tool};
 use super::filter::{self, Filtered};
 use super::planner::{Copy, Planner};
+use super::registries::{UsersFile, UsersRegistries};
 use crate::error::Code;
 use crate::input;
+use crate::plan::keys::Secret;
 use crate::plan::not_carried::{NotCarried, Omissions};
 
 pub fn copy(planner: &mut Planner, tool: &Tool) {
+    let mut files = Vec::new();
     for settings in &tool.settings {
         planner.setup.system_files.extend(settings.system_files.iter().cloned());
         if !settings.in_prefix.is_empty() {
             planner.setup.prefix_settings.push(settings.in_place());
         }
-        match copy_of(planner, settings) {
+        match copy_of(planner, settings, &mut files) {
             Some(copy) => planner.setup.copies.push(copy),
             None => planner.setup.without_copy.extend(settings.in_cache.clone()),
         }
     }
     if !planner.run.carries_settings {
         return;
+    }
+    if let Some(rules) = tool.registries.clone() {
+        let mut variables = Vec::new();
+        for name in rules.variables.iter().filter(|it| !planner.run.requested.contains_key(*it)) {
+            if let Some(value) = planner.run.trust.host.var(name) {
+                variables.push((name.clone(), Secret(value.to_string_lossy().into_owned())));
+            }
+        }
+        let tool = tool.name.clone();
+        planner.setup.registries.push(UsersRegistries { tool, rules, variables, files });
     }
     for unread in &tool.unread {
         let files = unread.files.iter().filter_map(|place| place.locate(planner.run.trust.host));
@@ -43,7 +56,8 @@ pub fn read(path: &Path) -> Option<String> {
     input::read_file(path, Code::InvalidPolicy).ok().filter(|text| !text.contains('\0'))
 }
 
-fn copy_of(planner: &mut Planner, settings: &Settings) -> Option<Copy> {
+/// Adds the original to `files`.
+fn copy_of(planner: &mut Planner, settings: &Settings, files: &mut Vec<UsersFile>) -> Option<Copy> {
     let trust = planner.run.trust;
     let moved = settings.moved_to.iter().find_map(|place| place.locate(trust.host));
     let source = moved.unwrap_or_else(|| trust.host.home.join(&settings.file));
@@ -57,8 +71,10 @@ fn copy_of(planner: &mut Planner, settings: &Settings) -> Option<Copy> {
         return None;
     };
     let variables = planner.variables();
-    let parse = |text: String| filter::apply(&text, settings.format, Some(settings), &variables);
-    let Some(filtered) = read(&from).and_then(parse) else {
+    let parse = |text: String| {
+        Some((filter::apply(&text, settings.format, Some(settings), &variables)?, text))
+    };
+    let Some((filtered, text)) = read(&from).and_then(parse) else {
         let why = "it cannot be read or parsed, so its secrets cannot be taken out";
         planner.setup.omissions.announce(omitted(why, "Correct the file."));
         return None;
@@ -69,8 +85,15 @@ fn copy_of(planner: &mut Planner, settings: &Settings) -> Option<Copy> {
         follow(planner, settings, &filtered);
     }
     let (path, in_cache) = (settings.file.clone(), settings.in_cache.clone());
-    let had_secret = !filtered.secrets.is_empty();
-    Some(Copy { from, path, in_cache, content: filtered.text, had_secret })
+    files.push(UsersFile {
+        from: from.clone(),
+        named: source,
+        text: Secret(text),
+        values: filtered.all,
+        endpoints: settings.endpoints.clone(),
+        guessed: filtered.guessed,
+    });
+    Some(Copy { from, path, in_cache, content: filtered.text, lines_for_run: Vec::new() })
 }
 
 /// Names what was taken out of `file`. A guess may be wrong and change a result, so the launch says it.
@@ -108,6 +131,7 @@ pub fn follow(planner: &mut Planner, settings: &Settings, filtered: &Filtered) {
                 |text: String| text.contains("BEGIN CERTIFICATE") && !text.contains("PRIVATE KEY");
             if read(path).is_some_and(is_public) {
                 planner.read(path);
+                planner.setup.certificates.push(path.into());
             }
         }
     }

@@ -51,9 +51,5 @@ fn place_of(planner: &Planner, tool: &Tool, sign: &Sign) -> Option<PathBuf> {
         }
         Sign::Variable { name } => trust.host.var(name).map(PathBuf::from),
         Sign::Install {} => planner.first_installs.get(&tool.name).cloned(),
-        Sign::Secret { name } => {
-            let mut copies = planner.setup.copies.iter();
-            copies.find(|copy| copy.path == *name && copy.had_secret).map(|copy| copy.from.clone())
-        }
     }
 }

@@ -3,6 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::contract::git_config;
 use crate::harness::glob;
 use crate::plan::git::repository_of;
 
@@ -36,6 +37,15 @@ pub fn anchored(condition: &str, file: &Path, home: &Path) -> String {
 
 /// `condition` has been [`anchored`]. Branches and remotes change while a run lasts.
 pub fn applies(condition: &str, workspace: &Path) -> Applies {
+    if let Some(pattern) = condition.strip_prefix("hasconfig:remote.*.url:")
+        && let Some(repository) = workspace.ancestors().find_map(repository_of)
+    {
+        let matches = |it: &git_config::Setting| {
+            (&*it.section, &*it.key) == ("remote", "url") && glob::matches(pattern, it.value.as_ref(), None)
+        };
+        let holds = git_config::read(&repository.join("config")).iter().any(matches);
+        return if holds { Applies::Yes } else { Applies::Maybe };
+    }
     let Some((kind @ ("gitdir" | "gitdir/i"), pattern)) = condition.split_once(':') else {
         return Applies::Maybe;
     };

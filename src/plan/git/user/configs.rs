@@ -34,6 +34,9 @@ pub fn copy(planner: &mut Planner, file: &Path, place: &Path, by: Origin) -> boo
     // The names of what git will miss aloud, and of what could change a result unnoticed.
     let (mut credentials, mut suspects) = (BTreeSet::new(), BTreeSet::new());
     for setting in settings {
+        if is_trusted {
+            planner.originals.push((origin.applies, setting.clone()));
+        }
         let name = screen::name(&setting);
         if [&setting.subsection, &setting.value].iter().any(|it| it.contains(REPLACEMENT_CHARACTER))
         {
@@ -55,6 +58,8 @@ pub fn copy(planner: &mut Planner, file: &Path, place: &Path, by: Origin) -> boo
                 kept.extend(named::require_filter(&setting));
                 continue;
             }
+            // The supervisor uses these for the run.
+            Screened::Credential if setting.section == "credential" => continue,
             Screened::Credential | Screened::Suspect => {
                 credentials.insert(name);
                 continue;

@@ -13,8 +13,9 @@ use self::conditions::Applies;
 pub use self::planner::{COPIES, Copy, GLOBAL, Surroundings};
 use self::planner::{Origin, Planner};
 use super::{repository_of, screen};
-use crate::contract::git_config;
+use crate::contract::git_config::{self, Setting};
 use crate::plan::environment::Env;
+use crate::plan::host::Host;
 use crate::plan::not_carried::NotCarried;
 use crate::plan::tools::Setup;
 
@@ -22,8 +23,46 @@ use crate::plan::tools::Setup;
 const VARIABLES: [&str; 4] =
     ["GIT_CONFIG_COUNT", "GIT_CONFIG_PARAMETERS", "GIT_CONFIG_SYSTEM", "GIT_TEMPLATE_DIR"];
 
-/// Adds links and omissions to `tools`. Returns the copies, and what has to become readable.
-pub fn prepare(run: &Surroundings, env: &Env, tools: &mut Setup) -> (Vec<Copy>, Vec<PathBuf>) {
+#[derive(Default)]
+pub struct GitSettings {
+    pub copies: Vec<Copy>,
+    /// What has to become readable.
+    pub reads: Vec<PathBuf>,
+    originals: Vec<(Applies, Setting)>,
+}
+
+impl GitSettings {
+    /// The user's own settings that hold in the workspace, secrets and all.
+    pub fn in_force(&self) -> Vec<Setting> {
+        self.at_least(Applies::Yes)
+    }
+
+    /// With those that may come to hold during the run.
+    pub fn possible(&self) -> Vec<Setting> {
+        self.at_least(Applies::Maybe)
+    }
+
+    fn at_least(&self, least: Applies) -> Vec<Setting> {
+        let chosen = self.originals.iter().filter(|(applies, _)| *applies >= least);
+        chosen.map(|(_, setting)| setting.clone()).collect()
+    }
+
+    /// Has the run's git read `file` after all of the user's settings.
+    pub fn include(&mut self, file: &Path, host: &Host) {
+        let setting = Setting::named("include.path", &file.to_string_lossy());
+        let text = git_config::render(&setting);
+        match self.copies.iter_mut().find(|copy| copy.path == Path::new(GLOBAL[0])) {
+            Some(copy) => copy.content.extend(text.bytes()),
+            None => {
+                let (from, path) = (host.home.join(GLOBAL[0]), GLOBAL[0].into());
+                self.copies.push(Copy { from, path, content: text.into() });
+            }
+        }
+    }
+}
+
+/// Adds links and omissions to `tools`.
+pub fn prepare(run: &Surroundings, env: &Env, tools: &mut Setup) -> GitSettings {
     let host = run.trust.host;
     let mut planner = Planner::new(run, tools);
     let files = host.git_configs();
@@ -32,20 +71,21 @@ pub fn prepare(run: &Surroundings, env: &Env, tools: &mut Setup) -> (Vec<Copy>, 
         configs::copy(&mut planner, file, place.as_ref(), Origin::top(file));
     }
     if !run.carries_settings {
-        return (identity(&planner, files.last().map_or(&host.home, |file| file)), Vec::new());
+        let copies = identity(&planner, files.last().map_or(&host.home, |file| file));
+        return GitSettings { copies, ..GitSettings::default() };
     }
     for name in ["ignore", "attributes"] {
         named::copy_default(&mut planner, name);
     }
     // A link to a directory has to come before one to a file in it.
     planner.tools.links.sort_by(|one, other| one.path.cmp(&other.path));
-    warn_of_signing(&mut planner);
     warn_of_repository(&mut planner);
     for name in VARIABLES.iter().filter(|&&it| host.var(it).is_some() && !env.contains_key(it)) {
         let remedy = "Put the settings in `~/.gitconfig`, or pass the variables with --env.";
         planner.tools.omissions.announce(NotCarried::new(name, "it gives git settings", remedy));
     }
-    (planner.copies, planner.reads.into_iter().collect())
+    let Planner { copies, reads, originals, .. } = planner;
+    GitSettings { copies, reads: reads.into_iter().collect(), originals }
 }
 
 /// Only the name and the address that the user has in the workspace.
@@ -62,30 +102,6 @@ fn identity(planner: &Planner, from: &Path) -> Vec<Copy> {
         return Vec::new();
     }
     vec![Copy { from: from.into(), path: GLOBAL[0].into(), content: content.into() }]
-}
-
-/// The settings stay as they are, so that git fails where it would otherwise not sign.
-fn warn_of_signing(planner: &mut Planner) {
-    let signs = |name: &str| {
-        let mut signs = false;
-        for (applies, setting) in planner.settings.iter().filter(|it| screen::name(&it.1) == name) {
-            let is_on = !["", "0", "false", "no", "off"].contains(&&*setting.value.to_lowercase());
-            match applies {
-                Applies::Yes => signs = is_on,
-                Applies::Maybe => signs |= is_on,
-                Applies::No => {}
-            }
-        }
-        signs
-    };
-    if ["commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated"].into_iter().any(signs) {
-        planner.tools.omissions.announce(NotCarried::new(
-            "your key for signing in git",
-            "your config signs, so a commit or a tag that needs the key fails",
-            "Have the agent use `git commit --no-gpg-sign` or `git tag --no-sign`, and sign \
-             afterwards with `git rebase --force-rebase -S BASE`.",
-        ));
-    }
 }
 
 /// Git reads the repository's config as it is, so `~` in it is the private HOME, and git passes

@@ -87,13 +87,15 @@ pub struct Planner<'a> {
     pub reads: BTreeSet<PathBuf>,
     /// All that came in, in the order in which git reads them.
     pub settings: Vec<(Applies, Setting)>,
+    /// Those that no agent could have written, secrets and all.
+    pub originals: Vec<(Applies, Setting)>,
     pub configs_read: usize,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(run: &'a Surroundings, tools: &'a mut Setup) -> Self {
-        let (copies, reads, settings) = Default::default();
-        Self { run, tools, copies, reads, settings, configs_read: 0 }
+        let (copies, reads, settings, originals) = Default::default();
+        Self { run, tools, copies, reads, settings, originals, configs_read: 0 }
     }
 
     /// The place that git takes `value` for, outside a run. A relative one is taken from `dir`.

@@ -1,0 +1,218 @@
+//! Plans fetching from the repository's own remotes and pushing to them, over HTTP and ssh.
+
+use std::path::Path;
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::accepted::{self, Mark};
+use super::netrc;
+use super::planner::{Planner, Wrap};
+use super::remotes::{Remote, Repository};
+use super::routes::{Header, Purpose, Route, Source, Ssh, SshRemote};
+use crate::contract::git_config::{self, Setting};
+use crate::error::{Code, Result};
+use crate::plan::git::scripts::Scripts;
+use crate::plan::git::user::GitSettings;
+use crate::plan::keys::Secret;
+use crate::plan::upstream::Url;
+use crate::text::{clip, shell_quote};
+
+/// With one of these, git reaches a server in a way that the supervisor cannot.
+const UNSUPPORTED: [&str; 4] = ["cookiefile", "pinnedpubkey", "sslcert", "sslverify"];
+
+pub fn plan(planner: &mut Planner, git: &GitSettings, repository: Option<&Repository>) {
+    let Some(repository) = repository else { return };
+    if !repository.settings.iter().any(accepted::is_url) {
+        return;
+    }
+    let users = git.in_force();
+    let all = [git_config::read("/etc/gitconfig".as_ref()), users.clone()].concat();
+    let state_dir = &planner.run.trust.host.state_dir;
+    let (mut routes, mut over_ssh) = (Vec::new(), Vec::new());
+    for remote in repository.remotes(&all) {
+        let (route, ssh) = (http_route(planner, &remote, repository, &users, &all), remote.over_ssh());
+        if accepted::is_users(&repository.dir, &remote.written, state_dir) {
+            planner.credentials.marks.push(Mark::accepted(&repository.dir, &remote.written));
+            routes.extend(route);
+            over_ssh.extend(ssh);
+        } else if route.is_some() || ssh.is_some() {
+            let what = format!("your credential for {}", clip(&remote.what, 100));
+            let remedy = "If it is yours, accept it with `stockade trust`.";
+            planner.announce(what, "a run may have added that URL", remedy);
+        }
+    }
+    planner.credentials.objects = Some(repository.dir.join("objects"));
+    if !routes.is_empty() {
+        lead_http(planner, routes, &all);
+    }
+    if !over_ssh.is_empty() {
+        lead_ssh(planner, over_ssh, repository, &all);
+    }
+}
+
+pub fn check_pushes(planner: &Planner) -> Result<()> {
+    if planner.credentials.branches.is_empty() || planner.credentials.takes_pushes() {
+        return Ok(());
+    }
+    Err(Code::InvalidArguments.error(
+        "--allow-push cannot be held: stockade has a credential for none of this repository's remotes",
+        "Leave it out, and see `stockade --dry-run` for the reason. A push that needs no credential of yours is not checked.",
+    ))
+}
+
+/// The settings under `http` that hold for `url`.
+fn http_settings<'a>(all: &'a [Setting], url: &Url) -> impl Iterator<Item = &'a Setting> {
+    let holds = |it: &&Setting| {
+        it.subsection.is_empty() || Url::parse(&it.subsection).is_ok_and(|scope| scope.covers(url))
+    };
+    all.iter().filter(|it| it.section == "http").filter(holds)
+}
+
+/// Whether a line of shell would run a file that an agent can write.
+pub fn runs_writable(planner: &Planner, line: &str) -> bool {
+    let trust = planner.run.trust;
+    let scripts = Scripts::new(trust.host, &trust.host.home, &[]).of_line(line);
+    let is_users = |file: &Path| trust.follow(file).is_some_and(|real| !trust.is_writable(&real));
+    scripts.iter().any(|file| trust.is_writable(file) || file.exists() && !is_users(file))
+}
+
+/// `None` if the remote is not for HTTP, or if the user has no credential that the run lacks.
+fn http_route(
+    planner: &mut Planner,
+    remote: &Remote,
+    repository: &Repository,
+    users: &[Setting],
+    all: &[Setting],
+) -> Option<Route> {
+    let url = Url::parse(&remote.url).ok()?;
+    let has_password = |text: &str| {
+        text.split('/').nth(2).and_then(|it| it.split_once('@')).is_some_and(|it| it.0.contains(':'))
+    };
+    if has_password(&remote.written) || repository.has("http", "extraheader") {
+        return None;
+    }
+    let mut headers = Vec::new();
+    for setting in http_settings(users, &url).filter(|it| it.key == "extraheader") {
+        match setting.value.split_once(':') {
+            Some((name, value)) => {
+                headers.push(Header { name: name.trim().into(), value: Secret(value.trim().into()) });
+            }
+            None => headers.clear(),
+        }
+    }
+    let mut asked_about = remote.url.clone();
+    if !has_password(&remote.url)
+        && let Some((user, password)) = netrc::login(planner.run, &url.host)
+    {
+        let [user, password] = [&user, &password].map(|it| utf8_percent_encode(it, NON_ALPHANUMERIC));
+        asked_about = format!("{url}{}", url.path).replacen("://", &format!("://{user}:{password}@"), 1);
+    }
+    let is_program = |it: &&Setting| {
+        matches!((&*it.section, &*it.key), ("credential", "helper") | ("core", "askpass"))
+    };
+    let mut programs: Vec<_> = all.iter().filter(is_program).map(|it| it.value.clone()).collect();
+    for name in ["GIT_ASKPASS", "SSH_ASKPASS"] {
+        programs.extend(planner.run.variable(name).map(|it| shell_quote(&it)));
+    }
+    programs.retain(|program| !program.is_empty());
+    let has_own_login = asked_about != remote.url || url.credentials.is_some();
+    if headers.is_empty() && programs.is_empty() && !has_own_login {
+        if repository.has("credential", "helper") {
+            let remedy = "Name it in `~/.gitconfig`, where `includeIf` can tie it to this repository.";
+            planner.announce("the repository's own credential.helper", NOT_RUN, remedy);
+        }
+        return None;
+    }
+
+    let what = format!("your credential for {}", clip(&remote.what, 100));
+    let is_unsupported = |it: &&Setting| UNSUPPORTED.contains(&&*it.key) && it.value != "true";
+    if let Some(setting) = http_settings(all, &url).find(is_unsupported) {
+        let why = format!("stockade cannot apply `http.{}`", setting.key);
+        planner.announce(what, &why, "Fetch and push outside.");
+        return None;
+    }
+    if programs.iter().any(|program| runs_writable(planner, program.trim_start_matches('!'))) {
+        let remedy = "Keep the helper outside the workspace and the write grants.";
+        planner.announce(what, "an agent can write your credential helper", remedy);
+        return None;
+    }
+    let for_helper = users.iter().filter(|it| it.section == "credential" || is_program(it));
+    let settings = for_helper.map(|it| (it.full_name(), Secret(it.value.clone()))).collect();
+    Some(Route {
+        url: Url { credentials: None, ..url },
+        purpose: Purpose::Git { takes_pushes: remote.takes_pushes },
+        source: Source::Git { headers, url: Secret(asked_about), settings },
+    })
+}
+
+const NOT_RUN: &str = "stockade runs no program that a repository's config names";
+
+fn lead_http(planner: &mut Planner, mut routes: Vec<Route>, all: &[Setting]) {
+    // The first route that fits is used, and two remotes may have one URL.
+    routes.sort_by_key(|route| !matches!(route.purpose, Purpose::Git { takes_pushes: true }));
+    let urls: Vec<Url> = routes.iter().map(|route| route.url.clone()).collect();
+    let mut proxy = None;
+    for setting in urls.iter().flat_map(|url| http_settings(all, url)) {
+        if setting.key == "proxy" && !setting.value.is_empty() {
+            proxy = Some(Secret(setting.value.clone()));
+        } else if setting.key == "sslcainfo" {
+            let host = planner.run.trust.host;
+            planner.credentials.ca_files.push(host.base(&host.home).absolute(setting.value.as_ref()));
+        }
+    }
+    let client = planner.add_client("git", proxy, routes);
+    let (proxy, certificates) = (planner.proxy(client), planner.certificates(client));
+    for url in urls {
+        // Git LFS adds `.git` to a URL that lacks it.
+        let bare = url.path.trim_end_matches(".git");
+        for scope in [format!("{url}{bare}"), format!("{url}{bare}.git")] {
+            planner.configure_git(&format!("http.{scope}.proxy"), &proxy);
+            planner.configure_git(&format!("http.{scope}.proxyAuthMethod"), "basic");
+            if let Some(file) = &certificates {
+                planner.configure_git(&format!("http.{scope}.sslCAInfo"), file);
+            }
+        }
+        // Git LFS looks for certificates by the host alone.
+        if let Some(file) = &certificates {
+            planner.configure_git(&format!("http.{url}/.sslCAInfo"), file);
+        }
+    }
+    if let Some(file) = certificates
+        && planner.env.contains_key("GIT_SSL_CAINFO")
+    {
+        planner.set("GIT_SSL_CAINFO", file);
+    }
+    planner.wrap(client, "git", Wrap::IfExempt);
+}
+
+fn lead_ssh(planner: &mut Planner, remotes: Vec<SshRemote>, repository: &Repository, all: &[Setting]) {
+    let run = planner.run;
+    let keys = run.trust.host.home.join(".ssh");
+    let has_own_way = ["SSH_AUTH_SOCK", "GIT_SSH_COMMAND", "GIT_SSH"]
+        .iter()
+        .any(|name| run.requested.contains_key(*name))
+        || run.contract.grants.iter().any(|it| it.source.is_explicit() && it.path.starts_with(&keys));
+    if has_own_way || run.contract.hiding_of(&keys).is_some() {
+        return;
+    }
+    if repository.has("core", "sshcommand") {
+        let remedy = "Put it in `~/.gitconfig`, where `includeIf` can tie it to this repository.";
+        return planner.announce("the repository's own core.sshCommand", NOT_RUN, remedy);
+    }
+    let in_config = all.iter().rfind(|it| it.section == "core" && it.key == "sshcommand");
+    let in_config = in_config.map(|setting| setting.value.clone());
+    let command = run.variable("GIT_SSH_COMMAND").or(in_config.clone());
+    let command = command.or(run.variable("GIT_SSH").map(|it| shell_quote(&it)));
+    let command = command.unwrap_or("ssh".into());
+    if run.trust.is_writable(&keys) || runs_writable(planner, &command) {
+        let remedy = "Keep them outside the workspace and the write grants.";
+        return planner.announce("your ssh keys", "an agent can write ssh's command or settings", remedy);
+    }
+    for remote in &remotes {
+        planner.tools.abilities.push(format!("your ssh keys for {}", remote.host()));
+    }
+    let helper = planner.add_helper("ssh", in_config.as_deref().unwrap_or("ssh"));
+    planner.configure_git("core.sshCommand", &shell_quote(&helper));
+    planner.configure_git("ssh.variant", "ssh");
+    planner.credentials.ssh = Some(Ssh { command, remotes });
+}

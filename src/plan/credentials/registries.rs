@@ -1,0 +1,111 @@
+//! Plans reading from the private registries that the user's own settings name.
+
+use super::planner::{Planner, Wrap};
+use super::readers::{self, Login};
+use super::routes::{Allow, Purpose, Route, Source};
+use crate::plan::tools::UsersRegistries;
+use crate::plan::tools::definition::Registries;
+use crate::plan::upstream::Url;
+use crate::text;
+
+pub fn plan(planner: &mut Planner) {
+    for mut found in std::mem::take(&mut planner.tools.registries) {
+        found.files.retain(|file| planner.run.users_file(&file.from).is_some());
+        let mut logins: Vec<Login> = Vec::new();
+        for &reader in &found.rules.credentials {
+            for login in readers::read(reader, planner.run, &found) {
+                if !logins.iter().any(|known| known.url.is_same(&login.url)) {
+                    logins.push(login);
+                }
+            }
+        }
+        if !logins.is_empty() {
+            let routes = logins.iter().map(|login| route(login, &found.rules)).collect();
+            let client = planner.add_client(&found.tool, found.proxy(), routes);
+            lead_to(planner, client, &found, &logins);
+            planner.tools.withdraw_registries(&found);
+        }
+    }
+}
+
+fn route(login: &Login, rules: &Registries) -> Route {
+    let mut url = login.url.clone();
+    if let Some((parent, last)) = login.url.path.rsplit_once('/')
+        && rules.index_names.iter().any(|name| name == last)
+    {
+        url.path = parent.into();
+    }
+    let allow = |methods: &[&str], paths: &[String]| Allow {
+        methods: methods.iter().map(|&method| method.into()).collect(),
+        paths: paths.to_vec(),
+        mutations: None,
+    };
+    let allow = vec![allow(&["GET", "HEAD"], &rules.reads), allow(&["POST"], &rules.queries)];
+    let purpose = Purpose::Registry { allow, downloads: rules.downloads.clone() };
+    Route { url, purpose, source: Source::Headers(login.headers.clone()) }
+}
+
+fn lead_to(planner: &mut Planner, client: usize, found: &UsersRegistries, logins: &[Login]) {
+    let rules = &found.rules;
+    for (name, value) in logins.iter().flat_map(|login| &login.variables) {
+        planner.set(name, value.clone());
+    }
+    for (name, template) in &rules.set {
+        if let Some(value) = planner.fill(client, template) {
+            planner.set(name, value);
+        }
+    }
+    for command in &rules.wrap {
+        planner.wrap(client, command, Wrap::Always);
+    }
+    for command in &rules.wrap_if_exempt {
+        planner.wrap(client, command, Wrap::IfExempt);
+    }
+    if let Some(name) = &rules.addresses_in {
+        let in_run = planner.env.get(name).map(|value| value.to_string_lossy().into_owned());
+        if let Some(list) = in_run.or(found.value(name).map(str::to_owned)) {
+            let list = replace_urls(&list, &[',', '|'], logins, |route| planner.address(client, route));
+            planner.set(name, list);
+        }
+    }
+
+    let lines: Vec<_> = rules.lines.iter().filter_map(|line| planner.fill(client, line)).collect();
+    let mut copies = std::mem::take(&mut planner.tools.copies);
+    for copy in copies.iter_mut().filter(|copy| found.files.iter().any(|it| it.from == copy.from)) {
+        copy.lines_for_run.clone_from(&lines);
+        // A session keeps its copy, and each run has other addresses. So the copy names variables.
+        if let Some(reference) = &rules.reference {
+            copy.content = replace_urls(&copy.content, &['<', '>'], logins, |route| {
+                let url = &logins[route].url;
+                let digest = text::sha256(format!("{url}{}", url.path)).to_uppercase();
+                let name = format!("STOCKADE_REGISTRY_{}", &digest[..8]);
+                planner.set(&name, planner.address(client, route));
+                reference.replace("{variable}", &name)
+            });
+        }
+    }
+    planner.tools.copies = copies;
+}
+
+/// Replaces each word of `text` that is a login's URL. The other URLs lose their credentials.
+fn replace_urls(
+    text: &str,
+    separators: &[char],
+    logins: &[Login],
+    mut address: impl FnMut(usize) -> String,
+) -> String {
+    let mut replaced = String::new();
+    for part in text.split_inclusive(separators) {
+        let word = part.trim_end_matches(separators);
+        match Url::parse(word).ok().filter(|_| word.contains("://")) {
+            Some(url) => match logins.iter().position(|login| login.url.is_same(&url)) {
+                Some(route) => replaced.push_str(&address(route)),
+                None if url.credentials.is_some() => replaced.push_str(&format!("{url}{}", url.path)),
+                None => replaced.push_str(word),
+            },
+            None => replaced.push_str(word),
+        }
+        replaced.push_str(&part[word.len()..]);
+    }
+    replaced
+}
