@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::files::dir::{self, Dir};
-use crate::plan::git::store::Store;
+use crate::plan::git::store::{Store, name_from_hex};
 
 const MAX_REFS: usize = 100_000;
 const MAX_REF_BYTES: u64 = 16 << 20;
@@ -63,7 +63,10 @@ impl History {
             for line in String::from_utf8_lossy(&bytes).lines().take(MAX_REFS) {
                 let own_name = name.to_string_lossy();
                 let (hash, name) = line.split_once(' ').unwrap_or((line, &own_name));
-                refs.push((name.to_owned(), if is_old { from_hex(hash.as_bytes()) } else { None }));
+                refs.push((
+                    name.to_owned(),
+                    if is_old { name_from_hex(hash.as_bytes()) } else { None },
+                ));
             }
         }
         // What is checked out is nearly always a branch's or a remote's.
@@ -129,11 +132,11 @@ impl History {
         let mut tree = None;
         for line in object.content.split(|&byte| byte == b'\n').take_while(|it| !it.is_empty()) {
             if let Some(hash) = line.strip_prefix(b"tree ") {
-                tree = from_hex(hash);
+                tree = name_from_hex(hash);
             } else if let Some(hash) =
                 line.strip_prefix(b"parent ").or(line.strip_prefix(b"object "))
             {
-                self.add_commit(from_hex(hash)?);
+                self.add_commit(name_from_hex(hash)?);
             }
         }
         tree
@@ -165,11 +168,4 @@ fn entry_of(tree: &[u8], wanted: &[u8], store: &mut Store) -> Option<(Name, bool
             return Some((hash.to_vec(), mode.starts_with(LINK_MODE)));
         }
     }
-}
-
-fn from_hex(text: &[u8]) -> Option<Name> {
-    if ![40, 64].contains(&text.len()) {
-        return None;
-    }
-    text.chunks(2).map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok()).collect()
 }

@@ -12,6 +12,7 @@ mod export;
 mod flags;
 mod fork;
 mod gc;
+mod git_helper;
 mod harness;
 mod import;
 mod list;
@@ -139,6 +140,9 @@ pub fn main() -> ExitCode {
 fn start() -> Result<u8> {
     if first_argument_is(crate::plan::shield::COMMAND) {
         match shielded::execute(&std::env::args_os().skip(2).collect::<Vec<_>>())? {}
+    }
+    if first_argument_is(crate::plan::credentials::HELPER_COMMAND) {
+        return git_helper::execute(&std::env::args_os().skip(2).collect::<Vec<_>>());
     }
     // While it is ignored, the kernel discards the exit status of every child.
     signals::restore_default(Signal::SIGCHLD).step("restore SIGCHLD")?;

@@ -181,7 +181,9 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
             {
                 _ = policy.allow_hosts.insert(name(target))
             }
-            Operation::Network | Operation::Process | Operation::Ipc => left_out.push(denial),
+            Operation::Network | Operation::Process | Operation::Ipc | Operation::Credential => {
+                left_out.push(denial)
+            }
             Operation::Connect if is_grantable => _ = policy.allow_sockets.insert(name(target)),
             _ if is_grantable
                 && matches!(rules.region(target), Region::Outside | Region::Markdown) =>

@@ -7,6 +7,7 @@ use std::path::Path;
 use crate::plan::enforcement::Enforcement;
 use crate::plan::local::Service;
 use crate::plan::policy::Network;
+use crate::receipt::credentials::CredentialUse;
 use crate::receipt::left_out::{LeftOut, Reason};
 use crate::receipt::usage::{Accuracy, Usage};
 use crate::receipt::{
@@ -78,6 +79,7 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
     let id = &receipt.session.as_str()[..12];
     changes(&receipt.effects, is_current.then_some(id), &mut add);
     other_effects(&receipt.effects, receipt.network.mode, &mut add);
+    credentials(&receipt.credentials, &mut add);
     if let Some(kept) = &receipt.paths.tmp {
         add("from /tmp", format!("kept in {}", kept.display()));
     }
@@ -126,6 +128,29 @@ fn changes(effects: &Effects, id: Option<&str>, add: &mut impl FnMut(&str, Strin
     let lost: Vec<_> = left_out.iter().filter(is_unexpected).map(LeftOut::describe).collect();
     if !lost.is_empty() {
         add("no undo", some_of(lost.into_iter(), 0));
+    }
+}
+
+fn credentials(uses: &[CredentialUse], add: &mut impl FnMut(&str, String)) {
+    let mut pushed = BTreeSet::new();
+    for used in uses {
+        for update in used.refs.iter().filter(|update| update.accepted != Some(false)) {
+            let branch = update.name.trim_start_matches("refs/heads/");
+            let doubt = if update.accepted.is_none() { " (with no answer)" } else { "" };
+            pushed
+                .insert(format!("{branch} to {}{doubt}", used.host.as_deref().unwrap_or_default()));
+        }
+    }
+    if !pushed.is_empty() {
+        add("pushed", some_of(pushed.into_iter(), 0));
+    }
+    let describe = |used: &CredentialUse| {
+        let place = used.host.as_ref().map(|host| format!(" at {host}")).unwrap_or_default();
+        format!("{} {}{place}", used.name, used.operation)
+    };
+    let others: Vec<_> = uses.iter().filter(|used| used.refs.is_empty()).map(describe).collect();
+    if !others.is_empty() {
+        add("credentials", some_of(others.into_iter(), 0));
     }
 }
 

@@ -29,7 +29,11 @@ impl Setting {
     /// As `git config` takes it. The subsection may be a URL with a password.
     pub fn full_name(&self) -> String {
         let Self { section, subsection, key, .. } = self;
-        if subsection.is_empty() { format!("{section}.{key}") } else { format!("{section}.{subsection}.{key}") }
+        if subsection.is_empty() {
+            format!("{section}.{key}")
+        } else {
+            format!("{section}.{subsection}.{key}")
+        }
     }
 }
 

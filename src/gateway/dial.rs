@@ -4,7 +4,6 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::{self, HeaderValue};
 use hyper::{Request, Response};
@@ -18,7 +17,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_socks::tcp::Socks5Stream;
 use tracing::debug;
 
-use super::{BUFFER, explain, tls};
+use super::{BUFFER, Body, explain, tls};
 use crate::error::Result;
 use crate::plan::hosts::bare;
 use crate::plan::model::Model;
@@ -43,7 +42,7 @@ pub struct Dialer {
 
 /// An HTTP connection that leads to one origin.
 pub struct Connection {
-    pub sender: SendRequest<Incoming>,
+    pub sender: SendRequest<Body>,
     /// The proxy that takes the requests as they are, in place of the origin.
     forwarder: Option<Url>,
 }
@@ -113,8 +112,15 @@ async fn with_timeout<T>(
 impl Dialer {
     pub fn new(model: &Model) -> Result<Self> {
         let needs_tls = model.upstream.has_tls_proxy() || model.routes.iter().any(|it| it.url.tls);
-        let tls = if needs_tls { Some(tls::connector(&model.upstream.ca_files)?) } else { None };
-        Ok(Self { upstream: model.upstream.clone(), tls, is_relay: false })
+        let mut tls = None;
+        if needs_tls {
+            tls = Some(tls::connector(tls::named_roots(&model.upstream.ca_files)?)?);
+        }
+        Ok(Self::with(model.upstream.clone(), tls))
+    }
+
+    pub fn with(upstream: Upstream, tls: Option<TlsConnector>) -> Self {
+        Self { upstream, tls, is_relay: false }
     }
 
     /// For standing between the agent and the caller's proxy, only to add the password.
@@ -206,9 +212,9 @@ impl Dialer {
 
 impl Connection {
     /// Addresses a request to `target`, a path with its query, at the origin.
-    pub fn address(
+    pub fn address<B>(
         &self,
-        request: &mut Request<Incoming>,
+        request: &mut Request<B>,
         to: &Url,
         target: &str,
     ) -> Result<(), String> {

@@ -7,10 +7,11 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use stockade_keeper::record::entry::Operation;
 use stockade_keeper::rules::hosts::{Fence, Reach, canonical};
 use stockade_keeper::sys::net::is_own_address;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, split};
@@ -20,7 +21,7 @@ use tokio::time::timeout;
 use tracing::{debug, info};
 
 use super::dial::{self, Dialer, Stream};
-use super::{Body, OnRefusal, explain, plain, refuse, strip_hop_headers, whole};
+use super::{Body, OnRefusal, boxed, explain, plain, refuse, strip_hop_headers, whole};
 use crate::plan::hosts::{self, Refusal, Rule};
 use crate::plan::local::Service;
 use crate::plan::upstream::Url;
@@ -31,6 +32,7 @@ const LINGER: Duration = Duration::from_secs(60);
 const FOR_GATEWAY: usize = 32;
 
 /// Where the proxy may lead.
+#[derive(Clone)]
 pub enum Scope {
     Hosts(Vec<Rule>),
     /// Wherever the agent could connect by itself, less its own servers, which only the broker knows.
@@ -46,7 +48,7 @@ pub struct Egress {
     pub port: u16,
 }
 
-fn destination(request: &Request<Incoming>, scope: &Scope) -> Option<Url> {
+pub fn destination(request: &Request<Incoming>, scope: &Scope) -> Option<Url> {
     let uri = request.uri();
     if request.method() != Method::CONNECT {
         let takes_https = !matches!(scope, Scope::Hosts(_));
@@ -82,21 +84,12 @@ impl Egress {
                 permit,
             );
         }
-        if permit.semaphore().available_permits() < FOR_GATEWAY {
-            let mut response =
-                plain(StatusCode::SERVICE_UNAVAILABLE, "too many connections are open");
-            response.headers_mut().insert(
-                hyper::header::CONNECTION,
-                hyper::header::HeaderValue::from_static("close"),
-            );
-            return refuse(request, response).await;
+        if let Some(refusal) = refusal_if_crowded(&permit) {
+            return refuse(request, refusal).await;
         }
         let addresses = match self.decide(&to).await {
             Ok(addresses) => addresses,
-            Err(Refusal { target, why }) => {
-                (self.on_refusal)(&target);
-                return refuse(request, plain(StatusCode::FORBIDDEN, &why)).await;
-            }
+            Err(refusal) => return refuse(request, self.refusal(refusal)).await,
         };
         info!(?addresses, "allowed");
         if request.method() == Method::CONNECT {
@@ -107,8 +100,14 @@ impl Egress {
             .unwrap_or_else(|why| plain(StatusCode::BAD_GATEWAY, &why))
     }
 
+    /// Puts a refusal on record, and returns the response for it.
+    pub fn refusal(&self, Refusal { target, why }: Refusal) -> Response<Body> {
+        (self.on_refusal)(Operation::Network, &target);
+        plain(StatusCode::FORBIDDEN, &why)
+    }
+
     /// The addresses that may be dialled. The reason for a refusal ends in its remedy.
-    async fn decide(&self, to: &Url) -> Result<Vec<SocketAddr>, Refusal> {
+    pub async fn decide(&self, to: &Url) -> Result<Vec<SocketAddr>, Refusal> {
         let fence = match &self.scope {
             Scope::Hosts(rules) => {
                 let resolve = async || dial::resolve(&to.host).await;
@@ -162,12 +161,21 @@ impl Egress {
         strip_hop_headers(request.headers_mut());
         connection.address(&mut request, to, &target)?;
         let mut response =
-            connection.sender.send_request(request).await.map_err(|it| explain(&it))?;
+            connection.sender.send_request(request.map(boxed)).await.map_err(|it| explain(&it))?;
         debug!(status = response.status().as_u16(), "the host answered");
         strip_hop_headers(response.headers_mut());
         *response.version_mut() = hyper::Version::HTTP_11;
-        Ok(response.map(|body| body.map_err(io::Error::other).boxed_unsync()))
+        Ok(response.map(boxed))
     }
+}
+
+pub fn refusal_if_crowded(permit: &OwnedSemaphorePermit) -> Option<Response<Body>> {
+    if permit.semaphore().available_permits() >= FOR_GATEWAY {
+        return None;
+    }
+    let mut response = plain(StatusCode::SERVICE_UNAVAILABLE, "too many connections are open");
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    Some(response)
 }
 
 async fn is_on_this_host(proxy: &Url) -> bool {

@@ -1,6 +1,8 @@
 //! A run's one loopback listener. A request for a path goes to the model gateway, and one for a
-//! host to the egress proxy.
+//! host to the egress proxy. One that has the token for credentials goes to their routes.
 
+pub mod credentials;
+mod decoder;
 mod dial;
 mod egress;
 pub mod keyring;
@@ -32,9 +34,11 @@ use crate::plan::hosts::Rule;
 use crate::plan::{Launch, Plan, fence};
 use crate::session::login::HeldLogin;
 use crate::text;
-use dial::Dialer;
+use credentials::{Records, Routes};
+use dial::{Dialer, Duplex};
 use egress::{Egress, Scope};
 use routes::Gateway;
+use stockade_keeper::record::entry::Operation;
 use stockade_keeper::sys::lock;
 
 const MAX_CONNECTIONS: u64 = 1024;
@@ -49,12 +53,13 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Body = UnsyncBoxBody<Bytes, io::Error>;
 /// Is told the target of each refusal.
-pub type OnRefusal = Box<dyn Fn(&str) + Send + Sync>;
+pub type OnRefusal = Arc<dyn Fn(Operation, &str) + Send + Sync>;
 
 pub struct Server {
     port: u16,
     gateway: Option<Gateway>,
     egress: Option<Egress>,
+    credentials: Option<Arc<Routes>>,
 }
 
 impl Server {
@@ -62,6 +67,7 @@ impl Server {
         plan: &Plan,
         logins: &[Arc<HeldLogin>],
         meter: Option<Arc<Meter>>,
+        records: Option<Records>,
         on_refusal: OnRefusal,
     ) -> Result<Self> {
         let (launch, model) = (&plan.launch, &plan.model);
@@ -72,6 +78,11 @@ impl Server {
             }
             _ => None,
         };
+        let mut credentials = None;
+        if let Some(records) = records {
+            credentials =
+                Some(Arc::new(Routes::new(plan, records, scope_of(launch), &on_refusal)?));
+        }
         let mut egress = None;
         if plan.has_egress_proxy() {
             let scope = scope_of(launch);
@@ -79,7 +90,7 @@ impl Server {
             let dialer = if is_relay { Arc::new(dialer.for_relay()) } else { dialer };
             egress = Some(Egress { scope, dialer, on_refusal, port: launch.port });
         }
-        Ok(Self { port: launch.port, gateway, egress })
+        Ok(Self { port: launch.port, gateway, egress, credentials })
     }
 
     /// Serves on the current runtime, until that is dropped.
@@ -121,15 +132,7 @@ impl Server {
     async fn serve(self: Arc<Self>, socket: tokio::net::TcpStream, permit: OwnedSemaphorePermit) {
         let _ = socket.set_nodelay(true);
         let permit = Arc::new(permit);
-        let service = hyper::service::service_fn(|request| {
-            let (server, permit) = (Arc::clone(&self), Arc::clone(&permit));
-            async move { Ok::<_, Infallible>(server.route(request, permit).await) }
-        });
-        let mut http = hyper::server::conn::http1::Builder::new();
-        let connection = http.max_buf_size(BUFFER).serve_connection(TokioIo::new(socket), service);
-        if let Err(error) = connection.with_upgrades().await {
-            debug!(why = explain(&error), "a connection from the agent broke off");
-        }
+        serve_http(socket, |request| self.route(request, Arc::clone(&permit))).await;
     }
 
     async fn route(
@@ -142,6 +145,15 @@ impl Server {
         };
         let for_gateway = request.method() != hyper::Method::CONNECT
             && request.uri().authority().is_none_or(is_ours);
+        if let Some(routes) = &self.credentials {
+            if let Some(claim) = routes.claim(&request, for_gateway) {
+                // The path may hold the token, so it is left out of the log.
+                let span = info_span!(parent: None, "credentials", method = %request.method());
+                return Arc::clone(routes).handle(claim, request, permit).instrument(span).await;
+            } else if !for_gateway && self.egress.is_none() {
+                return refuse(request, credentials::ask_for_token()).await;
+            }
+        }
         match (&self.gateway, &self.egress) {
             (Some(gateway), _) if for_gateway => {
                 let span = gateway_span(&request);
@@ -153,6 +165,21 @@ impl Server {
             }
             _ => refuse(request, plain(StatusCode::NOT_FOUND, "nothing is served here")).await,
         }
+    }
+}
+
+async fn serve_http<F>(stream: impl Duplex + 'static, answer: impl Fn(Request<Incoming>) -> F)
+where
+    F: Future<Output = Response<Body>>,
+{
+    let service = hyper::service::service_fn(|request| {
+        let response = answer(request);
+        async move { Ok::<_, Infallible>(response.await) }
+    });
+    let mut http = hyper::server::conn::http1::Builder::new();
+    let connection = http.max_buf_size(BUFFER).serve_connection(TokioIo::new(stream), service);
+    if let Err(error) = connection.with_upgrades().await {
+        debug!(why = explain(&error), "a connection from the agent broke off");
     }
 }
 
@@ -189,6 +216,10 @@ fn egress_span(request: &Request<Incoming>) -> Span {
     )
 }
 
+fn boxed(body: Incoming) -> Body {
+    body.map_err(io::Error::other).boxed_unsync()
+}
+
 fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
 }
@@ -213,10 +244,13 @@ fn plain(status: StatusCode, why: &str) -> Response<Body> {
 
 /// Reads a request to its end first, or a client that is still sending would see only a reset.
 async fn refuse(request: Request<Incoming>, response: Response<Body>) -> Response<Body> {
-    let mut body = request.into_body();
-    let drain = async { while let Some(Ok(_)) = body.frame().await {} };
-    let _ = tokio::time::timeout(DRAIN_TIMEOUT, drain).await;
+    drain(boxed(request.into_body())).await;
     response
+}
+
+async fn drain(mut body: Body) {
+    let read = async { while let Some(Ok(_)) = body.frame().await {} };
+    let _ = tokio::time::timeout(DRAIN_TIMEOUT, read).await;
 }
 
 /// Removes the headers that concern one connection only.

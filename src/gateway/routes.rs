@@ -15,7 +15,7 @@ use tracing::{Span, debug, info};
 use super::dial::{Connection, Dialer};
 use super::keyring::{self, Keyring};
 use super::relay::{self, Witness};
-use super::{Body, explain, lock, refuse, respond, strip_hop_headers};
+use super::{Body, boxed, explain, lock, refuse, respond, strip_hop_headers};
 use crate::gateway::meter::{Failure, Meter, State};
 use crate::harness::glob::matches_name;
 use crate::plan::Plan;
@@ -219,7 +219,9 @@ impl Gateway {
         };
         let url = &self.routes[index].url;
         let response =
-            match timeout(self.model_timeout, connection.sender.send_request(request)).await {
+            match timeout(self.model_timeout, connection.sender.send_request(request.map(boxed)))
+                .await
+            {
                 Ok(Ok(response)) => response,
                 Ok(Err(error)) => {
                     return fail(

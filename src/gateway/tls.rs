@@ -1,13 +1,14 @@
 //! Whom the supervisor trusts: the system's roots, and the certificates that the user named.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::client::danger::{
     HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
 };
 use tokio_rustls::rustls::client::{WebPkiServerVerifier, verify_server_name};
+use tokio_rustls::rustls::crypto::CryptoProvider;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::{
@@ -16,8 +17,20 @@ use tokio_rustls::rustls::{
 
 use crate::error::{Code, Context, Result};
 
-/// Everything is read now, since the agent may be able to write a named file later.
-pub fn connector(ca_files: &[PathBuf]) -> Result<TlsConnector> {
+pub fn system_roots() -> &'static [CertificateDer<'static>] {
+    static ROOTS: LazyLock<Vec<CertificateDer>> =
+        LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
+    &ROOTS
+}
+
+pub fn provider() -> Arc<CryptoProvider> {
+    // It has no post-quantum key exchange; the provider that has is a far larger build.
+    #[allow(deprecated)]
+    Arc::new(tokio_rustls::rustls::crypto::ring::default_provider())
+}
+
+/// They are read at the launch, since the agent may be able to write such a file later.
+pub fn named_roots(ca_files: &[PathBuf]) -> Result<Vec<CertificateDer<'static>>> {
     let mut named = Vec::new();
     for file in ca_files {
         let found = rustls_native_certs::load_certs_from_paths(Some(file), None).certs;
@@ -28,13 +41,13 @@ pub fn connector(ca_files: &[PathBuf]) -> Result<TlsConnector> {
         }
         named.extend(found);
     }
+    Ok(named)
+}
+
+pub fn connector(named: Vec<CertificateDer<'static>>) -> Result<TlsConnector> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(
-        rustls_native_certs::load_native_certs().certs.into_iter().chain(named.clone()),
-    );
-    // It has no post-quantum key exchange; the provider that has is a far larger build.
-    #[allow(deprecated)]
-    let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
+    roots.add_parsable_certificates(system_roots().iter().chain(&named).cloned());
+    let provider = provider();
     let usual = WebPkiServerVerifier::builder_with_provider(Arc::new(roots), Arc::clone(&provider))
         .build()
         .map_err(|_| {

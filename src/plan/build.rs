@@ -17,9 +17,9 @@ use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
 use super::{
-    added_dirs, carry, checks, credentials, decisions, environment, git, grants, hiding, inner_sandbox, linker,
-    login_files, private_files, protections, python, referred, repository, shared_tmp, shield,
-    tools,
+    added_dirs, carry, checks, credentials, decisions, environment, git, grants, hiding,
+    inner_sandbox, linker, login_files, private_files, protections, python, referred, repository,
+    shared_tmp, shield, tools,
 };
 use crate::contract::Source;
 use crate::error::Result;

@@ -239,7 +239,8 @@ impl PolicyFile {
             Some(origin) => format!("{origin}: {key}"),
             None => format!(
                 "--{}",
-                if key.starts_with("allow_") { key.trim_end_matches('s') } else { key }.replace('_', "-")
+                if key.starts_with("allow_") { key.trim_end_matches('s') } else { key }
+                    .replace('_', "-")
             ),
         };
         let code = if origin.is_some() { Code::InvalidPolicy } else { Code::InvalidArguments };
@@ -287,11 +288,14 @@ impl PolicyFile {
         };
         if let Some(bad) = self.allow_push.iter().find(|glob| !is_branch(glob)) {
             let what = format!("{}: `{bad}` is not a branch's name", field("allow_push"));
-            return Err(code.error(what, "Write it like fix-login or 'agent/*', without refs/heads/."));
+            return Err(
+                code.error(what, "Write it like fix-login or 'agent/*', without refs/heads/.")
+            );
         }
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
         if let Some(bad) = self.allow_credentials.iter().find(|it| !it.chars().all(is_plain)) {
-            let what = format!("{}: `{bad}` is not a credential's name", field("allow_credentials"));
+            let what =
+                format!("{}: `{bad}` is not a credential's name", field("allow_credentials"));
             return Err(code.error(what, "Write it like gh, with letters, digits, `-` and `_`."));
         }
         let duration = |key, text: Option<String>| {

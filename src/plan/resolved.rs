@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
+use nix::unistd::{Gid, Uid};
 use serde::{Deserialize, Serialize};
 
 use super::agent::Native;
@@ -50,6 +51,11 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// Who must own the files that are made for the agent, if that is not the caller.
+    pub fn owner(&self) -> Option<(Uid, Gid)> {
+        self.user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)))
+    }
+
     /// Where the local services listen that are in reach, asked for or derived.
     pub fn local_addresses(&self) -> Vec<SocketAddr> {
         let services = self.allow_local.iter().chain(&self.derived_local);

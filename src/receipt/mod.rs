@@ -1,5 +1,6 @@
 //! The receipt: one per run, on every ending. `docs/receipts.md` describes each field.
 
+pub mod credentials;
 pub mod left_out;
 pub mod seal;
 pub mod usage;
@@ -19,6 +20,7 @@ use crate::plan::not_carried::NotCarried;
 use crate::plan::policy::Network;
 use crate::receipt::seal::Seal;
 use crate::session::id::SessionId;
+use credentials::CredentialUse;
 use left_out::LeftOut;
 use usage::{Counts, Usage};
 
@@ -72,6 +74,9 @@ pub struct Receipt {
     /// The parts of the user's set-up that did not come in.
     #[serde(default)]
     pub not_carried: Vec<NotCarried>,
+    /// What the user's credentials were used for, on the agent's behalf.
+    #[serde(default)]
+    pub credentials: Vec<CredentialUse>,
     pub warnings: Vec<String>,
     pub paths: Paths,
     #[serde(default)]
@@ -269,7 +274,7 @@ pub struct Denial {
     /// When it was first refused.
     #[serde(default)]
     pub first_at: Option<String>,
-    /// Why a checked write was refused.
+    /// Why a checked write, or the use of a credential, was refused.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
 }
@@ -304,6 +309,7 @@ pub enum Operation {
     Network,
     Process,
     Ipc,
+    Credential,
     Unknown,
 }
 

@@ -13,6 +13,7 @@ use crate::changes::ignored::Ignored;
 use crate::changes::journal;
 use crate::checked;
 use crate::files::dir::remove_tree;
+use crate::gateway::credentials::uses;
 use crate::gateway::meter::Meter;
 use crate::harness::{Harness, conformance};
 use crate::plan::agent::Native;
@@ -107,6 +108,7 @@ pub fn receipt(
             )),
         }
     }
+    let credentials = uses::read(&run.credentials(), &mut effects, &mut warnings);
     Receipt {
         session: record.session.clone(),
         run: record.run,
@@ -130,6 +132,7 @@ pub fn receipt(
         effects,
         processes_ended: observed.outcome.processes_ended,
         carried_in: record.carried_in.clone(),
+        credentials,
         not_carried: record.not_carried.clone(),
         warnings,
         paths: Paths {

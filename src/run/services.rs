@@ -1,5 +1,5 @@
-//! What the supervisor runs beside the agent: the meter, the gateway, the egress proxy and the
-//! following of logins.
+//! What the supervisor runs beside the agent: the meter, the gateway, the egress proxy, the
+//! routes of credentials and the following of logins.
 
 use std::sync::Arc;
 
@@ -7,15 +7,17 @@ use super::Job;
 use super::logins::Following;
 use super::record::RunRecord;
 use crate::error::{Context, Result};
-use crate::gateway::Server;
+use crate::gateway::credentials::Records;
+use crate::gateway::credentials::uses::Uses;
 use crate::gateway::meter::Meter;
+use crate::gateway::{OnRefusal, Server};
 use stockade_keeper::record::denials::Denials;
-use stockade_keeper::record::entry::Operation;
 use stockade_keeper::record::journal::Journal;
 
 pub struct Services {
     pub meter: Option<Arc<Meter>>,
     refusals: Option<Arc<Denials>>,
+    uses: Option<Arc<Uses>>,
     logins: Option<Following>,
 }
 
@@ -28,25 +30,33 @@ impl Services {
             meter = Some(Arc::new(opened.store("open", &wire)?));
         }
         let mut refusals = None;
-        if plan.has_egress_proxy() {
+        if plan.has_egress_proxy() || !plan.credentials.is_empty() {
             let journal = Journal::open(&egress).store("create", &egress)?;
             refusals = Some(Arc::new(Denials::new(Arc::new(journal))));
         }
+        let mut uses = None;
         if let Some(listener) = job.listener.take() {
             let refusals = refusals.clone();
-            let note_refusal = move |target: &str| {
+            let on_refusal: OnRefusal = Arc::new(move |operation, target: &str| {
                 if let Some(refusals) = &refusals {
-                    refusals.add(Operation::Network, target.as_ref());
+                    refusals.add(operation, target.as_ref());
                 }
-            };
-            Server::new(plan, &job.logins, meter.clone(), Box::new(note_refusal))?
-                .start(listener)?;
+            });
+            if !plan.credentials.is_empty() {
+                uses = Some(Arc::new(Uses::new(job.run.credentials(), on_refusal.clone())));
+            }
+            let records =
+                uses.clone().map(|uses| Records { uses, scratch: job.session.dir.clone() });
+            Server::new(plan, &job.logins, meter.clone(), records, on_refusal)?.start(listener)?;
         }
         let logins = Following::start(&job.logins)?;
-        Ok(Self { meter, refusals, logins })
+        Ok(Self { meter, refusals, uses, logins })
     }
 
     pub fn stop(self, record: &mut RunRecord) -> Option<Arc<Meter>> {
+        if let Some(Err(error)) = self.uses.map(|uses| uses.close()) {
+            record.warnings.push(error.message);
+        }
         if let Some(refusals) = self.refusals {
             refusals.write_final_counts();
         }

@@ -6,8 +6,6 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use nix::unistd::{Gid, Uid};
-
 use super::finish::Recording;
 use super::record::RunRecord;
 use super::services::Services;
@@ -149,6 +147,9 @@ impl SetUp {
         let filled = fill_home(job, &home, host)?;
         let record = record_of(job, filled, &home);
         note_secrets(job, state, host)?;
+        for mark in &job.plan.credentials.marks {
+            mark.make(&host.state_dir).store("write in", &host.state_dir)?;
+        }
         // Before the record, so that recovery can take a record with no log for a removal.
         let mut log =
             EventLog::open(&job.run.events(), events).store("create", &job.run.events())?;
@@ -297,6 +298,9 @@ fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
     for token in job.logins.iter().flat_map(|login| login.secrets()) {
         known.add(token.as_bytes())?;
     }
+    for secret in plan.credentials.secrets() {
+        known.add(secret.as_bytes())?;
+    }
     known.save(run)?;
     crate::diagnostics::hide(known);
     Ok(())
@@ -328,7 +332,6 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
             .store("write", &place.settings_file)?;
         own.push(&place.settings_file);
     }
-    let owner = user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)));
     if let Some(user) = user {
         for path in own {
             std::os::unix::fs::lchown(path, Some(user.uid), Some(user.gid))
@@ -339,5 +342,5 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
     // An earlier run may have changed the mode.
     let private = PermissionsExt::from_mode(0o700);
     fs::set_permissions(&place.home, private).store("protect", &place.home)?;
-    Ok(Dir::open(&place.home).store("open", &place.home)?.owned_by(owner))
+    Ok(Dir::open(&place.home).store("open", &place.home)?.owned_by(job.plan.launch.owner()))
 }

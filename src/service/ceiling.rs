@@ -80,7 +80,10 @@ impl Ceiling {
             refuse_if(is_wider, format_args!("the grant on {}", grant.path.display()))?;
         }
         refuse_if(
-            !rules.unprotect.is_empty() || !rules.contract.sockets.is_empty() || !rules.allow_push.is_empty() || !rules.allow_credentials.is_empty(),
+            !rules.unprotect.is_empty()
+                || !rules.contract.sockets.is_empty()
+                || !rules.allow_push.is_empty()
+                || !rules.allow_credentials.is_empty(),
             "that policy",
         )?;
         refuse_if(

@@ -49,8 +49,11 @@ fn take<T: DeserializeOwned>(fields: &mut Map<String, Value>, name: &str) -> Res
 /// Takes the spellings that the command line suggests.
 fn normalise((name, value): (String, Value)) -> (String, Value) {
     let name = name.replace('-', "_");
-    let name =
-        if ["allow_host", "allow_socket", "label"].contains(&&*name) { name + "s" } else { name };
+    let name = if ["allow_credential", "allow_host", "allow_socket", "label"].contains(&&*name) {
+        name + "s"
+    } else {
+        name
+    };
     let value = match (&*name, value) {
         (
             "timeout" | "idle_timeout" | "model_timeout" | "user" | "undo_limit",

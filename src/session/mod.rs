@@ -219,7 +219,12 @@ impl RunDir {
         self.file("checked.jsonl")
     }
 
-    /// What the egress proxy refused, in the form of the journal.
+    /// What the user's credentials were used for. The receipt has the same.
+    pub fn credentials(&self) -> PathBuf {
+        self.file("credentials.json")
+    }
+
+    /// What the egress proxy and the routes of credentials refused, in the form of the journal.
     pub fn egress(&self) -> PathBuf {
         self.file("egress.jsonl")
     }

@@ -5,8 +5,6 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use nix::unistd::{Gid, Uid};
-
 use crate::error::{Context, Result};
 use crate::files::dir::Dir;
 use crate::plan::Plan;
@@ -22,7 +20,7 @@ const ATTEMPTS: usize = 5;
 /// Returns the settings that were carried in, by their usual places in HOME.
 pub fn deliver(home: &Dir, plan: &Plan) -> Result<Vec<String>> {
     let (tools, place) = (&plan.tools, &plan.place);
-    let owner = plan.launch.user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)));
+    let owner = plan.launch.owner();
     let open = |path: &Path| Ok(Dir::open(path).store("open", path)?.owned_by(owner));
     let cache: Dir = open(&place.cache)?;
     let mut carried = Vec::new();

@@ -20,6 +20,7 @@ mod commands;
 mod confinement;
 mod context;
 mod contracts;
+mod credentials;
 mod described;
 mod diagnostics;
 mod effects;

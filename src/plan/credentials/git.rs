@@ -6,7 +6,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::accepted::{self, Mark};
 use super::netrc;
-use super::planner::{Planner, Wrap};
+use super::planner::{Planner, SSH_ROLE, Wrap};
 use super::remotes::{Remote, Repository};
 use super::routes::{Header, Purpose, Route, Source, Ssh, SshRemote};
 use crate::contract::git_config::{self, Setting};
@@ -19,6 +19,10 @@ use crate::text::{clip, shell_quote};
 
 /// With one of these, git reaches a server in a way that the supervisor cannot.
 const UNSUPPORTED: [&str; 4] = ["cookiefile", "pinnedpubkey", "sslcert", "sslverify"];
+/// The run's git asks for a password only where the supervisor added none. This says why, and keeps
+/// git from asking on the agent's terminal.
+const EXPLAINING_HELPER: &str = "!echo 'stockade: your credential is used here only to fetch, and to \
+    push the branches that --allow-push names' >&2; echo quit=1; :";
 
 pub fn plan(planner: &mut Planner, git: &GitSettings, repository: Option<&Repository>) {
     let Some(repository) = repository else { return };
@@ -30,7 +34,8 @@ pub fn plan(planner: &mut Planner, git: &GitSettings, repository: Option<&Reposi
     let state_dir = &planner.run.trust.host.state_dir;
     let (mut routes, mut over_ssh) = (Vec::new(), Vec::new());
     for remote in repository.remotes(&all) {
-        let (route, ssh) = (http_route(planner, &remote, repository, &users, &all), remote.over_ssh());
+        let (route, ssh) =
+            (http_route(planner, &remote, repository, &users, &all), remote.over_ssh());
         if accepted::is_users(&repository.dir, &remote.written, state_dir) {
             planner.credentials.marks.push(Mark::accepted(&repository.dir, &remote.written));
             routes.extend(route);
@@ -86,7 +91,10 @@ fn http_route(
 ) -> Option<Route> {
     let url = Url::parse(&remote.url).ok()?;
     let has_password = |text: &str| {
-        text.split('/').nth(2).and_then(|it| it.split_once('@')).is_some_and(|it| it.0.contains(':'))
+        text.split('/')
+            .nth(2)
+            .and_then(|it| it.split_once('@'))
+            .is_some_and(|it| it.0.contains(':'))
     };
     if has_password(&remote.written) || repository.has("http", "extraheader") {
         return None;
@@ -95,7 +103,8 @@ fn http_route(
     for setting in http_settings(users, &url).filter(|it| it.key == "extraheader") {
         match setting.value.split_once(':') {
             Some((name, value)) => {
-                headers.push(Header { name: name.trim().into(), value: Secret(value.trim().into()) });
+                headers
+                    .push(Header { name: name.trim().into(), value: Secret(value.trim().into()) });
             }
             None => headers.clear(),
         }
@@ -104,8 +113,10 @@ fn http_route(
     if !has_password(&remote.url)
         && let Some((user, password)) = netrc::login(planner.run, &url.host)
     {
-        let [user, password] = [&user, &password].map(|it| utf8_percent_encode(it, NON_ALPHANUMERIC));
-        asked_about = format!("{url}{}", url.path).replacen("://", &format!("://{user}:{password}@"), 1);
+        let [user, password] =
+            [&user, &password].map(|it| utf8_percent_encode(it, NON_ALPHANUMERIC));
+        asked_about =
+            format!("{url}{}", url.path).replacen("://", &format!("://{user}:{password}@"), 1);
     }
     let is_program = |it: &&Setting| {
         matches!((&*it.section, &*it.key), ("credential", "helper") | ("core", "askpass"))
@@ -118,7 +129,8 @@ fn http_route(
     let has_own_login = asked_about != remote.url || url.credentials.is_some();
     if headers.is_empty() && programs.is_empty() && !has_own_login {
         if repository.has("credential", "helper") {
-            let remedy = "Name it in `~/.gitconfig`, where `includeIf` can tie it to this repository.";
+            let remedy =
+                "Name it in `~/.gitconfig`, where `includeIf` can tie it to this repository.";
             planner.announce("the repository's own credential.helper", NOT_RUN, remedy);
         }
         return None;
@@ -157,7 +169,10 @@ fn lead_http(planner: &mut Planner, mut routes: Vec<Route>, all: &[Setting]) {
             proxy = Some(Secret(setting.value.clone()));
         } else if setting.key == "sslcainfo" {
             let host = planner.run.trust.host;
-            planner.credentials.ca_files.push(host.base(&host.home).absolute(setting.value.as_ref()));
+            planner
+                .credentials
+                .ca_files
+                .push(host.base(&host.home).absolute(setting.value.as_ref()));
         }
     }
     let client = planner.add_client("git", proxy, routes);
@@ -168,6 +183,7 @@ fn lead_http(planner: &mut Planner, mut routes: Vec<Route>, all: &[Setting]) {
         for scope in [format!("{url}{bare}"), format!("{url}{bare}.git")] {
             planner.configure_git(&format!("http.{scope}.proxy"), &proxy);
             planner.configure_git(&format!("http.{scope}.proxyAuthMethod"), "basic");
+            planner.configure_git(&format!("credential.{scope}.helper"), EXPLAINING_HELPER);
             if let Some(file) = &certificates {
                 planner.configure_git(&format!("http.{scope}.sslCAInfo"), file);
             }
@@ -185,13 +201,22 @@ fn lead_http(planner: &mut Planner, mut routes: Vec<Route>, all: &[Setting]) {
     planner.wrap(client, "git", Wrap::IfExempt);
 }
 
-fn lead_ssh(planner: &mut Planner, remotes: Vec<SshRemote>, repository: &Repository, all: &[Setting]) {
+fn lead_ssh(
+    planner: &mut Planner,
+    remotes: Vec<SshRemote>,
+    repository: &Repository,
+    all: &[Setting],
+) {
     let run = planner.run;
     let keys = run.trust.host.home.join(".ssh");
     let has_own_way = ["SSH_AUTH_SOCK", "GIT_SSH_COMMAND", "GIT_SSH"]
         .iter()
         .any(|name| run.requested.contains_key(*name))
-        || run.contract.grants.iter().any(|it| it.source.is_explicit() && it.path.starts_with(&keys));
+        || run
+            .contract
+            .grants
+            .iter()
+            .any(|it| it.source.is_explicit() && it.path.starts_with(&keys));
     if has_own_way || run.contract.hiding_of(&keys).is_some() {
         return;
     }
@@ -206,12 +231,16 @@ fn lead_ssh(planner: &mut Planner, remotes: Vec<SshRemote>, repository: &Reposit
     let command = command.unwrap_or("ssh".into());
     if run.trust.is_writable(&keys) || runs_writable(planner, &command) {
         let remedy = "Keep them outside the workspace and the write grants.";
-        return planner.announce("your ssh keys", "an agent can write ssh's command or settings", remedy);
+        return planner.announce(
+            "your ssh keys",
+            "an agent can write ssh's command or settings",
+            remedy,
+        );
     }
     for remote in &remotes {
         planner.tools.abilities.push(format!("your ssh keys for {}", remote.host()));
     }
-    let helper = planner.add_helper("ssh", in_config.as_deref().unwrap_or("ssh"));
+    let helper = planner.add_helper(SSH_ROLE, in_config.as_deref().unwrap_or("ssh"));
     planner.configure_git("core.sshCommand", &shell_quote(&helper));
     planner.configure_git("ssh.variant", "ssh");
     planner.credentials.ssh = Some(Ssh { command, remotes });

@@ -13,7 +13,9 @@ pub mod routes;
 mod signing;
 
 use self::planner::Planner;
-pub use self::planner::{CERTIFICATES, HELPER_COMMAND, HELPER_VARIABLE, Surroundings};
+pub use self::planner::{
+    CERTIFICATES, HELPER_COMMAND, HELPER_VARIABLE, SIGNING_ROLE, SSH_ROLE, Surroundings,
+};
 use self::routes::Credentials;
 use super::environment::Env;
 use super::git::user::GitSettings;

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::git::runs_writable;
 use super::planner::{Planner, Surroundings, Wrap};
-use super::routes::{Allow, Header, Purpose, Route, STAND_IN, Source};
+use super::routes::{Allow, Header, Purpose, Route, SECRET_MARK, STAND_IN, Source};
 use crate::error::{Code, Error, Result};
 use crate::input;
 use crate::plan::keys::Secret;
@@ -18,7 +18,6 @@ use crate::plan::upstream::Url;
 use crate::text::shell_quote;
 
 const BUILT_IN: &[(&str, &str)] = &[("gh", include_str!("../../../policies/credentials/gh.toml"))];
-pub const SECRET_MARK: &str = "{secret}";
 
 /// A credential for an HTTP service, and what a run may use it for.
 #[derive(Deserialize, JsonSchema)]
@@ -66,7 +65,10 @@ pub fn plan(planner: &mut Planner) -> Result<()> {
         let variable = format!("STOCKADE_URL_{}", name.to_uppercase().replace('-', "_"));
         planner.set(&variable, address.clone());
         for (variable, value) in set {
-            planner.set(&variable, value.replace("{address}", &address).replace("{stand_in}", STAND_IN));
+            planner.set(
+                &variable,
+                value.replace("{address}", &address).replace("{stand_in}", STAND_IN),
+            );
         }
         for command in wrap {
             planner.wrap(client, &command, Wrap::Always);
@@ -99,11 +101,15 @@ fn find(run: &Surroundings, name: &str) -> Result<(String, String)> {
     }
 }
 
-fn source(planner: &Planner, name: &str, definition: &Definition, header: Header) -> Result<Source> {
+fn source(
+    planner: &Planner,
+    name: &str,
+    definition: &Definition,
+    header: Header,
+) -> Result<Source> {
     let Definition { variables, command, .. } = definition;
     if let Some(secret) = variables.iter().find_map(|name| planner.run.variable(name)) {
-        let value = Secret(header.value.0.replace(SECRET_MARK, secret.trim()));
-        return Ok(Source::Headers(vec![Header { value, ..header }]));
+        return Ok(Source::Headers(vec![header.with_secret(&Secret(secret))]));
     }
     if command.is_empty() {
         let what = format!("the credential `{name}` has no secret");
@@ -112,7 +118,9 @@ fn source(planner: &Planner, name: &str, definition: &Definition, header: Header
     let line = command.iter().map(|word| shell_quote(word)).collect::<Vec<_>>().join(" ");
     if runs_writable(planner, &line) {
         let what = format!("an agent can write the command of the credential `{name}`");
-        return Err(Code::InvalidPolicy.error(what, "Keep it outside the workspace and the write grants."));
+        return Err(
+            Code::InvalidPolicy.error(what, "Keep it outside the workspace and the write grants.")
+        );
     }
     Ok(Source::Command { command: command.clone(), header })
 }
@@ -130,22 +138,31 @@ impl Definition {
         let header = self.header.as_deref().unwrap_or("Authorization: Bearer {secret}");
         let (name, value) = header
             .split_once(':')
-            .filter(|(name, value)| name.parse::<HeaderName>().is_ok() && value.contains(SECRET_MARK))
+            .filter(|(name, value)| {
+                name.parse::<HeaderName>().is_ok() && value.contains(SECRET_MARK)
+            })
             .ok_or("`header` must be like `X-Key: {secret}`")?;
         if self.variables.is_empty() && self.command.is_empty() {
             return Err("it needs `variables` or a `command`".into());
         }
         // TRACE has the server send the credential back.
         let is_method = |it: &str| {
-            it.parse::<Method>().is_ok() && *it == it.to_uppercase() && !["TRACE", "CONNECT"].contains(&it)
+            it.parse::<Method>().is_ok()
+                && *it == it.to_uppercase()
+                && !["TRACE", "CONNECT"].contains(&it)
         };
         if let Some(bad) = self.allow.iter().flat_map(|it| &it.methods).find(|it| !is_method(it)) {
             return Err(format!("`{bad}` is not a method that can be allowed, such as GET"));
         }
-        if let Some(bad) = self.allow.iter().flat_map(|it| &it.paths).find(|it| it.starts_with('/')) {
-            return Err(format!("the path `{bad}` must be relative to `url`, with no slash in front"));
+        if let Some(bad) = self.allow.iter().flat_map(|it| &it.paths).find(|it| it.starts_with('/'))
+        {
+            return Err(format!(
+                "the path `{bad}` must be relative to `url`, with no slash in front"
+            ));
         }
-        if let Some(bad) = self.wrap.iter().find(|it| !is_name(&it.replace('.', "_")) || it.starts_with('.')) {
+        if let Some(bad) =
+            self.wrap.iter().find(|it| !is_name(&it.replace('.', "_")) || it.starts_with('.'))
+        {
             return Err(format!("the command `{bad}` is not a file's name"));
         }
         let is_bad = |(name, value): &(&String, &String)| {

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::routes::{ADDRESS_PREFIX, Client, Credentials, Route};
+use super::accepted;
+use super::routes::{Client, Credentials, Route};
 use crate::contract::Contract;
 use crate::contract::git_config::{self, Setting};
 use crate::error::{Context, Result};
@@ -13,11 +14,10 @@ use crate::plan::keys::Secret;
 use crate::plan::not_carried::NotCarried;
 use crate::plan::paths::RunPaths;
 use crate::plan::policy::Rules;
+use crate::plan::toolchains;
 use crate::plan::tools::{Script, Setup};
 use crate::plan::trust::Trust;
 use crate::plan::upstream::{self, PROXY_VARIABLES, Url};
-use crate::plan::toolchains;
-use super::accepted;
 use crate::text::{self, shell_quote};
 use crate::{input, random};
 
@@ -25,6 +25,8 @@ use crate::{input, random};
 pub const CERTIFICATES: &str = "certificates.pem";
 /// The hidden command that git runs in place of `ssh` and of a signing program.
 pub const HELPER_COMMAND: &str = "git-helper";
+pub const SSH_ROLE: &str = "ssh";
+pub const SIGNING_ROLE: &str = "sign";
 /// Gives that command the supervisor's port and the token.
 pub const HELPER_VARIABLE: &str = "STOCKADE_CREDENTIALS";
 /// Among the wrappers: the git settings that hold for this run only.
@@ -105,10 +107,8 @@ impl<'a> Planner<'a> {
         format!("http://{client}:{}@127.0.0.1:{}", self.credentials.token.0, self.run.paths.port)
     }
 
-    /// An address that stands for a route's URL, for a tool that keeps no address in a lock file.
     pub fn address(&self, client: usize, route: usize) -> String {
-        let (port, token) = (self.run.paths.port, &self.credentials.token.0);
-        format!("http://127.0.0.1:{port}{ADDRESS_PREFIX}{token}/{client}/{route}")
+        self.credentials.address(self.run.paths.port, client, route)
     }
 
     /// `None` if the client's routes need no TLS.

@@ -36,7 +36,8 @@ fn login(url: Url, header: Header) -> Login {
 
 fn in_url(url: Url) -> Option<Login> {
     let Secret(basic) = url.credentials.clone()?;
-    let pair = String::from_utf8(BASE64_STANDARD.decode(basic.strip_prefix("Basic ")?).ok()?).ok()?;
+    let pair =
+        String::from_utf8(BASE64_STANDARD.decode(basic.strip_prefix("Basic ")?).ok()?).ok()?;
     let (user, password) = pair.split_once(':').unwrap_or((&pair, ""));
     Some(login(url, Header::basic(user, password)))
 }
@@ -66,7 +67,8 @@ fn expand(run: &Surroundings, text: &str, prefix: &str) -> Option<String> {
 /// A key such as `//host/path/:_authToken` names no scheme, so that is taken from the registries.
 fn npmrc(run: &Surroundings, found: &UsersRegistries) -> Vec<Login> {
     let value = |key: &str| expand(run, found.value(key)?.trim_matches(['"', '\'']), "");
-    let mut places: Vec<&str> = found.keys().filter_map(|key| Some(key.rsplit_once(':')?.0)).collect();
+    let mut places: Vec<&str> =
+        found.keys().filter_map(|key| Some(key.rsplit_once(':')?.0)).collect();
     places.retain(|place| place.starts_with("//"));
     // The most specific key wins, as it does for npm.
     places.sort_by_key(|place| (std::cmp::Reverse(place.len()), *place));
@@ -103,18 +105,26 @@ fn cargo(run: &Surroundings, found: &UsersRegistries) -> Vec<Login> {
     let host = run.trust.host;
     let home = host.dir("CARGO_HOME").unwrap_or(host.home.join(".cargo"));
     let stored = |name: &str| {
-        let text = ["credentials", "credentials.toml"].iter().find_map(|it| run.read_users_file(&home.join(it)))?;
+        let text = ["credentials", "credentials.toml"]
+            .iter()
+            .find_map(|it| run.read_users_file(&home.join(it)))?;
         let document = settings::parse("credentials.toml".as_ref(), &text).ok()?;
         Some(document.get("registries")?.get(name)?.get("token")?.as_str()?.to_owned())
     };
     let mut indexes = Vec::new();
     for (name, value) in &host.env {
-        if let Some(name) = name.strip_prefix("CARGO_REGISTRIES_").and_then(|it| it.strip_suffix("_INDEX")) {
-            indexes.push((name.to_lowercase().replace('_', "-"), value.to_string_lossy().into_owned()));
+        if let Some(name) =
+            name.strip_prefix("CARGO_REGISTRIES_").and_then(|it| it.strip_suffix("_INDEX"))
+        {
+            indexes.push((
+                name.to_lowercase().replace('_', "-"),
+                value.to_string_lossy().into_owned(),
+            ));
         }
     }
     for key in found.keys() {
-        if let Some(name) = key.strip_prefix("registries.").and_then(|it| it.strip_suffix(".index")) {
+        if let Some(name) = key.strip_prefix("registries.").and_then(|it| it.strip_suffix(".index"))
+        {
             indexes.extend(found.value(key).map(|index| (name.to_owned(), index.to_owned())));
         }
     }
@@ -148,11 +158,13 @@ fn maven(run: &Surroundings, text: &str) -> Vec<Login> {
     };
     let mut logins = Vec::new();
     for place in named(&["mirror", "repository", "pluginRepository"]) {
-        let (Some(id), Some(Ok(url))) = (field(place, "id"), field(place, "url").map(|it| Url::parse(&it)))
+        let (Some(id), Some(Ok(url))) =
+            (field(place, "id"), field(place, "url").map(|it| Url::parse(&it)))
         else {
             continue;
         };
-        let Some(server) = named(&["server"]).find(|it| field(*it, "id").as_ref() == Some(&id)) else {
+        let Some(server) = named(&["server"]).find(|it| field(*it, "id").as_ref() == Some(&id))
+        else {
             continue;
         };
         let mut headers = Vec::new();
@@ -168,7 +180,11 @@ fn maven(run: &Surroundings, text: &str) -> Vec<Login> {
             }
         }
         if !headers.is_empty() {
-            logins.push(Login { url: Url { credentials: None, ..url }, headers, variables: Vec::new() });
+            logins.push(Login {
+                url: Url { credentials: None, ..url },
+                headers,
+                variables: Vec::new(),
+            });
         }
     }
     logins

@@ -64,7 +64,8 @@ fn lead_to(planner: &mut Planner, client: usize, found: &UsersRegistries, logins
     if let Some(name) = &rules.addresses_in {
         let in_run = planner.env.get(name).map(|value| value.to_string_lossy().into_owned());
         if let Some(list) = in_run.or(found.value(name).map(str::to_owned)) {
-            let list = replace_urls(&list, &[',', '|'], logins, |route| planner.address(client, route));
+            let list =
+                replace_urls(&list, &[',', '|'], logins, |route| planner.address(client, route));
             planner.set(name, list);
         }
     }
@@ -100,7 +101,9 @@ fn replace_urls(
         match Url::parse(word).ok().filter(|_| word.contains("://")) {
             Some(url) => match logins.iter().position(|login| login.url.is_same(&url)) {
                 Some(route) => replaced.push_str(&address(route)),
-                None if url.credentials.is_some() => replaced.push_str(&format!("{url}{}", url.path)),
+                None if url.credentials.is_some() => {
+                    replaced.push_str(&format!("{url}{}", url.path))
+                }
                 None => replaced.push_str(word),
             },
             None => replaced.push_str(word),

@@ -73,7 +73,8 @@ impl Repository {
 /// The longest prefix wins, and of equal ones the first.
 fn rewritten(url: &str, key: &str, settings: &[Setting]) -> Option<String> {
     let rules = settings.iter().filter(|it| it.section == "url" && it.key == key);
-    let rule = rules.filter(|it| url.starts_with(&it.value)).rev().max_by_key(|it| it.value.len())?;
+    let rule =
+        rules.filter(|it| url.starts_with(&it.value)).rev().max_by_key(|it| it.value.len())?;
     Some(format!("{}{}", rule.subsection, &url[rule.value.len()..]))
 }
 
@@ -86,7 +87,9 @@ impl Remote {
                 let (authority, path) = rest.split_at(rest.find('/')?);
                 let path = if path.starts_with("/~") { &path[1..] } else { path };
                 match authority.rsplit_once(':').filter(|(_, port)| !port.contains(']')) {
-                    Some((host, port)) => (host.to_owned(), Some(port.parse().ok()?), path.to_owned()),
+                    Some((host, port)) => {
+                        (host.to_owned(), Some(port.parse().ok()?), path.to_owned())
+                    }
                     None => (authority.to_owned(), None, path.to_owned()),
                 }
             }
@@ -99,7 +102,8 @@ impl Remote {
         // ssh hands the user's and the host's names to a shell if its config has a `ProxyCommand`.
         let destination = destination.replace(['[', ']'], "");
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "@._-:+".contains(letter);
-        let looks_like_option = destination.split('@').chain([&*path]).any(|it| it.starts_with('-'));
+        let looks_like_option =
+            destination.split('@').chain([&*path]).any(|it| it.starts_with('-'));
         if !destination.chars().all(is_plain) || looks_like_option || path.starts_with(':') {
             return None;
         }

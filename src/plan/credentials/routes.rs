@@ -14,6 +14,8 @@ use crate::plan::upstream::Url;
 
 /// How the path of a route's own address starts.
 pub const ADDRESS_PREFIX: &str = "/credential/";
+/// Stands for the secret in the header of a named credential.
+pub const SECRET_MARK: &str = "{secret}";
 /// What a tool gets that will not start without a token.
 pub const STAND_IN: &str = "stockade-stand-in";
 
@@ -76,9 +78,16 @@ pub struct Allow {
 pub enum Source {
     Headers(Vec<Header>),
     /// The command prints what stands for `{secret}` in the header's value.
-    Command { command: Vec<String>, header: Header },
+    Command {
+        command: Vec<String>,
+        header: Header,
+    },
     /// The headers always go. If the server wants more, `git credential` is asked about `url`.
-    Git { headers: Vec<Header>, url: Secret, settings: Vec<(String, Secret)> },
+    Git {
+        headers: Vec<Header>,
+        url: Secret,
+        settings: Vec<(String, Secret)>,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -127,13 +136,31 @@ pub struct Offered {
     pub operation: &'static str,
 }
 
+impl Route {
+    /// Tells it from a client's other routes.
+    pub fn key(&self) -> String {
+        format!("{}{}", self.url, self.url.path)
+    }
+}
+
 impl Header {
+    /// This header with `secret` in place of its mark.
+    pub fn with_secret(&self, secret: &Secret) -> Self {
+        Self {
+            name: self.name.clone(),
+            value: Secret(self.value.0.replace(SECRET_MARK, secret.0.trim())),
+        }
+    }
+
     pub fn authorization(value: String) -> Self {
         Self { name: "authorization".into(), value: Secret(value) }
     }
 
     pub fn basic(user: &str, password: &str) -> Self {
-        Self::authorization(format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))))
+        Self::authorization(format!(
+            "Basic {}",
+            BASE64_STANDARD.encode(format!("{user}:{password}"))
+        ))
     }
 
     /// Each form in which a server could quote the secret.
@@ -154,17 +181,18 @@ impl Header {
 
 impl SshRemote {
     pub fn host(&self) -> &str {
-        host_of(&self.destination)
+        self.destination.rsplit('@').next().unwrap_or(&self.destination)
     }
-}
-
-pub fn host_of(destination: &str) -> &str {
-    destination.rsplit('@').next().unwrap_or(destination)
 }
 
 impl Credentials {
     pub fn is_empty(&self) -> bool {
         self.clients.is_empty() && self.ssh.is_none() && self.signing.is_none()
+    }
+
+    /// An address that stands for a route's URL, for a tool that keeps no address in a lock file.
+    pub fn address(&self, port: u16, client: usize, route: usize) -> String {
+        format!("http://127.0.0.1:{port}{ADDRESS_PREFIX}{}/{client}/{route}", self.token.0)
     }
 
     pub fn routes(&self) -> impl Iterator<Item = &Route> {

@@ -2,7 +2,7 @@
 
 use super::accepted;
 use super::git::runs_writable;
-use super::planner::Planner;
+use super::planner::{Planner, SIGNING_ROLE};
 use super::remotes::Repository;
 use super::routes::{SignatureFormat, Signing};
 use crate::contract::git_config::Setting;
@@ -45,7 +45,10 @@ pub fn plan(planner: &mut Planner, git: &GitSettings, repository: Option<&Reposi
     }
     let keys = keys(planner, &possible, format);
     let is_exposed = runs_writable(planner, &shell_quote(&program))
-        || planner.run.trust.is_writable(&host.dir("GNUPGHOME").unwrap_or(host.home.join(".gnupg")));
+        || planner
+            .run
+            .trust
+            .is_writable(&host.dir("GNUPGHOME").unwrap_or(host.home.join(".gnupg")));
     if keys.is_empty() || is_exposed {
         // The settings stay as they are, so that git fails where it would otherwise not sign.
         let why = if is_exposed {
@@ -59,7 +62,7 @@ pub fn plan(planner: &mut Planner, git: &GitSettings, repository: Option<&Reposi
     }
     // Git runs the same program to verify, which then runs confined.
     let confined = if format == SignatureFormat::Ssh { usual } else { &program };
-    let helper = planner.add_helper(&name_of(&format), &shell_quote(confined));
+    let helper = planner.add_helper(SIGNING_ROLE, &shell_quote(confined));
     planner.configure_git(&format!("gpg.{}.program", name_of(&format)), &helper);
     planner.tools.abilities.push("signing with your key".into());
     planner.credentials.signing = Some(Signing { format, program, keys });
@@ -71,7 +74,8 @@ fn turns_signing_on(setting: &Setting) -> bool {
 }
 
 fn keys(planner: &Planner, settings: &[Setting], format: SignatureFormat) -> Vec<String> {
-    let values = |name| settings.iter().filter(move |it| it.full_name() == name).map(|it| &it.value);
+    let values =
+        |name| settings.iter().filter(move |it| it.full_name() == name).map(|it| &it.value);
     let host = planner.run.trust.host;
     let mut keys = Vec::new();
     for key in values("user.signingkey").filter(|key| !key.is_empty()) {

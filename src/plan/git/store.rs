@@ -175,6 +175,14 @@ impl Store {
     }
 }
 
+/// An object's name, from its 40 or 64 hex digits.
+pub fn name_from_hex(text: &[u8]) -> Option<Vec<u8>> {
+    if ![40, 64].contains(&text.len()) || !text.iter().all(u8::is_ascii_hexdigit) {
+        return None;
+    }
+    text.chunks(2).map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok()).collect()
+}
+
 fn malformed() -> io::Error {
     io::ErrorKind::InvalidData.into()
 }

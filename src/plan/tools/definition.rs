@@ -309,7 +309,8 @@ impl Tool {
         if needs_commands && self.commands.is_empty() {
             return Err("`ancestors`, `wrapper`, `warnings` and `each` need `commands`".into());
         }
-        let wrapped = self.registries.iter().flat_map(|it| it.wrap.iter().chain(&it.wrap_if_exempt));
+        let wrapped =
+            self.registries.iter().flat_map(|it| it.wrap.iter().chain(&it.wrap_if_exempt));
         let mut commands = self.commands.iter().chain(wrapped);
         if let Some(command) = commands.find(|it| it.contains('/') || !is_inner(it)) {
             return Err(format!("the command `{command}` is not a file's name"));

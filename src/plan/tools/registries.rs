@@ -44,9 +44,9 @@ impl UsersRegistries {
     }
 
     fn endpoints(&self) -> impl Iterator<Item = &(String, Secret)> {
-        self.files.iter().flat_map(|file| {
-            file.values.iter().filter(|(key, _)| is_among(&file.endpoints, key))
-        })
+        self.files
+            .iter()
+            .flat_map(|file| file.values.iter().filter(|(key, _)| is_among(&file.endpoints, key)))
     }
 
     /// The registries, with any credentials that their URLs hold.
@@ -54,13 +54,15 @@ impl UsersRegistries {
         let settings = self.variables.iter().chain(self.endpoints().filter(|it| !is_proxy(&it.0)));
         let words = settings.flat_map(|(_, value)| value.0.split([' ', ',', '|', '"', '\'']));
         // uv takes `NAME=URL` too.
-        let urls = words.filter_map(|word| Some(&word[word.find("http://").or(word.find("https://"))?..]));
+        let urls =
+            words.filter_map(|word| Some(&word[word.find("http://").or(word.find("https://"))?..]));
         urls.filter_map(|url| Url::parse(url).ok()).collect()
     }
 
     /// The proxy that the tool's own settings name.
     pub fn proxy(&self) -> Option<Secret> {
-        let proxies = self.endpoints().filter(|(key, value)| is_proxy(key) && value.0.contains(':'));
+        let proxies =
+            self.endpoints().filter(|(key, value)| is_proxy(key) && value.0.contains(':'));
         let (_, value) = proxies.max_by_key(|(key, _)| key.contains("https"))?;
         Some(Secret(value.0.trim_matches(['"', '\'']).into()))
     }

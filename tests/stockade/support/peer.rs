@@ -38,6 +38,16 @@ impl Request {
         let headers = head.iter().filter_map(|line| line.split_once(": "));
         let headers = headers.map(|(name, value)| (name.to_lowercase(), value.into())).collect();
         let mut request = Self { line: line.into(), headers, body: Vec::new() };
+        while request.header("transfer-encoding") == "chunked" {
+            let mut line = String::new();
+            input.read_line(&mut line)?;
+            let length = u64::from_str_radix(line.trim(), 16).map_err(io::Error::other)?;
+            input.by_ref().take(length).read_to_end(&mut request.body)?;
+            input.read_line(&mut line)?;
+            if length == 0 {
+                return Ok(request);
+            }
+        }
         request.body.resize(request.header("content-length").parse().unwrap_or(0), 0);
         input.read_exact(&mut request.body).map(|()| request)
     }

@@ -107,6 +107,7 @@ pub enum Operation {
     Network,
     Process,
     Ipc,
+    Credential,
     Unknown,
 }
 

@@ -51,3 +51,11 @@ pub fn unblock_for(command: &mut Command) {
     // async-signal-safe.
     unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
 }
+
+/// Also gives `command` a session with no terminal, and ends it with the thread that starts it.
+pub fn detach(command: &mut Command) {
+    unblock_for(command);
+    let leave = || nix::unistd::setsid().and(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL));
+    // SAFETY: between fork and exec this only makes two system calls.
+    unsafe { command.pre_exec(move || Ok(leave()?)) };
+}

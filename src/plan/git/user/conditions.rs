@@ -41,7 +41,8 @@ pub fn applies(condition: &str, workspace: &Path) -> Applies {
         && let Some(repository) = workspace.ancestors().find_map(repository_of)
     {
         let matches = |it: &git_config::Setting| {
-            (&*it.section, &*it.key) == ("remote", "url") && glob::matches(pattern, it.value.as_ref(), None)
+            (&*it.section, &*it.key) == ("remote", "url")
+                && glob::matches(pattern, it.value.as_ref(), None)
         };
         let holds = git_config::read(&repository.join("config")).iter().any(matches);
         return if holds { Applies::Yes } else { Applies::Maybe };
