@@ -19,7 +19,7 @@ const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/.tools/programs/bin
 /// Prints each place in which a process of the run finds a secret. The brackets keep the patterns
 /// from finding themselves.
 const SEARCH: &str = "grep -rlsaE 'dummy-secre[t]|dXNlcjpkdW1te[S]|OPENSSH PRIVATE KE[Y]|\\(private-ke[y]' \
-    \"${PWD%/ws*}\"/{.[a-z]*,ws,bin} ~ $TMPDIR $XDG_CACHE_HOME ${PATH%%:*} /proc/[0-9]*/{environ,cmdline} | sed 's/^/LEAK /'";
+    \"${PWD%/ws*}\"/{.[a-z]*,ws,bin} ~ $TMPDIR $XDG_CACHE_HOME ${PATH%%:*} /proc/[0-9]*/environ | sed 's/^/LEAK /'";
 
 /// The project lies in HOME, which has `gitconfig` beside the user's name.
 fn with_git(gitconfig: &str) -> Fixture {

@@ -16,7 +16,7 @@ use crate::files::dir::Dir;
 use crate::gateway::tls;
 use crate::plan::Plan;
 use crate::plan::credentials::CERTIFICATES;
-use crate::plan::hosts::bare;
+use crate::plan::hosts::{bare, literal};
 
 const PEM_LINE_BYTES: usize = 48;
 
@@ -24,7 +24,11 @@ const PEM_LINE_BYTES: usize = 48;
 /// place of its usual roots, so those are in it too.
 pub fn make(plan: &Plan, named_roots: &[CertificateDer<'static>]) -> Result<TlsAcceptor> {
     let urls = plan.credentials.routes().map(|route| &route.url).filter(|url| url.tls);
-    let hosts = urls.map(|url| bare(&url.host).to_owned()).collect();
+    let mut hosts: BTreeSet<_> = urls.map(|url| bare(&url.host).to_owned()).collect();
+    // Through a proxy, npm checks the certificate of a bare address against this name.
+    if hosts.iter().any(|host| literal(host).is_some()) {
+        hosts.insert("localhost".into());
+    }
     let (own, config) = sign(hosts).map_err(io::Error::other).step("make the run's certificate")?;
 
     let mut file = String::new();

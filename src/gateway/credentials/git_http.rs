@@ -11,10 +11,10 @@ use hyper::{Method, Response, StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Routes;
 use super::forward::{Answer, Call, Failure, Payload, Reach, read_whole};
 use super::push::{self, Push};
 use super::requests::plain_path;
+use super::{Routes, outside};
 use crate::gateway::{Body, whole};
 use crate::harness::glob;
 use crate::plan::credentials::routes::{Header, Purpose, Route, Source};
@@ -190,7 +190,14 @@ impl Routes {
             .env("GIT_CONFIG_COUNT", settings.len().to_string());
         for (number, (name, value)) in settings.iter().enumerate() {
             command.env(format!("GIT_CONFIG_KEY_{number}"), name);
-            command.env(format!("GIT_CONFIG_VALUE_{number}"), &value.0);
+            let mut value = value.0.clone();
+            if name.ends_with(".helper")
+                && let Some(line) = value.strip_prefix('!')
+            {
+                value =
+                    format!("!{}", outside::by_variable(&mut command, &number.to_string(), line));
+            }
+            command.env(format!("GIT_CONFIG_VALUE_{number}"), value);
         }
         command.env("GIT_TERMINAL_PROMPT", "0").env("GCM_INTERACTIVE", "never");
         let failed = |why: &str| {

@@ -72,6 +72,13 @@ impl Outside {
     }
 }
 
+/// Shell that runs `line`, followed by whatever is put after it. The line may hold a password, and
+/// the agent can read any process's arguments, so it goes in a variable of `command`'s.
+pub fn by_variable(command: &mut Command, name: &str, line: &str) -> String {
+    command.env(format!("STOCKADE_LINE_{name}"), line);
+    format!("eval \"$STOCKADE_LINE_{name}\"")
+}
+
 pub async fn run(command: Command, input: &[u8], limit: Duration) -> Result<Output, String> {
     let (mut process, pipes) =
         Process::start(command).map_err(|error| format!("cannot be run: {error}"))?;

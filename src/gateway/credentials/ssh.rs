@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::Routes;
 use super::git_http::OWN_REMOTES_ONLY;
 use super::helper::{Band, Input, Replies, note};
-use super::outside::{LAST_OUTPUT, Pipes, Process};
+use super::outside::{self, LAST_OUTPUT, Pipes, Process};
 use super::packets::{FLUSH, MAX_IN_BAND};
 use super::push::{self, Push};
 use crate::gateway::egress::Scope;
@@ -133,8 +133,9 @@ impl Routes {
     }
 
     fn ssh_command(&self, ssh: &Ssh, remote: &SshRemote, line: &str) -> Command {
-        let mut command =
-            self.outside.command(&["sh", "-c", &format!("{} \"$@\"", ssh.command), "ssh"]);
+        let mut command = self.outside.command(&["sh", "-c"]);
+        let start = outside::by_variable(&mut command, "SSH", &ssh.command);
+        command.args([&format!("{start} '\"$@\"'"), "ssh"]);
         for option in OPTIONS {
             command.args(["-o", option]);
         }

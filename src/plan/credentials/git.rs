@@ -8,7 +8,7 @@ use super::accepted::{self, Mark};
 use super::netrc;
 use super::planner::{Planner, SSH_ROLE, Wrap};
 use super::remotes::{Remote, Repository};
-use super::routes::{Header, Purpose, Route, Source, Ssh, SshRemote};
+use super::routes::{Header, Purpose, Route, STAND_IN, Source, Ssh, SshRemote};
 use crate::contract::git_config::{self, Setting};
 use crate::error::{Code, Result};
 use crate::plan::git::scripts::Scripts;
@@ -188,6 +188,9 @@ fn lead_http(planner: &mut Planner, mut routes: Vec<Route>, all: &[Setting]) {
                 planner.configure_git(&format!("http.{scope}.sslCAInfo"), file);
             }
         }
+        // Once a server has asked for a password, Git LFS sends no request without one.
+        let stand_in = format!("Authorization: Bearer {STAND_IN}");
+        planner.configure_git(&format!("http.{url}{bare}.git/info/lfs.extraHeader"), &stand_in);
         // Git LFS looks for certificates by the host alone.
         if let Some(file) = &certificates {
             planner.configure_git(&format!("http.{url}/.sslCAInfo"), file);

@@ -1,5 +1,7 @@
 //! Fetching from the repository's own remotes and pushing to them, over HTTPS and ssh.
 
+use nix::sys::signal::Signal;
+
 use super::servers::{self, authorized};
 use super::{SECRET, confined, reasons, uses, with_git};
 use crate::support::peer::Peer;
@@ -203,9 +205,13 @@ fn a_client_other_than_git_is_held_to_the_same_rules() {
 
 #[test]
 fn git_lfs_downloads_and_uploads_only_where_a_push_is_allowed() {
-    let (f, _server) = over_https();
+    // Git LFS takes no proxy to a loopback address, so this server has a name.
+    let (mut f, server) = over_https();
+    f.set("HTTPS_PROXY", Peer::proxy("git.example.test:443", &server).url);
+    f.write(".git-credentials", format!("https://user:{SECRET}@git.example.test\n"));
+    f.host("git remote set-url origin https://git.example.test/own.git");
     f.host("git lfs install --skip-repo; git lfs track '*.bin'; echo one >a.bin; git add -A; git commit -qm a");
-    f.host("git lfs push origin main; rm -r a.bin .git/lfs");
+    f.host("git config --global http.sslCAInfo ~/ca.pem; git lfs push origin main; rm -r a.bin .git/lfs");
     confined(&f, &[], "git checkout -q a.bin; cat a.bin").ok().prints("one");
     f.host("echo two >a.bin; git commit -qam b");
     let stored = || f.host("cat ../outside/git/[0-9a-f][0-9a-f]* | sort");
@@ -262,6 +268,19 @@ fn a_helper_that_asks_or_hangs_gives_an_error_and_leaves_the_terminal_alone() {
 }
 
 #[test]
+fn a_password_in_a_helpers_own_line_is_in_no_processs_arguments() {
+    let (f, _server) = over_https();
+    let helper = format!(
+        "!f() {{ touch ~/ws/asked; until [ -e ~/ws/seen ]; do sleep 0.01; done; echo username=user; echo password={SECRET} #inline-mark\n}}; f"
+    );
+    f.host("git config --global --unset credential.helper");
+    f.host(&format!("git config --global credential.helper '{helper}'"));
+    let script = "git fetch -q & until [ -e asked ]; do sleep 0.01; done
+        grep -lsa 'inline-mar[k]' /proc/[0-9]*/cmdline || true; touch seen; wait $!";
+    confined(&f, &[], script).ok().prints("");
+}
+
+#[test]
 fn a_helper_that_an_agent_could_write_is_never_run() {
     let (f, _server) = over_https();
     f.script("ws/helper", "touch ~/ran");
@@ -293,5 +312,23 @@ fn ssh_runs_no_command_but_gits_own_and_takes_no_option_from_the_run() {
     assert_eq!(
         listed(&f.receipt(), "credentials", &["host", "operation", "count"]),
         ["forge fetch 1"]
+    );
+}
+
+#[test]
+fn a_push_is_in_the_receipt_of_a_run_whose_supervisor_was_killed() {
+    let (f, _server) = over_https();
+    let script = "git push -q origin main:a; echo pushed; sleep 60";
+    let mut run = f.start(&["run", "--allow-push", "a", "--", "sh", "-c", script]);
+    assert_eq!(run.line(), "pushed");
+    run.signal(Signal::SIGKILL);
+    run.finish();
+    let receipt = f.receipt();
+    assert_eq!(
+        listed(&receipt["credentials"][0], "refs", &["ref", "accepted"]),
+        ["refs/heads/a true"]
+    );
+    assert!(
+        receipt["warnings"].to_string().contains("the counts in `credentials` are a lower bound")
     );
 }

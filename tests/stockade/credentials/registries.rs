@@ -71,7 +71,7 @@ fn npm_pnpm_and_yarn_install_a_private_package_with_the_same_lock_file() {
     let (f, _server) = with_npm();
     for (install, lock) in [
         ("npm install", "package-lock.json"),
-        ("pnpm install", "pnpm-lock.yaml"),
+        ("pnpm install --ignore-scripts", "pnpm-lock.yaml"),
         ("yarn install", "yarn.lock"),
     ] {
         let script =
@@ -285,7 +285,7 @@ fn maven_reads_a_parent_from_a_private_mirror() {
             "<project><modelVersion>4.0.0</modelVersion>{content}<packaging>pom</packaging></project>"
         )
     };
-    let pom = project(format!("{parent}<name>private</name>"));
+    let pom = project(format!("{parent}<properties><word>private</word></properties>"));
     let server = Peer::start(move |request, out| match super::servers::has_secret(request) {
         false => reply(out, "401 Unauthorized\r\nwww-authenticate: Basic realm=\"test\"", ""),
         true if request.line.ends_with("/maven/corp/parent/1/parent-1.pom") => {
@@ -294,7 +294,12 @@ fn maven_reads_a_parent_from_a_private_mirror() {
         true if request.line.ends_with("/maven/kept") => reply(out, "200 OK", &pom),
         true => reply(out, "404 Not Found", ""),
     });
-    f.write("ws/pom.xml", project(format!("<parent>{parent}</parent><artifactId>app</artifactId><name>${{project.parent.name}}</name>")));
+    f.write(
+        "ws/pom.xml",
+        project(format!(
+            "<parent>{parent}</parent><artifactId>app</artifactId><name>${{word}}</name>"
+        )),
+    );
     f.write(
         ".m2/settings.xml",
         format!(

@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
@@ -26,10 +27,11 @@ pub fn guarded(
     f: &Fixture,
     answer: impl Fn(&Request, &mut dyn Duplex) -> io::Result<()> + Send + Sync + 'static,
 ) -> Peer {
-    let identity = Identity::of_all(&["127.0.0.1", "api.github.com"], true);
-    let earlier = std::fs::read_to_string(f.path("ca.pem")).unwrap_or_default();
-    f.write("ca.pem", earlier + &identity.trust);
-    Peer::tls(&identity, move |request, out| {
+    static IDENTITY: LazyLock<Identity> = LazyLock::new(|| {
+        Identity::of_all(&["127.0.0.1", "api.github.com", "git.example.test"], true)
+    });
+    f.write("ca.pem", &IDENTITY.trust);
+    Peer::tls(&IDENTITY, move |request, out| {
         if has_secret(request) {
             return answer(request, out);
         }

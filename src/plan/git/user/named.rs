@@ -65,6 +65,12 @@ pub fn bring_in(planner: &mut Planner, mut setting: Setting, origin: Origin) -> 
         } else if name == "init.templatedir" {
             warn_of_template(planner, &path, origin);
         }
+    } else if name == "gpg.allowedsignersfile"
+        && let Some(content) = public_keys(planner, &path, origin)
+    {
+        let place = place_of_copy(&path);
+        planner.add_copy(&path.canonicalize().unwrap_or(path), &place, content.into());
+        setting.value = format!("~/{}", place.display());
     } else if is_file && !planner.is_readable(&path) {
         let place = place_of_copy(&path);
         if copy(planner, &path, &place, is_rule_file, origin) {
@@ -72,6 +78,22 @@ pub fn bring_in(planner: &mut Planner, mut setting: Setting, origin: Origin) -> 
         }
     }
     vec![setting]
+}
+
+/// The content of a file that only lists public keys. People keep it in `~/.ssh`, from which nothing
+/// else is copied.
+fn public_keys(planner: &Planner, file: &Path, origin: Origin) -> Option<String> {
+    if !origin.is_trusted || planner.is_readable(file) || planner.is_hidden(file) {
+        return None;
+    }
+    let text = String::from_utf8(whole(&planner.run.trust.follow(file)?)?).ok()?;
+    let entries =
+        text.lines().filter(|line| !line.trim().is_empty() && !line.trim().starts_with('#'));
+    let entries: Vec<_> = entries.collect();
+    // Every public key starts with these letters in base64.
+    let has_key =
+        |line: &&str| line.split_whitespace().skip(2).any(|word| word.starts_with("AAAA"));
+    entries.iter().all(has_key).then(|| entries.join("\n") + "\n")
 }
 
 /// Git stores a file as it is when a filter fails, unless the filter is required.
