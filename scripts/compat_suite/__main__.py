@@ -63,7 +63,7 @@ def try_remedy(task: Task, told: Outcome, env: dict[str, str]) -> Verdict:
     advice = re.search(remedy.advice, "\n".join(printed)) if remedy else None
     if not remedy or not advice:
         return Verdict.NO_REMEDY if printed or told.was_refused else Verdict.SILENT
-    task = replace(task, before=f"{task.before}\n{remedy.before}", env=task.env | remedy.env)
+    task = replace(task, before=f"{task.before}\n{remedy.before}")
     bare = world.perform(task, env, options=None)
     confined = world.perform(task, env, shlex.split(advice.groupdict().get("options", "")))
     if bare.has_failed or differences(bare, confined):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
-from .registries import TOKEN
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -13,19 +11,13 @@ class Remedy:
 
     # A regular expression for stockade's words. Its group `options`, if it has one, is added to the command line.
     advice: str
-    # What the user runs first, and the variables that they set, for the bare run too.
+    # What the user runs first, for the bare run too.
     before: str = ""
-    env: dict[str, str] = field(default_factory=dict)
 
 
 GRANT = r"[Aa]dd `(?P<options>-w [^`]+)`"
 
 REMEDIES = {
-    "npm: a private package": Remedy(
-        r"Write `\$\{NPM_TOKEN\}` in place of the token, and add `(?P<options>--env NPM_TOKEN)`",
-        before=f"sed -i 's/{TOKEN}/${{NPM_TOKEN}}/' ~/.npmrc",
-        env={"NPM_TOKEN": TOKEN},
-    ),
     "npm: add in a subdirectory": Remedy(GRANT),
     "poetry: install and run": Remedy("Run `poetry install` first", before="poetry install"),
     "poetry: add a package": Remedy(GRANT),

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use crate::error::{Code, Context, Result};
-use crate::gateway::credentials::helper::{Ask, Band, PATH, PROTOCOL};
+use crate::gateway::credentials::helper::{Ask, Band, PATH, PROTOCOL, SshCall};
 use crate::gateway::credentials::packets;
 use crate::plan::credentials::routes::ADDRESS_PREFIX;
 use crate::plan::credentials::{HELPER_VARIABLE, SIGNING_ROLE, SSH_ROLE};
@@ -57,7 +57,12 @@ fn connect(words: &[&str]) -> io::Result<Option<u8>> {
     let port =
         options.windows(2).find(|pair| pair[0] == "-p").and_then(|pair| pair[1].parse().ok());
     let (destination, command) = (destination.to_string(), command.to_string());
-    let ask = Ask::Ssh { destination, port, command, version: std::env::var("GIT_PROTOCOL").ok() };
+    let ask = Ask::Ssh(SshCall {
+        destination,
+        port,
+        command,
+        version: std::env::var("GIT_PROTOCOL").ok(),
+    });
     // The usual handle would hold bytes back until a line ends.
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     exchange(&ask, io::stdin(), &mut output)

@@ -114,7 +114,7 @@ enum Command {
     Harness(harness::Harness),
     /// Say which guarantees hold on this host
     Doctor(doctor::Doctor),
-    /// Print the JSON Schema of a receipt, an event, a policy, a tool's file, or a write or harness contract
+    /// Print the JSON Schema of a receipt, an event, a policy, a tool's or a credential's file, or a write or harness contract
     Schema(schema::Schema),
     /// Print a shell's completions
     Completions(completions::Completions),

@@ -197,6 +197,7 @@ pub fn build(
     for refused in ungranted {
         omissions.announce(refused);
     }
+    environment::remember_path(&mut env);
     omissions.add_variables(host, harness, &env);
     warnings.extend(omissions.warnings);
 

@@ -163,3 +163,15 @@ pub fn holds_secret(name: &str, value: &OsStr) -> bool {
         || words.len() > 1 && ["pass", "pwd"].contains(last);
     is_named && !(Path::new(value).is_absolute() && Path::new(value).exists())
 }
+
+/// Debian's `/etc/profile` resets PATH, and Codex runs each command in a login shell. The user's
+/// own profile would put their tools back, so the private HOME gets this one.
+pub const PROFILE: &str = "# Puts back the tools that /etc/profile took off PATH.\n\
+    case $PATH in *\"${STOCKADE_PATH-}\"*) ;; *) PATH=$STOCKADE_PATH:$PATH ;; esac\n";
+
+/// For [`PROFILE`], once PATH is complete.
+pub fn remember_path(env: &mut Env) {
+    if let Some(search) = env.get("PATH").cloned() {
+        env.insert("STOCKADE_PATH".into(), search);
+    }
+}

@@ -9,6 +9,7 @@ use crate::error::{Context, Result};
 use crate::files::dir::Dir;
 use crate::plan::Plan;
 use crate::plan::carry::MAX_SETTINGS;
+use crate::plan::environment::PROFILE;
 
 /// Tells a copy in the cache from a file that an agent made there.
 const COPY_MARK: &str = "# A copy of your settings, which stockade renews at each launch.\n";
@@ -51,6 +52,13 @@ pub fn deliver(home: &Dir, plan: &Plan) -> Result<Vec<String>> {
     };
     for link in tools.links.iter().filter(|link| !is_taken(&link.path)) {
         home.create_link(&link.path, &link.target).store("create", &place.home.join(&link.path))?;
+    }
+    let profile = Path::new(".profile");
+    if !home.contains(profile) {
+        let written = home
+            .create_file(profile, 0o600)
+            .and_then(|mut file| file.write_all(PROFILE.as_bytes()));
+        written.store("write", &place.home.join(profile))?;
     }
     for script in &tools.scripts {
         let file = open(&place.wrappers())?.create_file(script.command.as_ref(), 0o500);

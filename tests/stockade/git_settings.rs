@@ -171,7 +171,7 @@ fn secrets_stay_out_and_are_named() {
     out.prints("https://mirror.test/r").says("broken: it cannot be read or parsed");
     f.assert_no_file_holds("state", "t0ken");
     let omitted = not_carried(&f);
-    let names = "credential.helper http.extraheader url.insteadof github.token sendemail.smtppass \
+    let names = "http.extraheader url.insteadof github.token sendemail.smtppass \
                  http.proxy alias.up .netrc includeif.path";
     for name in names.split_whitespace() {
         assert!(omitted.contains(name), "{name} in {omitted}");
@@ -182,15 +182,17 @@ fn secrets_stay_out_and_are_named() {
 fn a_config_that_signs_gives_no_unsigned_commit_unasked() {
     let f = with_config("[gpg]\nformat = ssh\n[user]\nsigningKey = ~/.ssh/id\n[commit]\ngpgSign\n");
     f.host(&format!("mkdir ~/.ssh; ssh-keygen -qt ed25519 -N '' -f ~/.ssh/id; {COMMIT}"));
-    run(&f, &[], COMMIT).exits(128).says("your config signs").says("--no-gpg-sign");
-    f.sh(&[], &format!("{COMMIT} --no-gpg-sign")).ok();
+    run(&f, &[], &format!("{COMMIT}; git cat-file commit HEAD | grep -c gpgsig")).prints("1");
+    let hidden = ["--hide", "../home/.ssh"];
+    run(&f, &hidden, COMMIT).exits(128).says("your key for signing").says("--no-gpg-sign");
+    f.sh(&hidden, &format!("{COMMIT} --no-gpg-sign")).ok();
 
     f.write("home/signing", "[commit]\ngpgSign\n");
     f.write(
         "home/.gitconfig",
         format!("{IDENTITY}[includeIf \"gitdir:~/work/\"]\npath = signing\n"),
     );
-    assert!(!run(&f, &[], COMMIT).ok().stderr.contains("signs"));
+    assert!(!run(&f, &[], COMMIT).ok().stderr.contains("sign"));
 }
 
 #[test]

@@ -427,7 +427,7 @@ fn the_launch_warns_of_gems_until_the_project_keeps_them() {
 }
 
 #[test]
-fn the_launch_warns_of_a_monorepos_root_and_of_npms_token() {
+fn the_launch_warns_of_a_monorepos_root() {
     let mut f = under_home();
     f.script("bin/npm", "true");
     f.write("package.json", r#"{"workspaces": ["ws"]}"#);
@@ -438,14 +438,6 @@ fn the_launch_warns_of_a_monorepos_root_and_of_npms_token() {
     let root = f.at("ws");
     assert!(warnings(&f, &["-C", "a"]).contains(&format!("add `-w {root}`")));
     assert_eq!(warnings(&f, &["-C", "a", "-w", &root]), "");
-
-    f.write(".npmrc", format!("//registry.test/:_authToken={TOKEN}"));
-    let said = warnings(&f, &[]);
-    assert!(said.contains("`--env NPM_TOKEN`") && !said.contains(TOKEN), "{said}");
-    assert_eq!(warnings(&f, &["-C", "../outside"]), "");
-    f.write(".npmrc", "//registry.test/:_authToken=${NPM_TOKEN}");
-    f.set("NPM_TOKEN", TOKEN);
-    assert_eq!(warnings(&f, &["--env", "NPM_TOKEN"]), "");
 }
 
 #[test]

@@ -48,17 +48,13 @@ fn what_may_hold_a_secret_stays_out_and_is_named() {
     }
     f.set("CARGO_HOME", f.at("outside"));
 
-    let out = f
-        .sh(&[], "env")
-        .ok()
-        .says("not carried in: MAVEN_OPTS")
-        .says("not carried in: PIP_INDEX_URL");
+    let out = f.sh(&[], "env").ok().says("not carried in: MAVEN_OPTS");
     // Without its index, pip would ask the public one for a private name.
     assert!(out.stdout.contains("PIP_INDEX_URL=https://index.test/simple\n"));
     let planned = f.run(&["run", "--dry-run", "true"]).ok().stdout;
     assert!(![out.stdout, out.stderr, planned.clone()].concat().contains(TOKEN));
     f.assert_no_file_holds("state", TOKEN);
-    let mut expected = [&secret[..], &["PIP_INDEX_URL", "MAVEN_OPTS", "CARGO_HOME"]].concat();
+    let mut expected = [&secret[..], &["MAVEN_OPTS", "CARGO_HOME"]].concat();
     let mut named = not_carried(&f);
     expected.sort();
     named.sort();
@@ -165,4 +161,13 @@ fn a_link_from_a_run_in_another_workspace_and_a_linked_config_open_nothing() {
         ("cat ../home/dotfiles/config/gh/token", DENIED),
     ];
     table(&f, &[], &rows);
+}
+
+#[test]
+fn a_login_shell_keeps_the_users_tools_on_path() {
+    let f = Fixture::new();
+    f.script("bin/make", "echo mine");
+    // The second does what Debian's profile does, whatever this host's is.
+    f.sh(&[], "bash -lc make; PATH=/usr/bin:/bin; . ~/.profile; make").prints("mine\nmine");
+    f.sh(&[], "PATH=/added:$PATH; . ~/.profile; echo ${PATH%%:*}").prints("/added");
 }

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::forward::{Answer, Call, Failure, Payload, Reach, read_whole};
+use super::path::plain_path;
 use super::push::{self, Push};
-use super::requests::plain_path;
 use super::{Routes, outside};
 use crate::gateway::{Body, whole};
 use crate::harness::glob;

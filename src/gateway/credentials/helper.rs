@@ -27,12 +27,23 @@ const MAX_ASK: u64 = 64 << 10;
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ask {
-    /// Runs git's `command` at a remote. `version` is the value of `GIT_PROTOCOL`.
-    Ssh { destination: String, port: Option<u16>, command: String, version: Option<String> },
+    Ssh(SshCall),
     /// `key` is as git names it. For ssh, that is a public key, or a path that may start with `~/`.
-    Sign { key: String },
+    Sign {
+        key: String,
+    },
     /// The public halves of the gpg keys that sign.
     PublicKeys,
+}
+
+/// What git wants `ssh` to run.
+#[derive(Serialize, Deserialize)]
+pub struct SshCall {
+    pub destination: String,
+    pub port: Option<u16>,
+    pub command: String,
+    /// The value of `GIT_PROTOCOL`.
+    pub version: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -106,10 +117,7 @@ impl Routes {
         (&mut input).take(MAX_ASK).read_until(b'\n', &mut line).await?;
         let _place = self.costly.acquire().await;
         match serde_json::from_slice(&line)? {
-            Ask::Ssh { destination, port, command, version } => {
-                let asked = super::ssh::Asked { destination, port, command, version };
-                self.serve_ssh(asked, &mut input, &replies).await?;
-            }
+            Ask::Ssh(call) => self.serve_ssh(call, &mut input, &replies).await?,
             Ask::Sign { key } => self.sign(&key, &mut input, &replies).await?,
             Ask::PublicKeys => self.export_keys(&replies).await?,
         }

@@ -9,6 +9,7 @@ pub mod helper;
 mod mask;
 mod outside;
 pub mod packets;
+mod path;
 mod push;
 mod requests;
 mod sign;

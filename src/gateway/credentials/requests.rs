@@ -7,6 +7,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use super::forward::{Answer, Call, Failure, Payload, Reach, read_whole};
+use super::path::plain_path;
 use super::{Routes, git_http, graphql};
 use crate::gateway::{Body, drain, lock, plain};
 use crate::harness::glob;
@@ -14,18 +15,6 @@ use crate::plan::credentials::routes::{Allow, Header, Purpose, Route, Source};
 use crate::plan::keys::Secret;
 use crate::plan::tools::definition::Downloads;
 use crate::plan::upstream::Url;
-
-const MAX_PATH: usize = 4096;
-
-/// The path without its escapes, unless servers could differ on where it leads.
-pub fn plain_path(path: &str) -> Option<String> {
-    let decoded = percent_decode_str(path).decode_utf8().ok()?;
-    let is_odd = |letter: char| letter.is_control() || "\\;%?#".contains(letter);
-    let climbs = decoded.split('/').any(|name| [".", ".."].contains(&name.trim()));
-    let is_plain =
-        path.len() <= MAX_PATH && !climbs && !decoded.contains(is_odd) && !decoded.contains("//");
-    is_plain.then(|| decoded.into_owned())
-}
 
 /// What follows `url` in the request's path, if it lies beneath that.
 fn path_beneath(url: &Url, to: &Url) -> Option<String> {

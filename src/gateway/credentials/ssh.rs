@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::Routes;
 use super::git_http::OWN_REMOTES_ONLY;
-use super::helper::{Band, Input, Replies, note};
+use super::helper::{Band, Input, Replies, SshCall, note};
 use super::outside::{self, LAST_OUTPUT, Pipes, Process};
 use super::packets::{FLUSH, MAX_IN_BAND};
 use super::push::{self, Push};
@@ -37,19 +37,12 @@ const OPTIONS: [&str; 7] = [
 ];
 const MAX_ANSWER: usize = 16 << 20;
 
-pub struct Asked {
-    pub destination: String,
-    pub port: Option<u16>,
-    pub command: String,
-    pub version: Option<String>,
-}
-
 /// What git has the server's shell run.
 fn command_line(program: &str, path: &str) -> String {
     format!("{program} '{}'", path.replace('\'', "'\\''").replace('!', "'\\!'"))
 }
 
-impl Asked {
+impl SshCall {
     fn is(&self, program: &str, remote: &SshRemote) -> bool {
         (&self.destination, self.port) == (&remote.destination, remote.port)
             && self.command == command_line(program, &remote.path)
@@ -67,7 +60,7 @@ struct Sent {
 impl Routes {
     pub(super) async fn serve_ssh(
         &self,
-        asked: Asked,
+        asked: SshCall,
         input: &mut Input,
         replies: &Replies,
     ) -> io::Result<()> {
@@ -115,7 +108,7 @@ impl Routes {
     }
 
     /// Also says whether it is a push.
-    fn choose_remote(&self, asked: &Asked) -> Result<(&Ssh, &SshRemote, bool), &'static str> {
+    fn choose_remote(&self, asked: &SshCall) -> Result<(&Ssh, &SshRemote, bool), &'static str> {
         let ssh = self.plan.ssh.as_ref().ok_or(OWN_REMOTES_ONLY)?;
         if let Some(remote) = ssh.remotes.iter().find(|remote| asked.is(FETCH, remote)) {
             return Ok((ssh, remote, false));

@@ -121,7 +121,12 @@ fn http_route(
     let is_program = |it: &&Setting| {
         matches!((&*it.section, &*it.key), ("credential", "helper") | ("core", "askpass"))
     };
-    let mut programs: Vec<_> = all.iter().filter(is_program).map(|it| it.value.clone()).collect();
+    let is_for_other_host = |it: &&Setting| {
+        !it.subsection.contains('*')
+            && Url::parse(&it.subsection).is_ok_and(|scope| scope.host != url.host)
+    };
+    let programs = all.iter().filter(is_program).filter(|it| !is_for_other_host(it));
+    let mut programs: Vec<_> = programs.map(|it| it.value.clone()).collect();
     for name in ["GIT_ASKPASS", "SSH_ASKPASS"] {
         programs.extend(planner.run.variable(name).map(|it| shell_quote(&it)));
     }

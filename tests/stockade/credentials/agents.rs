@@ -27,7 +27,7 @@ fn claude_code_and_codex_install_sign_and_push_as_they_do_bare() {
             registries::add_npm_package(&f, &registry);
             f.script("bin/search", &format!("{SEARCH} >found"));
 
-            let prompt = format!("RUN: {WORK}; search");
+            let prompt = format!("RUN: {WORK}; ../bin/search");
             let words = [cli, &[&prompt]].concat();
             if is_confined {
                 f.run(&[&["--allow-push", "agent/*"], &words[..]].concat()).ok();

@@ -74,6 +74,10 @@ fn npm_pnpm_and_yarn_install_a_private_package_with_the_same_lock_file() {
         ("pnpm install --ignore-scripts", "pnpm-lock.yaml"),
         ("yarn install", "yarn.lock"),
     ] {
+        // Yarn reads `~/.npmrc` as a file above the project, which the launch arranges for its projects.
+        if lock == "yarn.lock" {
+            f.write("ws/yarn.lock", "");
+        }
         let script =
             format!("{install} >&2; node node_modules/@corp/lib; cat {lock}; test ! -e ran");
         assert_same_as_bare(&f, "npm", &script, &format!("node_modules {lock}"));
