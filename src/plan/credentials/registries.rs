@@ -74,6 +74,10 @@ fn lead_to(planner: &mut Planner, client: usize, found: &UsersRegistries, logins
     let mut copies = std::mem::take(&mut planner.tools.copies);
     for copy in copies.iter_mut().filter(|copy| found.files.iter().any(|it| it.from == copy.from)) {
         copy.lines_for_run.clone_from(&lines);
+        // A tool that looks above the project takes what it finds there first.
+        for substitute in planner.tools.substitutes.iter_mut().filter(|it| it.path == copy.from) {
+            substitute.text.extend(lines.iter().map(|line| format!("\n{line}\n")));
+        }
         // A session keeps its copy, and each run has other addresses. So the copy names variables.
         if let Some(reference) = &rules.reference {
             copy.content = replace_urls(&copy.content, &['<', '>'], logins, |route| {
