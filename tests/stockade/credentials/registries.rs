@@ -77,6 +77,7 @@ fn npm_pnpm_and_yarn_install_a_private_package_with_the_same_lock_file() {
         // Yarn reads `~/.npmrc` as a file above the project, which the launch arranges for its projects.
         if lock == "yarn.lock" {
             f.write("ws/yarn.lock", "");
+            f.write(".yarnrc", format!("cafile \"{}\"\n", f.at("ca.pem")));
         }
         let script =
             format!("{install} >&2; node node_modules/@corp/lib; cat {lock}; test ! -e ran");
