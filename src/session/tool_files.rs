@@ -77,7 +77,7 @@ fn renew_lines(home: &Dir, path: &Path, lines: &[String]) -> io::Result<()> {
         return Ok(());
     }
     // A tool that saves its settings may quote the values, so the lines are known by their keys.
-    let key = |line: &str| line.split('=').next().unwrap_or_default().trim().to_owned();
+    let key = |line: &str| line.trim().split(['=', ' ']).next().unwrap_or_default().to_owned();
     let earlier: Vec<_> = given.lines().map(key).collect();
     let present = text_of(path);
     let kept = present.lines().filter(|line| !earlier.contains(&key(line)));

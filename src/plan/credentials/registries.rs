@@ -70,16 +70,14 @@ fn lead_to(planner: &mut Planner, client: usize, found: &UsersRegistries, logins
         }
     }
 
-    let lines: Vec<_> = rules.lines.iter().filter_map(|line| planner.fill(client, line)).collect();
     let mut copies = std::mem::take(&mut planner.tools.copies);
-    for copy in copies.iter_mut().filter(|copy| found.files.iter().any(|it| it.from == copy.from)) {
-        copy.lines_for_run.clone_from(&lines);
-        // A tool that looks above the project takes what it finds there first.
-        for substitute in planner.tools.substitutes.iter_mut().filter(|it| it.path == copy.from) {
-            substitute.text.extend(lines.iter().map(|line| format!("\n{line}\n")));
-        }
+    for copy in &mut copies {
+        let lines = rules.lines.get(&copy.path).into_iter().flatten();
+        copy.lines_for_run.extend(lines.filter_map(|line| planner.fill(client, line)));
         // A session keeps its copy, and each run has other addresses. So the copy names variables.
-        if let Some(reference) = &rules.reference {
+        if let Some(reference) = &rules.reference
+            && found.files.iter().any(|file| file.from == copy.from)
+        {
             copy.content = replace_urls(&copy.content, &['<', '>'], logins, |route| {
                 let url = &logins[route].url;
                 let digest = text::sha256(format!("{url}{}", url.path)).to_uppercase();

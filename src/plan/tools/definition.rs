@@ -172,8 +172,8 @@ pub struct Registries {
     pub downloads: Option<Downloads>,
     /// Variables that lead the tool to the supervisor.
     pub set: BTreeMap<String, String>,
-    /// Lines that do so, for the end of each copy of its settings.
-    pub lines: Vec<String>,
+    /// Lines that do so, by the settings file at whose end they go, if the user has that file.
+    pub lines: BTreeMap<PathBuf, Vec<String>>,
     /// Commands that get the usual variables for a proxy.
     pub wrap: Vec<String>,
     /// The same, only if `NO_PROXY` covers a registry.

@@ -98,7 +98,7 @@ pub struct Setup {
     /// The directories that a tool lists to find its installs.
     pub(super) listable: Vec<PathBuf>,
     /// What the broker can give a tool in place of a file that it needs and may not read.
-    pub substitutes: Vec<Substitute>,
+    pub(super) substitutes: Vec<Substitute>,
     /// The prefixes in the user's installs.
     pub(super) prefixes: BTreeSet<PathBuf>,
     /// The rules for the settings files that a prefix may have.
