@@ -428,7 +428,7 @@ fn the_launch_warns_of_gems_until_the_project_keeps_them() {
 
 #[test]
 fn the_launch_warns_of_a_monorepos_root() {
-    let mut f = under_home();
+    let f = under_home();
     f.script("bin/npm", "true");
     f.write("package.json", r#"{"workspaces": ["ws"]}"#);
     f.write("ws/package.json", "{}");
