@@ -7,7 +7,6 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::error::{Context, Result};
-use crate::files::dir::Dir;
 use crate::harness::Store;
 use crate::redact::Redactor;
 use crate::session::RunDir;
@@ -109,8 +108,7 @@ pub fn load(
             let is_cut = kept != whole;
             wanted.found.push_back((kept, is_cut));
         };
-        let read = Dir::open(&dir.evidence())
-            .and_then(|evidence| replay(&evidence, stores, Path::new(&file), consider));
+        let read = replay(dir, stores, Path::new(&file), consider);
         // With some missing, nothing says which text is whose. They stay cut, and are counted.
         let complete = |wanted: &Wanted| read.is_ok() && wanted.found.len() == wanted.items.len();
         for wanted in wants.into_values().filter(complete) {

@@ -51,16 +51,16 @@ pub fn unpack(packed: &File) -> io::Result<File> {
 }
 
 /// A byte range of a file, read without moving its cursor.
-pub struct Section<'a> {
-    file: &'a File,
+pub struct Section<'a, F = File> {
+    file: &'a F,
     range: Range<u64>,
 }
 
-pub fn section(file: &File, range: Range<u64>) -> Section<'_> {
+pub fn section<F: FileExt>(file: &F, range: Range<u64>) -> Section<'_, F> {
     Section { file, range }
 }
 
-impl Read for Section<'_> {
+impl<F: FileExt> Read for Section<'_, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let wanted = self.range.end.saturating_sub(self.range.start).min(buffer.len() as u64);
         let read = self.file.read_at(&mut buffer[..wanted as usize], self.range.start)?;
@@ -71,7 +71,7 @@ impl Read for Section<'_> {
 
 /// Calls `visit` with each chunk of the range and its offset, up to the end of the file.
 pub fn chunks(
-    file: &File,
+    file: &impl FileExt,
     range: Range<u64>,
     mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<()> {
@@ -87,7 +87,7 @@ pub fn chunks(
 }
 
 /// Whether the bytes that `a` has in `range` are in `b` too, `shift` further on.
-pub fn same(a: &File, b: &File, range: Range<u64>, shift: i64) -> io::Result<bool> {
+pub fn same(a: &impl FileExt, b: &impl FileExt, range: Range<u64>, shift: i64) -> io::Result<bool> {
     let (mut theirs, mut equal_to) = (Vec::new(), range.start);
     chunks(a, range.clone(), |offset, ours| {
         theirs.resize(ours.len(), 0);
@@ -116,14 +116,14 @@ pub fn data_end(file: &File, length: u64) -> u64 {
 }
 
 /// The end of the first line, or 0 if that is unfinished or very long.
-pub fn first_line_end(file: &File) -> io::Result<u64> {
+pub fn first_line_end(file: &impl FileExt) -> io::Result<u64> {
     let mut start = Vec::new();
     section(file, 0..CHUNK as u64).read_to_end(&mut start)?;
     Ok(memchr::memchr(b'\n', &start).map_or(0, |at| at as u64 + 1))
 }
 
 /// The end of the last complete line in `range`, or its start if there is none.
-pub fn lines_end(file: &File, range: Range<u64>) -> io::Result<u64> {
+pub fn lines_end(file: &impl FileExt, range: Range<u64>) -> io::Result<u64> {
     let mut buffer = [0; 16 << 10];
     let mut end = range.end;
     while end > range.start {

@@ -30,6 +30,8 @@ pub struct RunRecord {
     pub session: SessionId,
     /// The session's version when this run began.
     pub session_version: Option<u32>,
+    /// The layout of `evidence/`. A record without it has version 1.
+    pub evidence_version: Option<u32>,
     pub run: u32,
     pub started_at: String,
     pub place: RunPaths,

@@ -223,7 +223,7 @@ fn capture_again(
         _ => return (Summary::default(), Some(log)),
     };
     let captured = Dir::open(&session.home()).and_then(|home| {
-        let mut capture = Capture::new(harness, home, &run.evidence(), log);
+        let mut capture = Capture::new(harness, home, run, log);
         capture.prime(&record.baseline);
         capture.adopt_copies()?;
         Ok(capture.finish(record.native.expected()))

@@ -2,6 +2,7 @@
 
 use super::signing::Signer;
 use crate::error::{Code, Context, Error, Result};
+use crate::files::dir::remove_tree;
 use crate::receipt::Receipt;
 use crate::receipt::seal::{self, Seal};
 use crate::session::{RunDir, Session, stored};
@@ -61,6 +62,7 @@ fn write(receipt: &Receipt, run: &RunDir, sealed: &mut Sealed) -> Result<()> {
     seal::accompany(run, &sealed.text, sealed.signature.as_deref()).store("write in", &run.path)?;
     stored::write_text(&run.receipt(), &sealed.text)?;
     let _ = std::fs::remove_file(run.started());
+    let _ = remove_tree(&run.stores_before());
     Ok(())
 }
 

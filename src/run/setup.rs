@@ -212,6 +212,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
     RunRecord {
         session: job.session.id.clone(),
         session_version: Some(stored::VERSION),
+        evidence_version: Some(stored::EVIDENCE_VERSION),
         run: job.run.number,
         started_at: text::now(),
         place: plan.place.clone(),
@@ -255,7 +256,7 @@ fn put_on_record(job: &Job, record: &RunRecord, is_new: bool, state: &State) -> 
 
 fn start_recording(job: &Job, record: &RunRecord, home: Dir, log: EventLog) -> Result<Recording> {
     let Some(harness) = recorded_harness(job) else { return Ok(Recording::Plain(log)) };
-    let mut capture = Capture::new(harness, home, &job.run.evidence(), log);
+    let mut capture = Capture::new(harness, home, &job.run, log);
     capture.prime(&record.baseline);
     Ok(Recording::Live(Live::start(capture, &record.place.home).step("start the capture")?))
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Session;
-use super::stored::VERSION;
+use super::stored::{EVIDENCE_VERSION, VERSION};
 use crate::error::{Code, Result};
 
 #[derive(Serialize)]
@@ -41,6 +41,8 @@ struct Stamps {
     version: Option<Value>,
     /// In a run's record, the session's version when it ran.
     session_version: Option<Value>,
+    /// In a run's record, the layout of its evidence.
+    evidence_version: Option<Value>,
 }
 
 /// A file that is damaged has no stamp, and is reported by whatever needs it.
@@ -84,6 +86,13 @@ impl Session {
             }
             let (part, version) = ("the latest run's record", or_first(stamps.version));
             conflicts.extend(unknown("unsupported_runtime_state_version", part, &version));
+            let layout = or_first(stamps.evidence_version);
+            if !(1..=EVIDENCE_VERSION).any(|known| layout == known) {
+                let message = format!(
+                    "the latest run's evidence has version {layout}, and this stockade knows {EVIDENCE_VERSION}"
+                );
+                conflicts.push(Conflict { code: "unsupported_runtime_state_version", message });
+            }
         }
         let version = or_first(stamps(&self.context_path()).version);
         conflicts.extend(unknown("unsupported_model_context_version", "the context", &version));

@@ -189,6 +189,11 @@ impl RunDir {
         self.file("evidence")
     }
 
+    /// What the stores that change in place held before the run. It is there until the receipt is.
+    pub fn stores_before(&self) -> PathBuf {
+        self.file("stores-before")
+    }
+
     pub fn cli_settings(&self) -> PathBuf {
         self.file("cli-settings.json")
     }

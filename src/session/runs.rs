@@ -19,6 +19,10 @@ struct Counter {
     latest: u32,
 }
 
+fn numbers_in(runs: &Path) -> BTreeSet<u32> {
+    dir::entries(runs).filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
 impl Session {
     pub(super) fn runs_dir(&self) -> PathBuf {
         self.dir.join("runs")
@@ -49,9 +53,7 @@ impl Session {
     /// The numbers of the runs that have a directory, and that of the latest.
     fn run_numbers(&self) -> BTreeSet<u32> {
         let counted = self.counted_runs();
-        let mut numbers: BTreeSet<u32> = dir::entries(&self.runs_dir())
-            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-            .collect();
+        let mut numbers = numbers_in(&self.runs_dir());
         while let Some(&last) = numbers.last()
             && last > counted
             && !self.run(last).has_begun()
@@ -117,6 +119,13 @@ impl Session {
 }
 
 impl RunDir {
+    /// The runs before it that have a directory, oldest first.
+    pub fn earlier(&self) -> Vec<RunDir> {
+        let runs = self.path.parent().unwrap_or(&self.path);
+        let run = |&number: &u32| RunDir { number, path: runs.join(number.to_string()) };
+        numbers_in(runs).range(..self.number).map(run).collect()
+    }
+
     /// It has no receipt, and not the record from which one could be made.
     pub fn is_lost(&self) -> bool {
         !self.receipt().exists() && !self.record().exists()

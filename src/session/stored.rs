@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Code, Context, Result};
 
 pub const VERSION: u32 = 1;
+/// The layout of a run's evidence. In version 1, a run has the whole of each log that it added to.
+pub const EVIDENCE_VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub struct Stamped<T> {

@@ -1,6 +1,7 @@
 //! The evidence directory: append-only copies of the store's files, under their native names.
 //! When a file stops matching its copy, the copy stays and a new version starts beside it.
 
+use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
 use std::io::{self, BufReader, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
@@ -9,7 +10,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
+use super::continued::{self, Beginning, Log, NO_BEGINNING};
 use crate::files::ranges::{data_end, section};
+use crate::session::RunDir;
 
 /// Holds the later versions, as `<number>/<native name>`.
 pub const VERSIONS: &str = ".rewritten";
@@ -36,7 +39,10 @@ impl Stamp {
 }
 
 pub struct Copies {
+    pub run: RunDir,
     pub root: PathBuf,
+    /// Of the logs that this run continues, by their native names.
+    beginnings: HashMap<PathBuf, Beginning>,
 }
 
 /// The name of a version of `path`, relative to the evidence directory.
@@ -49,6 +55,40 @@ pub fn name(path: &Path, version: u32) -> PathBuf {
 }
 
 impl Copies {
+    pub fn of(run: &RunDir) -> Self {
+        Self { run: run.clone(), root: run.evidence(), beginnings: HashMap::new() }
+    }
+
+    /// Has the copy of `source` go on from earlier runs' copies, if those are its beginning and
+    /// end by `limit`. Returns how much of it they hold.
+    pub fn continue_log(&mut self, native: &Path, source: &File, limit: u64) -> u64 {
+        self.beginnings.remove(native);
+        let beginning = Beginning::before(&self.run, native);
+        let length = beginning.length();
+        // A copy under the native name is what a killed supervisor began.
+        let is_begun = self.length(native).is_some();
+        if is_begun || length > limit || !beginning.begins(source).unwrap_or(false) {
+            return 0;
+        }
+        self.beginnings.insert(native.to_owned(), beginning);
+        length
+    }
+
+    /// Takes up a log that a killed supervisor was continuing, if there is one.
+    pub fn adopt_continued(&mut self, native: &Path) {
+        if self.length(native).is_none() && self.length(&continued::name(native)).is_some() {
+            self.beginnings.insert(native.to_owned(), Beginning::before(&self.run, native));
+        }
+    }
+
+    /// A copy that only grows, with the part that earlier runs hold.
+    pub fn open_log(&self, name: &Path) -> io::Result<Log<'_>> {
+        Ok(match self.beginnings.get(name) {
+            Some(beginning) => Log { beginning, own: self.open(&continued::name(name))? },
+            None => Log { beginning: &NO_BEGINNING, own: self.open(name)? },
+        })
+    }
+
     pub fn open(&self, name: &Path) -> io::Result<File> {
         let path = self.root.join(name);
         let open = || {
@@ -67,8 +107,13 @@ impl Copies {
         DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&self.root))
     }
 
+    /// With the part that earlier runs hold.
     pub fn length(&self, name: &Path) -> Option<u64> {
-        Some(fs::metadata(self.root.join(name)).ok()?.len())
+        let own = |name: &Path| Some(fs::metadata(self.root.join(name)).ok()?.len());
+        match self.beginnings.get(name) {
+            Some(beginning) => Some(beginning.length() + own(&continued::name(name))?),
+            None => own(name),
+        }
     }
 
     /// A directory for work in progress, as far out of the agent's reach as the copies are.

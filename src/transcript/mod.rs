@@ -2,6 +2,7 @@
 //! model, and adding it up for the receipt. Everything read here is hostile input.
 
 pub mod capture;
+mod continued;
 mod copies;
 mod database;
 pub mod dedup;

@@ -3,20 +3,21 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
+use super::continued::{self, Log};
 use super::copies::VERSIONS;
 use super::dedup::Dedup;
 use super::event::Event;
 use super::stream::Stream;
-use crate::files::dir::Dir;
-use crate::files::ranges::OneLine;
+use crate::files::ranges::{OneLine, section};
 use crate::harness::Store;
+use crate::session::RunDir;
 
 /// A longer record is passed over. Shortening it, as capture does, could leave half a secret.
 const MAX_RECORD: u64 = 32 << 20;
 
 /// Calls `visit` with every event in `file`, those of earlier runs included.
 pub fn replay(
-    evidence: &Dir,
+    run: &RunDir,
     stores: &[Store],
     file: &Path,
     mut visit: impl FnMut(Event),
@@ -32,9 +33,12 @@ pub fn replay(
         Some((Stream::open(super::formats::by_id(&store.format)?, inner, file)?, is_document))
     };
     let (mut stream, is_document) = stores.iter().find_map(open).ok_or(ErrorKind::Unsupported)?;
-    let input = evidence.open_file(file)?;
+    let (beginning, own) = continued::open(run, file)?;
+    let log = Log { beginning: &beginning, own };
+    let input = section(&log, 0..u64::MAX);
     let input: Box<dyn Read> = if is_document { Box::new(OneLine(input)) } else { Box::new(input) };
-    let (mut input, mut line, mut offset) = (BufReader::new(input), Vec::new(), 0);
+    let (mut input, mut line, mut offset) =
+        (BufReader::with_capacity(256 << 10, input), Vec::new(), 0);
     let mut dedup = Dedup::default();
     loop {
         line.clear();

@@ -292,7 +292,7 @@ impl<'a> Stores<'a> {
         let mut stream = Stream::open(file.format, &file.inner, &file.path)?;
         let read = match &file.rows {
             Some((lines, parts)) => parts.iter().try_fold(0, |_, part| {
-                let input = ranges::section(lines, part.clone());
+                let input = ranges::section(lines.as_ref(), part.clone());
                 stream.read(dedup, input, part.start).map(|()| part.end)
             }),
             None => self

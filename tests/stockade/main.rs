@@ -34,6 +34,7 @@ mod gateway;
 mod git;
 mod git_programs;
 mod git_settings;
+mod growth;
 mod hard_links;
 mod harness_checks;
 mod hiding;

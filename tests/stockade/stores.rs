@@ -73,6 +73,12 @@ fn rows_that_are_only_in_the_log_are_read_and_credentials_are_not_kept() {
         json!([resumed["usage"]["input"], resumed["usage"]["accuracy"]]),
         json!([7, "exact"])
     );
+    // It keeps its own row, and none of those before it.
+    let run = format!("{}/..", text(&resumed["paths"]["evidence"]));
+    assert_eq!(f.host(&format!("find {run} -name 'opencode.db*' -exec cat {{}} + | wc -l")), "1\n");
+    // Without them, a receipt that is made again cannot tell the run's part, and says so.
+    f.host(&format!("rm {run}/receipt.json"));
+    assert!(f.receipt()["usage"]["accuracy"] != "exact");
 }
 
 #[test]

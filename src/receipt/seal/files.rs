@@ -10,7 +10,7 @@ use crate::files::dir::Dir;
 use crate::files::ranges;
 
 /// These are no evidence, and may go after the run has ended.
-const PASSING: [&str; 3] = ["started", "keeper", "unreturned-login.json"];
+const PASSING: [&str; 4] = ["started", "keeper", "stores-before", "unreturned-login.json"];
 /// Room for the longest path, written as a list of bytes.
 const MAX_LINE: u64 = 32 << 10;
 
@@ -19,11 +19,13 @@ pub fn list(run: &Dir) -> io::Result<Vec<PathBuf>> {
     let (mut files, mut dirs) = (Vec::new(), vec![PathBuf::new()]);
     while let Some(dir) = dirs.pop() {
         run.subdir(&dir)?.each_entry(|name, is_dir| {
-            if is_dir { &mut dirs } else { &mut files }.push(dir.join(name));
+            let path = dir.join(name);
+            if !super::is_among(&PASSING, &path) {
+                if is_dir { &mut dirs } else { &mut files }.push(path);
+            }
             Ok(())
         })?;
     }
-    files.retain(|path| !super::is_among(&PASSING, path));
     let is_nested = |path: &Path| path.iter().nth(1).is_some();
     files.sort_by(|a, b| (is_nested(a), a).cmp(&(is_nested(b), b)));
     Ok(files)

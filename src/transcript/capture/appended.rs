@@ -53,7 +53,7 @@ impl Capture {
             }
             None if file.copied == 0 => (0, 0, true),
             None => {
-                let copy = self.copies.open(&copies::name(path, file.version))?;
+                let copy = self.copies.open_log(&copies::name(path, file.version))?;
                 let start = header_end(store, &copy)?;
                 let shift = moved_from(start);
                 let end = file.copied.saturating_add_signed(shift);
@@ -73,6 +73,7 @@ impl Capture {
             shift = 0;
         } else if length > known && file.untouched.is_some() {
             file.parsed = known;
+            file.copied = self.copies.continue_log(path, source, known);
         }
         if !intact || length > known {
             self.append(path, file, source, length, shift)?;
@@ -104,7 +105,7 @@ impl Capture {
         if file.version > MAX_VERSIONS {
             return Err(io::Error::other("the file was rewritten too many times"));
         }
-        let copy = self.copies.open(&copies::name(path, file.version))?;
+        let copy = self.copies.open_log(&copies::name(path, file.version))?;
         file.untouched = None;
         ranges::chunks(source, file.copied.saturating_add_signed(shift)..length, |_, bytes| {
             copy.write_all_at(bytes, file.copied)?;

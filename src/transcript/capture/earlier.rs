@@ -1,5 +1,6 @@
 //! What was there before a capture began: earlier runs' records, and a killed supervisor's copies.
 
+use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -13,6 +14,7 @@ use crate::files::ranges::{self, section};
 use crate::harness::{Harness, Store};
 use crate::os_text;
 use crate::receipt::ProblemCode;
+use crate::transcript::continued::{CONTINUED, Log, NO_BEGINNING};
 use crate::transcript::copies::{self, Stamp};
 
 /// A file that earlier runs left. Its records are not this run's.
@@ -68,11 +70,15 @@ impl Capture {
             let mut file = Tracked { untouched, parsed: length, stream, ..Tracked::default() };
             file.stamp = earlier.stamp;
             // After a crash, the copy may be all that is left of the file.
+            self.copies.adopt_continued(path);
             let copied = self.copies.length(path).is_some_and(|copied| copied >= length);
             match &mut file.stream {
                 Some(stream) if store.is_appended() => {
-                    let own = || open(&self.home, &store, path)?.plain();
-                    if let Ok(input) = if copied { self.copies.open(path) } else { own() } {
+                    let own = || {
+                        let own = open(&self.home, &store, path)?.plain()?;
+                        Ok(Log { beginning: &NO_BEGINNING, own })
+                    };
+                    if let Ok(input) = if copied { self.copies.open_log(path) } else { own() } {
                         // What cannot be read now was no less unreadable to the CLI.
                         let _ = stream.read(&mut self.dedup, section(&input, 0..length), 0);
                     }
@@ -105,12 +111,16 @@ impl Capture {
             let Ok(dir) = evidence.subdir(&copies::name(Path::new(""), version)) else { continue };
             let mut paths = Vec::new();
             dir.walk(Path::new(""), &mut |name, _| {
+                let name = name.strip_prefix(CONTINUED).unwrap_or(&name).to_owned();
                 let stored = |path: PathBuf| {
                     let store = self.harness.store_of(&path)?.clone();
                     (snapshots::copy_name(&path, &store) == name).then_some((path, store))
                 };
                 paths.extend(stored(name.clone()).or_else(|| stored(name.with_extension(""))));
             });
+            // A log is there twice if it was copied whole after all.
+            let mut taken = HashSet::new();
+            paths.retain(|(path, _)| taken.insert(path.clone()));
             for (path, store) in paths {
                 let Some(mut file) = self.track(&path) else { continue };
                 let name = copies::name(&snapshots::copy_name(&path, &store), version);

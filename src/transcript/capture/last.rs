@@ -99,7 +99,7 @@ impl Capture {
         // Compressing a file as it is moved gives it a new inode.
         let has_same_name = file.copied > 0 && other.path.file_name() == path.file_name();
         let has_same_bytes = || {
-            let (ours, theirs) = (self.copies.open(path)?, self.copies.open(&other.path)?);
+            let (ours, theirs) = (self.copies.open_log(path)?, self.copies.open_log(&other.path)?);
             ranges::same(&ours, &theirs, 0..file.copied, 0)
         };
         (has_same_inode || has_same_name) && has_same_bytes().unwrap_or(false)

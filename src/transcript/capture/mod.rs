@@ -22,6 +22,7 @@ use crate::files::dir::Dir;
 use crate::files::ranges::{self, section};
 use crate::harness::Harness;
 use crate::receipt::{ModelSource, ProblemCode};
+use crate::session::RunDir;
 pub use earlier::Baseline;
 use snapshots::Snapshot;
 use source::{open, plain_name};
@@ -59,10 +60,10 @@ pub struct Capture {
 }
 
 impl Capture {
-    pub fn new(harness: &Harness, home: Dir, evidence: &Path, log: EventLog) -> Self {
+    pub fn new(harness: &Harness, home: Dir, run: &RunDir, log: EventLog) -> Self {
         let mut dedup = Dedup::new(ModelSource::of(harness));
         dedup.log = Some(log);
-        let copies = Copies { root: evidence.to_owned() };
+        let copies = Copies::of(run);
         let (harness, files) = (harness.clone(), BTreeMap::new());
         let span = info_span!(parent: None, "capture", harness = harness.name);
         Self { harness, home, copies, files, dedup, growth: 0, postponed: false, span }
@@ -166,7 +167,7 @@ impl Capture {
     fn parse(&mut self, path: &Path, file: &mut Tracked, finished: bool) {
         let Some(stream) = &mut file.stream else { return };
         if file.parsed < file.copied {
-            let read = self.copies.open(&stream.file).and_then(|copy| {
+            let read = self.copies.open_log(&stream.file).and_then(|copy| {
                 let unread = file.parsed..file.copied;
                 let end = if finished { file.copied } else { ranges::lines_end(&copy, unread)? };
                 let start = std::mem::replace(&mut file.parsed, end);

@@ -17,8 +17,8 @@ use crate::transcript::copies::{self, Stamp};
 use crate::transcript::database::Database;
 use crate::transcript::formats::{self, rows};
 
-/// Holds what these stores said before the run, under the same names.
-const EARLIER: &str = ".earlier";
+/// Where version 1 of the evidence has what these stores held before the run.
+const EARLIER_IN_VERSION_1: &str = ".earlier";
 const MAX_ROWS: usize = 500_000;
 /// Between two reads of a database it rests this many times as long as the first took.
 const REST: u32 = 10;
@@ -51,11 +51,22 @@ pub fn copy_name(path: &Path, store: &Store) -> PathBuf {
 }
 
 impl Capture {
-    /// Reads what a store held before the run. That is kept, since recovery needs it again.
+    /// Reads what a store held before the run. That is kept until the run has its receipt,
+    /// since recovery needs it again.
     pub(super) fn prime_snapshot(&mut self, path: &Path, store: &Store, file: &mut Tracked) {
-        let name = Path::new(EARLIER).join(copy_name(path, store));
+        let copy = copy_name(path, store);
+        let mut name = Path::new(EARLIER_IN_VERSION_1).join(&copy);
+        if self.copies.length(&name).is_none() {
+            name = self.copies.run.stores_before().join(&copy);
+        }
+        let has_changed = (0..=MAX_VERSIONS)
+            .any(|version| self.copies.length(&copies::name(&copy, version)).is_some());
         let mut read = || {
             if self.copies.length(&name).is_none() {
+                if has_changed {
+                    // A lost receipt is being made again, and the store has the run's part in it.
+                    return Err(ErrorKind::NotFound.into());
+                }
                 let mut staged = self.copies.stage()?;
                 if store.is_database() {
                     let database = self.open_database(path)?;

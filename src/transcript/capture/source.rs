@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use crate::files::dir::Dir;
@@ -42,6 +43,6 @@ pub(super) fn open(home: &Dir, store: &Store, path: &Path) -> io::Result<Source>
 }
 
 /// The length of the first line, in a store whose CLI revises it.
-pub(super) fn header_end(store: &Store, file: &File) -> io::Result<u64> {
+pub(super) fn header_end(store: &Store, file: &impl FileExt) -> io::Result<u64> {
     if store.revises_header { ranges::first_line_end(file) } else { Ok(0) }
 }
