@@ -5,15 +5,18 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use indicatif::{ProgressBar, ProgressStyle};
+use nix::sys::signal::{SigSet, Signal, raise};
 use serde_json::json;
+use stockade_keeper::sys::signals::is_ignored;
 
 use super::{output, summary};
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::plan::host::Host;
 use crate::receipt::usage;
 use crate::service::Service;
 use crate::service::batch::{self, Outcome, jobs};
 use crate::service::output_file::OutputFile;
+use crate::service::runner::Runs;
 use crate::session::stored::VERSION;
 use crate::text::name_of;
 
@@ -64,6 +67,24 @@ fn state(outcome: &Outcome) -> String {
     if outcome.skipped { format!("{state} (earlier)") } else { state }
 }
 
+/// The jobs are no part of the terminal, so Ctrl-Z reaches them only through this process.
+fn pause_on_suspend(runs: Runs) -> Result<()> {
+    if is_ignored(Signal::SIGTSTP) {
+        return Ok(());
+    }
+    let suspend = SigSet::from(Signal::SIGTSTP);
+    let follow = move || {
+        while suspend.wait().is_ok() {
+            // The signal stops this process as soon as it is unblocked, until `fg` or `bg`.
+            runs.pause_during(|| {
+                let _ = raise(Signal::SIGTSTP);
+                let _ = suspend.thread_unblock().and(suspend.thread_block());
+            });
+        }
+    };
+    std::thread::Builder::new().spawn(follow).step("start a thread").map(drop)
+}
+
 impl Batch {
     pub fn execute(self, host: &Host) -> Result<u8> {
         let mut jobs = jobs::read(&self.file, self.worktrees)?;
@@ -73,7 +94,7 @@ impl Batch {
             }
         }
         let service = Service::new(host)?;
-        let mut batch = batch::Batch::open(&service, &self.file)?;
+        let mut batch = batch::Batch::open(&service, &self.file, output::warning)?;
         (batch.retry_failed, batch.worktree_dir) = (self.retry_failed, self.worktree_dir);
         batch.check(&jobs)?;
         if let Some((index, count)) = self.shard {
@@ -90,10 +111,13 @@ impl Batch {
             .transpose()?;
         let signal = Arc::new(OnceLock::new());
         let (runs, received) = (service.runs.clone(), Arc::clone(&signal));
+        // Before any thread exists, so that every thread has it blocked.
+        SigSet::from(Signal::SIGTSTP).thread_block().step("block signals")?;
         super::on_signal(move |signal| {
             received.get_or_init(|| signal);
             runs.stop_all();
         })?;
+        pause_on_suspend(service.runs.clone())?;
 
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len} jobs, {elapsed}")
             .unwrap_or(ProgressStyle::default_bar());

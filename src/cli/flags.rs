@@ -97,6 +97,9 @@ pub struct Flags {
     /// Prices per token, in LiteLLM's JSON form
     #[arg(long, value_name = "FILE")]
     prices: Option<PathBuf>,
+    /// End the run when its journal of changed files is this large [default: 1G]
+    #[arg(long, value_name = "SIZE")]
+    journal_limit: Option<String>,
     /// The most space that `diff` and `undo` may use, such as 500M [default: 1G]
     #[arg(long, value_name = "SIZE")]
     undo_limit: Option<String>,
@@ -148,6 +151,7 @@ impl Flags {
             max_cost: self.max_cost,
             require_model: self.require_model,
             prices: self.prices,
+            journal_limit: self.journal_limit,
             undo_limit: self.undo_limit,
             undo_all: self.undo_all.then_some(true),
             ..PolicyFile::default()

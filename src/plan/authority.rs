@@ -51,6 +51,8 @@ const HARMLESS: &[&str] = &[
     "checks",
     "files",
     "idle_timeout_ms",
+    "journal_limit",
+    "journal_limit_bytes",
     "limits",
     "listable",
     "mcp",

@@ -25,6 +25,7 @@ use crate::contract::Source;
 use crate::error::Result;
 use crate::harness::Harness;
 
+const DEFAULT_JOURNAL_LIMIT: u64 = 1 << 30;
 const DEFAULT_UNDO_LIMIT: u64 = 1 << 30;
 
 pub fn build(
@@ -204,6 +205,7 @@ pub fn build(
         port: paths.port,
         user: options.user,
         timeout_ms: rules.timeout_ms,
+        journal_limit: rules.journal_limit_bytes.unwrap_or(DEFAULT_JOURNAL_LIMIT),
         undo_limit: rules.undo_limit_bytes.unwrap_or(DEFAULT_UNDO_LIMIT),
         undo_all: rules.undo_all == Some(true),
     };

@@ -118,6 +118,8 @@ pub struct PolicyFile {
     pub require_model: Vec<String>,
     /// A file of prices per token, in LiteLLM's JSON form.
     pub prices: Option<PathBuf>,
+    /// The size of the journal at which a run is ended, such as `4G`.
+    pub journal_limit: Option<String>,
     /// The most space that `diff` and `undo` may use, such as `500M`.
     pub undo_limit: Option<String>,
     /// Let `diff` and `undo` cover `.git` and ignored files too.
@@ -161,6 +163,7 @@ pub struct Rules {
     pub model_timeout_ms: Option<u64>,
     pub gateway: Option<bool>,
     pub limits: Limits,
+    pub journal_limit_bytes: Option<u64>,
     pub undo_limit_bytes: Option<u64>,
     pub shared_tmp: Option<bool>,
     pub undo_all: Option<bool>,
@@ -215,6 +218,7 @@ impl Rules {
         self.model_timeout_ms = over.model_timeout_ms.or(self.model_timeout_ms);
         self.gateway = over.gateway.or(self.gateway);
         self.limits.layer(over.limits);
+        self.journal_limit_bytes = over.journal_limit_bytes.or(self.journal_limit_bytes);
         self.undo_limit_bytes = over.undo_limit_bytes.or(self.undo_limit_bytes);
         self.shared_tmp = over.shared_tmp.or(self.shared_tmp);
         self.undo_all = over.undo_all.or(self.undo_all);
@@ -316,10 +320,10 @@ impl PolicyFile {
             let what = format!("{} has a value that cannot be used", field(key));
             return Err(code.error(what, format!("Give {wanted}.")));
         }
-        let size = |text: Option<String>| {
+        let size = |key: &str, text: Option<String>| {
             let Some(text) = text else { return Ok(None) };
             input::parse_size(&text).map(Some).ok_or_else(|| {
-                let what = format!("{}: `{text}` is not a size", field("undo_limit"));
+                let what = format!("{}: `{text}` is not a size", field(key));
                 code.error(what, "Write it like 500M or 2G.")
             })
         };
@@ -335,7 +339,8 @@ impl PolicyFile {
             timeout_ms: duration("timeout", self.timeout)?,
             idle_timeout_ms: duration("idle_timeout", self.idle_timeout)?,
             network,
-            undo_limit_bytes: size(self.undo_limit)?,
+            journal_limit_bytes: size("journal_limit", self.journal_limit)?,
+            undo_limit_bytes: size("undo_limit", self.undo_limit)?,
             repository: self.repository,
             undo_all: self.undo_all,
             shared_tmp: self.shared_tmp,

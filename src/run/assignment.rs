@@ -48,6 +48,7 @@ pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
         timeout_ms: launch.timeout_ms,
         stop_fifo: run.keeper(),
         journal: run.journal(),
+        journal_limit: launch.journal_limit,
     })
 }
 

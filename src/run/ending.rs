@@ -51,6 +51,12 @@ pub fn decide(
         Some(Cause::Stop) => Kind::Interrupted.because("ended by `stockade stop`"),
         Some(Cause::SupervisorLost) => Kind::Killed.because("stockade was killed"),
         Some(Cause::KeeperLost) => Kind::Killed.because("the run's keeper was killed"),
+        Some(Cause::JournalFull) => {
+            let what = "the journal reached its limit, so no further file could be changed";
+            let remedy = "`diff` and `undo` still work. To go on, resume the session. To allow one \
+                          run more changes, raise --journal-limit.";
+            return (Kind::Failed.because(what), Some(Code::LimitExceeded.error(what, remedy)));
+        }
         Some(Cause::NoSession) => {
             let (what, remedy) = match observed.awaited_stdin {
                 true => (
@@ -130,7 +136,7 @@ pub fn exit_code(receipt: &Receipt, observed: &Observed, mode: Option<Mode>, str
         .is_none_or(|evidence| evidence.status == Status::Complete);
     let code = match (observed.outcome.cause, receipt.exit) {
         _ if matches!(receipt.ending.kind, Kind::Timeout | Kind::Budget) => EXIT_LIMIT,
-        (Some(Cause::NoSession), _) => EXIT_OWN_FAILURE,
+        (Some(Cause::NoSession | Cause::JournalFull), _) => EXIT_OWN_FAILURE,
         (Some(Cause::Signal(signal)), _) | (_, Exit { signal: Some(signal), .. })
             if observed.outcome.cause != Some(Cause::Stop) =>
         {

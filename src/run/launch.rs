@@ -10,6 +10,7 @@ use tracing::{debug, info, info_span};
 
 use super::ending::{self, Observed};
 use super::link::Link;
+use super::pause::Pause;
 use super::sealing::{Closer, Sealed};
 use super::setup::{Committed, Directories, SetUp};
 use super::signals::{Received, Signals};
@@ -35,6 +36,7 @@ pub struct Started {
     pub run: RunDir,
     pub listener: UnixListener,
     pub token: Token,
+    pub pause: Pause,
 }
 
 pub struct Finished {
@@ -52,6 +54,7 @@ struct Supervised {
     terminal: Option<Terminal>,
     signals: Signals,
     link: Link,
+    pause: Pause,
     run: Committed,
 }
 
@@ -136,9 +139,10 @@ impl Job {
 
         // Nothing may fail from here on: the run is owed a receipt.
         let (run, listener) = set_up.commit(self, &state);
-        on_start(Started { session: self.session.clone(), run: self.run.clone(), listener, token });
+        let (session, pause) = (self.session.clone(), Pause::new(link.keeper));
+        on_start(Started { session, run: self.run.clone(), listener, token, pause: pause.clone() });
         let stdin = stdin.map(stdin::Relay::start);
-        Ok(Supervised { early_signals, signer, stdin, terminal, signals, link, run })
+        Ok(Supervised { early_signals, signer, stdin, terminal, signals, link, pause, run })
     }
 
     /// Takes the keys and the proxies' passwords out of this process's arguments, and fetches the
@@ -168,9 +172,10 @@ impl Job {
     }
 
     async fn watch(&self, supervised: &mut Supervised) -> Observed {
-        let Supervised { early_signals, stdin, terminal, signals, link, run, .. } = supervised;
+        let Supervised { early_signals, stdin, terminal, signals, link, pause, run, .. } =
+            supervised;
         let (live, meter) = (run.recording.live(), run.services.meter.as_deref());
-        let watch = Watch::new(self, live, meter, stdin.as_ref(), terminal.as_ref());
+        let watch = Watch::new(self, live, meter, stdin.as_ref(), terminal.as_ref(), pause);
         watch.until_ended(link, signals, std::mem::take(early_signals)).await
     }
 

@@ -7,6 +7,7 @@ use nix::sys::signal::Signal;
 
 use super::ending::Observed;
 use super::link::Link;
+use super::pause::Pause;
 use super::signals::{Received, Signals};
 use super::stdin::{self, Progress};
 use super::terminal::Terminal;
@@ -25,6 +26,7 @@ pub struct Watch<'a> {
     meter: Option<&'a Meter>,
     stdin: Option<&'a Progress>,
     terminal: Option<&'a Terminal>,
+    pause: &'a Pause,
     started: Instant,
     timeout: Option<Duration>,
     idle_timeout: Option<Duration>,
@@ -43,6 +45,7 @@ impl<'a> Watch<'a> {
         meter: Option<&'a Meter>,
         stdin: Option<&'a std::sync::Arc<Progress>>,
         terminal: Option<&'a Terminal>,
+        pause: &'a Pause,
     ) -> Self {
         let deadline = match job.harness() {
             Some(harness) if job.mode == Some(Mode::Headless) => harness.identity.deadline_ms,
@@ -54,6 +57,7 @@ impl<'a> Watch<'a> {
             meter,
             stdin: stdin.map(|progress| &**progress),
             terminal,
+            pause,
             started: Instant::now(),
             timeout: job.plan.launch.timeout_ms.map(Duration::from_millis),
             idle_timeout: job.plan.idle_timeout_ms.map(Duration::from_millis),
@@ -192,7 +196,7 @@ impl<'a> Watch<'a> {
                 self.active_at = Instant::now();
             }
         }
-        Some(self.active_at + idle)
+        Some(self.not_before_pause(self.active_at) + idle)
     }
 
     fn session_deadline(&self, now: Instant) -> Option<Instant> {
@@ -206,6 +210,11 @@ impl<'a> Watch<'a> {
         // The clock starts when the CLI has all of its input.
         let start =
             self.stdin.map_or(self.started, |stdin| stdin.closed_at.get().copied().unwrap_or(now));
-        Some(start + deadline)
+        Some(self.not_before_pause(start) + deadline)
+    }
+
+    /// An agent that was paused could not show any life, so its clocks start again afterwards.
+    fn not_before_pause(&self, start: Instant) -> Instant {
+        self.pause.latest().map_or(start, |paused| paused.max(start))
     }
 }

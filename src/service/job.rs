@@ -1,5 +1,6 @@
 //! A supervisor that another process drives. It reads one [`Order`] from the socket that is its
-//! standard input and answers there. A further byte stops the run, and the socket's end kills it.
+//! standard input and answers there. Further bytes stop or pause the run, and the socket's end
+//! kills it.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
@@ -12,13 +13,13 @@ use nix::unistd;
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempPath};
 
-use super::order::{JobEvent, Order, Ticket};
+use super::order::{JobEvent, Order, Ticket, request};
 use super::output_file::{self, OutputFile, write_refusal};
 use super::rpc;
 use super::spec::{Files, Spec};
 use crate::error::{Context, Error, Result};
 use crate::plan::host::Host;
-use crate::run::{Finished, SessionChoice, Started, recover};
+use crate::run::{Finished, Pause, SessionChoice, Started, recover};
 use crate::session::state::State;
 use crate::session::{RunDir, stored};
 use stockade_keeper::protocol::{receive, send};
@@ -112,10 +113,18 @@ fn open_streams(files: &Files, workspace: &Path, host: &Host) -> Result<(Stream,
     Ok((stdout, stderr))
 }
 
-/// Each byte from the caller stops the run. When the caller is gone, this process follows it.
-fn obey(mut orders: BufReader<UnixStream>) {
-    while let Ok(1) = orders.read(&mut [0]) {
-        let _ = kill(unistd::getpid(), Signal::SIGTERM);
+/// When the caller is gone, this process follows it.
+fn obey(mut orders: BufReader<UnixStream>, pause: &Pause) {
+    let mut byte = [0];
+    while let Ok(1) = orders.read(&mut byte) {
+        match byte[0] {
+            request::PAUSE => pause.begin(),
+            request::CONTINUE => pause.end(),
+            _ => {
+                pause.end();
+                let _ = kill(unistd::getpid(), Signal::SIGTERM);
+            }
+        }
     }
     let _ = kill(unistd::getpid(), Signal::SIGKILL);
 }
@@ -160,8 +169,9 @@ fn carry_out(
             events: started.run.events(),
         };
         let _ = send(socket, &JobEvent::Started(ticket));
+        let pause = started.pause.clone();
         rpc::serve_run(started, host);
-        std::thread::spawn(move || obey(orders));
+        std::thread::spawn(move || obey(orders, &pause));
     };
     let Finished { receipt, exit_code, sealed } = job.run(host, events, &|_| (), on_start)?;
     // The streams are sealed, so this process may add nothing to them.

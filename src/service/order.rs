@@ -44,3 +44,10 @@ pub enum JobEvent {
     Ended { exit_code: u8, receipt: Value },
     Failed(Error),
 }
+
+/// The bytes that the caller may send while the run lasts. Any other stops the run too.
+pub mod request {
+    pub const STOP: u8 = 0;
+    pub const PAUSE: u8 = 1;
+    pub const CONTINUE: u8 = 2;
+}

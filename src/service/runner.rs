@@ -7,13 +7,13 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::panic::AssertUnwindSafe;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
 
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::lock;
-use super::order::{JobEvent, Order, Ticket};
+use super::order::{JobEvent, Order, Ticket, request};
 use crate::error::{Code, Context, Result};
 use stockade_keeper::protocol::{receive, send};
 
@@ -92,8 +92,12 @@ fn spawn(mut command: Command) -> std::io::Result<Child> {
 }
 
 /// Asks a run to end. One that has ended needs no telling.
-pub fn stop(mut socket: &UnixStream) {
-    let _ = socket.write_all(&[0]);
+pub fn stop(socket: &UnixStream) {
+    ask(socket, request::STOP);
+}
+
+fn ask(mut socket: &UnixStream, request: u8) {
+    let _ = socket.write_all(&[request]);
 }
 
 impl Drop for Runner {
@@ -108,6 +112,8 @@ impl Drop for Runner {
 pub struct Runs {
     table: Arc<Mutex<Table>>,
     run_ended: Arc<Condvar>,
+    /// Shared by the runs that are starting, which a pause would miss.
+    starting: Arc<RwLock<()>>,
 }
 
 #[derive(Default)]
@@ -119,6 +125,7 @@ struct Table {
 impl Runs {
     /// Runs an order to its end.
     pub fn run(&self, order: &Order, on_start: impl FnOnce(Ticket)) -> Result<Ended> {
+        let starting = self.starting.read();
         let (runner, ticket) = Runner::start(Command::new("/proc/self/exe"), order)?;
         let (id, socket) = (runner.child.id(), runner.socket().try_clone().step("keep the run")?);
         {
@@ -129,6 +136,7 @@ impl Runs {
             table.sockets.insert(id, socket);
         }
         on_start(ticket);
+        drop(starting);
         let ended = runner.wait();
         lock(&self.table).sockets.remove(&id);
         self.run_ended.notify_all();
@@ -146,6 +154,15 @@ impl Runs {
         };
         std::thread::Builder::new().spawn(run).step("start a thread")?;
         ticket.recv().map_err(std::io::Error::other).step("start the run")?
+    }
+
+    /// Pauses every run, and starts no other, for as long as `wait` takes.
+    pub fn pause_during(&self, wait: impl FnOnce()) {
+        let _none_starts = self.starting.write();
+        let ask_all = |request| lock(&self.table).sockets.values().for_each(|it| ask(it, request));
+        ask_all(request::PAUSE);
+        wait();
+        ask_all(request::CONTINUE);
     }
 
     pub fn is_stopping(&self) -> bool {

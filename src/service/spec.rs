@@ -53,7 +53,7 @@ fn normalise((name, value): (String, Value)) -> (String, Value) {
         if ["allow_host", "allow_socket", "label"].contains(&&*name) { name + "s" } else { name };
     let value = match (&*name, value) {
         (
-            "timeout" | "idle_timeout" | "model_timeout" | "user" | "undo_limit",
+            "timeout" | "idle_timeout" | "model_timeout" | "user" | "undo_limit" | "journal_limit",
             Value::Number(number),
         ) => number.to_string().into(),
         ("gateway" | "login" | "shared_tmp", Value::String(word))

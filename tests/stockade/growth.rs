@@ -1,4 +1,5 @@
-//! A transcript is stored once, however often it is resumed.
+//! What a session stores grows no faster than its work: a transcript is stored once, however often
+//! it is resumed, and the journal has a limit.
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -144,4 +145,31 @@ fn a_resumed_run_that_was_killed_is_counted_from_its_part() {
         assert_eq!(files_in(text(&receipt["paths"]["evidence"])).len(), 1);
         assert_eq!(joined(&f, "{1,2}"), whole);
     }
+}
+
+#[test]
+fn a_run_ends_at_the_journals_limit_with_every_change_on_record() {
+    let f = Fixture::new();
+    // It takes no notice of a failed write, nor of being asked to end.
+    let script =
+        "trap '' TERM; for n in $(seq 500); do : >$n; done 2>/dev/null; : >../outside/file";
+    let out = f.run(&["run", "--journal-limit", "10K", "--", "bash", "-c", script]);
+    out.refuses("limit_exceeded", "--journal-limit");
+    let (receipt, made) = (f.receipt(), files_in(f.path("ws")).len());
+    assert!((10..500).contains(&made), "{made}");
+    assert_eq!(receipt["changes"].as_array().unwrap().len(), made);
+    assert_eq!(
+        [&receipt["ending"]["kind"], &receipt["error"]["code"]],
+        ["failed", "limit_exceeded"]
+    );
+    assert_eq!(f.denials(), ["write outside/file 1"]);
+    let size: u64 =
+        f.host("cat ../state/sessions/*/runs/1/journal.jsonl | wc -c").trim().parse().unwrap();
+    assert!(size < 12_000, "{size}");
+    f.run(&["undo"]).ok();
+    assert_eq!(files_in(f.path("ws")), [""; 0]);
+
+    f.run(&["resume", "--", "-c", "touch $(seq 500); sleep 100"]).exits(125);
+    f.run(&["resume", "--journal-limit", "1M", "--", "-c", "touch $(seq 500)"]).ok();
+    f.run(&["resume", "--journal-limit", "much"]).refuses("invalid_arguments", "--journal-limit");
 }

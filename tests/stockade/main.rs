@@ -6,6 +6,7 @@ mod added_dirs;
 mod as_root;
 mod bad_input;
 mod batch;
+mod batch_interrupted;
 mod broker;
 mod budgets;
 mod bundles;

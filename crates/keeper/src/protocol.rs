@@ -41,6 +41,7 @@ pub struct Assignment {
     pub stop_fifo: PathBuf,
     #[serde(with = "os_text")]
     pub journal: PathBuf,
+    pub journal_limit: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -218,6 +219,7 @@ pub enum Cause {
     IdleTimeout,
     NoSession,
     Budget,
+    JournalFull,
     Signal(i32),
     Stop,
     SupervisorLost,

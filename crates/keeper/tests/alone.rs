@@ -117,6 +117,7 @@ impl World {
                 argv: ["sh", "-c", &script].map(|it| CString::new(it).unwrap()).into(),
                 env: vec![c"PATH=/usr/bin:/bin".into()],
             },
+            journal_limit: u64::MAX,
             user: None,
             rules: Rules {
                 grants,

@@ -77,18 +77,30 @@ pub struct Batch<'a> {
     pub worktree_dir: Option<PathBuf>,
     /// Git cannot add two worktrees at once.
     git: Mutex<()>,
+    warn: fn(&str),
+    /// A shared lock on `dir`, which keeps `gc` away.
+    _in_use: File,
 }
 
 impl<'a> Batch<'a> {
     /// A batch is known by its file and the directory that it is run in.
-    pub fn open(service: &'a Service, file: &Path) -> Result<Self> {
+    pub fn open(service: &'a Service, file: &Path, warn: fn(&str)) -> Result<Self> {
         let Service { host, .. } = service;
         let real = file.canonicalize().ok().filter(|it| it.is_file());
         let dir = host
             .state_dir
             .join("batches")
             .join(crate::session::state::digest(format!("{real:?} {:?}", host.cwd)));
-        stored::make_dirs(&dir)?;
+        let in_use = loop {
+            stored::make_dirs(&dir)?;
+            let held = File::open(&dir).and_then(|held| held.lock_shared().map(|()| held));
+            // `gc` may have removed it meanwhile.
+            if dir.exists() {
+                break held.store("lock", &dir)?;
+            }
+        };
+        // Running a batch again is a use of its record, even if every job is skipped.
+        let _ = in_use.set_modified(std::time::SystemTime::now());
         let (file, protect) =
             (file.to_owned(), real.map(|_| host.cwd.join(file)).into_iter().collect());
         Ok(Self {
@@ -99,6 +111,8 @@ impl<'a> Batch<'a> {
             retry_failed: false,
             worktree_dir: None,
             git: Mutex::default(),
+            warn,
+            _in_use: in_use,
         })
     }
 

@@ -56,6 +56,7 @@ pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
     let opened = File::options().read(true).write(true).open(stop_fifo);
     let stop_fifo = opened.during(Step::OpenRunFile(stop_fifo.clone()))?;
     let journal = Arc::new(Journal::open(journal).during(Step::OpenRunFile(journal.clone()))?);
+    journal.set_limit(assignment.journal_limit);
     let mut originals = None;
     if let Some(brokering) = &assignment.brokering {
         let (workspace, watched) = (&assignment.command.workspace, &assignment.rules.watched);

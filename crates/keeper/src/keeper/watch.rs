@@ -84,7 +84,9 @@ impl Watch<'_> {
     fn until_over(&mut self) -> io::Result<()> {
         self.report(&Report::Started)?;
         loop {
-            if self.exit.is_some() {
+            if self.run.journal.is_full() {
+                self.end(Some(Cause::JournalFull), GRACE);
+            } else if self.exit.is_some() {
                 self.end(None, LEFTOVER_GRACE);
             } else if self.run.timeout_at.is_some_and(|at| at <= Instant::now()) {
                 self.end(Some(Cause::Timeout), GRACE);

@@ -24,6 +24,8 @@ struct Writer {
     /// The last write failed, and may have left half a line.
     is_torn: bool,
     has_failed: bool,
+    /// How many more bytes it may take.
+    room: u64,
 }
 
 #[derive(Serialize)]
@@ -36,10 +38,26 @@ struct Line<'a, T> {
 impl Journal {
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::options().create(true).append(true).mode(0o600).open(path)?;
-        Ok(Self(Mutex::new(Writer { file: Some(file), is_torn: false, has_failed: false })))
+        let writer = Writer { file: Some(file), is_torn: false, has_failed: false, room: u64::MAX };
+        Ok(Self(Mutex::new(writer)))
+    }
+
+    pub(crate) fn set_limit(&self, bytes: u64) {
+        lock(&self.0).room = bytes;
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        lock(&self.0).room == 0
     }
 
     pub fn write(&self, entry: &Entry) -> nix::Result<()> {
+        // The number of these is bounded, and the receipt needs them however the run ends.
+        use Entry::{DenialsOmitted, Denied, ScratchGone, Swept};
+        let is_owed = matches!(entry, Denied(_) | DenialsOmitted(_) | ScratchGone(_) | Swept(_));
+        if !is_owed && self.is_full() {
+            crate::tree::wake_reaper();
+            return Err(Errno::EDQUOT);
+        }
         lock(&self.0).append(entry)
     }
 
@@ -66,6 +84,7 @@ impl Writer {
             .map_err(|error| errno_of(error.into()))?;
         line.push(b'\n');
         let written = file.write_all(&line);
+        self.room = self.room.saturating_sub(line.len() as u64);
         self.is_torn = written.is_err();
         self.has_failed |= self.is_torn;
         written.map_err(errno_of)
