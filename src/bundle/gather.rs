@@ -48,7 +48,7 @@ pub fn gather(session: &Session, redacted: bool) -> Result<Gathered> {
         spool: tempfile::tempfile().store("write in", &std::env::temp_dir())?,
         spooled: BTreeMap::new(),
     };
-    let redactor = if redacted { Some(Redactor::of(session, &runs[0])?) } else { None };
+    let redactor = if redacted { Some(Redactor::of(session)?) } else { None };
     for run in &runs {
         if !run.path.exists() {
             return Err(damaged(session, format!("run {} is gone", run.number)));

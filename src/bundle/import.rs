@@ -16,6 +16,9 @@ use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::{RunDir, Session, stored};
 
+/// The session that is here may have what no bundle does: a HOME, and what `undo` needs.
+const KEEP_BOTH: &str = "To have both, import it with STOCKADE_HOME set to another directory.";
+
 #[derive(Serialize)]
 pub struct Imported {
     pub session: SessionId,
@@ -45,9 +48,8 @@ pub fn import(input: impl Read, state: &State, limit: u64, demand: &Demand) -> R
     let runs_added = if here.dir.symlink_metadata().is_ok() {
         // The runs that are here stay, so it is they that the report must be true of.
         if here.is_imported() {
-            let remedy = format!("To replace it, first `stockade rm {}`.", here.id);
             let kept = verify::session(&here, demand)?;
-            accept(&kept, "the copy that was imported before", &remedy)?;
+            accept(&kept, "the copy that was imported before", KEEP_BOTH)?;
             report.status = report.status.max(kept.status);
             report.checked = report.checked.max(kept.checked);
         }
@@ -76,17 +78,15 @@ fn accept(report: &Report, subject: &str, remedy: &str) -> Result<()> {
 /// Adds the runs that `here` lacks, earliest first, so that it is a whole session at every step.
 fn extend(here: &Session, new: &Session) -> Result<u32> {
     if !here.is_imported() || !here.exists() {
-        let remedy = format!("To replace it, first `stockade rm {}`.", here.id);
         return Err(Code::InvalidBundle
-            .error(format!("{} is a session of this machine's", here.id), remedy));
+            .error(format!("{} is a session of this machine's", here.id), KEEP_BOTH));
     }
     let _lock = here.wait_for_lock()?;
     let (known, offered) = (here.runs(), new.runs());
     for (known, offered) in known.iter().zip(&offered) {
         if receipt_digest(known)? != receipt_digest(offered)? {
             let what = format!("its run {} is not the one that {} has here", known.number, here.id);
-            let remedy = format!("To replace the session, first `stockade rm {}`.", here.id);
-            return Err(Code::InvalidBundle.error(what, remedy));
+            return Err(Code::InvalidBundle.error(what, KEEP_BOTH));
         }
     }
     let later = offered.get(known.len()..).unwrap_or_default();

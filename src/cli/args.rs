@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::output;
 use crate::error::{Code, Result};
 use crate::input;
 use crate::plan::host::Host;
 use crate::plan::policy::milliseconds;
 use crate::redact::Redactor;
+use crate::run::mend::mend;
 use crate::service::history::choose_run;
 use crate::session::state::State;
 use crate::session::{RunDir, Session};
@@ -41,9 +43,20 @@ pub struct Secrets {
 }
 
 impl Secrets {
-    pub fn redactor(&self, session: &Session, run: &RunDir) -> Result<Redactor> {
-        if self.unredacted { Ok(Redactor::none()) } else { Redactor::of(session, run) }
+    pub fn redactor(&self, session: &Session) -> Redactor {
+        if self.unredacted { Redactor::none() } else { redactor_for(session) }
     }
+}
+
+/// If the session's secrets are no longer known, it says so and withholds whatever could be one.
+pub fn redactor_for(session: &Session) -> Redactor {
+    Redactor::of(session).unwrap_or_else(|error| {
+        output::warning(&format!(
+            "{}, so any text that could be a secret is withheld. {}",
+            error.message, error.remedy
+        ));
+        Redactor::withholding()
+    })
 }
 
 // Chooses a run that has its receipt.
@@ -64,6 +77,7 @@ impl EndedRun {
     }
 
     pub fn find_in(&self, session: &Session, state: &State) -> Result<RunDir> {
+        mend(session, self.run).iter().for_each(|warning| output::warning(warning));
         let run = choose_run(session, state, self.run)?;
         if run.receipt().exists() {
             return Ok(run);

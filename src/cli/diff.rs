@@ -37,7 +37,7 @@ pub fn unobserved(run: &RunDir) -> Error {
 impl Diff {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, run) = self.choice.find(host)?;
-        let redactor = self.secrets.redactor(&session, &run)?;
+        let redactor = self.secrets.redactor(&session);
         if self.json {
             let diff = diff::Diff::of(&run)?.ok_or_else(|| unobserved(&run))?;
             let mut json = serde_json::to_value(diff).step("write JSON")?;

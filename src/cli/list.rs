@@ -56,7 +56,7 @@ fn cells(Row { session, latest, .. }: &Row, state: &State) -> Vec<String> {
     // It is the one cell that the agent can choose.
     let native_id = latest.native_session_ids.last().and_then(|id| {
         let session = state.session(session.clone());
-        Some(Redactor::of(&session, &session.run(latest.runs)).ok()?.text(id).into_owned())
+        Some(Redactor::of(&session).ok()?.text(id).into_owned())
     });
     let state = match (&latest.error, &latest.ending) {
         (Some(error), _) => error.code.to_string(),

@@ -14,6 +14,8 @@ use super::args::Target;
 use super::{args, output};
 use crate::error::{Context, Result};
 use crate::plan::host::Host;
+use crate::redact::Redactor;
+use crate::run::mend::mend;
 use crate::run::recover;
 use crate::service::history;
 use crate::service::tail::Lines;
@@ -57,11 +59,16 @@ fn watch(dir: &Path, changed: mpsc::SyncSender<()>) -> Option<INotifyWatcher> {
 impl Logs {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, state) = self.target.find(host)?;
+        mend(&session, self.run).iter().for_each(|warning| output::warning(warning));
         let run = history::find_run(&session, &state, self.run)?;
         let (changed, changes) = mpsc::sync_channel(1);
         let _watcher = if self.follow { watch(&run.path, changed.clone()) } else { None };
         let page = Page {
-            redactor: self.secrets.redactor(&session, &run)?,
+            redactor: if self.secrets.unredacted {
+                Redactor::none()
+            } else {
+                Redactor::of(&session)?
+            },
             is_full: self.full,
             has_colour: output::has_colour(host),
         };

@@ -52,7 +52,7 @@ impl Mcp {
             .var("STOCKADE_SESSION")
             .and_then(|it| it.to_str())
             .filter(|it| !it.contains(['/', '-']));
-        let dir = own.unwrap_or(host.state_dir.clone()).join("spill");
+        let dir = own.unwrap_or(host.state_dir.clone()).join(crate::service::mcp::spill::DIR);
         let spills = self
             .spill_over
             .map(|bytes| Arc::new(Spills::open(dir, key.unwrap_or("operator"), bytes)));

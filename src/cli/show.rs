@@ -36,6 +36,10 @@ impl Show {
             output::warning(&conflict.message);
         }
         let Some(receipt) = stored::read_history::<Receipt>(&path)? else { return Ok(()) };
+        let redactor = self.secrets.redactor(&session);
+        if redactor.is_withholding() {
+            return output::lines(summary::without_text(&receipt));
+        }
         let is_latest = session.latest_run().is_some_and(|latest| latest.number == run.number);
         let is_current = is_latest && !session.is_imported();
         let mut lines = summary::unredacted(&receipt, "", is_current);
@@ -64,6 +68,6 @@ impl Show {
         for warning in &receipt.warnings {
             add("warning", warning.clone());
         }
-        output::lines(summary::redacted(lines, &self.secrets.redactor(&session, &run)?))
+        output::lines(summary::redacted(lines, &redactor))
     }
 }

@@ -23,13 +23,32 @@ const SHOWN: usize = 4;
 pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
     let above = |levels| receipt.paths.events.ancestors().nth(levels).unwrap_or("".as_ref());
     let session = Session { id: receipt.session.clone(), dir: above(3).into() };
-    match Redactor::of(&session, &session.run(receipt.run)) {
+    match Redactor::of(&session) {
         Ok(redactor) => redacted(unredacted(receipt, prefix, true), &redactor),
         Err(error) => {
             let kind = name_of(&receipt.ending.kind);
             vec![format!("{prefix}{kind}; the rest cannot be redacted: {}", error.message)]
         }
     }
+}
+
+/// Only stockade's own words and figures, which can hold no secret.
+pub fn without_text(receipt: &Receipt) -> Vec<String> {
+    let mut lines = vec![name_of(&receipt.ending.kind)];
+    let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
+    if let Some(usage) = &receipt.figures.usage {
+        add("tokens", tokens(usage));
+    }
+    if let Some(evidence) = &receipt.figures.evidence {
+        add("evidence", status(evidence));
+    }
+    if let Some(changes) = &receipt.effects.changes {
+        let count = changes.len() as u64 + receipt.effects.changes_omitted.unwrap_or(0);
+        add("changed", format!("{count} file{}", if count == 1 { "" } else { "s" }));
+    }
+    add("enforcement", enforcement(&receipt.enforcement));
+    add("session", format!("{} (run {})", receipt.session, receipt.run));
+    lines
 }
 
 pub fn redacted(lines: Vec<String>, redactor: &Redactor) -> Vec<String> {

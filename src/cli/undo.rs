@@ -7,7 +7,6 @@ use super::{diff, output};
 use crate::changes::restore::{self, Report};
 use crate::error::{Code, Result};
 use crate::plan::host::Host;
-use crate::redact::Redactor;
 use crate::run::recover;
 use crate::session::state::State;
 use crate::text::printable;
@@ -41,7 +40,7 @@ impl Undo {
         // Again, since a run that was live a moment ago was passed over for the one before it.
         let run = self.choice.find_in(&session, &state)?;
         let undo = restore::Undo::plan(&run)?.ok_or_else(|| diff::unobserved(&run))?;
-        let (conflicts, redactor) = (&undo.report.conflicts, Redactor::of(&session, &run)?);
+        let (conflicts, redactor) = (&undo.report.conflicts, super::args::redactor_for(&session));
         if !conflicts.is_empty() && !self.force && !self.dry_run {
             let what =
                 format!("{} changed after the run, so nothing was undone", count(conflicts.len()));

@@ -73,7 +73,7 @@ struct Stores {
 
 impl Run {
     pub fn load(session: &Session, dir: &RunDir, redacted: bool, texts: Texts) -> Result<Self> {
-        let redactor = if redacted { Redactor::of(session, dir)? } else { Redactor::none() };
+        let redactor = if redacted { Redactor::of(session)? } else { Redactor::none() };
         let path = dir.receipt();
         let mut receipt: Value = stored::read_history(&path)?.unwrap_or_default();
         os_text::spell_out(&mut receipt, &|_| true);

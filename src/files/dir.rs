@@ -105,10 +105,10 @@ impl Dir {
         Ok(fcntl::readlinkat(&link, "")?.into())
     }
 
-    /// The space that the entry at `path` takes, without what is beneath it.
-    pub fn space_of(&self, path: &Path) -> io::Result<u64> {
+    /// The status of the entry itself, even if it is a link.
+    pub fn status_of(&self, path: &Path) -> io::Result<stat::FileStat> {
         let entry = self.beneath(path, OFlag::O_PATH | OFlag::O_NOFOLLOW, Mode::empty())?;
-        Ok(512 * stat::fstat(&entry)?.st_blocks as u64)
+        Ok(stat::fstat(&entry)?)
     }
 
     /// Whether anything, a dangling link included, has this name.

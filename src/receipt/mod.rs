@@ -2,6 +2,7 @@
 
 pub mod left_out;
 pub mod seal;
+pub mod spare;
 pub mod usage;
 
 use std::collections::BTreeMap;

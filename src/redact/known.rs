@@ -9,7 +9,6 @@ use sha2::{Digest, Sha256};
 use super::unescaped::Unescaped;
 use super::{CUT, Span, is_continuation, run_of};
 use crate::error::{Context, Result};
-use crate::session::{RunDir, stored};
 use crate::{random, text};
 
 /// The shortest value that can be told from other text, and the part by which a search finds one.
@@ -20,15 +19,16 @@ const MIN_LINE: usize = 16;
 const BACKSPACE: u8 = 8;
 const FORM_FEED: u8 = 12;
 
-/// The content of `secrets.json`: fingerprints by their salt.
-#[derive(Default, Serialize, Deserialize)]
+/// Fingerprints by their salt.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct Known {
     fingerprints: BTreeMap<String, BTreeSet<Fingerprint>>,
 }
 
 /// The two short hashes only spare the search most digests. They are kept to 16 bits, since a
 /// full hash of a part would let a value be guessed part by part.
-#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Fingerprint {
     head: u16,
     whole: u16,
@@ -39,16 +39,25 @@ struct Fingerprint {
 }
 
 impl Known {
-    /// Adds what a run knew.
-    pub fn load(&mut self, run: &RunDir) -> Result<()> {
-        for (salt, more) in stored::read::<Self>(&run.secrets())?.unwrap_or_default().fingerprints {
-            self.fingerprints.entry(salt).or_default().extend(more);
-        }
-        Ok(())
+    pub(super) fn is_empty(&self) -> bool {
+        self.fingerprints.is_empty()
     }
 
-    pub fn save(&self, run: &RunDir) -> Result<()> {
-        if self.fingerprints.is_empty() { Ok(()) } else { stored::write(&run.secrets(), self) }
+    pub fn extend(&mut self, more: Self) {
+        for (salt, more) in more.fingerprints {
+            self.fingerprints.entry(salt).or_default().extend(more);
+        }
+    }
+
+    pub(super) fn without(&self, other: &Self) -> Self {
+        let mut fingerprints = self.fingerprints.clone();
+        fingerprints.retain(|salt, set| {
+            if let Some(theirs) = other.fingerprints.get(salt) {
+                set.retain(|print| !theirs.contains(print));
+            }
+            !set.is_empty()
+        });
+        Self { fingerprints }
     }
 
     pub fn add(&mut self, value: &[u8]) -> Result<()> {
@@ -72,9 +81,7 @@ impl Known {
             }
         }
         let value = &plain[run_of(&plain, 0, |_| true)];
-        // A password such as `postgres` is also an ordinary word, and its fingerprint no secret.
-        let is_a_word = value.len() < 12 && value.iter().all(u8::is_ascii_lowercase);
-        if value.len() < HEAD || is_a_word {
+        if !could_be_known(value) {
             return Ok(());
         }
         // A session keeps its salt, since each salt costs a pass over the text.
@@ -99,6 +106,13 @@ impl Known {
             search(salt, set, text, found);
         }
     }
+}
+
+/// Whether `value`, or a part of it, is such as gets a fingerprint.
+pub(super) fn could_be_known(value: &[u8]) -> bool {
+    // A password such as `postgres` is also an ordinary word, and its fingerprint no secret.
+    let is_a_word = value.len() < 12 && value.iter().all(u8::is_ascii_lowercase);
+    value.len() >= HEAD && !is_a_word
 }
 
 fn search(salt: &str, set: &BTreeSet<Fingerprint>, text: &[u8], found: &mut Vec<Span>) {

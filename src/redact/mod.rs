@@ -5,6 +5,7 @@ mod assignments;
 pub mod known;
 mod shapes;
 mod splice;
+pub mod stored;
 #[cfg(test)]
 mod tests;
 mod unescaped;
@@ -15,10 +16,11 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use crate::error::Result;
-use crate::session::{RunDir, Session};
+use crate::error::{Code, Result};
+use crate::session::Session;
 use known::Known;
 use splice::Splice;
+use stored::Stored;
 use unescaped::Unescaped;
 
 const MARK: &str = "[redacted]";
@@ -32,31 +34,46 @@ const WINDOW: usize = 16 * MARGIN;
 
 type Span = Range<usize>;
 
-pub struct Redactor {
-    /// `None` changes nothing.
-    known: Option<Known>,
+pub struct Redactor(Scope);
+
+/// What is taken out.
+enum Scope {
+    Nothing,
+    Secrets(Known),
+    /// Every text that is long enough to hold a known value.
+    Everything,
 }
 
 impl Redactor {
     /// Knows the common shapes of tokens and the secret values of all the session's runs, since
-    /// one run's transcript holds the text of others.
-    pub fn of(session: &Session, run: &RunDir) -> Result<Self> {
-        let mut known = Known::default();
-        let others = session.runs().into_iter().filter(|other| other.number != run.number);
-        for other in others {
-            known.load(&other)?;
+    /// one run's transcript holds the text of others. Fails if some of those are lost.
+    pub fn of(session: &Session) -> Result<Self> {
+        let Stored { known, is_partial, .. } = Stored::of(session);
+        if is_partial {
+            return Err(Code::StoreFailure.error(
+                format!("a secrets.json of {} is damaged or gone", session.id),
+                "`show`, `logs`, `diff` and `export` take --unredacted, and may then print secrets.",
+            ));
         }
-        known.load(run)?;
         Ok(Self::knowing(known))
     }
 
     pub fn knowing(known: Known) -> Self {
-        Self { known: Some(known) }
+        Self(Scope::Secrets(known))
     }
 
     /// Changes nothing, for `--unredacted`.
     pub fn none() -> Self {
-        Self { known: None }
+        Self(Scope::Nothing)
+    }
+
+    /// For a session whose secrets are no longer known.
+    pub fn withholding() -> Self {
+        Self(Scope::Everything)
+    }
+
+    pub fn is_withholding(&self) -> bool {
+        matches!(self.0, Scope::Everything)
     }
 
     pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
@@ -67,9 +84,21 @@ impl Redactor {
     pub fn json(&self, value: &mut Value) {
         // A path that is not UTF-8 is a list of bytes, where no secret would be seen.
         crate::os_text::spell_out(value, &|path| self.text(path) != path);
+        if self.is_withholding() {
+            return self.each_string(value);
+        }
         // As one text, so that a value is judged with its name, and a key block with all its lines.
         if let Some(redacted) = self.whole(&value.to_string(), true) {
             *value = serde_json::from_str(&redacted).unwrap_or_else(|_| MARK.into());
+        }
+    }
+
+    fn each_string(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => *text = self.text(text).into_owned(),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.each_string(item)),
+            Value::Object(members) => members.values_mut().for_each(|item| self.each_string(item)),
+            _ => {}
         }
     }
 
@@ -106,7 +135,13 @@ impl Redactor {
 
     /// Where the secrets are, in order and apart.
     fn find(&self, raw: &[u8]) -> Vec<Span> {
-        let Some(known) = &self.known else { return Vec::new() };
+        let known = match &self.0 {
+            Scope::Secrets(known) => known,
+            Scope::Everything if known::could_be_known(raw) => {
+                return Vec::from_iter(Some(0..raw.len()));
+            }
+            Scope::Everything | Scope::Nothing => return Vec::new(),
+        };
         let (plain, mut spans) = (Unescaped::new(raw), Vec::new());
         known.find(&plain.text, &mut spans);
         shapes::find(&plain.text, &mut spans);

@@ -12,6 +12,7 @@ mod job;
 mod launch;
 mod link;
 mod logins;
+pub mod mend;
 pub mod native;
 mod pause;
 mod questions;

@@ -10,6 +10,7 @@ use tracing::{debug, info, info_span, warn};
 use super::ending::Observed;
 use super::finish;
 use super::logins;
+use super::mend::mend_run;
 use super::record::{Closing, RunRecord};
 use super::sealing::Closer;
 use super::stop_fifo::Writer;
@@ -61,6 +62,11 @@ impl Recovery {
         let lock = await_idle(session)?;
         session.check_compatible()?;
         if self == Self::Recover {
+            if let Some(run) = session.latest_run() {
+                let mut mended = Vec::new();
+                mend_run(session, &run, Some(&lock), &mut mended)?;
+                mended.iter().for_each(|what| warn!("{what}"));
+            }
             recover_crashed_run(session, state, &lock)?;
         }
         Ok(lock)

@@ -3,8 +3,8 @@
 use super::signing::Signer;
 use crate::error::{Code, Context, Error, Result};
 use crate::files::dir::remove_tree;
-use crate::receipt::Receipt;
 use crate::receipt::seal::{self, Seal};
+use crate::receipt::{Receipt, spare};
 use crate::session::{RunDir, Session, stored};
 
 /// Who closes the run.
@@ -53,6 +53,11 @@ pub fn store(
         }
     }
     sealed.unstored = write(receipt, &run, &mut sealed).err();
+    if sealed.unstored.is_none()
+        && let Err(error) = spare::keep(session, &run, receipt)
+    {
+        tracing::warn!(error = error.message, "the run's files have no spares");
+    }
     sealed
 }
 

@@ -21,7 +21,7 @@ use crate::harness::invocation::Mode;
 use crate::plan::environment::holds_secret;
 use crate::plan::host::Host;
 use crate::receipt::NetworkUsed;
-use crate::redact::known::Known;
+use crate::redact::stored::Stored;
 use crate::session::state::State;
 use crate::session::{Lock, Record, home, stored};
 use crate::text;
@@ -91,6 +91,8 @@ pub struct Directories {
     is_new: bool,
     clean_up: CleanUp,
     hold: Hold,
+    /// Keeps `gc` from the cache until the run is on record.
+    caches: File,
 }
 
 impl Directories {
@@ -130,9 +132,10 @@ impl Directories {
         let listener = UnixListener::bind(&socket).store("listen on", &socket)?;
         clean_up.trees.push(socket);
         job.handover.carry_out(&job.session, job.harness(), plan.launch.user)?;
+        let caches = state.hold_caches()?;
         let home = make_own_dirs(job, state)?;
         let hold = Hold { _lock: lock, _stop_fifo: stop_fifo };
-        Ok(Self { home, listener, is_new, clean_up, hold })
+        Ok(Self { home, listener, is_new, clean_up, hold, caches })
     }
 }
 
@@ -145,7 +148,7 @@ impl SetUp {
         events: Option<File>,
     ) -> Result<Self> {
         // In this order, so that a failure lets go of the lock last.
-        let Directories { hold, clean_up, is_new, listener, home } = directories;
+        let Directories { hold, clean_up, is_new, listener, home, caches } = directories;
         let filled = fill_home(job, &home, host)?;
         let record = record_of(job, filled, &home);
         note_secrets(job, state, host)?;
@@ -153,6 +156,7 @@ impl SetUp {
         let mut log =
             EventLog::open(&job.run.events(), events).store("create", &job.run.events())?;
         put_on_record(job, &record, is_new, state)?;
+        drop(caches);
         let started = Event::RunStarted { session: job.session.id.clone(), run: job.run.number };
         log.write(started, Some(&record.started_at), None);
         log.flush();
@@ -270,7 +274,8 @@ fn save_options(job: &Job) -> Result<()> {
 /// continues. A variable that the agent does not get counts too: its value may be in a file.
 fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
     let Job { plan, session, run, .. } = job;
-    let mut known = Known::default();
+    let mut earlier = Stored::of(session);
+    let mut known = earlier.known.clone();
     let mut sources = Vec::new();
     // Only a fork, or a session that the service made, exists before its first run.
     if run.number == 1
@@ -280,12 +285,9 @@ fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
         sources.push(state.session(parent.session));
     }
     sources.extend(job.import.as_ref().and_then(|earlier| earlier.holder.clone()));
-    sources.push(session.clone());
-    for source in sources {
-        // Each run's file has those of the runs before, so the latest that is there will do.
-        if let Some(run) = source.runs().iter().rfind(|run| run.secrets().exists()) {
-            known.load(run)?;
-        }
+    for source in sources.iter().map(Stored::of) {
+        earlier.is_partial |= source.is_partial;
+        known.extend(source.known);
     }
     for key in plan.model.keys.keys.iter().chain(&plan.model.found_keys().keys) {
         known.add(key.value.0.as_bytes())?;
@@ -298,7 +300,7 @@ fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
     for token in job.logins.iter().flat_map(|login| login.secrets()) {
         known.add(token.as_bytes())?;
     }
-    known.save(run)?;
+    earlier.save_next(run, &known)?;
     crate::diagnostics::hide(known);
     Ok(())
 }
@@ -311,7 +313,7 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
     let mut own = vec![&place.home, &place.cache, &place.tmp, &socket];
     stored::make_dirs(&place.home)?;
     stored::make_dirs(&place.cache)?;
-    // Until the run is on record, only this time tells `gc` that the cache is in use.
+    // This time tells `gc` when the cache was last used.
     let _ = File::open(&place.cache).and_then(|dir| dir.set_modified(std::time::SystemTime::now()));
     let (shield_dirs, wrappers) =
         (job.plan.model.shield_dirs(place), job.plan.tools.wrapper_dir(place));

@@ -119,7 +119,10 @@ impl Contexts {
             let what = format!(
                 "{count} entries of {bytes} bytes are over the limit of {max_entries} entries or {max_bytes} bytes"
             );
-            return Err(Code::ContextQuota.error(what, "Delete some, or clear the context."));
+            return Err(Code::ContextQuota.error(
+                what,
+                "Store less, or raise STOCKADE_CONTEXT_MAX_ENTRIES or STOCKADE_CONTEXT_MAX_BYTES.",
+            ));
         }
         Ok(())
     }
@@ -219,5 +222,6 @@ impl Contexts {
 fn damaged(path: &std::path::Path) -> Error {
     let what =
         format!("{} is damaged: an entry is malformed, repeated or miscounted", path.display());
-    Code::StoreFailure.error(what, "Restore the file, or run `stockade context clear`.")
+    Code::StoreFailure
+        .error(what, "Restore the file, or move it to another directory to start an empty context.")
 }

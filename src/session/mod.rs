@@ -72,6 +72,22 @@ impl Session {
         self.dir.join("home")
     }
 
+    /// Where `undo` keeps what it overwrote.
+    pub fn undone(&self) -> PathBuf {
+        self.dir.join("undone")
+    }
+
+    /// Second copies of some of the runs' files.
+    pub fn spares(&self) -> PathBuf {
+        self.dir.join("spare")
+    }
+
+    /// Where the second copy of a run's file is, if it has one.
+    pub fn spare_of(&self, run: &RunDir, file: &Path) -> PathBuf {
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        self.spares().join(format!("{}.{name}", run.number))
+    }
+
     fn record_path(&self) -> PathBuf {
         self.dir.join("session.json")
     }
@@ -110,7 +126,9 @@ impl Session {
 
     /// It came from a bundle, so its paths and options are a stranger's and must never be acted on.
     pub fn is_imported(&self) -> bool {
-        self.import_mark().symlink_metadata().is_ok()
+        // The manifest shows it too, in case the mark is lost.
+        let marks = [self.import_mark(), self.run(1).manifest()];
+        marks.iter().any(|mark| mark.symlink_metadata().is_ok())
     }
 
     pub fn record(&self) -> Result<Record> {
@@ -192,6 +210,11 @@ impl RunDir {
     /// What the stores that change in place held before the run. It is there until the receipt is.
     pub fn stores_before(&self) -> PathBuf {
         self.file("stores-before")
+    }
+
+    /// An imported run's part of its bundle's list of files.
+    pub fn manifest(&self) -> PathBuf {
+        self.file("manifest.jsonl")
     }
 
     pub fn cli_settings(&self) -> PathBuf {

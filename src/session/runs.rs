@@ -10,9 +10,6 @@ use super::{RunDir, Session, stored};
 use crate::error::{Code, Error, Result};
 use crate::files::dir::{self, Dir};
 
-/// How `tempfile` names a file that is not in its place yet.
-const UNPLACED_PREFIX: &str = ".tmp";
-
 /// The content of `runs.json`. It lies outside the runs' directories, so that it outlives them.
 #[derive(Serialize, Deserialize)]
 struct Counter {
@@ -147,7 +144,7 @@ impl RunDir {
             let is_preparation = path == self.cli_settings()
                 || inner.starts_with(crate::plan::WRAPPERS)
                 || path == self.secrets()
-                || inner.to_string_lossy().starts_with(UNPLACED_PREFIX);
+                || inner.to_string_lossy().starts_with(stored::UNPLACED_PREFIX);
             let has_content = path.symlink_metadata().is_ok_and(|found| found.len() > 0);
             holds_data |= listed.is_err() || (has_content && !is_preparation);
         });

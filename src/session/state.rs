@@ -2,7 +2,7 @@
 //! without a scan of the others.
 
 use std::collections::HashSet;
-use std::fs::{self, DirEntry, OpenOptions, Permissions};
+use std::fs::{self, DirEntry, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
@@ -15,9 +15,12 @@ use super::id::SessionId;
 use super::{Session, stored};
 use crate::error::{Code, Context, Error, Result};
 use crate::files::dir;
+use crate::harness::invocation::Mode;
 use crate::plan::host::workspace_record;
 use crate::{random, text};
 
+/// In a workspace's folder, the list of the sessions that ran there.
+pub const HISTORY: &str = "history.jsonl";
 const CACHE_PREFIX: &str = "cache-";
 const SALT_BYTES: usize = 32;
 
@@ -42,6 +45,15 @@ impl State {
 
     pub fn session(&self, id: SessionId) -> Session {
         Session { dir: self.root.join("sessions").join(id.as_str()), id }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Where batches keep what they have finished.
+    pub fn batches(&self) -> PathBuf {
+        self.root.join("batches")
     }
 
     /// Where a bundle is unpacked before it becomes a session.
@@ -103,6 +115,22 @@ impl State {
         entries.filter(is_cache).map(|entry| entry.path()).collect()
     }
 
+    /// Keeps `gc` from every cache. A launch holds this until its record shows which one it uses.
+    pub fn hold_caches(&self) -> Result<File> {
+        self.lock_workspaces(File::lock_shared)
+    }
+
+    /// The other side of [`Self::hold_caches`].
+    pub fn hold_back_launches(&self) -> Result<File> {
+        self.lock_workspaces(File::lock)
+    }
+
+    fn lock_workspaces(&self, lock: fn(&File) -> io::Result<()>) -> Result<File> {
+        let path = self.root.join("workspaces");
+        stored::make_dirs(&path)?;
+        File::open(&path).and_then(|dir| lock(&dir).map(|()| dir)).store("lock", &path)
+    }
+
     fn salt_path(&self) -> PathBuf {
         self.root.join("salt.json")
     }
@@ -131,15 +159,15 @@ impl State {
         self.salt()?.ok_or(ErrorKind::NotFound).store("read", &path)
     }
 
-    /// The folders of the workspaces in which no session is left.
-    pub fn unused_workspaces(&self) -> Vec<PathBuf> {
-        let dirs = dir::entries(&self.root.join("workspaces"));
-        dirs.map(|entry| entry.path()).filter(|dir| self.history_in(dir).next().is_none()).collect()
+    /// The folders of the workspaces in which no session is left that `stays`.
+    pub fn unused_workspaces(&self, stays: impl Fn(&Session) -> bool) -> Vec<PathBuf> {
+        let dirs = dir::entries(&self.root.join("workspaces")).map(|entry| entry.path());
+        dirs.filter(|dir| !self.history_in(dir).any(|session| stays(&session))).collect()
     }
 
     /// Notes that a run of `session` starts in `workspace`.
     pub fn note_run(&self, workspace: &Path, session: &Session) -> Result<()> {
-        let path = self.workspace_dir(workspace).join("history.jsonl");
+        let path = self.workspace_dir(workspace).join(HISTORY);
         let line =
             stored::to_line(&Pointer { session: session.id.clone() }).store("write", &path)?;
         let file = OpenOptions::new().create(true).append(true).mode(0o600).open(&path);
@@ -152,8 +180,8 @@ impl State {
     }
 
     fn history_in<'a>(&'a self, dir: &Path) -> impl Iterator<Item = Session> + use<'a> {
-        let log = fs::read_to_string(dir.join("history.jsonl"));
-        let log = log.unwrap_or_default();
+        let log = fs::read(dir.join(HISTORY)).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log);
         let pointers =
             log.lines().rev().filter_map(|line| serde_json::from_str::<Pointer>(line).ok());
         let mut id_set = HashSet::new();
@@ -163,10 +191,44 @@ impl State {
     }
 
     pub fn latest(&self, workspace: &Path) -> Result<Session> {
-        self.history(workspace).next().ok_or_else(|| {
+        let log = fs::read(self.workspace_dir(workspace).join(HISTORY)).unwrap_or_default();
+        let last_line = log.trim_ascii_end().rsplit(|&byte| byte == b'\n').next();
+        // With its last line damaged, the list would give an earlier session for the latest.
+        let latest = match serde_json::from_slice::<Pointer>(last_line.unwrap_or_default()) {
+            Ok(_) => self.history(workspace).next(),
+            Err(_) => self.search_latest(workspace)?,
+        };
+        latest.ok_or_else(|| {
             let what = format!("no session has run in {}", workspace.display());
             Code::SessionNotFound.error(what, "Name one; `stockade list` shows them all.")
         })
+    }
+
+    /// Goes by the record of each session's latest run.
+    fn search_latest(&self, workspace: &Path) -> Result<Option<Session>> {
+        #[derive(Deserialize)]
+        struct Launch {
+            #[serde(with = "crate::os_text")]
+            workspace: PathBuf,
+            started_at: String,
+            mode: Option<Mode>,
+        }
+        let started_here = |session: Session| {
+            let launch: Launch = stored::read_history(&session.latest_run()?.record()).ok()??;
+            let counts = launch.workspace == workspace && launch.mode != Some(Mode::Utility);
+            counts.then_some((launch.started_at, session))
+        };
+        let found = self.session_dirs()?.into_iter().filter(ran_here).filter_map(started_here);
+        Ok(found.max_by(|a, b| a.0.cmp(&b.0)).map(|(_, session)| session))
+    }
+
+    /// The files that give a native id to a session which is gone.
+    pub fn stale_pointers(&self) -> Vec<PathBuf> {
+        let is_stale = |path: &PathBuf| match stored::read::<Pointer>(path) {
+            Ok(Some(pointer)) => !self.session(pointer.session).dir.exists(),
+            _ => false,
+        };
+        dir::entries(&self.root.join("native")).map(|entry| entry.path()).filter(is_stale).collect()
     }
 
     fn native_path(&self, native_id: &str) -> PathBuf {

@@ -14,6 +14,8 @@ use crate::error::{Code, Context, Result};
 pub const VERSION: u32 = 1;
 /// The layout of a run's evidence. In version 1, a run has the whole of each log that it added to.
 pub const EVIDENCE_VERSION: u32 = 2;
+/// How `tempfile` names a file that is not in its place yet.
+pub const UNPLACED_PREFIX: &str = ".tmp";
 
 #[derive(Serialize, Deserialize)]
 pub struct Stamped<T> {
@@ -92,7 +94,7 @@ pub fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T> {
         version: Option<serde_json::Value>,
     }
     let damaged = |error| {
-        let remedy = "Restore the file, or remove the session with `stockade rm`.";
+        let remedy = "Restore the file, or move it to another directory and try again.";
         Code::StoreFailure.error(format!("{} is damaged: {error}", path.display()), remedy)
     };
     match serde_json::from_slice::<Stamp>(bytes)

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::support::records::{append, claude, lines};
-use crate::support::{Fixture, eventually, files_in, problem_codes, text};
+use crate::support::{Fixture, OutputOf, eventually, files_in, problem_codes, text};
 
 /// Each run adds a prompt of `size` bytes that ends in its number, and a response of 10 tokens.
 fn growing(size: usize, then: &str) -> Fixture {
@@ -50,9 +50,12 @@ fn ten_times_the_runs_cost_at_most_twelve_times_the_disk() {
     };
     resume(&f);
     let few = sizes();
-    for _ in 2..20 {
-        f.run(&["resume", "-q", "--strict", "--", "-p"]).ok();
+    for number in 3..=20 {
+        let mut resume = f.command(&["resume", "-q", "--strict", "--", "-p"]);
+        resume.env("JOB_TOKEN", format!("made-up-token-{number}")).output_of().ok();
     }
+    // Each secret has one fingerprint, and not one in every later run.
+    assert_eq!(f.host("cat ../state/sessions/*/runs/*/secrets.json | grep -c digest"), "19\n");
     let many = sizes();
     assert!(many[0] <= 12 * few[0] && many[1] <= 12 * few[1], "{few:?} {many:?}");
     assert_eq!(joined(&f, "{1..20}"), transcript(&f));

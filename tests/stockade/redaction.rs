@@ -118,10 +118,6 @@ fn fingerprints_are_private_and_only_there_when_needed() {
     let file = stored(&f).unwrap();
     assert_eq!(f.host(&format!("cd ../state; stat -c %a {file}")), "600\n");
     f.assert_no_file_holds("state", PLAIN);
-
-    f.write(&format!("state/{file}"), "{");
-    f.run(&["show"]).refuses("store_failure", "secrets.json");
-    f.run(&["show", "--unredacted"]).ok();
 }
 
 #[test]

@@ -101,7 +101,7 @@ fn a_gap_hides_no_later_run() {
 
 #[test]
 fn no_command_takes_the_run_before_for_a_latest_that_is_gone() {
-    for removed in ["runs/2", "runs/2/{run.json,receipt.json,events.jsonl}"] {
+    for removed in ["runs/2", "runs/2/{run.json,receipt.json,events.jsonl} spare"] {
         let f = session_of(2);
         let session = json!({"session": f.receipt()["session"]});
         remove(&f, removed);

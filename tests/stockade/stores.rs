@@ -77,7 +77,7 @@ fn rows_that_are_only_in_the_log_are_read_and_credentials_are_not_kept() {
     let run = format!("{}/..", text(&resumed["paths"]["evidence"]));
     assert_eq!(f.host(&format!("find {run} -name 'opencode.db*' -exec cat {{}} + | wc -l")), "1\n");
     // Without them, a receipt that is made again cannot tell the run's part, and says so.
-    f.host(&format!("rm {run}/receipt.json"));
+    f.host(&format!("rm {run}/receipt.*"));
     assert!(f.receipt()["usage"]["accuracy"] != "exact");
 }
 

@@ -231,7 +231,7 @@ fn a_damaged_copy_or_an_unwatched_run_changes_nothing() {
     );
     f.run(&["undo"]).refuses("undo_incomplete", "damaged");
     f.run(&["diff"]).refuses("store_failure", "damaged");
-    f.host("sed -i '$d' ../state/sessions/*/runs/1/undo/index.jsonl");
+    f.host("cd ../state/sessions/*; rm -r spare; sed -i '$d' runs/1/undo/index.jsonl");
     f.run(&["undo"]).refuses("store_failure", "not as the run left it");
     assert_eq!(tree(&f, "ws"), after);
     f.sh(&["--enforcement", "landlock"], "echo 3 >a").ok();

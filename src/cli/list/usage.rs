@@ -56,7 +56,7 @@ fn runs_of(Row { session, latest, .. }: &Row, state: &State) -> Vec<Spent> {
     let session = state.session(session.clone());
     let unknown = Usage::new(Counts::default(), Accuracy::Unknown, SideCalls::None);
     let unread = || Spent { day: None, usage: Some(unknown), models: Vec::new(), cost_usd: None };
-    let (runs, redactor) = (session.runs(), Redactor::of(&session, &session.run(latest.runs)));
+    let (runs, redactor) = (session.runs(), Redactor::of(&session));
     let spent = runs.iter().map(|run| match stored::read_history::<Brief>(&run.receipt()) {
         Ok(Some(Brief { started_at, harness, models, usage, cost_usd, .. })) => {
             // A name that cannot be redacted is left out, and its tokens go under no model.

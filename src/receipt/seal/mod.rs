@@ -8,7 +8,7 @@ pub mod report;
 pub mod ssh;
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
@@ -68,6 +68,15 @@ fn is_among(names: &[&str], path: &Path) -> bool {
 }
 
 impl Seal {
+    /// The digests that are in `digests.jsonl`.
+    pub fn omitted_files(&self, run: &RunDir) -> io::Result<Vec<FileDigest>> {
+        if self.files_omitted == 0 {
+            return Ok(Vec::new());
+        }
+        let mut list = BufReader::new(File::open(run.path.join(OVERFLOW))?);
+        std::iter::from_fn(|| files::next_line(&mut list).transpose()).collect()
+    }
+
     /// Digests a run that is over. `head` is the log's as it was written, if it was written whole.
     pub fn of(session: &Session, run: &RunDir, head: Option<String>) -> io::Result<Self> {
         let (dir, mut seal, mut overflow) = (Dir::open(&run.path)?, Self::default(), Vec::new());

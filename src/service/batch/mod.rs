@@ -85,12 +85,10 @@ pub struct Batch<'a> {
 impl<'a> Batch<'a> {
     /// A batch is known by its file and the directory that it is run in.
     pub fn open(service: &'a Service, file: &Path, warn: fn(&str)) -> Result<Self> {
-        let Service { host, .. } = service;
+        let Service { host, state, .. } = service;
         let real = file.canonicalize().ok().filter(|it| it.is_file());
-        let dir = host
-            .state_dir
-            .join("batches")
-            .join(crate::session::state::digest(format!("{real:?} {:?}", host.cwd)));
+        let dir =
+            state.batches().join(crate::session::state::digest(format!("{real:?} {:?}", host.cwd)));
         let in_use = loop {
             stored::make_dirs(&dir)?;
             let held = File::open(&dir).and_then(|held| held.lock_shared().map(|()| held));

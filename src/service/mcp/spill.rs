@@ -18,6 +18,8 @@ use crate::service::lock;
 use crate::session::stored;
 use crate::{random, text};
 
+/// The directory's name.
+pub const DIR: &str = "spill";
 const MAX_LINE: usize = 24_000;
 
 pub struct Spills {
@@ -60,26 +62,21 @@ fn too_long(value: &Value, depth: usize, around: usize) -> Option<(Option<String
     Some((name.or(record), length))
 }
 
+/// The key in the name of a spill file whose writer is dead.
+pub fn abandoned_by(name: &str) -> Option<&str> {
+    let parts: Vec<_> = name.strip_suffix(".json")?.split('-').collect();
+    let [key, _tool, pid, random] = parts[..] else { return None };
+    let pid = pid.parse().ok()?;
+    let is_ours = pid > 0 && random.bytes().all(|it| it.is_ascii_hexdigit());
+    (is_ours && kill(Pid::from_raw(pid), None) == Err(Errno::ESRCH)).then_some(key)
+}
+
 impl Spills {
     /// Sweeps this store's files whose writer is dead.
     pub fn open(dir: PathBuf, key: &str, threshold: usize) -> Self {
         for entry in dir::entries(&dir) {
             let name = entry.file_name().into_string().unwrap_or_default();
-            let writer = match name
-                .strip_suffix(".json")
-                .map(|stem| stem.split('-').collect::<Vec<_>>())
-                .as_deref()
-            {
-                Some([own, _tool, pid, random])
-                    if *own == key && random.bytes().all(|it| it.is_ascii_hexdigit()) =>
-                {
-                    pid.parse().ok()
-                }
-                _ => None,
-            };
-            if writer
-                .is_some_and(|pid| pid > 0 && kill(Pid::from_raw(pid), None) == Err(Errno::ESRCH))
-            {
+            if abandoned_by(&name) == Some(key) {
                 let _ = fs::remove_file(entry.path());
             }
         }
