@@ -6,7 +6,7 @@ use std::fs::File;
 use tracing::{debug, info, warn};
 
 use super::ending::{self, Observed};
-use super::record::{RunRecord, close_journal};
+use super::record::{RunRecord, close_journal, trim_baseline};
 use super::sealing::{self, Closer, Sealed};
 use super::shared_tmp;
 use crate::changes::ignored::Ignored;
@@ -17,7 +17,9 @@ use crate::gateway::meter::Meter;
 use crate::harness::{Harness, conformance};
 use crate::plan::agent::Native;
 use crate::plan::enforcement;
-use crate::receipt::{Effects, Exit, HarnessUsed, Paths, ProblemCode, RawCaptures, Receipt};
+use crate::receipt::{
+    Effects, Evidence, Exit, HarnessUsed, Paths, ProblemCode, RawCaptures, Receipt,
+};
 use crate::session::state::State;
 use crate::session::{RunDir, Session};
 use crate::transcript::event::Event;
@@ -188,6 +190,12 @@ fn read_effects(
     Ok(effects)
 }
 
+/// Whether each change to the stores was copied, though the CLI may have left something unfinished.
+fn has_every_change(evidence: &Evidence) -> bool {
+    let harmless = [ProblemCode::ResponseUnfinished, ProblemCode::TurnUnfinished];
+    evidence.problems_omitted == 0 && evidence.problems.iter().all(|it| harmless.contains(&it.code))
+}
+
 /// Clears up after the run and stores its receipt, with a warning for each part that failed.
 pub fn store(
     receipt: &mut Receipt,
@@ -222,6 +230,12 @@ pub fn store(
         receipt
             .warnings
             .extend(log.failure.map(|error| format!("the event log is incomplete: {error}")));
+    }
+    if receipt.figures.evidence.as_ref().is_some_and(has_every_change)
+        && matches!(closer, Closer::Supervisor(_))
+        && let Err(error) = trim_baseline(&run, record)
+    {
+        debug!(error = error.message, "the record keeps its whole baseline");
     }
     let sealed = sealing::store(receipt, head, session, closer);
     match &sealed.unstored {

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::contract::Contract;
+use crate::error::Result;
 use crate::harness::Harness;
 use crate::harness::invocation::Mode;
 use crate::os_text;
@@ -48,6 +49,9 @@ pub struct RunRecord {
     pub mode: Option<Mode>,
     pub native: Native,
     pub baseline: Vec<Baseline>,
+    /// `baseline` has only the files that the run changed.
+    #[serde(default)]
+    pub is_baseline_trimmed: bool,
     pub carried_in: Vec<String>,
     #[serde(default)]
     pub not_carried: Vec<NotCarried>,
@@ -64,6 +68,20 @@ pub struct RunRecord {
     /// Whether the index has to leave out git's own files and what git ignores.
     #[serde(default)]
     pub applies_ignore_rules: bool,
+}
+
+/// Takes the files that a run left alone out of its stored record, or each run of a long session
+/// would list all that the earlier ones wrote. It is for a run whose evidence has every change.
+pub fn trim_baseline(run: &RunDir, record: &RunRecord) -> Result<()> {
+    let Some(harness) = &record.harness else { return Ok(()) };
+    let mut baseline = record.baseline.clone();
+    baseline.retain(|file| file.was_copied(harness, run));
+    if baseline.len() == record.baseline.len() {
+        return Ok(());
+    }
+    // The record in memory has gained warnings, which recovery would give twice.
+    let Some(stored) = stored::read::<RunRecord>(&run.record())? else { return Ok(()) };
+    stored::write(&run.record(), &RunRecord { baseline, is_baseline_trimmed: true, ..stored })
 }
 
 /// The journal's last line.

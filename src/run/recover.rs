@@ -23,7 +23,7 @@ use crate::receipt::seal::CHECKSUM;
 use crate::session::state::{State, not_found};
 use crate::session::{Lock, RunDir, Session, stored};
 use crate::text;
-use crate::transcript::capture::Capture;
+use crate::transcript::capture::{Baseline, Capture};
 use crate::transcript::event_log::EventLog;
 use crate::transcript::summary::Summary;
 use stockade_keeper::protocol::{Cause, ExitStatus, GRACE, Outcome};
@@ -229,8 +229,12 @@ fn capture_again(
         _ => return (Summary::default(), Some(log)),
     };
     let captured = Dir::open(&session.home()).and_then(|home| {
+        let baseline = match record.is_baseline_trimmed {
+            true => Baseline::complete(&record.baseline, harness, &home, run),
+            false => record.baseline.clone(),
+        };
         let mut capture = Capture::new(harness, home, run, log);
-        capture.prime(&record.baseline);
+        capture.prime(&baseline);
         capture.adopt_copies()?;
         Ok(capture.finish(record.native.expected()))
     });

@@ -230,6 +230,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
         mode: job.mode,
         native: plan.native.clone(),
         baseline: baseline.unwrap_or_default(),
+        is_baseline_trimmed: false,
         carried_in: filled.carried,
         not_carried: plan.not_carried.clone(),
         credentials: filled.credentials,

@@ -102,6 +102,22 @@ fn a_run_has_a_whole_copy_unless_the_earlier_runs_hold_the_beginning() {
     assert_eq!(joined(&f, "1"), transcript(&f));
 }
 
+#[test]
+fn a_run_lists_no_earlier_file_that_it_left_alone_and_can_still_be_counted_again() {
+    let helper = lines(&[claude::answer("helper$n", 100, 1)]);
+    let f = growing(
+        10,
+        &format!("D=$P/$id/subagents; mkdir -p $D; cat >$D/agent-$n.jsonl <<END\n{helper}END"),
+    );
+    resume(&f);
+    let first = resume(&f);
+    assert_eq!(first["usage"]["input"], 107);
+    assert!(!f.host("cat ../state/sessions/*/runs/3/run.json").contains("agent-1.jsonl"));
+    f.host("rm ../state/sessions/*/runs/3/receipt.*");
+    let again = f.receipt();
+    assert_eq!([&again["usage"], &again["evidence"]], [&first["usage"], &first["evidence"]]);
+}
+
 /// Starts the second run, and returns once its response has been captured.
 fn second_run(f: &Fixture, then: &str) -> crate::support::Running {
     let answer = append("$T", &[claude::answer("second", 50, 5)]);

@@ -140,6 +140,11 @@ fn an_unknown_version_is_a_diagnosis_and_the_history_stays_readable() {
             r#"0,/"version": 1/s//"version": "next"/"#,
             &["unsupported_runtime_state_version"],
         ),
+        (
+            "runs/1/run.json",
+            r#"s/"session_version": 1/"evidence_version": 7, &/"#,
+            &["unsupported_runtime_state_version"],
+        ),
         ("context.json", r#"s/.*/{"version": 7}/"#, &["unsupported_model_context_version"]),
     ] {
         let f = first_release();
@@ -190,4 +195,48 @@ fn the_first_formats_bundles_verify_and_open() {
         assert!(f.run(&["export", session, "--format", "atif"]).ok().stdout.contains("Tidied."));
         assert_eq!(f.json(&["show", session])["usage"]["output"], 6);
     }
+}
+
+#[test]
+fn a_first_format_transcript_is_continued_and_its_damaged_receipt_made_again() {
+    let f = first_release();
+    let id = f.json(&["list"])[0]["session"].clone();
+    f.host(": >$(echo ../state/sessions/*)/runs/1/receipt.json");
+    assert_eq!(f.json(&["show", text(&id)])["usage"]["input"], 100);
+    claude::stand_in(&f, &append("$T", &[claude::answer("later", 5, 6)]));
+    f.run(&["resume", text(&id), "--", "-p"]).ok();
+    let parts = "cat ../state/sessions/*/runs/{1/evidence,2/evidence/.continued}/.claude/*/p/*";
+    assert_eq!(f.host(parts), transcript(&f.receipt()));
+}
+
+#[test]
+fn the_second_evidence_format_verifies_exports_and_resumes() {
+    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/evidence-2");
+    let opens = |f: &Fixture| {
+        let id = text(&f.json(&["list"])[0]["session"]).to_owned();
+        assert_eq!(f.json(&["verify", &id])["runs"].as_array().unwrap().len(), 2);
+        let exported = f.run(&["export", &id, "--format", "atif"]).ok().stdout;
+        assert!(exported.contains("the end of prompt 2") && !exported.contains("end of prompt 1"));
+        assert!(exported.contains("[redacted] [redacted]"), "{exported}");
+        assert!(f.run(&["diff", &id]).ok().stdout.contains("+line 2"));
+        id
+    };
+    for name in ["redacted", "unredacted"] {
+        let f = Fixture::new();
+        f.run(&["import", &format!("{stored}/{name}.bundle")]).ok();
+        opens(&f);
+    }
+    let f = Fixture::new();
+    f.host(&format!("mkdir ../state; tar -C ../state --no-same-owner -xf {stored}/state.tar"));
+    // Only what is not sealed can be given this fixture's paths.
+    f.host(&format!("sed -i s,/ROOT/,{}, ../state/sessions/*/session.json", f.at("")));
+    f.host(": >$(echo ../state/sessions/*)/runs/1/secrets.json");
+    f.run(&["show", "--run", "1", text(&f.json(&["list"])[0]["session"])]).ok().says("restored");
+    let id = opens(&f);
+    claude::stand_in(&f, &append("$T", &[claude::answer("later", 5, 6)]));
+    f.run(&["resume", &id, "--", "-p"]).ok();
+    assert_eq!(f.receipt()["usage"]["input"], 5);
+    let parts = "cat ../state/sessions/*/runs/{1/evidence,{2,3}/evidence/.continued}/.claude/*/p/*";
+    assert_eq!(f.host(parts), transcript(&f.receipt()));
+    f.run(&["verify", &id]).ok();
 }

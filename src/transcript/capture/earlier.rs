@@ -14,7 +14,8 @@ use crate::files::ranges::{self, section};
 use crate::harness::{Harness, Store};
 use crate::os_text;
 use crate::receipt::ProblemCode;
-use crate::transcript::continued::{CONTINUED, Log, NO_BEGINNING};
+use crate::session::RunDir;
+use crate::transcript::continued::{self, CONTINUED, Log, NO_BEGINNING};
 use crate::transcript::copies::{self, Stamp};
 
 /// A file that earlier runs left. Its records are not this run's.
@@ -28,6 +29,26 @@ pub struct Baseline {
     pub(super) header: u64,
     pub(super) sha256: String,
     stamp: Stamp,
+}
+
+impl Baseline {
+    /// Whether the run's evidence has any copy of the file, which shows that the run changed it.
+    pub fn was_copied(&self, harness: &Harness, run: &RunDir) -> bool {
+        let Some(store) = harness.store_of(&self.path) else { return false };
+        let copy = snapshots::copy_name(&self.path, store);
+        let versions = (0..=MAX_VERSIONS).map(|version| copies::name(&copy, version));
+        versions.chain([continued::name(&copy)]).any(|name| run.evidence().join(name).exists())
+    }
+
+    /// Makes whole a list that has only the files which the run changed. The others are still in
+    /// `home` as they were.
+    pub fn complete(changed: &[Self], harness: &Harness, home: &Dir, run: &RunDir) -> Vec<Self> {
+        let mut all = Capture::baseline(harness, home);
+        all.retain(|file| !file.was_copied(harness, run));
+        all.extend_from_slice(changed);
+        all.sort_by_key(|file| file.stamp.changed);
+        all
+    }
 }
 
 impl Capture {
