@@ -3,6 +3,7 @@
 pub mod credentials;
 pub mod left_out;
 pub mod seal;
+pub mod spare;
 pub mod usage;
 
 use std::collections::BTreeMap;

@@ -10,6 +10,7 @@ use tracing::{debug, info, info_span, warn};
 use super::ending::Observed;
 use super::finish;
 use super::logins;
+use super::mend::mend_run;
 use super::record::{Closing, RunRecord};
 use super::sealing::Closer;
 use super::stop_fifo::Writer;
@@ -22,7 +23,7 @@ use crate::receipt::seal::CHECKSUM;
 use crate::session::state::{State, not_found};
 use crate::session::{Lock, RunDir, Session, stored};
 use crate::text;
-use crate::transcript::capture::Capture;
+use crate::transcript::capture::{Baseline, Capture};
 use crate::transcript::event_log::EventLog;
 use crate::transcript::summary::Summary;
 use stockade_keeper::protocol::{Cause, ExitStatus, GRACE, Outcome};
@@ -61,6 +62,11 @@ impl Recovery {
         let lock = await_idle(session)?;
         session.check_compatible()?;
         if self == Self::Recover {
+            if let Some(run) = session.latest_run() {
+                let mut mended = Vec::new();
+                mend_run(session, &run, Some(&lock), &mut mended)?;
+                mended.iter().for_each(|what| warn!("{what}"));
+            }
             recover_crashed_run(session, state, &lock)?;
         }
         Ok(lock)
@@ -223,8 +229,12 @@ fn capture_again(
         _ => return (Summary::default(), Some(log)),
     };
     let captured = Dir::open(&session.home()).and_then(|home| {
-        let mut capture = Capture::new(harness, home, &run.evidence(), log);
-        capture.prime(&record.baseline);
+        let baseline = match record.is_baseline_trimmed {
+            true => Baseline::complete(&record.baseline, harness, &home, run),
+            false => record.baseline.clone(),
+        };
+        let mut capture = Capture::new(harness, home, run, log);
+        capture.prime(&baseline);
         capture.adopt_copies()?;
         Ok(capture.finish(record.native.expected()))
     });

@@ -19,7 +19,7 @@ use crate::harness::invocation::Mode;
 use crate::plan::environment::holds_secret;
 use crate::plan::host::Host;
 use crate::receipt::NetworkUsed;
-use crate::redact::known::Known;
+use crate::redact::stored::Stored;
 use crate::session::state::State;
 use crate::session::{Lock, Record, home, stored};
 use crate::text;
@@ -89,6 +89,8 @@ pub struct Directories {
     is_new: bool,
     clean_up: CleanUp,
     hold: Hold,
+    /// Keeps `gc` from the cache until the run is on record.
+    caches: File,
 }
 
 impl Directories {
@@ -128,9 +130,10 @@ impl Directories {
         let listener = UnixListener::bind(&socket).store("listen on", &socket)?;
         clean_up.trees.push(socket);
         job.handover.carry_out(&job.session, job.harness(), plan.launch.user)?;
+        let caches = state.hold_caches()?;
         let home = make_own_dirs(job, state)?;
         let hold = Hold { _lock: lock, _stop_fifo: stop_fifo };
-        Ok(Self { home, listener, is_new, clean_up, hold })
+        Ok(Self { home, listener, is_new, clean_up, hold, caches })
     }
 }
 
@@ -143,7 +146,7 @@ impl SetUp {
         events: Option<File>,
     ) -> Result<Self> {
         // In this order, so that a failure lets go of the lock last.
-        let Directories { hold, clean_up, is_new, listener, home } = directories;
+        let Directories { hold, clean_up, is_new, listener, home, caches } = directories;
         let filled = fill_home(job, &home, host)?;
         let record = record_of(job, filled, &home);
         note_secrets(job, state, host)?;
@@ -154,6 +157,7 @@ impl SetUp {
         let mut log =
             EventLog::open(&job.run.events(), events).store("create", &job.run.events())?;
         put_on_record(job, &record, is_new, state)?;
+        drop(caches);
         let started = Event::RunStarted { session: job.session.id.clone(), run: job.run.number };
         log.write(started, Some(&record.started_at), None);
         log.flush();
@@ -213,6 +217,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
     RunRecord {
         session: job.session.id.clone(),
         session_version: Some(stored::VERSION),
+        evidence_version: Some(stored::EVIDENCE_VERSION),
         run: job.run.number,
         started_at: text::now(),
         place: plan.place.clone(),
@@ -226,6 +231,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
         mode: job.mode,
         native: plan.native.clone(),
         baseline: baseline.unwrap_or_default(),
+        is_baseline_trimmed: false,
         carried_in: filled.carried,
         not_carried: plan.not_carried.clone(),
         credentials: filled.credentials,
@@ -256,7 +262,7 @@ fn put_on_record(job: &Job, record: &RunRecord, is_new: bool, state: &State) -> 
 
 fn start_recording(job: &Job, record: &RunRecord, home: Dir, log: EventLog) -> Result<Recording> {
     let Some(harness) = recorded_harness(job) else { return Ok(Recording::Plain(log)) };
-    let mut capture = Capture::new(harness, home, &job.run.evidence(), log);
+    let mut capture = Capture::new(harness, home, &job.run, log);
     capture.prime(&record.baseline);
     Ok(Recording::Live(Live::start(capture, &record.place.home).step("start the capture")?))
 }
@@ -270,7 +276,8 @@ fn save_options(job: &Job) -> Result<()> {
 /// continues. A variable that the agent does not get counts too: its value may be in a file.
 fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
     let Job { plan, session, run, .. } = job;
-    let mut known = Known::default();
+    let mut earlier = Stored::of(session);
+    let mut known = earlier.known.clone();
     let mut sources = Vec::new();
     // Only a fork, or a session that the service made, exists before its first run.
     if run.number == 1
@@ -280,12 +287,9 @@ fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
         sources.push(state.session(parent.session));
     }
     sources.extend(job.import.as_ref().and_then(|earlier| earlier.holder.clone()));
-    sources.push(session.clone());
-    for source in sources {
-        // Each run's file has those of the runs before, so the latest that is there will do.
-        if let Some(run) = source.runs().iter().rfind(|run| run.secrets().exists()) {
-            known.load(run)?;
-        }
+    for source in sources.iter().map(Stored::of) {
+        earlier.is_partial |= source.is_partial;
+        known.extend(source.known);
     }
     for key in plan.model.keys.keys.iter().chain(&plan.model.found_keys().keys) {
         known.add(key.value.0.as_bytes())?;
@@ -301,7 +305,7 @@ fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
     for secret in plan.credentials.secrets() {
         known.add(secret.as_bytes())?;
     }
-    known.save(run)?;
+    earlier.save_next(run, &known)?;
     crate::diagnostics::hide(known);
     Ok(())
 }
@@ -314,7 +318,7 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
     let mut own = vec![&place.home, &place.cache, &place.tmp, &socket];
     stored::make_dirs(&place.home)?;
     stored::make_dirs(&place.cache)?;
-    // Until the run is on record, only this time tells `gc` that the cache is in use.
+    // This time tells `gc` when the cache was last used.
     let _ = File::open(&place.cache).and_then(|dir| dir.set_modified(std::time::SystemTime::now()));
     let (shield_dirs, wrappers) =
         (job.plan.model.shield_dirs(place), job.plan.tools.wrapper_dir(place));

@@ -56,7 +56,7 @@ fn normalise((name, value): (String, Value)) -> (String, Value) {
     };
     let value = match (&*name, value) {
         (
-            "timeout" | "idle_timeout" | "model_timeout" | "user" | "undo_limit",
+            "timeout" | "idle_timeout" | "model_timeout" | "user" | "undo_limit" | "journal_limit",
             Value::Number(number),
         ) => number.to_string().into(),
         ("gateway" | "login" | "shared_tmp", Value::String(word))
