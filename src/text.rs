@@ -70,3 +70,8 @@ pub fn now() -> String {
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
     hex(&<sha2::Sha256 as sha2::Digest>::digest(bytes))
 }
+
+/// The length of the longest end of `bytes` that is the start of `word` and not all of it.
+pub fn unfinished(bytes: &[u8], word: &[u8]) -> usize {
+    (1..word.len()).rev().find(|&length| bytes.ends_with(&word[..length])).unwrap_or(0)
+}

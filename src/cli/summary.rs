@@ -64,7 +64,8 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
         times.map_or(0.0, |(start, end)| start.duration_until(end).as_secs_f64().max(0.0));
     let mut lines = vec![format!("{prefix}{} after {seconds:.1}s", ending(&receipt.ending))];
     let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
-    let Figures { models, usage, cost_usd, cost_source, tool_calls, evidence } = &receipt.figures;
+    let Figures { models, usage, cost_usd, cost_source, cost_assumptions, tool_calls, evidence } =
+        &receipt.figures;
     if let Some(models) = models.as_ref().filter(|models| !models.is_empty()) {
         add("model", model_names(models));
     }
@@ -77,6 +78,9 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
     };
     if let Some(cost) = cost_usd {
         add("cost", format!("${cost:.4}, by {source}"));
+    }
+    for assumption in cost_assumptions {
+        add("assuming", assumption.clone());
     }
     if let Some(count) = tool_calls {
         add("tool calls", count.to_string());

@@ -187,7 +187,13 @@ impl Run {
         let omitted = receipt.figures.evidence.as_ref().map_or(0, |it| it.problems_omitted);
         let more = (omitted > 0).then(|| format!("{omitted} more problems are not listed"));
         let error = receipt.error.as_ref().map(ToString::to_string);
-        more.into_iter().chain(error).chain(receipt.warnings.clone()).chain(self.notes.clone())
+        let assumptions = receipt.figures.cost_assumptions.iter();
+        let assumed: Vec<_> = assumptions.map(|it| format!("the cost assumes that {it}")).collect();
+        more.into_iter()
+            .chain(error)
+            .chain(assumed)
+            .chain(receipt.warnings.clone())
+            .chain(self.notes.clone())
     }
 
     fn diffed(&self) -> &[FileDiff] {

@@ -95,7 +95,17 @@ impl Egress {
         if request.method() == Method::CONNECT {
             return tunnel(request, self.dialer.tunnel(&to, addresses).await, permit);
         }
-        self.forward(request, &to, addresses)
+        self.pass(request, &to, addresses).await
+    }
+
+    /// Sends a request on to a host that is allowed.
+    pub async fn pass(
+        &self,
+        request: Request<Incoming>,
+        to: &Url,
+        addresses: Vec<SocketAddr>,
+    ) -> Response<Body> {
+        self.forward(request, to, addresses)
             .await
             .unwrap_or_else(|why| plain(StatusCode::BAD_GATEWAY, &why))
     }

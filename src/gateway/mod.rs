@@ -10,8 +10,11 @@ pub mod meter;
 pub mod prices;
 pub mod reading;
 mod relay;
+mod residency;
 mod routes;
+mod sending;
 mod tls;
+mod vendor;
 
 use std::convert::Infallible;
 use std::io;
@@ -40,6 +43,7 @@ use egress::{Egress, Scope};
 use routes::Gateway;
 use stockade_keeper::record::entry::Operation;
 use stockade_keeper::sys::lock;
+use vendor::Vendor;
 
 const MAX_CONNECTIONS: u64 = 1024;
 /// The descriptors that connections leave for the capture and the receipt.
@@ -57,7 +61,8 @@ pub type OnRefusal = Arc<dyn Fn(Operation, &str) + Send + Sync>;
 
 pub struct Server {
     port: u16,
-    gateway: Option<Gateway>,
+    gateway: Option<Arc<Gateway>>,
+    vendor: Option<Arc<Vendor>>,
     egress: Option<Egress>,
     credentials: Option<Arc<Routes>>,
 }
@@ -74,7 +79,7 @@ impl Server {
         let dialer = Arc::new(Dialer::new(model)?);
         let gateway = match meter {
             Some(meter) if !model.routes.is_empty() => {
-                Some(Gateway::new(plan, logins, Arc::clone(&dialer), meter))
+                Some(Arc::new(Gateway::new(plan, logins, Arc::clone(&dialer), meter)))
             }
             _ => None,
         };
@@ -83,6 +88,13 @@ impl Server {
             credentials =
                 Some(Arc::new(Routes::new(plan, records, scope_of(launch), &on_refusal)?));
         }
+        let mut vendor = None;
+        if let (Some(gateway), Some(_)) = (&gateway, &model.vendor) {
+            let (scope, dialer, on_refusal) =
+                (scope_of(launch), Arc::clone(&dialer), on_refusal.clone());
+            let egress = Egress { scope, dialer, on_refusal, port: launch.port };
+            vendor = Some(Arc::new(Vendor::new(plan, Arc::clone(gateway), egress)?));
+        }
         let mut egress = None;
         if plan.has_egress_proxy() {
             let scope = scope_of(launch);
@@ -90,7 +102,7 @@ impl Server {
             let dialer = if is_relay { Arc::new(dialer.for_relay()) } else { dialer };
             egress = Some(Egress { scope, dialer, on_refusal, port: launch.port });
         }
-        Ok(Self { port: launch.port, gateway, egress, credentials })
+        Ok(Self { port: launch.port, gateway, vendor, egress, credentials })
     }
 
     /// Serves on the current runtime, until that is dropped.
@@ -145,14 +157,23 @@ impl Server {
         };
         let for_gateway = request.method() != hyper::Method::CONNECT
             && request.uri().authority().is_none_or(is_ours);
-        if let Some(routes) = &self.credentials {
-            if let Some(claim) = routes.claim(&request, for_gateway) {
-                // The path may hold the token, so it is left out of the log.
-                let span = info_span!(parent: None, "credentials", method = %request.method());
-                return Arc::clone(routes).handle(claim, request, permit).instrument(span).await;
-            } else if !for_gateway && self.egress.is_none() {
-                return refuse(request, credentials::ask_for_token()).await;
-            }
+        if let Some(vendor) = &self.vendor
+            && !for_gateway
+            && vendor::is_from_cli(&request)
+        {
+            let span = egress_span(&request);
+            return Arc::clone(vendor).handle(request, permit).instrument(span).await;
+        }
+        if let Some(routes) = &self.credentials
+            && let Some(claim) = routes.claim(&request, for_gateway)
+        {
+            // The path may hold the token, so it is left out of the log.
+            let span = info_span!(parent: None, "credentials", method = %request.method());
+            return Arc::clone(routes).handle(claim, request, permit).instrument(span).await;
+        }
+        let takes_password = self.credentials.is_some() || self.vendor.is_some();
+        if takes_password && !for_gateway && self.egress.is_none() {
+            return refuse(request, credentials::ask_for_token()).await;
         }
         match (&self.gateway, &self.egress) {
             (Some(gateway), _) if for_gateway => {

@@ -45,9 +45,9 @@ impl Witness {
     pub fn new(meter: Arc<Meter>, metered: Option<Exchange>, keys: Arc<Keys>) -> Self {
         Self {
             meter,
+            reading: Reading::of(metered.clone().unwrap_or_default()),
             metered,
             keys,
-            reading: Reading::default(),
             barred: false,
             span: Span::current(),
         }
@@ -55,6 +55,15 @@ impl Witness {
 
     fn scrub(&self, bytes: Bytes) -> Bytes {
         self.keys.scrub(&bytes).map_or(bytes, Bytes::from)
+    }
+
+    /// Reads a piece of the body.
+    fn read(&mut self, piece: &[u8]) {
+        if self.metered.is_some() {
+            self.reading.feed(piece);
+            let state = if self.reading.is_done() { self.reading.state(true) } else { State::Open };
+            self.report(state, None);
+        }
     }
 
     /// Tells the meter how far the request has got. An error in the response itself wins over `error`.
@@ -70,7 +79,7 @@ impl Witness {
         let Some(metered) = self.metered.as_mut().filter(|it| it.state == State::Open) else {
             return;
         };
-        let now = Exchange { request: metered.request, state, error, ..read.exchange.clone() };
+        let now = Exchange { state, error, ..read.exchange.clone() };
         // Some protocols repeat their running counts in every event.
         let is_news = (state, &now.id, &now.model, now.tokens.is_some())
             != (State::Open, &metered.id, &metered.model, metered.tokens.is_some());
@@ -150,7 +159,16 @@ pub async fn respond(
     if head.status.is_success() {
         let timer = Box::pin(sleep(model_timeout));
         let held = (witness.metered.is_some() && witness.meter.requires_model()).then(Vec::new);
-        let relay = Relay { body, decoder, witness, model_timeout, timer, held, last: None };
+        let relay = Relay {
+            body,
+            decoder,
+            witness,
+            model_timeout,
+            timer,
+            unfinished: Bytes::new(),
+            held,
+            last: None,
+        };
         return Response::from_parts(head, relay.boxed_unsync());
     }
     // An error is read whole, since this is where providers quote a key.
@@ -175,6 +193,8 @@ struct Relay {
     witness: Witness,
     model_timeout: Duration,
     timer: Pin<Box<Sleep>>,
+    /// The end of what has come, if it could be the start of a key. An event's end never is.
+    unfinished: Bytes,
     /// A response that is not streamed names its model at the end, so under a pin it waits here.
     held: Option<Vec<u8>>,
     /// How the body ends. This is held back for one turn, in which the server sends the rest.
@@ -209,19 +229,18 @@ impl hyper::body::Body for Relay {
             return Poll::Ready(last.err().map(Err));
         }
         let next = ready!(self.next_piece(context));
-        let Self { witness, held, last, .. } = &mut *self;
+        let Self { witness, unfinished, held, last, .. } = &mut *self;
         let mut onward = Bytes::new();
         match next {
             Ok(Some(piece)) => {
-                onward = witness.scrub(piece);
-                if witness.metered.is_some() {
-                    witness.reading.feed(&onward);
-                    let is_done = witness.reading.is_done();
-                    witness.report(
-                        if is_done { witness.reading.state(true) } else { State::Open },
-                        None,
-                    );
-                }
+                let joined = if unfinished.is_empty() {
+                    piece
+                } else {
+                    [&unfinished[..], &piece].concat().into()
+                };
+                onward = witness.scrub(joined);
+                *unfinished = onward.split_off(onward.len() - witness.keys.unfinished(&onward));
+                witness.read(&onward);
                 if witness.reading.is_json == Some(true)
                     && let Some(held) = held
                 {
@@ -230,9 +249,10 @@ impl hyper::body::Body for Relay {
                 }
             }
             Ok(None) => {
+                witness.read(unfinished);
                 witness.reading.finish();
                 witness.end_stream(StreamEnd::ByProvider);
-                onward = held.take().unwrap_or_default().into();
+                onward = [&held.take().unwrap_or_default()[..], unfinished].concat().into();
                 *last = Some(if witness.barred {
                     Err(io::Error::other("the wrong model answered"))
                 } else {

@@ -2,50 +2,45 @@
 //! to the one endpoint that the plan names, on that endpoint's model routes only. A login's
 //! account has a route of its own, for the calls that the harness contract lists.
 
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use serde_json::json;
-use tokio::time::timeout;
+use tokio::sync::OnceCell;
 use tracing::{Span, debug, info};
 
-use super::dial::{Connection, Dialer};
+use super::dial::Dialer;
 use super::keyring::{self, Keyring};
 use super::relay::{self, Witness};
-use super::{Body, boxed, explain, lock, refuse, respond, strip_hop_headers};
+use super::residency::{ACCOUNT_HEADER, Residency};
+use super::sending::{Outgoing, Sender, Unanswered};
+use super::{Body, drain, refuse, respond, strip_hop_headers};
 use crate::gateway::meter::{Failure, Meter, State};
 use crate::harness::glob::matches_name;
 use crate::plan::Plan;
 use crate::plan::model::Route;
+use crate::plan::upstream::Url;
 use crate::session::login::HeldLogin;
 
 const DEFAULT_MODEL_TIMEOUT: Duration = Duration::from_secs(600);
-const MAX_POOLED: usize = 16;
-/// Providers close an idle connection after a minute or more.
-const POOLED_FOR: Duration = Duration::from_secs(45);
 
 pub struct Gateway {
     routes: Vec<Route>,
     also: Vec<String>,
+    vendor_calls: Vec<String>,
+    residency: OnceCell<Residency>,
     port: u16,
     keyring: Keyring,
-    dialer: Arc<Dialer>,
+    sender: Sender,
     meter: Arc<Meter>,
     model_timeout: Duration,
-    pool: Mutex<Vec<Pooled>>,
-}
-
-struct Pooled {
-    route: usize,
-    last_used: Instant,
-    connection: Connection,
 }
 
 /// A request that is for a model route.
-struct Routed {
+pub struct Routed {
     route: usize,
     call: Call,
     /// The path and the query at the endpoint.
@@ -56,6 +51,8 @@ struct Routed {
 enum Call {
     /// The model answers, and the response has usage.
     Metered,
+    /// As that, but the response does not name the model.
+    Unnamed,
     Free,
 }
 
@@ -80,9 +77,12 @@ fn classify(method: &Method, path: &str, also: &[String]) -> Option<Call> {
     let model = route.strip_prefix("models/").filter(|rest| !rest.contains('/'));
     let action = model.map(|rest| rest.rsplit_once(':').map(|(_, action)| action));
     match (method.as_str(), route, action) {
-        ("POST", "messages" | "responses" | "responses/compact" | "chat/completions", _)
+        ("POST", "messages" | "responses" | "chat/completions", _)
         | ("POST", _, Some(Some("generateContent" | "streamGenerateContent"))) => {
             Some(Call::Metered)
+        }
+        ("POST", "responses/compact" | "images/generations" | "images/edits", _) => {
+            Some(Call::Unnamed)
         }
         ("POST", "messages/count_tokens" | "responses/input_tokens", _)
         | ("POST", _, Some(Some("countTokens")))
@@ -118,17 +118,18 @@ impl Gateway {
         dialer: Arc<Dialer>,
         meter: Arc<Meter>,
     ) -> Self {
+        let model_timeout =
+            plan.model_timeout_ms.map_or(DEFAULT_MODEL_TIMEOUT, Duration::from_millis);
         Self {
             routes: plan.model.routes.clone(),
             also: plan.model.also.clone(),
+            vendor_calls: plan.model.vendor.iter().flat_map(|it| it.calls.clone()).collect(),
+            residency: OnceCell::new(),
             port: plan.launch.port,
             keyring: Keyring::new(&plan.model, logins),
-            dialer,
+            sender: Sender::new(dialer, model_timeout),
             meter,
-            model_timeout: plan
-                .model_timeout_ms
-                .map_or(DEFAULT_MODEL_TIMEOUT, Duration::from_millis),
-            pool: Mutex::default(),
+            model_timeout,
         }
     }
 
@@ -172,11 +173,43 @@ impl Gateway {
         })
     }
 
-    pub async fn handle(&self, mut request: Request<Incoming>) -> Response<Body> {
-        let Routed { route: index, call, target } = match self.find_route(&request) {
-            Ok(routed) => routed,
-            Err((status, why)) => return refuse(request, failure(status, &why)).await,
+    /// For a request to the vendor's own host: its route, if it is one that gets the key.
+    pub async fn find_vendor_route(&self, request: &Request<Incoming>) -> Option<Routed> {
+        let (method, path) = (request.method(), request.uri().path());
+        let listed = is_listed(method, path, &self.vendor_calls).then_some(Call::Free);
+        let call = listed.or_else(|| classify(method, path, &self.also))?;
+        let target = request.uri().path_and_query()?.to_string();
+        let keys = self.keyring.current().await;
+        let has_token = keyring::swap(&mut request.headers().clone(), &self.routes[0], &keys);
+        has_token.then_some(Routed { route: 0, call, target })
+    }
+
+    pub async fn handle(&self, request: Request<Incoming>) -> Response<Body> {
+        match self.find_route(&request) {
+            Ok(routed) => self.forward(request, routed).await,
+            Err((status, why)) => refuse(request, failure(status, &why)).await,
+        }
+    }
+
+    /// The route's endpoint, or its twin in the account's region, for which the request is then marked.
+    async fn place<'a>(
+        &'a self,
+        route: &'a Route,
+        outgoing: &mut Outgoing,
+    ) -> Result<&'a Url, Unanswered> {
+        let headers = &mut outgoing.head.headers;
+        let has_account = headers.contains_key(ACCOUNT_HEADER) || self.residency.initialized();
+        let Some(path) = route.residency_path.as_ref().filter(|_| has_account) else {
+            return Ok(&route.url);
         };
+        let discover = || Residency::discover(&self.sender, &route.url, path, headers);
+        let residency = self.residency.get_or_try_init(discover).await?;
+        residency.mark(headers);
+        Ok(&residency.url)
+    }
+
+    pub async fn forward(&self, mut request: Request<Incoming>, routed: Routed) -> Response<Body> {
+        let Routed { route: index, call, target } = routed;
         debug!(route = index, endpoint = %self.routes[index].url, ?call, "routed");
         let keys = self.keyring.current().await;
         strip_hop_headers(request.headers_mut());
@@ -193,90 +226,44 @@ impl Gateway {
         let authorization = request.headers().get(header::AUTHORIZATION).cloned();
         // A compressor may hold events back.
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let metered = match call {
-            Call::Free => None,
-            Call::Metered => match self.meter.admit() {
+        let Ok(mut outgoing) = self.sender.prepare(request, target).await else {
+            return failure(StatusCode::BAD_REQUEST, "the request broke off");
+        };
+        let placed = self.place(&self.routes[index], &mut outgoing).await;
+        let url = *placed.as_ref().unwrap_or(&&self.routes[index].url);
+        let mut metered = None;
+        if call != Call::Free {
+            let requested = if call == Call::Unnamed { outgoing.model() } else { None };
+            match self.meter.admit(url.to_string(), requested) {
                 Ok(exchange) => {
                     Span::current().record("request", exchange.request);
-                    Some(exchange)
+                    metered = Some(exchange);
                 }
-                Err(why) => return refuse(request, failure(StatusCode::BAD_REQUEST, &why)).await,
-            },
-        };
-        let mut witness = Witness::new(Arc::clone(&self.meter), metered, keys);
-        let mut fail = |state, status: StatusCode, why: &str| {
-            witness.report(
-                state,
-                Some(Failure { http_status: Some(status.as_u16()), message: why.into() }),
-            );
-            failure(status, why)
-        };
-        let mut connection = match self.connection(index, &mut request, &target).await {
-            Ok(connection) => connection,
-            Err(why) => {
-                return refuse(request, fail(State::Refused, StatusCode::BAD_GATEWAY, &why)).await;
+                Err(why) => {
+                    drain(outgoing.body()).await;
+                    return failure(StatusCode::BAD_REQUEST, &why);
+                }
             }
+        }
+        let mut witness = Witness::new(Arc::clone(&self.meter), metered, keys);
+        let answer = match placed {
+            Ok(url) => self.sender.send(url, outgoing).await,
+            Err(unanswered) => Err(unanswered),
         };
-        let url = &self.routes[index].url;
-        let response =
-            match timeout(self.model_timeout, connection.sender.send_request(request.map(boxed)))
-                .await
-            {
-                Ok(Ok(response)) => response,
-                Ok(Err(error)) => {
-                    return fail(
-                        State::Cut,
-                        StatusCode::BAD_GATEWAY,
-                        &format!("{url} gave no HTTP response: {}", explain(&error)),
-                    );
-                }
-                Err(_) => {
-                    return fail(
-                        State::Cut,
-                        StatusCode::GATEWAY_TIMEOUT,
-                        &format!("{url} did not answer in time"),
-                    );
-                }
-            };
-        info!(endpoint = %url, status = response.status().as_u16(), "the provider answered");
-        self.keep(index, connection);
-        if response.status() == StatusCode::UNAUTHORIZED {
+        if answer.as_ref().map_or_else(|it| it.status, Response::status) == StatusCode::UNAUTHORIZED
+        {
             self.keyring.expire(authorization).await;
         }
+        let response = match answer {
+            Ok(response) => response,
+            Err(Unanswered { was_sent, status, why }) => {
+                let error = Failure { http_status: Some(status.as_u16()), message: why.clone() };
+                witness.report(if was_sent { State::Cut } else { State::Refused }, Some(error));
+                return failure(status, &why);
+            }
+        };
+        info!(endpoint = %url, status = response.status().as_u16(), "the provider answered");
         relay::respond(response, witness, self.model_timeout).await
-    }
-
-    /// An idle connection or a new one, for which the request is then addressed.
-    async fn connection(
-        &self,
-        index: usize,
-        request: &mut Request<Incoming>,
-        target: &str,
-    ) -> Result<Connection, String> {
-        let url = &self.routes[index].url;
-        let idle = {
-            let mut pool = lock(&self.pool);
-            pool.retain(|idle| {
-                idle.last_used.elapsed() < POOLED_FOR && !idle.connection.sender.is_closed()
-            });
-            let ready = pool
-                .iter()
-                .rposition(|idle| idle.route == index && idle.connection.sender.is_ready());
-            ready.map(|at| pool.remove(at).connection)
-        };
-        debug!(reused = idle.is_some(), "taking a connection");
-        let connection = match idle {
-            Some(connection) => connection,
-            None => self.dialer.http(url, None).await?,
-        };
-        connection.address(request, url, target).map(|()| connection)
-    }
-
-    fn keep(&self, index: usize, connection: Connection) {
-        let mut pool = lock(&self.pool);
-        if pool.len() < MAX_POOLED {
-            pool.push(Pooled { route: index, last_used: Instant::now(), connection });
-        }
     }
 }
 

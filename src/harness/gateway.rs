@@ -66,6 +66,38 @@ pub struct Route {
     pub helpers: Vec<String>,
     /// What points the CLI at `{gateway}`.
     pub pin: Additions,
+    /// What makes up for the CLI's no longer seeing the endpoint's address.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub by_endpoint: Vec<EndpointPin>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vendor: Option<Vendor>,
+}
+
+/// What is added for one kind of endpoint, which the CLI would have recognised by its address.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct EndpointPin {
+    /// The endpoint's URL holds one of these, in lower case.
+    pub contains: Vec<String>,
+    pub pin: Additions,
+}
+
+/// The calls that the CLI makes to its vendor by itself, whichever endpoint it is given.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Vendor {
+    /// The vendor's HTTPS origin. The rest applies only if that is the route's endpoint.
+    pub url: String,
+    /// What tells the CLI that its vendor is behind the gateway.
+    pub pin: Additions,
+    /// The calls that get the key, as `METHOD /path`.
+    pub calls: Vec<String>,
+    /// Those that carry data out, and so are refused when the network is restricted.
+    pub reporting_calls: Vec<String>,
+    /// What makes the CLI use `{proxy}` and trust `{certificates}`, and its commands run `{restore}`.
+    pub proxy_pin: Additions,
+    /// A reference to the user's own script, whose place `{restore}` takes.
+    pub own_restore: Option<String>,
 }
 
 /// A table of providers in the CLI's settings.

@@ -66,6 +66,9 @@ pub struct StandIn {
     pub account_calls: Vec<String>,
     /// Those that reach further services, and so are refused when the network is restricted.
     pub connector_calls: Vec<String>,
+    /// The path there that names a ChatGPT workspace's region, to which the model's requests then go.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub residency_path: Option<String>,
     /// What points those calls at `{gateway}`, with `{token}`.
     pub pin: Additions,
 }

@@ -145,6 +145,7 @@ pub fn build(
     }
     tools::prefixes::hide(&mut tools, &mut contract, mode);
     grants::add_reads(&mut contract, agent.model.shield_dirs(&paths), Source::Session);
+    tools.scripts.extend(agent.model.vendor_files());
     grants::add_reads(&mut contract, tools.wrapper_dir(&paths), Source::Session);
     let program = tools.wrap(&name, program, &paths, &mut env);
 

@@ -252,9 +252,8 @@ impl Keys {
         Some(key)
     }
 
-    /// `bytes` with each key that is long enough to be told from other text replaced by its token,
-    /// and with no proxy's password.
-    pub fn scrub(&self, bytes: &[u8]) -> Option<Vec<u8>> {
+    /// Each secret that is long enough to be told from other text, with what takes its place.
+    fn replacements(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
         let distinctive = self.keys.iter().filter(|key| key.value.0.len() >= DISTINCTIVE);
         let mut pairs: Vec<_> =
             distinctive.map(|key| (key.value.0.as_bytes(), key.token.0.as_bytes())).collect();
@@ -277,8 +276,19 @@ impl Keys {
             let host = login.rsplit('@').next().unwrap_or_default();
             pairs.push((login.as_bytes(), host.as_bytes()));
         }
+        pairs.into_iter().map(|(value, token)| (value.into(), token.into())).collect()
+    }
+
+    /// How many bytes at the end of `bytes` could be the start of a secret.
+    pub fn unfinished(&self, bytes: &[u8]) -> usize {
+        let secrets = self.replacements().into_iter();
+        secrets.map(|(secret, _)| text::unfinished(bytes, &secret)).max().unwrap_or(0)
+    }
+
+    /// `bytes` with each key replaced by its token, and with no proxy's password.
+    pub fn scrub(&self, bytes: &[u8]) -> Option<Vec<u8>> {
         let mut scrubbed: Option<Vec<u8>> = None;
-        for (value, token) in pairs {
+        for (value, token) in &self.replacements() {
             if let Some(replaced) =
                 text::replace(scrubbed.as_deref().unwrap_or(bytes), value, token)
             {

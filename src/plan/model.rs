@@ -2,6 +2,7 @@
 //! endpoint taken from the caller's environment, arguments and real HOME only.
 
 mod delivery;
+pub mod vendor;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -35,6 +36,14 @@ pub struct Route {
     pub open: bool,
     /// For a login's account, the only calls that pass, as `METHOD /path`. `None` for a model.
     pub account_calls: Option<Vec<String>>,
+    /// The path on the same origin that says in which region the requests belong.
+    pub residency_path: Option<String>,
+}
+
+impl Route {
+    fn new(url: Url, keys: Vec<Binding>, open: bool) -> Self {
+        Self { url, keys, open, account_calls: None, residency_path: None }
+    }
 }
 
 /// What may be shown and stored of it.
@@ -57,6 +66,7 @@ pub struct Model {
     pub upstream: Upstream,
     pub pins: Vec<Additions>,
     pub subscription: Option<Subscription>,
+    pub vendor: Option<vendor::VendorProxy>,
     /// What the CLI must reach by itself in every network mode.
     pub hosts: Vec<Rule>,
     /// The services of this host's that it may turn to by itself.
@@ -102,14 +112,17 @@ pub fn plan(
 
     let provider = sources.fill(&gateway.provider, "").unwrap_or_default();
     let holds = |route: &gateway::Route| route.when.iter().all(|it| sources.holds(it, &provider));
-    let mut sends_login = false;
+    let (mut sends_login, mut vendor) = (false, None);
     if let Some(index) = gateway.routes.iter().position(holds) {
         let route = &gateway.routes[index];
-        sends_login = route.login;
+        (sends_login, vendor) = (route.login, route.vendor.as_ref());
         debug!(index, provider, when = ?route.when, "the contract's first route that holds");
         model.follow(route, &provider, &sources, context)?;
     }
     model.deliver_login(sends_login, &sources, context)?;
+    if let Some(vendor) = vendor {
+        model.keep_vendor_calls(vendor, &sources, context)?;
+    }
     for table in &gateway.providers {
         model.route_providers(table, &sources, context);
     }
@@ -284,9 +297,14 @@ impl Model {
 
         let keys = self.keys.take(route, sources, provider, &|_| false);
         let address = self.next_address(context);
-        let pin = route.pin.with(&[("{gateway}", &address), ("$provider", provider)]);
-        self.pins.push(pin.step("pin the gateway")?);
-        self.routes.push(Route { url, open: keys.is_empty(), keys, account_calls: None });
+        let is_met = |part: &String| text.to_lowercase().contains(part);
+        let further = route.by_endpoint.iter().filter(|it| it.contains.iter().any(is_met));
+        for pin in [&route.pin].into_iter().chain(further.map(|it| &it.pin)) {
+            let pin = pin.with(&[("{gateway}", &address), ("$provider", provider)]);
+            self.pins.push(pin.step("pin the gateway")?);
+        }
+        let is_open = keys.is_empty();
+        self.routes.push(Route::new(url, keys, is_open));
         Ok(())
     }
 
@@ -303,7 +321,7 @@ impl Model {
             self.keys.edit(address, self.next_address(context).into());
             self.outline.endpoints.push(url.to_string());
             // The CLI may prefer a credential from its login file or its arguments.
-            self.routes.push(Route { url, keys, open: true, account_calls: None });
+            self.routes.push(Route::new(url, keys, true));
         }
     }
 

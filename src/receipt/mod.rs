@@ -1,6 +1,7 @@
 //! The receipt: one per run, on every ending. `docs/receipts.md` describes each field.
 
 pub mod credentials;
+mod gateway;
 pub mod left_out;
 pub mod seal;
 pub mod spare;
@@ -22,6 +23,7 @@ use crate::plan::policy::Network;
 use crate::receipt::seal::Seal;
 use crate::session::id::SessionId;
 use credentials::CredentialUse;
+pub use gateway::{Budget, GatewayReport, GatewayStatus, Limit, ModelError, SideCall};
 use left_out::LeftOut;
 use usage::{Counts, Usage};
 
@@ -134,66 +136,6 @@ impl Default for NetworkUsed {
             derived_local: none(),
         }
     }
-}
-
-/// What the model gateway saw.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct GatewayReport {
-    pub status: GatewayStatus,
-    /// Why the figures come from the transcript, if they do.
-    pub reason: Option<String>,
-    pub endpoints: Vec<String>,
-    pub requests: u64,
-    /// The kinds of failed request.
-    pub errors: Vec<ModelError>,
-    /// The responses that no transcript holds; `null` if they cannot be told from the rest.
-    pub side_calls: Option<Vec<SideCall>>,
-    /// How many more side calls there were than are listed.
-    pub side_calls_omitted: u64,
-}
-
-/// The figures are the gateway's if it was `used`, and otherwise the transcript's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum GatewayStatus {
-    Used,
-    Unused,
-    Off,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct ModelError {
-    pub http_status: Option<u16>,
-    pub message: String,
-    pub count: u64,
-}
-
-/// A response that the CLI asked for itself, such as a title.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct SideCall {
-    pub id: Option<String>,
-    pub model: String,
-    pub usage: Counts,
-}
-
-/// The run's limits, and how far it went past them.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Budget {
-    pub max_tokens: Option<u64>,
-    pub max_cost_usd: Option<f64>,
-    pub require_model: Vec<String>,
-    /// The limit that was passed, if one was.
-    pub exceeded: Option<Limit>,
-    pub overshoot_tokens: Option<u64>,
-    pub overshoot_usd: Option<f64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Limit {
-    Tokens,
-    Cost,
-    Model,
 }
 
 /// The CLI's own record is priced by the requested model, and a price file by the counts here.
@@ -340,6 +282,9 @@ pub struct Figures {
     /// As accurate as `usage`, and `null` if some of that has no price.
     pub cost_usd: Option<f64>,
     pub cost_source: Option<CostSource>,
+    /// What a cost from a price file takes to be so. Absent if it rests on no assumption.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cost_assumptions: Vec<String>,
     /// The number of calls in the transcript.
     pub tool_calls: Option<u64>,
     pub evidence: Option<Evidence>,

@@ -213,7 +213,7 @@ fn reopen_meter(run: &RunDir, record: &mut RunRecord) -> Result<Option<Arc<Meter
     if record.harness.is_none() {
         return Ok(None);
     }
-    let meter = Meter::open(&run.wire(), record.limits.clone(), prices);
+    let meter = Meter::open(&run.wire(), record.limits.clone(), prices, &record.gateway);
     Ok(Some(Arc::new(meter.store("read", &run.wire())?)))
 }
 

@@ -26,11 +26,12 @@ impl Services {
         let (plan, wire, egress) = (&job.plan, job.run.wire(), job.run.egress());
         let mut meter = None;
         if job.harness.is_some() {
-            let opened = Meter::open(&wire, plan.limits.clone(), job.prices.take());
+            let opened =
+                Meter::open(&wire, plan.limits.clone(), job.prices.take(), &plan.model.outline);
             meter = Some(Arc::new(opened.store("open", &wire)?));
         }
         let mut refusals = None;
-        if plan.has_egress_proxy() || !plan.credentials.is_empty() {
+        if plan.has_egress_proxy() || plan.model.vendor.is_some() || !plan.credentials.is_empty() {
             let journal = Journal::open(&egress).store("create", &egress)?;
             refusals = Some(Arc::new(Denials::new(Arc::new(journal))));
         }

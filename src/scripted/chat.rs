@@ -15,8 +15,9 @@ pub fn render(reply: &Reply, tools: &[&Value]) -> (Value, Vec<Value>) {
             (json!({"role": "assistant", "content": null, "tool_calls": [call]}), "tool_calls")
         }
     };
+    let completion = tokens.output - if step.reasoning_apart { tokens.reasoning } else { 0 };
     let usage = json!({
-        "prompt_tokens": tokens.input + tokens.cache_read, "completion_tokens": tokens.output,
+        "prompt_tokens": tokens.input + tokens.cache_read, "completion_tokens": completion,
         "total_tokens": tokens.total(),
         "prompt_tokens_details": {"cached_tokens": tokens.cache_read},
         "completion_tokens_details": {"reasoning_tokens": tokens.reasoning},

@@ -69,6 +69,7 @@ pub struct Served {
 enum Api {
     Anthropic,
     Responses,
+    Compaction,
     Chat,
     Gemini { streams: bool },
 }
@@ -172,6 +173,7 @@ impl Server {
             Some("countTokens") => return whole(200, &json!({"totalTokens": 1000})),
             Some("messages") => Api::Anthropic,
             Some("responses") => Api::Responses,
+            Some("compact") => Api::Compaction,
             Some("completions") => Api::Chat,
             Some("generateContent") => Api::Gemini { streams: false },
             Some("streamGenerateContent") => Api::Gemini { streams: true },
@@ -188,7 +190,8 @@ impl Server {
 
     async fn answer(&self, api: Api, request: &Value) -> Response<Body> {
         let tools = script::tools(request);
-        let (step, key) = match tools.is_empty() {
+        let is_side_call = tools.is_empty() || api == Api::Compaction;
+        let (step, key) = match is_side_call {
             true => (Step::default(), String::new()),
             false => script::current(request, &self.default_steps),
         };
@@ -197,16 +200,19 @@ impl Server {
         let step = if step.once && attempt > 1 { Step::default() } else { step };
         self.progress().is_delaying |= step.delay_ms > 0;
         tokio::time::sleep(Duration::from_millis(step.delay_ms)).await;
-        if let Some(status) = step.http_error
-            && step.times.is_none_or(|times| attempt <= times)
-        {
-            return failure(status, &format!("scripted error {status}"));
+        if step.times.is_none_or(|times| attempt <= times) {
+            if let Some(status) = step.http_error {
+                return failure(status, &format!("scripted error {status}"));
+            } else if let Some(code) = &step.failed {
+                return stream(&openai::failed(code, &self.served_model));
+            }
         }
         let cut = step.cut && attempt == 1;
-        let reply = self.reply(step, api, tools.is_empty());
+        let reply = self.reply(step, api, is_side_call);
         let (whole_reply, events) = match api {
             Api::Anthropic => anthropic::render(&reply),
             Api::Responses => openai::render(&reply, &tools),
+            Api::Compaction => return whole(200, &openai::compaction(&reply)),
             Api::Chat => chat::render(&reply, &tools),
             Api::Gemini { .. } => gemini::render(&reply, &tools),
         };
@@ -222,12 +228,7 @@ impl Server {
             Some(at) if cut => at + 1,
             _ => events.len(),
         };
-        let frames = events[..kept].iter().map(|event| match (event["type"].as_str(), event) {
-            (Some(kind), _) => format!("event: {kind}\ndata: {event}\n\n"),
-            (None, Value::String(word)) => format!("data: {word}\n\n"),
-            (None, _) => format!("data: {event}\n\n"),
-        });
-        respond(200, "text/event-stream", frames.collect())
+        stream(&events[..kept])
     }
 
     /// Each response's counts differ from every other's, so that one counted twice never adds up.
@@ -243,6 +244,9 @@ impl Server {
             reasoning: if api == Api::Anthropic { 0 } else { 5 },
         });
         progress.served.usage.add(Counts { responses: 1, tokens });
+        for _ in anthropic::calls_beside(&step) {
+            progress.served.usage.add(Counts { responses: 0, tokens: anthropic::BESIDE });
+        }
         if is_side_call {
             progress.served.side_calls.add(Counts { responses: 1, tokens });
         }
@@ -251,6 +255,15 @@ impl Server {
         let id = crate::text::hex(&crate::random::bytes::<10>().unwrap_or_default());
         Reply { id, model, tokens, step }
     }
+}
+
+fn stream(events: &[Value]) -> Response<Body> {
+    let frames = events.iter().map(|event| match (event["type"].as_str(), event) {
+        (Some(kind), _) => format!("event: {kind}\ndata: {event}\n\n"),
+        (None, Value::String(word)) => format!("data: {word}\n\n"),
+        (None, _) => format!("data: {event}\n\n"),
+    });
+    respond(200, "text/event-stream", frames.collect())
 }
 
 fn failure(status: u16, message: &str) -> Response<Body> {

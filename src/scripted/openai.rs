@@ -27,6 +27,24 @@ pub fn render(reply: &Reply, tools: &[&Value]) -> (Value, Vec<Value>) {
     (completed, events)
 }
 
+/// The events of a request that is turned down with status 200.
+pub fn failed(code: &str, model: &str) -> Vec<Value> {
+    let response = |status: &str, error: Value| json!({"id": "resp_failed", "object": "response", "model": model, "status": status, "error": error, "usage": null});
+    let error =
+        json!({"code": code, "message": format!("scripted {code}. Please try again in 1ms.")});
+    vec![
+        json!({"type": "response.created", "response": response("in_progress", Value::Null)}),
+        json!({"type": "response.failed", "response": response("failed", error)}),
+    ]
+}
+
+/// The answer of `responses/compact`, which names no model.
+pub fn compaction(reply: &Reply) -> Value {
+    let (response, _) = render(reply, &[]);
+    let output = json!([{"type": "compaction", "encrypted_content": "scripted"}]);
+    json!({"id": response["id"], "object": "response.compaction", "output": output, "usage": response["usage"]})
+}
+
 fn item(Reply { id, step, .. }: &Reply, tools: &[&Value]) -> Value {
     let shell = step.shell.as_ref().map(|command| {
         let arguments = json!({"cmd": command});

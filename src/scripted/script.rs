@@ -27,6 +27,16 @@ pub struct Step {
     pub model: Option<String>,
     /// The counts to state, in place of made-up ones.
     pub tokens: Option<Tokens>,
+    /// In the Responses API, fail with status 200 and this code, as `http_error` does.
+    pub failed: Option<String>,
+    /// In Anthropic's API, this model begins the response and refuses after its first block.
+    pub declined_by: Option<String>,
+    /// In Anthropic's API, this model is asked for advice within the response.
+    pub advisor: Option<String>,
+    /// In Anthropic's API, the provider compacts the conversation within the response.
+    pub compacts: bool,
+    /// In chat completions, leave the reasoning out of the completion's count, as xAI does.
+    pub reasoning_apart: bool,
     pub delay_ms: u64,
     /// Break the stream off after its first block, once.
     pub cut: bool,

@@ -173,8 +173,9 @@ pub fn progress(run: &RunDir) -> Result<Progress> {
         });
     }
     let record = stored::read::<RunRecord>(&run.record())?;
-    let mut counts =
-        Meter::open(&run.wire(), Default::default(), None).store("read", &run.wire())?.witnessed();
+    let mut counts = Meter::open(&run.wire(), Default::default(), None, &Default::default())
+        .store("read", &run.wire())?
+        .witnessed();
     if counts == Counts::default() {
         let mut log = Lines::open(&run.events())?;
         while let Some(line) = log.next()? {

@@ -10,6 +10,7 @@ mod deferred_close;
 pub mod event;
 pub mod event_log;
 pub mod formats;
+pub mod iterations;
 pub mod live;
 pub mod replay;
 pub mod scan;

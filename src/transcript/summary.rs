@@ -85,6 +85,14 @@ impl SummaryBuilder {
         add_tokens(&mut self.requested, requested, counts.tokens);
     }
 
+    /// Notes that the CLI's totals lack some tokens that were counted, and so lack their cost too.
+    pub fn leave_out_of_totals(&mut self, requested: &str, tokens: Tokens) {
+        if let Some(itemised) = self.requested.get_mut(requested) {
+            *itemised = itemised.beyond(tokens);
+        }
+        self.totals_incomplete = true;
+    }
+
     /// Adds the growth of the CLI's running totals.
     pub fn totals(&mut self, before: &CliTotals, now: &CliTotals) {
         let zero = || CliTotals { cost_usd: Some(0.0), ..CliTotals::default() };
@@ -212,6 +220,7 @@ impl SummaryBuilder {
                 usage: Some(Usage::new(counts, accuracy, self.side_calls)),
                 cost_usd,
                 cost_source: cost_usd.map(|_| CostSource::CliRecord),
+                cost_assumptions: Vec::new(),
                 tool_calls: self.understood.then_some(self.tool_calls),
                 evidence: Some(Evidence { status, problems, problems_omitted }),
             },

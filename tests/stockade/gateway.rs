@@ -5,7 +5,7 @@ use std::sync::{Mutex, mpsc};
 
 use serde_json::json;
 
-use crate::support::peer::{Identity, KEY, Peer, message, provider, reply};
+use crate::support::peer::{Identity, KEY, Peer, Request, message, provider, reply};
 use crate::support::{Fixture, listed};
 
 #[test]
@@ -238,4 +238,64 @@ fn an_endpoint_or_proxy_that_cannot_be_used_is_refused_at_launch() {
         );
         assert_eq!(f.sessions(), 0);
     }
+}
+
+#[test]
+fn a_request_that_meets_a_closed_idle_connection_is_sent_again() {
+    // Each connection is offered for reuse, and closed at the first byte of the next request.
+    let upstream = Peer::start(|request, out| {
+        let body = message(&String::from_utf8_lossy(&request.body), "m", 100, 10);
+        write!(out, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len())?;
+        out.read(&mut [0]).map(drop)
+    });
+    let f = Fixture::with_endpoint(&upstream.url);
+    f.agent(&[], "for n in $(seq 20); do status $n; done | uniq -c | xargs").prints("20 200");
+    let receipt = f.receipt();
+    assert_eq!(
+        (&receipt["usage"]["input"], &receipt["usage"]["accuracy"]),
+        (&json!(2000), &json!("exact"))
+    );
+    assert_eq!((&receipt["gateway"]["errors"], upstream.requests().len()), (&json!([]), 20));
+}
+
+#[test]
+fn a_request_that_the_provider_worked_on_is_not_sent_again() {
+    let upstream = Peer::start(|_, out| {
+        let body = message("a", "m", 100, 10);
+        write!(out, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len())?;
+        Request::read(out).map(|_| std::thread::sleep(std::time::Duration::from_millis(1100)))
+    });
+    let f = Fixture::with_endpoint(&upstream.url);
+    f.agent(&[], "status a; status b").prints("200\n502");
+    assert_eq!(f.receipt()["usage"]["accuracy"], "lower_bound");
+}
+
+#[test]
+fn errors_past_those_listed_are_counted() {
+    let upstream = Peer::start(|request, out| {
+        reply(out, "500 Error", json!({"error": request.line}).to_string())
+    });
+    let f = Fixture::with_endpoint(&upstream.url);
+    f.agent(&[], "ROUTE='/v1/messages?n=[1-130]' ask a >/dev/null").ok();
+    let report = &f.receipt()["gateway"];
+    assert_eq!(
+        (listed(report, "errors", &["count"]).len(), &report["errors_omitted"]),
+        (100, &json!(30))
+    );
+}
+
+#[test]
+fn a_key_is_taken_out_wherever_the_chunks_split_it() {
+    let upstream = Peer::start(|request, out| {
+        write!(out, "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")?;
+        let key = request.header("x-api-key");
+        let splits = (1..key.len()).flat_map(|at| ["<", &key[..at], &key[at..], ">\n"]);
+        for chunk in splits.chain([&key[..5], ""]) {
+            write!(out, "{:x}\r\n{chunk}\r\n", chunk.len())?;
+        }
+        Ok(())
+    });
+    let f = Fixture::with_endpoint(&upstream.url);
+    let script = "ask a | sed s/$ANTHROPIC_API_KEY/token/ | uniq -c | xargs";
+    f.agent(&[], script).prints(&format!("{} <token> 1 {}", KEY.len() - 1, &KEY[..5]));
 }

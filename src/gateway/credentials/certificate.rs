@@ -29,10 +29,20 @@ pub fn make(plan: &Plan, named_roots: &[CertificateDer<'static>]) -> Result<TlsA
     if hosts.iter().any(|host| literal(host).is_some()) {
         hosts.insert("localhost".into());
     }
+    issue(plan, hosts, named_roots.iter().chain(tls::system_roots()), CERTIFICATES)
+}
+
+/// Makes a certificate for `hosts`, and writes it with `roots` to the run's file `name`.
+pub fn issue<'a>(
+    plan: &Plan,
+    hosts: BTreeSet<String>,
+    roots: impl IntoIterator<Item = &'a CertificateDer<'static>>,
+    name: &str,
+) -> Result<TlsAcceptor> {
     let (own, config) = sign(hosts).map_err(io::Error::other).step("make the run's certificate")?;
 
     let mut file = String::new();
-    for certificate in [&own].into_iter().chain(named_roots).chain(tls::system_roots()) {
+    for certificate in [own].into_iter().chain(roots.into_iter().cloned()) {
         file.push_str("-----BEGIN CERTIFICATE-----\n");
         for line in certificate.chunks(PEM_LINE_BYTES) {
             BASE64_STANDARD.encode_string(line, &mut file);
@@ -42,8 +52,8 @@ pub fn make(plan: &Plan, named_roots: &[CertificateDer<'static>]) -> Result<TlsA
     }
     let wrappers = plan.place.wrappers();
     let dir = Dir::open(&wrappers).map(|dir| dir.owned_by(plan.launch.owner()));
-    let written = dir.and_then(|dir| dir.replace_file(CERTIFICATES.as_ref(), file.as_bytes()));
-    written.store("write", &wrappers.join(CERTIFICATES))?;
+    let written = dir.and_then(|dir| dir.replace_file(name.as_ref(), file.as_bytes()));
+    written.store("write", &wrappers.join(name))?;
     Ok(Arc::new(config).into())
 }
 

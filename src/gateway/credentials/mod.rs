@@ -1,7 +1,7 @@
 //! Uses the user's credentials for the run, and never shows them to it. A tool sends its requests
 //! here, and those that the plan allows go on with the credential added.
 
-mod certificate;
+pub mod certificate;
 mod forward;
 mod git_http;
 mod graphql;

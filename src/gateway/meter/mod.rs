@@ -18,6 +18,7 @@ use tracing::{debug, info, warn};
 use super::prices::{Prices, Terms};
 use crate::files::lines;
 use crate::plan::budget::Limits;
+use crate::plan::model::Outline;
 use crate::receipt::Limit;
 use crate::receipt::usage::{Counts, Tokens};
 use crate::session::stored::{self, Stamped};
@@ -37,11 +38,23 @@ pub struct Exchange {
     pub state: State,
     pub id: Option<String>,
     pub model: Option<String>,
+    /// The model that was asked for, in a kind of call whose response names none.
+    pub requested: Option<String>,
     pub tokens: Option<Tokens>,
     pub terms: Terms,
-    /// What `tokens` leaves out: the provider's own calls to an advisor or for compaction, by model.
-    pub beside: Vec<(Option<String>, Tokens)>,
+    pub beside: Vec<Beside>,
     pub error: Option<Failure>,
+}
+
+/// A call within a response that its counts leave out: to an advisor, for compaction, or to a
+/// model that refused. Older records hold the first two fields as a list, so their order matters.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Beside {
+    /// `None` for the response's own model.
+    pub model: Option<String>,
+    pub tokens: Tokens,
+    #[serde(default)]
+    pub terms: Terms,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,8 +112,13 @@ impl Inner {
 
 impl Meter {
     /// Starts an account, or continues from the record that a killed supervisor left.
-    pub fn open(path: &Path, limits: Limits, prices: Option<Prices>) -> io::Result<Self> {
-        let mut totals = Totals::new(limits, prices);
+    pub fn open(
+        path: &Path,
+        limits: Limits,
+        prices: Option<Prices>,
+        outline: &Outline,
+    ) -> io::Result<Self> {
+        let mut totals = Totals::new(limits, prices, outline);
         match File::open(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             file => lines::each(file?, |_, line| {
@@ -138,13 +156,7 @@ impl Meter {
 
     /// What the gateway has seen.
     pub fn witnessed(&self) -> Counts {
-        self.lock()
-            .totals
-            .exchanges
-            .values()
-            .flat_map(Exchange::parts)
-            .map(|(_, counts)| counts)
-            .sum()
+        self.lock().totals.exchanges.values().map(Exchange::all_counts).sum()
     }
 
     pub fn requires_model(&self) -> bool {
@@ -152,13 +164,16 @@ impl Meter {
     }
 
     /// Records a new request, or says why there may be no more.
-    pub fn admit(&self) -> Result<Exchange, String> {
+    pub fn admit(&self, endpoint: String, requested: Option<String>) -> Result<Exchange, String> {
         let mut inner = self.lock();
         if let Some((_, why)) = inner.totals.breach() {
             self.end_within(&mut inner, Duration::ZERO);
             return Err(why);
         }
-        let exchange = Exchange { request: inner.totals.requests() + 1, ..Exchange::default() };
+        let at = Some(jiff::Timestamp::now().as_second());
+        let terms = Terms { endpoint: Some(endpoint), at, ..Terms::default() };
+        let request = inner.totals.requests() + 1;
+        let exchange = Exchange { request, requested, terms, ..Exchange::default() };
         if exchange.request > MAX_REQUESTS {
             return Err(format!("limit_exceeded: a run may make {MAX_REQUESTS} model requests"));
         }

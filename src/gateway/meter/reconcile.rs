@@ -5,14 +5,13 @@ use std::collections::BTreeMap;
 
 use tracing::info;
 
-use super::totals::{Totals, problem};
+use super::totals::{Part, Totals, problem};
 use super::{Exchange, Failure, Meter, State};
-use crate::gateway::prices::Terms;
 use crate::plan::model::Outline;
 use crate::receipt::usage::{Accuracy, Counts, SideCalls, Usage, round_usd};
 use crate::receipt::{
-    Budget, CostSource, Figures, GatewayReport, GatewayStatus, Model, ModelError, ModelSource,
-    Problem, ProblemCode, SideCall,
+    Budget, CostSource, Figures, GatewayReport, GatewayStatus, Model, ModelError, Problem,
+    ProblemCode, SideCall,
 };
 use crate::transcript::summary::UNKNOWN;
 
@@ -70,6 +69,7 @@ impl Meter {
             {
                 (figures.cost_usd, figures.cost_source) =
                     (Some(round_usd(spent.usd)), Some(CostSource::PriceFile));
+                figures.cost_assumptions = spent.assumptions.iter().cloned().collect();
             }
         }
         let (exceeded, breach) = totals.breach().unzip();
@@ -107,9 +107,19 @@ fn report(totals: &Totals, outline: &Outline) -> GatewayReport {
         None => (GatewayStatus::Used, None),
     };
     let mut errors = BTreeMap::<&Failure, u64>::new();
+    let mut errors_omitted = 0;
     for failure in exchanges().filter_map(|it| it.error.as_ref()) {
         if errors.len() < MAX_LISTED || errors.contains_key(failure) {
             *errors.entry(failure).or_default() += 1;
+        } else {
+            errors_omitted += 1;
+        }
+    }
+    // An account's region may have led requests elsewhere than was planned.
+    let mut endpoints = outline.endpoints.clone();
+    for endpoint in exchanges().filter_map(|it| it.terms.endpoint.as_ref()) {
+        if !endpoints.contains(endpoint) {
+            endpoints.push(endpoint.clone());
         }
     }
     let error = |(failure, count): (&Failure, u64)| ModelError {
@@ -120,9 +130,10 @@ fn report(totals: &Totals, outline: &Outline) -> GatewayReport {
     GatewayReport {
         status,
         reason: reason.map(Into::into),
-        endpoints: outline.endpoints.clone(),
+        endpoints,
         requests: totals.requests(),
         errors: errors.into_iter().map(error).collect(),
+        errors_omitted,
         side_calls: None,
         side_calls_omitted: 0,
     }
@@ -136,11 +147,9 @@ fn spend_side_calls(totals: &mut Totals, figures: &Figures) {
     for model in figures.models.iter().flatten().rev().filter(|it| it.usage.responses == 0) {
         if let Some(left) = rest.checked_sub(model.usage.tokens.total()) {
             rest = left;
-            let terms = Terms { is_total: true, ..Terms::default() };
-            match totals.priced(&model.name, model.usage.tokens, &terms).usd {
-                Ok(usd) => totals.beside.usd += usd,
-                Err(why) => totals.beside.unpriced = Some(why),
-            }
+            let priced =
+                totals.priced_from_transcript(&model.name, model.source, model.usage.tokens, true);
+            totals.beside.add_cost(priced.cost);
         }
     }
     if rest > 0 {
@@ -152,7 +161,7 @@ fn spend_side_calls(totals: &mut Totals, figures: &Figures) {
 }
 
 fn sum<'a>(exchanges: impl IntoIterator<Item = &'a &'a Exchange>) -> Counts {
-    exchanges.into_iter().map(|exchange| exchange.counts()).sum()
+    exchanges.into_iter().map(|exchange| exchange.all_counts()).sum()
 }
 
 /// Whether the transcript has use, or tells of side calls, that the wire does not explain.
@@ -208,7 +217,7 @@ fn prefer_wire(
         let call = |it: &&Exchange| SideCall {
             id: it.id.clone(),
             model: it.model_name().into(),
-            usage: it.counts(),
+            usage: it.all_counts(),
         };
         report.side_calls = Some(unclaimed.iter().take(MAX_LISTED).map(call).collect());
         report.side_calls_omitted = unclaimed.len().saturating_sub(MAX_LISTED) as u64;
@@ -251,16 +260,14 @@ fn prefer_wire(
 /// In the order in which they first answered.
 fn models(responses: &[&Exchange]) -> Vec<Model> {
     let mut models: Vec<Model> = Vec::new();
-    for (name, usage) in responses.iter().flat_map(|response| response.parts()) {
+    for Part { model: name, source, counts: usage, .. } in
+        responses.iter().flat_map(|it| it.parts())
+    {
         let is_known = models.iter().any(|model| model.name == name);
         let name = if is_known || models.len() < MAX_LISTED { name } else { UNKNOWN };
-        match models.iter_mut().find(|model| model.name == name) {
+        match models.iter_mut().find(|model| model.name == name && model.source == source) {
             Some(model) => model.usage.add(usage),
-            None => models.push(Model {
-                name: name.into(),
-                source: ModelSource::ProviderResponse,
-                usage,
-            }),
+            None => models.push(Model { name: name.into(), source, usage }),
         }
     }
     models
@@ -280,12 +287,16 @@ fn contradictions<'a>(
     let may_lag = figures.evidence.as_ref().is_none_or(|it| !it.problems.is_empty());
     by_id.into_iter().filter_map(move |(id, group)| {
         let (claim, wire) = (totals.by_id.get(id)?, sum(&group));
-        let [said, seen] = [claim.counts.tokens, wire.tokens].map(|it| (it.prompt(), it.output));
+        // Some CLIs record only the counts at the top of a response.
+        let top: Counts = group.iter().map(|it| it.counts()).sum();
+        let [said, seen, top] =
+            [claim.counts, wire, top].map(|it| (it.tokens.prompt(), it.tokens.output));
         let is_final = group.iter().all(|it| it.state == State::Finished);
         let exceeds = said.0 > seen.0 || said.1 > seen.1;
-        let lags = said != seen && !may_lag && claim.counts.responses >= wire.responses;
+        let lags =
+            said != seen && said != top && !may_lag && claim.counts.responses >= wire.responses;
         let other_model = claim.model.as_ref().filter(|model| {
-            group.iter().all(|it| it.model.as_ref().is_some_and(|served| served != *model))
+            group.iter().all(|it| it.model.is_some() && it.parts().all(|part| part.model != *model))
         });
         let why = match other_model {
             Some(model) => format!("`{id}` came from `{}`, not `{model}`", group[0].model_name()),

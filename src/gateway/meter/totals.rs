@@ -1,11 +1,12 @@
 //! The meter's arithmetic: pairs the transcript's responses with the wire's by id, and adds up
 //! what counts against a budget.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Exchange, State};
-use crate::gateway::prices::{Prices, Terms};
+use crate::gateway::prices::{Cost, Prices, Terms};
 use crate::plan::budget::Limits;
+use crate::plan::model::Outline;
 use crate::receipt::usage::{Counts, Tokens, round_usd};
 use crate::receipt::{Limit, ModelSource, Problem, ProblemCode};
 use crate::transcript::event_log::Claim;
@@ -15,6 +16,9 @@ const MAX_PROBLEMS: usize = 20;
 /// How many responses in a row may break off before their usage, under a budget.
 const MAX_UNCOUNTED: u32 = 5;
 const MAX_RECENT: usize = 8192;
+const MAX_ASSUMPTIONS: usize = 20;
+const REQUESTED_MODEL: &str = "the model that was asked for is the one that answered";
+const STANDARD_TERMS: &str = "the tier, the speed, the region and the cache's lifetime were the standard ones, and no tool had a fee";
 
 /// What the transcript says of one id that the wire had.
 #[derive(Default)]
@@ -29,6 +33,8 @@ pub struct Claimed {
 pub struct Totals {
     pub limits: Limits,
     pub prices: Option<Prices>,
+    /// Where the transcript's responses came from, if the CLI has only one endpoint.
+    endpoint: Option<String>,
     pub exchanges: BTreeMap<u64, Exchange>,
     pub by_id: HashMap<String, Claimed>,
     /// Claims that can be compared only in total, since one witness has no id for them.
@@ -43,8 +49,8 @@ pub struct Totals {
     /// Claims of responses that never passed the gateway.
     pub unwitnessed: Counts,
     pub unwitnessed_problems: Vec<Problem>,
-    /// The latest of those, which a later record may raise.
-    recent: HashMap<String, Tokens>,
+    /// The latest of those by id and model, which a later record may raise.
+    recent: HashMap<(String, String), Tokens>,
     pub wire: Spent,
     pub beside: Spent,
     uncounted: u32,
@@ -58,12 +64,13 @@ pub struct Spent {
     pub usd: f64,
     /// Why the cost is not known, if it is not.
     pub unpriced: Option<String>,
+    pub assumptions: BTreeSet<String>,
 }
 
 /// Some tokens, with their cost or the reason why that is not known.
 pub struct Priced {
     pub tokens: Tokens,
-    pub usd: Result<f64, String>,
+    pub cost: Result<Cost, String>,
 }
 
 impl Spent {
@@ -71,76 +78,133 @@ impl Spent {
     fn change(&mut self, from: Priced, to: Priced) {
         self.tokens =
             self.tokens.saturating_sub(from.tokens.total()).saturating_add(to.tokens.total());
-        self.usd += to.usd.as_ref().unwrap_or(&0.0) - from.usd.unwrap_or(0.0);
-        if let Err(why) = to.usd {
-            self.unpriced.get_or_insert(why);
+        self.usd -= from.cost.map_or(0.0, |cost| cost.usd);
+        self.add_cost(to.cost);
+    }
+
+    pub fn add_cost(&mut self, cost: Result<Cost, String>) {
+        match cost {
+            Ok(Cost { usd, assumptions }) => {
+                self.usd += usd;
+                if self.assumptions.len() < MAX_ASSUMPTIONS {
+                    self.assumptions.extend(assumptions);
+                }
+            }
+            Err(why) => _ = self.unpriced.get_or_insert(why),
         }
     }
 }
 
+/// What one model used within a response.
+pub struct Part<'a> {
+    pub model: &'a str,
+    pub source: ModelSource,
+    pub counts: Counts,
+    terms: &'a Terms,
+}
+
 impl Exchange {
     pub fn is_response(&self) -> bool {
-        self.id.is_some() || self.model.is_some() || self.tokens.is_some()
+        let has_begun = self.id.is_some() || self.model.is_some() || self.tokens.is_some();
+        has_begun && self.state != State::Refused
+    }
+
+    fn named_model(&self) -> Option<&str> {
+        let requested = self.requested.as_deref().filter(|_| self.is_response());
+        self.model.as_deref().or(requested)
     }
 
     pub fn model_name(&self) -> &str {
-        self.model.as_deref().unwrap_or(UNKNOWN)
+        self.named_model().unwrap_or(UNKNOWN)
     }
 
     pub fn counts(&self) -> Counts {
         Counts { responses: self.is_response().into(), tokens: self.tokens.unwrap_or_default() }
     }
 
-    /// The response itself, and then what was used beside it, by model.
-    pub fn parts(&self) -> impl Iterator<Item = (&str, Counts)> {
-        let beside = self.beside.iter().map(|(model, tokens)| {
-            (
-                model.as_deref().unwrap_or(self.model_name()),
-                Counts { responses: 0, tokens: *tokens },
-            )
+    /// With what was used beside the response.
+    pub fn all_counts(&self) -> Counts {
+        self.parts().map(|part| part.counts).sum()
+    }
+
+    /// The response itself, and then what was used beside it.
+    pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
+        let is_assumed = self.model.is_none() && self.requested.is_some();
+        let source =
+            if is_assumed { ModelSource::Requested } else { ModelSource::ProviderResponse };
+        let own =
+            Part { model: self.model_name(), source, counts: self.counts(), terms: &self.terms };
+        let beside = self.beside.iter().map(move |call| Part {
+            model: call.model.as_deref().unwrap_or(self.model_name()),
+            source,
+            counts: Counts { responses: 0, tokens: call.tokens },
+            terms: &call.terms,
         });
-        [(self.model_name(), self.counts())].into_iter().chain(beside)
+        [own].into_iter().chain(beside)
     }
 }
 
 impl Totals {
-    pub fn new(limits: Limits, prices: Option<Prices>) -> Self {
-        Self { limits, prices, ..Self::default() }
+    pub fn new(limits: Limits, prices: Option<Prices>, outline: &Outline) -> Self {
+        let endpoint = match &outline.endpoints[..] {
+            [only] => Some(only.clone()),
+            _ => None,
+        };
+        Self { limits, prices, endpoint, ..Self::default() }
     }
 
     pub fn requests(&self) -> u64 {
         self.exchanges.last_key_value().map_or(0, |(last, _)| *last)
     }
 
-    pub fn priced(&self, model: &str, tokens: Tokens, terms: &Terms) -> Priced {
-        let usd = match &self.prices {
-            Some(prices) if !tokens.is_zero() => prices.cost(model, tokens, terms),
-            _ => Ok(0.0),
+    fn priced(&self, part: &Part, assumption: Option<&str>) -> Priced {
+        let tokens = part.counts.tokens;
+        let Some(prices) = self.prices.as_ref().filter(|_| !tokens.is_zero()) else {
+            return Priced { tokens, cost: Ok(Cost::default()) };
         };
-        Priced { tokens, usd }
+        let mut cost = prices.cost(part.model, tokens, part.terms);
+        if let Ok(Cost { assumptions, .. }) = &mut cost {
+            assumptions.extend(assumption.map(Into::into));
+            if part.source == ModelSource::Requested {
+                assumptions.push(REQUESTED_MODEL.into());
+            }
+        }
+        Priced { tokens, cost }
+    }
+
+    /// Prices counts that only the transcript has. `is_total` says that they are of several responses.
+    pub fn priced_from_transcript(
+        &self,
+        model: &str,
+        source: ModelSource,
+        tokens: Tokens,
+        is_total: bool,
+    ) -> Priced {
+        let terms = &Terms { is_total, endpoint: self.endpoint.clone(), ..Terms::default() };
+        let counts = Counts { responses: 0, tokens };
+        self.priced(&Part { model, source, counts, terms }, Some(STANDARD_TERMS))
     }
 
     /// The model in a response that the run must not use; `Some(None)` if it names none.
     pub fn barred<'a>(&self, exchange: &'a Exchange) -> Option<Option<&'a str>> {
         let is_whole = matches!(exchange.state, State::Finished | State::Unread);
-        match &exchange.model {
-            Some(_) => exchange
-                .parts()
-                .map(|(model, _)| model)
-                .find(|it| !self.limits.admits_model(it))
-                .map(Some),
-            None => (is_whole && !self.limits.require_model.is_empty()).then_some(None),
+        if exchange.named_model().is_none() {
+            return (is_whole && !self.limits.require_model.is_empty()).then_some(None);
         }
+        let mut models = exchange.parts().map(|part| part.model);
+        models.find(|model| !self.limits.admits_model(model)).map(Some)
     }
 
     fn spent_on(&self, exchange: &Exchange) -> Priced {
-        let mut sum = Priced { tokens: Tokens::default(), usd: Ok(0.0) };
-        for (model, counts) in exchange.parts() {
-            // The terms describe the response itself, not what was used beside it.
-            let terms = if counts.responses > 0 { &exchange.terms } else { &Terms::default() };
-            let part = self.priced(model, counts.tokens, terms);
-            sum.tokens = sum.tokens.plus(part.tokens);
-            sum.usd = sum.usd.and_then(|usd| Ok(usd + part.usd?));
+        let mut sum = Priced { tokens: Tokens::default(), cost: Ok(Cost::default()) };
+        for part in exchange.parts() {
+            let more = self.priced(&part, None);
+            sum.tokens = sum.tokens.plus(more.tokens);
+            sum.cost = sum.cost.and_then(|cost| {
+                let more = more.cost?;
+                let assumptions = [cost.assumptions, more.assumptions].concat();
+                Ok(Cost { usd: cost.usd + more.usd, assumptions })
+            });
         }
         sum
     }
@@ -247,7 +311,8 @@ impl Totals {
     }
 
     fn spend_beside(&mut self, claim: &Claim) {
-        let before = match self.recent.get(claim.id) {
+        let key = (claim.id.to_owned(), claim.model.to_owned());
+        let before = match self.recent.get(&key) {
             Some(&earlier) if claim.counts.responses == 0 => earlier,
             _ => Tokens::default(),
         };
@@ -256,11 +321,11 @@ impl Totals {
             if self.recent.len() >= MAX_RECENT {
                 self.recent.clear();
             }
-            self.recent.insert(claim.id.into(), after);
+            self.recent.insert(key, after);
         }
         let is_total = claim.id.is_empty() && claim.counts.responses != 1;
-        let terms = Terms { is_total, ..Terms::default() };
-        let [before, after] = [before, after].map(|it| self.priced(claim.model, it, &terms));
+        let [before, after] = [before, after]
+            .map(|it| self.priced_from_transcript(claim.model, claim.source, it, is_total));
         self.beside.change(before, after);
     }
 

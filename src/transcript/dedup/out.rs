@@ -130,6 +130,19 @@ impl<'a> Out<'a> {
         counts.responses == 1
     }
 
+    /// Counts, once, a further call within a response. `is_in_totals` says whether the CLI's
+    /// running totals have it.
+    pub fn beside(&mut self, key: Key, call: Response, is_in_totals: bool) {
+        self.states(call.tokens);
+        if !self.is_new(key) {
+            return;
+        }
+        self.count(&call, Counts { responses: 0, tokens: call.tokens });
+        if !is_in_totals {
+            self.summary().leave_out_of_totals(call.requested, call.tokens);
+        }
+    }
+
     /// For a store that holds only totals: counts how far `now` is beyond what was `counted`.
     pub fn growth(&mut self, model: &str, counted: &mut Counts, now: Counts) {
         let responses = now.responses.saturating_sub(counted.responses);

@@ -29,7 +29,7 @@ impl Request {
         self.headers.iter().find(|(known, _)| known == name).map_or("", |(_, value)| value)
     }
 
-    fn read(stream: &mut dyn Duplex) -> io::Result<Self> {
+    pub fn read(stream: &mut dyn Duplex) -> io::Result<Self> {
         let mut input = BufReader::with_capacity(1, stream);
         let head = input.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
         let head: Vec<_> = head.collect();

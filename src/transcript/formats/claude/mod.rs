@@ -15,6 +15,7 @@ use crate::files::id_set::Key;
 use crate::receipt::usage::{SideCalls, Tokens};
 use crate::receipt::{Ending, EndingKind, ProblemCode};
 use crate::transcript::dedup::{Out, Response};
+use crate::transcript::iterations::{self, Role};
 use crate::transcript::summary::{CliTotals, UNKNOWN};
 use requests::Requests;
 use rows::{CostState, Delegation, Message, ModelTotals, Row};
@@ -106,6 +107,18 @@ impl Reader for Claude {
     }
 }
 
+/// Counts the calls within a response that the top of its usage leaves out.
+fn count_beside(message: &Message, response: Key, id: &str, model: &str, out: &mut Out) {
+    for (at, (role, call)) in iterations::roles(message.iterations(), message.tokens()).enumerate()
+    {
+        if role != Role::Answer {
+            let counted = Response::new(id, call.model.as_deref().unwrap_or(model), call.tokens());
+            // Of these calls, the CLI's running totals have only an advisor's.
+            out.beside(out.key((response, at)), counted, call.is("advisor_message"));
+        }
+    }
+}
+
 impl Claude {
     fn row<'a, M>(
         &mut self,
@@ -165,7 +178,9 @@ impl Claude {
 
     fn assistant<M>(&mut self, message: Message, row: &Row<M>, out: &mut Out) {
         let blocks = message.blocks();
-        let model = text(&message.model).unwrap_or(UNKNOWN);
+        // After a fallback, the line still names the model that began the response.
+        let fallback = iterations::fallback_model(message.iterations());
+        let model = fallback.or(text(&message.model)).unwrap_or(UNKNOWN);
         if row.is_api_error_message == Some(true) {
             self.requests.refusal();
             let ending = EndingKind::ProviderError.because(readable(message.json()));
@@ -185,6 +200,7 @@ impl Claude {
         let (id, tokens) = (id.unwrap_or_default(), message.tokens());
         let requested = text(&row.requested_model).unwrap_or(model);
         let first = out.response(key, Response { id, model, requested, tokens });
+        count_beside(&message, key, id, model, out);
         self.ahead_of_totals |= first;
         // A cut stream keeps the opening count of 1, whatever stop reason the CLI then gives it.
         let finished = tokens.output > 1 && message.stop_reason != Some(None);

@@ -7,6 +7,7 @@ use serde_json::value::RawValue;
 
 use crate::receipt::usage::Tokens;
 use crate::transcript::formats::{self, Text};
+use crate::transcript::iterations::Iteration;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -70,6 +71,7 @@ pub struct Usage {
     pub cache_read_input_tokens: Option<u64>,
     pub cache_creation_input_tokens: Option<u64>,
     pub output_tokens_details: Option<OutputDetails>,
+    pub iterations: Option<Vec<Iteration>>,
 }
 
 #[derive(Deserialize)]
@@ -120,6 +122,10 @@ impl<'a> Message<'a> {
 
     pub fn blocks(&self) -> &[Block<'a>] {
         self.content.as_ref().map_or(&[], |content| &content.blocks)
+    }
+
+    pub fn iterations(&self) -> &[Iteration] {
+        self.usage.as_ref().and_then(|usage| usage.iterations.as_deref()).unwrap_or_default()
     }
 
     pub fn json(&self) -> Option<&'a RawValue> {

@@ -1,18 +1,28 @@
 //! Reads the id, served model, usage and error from a response in bounded memory: Anthropic
 //! Messages, OpenAI Responses and chat completions, and Gemini, streamed or whole.
 
+mod attempts;
+mod counts;
+
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::gateway::meter::{Exchange, State};
-use crate::receipt::usage::Tokens;
+use crate::gateway::meter::{Beside, Exchange, State};
+use crate::gateway::prices::Terms;
 use crate::text;
+use crate::transcript::summary::UNKNOWN;
+use attempts::Attempts;
 
 pub const MAX_EVENT: usize = 8 << 20;
 /// A usage or an error is far smaller than this.
 const MAX_PART: usize = 64 << 10;
+/// Where an id or a model's name is cut.
+const MAX_NAME: usize = 200;
+/// What OpenAI's output calls the tools whose fees cannot be worked out from a response.
+const PAID_TOOLS: [&str; 3] =
+    ["image_generation_call", "code_interpreter_call", "file_search_call"];
 
 /// The fields that matter, of any of the protocols' events.
 #[derive(Deserialize)]
@@ -20,6 +30,7 @@ const MAX_PART: usize = 64 << 10;
 struct Event<'a> {
     #[serde(rename = "type")]
     kind: Option<String>,
+    object: Option<String>,
     #[serde(alias = "responseId")]
     id: Option<String>,
     #[serde(alias = "modelVersion")]
@@ -34,6 +45,39 @@ struct Event<'a> {
     error: Option<&'a RawValue>,
     candidates: Option<&'a RawValue>,
     prompt_feedback: Option<IgnoredAny>,
+    delta: Option<&'a RawValue>,
+    #[serde(rename = "stop_details")]
+    stop_details: Option<&'a RawValue>,
+    /// One part of a response, as it is streamed.
+    #[serde(alias = "content_block")]
+    item: Option<&'a RawValue>,
+    /// Every part of a response.
+    content: Option<&'a RawValue>,
+    output: Option<&'a RawValue>,
+    #[serde(rename = "tool_usage")]
+    tool_usage: Option<&'a RawValue>,
+    tools: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Part<'a> {
+    #[serde(rename = "type")]
+    kind: String,
+    model: Option<String>,
+    #[serde(borrow)]
+    action: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Candidate {
+    grounding_metadata: Grounding,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Grounding {
+    web_search_queries: Vec<IgnoredAny>,
 }
 
 #[derive(Default)]
@@ -55,10 +99,19 @@ pub struct Reading {
     stopped: bool,
     has_final_usage: bool,
     lost_event: bool,
+    /// The model has put something out.
+    has_output: bool,
+    attempts: Attempts,
+    /// The usage has a part that was not understood, so more may have been used.
+    has_unread_usage: bool,
 }
 
 fn small(json: Option<&RawValue>) -> Option<Value> {
     serde_json::from_str(json.filter(|it| it.get().len() <= MAX_PART)?.get()).ok()
+}
+
+fn parsed<'a, T: Deserialize<'a>>(json: Option<&'a RawValue>) -> Option<T> {
+    serde_json::from_str(json?.get()).ok()
 }
 
 fn describe(error: &Value) -> String {
@@ -73,6 +126,11 @@ pub fn error_message(body: &[u8]) -> Option<String> {
 }
 
 impl Reading {
+    /// Starts from what is known of the request.
+    pub fn of(exchange: Exchange) -> Self {
+        Self { exchange, ..Self::default() }
+    }
+
     pub fn feed(&mut self, mut bytes: &[u8]) {
         if self.is_json.is_none() {
             bytes = bytes.trim_ascii_start();
@@ -148,9 +206,11 @@ impl Reading {
         let is_response = self.exchange.is_response();
         let is_over = self.done || self.stopped;
         if (is_over || is_whole) && self.has_final_usage {
-            State::Finished
+            if self.has_unread_usage { State::Unread } else { State::Finished }
         } else if self.error.is_some() {
-            if is_response { State::Cut } else { State::Refused }
+            // OpenAI turns a request down with status 200, in a response that has an id.
+            let has_begun = self.has_output || self.lost_event || self.exchange.tokens.is_some();
+            if is_response && has_begun { State::Cut } else { State::Refused }
         } else if is_over || is_whole && (self.lost_event || !is_response) {
             State::Unread
         } else {
@@ -163,142 +223,131 @@ impl Reading {
             self.lost_event = true;
             return;
         };
-        let inner =
-            event.message.or(event.response).and_then(|it| serde_json::from_str(it.get()).ok());
+        let inner: Option<Event> = parsed(event.message.or(event.response));
         match event.kind.as_deref() {
-            Some("message_start" | "response.created" | "response.in_progress") => {
+            Some(
+                "message_start" | "response.created" | "response.queued" | "response.in_progress",
+            ) => {
                 if let Some(inner) = &inner {
                     self.take(inner, false);
                 }
             }
             Some("message_delta") => self.take(&event, true),
             Some("message_stop") => self.done = true,
-            Some("response.completed" | "response.incomplete" | "response.failed") => {
+            Some(kind @ ("response.completed" | "response.incomplete" | "response.failed")) => {
                 if let Some(inner) = &inner {
                     self.take(inner, true);
+                }
+                if kind == "response.failed" {
+                    self.error.get_or_insert("the response failed".into());
                 }
                 self.done = true;
             }
             Some("error") => {
                 self.error = small(event.error.or(event.message)).as_ref().map(describe)
             }
+            Some("content_block_start" | "response.output_item.done") => self.part(event.item),
             // Chat completions and Gemini have no type, and some services wrap Gemini's events.
-            None => self.take(inner.as_ref().unwrap_or(&event), true),
+            None => {
+                self.take(inner.as_ref().unwrap_or(&event), true);
+                self.has_output |= self.error.is_none();
+            }
             Some(_) if is_last => self.take(&event, true),
-            Some(_) => {}
+            Some(_) => self.has_output |= event.item.is_some() || event.delta.is_some(),
+        }
+    }
+
+    /// Takes in one block of Anthropic's content, or one item of OpenAI's output.
+    fn part(&mut self, json: Option<&RawValue>) {
+        self.has_output = true;
+        let Some(part) = parsed::<Part>(json) else { return };
+        let terms = &mut self.exchange.terms;
+        match part.kind.as_str() {
+            "fallback" => {
+                self.attempts.hand_over(&small(json).unwrap_or_default(), &mut self.exchange)
+            }
+            // Opening a page, or looking through one, is free.
+            "web_search_call"
+                if parsed::<Part>(part.action).is_none_or(|it| it.kind == "search") =>
+            {
+                terms.searches += 1;
+            }
+            kind if PAID_TOOLS.contains(&kind) => terms.paid_tool = Some(part.kind),
+            _ => {}
         }
     }
 
     fn take(&mut self, event: &Event, is_final: bool) {
         let name = |text: &Option<String>| {
-            text.as_deref().filter(|it| !it.is_empty()).map(|it| text::clip(it, 200))
+            text.as_deref().filter(|it| !it.is_empty()).map(|it| text::clip(it, MAX_NAME))
         };
+        // A stream's last event repeats the parts that it had. A compaction's are earlier ones.
+        if !self.has_output && event.object.as_deref() != Some("response.compaction") {
+            let parts: Option<Vec<&RawValue>> = parsed(event.content.or(event.output));
+            for part in parts.into_iter().flatten() {
+                self.part(Some(part));
+            }
+        }
         let exchange = &mut self.exchange;
         exchange.id = exchange.id.take().or(name(&event.id));
         exchange.model = name(&self.announced).or(name(&event.model)).or(exchange.model.take());
+        counts::restate(&mut exchange.terms.tier, event.tier.as_deref());
+        if let Some([candidate]) = parsed::<[Candidate; 1]>(event.candidates) {
+            exchange.terms.searches = candidate.grounding_metadata.web_search_queries.len() as u64;
+            exchange.terms.is_grounding = true;
+        }
         self.error = self.error.take().or(small(event.error).as_ref().map(describe));
         self.stopped |= event.prompt_feedback.is_some()
             || event.candidates.is_some_and(|it| it.get().contains("\"finishReason\""));
+
         let Some(usage) = small(event.usage.or(event.usage_metadata)) else { return };
-        // Servers that do not count say zero.
-        let total = tokens(&usage, exchange.tokens.unwrap_or_default()).filter(|it| !it.is_zero());
-        let Some(total) = total else { return };
-        exchange.tokens = Some(total);
-        if let Some(iterations) = usage["iterations"].as_array() {
-            let is_left_out =
-                |it: &&Value| it["type"] == "compaction" || it["type"] == "advisor_message";
-            let part = |it: &Value| {
-                Some((
-                    it["model"].as_str().map(|it| text::clip(it, 200)),
-                    tokens(it, Tokens::default())?,
-                ))
-            };
-            exchange.beside = iterations.iter().filter(is_left_out).filter_map(part).collect();
+        let Some(total) = counts::tokens(&usage, exchange.tokens.unwrap_or_default()) else {
+            return;
+        };
+        // Servers that do not count say zero. So does a response that is only a compaction.
+        if total.is_zero() && usage["iterations"].get(0).is_none() {
+            return;
         }
+        exchange.tokens = Some(total);
+        counts::note_terms(&usage, &mut exchange.terms);
+        self.has_unread_usage = !self.attempts.itemise(&usage["iterations"], exchange);
         self.has_final_usage |= is_final && (event.usage.is_some() || self.stopped);
-        let terms = &mut exchange.terms;
-        let long_write =
-            usage.pointer("/cache_creation/ephemeral_1h_input_tokens").and_then(Value::as_u64);
-        terms.long_cache_write = long_write.unwrap_or(terms.long_cache_write);
-        terms.searches =
-            usage["server_tool_use"]["web_search_requests"].as_u64().unwrap_or(terms.searches);
-        let tiers =
-            [usage["speed"].as_str(), usage["service_tier"].as_str(), event.tier.as_deref()];
-        let tier =
-            tiers.into_iter().flatten().find(|tier| ["fast", "priority", "flex"].contains(tier));
-        terms.tier = tier.map(Into::into).or(terms.tier.take());
+        if let Some(tool_usage) = small(event.tool_usage) {
+            take_tool_usage(&tool_usage, event.tools, exchange);
+        }
+        let stop =
+            small(event.stop_details).or_else(|| small(event.delta)?.get("stop_details").cloned());
+        if let Some(stop) = stop
+            && stop["type"] == "refusal"
+            && total.output == 0
+        {
+            exchange.terms.billing = attempts::billing(&stop["category"]);
+        }
     }
 }
 
-/// The counts in any protocol's usage. Anthropic leaves out those that are as they were `before`.
-fn tokens(usage: &Value, before: Tokens) -> Option<Tokens> {
-    let at = |pointers: &[&str]| pointers.iter().find_map(|it| usage.pointer(it)?.as_u64());
-    let count = |pointer: &str| at(&[pointer]).unwrap_or(0);
-    let inclusive = |prompt: u64, cache_read: u64, cache_write: u64, output, reasoning| {
-        let input = prompt.saturating_sub(cache_read).saturating_sub(cache_write);
-        Some(Tokens { input, cache_read, cache_write, output, reasoning })
-    };
-    if let Some(prompt) = at(&["/promptTokenCount"]) {
-        let (prompt, thoughts) = (
-            prompt.saturating_add(count("/toolUsePromptTokenCount")),
-            count("/thoughtsTokenCount"),
-        );
-        inclusive(
-            prompt,
-            count("/cachedContentTokenCount"),
-            0,
-            count("/candidatesTokenCount").saturating_add(thoughts),
-            thoughts,
-        )
-    } else if let Some(prompt) = at(&["/prompt_tokens"])
-        && usage.get("input_tokens").is_none()
-    {
-        let read = at(&[
-            "/prompt_tokens_details/cached_tokens",
-            "/prompt_cache_hit_tokens",
-            "/cached_tokens",
-        ]);
-        let write =
-            at(&["/prompt_tokens_details/cache_write_tokens", "/cache_creation_input_tokens"]);
-        let reasoning = count("/completion_tokens_details/reasoning_tokens");
-        inclusive(
-            prompt,
-            read.unwrap_or(0),
-            write.unwrap_or(0),
-            at(&["/completion_tokens"])?,
-            reasoning,
-        )
-    } else if usage["input_tokens_details"].is_object() {
-        let (read, write) = (
-            count("/input_tokens_details/cached_tokens"),
-            count("/input_tokens_details/cache_write_tokens"),
-        );
-        inclusive(
-            at(&["/input_tokens"])?,
-            read,
-            write,
-            at(&["/output_tokens"])?,
-            count("/output_tokens_details/reasoning_tokens"),
-        )
-    } else {
-        let raised = |pointer, before| at(&[pointer]).filter(|&count| count > 0).unwrap_or(before);
-        let reasoning = at(&[
-            "/output_tokens_details/thinking_tokens",
-            "/output_tokens_details/reasoning_tokens",
-        ]);
-        at(&["/input_tokens", "/output_tokens"]).map(|_| Tokens {
-            input: raised("/input_tokens", before.input),
-            cache_read: raised("/cache_read_input_tokens", before.cache_read),
-            cache_write: raised("/cache_creation_input_tokens", before.cache_write),
-            output: at(&["/output_tokens"]).unwrap_or(before.output),
-            reasoning: reasoning.unwrap_or(before.reasoning),
-        })
+/// Takes in what OpenAI says of the tools that it ran, which the usage leaves out.
+fn take_tool_usage(usage: &Value, tools: Option<&RawValue>, exchange: &mut Exchange) {
+    let searches = usage["web_search"]["num_requests"].as_u64();
+    exchange.terms.searches = searches.unwrap_or(exchange.terms.searches);
+    let tokens = counts::tokens(&usage["image_gen"], Default::default()).unwrap_or_default();
+    if tokens.is_zero() {
+        return;
     }
+    let tools = parsed::<Vec<Part>>(tools).unwrap_or_default();
+    let model = tools.into_iter().find(|it| it.kind == "image_generation").and_then(|it| it.model);
+    let model = Some(text::clip(model.as_deref().unwrap_or(UNKNOWN), MAX_NAME));
+    let Terms { endpoint, at, .. } = exchange.terms.clone();
+    let mut terms = Terms { endpoint, at, image_output: tokens.output, ..Terms::default() };
+    counts::note_terms(&usage["image_gen"], &mut terms);
+    exchange.terms.paid_tool.take_if(|tool| tool == "image_generation_call");
+    exchange.beside = vec![Beside { model, tokens, terms }];
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::receipt::usage::Tokens;
 
     #[test]
     fn blanks_before_a_body_mean_nothing_however_they_are_cut() {
