@@ -12,8 +12,8 @@ use super::tracked::{Match, NO_SUCH_VERSION};
 use super::{Checker, Judged, Program, Stop, config, lfs, pointers, refuse};
 use crate::contract::checked::{Role, View, is_named};
 use crate::contract::git_config;
-use crate::plan::credentials::accepted::{self, Mark};
 use crate::plan::git;
+use crate::plan::git::accepted::{self, Mark};
 
 /// Git writes a large file in parts of this size, and other programs in multiples of the next.
 const GITS_BLOCK: usize = 16 << 10;
@@ -221,15 +221,16 @@ impl Checker {
 
     /// Before the write is made, so that no later launch can take such a URL for the user's own.
     fn note_new_urls(&mut self, path: &Path, before: &[u8], after: &[u8]) -> Judged {
-        let [before, after] = [before, after].map(|bytes| {
+        let urls = |bytes| {
             let settings = git_config::parse(&String::from_utf8_lossy(bytes)).into_iter();
-            settings.filter(accepted::is_url).map(|it| it.value).collect::<BTreeSet<_>>()
-        });
+            settings.filter(accepted::is_url)
+        };
+        let known: BTreeSet<_> = urls(before).map(|it| (it.full_name(), it.value)).collect();
         let state_dir = &self.host.state_dir;
-        let own = self.workspace.ancestors().find_map(git::repository_of).unwrap_or_default();
-        for url in after.difference(&before) {
-            let mark = Mark::added(url);
-            if Mark::accepted(&own, url).exists(state_dir) || mark.exists(state_dir) {
+        let own = accepted::repository_at(&self.workspace).unwrap_or_default();
+        for url in urls(after).filter(|it| !known.contains(&(it.full_name(), it.value.clone()))) {
+            let mark = Mark::added(&url);
+            if Mark::accepted(&own, &url).exists(state_dir) || mark.exists(state_dir) {
                 continue;
             }
             self.new_urls += 1;

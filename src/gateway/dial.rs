@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::client::conn::http1::{self, SendRequest};
@@ -17,6 +18,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_socks::tcp::Socks5Stream;
 use tracing::debug;
 
+use super::listeners::Listeners;
 use super::{BUFFER, Body, explain, tls};
 use crate::error::Result;
 use crate::plan::hosts::bare;
@@ -38,6 +40,14 @@ pub struct Dialer {
     tls: Option<TlsConnector>,
     /// Whether a request for an `https` URL goes to the proxy as it is, as its client sent it.
     is_relay: bool,
+    listeners: Arc<Listeners>,
+}
+
+/// Whether a request carries a secret of the user's.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Carries {
+    Secret,
+    Nothing,
 }
 
 /// An HTTP connection that leads to one origin.
@@ -56,7 +66,11 @@ pub async fn resolve(host: &str) -> Vec<IpAddr> {
 }
 
 /// Connects to whichever address answers first. Without `addresses`, the host is looked up.
-async fn connect(to: &Url, addresses: Option<Vec<SocketAddr>>) -> io::Result<Stream> {
+async fn connect(
+    to: &Url,
+    addresses: Option<Vec<SocketAddr>>,
+    guard: Option<&Arc<Listeners>>,
+) -> io::Result<Stream> {
     let addresses = match addresses {
         Some(addresses) => addresses,
         None => resolve(&to.host).await.into_iter().map(|ip| (ip, to.port).into()).collect(),
@@ -65,11 +79,15 @@ async fn connect(to: &Url, addresses: Option<Vec<SocketAddr>>) -> io::Result<Str
     let mut attempts = JoinSet::new();
     for (turn, address) in (0..MAX_ADDRESSES).zip(addresses) {
         let wait = if address.ip().is_loopback() { Duration::ZERO } else { STAGGER * turn };
+        let guard = guard.filter(|_| !to.tls).cloned();
         attempts.spawn(async move {
             if !wait.is_zero() {
                 sleep(wait).await;
             }
-            TcpStream::connect(address).await
+            match guard {
+                Some(listeners) => listeners.connect(address).await,
+                None => TcpStream::connect(address).await,
+            }
         });
     }
     let mut failure = io::Error::other(format!("{} has no address", to.host));
@@ -110,22 +128,27 @@ async fn with_timeout<T>(
 }
 
 impl Dialer {
-    pub fn new(model: &Model) -> Result<Self> {
+    pub fn new(model: &Model, listeners: Arc<Listeners>) -> Result<Self> {
         let needs_tls = model.upstream.has_tls_proxy() || model.routes.iter().any(|it| it.url.tls);
         let mut tls = None;
         if needs_tls {
             tls = Some(tls::connector(tls::named_roots(&model.upstream.ca_files)?)?);
         }
-        Ok(Self::with(model.upstream.clone(), tls))
+        Ok(Self::with(model.upstream.clone(), tls, listeners))
     }
 
-    pub fn with(upstream: Upstream, tls: Option<TlsConnector>) -> Self {
-        Self { upstream, tls, is_relay: false }
+    pub fn with(upstream: Upstream, tls: Option<TlsConnector>, listeners: Arc<Listeners>) -> Self {
+        Self { upstream, tls, is_relay: false, listeners }
     }
 
     /// For standing between the agent and the caller's proxy, only to add the password.
     pub fn for_relay(&self) -> Self {
-        Self { upstream: self.upstream.for_relay(), tls: self.tls.clone(), is_relay: true }
+        Self {
+            upstream: self.upstream.for_relay(),
+            tls: self.tls.clone(),
+            is_relay: true,
+            listeners: self.listeners.clone(),
+        }
     }
 
     pub fn proxy_for(&self, to: &Url) -> Option<Proxy> {
@@ -143,13 +166,23 @@ impl Dialer {
 
     async fn reach_proxy(&self, proxy: &Url) -> io::Result<Stream> {
         debug!(%proxy, "going through the caller's proxy");
-        let reached = async { self.secure(connect(proxy, None).await?, proxy).await }.await;
+        let reached =
+            async { self.secure(connect(proxy, None, Some(&self.listeners)).await?, proxy).await }
+                .await;
         reached.map_err(|error| io::Error::other(format!("the proxy {proxy}: {error}")))
     }
 
-    async fn bytes_to(&self, to: &Url, addresses: Option<Vec<SocketAddr>>) -> io::Result<Stream> {
+    async fn bytes_to(
+        &self,
+        to: &Url,
+        addresses: Option<Vec<SocketAddr>>,
+        carries: Carries,
+    ) -> io::Result<Stream> {
         match self.upstream.proxy_for(to).map_err(io::Error::other)? {
-            None => connect(to, addresses).await,
+            None => {
+                connect(to, addresses, (carries == Carries::Secret).then_some(&self.listeners))
+                    .await
+            }
             Some(Proxy::Http(proxy)) => self.through_http(&proxy, to).await,
             Some(Proxy::Socks5 { at, login }) => self.through_socks(&at, login, to).await,
         }
@@ -186,13 +219,14 @@ impl Dialer {
 
     /// A tunnel, whose content is the two ends' own business.
     pub async fn tunnel(&self, to: &Url, addresses: Vec<SocketAddr>) -> Result<Stream, String> {
-        with_timeout(to, self.bytes_to(to, Some(addresses))).await
+        with_timeout(to, self.bytes_to(to, Some(addresses), Carries::Nothing)).await
     }
 
     pub async fn http(
         &self,
         to: &Url,
         addresses: Option<Vec<SocketAddr>>,
+        carries: Carries,
     ) -> Result<Connection, String> {
         // TLS goes through a tunnel, so only plain requests are handed to the proxy.
         let forwarder = match self.upstream.proxy_for(to)? {
@@ -202,7 +236,7 @@ impl Dialer {
         let sender = with_timeout(to, async {
             let stream = match &forwarder {
                 Some(proxy) => self.reach_proxy(proxy).await?,
-                None => self.secure(self.bytes_to(to, addresses).await?, to).await?,
+                None => self.secure(self.bytes_to(to, addresses, carries).await?, to).await?,
             };
             handshake(stream).await
         });

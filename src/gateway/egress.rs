@@ -20,7 +20,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use tracing::{debug, info};
 
-use super::dial::{self, Dialer, Stream};
+use super::dial::{self, Carries, Dialer, Stream};
 use super::{Body, OnRefusal, boxed, explain, plain, refuse, strip_hop_headers, whole};
 use crate::plan::hosts::{self, Refusal, Rule};
 use crate::plan::local::Service;
@@ -155,7 +155,7 @@ impl Egress {
         to: &Url,
         addresses: Vec<SocketAddr>,
     ) -> Result<Response<Body>, String> {
-        let mut connection = self.dialer.http(to, Some(addresses)).await?;
+        let mut connection = self.dialer.http(to, Some(addresses), Carries::Nothing).await?;
         let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
         let target = format!("{}{query}", request.uri().path());
         strip_hop_headers(request.headers_mut());

@@ -1,9 +1,6 @@
 //! The real keys while a run lasts: running the helpers that print them, asking the login for its
 //! access token, and putting each in place of its token.
 
-use std::ffi::OsString;
-use std::path::PathBuf;
-use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -16,6 +13,7 @@ use crate::error::{Code, Result};
 use crate::plan::keys::{Keys, Secret, split_scheme};
 use crate::plan::logins::Delivery;
 use crate::plan::model::{Model, Route};
+use crate::plan::outside::Outside;
 use crate::session::login::HeldLogin;
 use crate::session::outside::{Dialogue, Output};
 
@@ -37,14 +35,9 @@ pub fn fetch(model: &mut Model) -> Result<()> {
     Ok(())
 }
 
-fn run(helper: &[Secret], (dir, search): &(PathBuf, OsString)) -> Result<Secret, String> {
+fn run(helper: &[Secret], place: &Outside) -> Result<Secret, String> {
     let failed = |why: &dyn std::fmt::Display| format!("the key helper failed: {why}");
-    let mut command = Command::new(&helper[0].0);
-    command
-        .args(helper[1..].iter().map(|word| &word.0))
-        .current_dir(dir)
-        .env("PWD", dir)
-        .env("PATH", search);
+    let command = place.command(&helper.iter().map(|word| &word.0).collect::<Vec<_>>());
     let dialogue = Dialogue { max_output: MAX_KEY, ..Dialogue::default() };
     let Output { status, text } = dialogue.run(command).map_err(|why| failed(&why))?;
     let key = text.trim().to_owned();
@@ -59,7 +52,7 @@ fn run(helper: &[Secret], (dir, search): &(PathBuf, OsString)) -> Result<Secret,
 
 pub struct Keyring {
     keys: Mutex<Arc<Keys>>,
-    place: (PathBuf, OsString),
+    place: Outside,
     subscription: Option<Arc<HeldLogin>>,
     /// When the helpers are due. It is held while they run.
     due: tokio::sync::Mutex<Instant>,

@@ -6,6 +6,7 @@ mod decoder;
 mod dial;
 mod egress;
 pub mod keyring;
+mod listeners;
 pub mod meter;
 pub mod prices;
 pub mod reading;
@@ -37,6 +38,7 @@ use crate::text;
 use credentials::{Records, Routes};
 use dial::{Dialer, Duplex};
 use egress::{Egress, Scope};
+use listeners::Listeners;
 use routes::Gateway;
 use stockade_keeper::record::entry::Operation;
 use stockade_keeper::sys::lock;
@@ -71,7 +73,8 @@ impl Server {
         on_refusal: OnRefusal,
     ) -> Result<Self> {
         let (launch, model) = (&plan.launch, &plan.model);
-        let dialer = Arc::new(Dialer::new(model)?);
+        let listeners = Arc::new(Listeners::at_launch(plan));
+        let dialer = Arc::new(Dialer::new(model, listeners.clone())?);
         let gateway = match meter {
             Some(meter) if !model.routes.is_empty() => {
                 Some(Gateway::new(plan, logins, Arc::clone(&dialer), meter))
@@ -80,8 +83,13 @@ impl Server {
         };
         let mut credentials = None;
         if let Some(records) = records {
-            credentials =
-                Some(Arc::new(Routes::new(plan, records, scope_of(launch), &on_refusal)?));
+            credentials = Some(Arc::new(Routes::new(
+                plan,
+                records,
+                scope_of(launch),
+                &on_refusal,
+                &listeners,
+            )?));
         }
         let mut egress = None;
         if plan.has_egress_proxy() {

@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::time::timeout;
 use tracing::{Span, debug, info};
 
-use super::dial::{Connection, Dialer};
+use super::dial::{Carries, Connection, Dialer};
 use super::keyring::{self, Keyring};
 use super::relay::{self, Witness};
 use super::{Body, boxed, explain, lock, refuse, respond, strip_hop_headers};
@@ -267,7 +267,10 @@ impl Gateway {
         debug!(reused = idle.is_some(), "taking a connection");
         let connection = match idle {
             Some(connection) => connection,
-            None => self.dialer.http(url, None).await?,
+            None if self.routes[index].keys.is_empty() => {
+                self.dialer.http(url, None, Carries::Nothing).await?
+            }
+            None => self.dialer.http(url, None, Carries::Secret).await?,
         };
         connection.address(request, url, target).map(|()| connection)
     }

@@ -33,6 +33,7 @@ pub mod migration;
 pub mod model;
 pub mod not_carried;
 pub mod options;
+pub mod outside;
 mod paths;
 mod pins;
 pub mod policy;

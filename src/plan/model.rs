@@ -15,6 +15,7 @@ use super::hosts::Rule;
 use super::keys::{Binding, Keys};
 use super::local::Service;
 use super::logins::{self, Subscription};
+use super::outside::{self, Outside};
 use super::sources::{Field, Found, Origin, Sources};
 use super::trust::Trust;
 use super::upstream::{PROXY_VARIABLES, Upstream, Url, has_password};
@@ -65,8 +66,8 @@ pub struct Model {
     pub relayed: BTreeSet<&'static str>,
     /// Further model routes.
     pub also: Vec<String>,
-    /// The directory and the PATH of a key helper, neither of which an agent can write.
-    pub helper_place: (PathBuf, std::ffi::OsString),
+    /// Where a key helper runs.
+    pub helper_place: Outside,
     /// The carried-in files whose keys are not known, by their paths under HOME.
     pub unparsed: Vec<PathBuf>,
     /// The real files that chose the endpoint or a helper, and those that hold a key.
@@ -341,7 +342,15 @@ impl Model {
 
     /// Refuses to rely on what an agent could have written.
     pub fn check(&self, contract: &Contract, trust: &Trust) -> Result<()> {
-        let helpers = self.helper_files(&trust.host.home);
+        let mut helpers = self.helper_files(&trust.host.home);
+        // A program that is found on PATH may be a link into the workspace.
+        let bound = self.routes.iter().flat_map(|route| &route.keys);
+        for word in bound.flat_map(|binding| self.keys.keys[binding.key].helper.iter().flatten()) {
+            let programs = outside::programs_of(trust, &word.0);
+            helpers.extend(
+                programs.iter().flat_map(|file| resolve(file).ok()).flat_map(Resolved::locations),
+            );
+        }
         let is_exposed =
             |file: &&PathBuf| trust.is_writable(file) && contract.protection_of(file).is_none();
         if let Some(file) = self.decisive.iter().chain(&helpers).find(is_exposed) {
@@ -353,10 +362,10 @@ impl Model {
         Ok(())
     }
 
-    /// A key helper runs unconfined, so its PATH has no directory that an agent could write.
+    /// A key helper runs unconfined, so its variables name nothing that an agent could write.
     pub fn choose_helper_search(&mut self, trust: &Trust) {
         if self.keys.keys.iter().any(|key| key.helper.is_some()) {
-            self.helper_place = (trust.host.home.clone(), trust.safe_search());
+            self.helper_place = Outside::of(trust);
         }
     }
 

@@ -201,6 +201,11 @@ impl Upstream {
         Ok(())
     }
 
+    pub fn proxy_ports(&self) -> impl Iterator<Item = u16> {
+        let proxies = self.http_proxy.iter().chain(&self.https_proxy);
+        proxies.filter_map(|text| Some(Proxy::parse(&text.0).ok()?.place().port))
+    }
+
     pub fn has_proxy(&self) -> bool {
         self.http_proxy.is_some() || self.https_proxy.is_some()
     }

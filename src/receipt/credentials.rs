@@ -21,6 +21,8 @@ pub struct CredentialUse {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PushedRef {
+    /// Its path at the host.
+    pub repository: String,
     /// Such as `refs/heads/fix`.
     #[serde(rename = "ref")]
     pub name: String,

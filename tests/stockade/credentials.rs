@@ -2,6 +2,7 @@
 //! read none of them. The tools are real, and the servers demand the credential.
 
 mod agents;
+mod deputy;
 mod git;
 mod named;
 mod registries;

@@ -67,7 +67,11 @@ fn no_copy_of_a_key_reaches_the_agent() {
         receipt["readable_secrets"],
         json!(["mcpServers.tool.env.OWN_TOKEN in ~/.claude.json"])
     );
-    assert!(files_in(text(&receipt["paths"]["home"])).iter().all(|file| file.ends_with(".jsonl")));
+    assert!(
+        files_in(text(&receipt["paths"]["home"]))
+            .iter()
+            .all(|file| file.ends_with(".jsonl") || file == ".profile")
+    );
 }
 
 #[test]

@@ -9,7 +9,7 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 
 use super::{Routes, mask};
-use crate::gateway::dial::Connection;
+use crate::gateway::dial::{Carries, Connection};
 use crate::gateway::egress::{Egress, Scope};
 use crate::gateway::{Body, boxed, explain, lock, strip_hop_headers, whole};
 use crate::harness::glob;
@@ -218,7 +218,8 @@ impl Way {
         if reach == Reach::Usual || matches!(self.egress.scope, Scope::Hosts(_)) {
             addresses = Some(self.egress.decide(to).await.map_err(Failure::Barred)?);
         }
-        self.egress.dialer.http(to, addresses).await.map_err(Failure::Broken)
+        let carries = if reach == Reach::Named { Carries::Secret } else { Carries::Nothing };
+        self.egress.dialer.http(to, addresses, carries).await.map_err(Failure::Broken)
     }
 
     async fn send_on(

@@ -17,8 +17,9 @@ use super::push::{self, Push};
 use super::{Routes, outside};
 use crate::gateway::{Body, whole};
 use crate::harness::glob;
-use crate::plan::credentials::routes::{Header, Purpose, Route, Source};
+use crate::plan::credentials::routes::{Header, Purpose, Route, STAND_IN, Source};
 use crate::plan::keys::Secret;
+use crate::plan::upstream::Url;
 
 pub const OWN_REMOTES_ONLY: &str = "your credential is used only for the repository's own remotes";
 
@@ -91,7 +92,8 @@ impl Routes {
         call: &mut Call,
     ) -> Answer {
         let _place = self.costly.acquire().await;
-        if asked == Asked::LfsBatch {
+        let is_batch = asked == Asked::LfsBatch;
+        if is_batch {
             asked = read_lfs_batch(call).await?;
         }
         let takes_pushes = matches!(route.purpose, Purpose::Git { takes_pushes: true });
@@ -111,7 +113,12 @@ impl Routes {
             call.read_body().await?;
         }
         let operation = if asked == Asked::Fetch { "fetch" } else { "push" };
-        self.send_as_git(route, call, operation).await
+        let response = self.send_as_git(route, call, operation).await?;
+        if is_batch && response.status().is_success() {
+            without_tokens(route, response).await
+        } else {
+            Ok(response)
+        }
     }
 
     async fn push_over_http(&self, route: &Route, call: &mut Call) -> Answer {
@@ -119,7 +126,7 @@ impl Routes {
         call.headers.remove("git-protocol");
         let (mut rest, mut start) = (call.take_body(), Vec::new());
         let mut push = loop {
-            if let Some(push) = Push::parse(&start).map_err(Failure::Refused)? {
+            if let Some(push) = Push::parse(&start, &route.url.path).map_err(Failure::Refused)? {
                 break push;
             }
             let Some(Ok(frame)) = rest.frame().await else {
@@ -225,6 +232,32 @@ async fn read_lfs_batch(call: &mut Call) -> Result<Asked, Failure> {
     call.headers
         .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/vnd.git-lfs+json"));
     Ok(if batch.operation == "download" { Asked::Fetch } else { Asked::PushHelp })
+}
+
+/// GitLab answers with a new token, which can do more than was asked. The transfers come here again,
+/// and get the user's credential as far as they may.
+async fn without_tokens(route: &Route, response: Response<Body>) -> Answer {
+    let (mut head, body) = response.into_parts();
+    let mut batch: Value = serde_json::from_slice(&read_whole(body).await?)
+        .map_err(|_| Failure::Broken("the server's answer to Git LFS is not JSON".into()))?;
+    let objects = batch.get_mut("objects").and_then(Value::as_array_mut).into_iter().flatten();
+    let actions = objects.filter_map(|object| object.get_mut("actions")?.as_object_mut());
+    for action in actions.flat_map(|actions| actions.values_mut()) {
+        let href = action["href"].as_str().and_then(|it| Url::of(&it.parse().ok()?).ok());
+        let is_ours = href.is_some_and(|href| {
+            href.has_origin_of(&route.url) && href.path.starts_with(&route.url.path)
+        });
+        for (name, value) in
+            action.get_mut("header").and_then(Value::as_object_mut).into_iter().flatten()
+        {
+            let is_login = value.as_str().is_some_and(|it| it.starts_with("Basic "));
+            if name.eq_ignore_ascii_case("authorization") && (is_ours || is_login) {
+                *value = format!("Bearer {STAND_IN}").into();
+            }
+        }
+    }
+    head.headers.remove(header::CONTENT_LENGTH);
+    Ok(Response::from_parts(head, whole(batch.to_string())))
 }
 
 /// A body whose start has been read already.

@@ -5,6 +5,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
@@ -22,6 +23,7 @@ use crate::text::printable;
 /// Follows the token in the path of the helper's request.
 pub const PATH: &str = "helper";
 pub const PROTOCOL: &str = "stockade-helper";
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_ASK: u64 = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
@@ -72,6 +74,16 @@ impl Replies {
         self.0.lock().await.write_all(&packets::in_band(band as u8, data)).await
     }
 
+    /// The end of the helper's input says nothing, since git ends that before it has its answer.
+    async fn until_gone(&self) -> io::Error {
+        loop {
+            tokio::time::sleep(PROBE_INTERVAL).await;
+            if let Err(error) = self.send(Band::Errors, b"").await {
+                return error;
+            }
+        }
+    }
+
     pub async fn exit(&self, code: i32) -> io::Result<()> {
         self.send(Band::Exit, &[code as u8]).await
     }
@@ -115,11 +127,19 @@ impl Routes {
         let (mut input, replies) = (BufReader::new(input), Replies(replies.into()));
         let mut line = Vec::new();
         (&mut input).take(MAX_ASK).read_until(b'\n', &mut line).await?;
-        let _place = self.costly.acquire().await;
-        match serde_json::from_slice(&line)? {
-            Ask::Ssh(call) => self.serve_ssh(call, &mut input, &replies).await?,
-            Ask::Sign { key } => self.sign(&key, &mut input, &replies).await?,
-            Ask::PublicKeys => self.export_keys(&replies).await?,
+        let ask = serde_json::from_slice(&line)?;
+        let serve = async {
+            let limit = if matches!(ask, Ask::Ssh(_)) { &self.over_ssh } else { &self.costly };
+            let _place = limit.acquire().await;
+            match ask {
+                Ask::Ssh(call) => self.serve_ssh(call, &mut input, &replies).await,
+                Ask::Sign { key } => self.sign(&key, &mut input, &replies).await,
+                Ask::PublicKeys => self.export_keys(&replies).await,
+            }
+        };
+        tokio::select! {
+            served = serve => served?,
+            error = replies.until_gone() => return Err(error),
         }
         // Closing with input unread would reset the connection, and the last replies could be lost.
         tokio::io::copy(&mut input, &mut tokio::io::sink()).await.map(drop)

@@ -31,10 +31,11 @@ use tracing::{Instrument, debug};
 
 use self::forward::{Call, Way};
 use self::mask::Secrets;
-use self::outside::Outside;
+use self::outside::Programs;
 use self::uses::Uses;
 use super::dial::{Dialer, Stream};
 use super::egress::{self, Egress, Scope};
+use super::listeners::Listeners;
 use super::{Body, OnRefusal, egress_span, plain, refuse, serve_http, tls, whole};
 use crate::error::Result;
 use crate::plan::Plan;
@@ -44,6 +45,7 @@ use crate::plan::upstream::Url;
 
 /// How many requests may hold a whole body in memory, or run one of the user's programs, at once.
 const MAX_COSTLY: usize = 16;
+const MAX_OVER_SSH: usize = 32;
 
 type Permit = Arc<OwnedSemaphorePermit>;
 
@@ -55,10 +57,11 @@ pub struct Routes {
     port: u16,
     /// `None` if no route has TLS.
     acceptor: Option<TlsAcceptor>,
-    outside: Outside,
+    outside: Programs,
     secrets: Secrets,
     uses: Arc<Uses>,
     costly: Semaphore,
+    over_ssh: Semaphore,
 }
 
 /// Where the routes keep what they learn and do.
@@ -81,6 +84,7 @@ impl Routes {
         records: Records,
         scope: Scope,
         on_refusal: &OnRefusal,
+        listeners: &Arc<Listeners>,
     ) -> Result<Self> {
         let (credentials, port) = (plan.credentials.clone(), plan.launch.port);
         let mut upstream = plan.model.upstream.clone();
@@ -98,7 +102,7 @@ impl Routes {
             connector = Some(tls::connector(named)?);
         }
         let way = |upstream| {
-            let dialer = Arc::new(Dialer::with(upstream, connector.clone()));
+            let dialer = Arc::new(Dialer::with(upstream, connector.clone(), listeners.clone()));
             Way::new(Egress { scope: scope.clone(), dialer, on_refusal: on_refusal.clone(), port })
         };
         Ok(Self {
@@ -106,10 +110,11 @@ impl Routes {
             scope,
             port,
             acceptor,
-            outside: Outside::new(&credentials, records.scratch),
+            outside: Programs::new(&credentials, records.scratch),
             secrets: Secrets::new(credentials.secrets()),
             uses: records.uses,
             costly: Semaphore::new(MAX_COSTLY),
+            over_ssh: Semaphore::new(MAX_OVER_SSH),
             plan: credentials,
         })
     }

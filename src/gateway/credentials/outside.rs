@@ -1,7 +1,7 @@
 //! Runs the user's own programs that hold a credential: helpers, ssh, and those that sign. Each gets
 //! a session of its own, so that it cannot take the agent's terminal to ask a question.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io;
 use std::path::PathBuf;
 use std::pin::pin;
@@ -16,6 +16,7 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::time::timeout;
 
 use crate::plan::credentials::routes::Credentials;
+use crate::plan::outside::Outside;
 
 const HELPER_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_OUTPUT: u64 = 1 << 20;
@@ -23,9 +24,8 @@ const MAX_OUTPUT: u64 = 1 << 20;
 pub const LAST_OUTPUT: Duration = Duration::from_millis(100);
 const FAILED: i32 = 255;
 
-pub struct Outside {
-    pub home: PathBuf,
-    search: OsString,
+pub struct Programs {
+    place: Outside,
     pub scratch: PathBuf,
 }
 
@@ -47,16 +47,13 @@ pub struct Output {
     pub errors: Vec<u8>,
 }
 
-impl Outside {
+impl Programs {
     pub fn new(plan: &Credentials, scratch: PathBuf) -> Self {
-        let (home, search) = plan.outside.clone();
-        Self { home, search, scratch }
+        Self { place: plan.outside.clone(), scratch }
     }
 
     pub fn command(&self, words: &[impl AsRef<OsStr>]) -> Command {
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).current_dir(&self.home);
-        command.env("PWD", &self.home).env("PATH", &self.search);
+        let mut command = self.place.command(words);
         // gpg's agent opens the terminal that this names.
         command.env("GPG_TTY", "/dev/null");
         command

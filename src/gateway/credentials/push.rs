@@ -56,15 +56,17 @@ fn is_ref_name(name: &str) -> bool {
 
 impl Push {
     /// `None` if more bytes are needed.
-    pub fn parse(start: &[u8]) -> Result<Option<Self>, String> {
+    pub fn parse(start: &[u8], repository: &str) -> Result<Option<Self>, String> {
         match packets::list(start) {
-            List::Whole(lines) => Self::of_lines(&lines).map(Some).ok_or(UNREADABLE.into()),
+            List::Whole(lines) => {
+                Self::of_lines(&lines, repository).map(Some).ok_or(UNREADABLE.into())
+            }
             List::Unfinished if start.len() < MAX_START => Ok(None),
             _ => Err(UNREADABLE.into()),
         }
     }
 
-    fn of_lines(lines: &[&[u8]]) -> Option<Self> {
+    fn of_lines(lines: &[&[u8]], repository: &str) -> Option<Self> {
         let is_hash = |text: &str| name_from_hex(text.as_bytes()).is_some();
         let mut push = Self::default();
         for line in lines {
@@ -79,7 +81,13 @@ impl Push {
                 ["shallow", hash] if is_hash(hash) => {}
                 [old, new, name] if is_hash(old) && is_hash(new) && is_ref_name(name) => {
                     let (name, old, new) = (name.into(), old.into(), new.into());
-                    push.updates.push(PushedRef { name, old, new, accepted: None });
+                    push.updates.push(PushedRef {
+                        repository: repository.into(),
+                        name,
+                        old,
+                        new,
+                        accepted: None,
+                    });
                 }
                 _ => return None,
             }

@@ -3,7 +3,7 @@
 use hyper::body::Bytes;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Method, Response, StatusCode};
-use percent_encoding::percent_decode_str;
+use percent_encoding::percent_decode;
 use serde_json::Value;
 
 use super::forward::{Answer, Call, Failure, Payload, Reach, read_whole};
@@ -26,6 +26,15 @@ fn rule_for<'a>(route: &'a Route, call: &Call) -> Option<&'a Allow> {
         return None;
     };
     let path = path_beneath(&route.url, &call.to)?;
+    if let Purpose::Registry { never, .. } = &route.purpose {
+        let whole = plain_path(&call.to.path)?.to_lowercase();
+        if never
+            .iter()
+            .any(|pattern| glob::matches(pattern, whole.trim_end_matches('/').as_ref(), None))
+        {
+            return None;
+        }
+    }
     allow.iter().find(|rule| {
         rule.methods.iter().any(|method| method == call.method.as_str())
             && rule.paths.iter().any(|pattern| glob::matches(pattern, path.as_ref(), None))
@@ -43,6 +52,24 @@ fn glob_of_template(template: &str, origin: &Url) -> Option<String> {
         pattern = pattern.replace(mark, "*");
     }
     Some(pattern.replace("{prefix}", "**").replace("{lowerprefix}", "**"))
+}
+
+/// Several web frameworks take the parameter `_method` for the request's real method.
+fn overrides_method(call: &Call, body: &[u8]) -> bool {
+    let names_it = |form: &[u8]| {
+        let form = percent_decode(form).decode_utf8_lossy().to_lowercase();
+        form.split(['&', ';']).any(|part| {
+            let name = part.trim_start_matches([' ', '+', '[', ']']).trim_start_matches("name=");
+            ["_method", ".method"].iter().any(|it| name.trim_start_matches('"').starts_with(it))
+        })
+    };
+    let is_json =
+        call.headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().ends_with(b"json"));
+    let in_body = match serde_json::from_slice::<Value>(body) {
+        Ok(document) => document.get("_method").is_some() || !is_json && names_it(body),
+        Err(_) => names_it(body),
+    };
+    in_body || names_it(call.query.as_deref().unwrap_or_default().as_bytes())
 }
 
 impl Routes {
@@ -100,15 +127,16 @@ impl Routes {
     }
 
     async fn serve(&self, route: &Route, rule: Option<&Allow>, call: &mut Call) -> Answer {
-        // Several web frameworks take this parameter for the request's real method.
-        let query =
-            percent_decode_str(call.query.as_deref().unwrap_or_default()).decode_utf8_lossy();
-        if query.split(['&', ';']).any(|part| part.to_lowercase().starts_with("_method")) {
+        let mut _place = None;
+        let mut body = Bytes::new();
+        if call.method == Method::POST {
+            _place = self.costly.acquire().await.ok();
+            body = call.read_body().await?;
+        }
+        if overrides_method(call, &body) {
             return Err(Failure::Refused("`_method` could change what the request does".into()));
         }
-        let mut _place = None;
         if let Some(mutations) = rule.and_then(|rule| rule.mutations.as_ref()) {
-            _place = self.costly.acquire().await.ok();
             call.check_is_unpacked()?;
             let checked = graphql::check(&call.read_body().await?, mutations);
             call.replace_body(checked.map_err(Failure::Refused)?.into());

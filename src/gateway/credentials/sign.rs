@@ -80,7 +80,7 @@ impl Routes {
 
     /// The key of the plan's that git means by `named`.
     fn users_key<'a>(&self, signing: &'a Signing, named: &str) -> Option<&'a str> {
-        let in_home = named.strip_prefix("~/").map(|rest| self.outside.home.join(rest));
+        let in_home = named.strip_prefix("~/").map(|rest| signing.home.join(rest));
         let is_meant = |key: &&String| {
             named.trim() == key.trim()
                 || in_home.as_deref() == Some(key.as_ref())

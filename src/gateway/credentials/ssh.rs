@@ -26,14 +26,16 @@ const FETCH: &str = "git-upload-pack";
 const PUSH: &str = "git-receive-pack";
 const USUAL_PORT: u16 = 22;
 /// No questions, and nothing of this host's for the server to use.
-const OPTIONS: [&str; 7] = [
+const OPTIONS: [&str; 9] = [
     "BatchMode=yes",
     "ClearAllForwardings=yes",
+    "ConnectTimeout=30",
     "ControlMaster=no",
     "ForwardAgent=no",
     "ForwardX11=no",
     "RequestTTY=no",
     "SendEnv=GIT_PROTOCOL",
+    "ServerAliveInterval=30",
 ];
 const MAX_ANSWER: usize = 16 << 20;
 
@@ -101,7 +103,7 @@ impl Routes {
         };
         match Process::start(command) {
             Ok((process, pipes)) => {
-                self.relay(process, pipes, is_push.then_some(host), input, replies).await
+                self.relay(process, pipes, is_push.then_some(remote), input, replies).await
             }
             Err(error) => replies.fail(&format!("ssh cannot be run: {error}")).await,
         }
@@ -139,12 +141,12 @@ impl Routes {
         command
     }
 
-    /// `pushed_to` is the host, if the exchange is a push.
+    /// `pushed_to` is `None` for a fetch.
     async fn relay(
         &self,
         mut process: Process,
         pipes: Pipes,
-        pushed_to: Option<&str>,
+        pushed_to: Option<&SshRemote>,
         input: &mut Input,
         replies: &Replies,
     ) -> io::Result<()> {
@@ -152,8 +154,8 @@ impl Routes {
         let Pipes { input: mut to_server, output, errors } = pipes;
         let up = async {
             let mut may_go_on = true;
-            if let Some(host) = pushed_to {
-                may_go_on = self.start_push(host, input, &mut to_server, replies, &sent).await?;
+            if let Some(remote) = pushed_to {
+                may_go_on = self.start_push(remote, input, &mut to_server, replies, &sent).await?;
             }
             if may_go_on {
                 tokio::io::copy(input, &mut to_server).await?;
@@ -178,9 +180,10 @@ impl Routes {
                 down.await
             }
         };
-        if let Some((Sent { mut push, first, answer }, host)) = lock(&sent).take().zip(pushed_to) {
+        if let Some((Sent { mut push, first, answer }, remote)) = lock(&sent).take().zip(pushed_to)
+        {
             push.read_report(&answer);
-            self.uses.update_refs(NAME, host, first, &push.updates);
+            self.uses.update_refs(NAME, remote.host(), first, &push.updates);
         }
         ended?;
         let code = process.wait().await;
@@ -195,15 +198,15 @@ impl Routes {
     /// returns false once git has had the refusal.
     async fn start_push(
         &self,
-        host: &str,
+        remote: &SshRemote,
         input: &mut Input,
         to_server: &mut Sender,
         replies: &Replies,
         sent: &Mutex<Option<Sent>>,
     ) -> io::Result<bool> {
-        let mut start = Vec::new();
+        let (host, mut start) = (remote.host(), Vec::new());
         let read = loop {
-            match Push::parse(&start).transpose() {
+            match Push::parse(&start, &remote.path).transpose() {
                 Some(read) => break read,
                 None if input.read_buf(&mut start).await? == 0 => return Ok(false),
                 None => {}

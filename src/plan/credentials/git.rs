@@ -1,19 +1,20 @@
 //! Plans fetching from the repository's own remotes and pushing to them, over HTTP and ssh.
 
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::accepted::{self, Mark};
 use super::netrc;
 use super::planner::{Planner, SSH_ROLE, Wrap};
 use super::remotes::{Remote, Repository};
 use super::routes::{Header, Purpose, Route, STAND_IN, Source, Ssh, SshRemote};
 use crate::contract::git_config::{self, Setting};
 use crate::error::{Code, Result};
-use crate::plan::git::scripts::Scripts;
+use crate::harness::glob;
+use crate::plan::git::accepted::{self, Mark};
 use crate::plan::git::user::GitSettings;
 use crate::plan::keys::Secret;
+use crate::plan::outside::{self, runs_writable};
 use crate::plan::upstream::Url;
 use crate::text::{clip, shell_quote};
 
@@ -65,20 +66,77 @@ pub fn check_pushes(planner: &Planner) -> Result<()> {
     ))
 }
 
+/// The URL that a setting is for, if it names one. A `*` in its host stands for one label of `url`'s.
+fn scope_of(setting: &Setting, url: &Url) -> Option<Url> {
+    let mut scope = Url::parse(&setting.subsection).ok()?;
+    if glob::matches(&scope.host.replace('.', "/"), url.host.replace('.', "/").as_ref(), None) {
+        scope.host.clone_from(&url.host);
+    }
+    Some(scope)
+}
+
 /// The settings under `http` that hold for `url`.
 fn http_settings<'a>(all: &'a [Setting], url: &Url) -> impl Iterator<Item = &'a Setting> {
     let holds = |it: &&Setting| {
-        it.subsection.is_empty() || Url::parse(&it.subsection).is_ok_and(|scope| scope.covers(url))
+        it.subsection.is_empty() || scope_of(it, url).is_some_and(|scope| scope.covers(url))
     };
     all.iter().filter(|it| it.section == "http").filter(holds)
 }
 
-/// Whether a line of shell would run a file that an agent can write.
-pub fn runs_writable(planner: &Planner, line: &str) -> bool {
-    let trust = planner.run.trust;
-    let scripts = Scripts::new(trust.host, &trust.host.home, &[]).of_line(line);
-    let is_users = |file: &Path| trust.follow(file).is_some_and(|real| !trust.is_writable(&real));
-    scripts.iter().any(|file| trust.is_writable(file) || file.exists() && !is_users(file))
+/// The headers that the user's settings add to each request for `url`.
+fn extra_headers(users: &[Setting], url: &Url) -> Vec<Header> {
+    let mut headers = Vec::new();
+    for setting in http_settings(users, url).filter(|it| it.key == "extraheader") {
+        match setting.value.split_once(':') {
+            Some((name, value)) => {
+                headers
+                    .push(Header { name: name.trim().into(), value: Secret(value.trim().into()) });
+            }
+            None => headers.clear(),
+        }
+    }
+    headers
+}
+
+fn is_program(setting: &Setting) -> bool {
+    matches!((&*setting.section, &*setting.key), ("credential", "helper") | ("core", "askpass"))
+}
+
+/// The lines of shell that `git credential` may run for `url`.
+fn helpers_for(planner: &Planner, settings: &[Setting], url: &Url) -> Vec<String> {
+    let is_for_url = |it: &&Setting| scope_of(it, url).is_none_or(|scope| scope.host == url.host);
+    let mut lines = Vec::new();
+    for setting in
+        settings.iter().filter(|it| is_program(it) && !it.value.is_empty()).filter(is_for_url)
+    {
+        lines.push(match setting.value.strip_prefix('!') {
+            Some(line) => line.into(),
+            None if setting.section == "core" || setting.value.starts_with('/') => {
+                setting.value.clone()
+            }
+            None => format!("git-credential-{}", setting.value),
+        });
+    }
+    for name in ["GIT_ASKPASS", "SSH_ASKPASS"] {
+        lines.extend(
+            planner.run.variable(name).filter(|it| !it.is_empty()).map(|it| shell_quote(&it)),
+        );
+    }
+    lines
+}
+
+/// What the repository says of which account to use. `None` if it names a program of its own, or
+/// if a run could have written it.
+fn choice_of_account(planner: &Planner, repository: &Repository) -> Option<Vec<Setting>> {
+    let own: Vec<_> =
+        repository.settings.iter().filter(|it| it.section == "credential").cloned().collect();
+    let is_plain =
+        |it: &Setting| it.key != "helper" || ["", "cache", "store"].contains(&&*it.value);
+    let is_checked = accepted::was_always_checked(
+        &repository.dir.join("config"),
+        &planner.run.trust.host.state_dir,
+    );
+    (own.is_empty() || is_checked && own.iter().all(is_plain)).then_some(own)
 }
 
 /// `None` if the remote is not for HTTP, or if the user has no credential that the run lacks.
@@ -96,19 +154,16 @@ fn http_route(
             .and_then(|it| it.split_once('@'))
             .is_some_and(|it| it.0.contains(':'))
     };
-    if has_password(&remote.written) || repository.has("http", "extraheader") {
+    if has_password(&remote.written.value) || repository.has("http", "extraheader") {
         return None;
     }
-    let mut headers = Vec::new();
-    for setting in http_settings(users, &url).filter(|it| it.key == "extraheader") {
-        match setting.value.split_once(':') {
-            Some((name, value)) => {
-                headers
-                    .push(Header { name: name.trim().into(), value: Secret(value.trim().into()) });
-            }
-            None => headers.clear(),
-        }
-    }
+    let Some(own) = choice_of_account(planner, repository) else {
+        let remedy =
+            "Put them in `~/.gitconfig`, where `includeIf` can tie them to this repository.";
+        planner.announce("the repository's own credential.helper and its kin", NOT_RUN, remedy);
+        return None;
+    };
+    let headers = extra_headers(users, &url);
     let mut asked_about = remote.url.clone();
     if !has_password(&remote.url)
         && let Some((user, password)) = netrc::login(planner.run, &url.host)
@@ -118,26 +173,9 @@ fn http_route(
         asked_about =
             format!("{url}{}", url.path).replacen("://", &format!("://{user}:{password}@"), 1);
     }
-    let is_program = |it: &&Setting| {
-        matches!((&*it.section, &*it.key), ("credential", "helper") | ("core", "askpass"))
-    };
-    let is_for_other_host = |it: &&Setting| {
-        !it.subsection.contains('*')
-            && Url::parse(&it.subsection).is_ok_and(|scope| scope.host != url.host)
-    };
-    let programs = all.iter().filter(is_program).filter(|it| !is_for_other_host(it));
-    let mut programs: Vec<_> = programs.map(|it| it.value.clone()).collect();
-    for name in ["GIT_ASKPASS", "SSH_ASKPASS"] {
-        programs.extend(planner.run.variable(name).map(|it| shell_quote(&it)));
-    }
-    programs.retain(|program| !program.is_empty());
+    let programs = helpers_for(planner, &[all, &own].concat(), &url);
     let has_own_login = asked_about != remote.url || url.credentials.is_some();
     if headers.is_empty() && programs.is_empty() && !has_own_login {
-        if repository.has("credential", "helper") {
-            let remedy =
-                "Name it in `~/.gitconfig`, where `includeIf` can tie it to this repository.";
-            planner.announce("the repository's own credential.helper", NOT_RUN, remedy);
-        }
         return None;
     }
 
@@ -148,12 +186,18 @@ fn http_route(
         planner.announce(what, &why, "Fetch and push outside.");
         return None;
     }
-    if programs.iter().any(|program| runs_writable(planner, program.trim_start_matches('!'))) {
+    if programs
+        .iter()
+        .map(String::as_str)
+        .chain(["git"])
+        .any(|line| runs_writable(planner.run.trust, line))
+    {
         let remedy = "Keep the helper outside the workspace and the write grants.";
         planner.announce(what, "an agent can write your credential helper", remedy);
         return None;
     }
-    let for_helper = users.iter().filter(|it| it.section == "credential" || is_program(it));
+    let for_helper =
+        users.iter().chain(&own).filter(|it| it.section == "credential" || is_program(it));
     let settings = for_helper.map(|it| (it.full_name(), Secret(it.value.clone()))).collect();
     Some(Route {
         url: Url { credentials: None, ..url },
@@ -237,7 +281,7 @@ fn lead_ssh(
     let command = run.variable("GIT_SSH_COMMAND").or(in_config.clone());
     let command = command.or(run.variable("GIT_SSH").map(|it| shell_quote(&it)));
     let command = command.unwrap_or("ssh".into());
-    if run.trust.is_writable(&keys) || runs_writable(planner, &command) {
+    if has_writable_ssh(planner, &command) {
         let remedy = "Keep them outside the workspace and the write grants.";
         return planner.announce(
             "your ssh keys",
@@ -252,4 +296,20 @@ fn lead_ssh(
     planner.configure_git("core.sshCommand", &shell_quote(&helper));
     planner.configure_git("ssh.variant", "ssh");
     planner.credentials.ssh = Some(Ssh { command, remotes });
+}
+
+fn has_writable_ssh(planner: &Planner, command: &str) -> bool {
+    let trust = planner.run.trust;
+    // Unless it is given a file, ssh finds its settings through the password database.
+    let mut home = trust.host.home.clone();
+    if !command.contains("-F")
+        && let Ok(Some(user)) = nix::unistd::User::from_uid(nix::unistd::getuid())
+    {
+        home = user.dir;
+    }
+    let mut files = outside::programs_of(trust, command);
+    files.retain(|file| !file.metadata().is_ok_and(|it| it.permissions().mode() & 0o111 != 0));
+    files.extend([&home, &trust.host.home].map(|home| home.join(".ssh/config")));
+    runs_writable(trust, command)
+        || outside::has_writable_settings(trust, &home.join(".ssh"), files)
 }

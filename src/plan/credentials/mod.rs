@@ -1,7 +1,6 @@
 //! The credentials that the supervisor uses on the agent's behalf: which there are, what each may
 //! be used for, and how the run's tools are led to the supervisor.
 
-pub mod accepted;
 mod git;
 pub mod named;
 mod netrc;

@@ -7,12 +7,12 @@ use hyper::header::HeaderName;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::git::runs_writable;
 use super::planner::{Planner, Surroundings, Wrap};
 use super::routes::{Allow, Header, Purpose, Route, SECRET_MARK, STAND_IN, Source};
 use crate::error::{Code, Error, Result};
 use crate::input;
 use crate::plan::keys::Secret;
+use crate::plan::outside::runs_writable;
 use crate::plan::tools::definition::{is_sessions_own, is_variable};
 use crate::plan::upstream::Url;
 use crate::text::shell_quote;
@@ -116,7 +116,7 @@ fn source(
         return Err(Code::InvalidArguments.error(what, format!("Set {}.", variables.join(" or "))));
     }
     let line = command.iter().map(|word| shell_quote(word)).collect::<Vec<_>>().join(" ");
-    if runs_writable(planner, &line) {
+    if runs_writable(planner.run.trust, &line) {
         let what = format!("an agent can write the command of the credential `{name}`");
         return Err(
             Code::InvalidPolicy.error(what, "Keep it outside the workspace and the write grants.")

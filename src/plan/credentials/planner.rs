@@ -2,16 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use super::accepted;
 use super::routes::{Client, Credentials, Route};
 use crate::contract::Contract;
 use crate::contract::git_config::{self, Setting};
 use crate::error::{Context, Result};
 use crate::plan::enforcement::Mode;
 use crate::plan::environment::Env;
+use crate::plan::git::accepted::{Mark, Marks};
 use crate::plan::git::user::GitSettings;
 use crate::plan::keys::Secret;
 use crate::plan::not_carried::NotCarried;
+use crate::plan::outside::Outside;
 use crate::plan::paths::RunPaths;
 use crate::plan::policy::Rules;
 use crate::plan::toolchains;
@@ -76,6 +77,17 @@ impl Surroundings<'_> {
         input::read_regular(&self.users_file(file)?)
     }
 
+    /// The marks of the places where this run could change a git config unseen.
+    fn unchecked_places(&self) -> Marks {
+        let mut marks: Marks =
+            self.rules.unprotect.iter().map(|path| Mark::unchecked(path)).collect();
+        if self.mode != Mode::Full {
+            let writable = self.contract.grants.iter().filter(|grant| grant.writes());
+            marks.extend(writable.map(|grant| Mark::unchecked(&grant.path)));
+        }
+        marks
+    }
+
     pub fn variable(&self, name: &str) -> Option<String> {
         Some(self.trust.host.var(name)?.to_str()?.to_owned())
     }
@@ -87,7 +99,7 @@ impl<'a> Planner<'a> {
         let credentials = Credentials {
             token: Secret(token),
             branches: run.rules.allow_push.clone(),
-            marks: accepted::of_unchecked_writes(run.contract, run.rules, run.mode),
+            marks: run.unchecked_places(),
             ..Credentials::default()
         };
         Ok(Self { run, env, tools, credentials, git_config: Vec::new() })
@@ -217,7 +229,7 @@ impl<'a> Planner<'a> {
             run.read_users_file(file).is_some_and(|text| text.contains("BEGIN CERTIFICATE"))
         });
         self.credentials.ca_files = files;
-        self.credentials.outside = (run.trust.host.home.clone(), run.trust.safe_search());
+        self.credentials.outside = Outside::of(run.trust);
         self.credentials
     }
 }

@@ -90,9 +90,9 @@ fn npmrc(run: &Surroundings, found: &UsersRegistries) -> Vec<Login> {
         for scheme in ["https", "http"] {
             let Ok(url) = Url::parse(&format!("{scheme}:{place}")) else { continue };
             let beneath: Vec<_> = registries.iter().filter(|it| url.covers(it)).cloned().collect();
-            // A project may name the registry. Without TLS, only this host is safe to send a token to.
+            // A project may name the registry. Without TLS, a token goes only where the user's settings lead.
             let is_named = registries.iter().any(|it| it.has_origin_of(&url));
-            if url.tls || is_named || url.is_loopback() {
+            if url.tls || is_named {
                 logins.extend(beneath.into_iter().map(|registry| login(registry, header.clone())));
                 logins.push(login(url, header.clone()));
             }

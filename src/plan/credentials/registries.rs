@@ -20,7 +20,11 @@ pub fn plan(planner: &mut Planner) {
             }
         }
         if !logins.is_empty() {
-            let routes = logins.iter().map(|login| route(login, &found.rules)).collect();
+            let mut routes: Vec<_> =
+                logins.iter().map(|login| route(login, &found.rules)).collect();
+            if !found.rules.files.is_empty() {
+                routes.extend(logins.iter().map(|login| route_to_files(login, &found.rules)));
+            }
             let client = planner.add_client(&found.tool, found.proxy(), routes);
             lead_to(planner, client, &found, &logins);
             planner.tools.withdraw_registries(&found);
@@ -35,13 +39,27 @@ fn route(login: &Login, rules: &Registries) -> Route {
     {
         url.path = parent.into();
     }
-    let allow = |methods: &[&str], paths: &[String]| Allow {
-        methods: methods.iter().map(|&method| method.into()).collect(),
-        paths: paths.to_vec(),
-        mutations: None,
-    };
-    let allow = vec![allow(&["GET", "HEAD"], &rules.reads), allow(&["POST"], &rules.queries)];
-    let purpose = Purpose::Registry { allow, downloads: rules.downloads.clone() };
+    reading_at(
+        url,
+        login,
+        rules,
+        vec![allow(&["GET", "HEAD"], &rules.reads), allow(&["POST"], &rules.queries)],
+    )
+}
+
+fn route_to_files(login: &Login, rules: &Registries) -> Route {
+    let host = Url { path: String::new(), ..login.url.clone() };
+    reading_at(host, login, rules, vec![allow(&["GET", "HEAD"], &rules.files)])
+}
+
+fn allow(methods: &[&str], paths: &[String]) -> Allow {
+    let methods = methods.iter().map(|&method| method.into()).collect();
+    Allow { methods, paths: paths.to_vec(), mutations: None }
+}
+
+fn reading_at(url: Url, login: &Login, rules: &Registries, allow: Vec<Allow>) -> Route {
+    let purpose =
+        Purpose::Registry { allow, never: rules.never.clone(), downloads: rules.downloads.clone() };
     Route { url, purpose, source: Source::Headers(login.headers.clone()) }
 }
 

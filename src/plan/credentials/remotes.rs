@@ -4,11 +4,10 @@ use std::path::PathBuf;
 
 use percent_encoding::percent_decode_str;
 
-use super::accepted;
 use super::planner::Surroundings;
 use super::routes::SshRemote;
 use crate::contract::git_config::{self, Setting};
-use crate::plan::git::repository_of;
+use crate::plan::git::accepted;
 
 pub struct Repository {
     pub dir: PathBuf,
@@ -21,7 +20,7 @@ pub struct Remote {
     /// Such as `the remote origin`.
     pub what: String,
     /// As the config has it.
-    pub written: String,
+    pub written: Setting,
     /// After `insteadOf`. It may hold a secret from the user's config.
     pub url: String,
     pub takes_pushes: bool,
@@ -30,7 +29,7 @@ pub struct Remote {
 impl Repository {
     /// `None` if the run cannot read one. A `.git` file could name any of the user's repositories.
     pub fn of(run: &Surroundings) -> Option<Self> {
-        let dir = run.trust.workspace.ancestors().find_map(repository_of)?;
+        let dir = accepted::repository_at(run.trust.workspace)?;
         let config = dir.join("config");
         if run.contract.grant_for(&config).is_none() || run.contract.hiding_of(&config).is_some() {
             return None;
@@ -48,7 +47,7 @@ impl Repository {
         for setting in self.settings.iter().filter(|setting| accepted::is_url(setting)) {
             let Setting { section, subsection: name, key, value } = setting;
             let mut add = |url: String, takes_pushes| {
-                let (what, written) = (format!("the {section} {name}"), value.clone());
+                let (what, written) = (format!("the {section} {name}"), setting.clone());
                 remotes.push(Remote { what, written, url, takes_pushes });
             };
             let usual = rewritten(value, "insteadof", users).unwrap_or(value.clone());

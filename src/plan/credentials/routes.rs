@@ -1,15 +1,16 @@
 //! What the plan says of credentials, for the supervisor to carry out.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::accepted::Marks;
+use crate::plan::git::accepted::Marks;
 use crate::plan::keys::{Secret, split_scheme};
+use crate::plan::outside::Outside;
 use crate::plan::tools::definition::Downloads;
+use crate::plan::tools::secrets::is_secret_name;
 use crate::plan::upstream::Url;
 
 /// How the path of a route's own address starts.
@@ -32,8 +33,8 @@ pub struct Credentials {
     pub objects: Option<PathBuf>,
     /// The authorities that the user's tools trust beside the system's.
     pub ca_files: Vec<PathBuf>,
-    /// The user's programs run in this directory, with this PATH.
-    pub outside: (PathBuf, OsString),
+    /// Where the user's programs run.
+    pub outside: Outside,
     /// What the launch has to record of the repository's remotes.
     pub marks: Marks,
 }
@@ -58,7 +59,7 @@ pub struct Route {
 #[derive(Clone, Debug)]
 pub enum Purpose {
     Git { takes_pushes: bool },
-    Registry { allow: Vec<Allow>, downloads: Option<Downloads> },
+    Registry { allow: Vec<Allow>, never: Vec<String>, downloads: Option<Downloads> },
     Service { allow: Vec<Allow>, headers: Vec<String> },
 }
 
@@ -118,6 +119,8 @@ pub struct Signing {
     pub program: String,
     /// The values of `user.signingKey`, with whole paths. For gpg, also each `<address>` of the user's.
     pub keys: Vec<String>,
+    /// What `~` stands for in a key's path.
+    pub home: PathBuf,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -165,6 +168,14 @@ impl Header {
 
     /// Each form in which a server could quote the secret.
     pub fn secrets(&self) -> Vec<String> {
+        // Users add plain headers too, whose values may well be in a package.
+        let name = self.name.to_lowercase();
+        if !name.contains("auth")
+            && !is_secret_name(&name)
+            && !self.value.0.contains(char::is_numeric)
+        {
+            return Vec::new();
+        }
         let (scheme, credential) = split_scheme(&self.value.0);
         let mut forms = vec![credential.to_owned()];
         if scheme.eq_ignore_ascii_case("basic ")

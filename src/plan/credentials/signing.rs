@@ -1,29 +1,29 @@
 //! Plans signing commits and tags, if the user's config signs.
 
-use super::accepted;
-use super::git::runs_writable;
 use super::planner::{Planner, SIGNING_ROLE};
 use super::remotes::Repository;
 use super::routes::{SignatureFormat, Signing};
 use crate::contract::git_config::Setting;
+use crate::plan::git::accepted;
 use crate::plan::git::user::GitSettings;
+use crate::plan::outside::{has_writable_settings, runs_writable};
 use crate::text::{name_of, shell_quote};
 
 const SWITCHES: [&str; 3] = ["commit.gpgsign", "tag.gpgsign", "tag.forcesignannotated"];
+const GPG_SETTINGS: [&str; 6] =
+    ["common.conf", "dirmngr.conf", "gpg-agent.conf", "gpg.conf", "gpgsm.conf", "scdaemon.conf"];
 
 pub fn plan(planner: &mut Planner, git: &GitSettings, repository: Option<&Repository>) {
-    let (mut in_force, mut possible) = (git.in_force(), git.possible());
-    let mut signs = possible.iter().any(turns_signing_on);
+    let mut in_force = git.in_force();
+    let mut signs = git.possible().iter().any(turns_signing_on);
     // A checked run can turn signing on in a repository that it made, and cannot name a key there.
     let state_dir = &planner.run.trust.host.state_dir;
     if let Some(Repository { dir, settings }) = repository
         && accepted::was_always_checked(&dir.join("config"), state_dir)
     {
         let names = ["user.signingkey", "gpg.format"];
-        let own: Vec<_> = settings.iter().filter(|it| names.contains(&&*it.full_name())).collect();
-        in_force.extend(own.iter().copied().cloned());
-        possible.extend(own.iter().copied().cloned());
-        let has_key = possible.iter().any(|it| it.full_name() == "user.signingkey");
+        in_force.extend(settings.iter().filter(|it| names.contains(&&*it.full_name())).cloned());
+        let has_key = in_force.iter().any(|it| it.full_name() == "user.signingkey");
         signs |= has_key && settings.iter().any(turns_signing_on);
     }
     if !signs {
@@ -43,12 +43,12 @@ pub fn plan(planner: &mut Planner, git: &GitSettings, repository: Option<&Reposi
     if program.contains('/') {
         program = host.base(&host.home).absolute(program.as_ref()).to_string_lossy().into_owned();
     }
-    let keys = keys(planner, &possible, format);
-    let is_exposed = runs_writable(planner, &shell_quote(&program))
-        || planner
-            .run
-            .trust
-            .is_writable(&host.dir("GNUPGHOME").unwrap_or(host.home.join(".gnupg")));
+    let keys = keys(planner, &in_force, format);
+    let (trust, ring) =
+        (planner.run.trust, host.dir("GNUPGHOME").unwrap_or(host.home.join(".gnupg")));
+    let settings = GPG_SETTINGS.map(|name| ring.join(name)).into();
+    let is_exposed = runs_writable(trust, &shell_quote(&program))
+        || format != SignatureFormat::Ssh && has_writable_settings(trust, &ring, settings);
     if keys.is_empty() || is_exposed {
         // The settings stay as they are, so that git fails where it would otherwise not sign.
         let why = if is_exposed {
@@ -65,7 +65,7 @@ pub fn plan(planner: &mut Planner, git: &GitSettings, repository: Option<&Reposi
     let helper = planner.add_helper(SIGNING_ROLE, &shell_quote(confined));
     planner.configure_git(&format!("gpg.{}.program", name_of(&format)), &helper);
     planner.tools.abilities.push("signing with your key".into());
-    planner.credentials.signing = Some(Signing { format, program, keys });
+    planner.credentials.signing = Some(Signing { format, program, keys, home: host.home.clone() });
 }
 
 fn turns_signing_on(setting: &Setting) -> bool {
@@ -74,8 +74,9 @@ fn turns_signing_on(setting: &Setting) -> bool {
 }
 
 fn keys(planner: &Planner, settings: &[Setting], format: SignatureFormat) -> Vec<String> {
+    // Those that a later one overrides are other identities of the user's.
     let values =
-        |name| settings.iter().filter(move |it| it.full_name() == name).map(|it| &it.value);
+        |name| settings.iter().rfind(|it| it.full_name() == name).map(|it| &it.value).into_iter();
     let host = planner.run.trust.host;
     let mut keys = Vec::new();
     for key in values("user.signingkey").filter(|key| !key.is_empty()) {

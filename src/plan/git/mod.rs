@@ -1,6 +1,7 @@
 //! The repository that exists at launch: what of it is protected, and the git directories
 //! outside the workspace that it needs. git itself is never run.
 
+pub mod accepted;
 pub mod around;
 mod configs;
 pub mod objects;

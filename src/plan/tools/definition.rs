@@ -169,6 +169,10 @@ pub struct Registries {
     pub reads: Vec<String>,
     /// The same for POST requests that change nothing.
     pub queries: Vec<String>,
+    /// Globs for whole paths elsewhere on the registry's host, where some servers keep its files.
+    pub files: Vec<String>,
+    /// Globs for whole paths that never get the credential.
+    pub never: Vec<String>,
     pub downloads: Option<Downloads>,
     /// Variables that lead the tool to the supervisor.
     pub set: BTreeMap<String, String>,

@@ -20,14 +20,14 @@ pub fn add_https_remote(f: &Fixture) -> Peer {
     server
 }
 
-fn over_https() -> (Fixture, Peer) {
+pub fn over_https() -> (Fixture, Peer) {
     let f = with_git(SETTINGS);
     let server = add_https_remote(&f);
     (f, server)
 }
 
 /// A fixture for each transport, with the start of its server's URLs.
-fn both() -> [(Fixture, String); 2] {
+pub fn both() -> [(Fixture, String); 2] {
     let (https, server) = over_https();
     let ssh = with_git(SETTINGS);
     let start = servers::git_over_ssh(&ssh);
@@ -212,7 +212,10 @@ fn git_lfs_downloads_and_uploads_only_where_a_push_is_allowed() {
     f.host("git remote set-url origin https://git.example.test/own.git");
     f.host("git lfs install --skip-repo; git lfs track '*.bin'; echo one >a.bin; git add -A; git commit -qm a");
     f.host("git config --global http.sslCAInfo ~/ca.pem; git lfs push origin main; rm -r a.bin .git/lfs");
-    confined(&f, &[], "git checkout -q a.bin; cat a.bin").ok().prints("one");
+    let out =
+        confined(&f, &[], "GIT_TRACE=1 GIT_CURL_VERBOSE=1 git checkout -q a.bin; cat a.bin").ok();
+    assert!(!out.stderr.contains(servers::NEW_TOKEN), "{out:?}");
+    out.says("Bearer stockade-stand-in").prints("one");
     f.host("echo two >a.bin; git commit -qam b");
     let stored = || f.host("cat ../outside/git/[0-9a-f][0-9a-f]* | sort");
     confined(&f, &[], "git lfs push origin main").exits(2);

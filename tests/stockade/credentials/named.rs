@@ -86,10 +86,10 @@ fn a_service_of_the_users_gets_the_listed_methods_and_paths() {
         .refuses("invalid_arguments", "Set TRACKER_KEY");
     f.set("TRACKER_KEY", SECRET);
     let script = "at=$STOCKADE_URL_TRACKER; curl -s $at/issues/1 -d text; curl -s $at/issues?page=2
-        for rest in /admin /issues/1/x /issues/../admin '/issues/1 -X DELETE'; do
+        for rest in /admin /issues/1/x /issues/../admin '/issues/1 -X DELETE' '/issues/1 -d _method=DELETE' '/issues/1 -F _method=DELETE'; do
           curl -s --path-as-is -o /dev/null -w ' %{http_code}' $at$rest
         done";
-    confined(&f, &options, script).ok().prints("text 403 403 403 403");
+    confined(&f, &options, script).ok().prints("text 403 403 403 403 403 403");
     assert_eq!(authorized(&server), ["POST /v1/issues/1", "GET /v1/issues?page=2"]);
     assert_eq!(uses(&f), ["tracker GET", "tracker POST"]);
     let plan = f.run(&["run", "--dry-run", options[0], options[1], "--", "true"]).ok().stdout;

@@ -58,7 +58,7 @@ pub fn add_npm_package(f: &Fixture, server: &Peer) {
     f.write("ws/package.json", r#"{"name": "@corp/app", "version": "1.0.0", "license": "MIT", "dependencies": {"@corp/lib": "1"}}"#);
 }
 
-fn with_npm() -> (Fixture, Peer) {
+pub fn with_npm() -> (Fixture, Peer) {
     let (mut f, server) = offline();
     expose(&mut f, "node");
     f.prepend_path(concat!(env!("CARGO_MANIFEST_DIR"), "/.tools/managers/node_modules/.bin"));
@@ -79,8 +79,7 @@ fn npm_pnpm_and_yarn_install_a_private_package_with_the_same_lock_file() {
             f.write("ws/yarn.lock", "");
             f.write(".yarnrc", format!("cafile \"{}\"\n", f.at("ca.pem")));
         }
-        let script =
-            format!("{install} >&2; node node_modules/@corp/lib; cat {lock}; ls");
+        let script = format!("{install} >&2; node node_modules/@corp/lib; cat {lock}; ls");
         assert_same_as_bare(&f, "npm", &script, &format!("node_modules ran {lock}"));
     }
 }
@@ -316,4 +315,21 @@ fn maven_reads_a_parent_from_a_private_mirror() {
     // Bare, Java would take this machine's HOME.
     let script = "MAVEN_OPTS=\"$MAVEN_OPTS -Duser.home=$HOME\" mvn -B validate | grep Building";
     assert_same_as_bare(&f, "maven", script, "target");
+}
+
+#[test]
+fn npm_gets_a_file_from_elsewhere_on_a_forge_whatever_certificates_the_project_names() {
+    let (f, _server) = with_npm();
+    let place = "api/v4/projects/7/packages/npm";
+    f.host(&format!(
+        "cd ../outside/www; mkdir -p {place}/@corp/lib; mv npm/@corp/lib/- {place}/@corp/lib
+         sed -i 's,/npm/@corp,/{place}/@corp,' npm/@corp/lib/index.json"
+    ));
+    f.write("ws/.npmrc", format!("cafile={}", f.at("ca.pem")));
+    assert_same_as_bare(
+        &f,
+        "npm",
+        "npm install >&2; node node_modules/@corp/lib",
+        "node_modules package-lock.json",
+    );
 }

@@ -13,6 +13,8 @@ use super::{BASIC, PROGRAMS, SECRET};
 use crate::support::Fixture;
 use crate::support::peer::{Duplex, Identity, Peer, Request, reply};
 
+pub const NEW_TOKEN: &str = "bmV3LXRva2Vu";
+
 pub fn has_secret(request: &Request) -> bool {
     [SECRET, BASIC].contains(&request.header("authorization").rsplit(' ').next().unwrap())
 }
@@ -32,7 +34,7 @@ pub fn guarded(
     });
     f.write("ca.pem", &IDENTITY.trust);
     Peer::tls(&IDENTITY, move |request, out| {
-        if has_secret(request) {
+        if has_secret(request) || request.header("authorization").ends_with(NEW_TOKEN) {
             return answer(request, out);
         }
         reply(out, "401 Unauthorized\r\nwww-authenticate: Basic realm=\"test\"", "")
@@ -94,7 +96,7 @@ pub fn git_over_https(f: &Fixture) -> Peer {
     })
 }
 
-/// As GitLab and Gitea do, it hands the credential back for the transfer.
+/// As GitLab does, it gives out a new token for the transfer.
 fn lfs(root: &Path, request: &Request, out: &mut dyn Duplex) -> io::Result<()> {
     let file = root.join(request.line.rsplit('/').next().unwrap());
     if request.line.starts_with("PUT") {
@@ -109,7 +111,7 @@ fn lfs(root: &Path, request: &Request, out: &mut dyn Duplex) -> io::Result<()> {
     for object in batch["objects"].as_array_mut().unwrap() {
         let (host, oid) = (request.header("host"), object["oid"].as_str().unwrap());
         let href = format!("https://{host}/own.git/info/lfs/objects/{oid}");
-        let header = json!({"Authorization": request.header("authorization")});
+        let header = json!({"Authorization": format!("Basic {NEW_TOKEN}")});
         object["actions"] = json!({&operation: {"href": href, "header": header}});
     }
     reply(out, "200 OK\r\ncontent-type: application/vnd.git-lfs+json", batch.to_string())

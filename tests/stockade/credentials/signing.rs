@@ -17,7 +17,7 @@ pub fn add_ssh_key(f: &Fixture) {
 }
 
 /// The agent ends with the test.
-fn with_gpg_key(passphrase: &str) -> (Fixture, Running) {
+pub fn with_gpg_key(passphrase: &str) -> (Fixture, Running) {
     let f = with_git(SIGNS);
     f.host("mkdir -m 700 ~/.gnupg");
     let agent = Running::of(f.program(&["gpg-agent", "--daemon", "--no-detach", "cat"]));

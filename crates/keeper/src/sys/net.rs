@@ -39,6 +39,15 @@ pub struct TcpEntry {
     pub is_v6_only: bool,
 }
 
+impl TcpEntry {
+    /// A listener on `::` takes IPv4 too, unless it has asked not to.
+    pub fn takes(&self, to: SocketAddr) -> bool {
+        let at = self.address;
+        let takes_family = if to.is_ipv4() { !self.is_v6_only } else { at.is_ipv6() };
+        at.port() == to.port() && (at.ip().is_unspecified() && takes_family || at.ip() == to.ip())
+    }
+}
+
 /// What it takes to make an IP socket.
 #[derive(Clone, Copy)]
 pub struct Shape {

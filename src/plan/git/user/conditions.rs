@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::contract::git_config;
 use crate::harness::glob;
-use crate::plan::git::repository_of;
+use crate::plan::git::{accepted, repository_of};
 
 /// Whether a file's settings hold in the workspace at launch.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,13 +36,15 @@ pub fn anchored(condition: &str, file: &Path, home: &Path) -> String {
 }
 
 /// `condition` has been [`anchored`]. Branches and remotes change while a run lasts.
-pub fn applies(condition: &str, workspace: &Path) -> Applies {
+pub fn applies(condition: &str, workspace: &Path, state_dir: &Path) -> Applies {
     if let Some(pattern) = condition.strip_prefix("hasconfig:remote.*.url:")
-        && let Some(repository) = workspace.ancestors().find_map(repository_of)
+        && let Some(repository) = accepted::repository_at(workspace)
     {
+        // A remote that a run added must not earn it another of the user's identities.
         let matches = |it: &git_config::Setting| {
             (&*it.section, &*it.key) == ("remote", "url")
                 && glob::matches(pattern, it.value.as_ref(), None)
+                && accepted::is_users(&repository, it, state_dir)
         };
         let holds = git_config::read(&repository.join("config")).iter().any(matches);
         return if holds { Applies::Yes } else { Applies::Maybe };

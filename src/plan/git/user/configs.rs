@@ -128,7 +128,11 @@ fn include(
     let subsection = conditions::anchored(&setting.subsection, real, &trust.host.home);
     let mut by = Origin { depth: origin.depth + 1, ..origin };
     if !subsection.is_empty() {
-        by.applies = by.applies.min(conditions::applies(&subsection, trust.workspace));
+        by.applies = by.applies.min(conditions::applies(
+            &subsection,
+            trust.workspace,
+            &trust.host.state_dir,
+        ));
     }
     let file = planner.expand(&setting.value, origin.file.parent()?);
     let place = place_of_copy(&file);

@@ -159,13 +159,7 @@ fn is_in_reach(judge: &Judge, fence: &Fence, to: SocketAddr) -> nix::Result<bool
         return Ok(true);
     }
     let mut listeners = net::tcp_sockets(Some(to.port()))?;
-    listeners.retain(|listener| {
-        let at = listener.address;
-        // A listener on `::` takes IPv4 too, unless it has asked not to.
-        let takes_family = if to.is_ipv4() { !listener.is_v6_only } else { at.is_ipv6() };
-        let takes_any = at.ip().is_unspecified() && takes_family;
-        at.port() == to.port() && (takes_any || at.ip() == to.ip())
-    });
+    listeners.retain(|listener| listener.takes(to));
     if listeners.is_empty() {
         return Err(Errno::ECONNREFUSED);
     }

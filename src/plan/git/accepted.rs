@@ -12,10 +12,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use crate::contract::Contract;
+use super::repository_of;
+use crate::contract::checked::View;
 use crate::contract::git_config::Setting;
-use crate::plan::enforcement::Mode;
-use crate::plan::policy::Rules;
 use crate::text;
 
 /// One of those files, relative to the state directory.
@@ -28,15 +27,18 @@ impl Mark {
         Self(Path::new("remotes").join(kind).join(text::sha256(parts.join(&0))))
     }
 
-    pub fn added(url: &str) -> Self {
-        Self::new("added", &[url.as_bytes()])
+    /// The setting's name counts too: a URL that the user only fetches from must not become one to
+    /// push to under another name.
+    pub fn added(url: &Setting) -> Self {
+        Self::new("added", &[url.full_name().as_bytes(), url.value.as_bytes()])
     }
 
-    pub fn accepted(repository: &Path, url: &str) -> Self {
-        Self::new("accepted", &[repository.as_os_str().as_bytes(), url.as_bytes()])
+    pub fn accepted(repository: &Path, url: &Setting) -> Self {
+        let repository = repository.as_os_str().as_bytes();
+        Self::new("accepted", &[repository, url.full_name().as_bytes(), url.value.as_bytes()])
     }
 
-    fn unchecked(path: &Path) -> Self {
+    pub fn unchecked(path: &Path) -> Self {
         Self::new("unchecked", &[path.as_os_str().as_bytes()])
     }
 
@@ -62,22 +64,18 @@ pub fn is_url(setting: &Setting) -> bool {
     )
 }
 
-/// The marks of the places where this run could change a git config unseen.
-pub fn of_unchecked_writes(contract: &Contract, rules: &Rules, mode: Mode) -> Marks {
-    let mut marks: Marks = rules.unprotect.iter().map(|path| Mark::unchecked(path)).collect();
-    if mode != Mode::Full {
-        let writable = contract.grants.iter().filter(|grant| grant.writes());
-        marks.extend(writable.map(|grant| Mark::unchecked(&grant.path)));
-    }
-    marks
-}
-
 /// Whether every change that a run has made to this config was checked.
 pub fn was_always_checked(config: &Path, state_dir: &Path) -> bool {
     !config.ancestors().any(|path| Mark::unchecked(path).exists(state_dir))
 }
 
-pub fn is_users(repository: &Path, url: &str, state_dir: &Path) -> bool {
+/// The git directory of the workspace's repository. A `.git` file could lead to any directory, and
+/// the config in one that is no git directory is not checked.
+pub fn repository_at(workspace: &Path) -> Option<PathBuf> {
+    workspace.ancestors().find_map(repository_of).filter(|dir| View::default().is_git_dir(dir))
+}
+
+pub fn is_users(repository: &Path, url: &Setting, state_dir: &Path) -> bool {
     Mark::accepted(repository, url).exists(state_dir)
         || !Mark::added(url).exists(state_dir)
             && was_always_checked(&repository.join("config"), state_dir)
