@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 
+use super::cli_settings::DRAFTED;
 use super::files::{self, Kind};
 use super::tracked::{Match, ONLY_GIT};
 use super::{Checker, HELD, Judged, Program, pointers, refuse};
@@ -103,6 +104,10 @@ impl Checker {
             }
             let is_lock_file = from.as_os_str() == to.with_added_extension("lock");
             if program != Program::Git && !is_lock_file && role != Role::DotGit {
+                let is_drafted = self.contract.checks.drafted.iter().any(|path| path == to);
+                if is_drafted && self.drafts.keep(from, to) {
+                    return refuse(to, DRAFTED);
+                }
                 return refuse(to, "only git may write it");
             }
         }
@@ -237,6 +242,7 @@ impl Checker {
 
     fn check_link(&mut self, path: &Path, target: &[u8], view: &View) -> Judged {
         let role = match self.roles().of_link(path, view) {
+            Some(Role::Hook) if self.is_template_link(path, target, view) => return Ok(()),
             None if self.roles().is_in_git_dir(path, view) => None,
             None => return Ok(()),
             role => role.filter(Role::is_tracked),

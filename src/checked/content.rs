@@ -19,7 +19,8 @@ const BLOCK: usize = 512;
 const MAX_CONFIGS: usize = 10_000;
 /// Nothing says when a file is closed, so past this many those of earlier writers are forgotten.
 const MAX_STAGED: usize = 64;
-pub const NO_HOOKS: &str = "a run may add no hook but Git LFS's, and no remote outside the config";
+pub const NO_HOOKS: &str =
+    "a run may add no hook but Git LFS's and your template's, and no remote outside the config";
 
 pub struct Staged {
     written: Vec<u8>,
@@ -43,7 +44,9 @@ impl Checker {
         let before = match self.roles().of(path, &view) {
             None => return Ok(Verdict::Allow),
             Some(Role::Hook)
-                if !lfs::has_hook_named(path) && self.earlier.latest(path).is_none() =>
+                if !lfs::has_hook_named(path)
+                    && !self.is_in_template(path, &view)
+                    && self.earlier.latest(path).is_none() =>
             {
                 return refuse(path, NO_HOOKS);
             }
@@ -117,6 +120,7 @@ impl Checker {
                 Ok(Match::Start) if !may_go_on => refuse(path, NO_SUCH_VERSION),
                 judged => judged,
             },
+            Role::Hook if self.starts_template_hook(path, content) => Ok(Match::Start),
             role => match self.check_git_file(path, role, content, &View::default()) {
                 Err(Stop::Refused { .. }) if may_go_on => Ok(Match::Start),
                 judged => judged.map(|()| Match::Whole),
@@ -167,6 +171,7 @@ impl Checker {
             Role::Hook if now.as_ref().is_none_or(Vec::is_empty) && lfs::is_hook(path, content) => {
                 Ok(())
             }
+            Role::Hook if self.is_template_hook(path, content, view) => Ok(()),
             _ if now.is_some() && self.contract.checks.keeps(path) => {
                 Err("the workspace's own repository needs it")
             }

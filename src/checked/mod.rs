@@ -6,6 +6,7 @@
 
 mod arrivals;
 mod checkouts;
+mod cli_settings;
 mod config;
 mod content;
 mod files;
@@ -14,6 +15,7 @@ mod lfs;
 pub mod log;
 mod pointers;
 pub mod rebase;
+mod template;
 mod tracked;
 
 use std::collections::HashMap;
@@ -28,7 +30,9 @@ use crate::contract::checked::{KNOWN, Role, Roles, View, is_named};
 use crate::input::read_regular;
 use crate::plan::git;
 use crate::plan::host::Host;
+use crate::session::RunDir;
 use checkouts::Checkouts;
+use cli_settings::Drafts;
 use files::Kind;
 use log::Log;
 
@@ -51,6 +55,7 @@ pub struct Checker {
     /// How many of the contract's checked paths the keeper knows of.
     told: usize,
     log: Log,
+    drafts: Drafts,
 }
 
 enum Stop {
@@ -96,7 +101,12 @@ impl Program {
 
 impl Checker {
     /// Call this before the agent starts.
-    pub fn new(contract: &Contract, workspace: &Path, host: &Host, log: &Path) -> io::Result<Self> {
+    pub fn new(
+        contract: &Contract,
+        workspace: &Path,
+        host: &Host,
+        run: &RunDir,
+    ) -> io::Result<Self> {
         Ok(Self {
             contract: contract.clone(),
             workspace: workspace.to_owned(),
@@ -106,7 +116,8 @@ impl Checker {
             staged: HashMap::new(),
             earlier: tracked::Earlier::default(),
             told: contract.checks.paths.len(),
-            log: Log::new(log),
+            log: Log::new(&run.checked()),
+            drafts: Drafts::new(run.drafts()),
         })
     }
 
@@ -176,6 +187,11 @@ impl Checker {
     }
 
     fn judge(&mut self, program: Program, path: &Path, act: Act) -> Judged<Verdict> {
+        if let Some(saved) = &self.contract.checks.saved
+            && cli_settings::concerns(saved, path, &act)
+        {
+            return cli_settings::judge(saved, path, &act).map(|()| Verdict::Allow);
+        }
         self.visit(path.parent().unwrap_or(path))?;
         let role = self.roles().of(path, &View::default());
         if matches!(act, Act::Remove) && self.contract.checks.holds(path) {

@@ -1,5 +1,7 @@
-//! `doctor`: one line per guarantee on this host, each found by trying it.
+//! `doctor`: one line per guarantee on this host, each found by trying it, and one for each part
+//! of the user's set-up that a run would lack.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 
 use serde::Serialize;
@@ -8,7 +10,9 @@ use super::output;
 use crate::error::{Context, Result};
 use crate::plan::enforcement::{Enforcement, Gap, Kernel, Mode};
 use crate::plan::host::Host;
+use crate::plan::options::{Options, Request};
 use crate::plan::toolchains;
+use crate::run::{Job, SessionChoice};
 use crate::service::output_file::Refusal;
 use crate::session::stored;
 use crate::text::name_of;
@@ -30,6 +34,7 @@ struct Check {
 
 /// Any other CLI is listed only if it is installed.
 const ALWAYS_LISTED: [&str; 2] = ["claude", "codex"];
+const SETUP: &str = "setup";
 const LANDLOCK: &str = "Use Linux 5.13 or later, with Landlock enabled.";
 const BROKER: &str = "It needs `full` enforcement.";
 
@@ -107,16 +112,23 @@ impl Doctor {
             "inotify is available",
             inotify.is_err().then_some(remedy),
         ));
+        let mut commands = vec!["/bin/sh".to_owned()];
         for name in host.catalog().names() {
             let found = toolchains::find_program(
                 name.as_ref(),
                 host.var("PATH").unwrap_or_default(),
                 &host.cwd,
             );
+            if found.is_ok() {
+                commands.push(name.to_string());
+            }
             if found.is_ok() || ALWAYS_LISTED.contains(&&*name) {
                 let found = found.map(|path| format!("found at {}", path.display()));
                 checks.push(Check::of(&name, &found));
             }
+        }
+        if best != Mode::None {
+            checks.extend(check_setup(&commands, best, host)?);
         }
         if self.json {
             output::json(&checks)?;
@@ -131,6 +143,58 @@ impl Doctor {
         }
         required.into_iter().try_for_each(|(_, result)| result.map(drop))
     }
+}
+
+/// Plans a run of each command in the current directory, and reports what the plans leave out.
+fn check_setup(commands: &[String], mode: Mode, host: &Host) -> Result<Vec<Check>> {
+    let scratch = tempfile::tempdir().step("create a temporary directory")?;
+    // No run starts in a directory that holds one of these.
+    let here = host.workspace(None)?;
+    let is_project = !host.home.starts_with(&here) && !host.state_dir.starts_with(&here);
+    let workspace = if is_project { here } else { scratch.path().to_owned() };
+    let (mut faults, mut variables) = (Vec::new(), BTreeSet::new());
+    for command in commands {
+        let mut options = Options::new(vec![command.into()], host);
+        let workspace = Some(workspace.clone());
+        let request = Request { workspace, enforcement: Some(mode), ..Request::default() };
+        let applied = options.apply(request, host);
+        let plan = match applied.and_then(|_| Job::plan(options, SessionChoice::New, host)) {
+            Ok(job) => job.plan,
+            Err(error) => {
+                faults
+                    .push((format!("{command} would not start: {}", error.message), error.remedy));
+                continue;
+            }
+        };
+        let (lacking, others): (Vec<_>, Vec<_>) =
+            plan.not_carried.iter().partition(|it| it.is_unremarkable_variable());
+        // A variable that some run gets is not lost.
+        let lacking: BTreeSet<_> = lacking.into_iter().map(|it| it.what.clone()).collect();
+        variables = if *command == commands[0] { lacking } else { &variables & &lacking };
+        faults.extend(
+            others.iter().map(|it| (format!("{}: {}", it.what, it.why), it.remedy.clone())),
+        );
+        let is_listed =
+            |warning: &&String| plan.not_carried.iter().any(|it| it.warning() == **warning);
+        let warnings = plan.warnings.iter().filter(|warning| !is_listed(warning));
+        faults
+            .extend(warnings.map(|warning| (warning.clone(), "Each launch warns of this.".into())));
+    }
+    let mut checks: Vec<Check> = Vec::new();
+    for (detail, remedy) in faults {
+        if !checks.iter().any(|check| check.detail == detail) {
+            checks.push(Check::new(SETUP, detail, Some(&remedy)));
+        }
+    }
+    if checks.is_empty() {
+        checks.push(Check::new(SETUP, "your settings work in a run", None));
+    }
+    if !variables.is_empty() {
+        let names = Vec::from_iter(variables).join(", ");
+        let detail = format!("these stay outside unless `--env` names them: {names}");
+        checks.push(Check::new("variables", detail, None));
+    }
+    Ok(checks)
 }
 
 /// Runs a command that does nothing, in a state directory of its own, as the surest test.

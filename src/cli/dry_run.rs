@@ -97,6 +97,12 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     for file in &plan.carried {
         add("carry in", format!("{} ({})", file.from.display(), name_of(&file.how)));
     }
+    if let Some(from) = plan.continuity.memory.as_ref().and_then(|memory| memory.from.as_ref()) {
+        add("carry in", format!("{} (memory)", from.display()));
+    }
+    if let Some(record) = plan.continuity.records.last() {
+        add("remember in", record.display().to_string());
+    }
     let of_git = plan.git_settings.iter().map(|copy| &copy.from);
     for from in plan.tools.copies.iter().map(|copy| &copy.from).chain(of_git) {
         add("carry in", format!("{} (without secrets)", from.display()));

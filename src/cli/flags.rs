@@ -67,6 +67,9 @@ pub struct Flags {
     /// Use your subscription login [default: on; off under the `ci` policy]
     #[arg(long, value_name = "on|off", hide_possible_values = true)]
     login: Option<Switch>,
+    /// Pass memory, prompt history and the chosen model between sessions [default: on; off under `ci`]
+    #[arg(long, value_name = "on|off", hide_possible_values = true)]
+    remember: Option<Switch>,
     /// Let the run make names of its own in /tmp and /dev/shm [default: on]
     #[arg(long, value_name = "on|off", hide_possible_values = true)]
     shared_tmp: Option<Switch>,
@@ -135,6 +138,7 @@ impl Flags {
             allow_hosts: self.allow_host,
             repository: self.repository.map(|switch| switch == Switch::On),
             login: self.login.map(|switch| switch == Switch::On),
+            remember: self.remember.map(|switch| switch == Switch::On),
             shared_tmp: self.shared_tmp.map(|switch| switch == Switch::On),
             allow_local: self.allow_local.into_iter().map(WrittenService::Text).collect(),
             unattended: self.unattended.then_some(true),

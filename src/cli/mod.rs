@@ -31,6 +31,7 @@ mod show;
 mod stop;
 mod suggest;
 mod summary;
+mod trust;
 mod undo;
 mod verify;
 
@@ -108,10 +109,12 @@ enum Command {
     Explain(explain::Explain),
     /// Print a policy that would allow what a run was refused
     Suggest(suggest::Suggest),
+    /// Show what waits for your word in this workspace, such as "don't ask again", and accept it
+    Trust(trust::Trust),
     /// List, show, check and verify harness contracts
     #[command(subcommand)]
     Harness(harness::Harness),
-    /// Say which guarantees hold on this host
+    /// Say which guarantees hold on this host, and what of your set-up would not work in a run
     Doctor(doctor::Doctor),
     /// Print the JSON Schema of a receipt, an event, a policy, a tool's file, or a write or harness contract
     Schema(schema::Schema),
@@ -215,6 +218,7 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Command::Read(read) => read.execute(&host),
         Command::Explain(explain) => explain.execute(&host),
         Command::Suggest(suggest) => suggest.execute(&host),
+        Command::Trust(trust) => trust.execute(&host),
         Command::Harness(harness) => harness.execute(&host),
         Command::Doctor(doctor) => doctor.execute(&host),
         Command::Schema(schema) => schema.execute(),

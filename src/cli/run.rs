@@ -134,7 +134,9 @@ impl Launch {
         };
         let receipt_file = claim("--receipt", &self.receipt)?;
         let mut signature_file = None;
+        let mut at_terminal = None;
         let finished = job.and_then(|job| {
+            at_terminal = job.harness_at_terminal().cloned();
             if let Some(file) = &receipt_file
                 && job.signs()
             {
@@ -149,12 +151,13 @@ impl Launch {
             }
             job.run(host, events, &output::warning, |started| rpc::serve_run(started, host))
         });
-        let Finished { receipt, exit_code, sealed } = match finished {
+        let Finished { receipt, exit_code, sealed, waiting } = match finished {
             Ok(finished) => finished,
             Err(error) => return Err(write_refusal(error, receipt_file)),
         };
         if !self.quiet {
             output::note(summary::lines(&receipt, "stockade: "));
+            output::note(summary::next_steps(&receipt, at_terminal.as_ref(), waiting));
         }
         if let Some(error) = &receipt.error {
             output::error(error);

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::Path;
 
+use crate::harness::Harness;
 use crate::plan::enforcement::Enforcement;
 use crate::plan::local::Service;
 use crate::plan::policy::Network;
@@ -15,7 +16,7 @@ use crate::receipt::{
 };
 use crate::redact::Redactor;
 use crate::session::Session;
-use crate::text::{clip, name_of};
+use crate::text::{clip, name_of, shell_quote};
 
 const SHOWN: usize = 4;
 
@@ -32,6 +33,32 @@ pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
     }
 }
 
+/// Goes on from [`lines`]. `at_terminal` is the CLI if a person was at it: it has just printed a
+/// resume command of its own, which would look in the real HOME.
+pub fn next_steps(receipt: &Receipt, at_terminal: Option<&Harness>, waiting: usize) -> Vec<String> {
+    let mut lines = Vec::new();
+    if let (Some(harness), Some(id)) = (at_terminal, &receipt.last_native_session_id)
+        && harness.remember.picker
+    {
+        let args = harness.resume.args.join(" ").replace("{id}", &shell_quote(&clip(id, 100)));
+        lines.push(row("", &format!("stockade {} {args}", harness.name)));
+        lines.push(row(
+            "",
+            "The CLI's own command finds the session only with `stockade` in front.",
+        ));
+    }
+    if waiting > 0 {
+        let what =
+            if waiting == 1 { "1 answer holds".into() } else { format!("{waiting} answers hold") };
+        lines.push(row("waiting", &format!("{what} for this session only; see `stockade trust`")));
+    }
+    lines
+}
+
+fn row(label: &str, text: &str) -> String {
+    format!("  {label:<12}{text}")
+}
+
 pub fn redacted(lines: Vec<String>, redactor: &Redactor) -> Vec<String> {
     lines.iter().map(|line| redactor.text(line).into_owned()).collect()
 }
@@ -43,7 +70,7 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
     let seconds =
         times.map_or(0.0, |(start, end)| start.duration_until(end).as_secs_f64().max(0.0));
     let mut lines = vec![format!("{prefix}{} after {seconds:.1}s", ending(&receipt.ending))];
-    let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
+    let mut add = |label: &str, text: String| lines.push(row(label, &text));
     let Figures { models, usage, cost_usd, cost_source, tool_calls, evidence } = &receipt.figures;
     if let Some(models) = models.as_ref().filter(|models| !models.is_empty()) {
         add("model", model_names(models));

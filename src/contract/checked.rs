@@ -60,6 +60,37 @@ pub struct Checks {
     /// Nothing at or beneath these is checked for its name alone.
     #[serde(with = "os_text")]
     pub lifted: Vec<PathBuf>,
+    /// The user's own git templates, whose hooks a new repository may have.
+    #[serde(with = "os_text", skip_serializing_if = "Vec::is_empty")]
+    pub templates: Vec<PathBuf>,
+    /// The protected settings of which a [`Draft`] is kept when the CLI tries to save them.
+    #[serde(with = "os_text", skip_serializing_if = "Vec::is_empty")]
+    pub drafted: Vec<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub saved: Option<Saved>,
+}
+
+/// A frozen JSON file of settings, alone in its directory, in which only some words may change.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Saved {
+    #[serde(with = "os_text")]
+    pub path: PathBuf,
+    /// Dotted paths, in which `*` stands for every key.
+    pub keys: Vec<String>,
+}
+
+impl Saved {
+    pub fn dir(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+}
+
+/// Settings that the CLI was not allowed to save.
+#[derive(Serialize, Deserialize)]
+pub struct Draft {
+    #[serde(with = "os_text")]
+    pub path: PathBuf,
+    pub settings: serde_json::Map<String, serde_json::Value>,
 }
 
 /// Why a path is checked.
@@ -148,10 +179,11 @@ impl Checks {
     /// The paths that the keeper has to ask about. It asks about every link and moved directory too.
     pub fn watched(&self) -> Watched {
         let index = if self.is_partial { Some(&"index") } else { None };
+        let saved_dir = self.saved.iter().map(|saved| saved.dir().to_owned());
         Watched {
             names: MARKERS.iter().chain(&GIT_FILES).chain(index).map(|&name| name.into()).collect(),
             trees: self.settings.iter().cloned().chain(GIT_TREES.map(Into::into)).collect(),
-            paths: [self.paths.clone(), self.held.clone()].concat(),
+            paths: self.paths.iter().chain(&self.held).cloned().chain(saved_dir).collect(),
             landmark: Some(".git".into()),
         }
     }

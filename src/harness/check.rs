@@ -167,6 +167,27 @@ impl Report {
         }
     }
 
+    fn remember(&mut self, harness: &Harness) {
+        let remember = &harness.remember;
+        let preferences = remember.settings.iter().map(|it| &it.file);
+        let answers = remember.answers.iter().map(|it| &it.file);
+        let memory = remember.memory.iter().map(|it| &it.dir);
+        for path in remember.history.iter().chain(preferences).chain(answers).chain(memory) {
+            self.under_home("remember", path);
+        }
+        if let Some(memory) = &remember.memory {
+            for reference in memory.when.iter().chain(&memory.moved_by) {
+                self.reference("remember.memory", reference, harness);
+            }
+        }
+        for (index, question) in remember.answers.iter().enumerate() {
+            let field = format!("remember.answers[{index}]");
+            self.require(!question.means.is_empty(), &field, "needs `means`");
+            let has_one = question.at.is_some() != question.line.is_some();
+            self.require(has_one, &field, "needs either `at` or `line`");
+        }
+    }
+
     fn store(&mut self, field: &str, store: &Store) {
         self.under_home(&format!("{field}.root"), &store.root);
         self.one_of(&format!("{field}.format"), &store.format, FORMATS);
@@ -243,6 +264,7 @@ pub fn problems(harness: &Harness) -> Vec<String> {
         }
     }
     report.gateway(harness);
+    report.remember(harness);
     for seed in &harness.seeds {
         report.under_home("seeds.file", &seed.file);
     }

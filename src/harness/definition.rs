@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::additions::Additions;
 use super::inner_sandbox::InnerSandbox;
 use super::refers::Refers;
+use super::remember::Remember;
 use super::settings::{self, Object};
 use super::{gateway, glob, verify};
 
@@ -66,6 +67,8 @@ pub struct Harness {
     pub environment: Environment,
     pub gateway: gateway::Gateway,
     pub carry: Carry,
+    /// What passes from one session of a workspace to the next.
+    pub remember: Remember,
     pub seeds: Vec<Seed>,
     pub verify: verify::Verify,
     pub workspace: Workspace,

@@ -13,6 +13,7 @@ pub mod invocation;
 pub mod load;
 pub mod login;
 pub mod refers;
+pub mod remember;
 pub mod settings;
 pub mod verify;
 pub mod version;

@@ -153,6 +153,18 @@ pub fn set(document: &mut Value, path: &[&str], value: Value) {
     set(&mut document[*first], rest, value);
 }
 
+/// Removes the value that `keys` lead to, and each table that this leaves empty.
+pub fn remove(document: &mut Value, keys: &[String]) {
+    let (Some((first, rest)), Value::Object(table)) = (keys.split_first(), document) else {
+        return;
+    };
+    let Some(inner) = table.get_mut(first) else { return };
+    remove(inner, rest);
+    if rest.is_empty() || inner.as_object().is_some_and(Object::is_empty) {
+        table.retain(|key, _| key != first);
+    }
+}
+
 /// The strings at a dotted path, in which `*` stands for every key.
 pub fn strings_at<'a>(settings: &'a Object, path: &str) -> Vec<&'a str> {
     let (first, rest) = path.split_once('.').map_or((path, None), |(a, b)| (a, Some(b)));

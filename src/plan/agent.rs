@@ -8,9 +8,11 @@ use serde_json::Value;
 use tracing::debug;
 
 use super::context::Context;
+use super::continuity::{Memory, MemorySettings};
 use super::environment::Env;
 use super::host::Host;
 use super::model::{self, Model};
+use super::not_carried::NotCarried;
 use super::paths::RunPaths;
 use super::pins::{Given, profile_file, take_inner_sandbox, user_settings};
 use super::sources::{Origin, Sources};
@@ -30,6 +32,8 @@ pub struct Native {
     pub minted: Option<String>,
     /// Whether the run branches off the resumed session rather than adding to it.
     pub forked: bool,
+    /// Whether the run opens at the CLI's picker, and so may continue any session that it lists.
+    pub picks: bool,
     pub coverage: Coverage,
 }
 
@@ -45,6 +49,8 @@ pub struct Agent {
     pub read_only: bool,
     /// The content of the run's settings file, if the arguments name it.
     pub settings_file: Option<String>,
+    pub memory: Option<Memory>,
+    pub not_carried: Vec<NotCarried>,
 }
 
 impl Agent {
@@ -105,8 +111,13 @@ pub fn prepare(
     let named = named_variables(harness, &from_files, &given.settings, host);
     let env = named.clone().into_iter().chain(context.env.clone()).collect();
     let sources = Sources::new(&call, workspace, &env, &given, profile, carried);
+    let memory_settings = MemorySettings::read(harness, &sources, context);
     let model = model::plan(harness, sources, context, warnings)?;
     let mut agent = Agent { env: named, model, ..Agent::default() };
+    let (memory, pin_of_memory) =
+        memory_settings.plan(harness, &agent.model, context, &mut agent.not_carried)?;
+    agent.memory = memory;
+    agent.model.pins.push(pin_of_memory);
     let mut pins = pin_model(harness, context, &mut agent);
     if mode == Mode::Utility {
         if call.args.words().next().is_some() {

@@ -57,6 +57,7 @@ const HARMLESS: &[&str] = &[
     "model_timeout_ms",
     "port",
     "program",
+    "remember",
     "replaceable",
     "screen",
     "semaphores",

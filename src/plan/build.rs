@@ -6,6 +6,7 @@ use tracing::info_span;
 
 use super::agent::{self, Native};
 use super::context::Context;
+use super::continuity::{self, Continuity};
 use super::endpoints::{self, Named};
 use super::enforcement::{self, Enforcement, Kernel, Mode};
 use super::host::Host;
@@ -70,14 +71,18 @@ pub fn build(
     };
     let tools = tools::prepare(&surroundings, &mut env)?;
     env.extend(requested.clone());
+    let project = git::main_checkout(&trust);
     let context = Context {
         host,
         paths: &paths,
         workspace,
+        project: &project,
+        trust: &trust,
         rules: &rules,
         carried: &carried,
         env: &env,
         confined,
+        is_brokered: mode == Mode::Full,
     };
     let mut agent = agent::prepare(harness, &options.command, &native, &context, &mut warnings)?;
     carry::leave_out(&mut carried, &agent.model.helper_files(&host.home));
@@ -165,11 +170,22 @@ pub fn build(
     agent.model.list_granted_secrets(&contract, &host.home, confined);
     checks::mcp(&rules, harness)?;
     checks::limits(&rules.limits, harness, agent.model.outline.off.as_deref())?;
+    let mut continuity = Continuity::default();
     if let Some(harness) = harness {
         let reach = Reach { contract: &contract, trust: &trust };
         let file = options.harness.as_deref().map(Path::new);
         warnings.extend(agent.model.complete_logins(harness, file, &carried, &reach));
         agent.model.complete_shield(referred.frozen(&carried), &mut contract, &paths, &mut env)?;
+        let shield = agent.model.shield().filter(|_| mode == Mode::Full);
+        let settled = continuity::Settled {
+            harness,
+            rules: &rules,
+            trust: &trust,
+            paths: &paths,
+            project: &project,
+            frozen: shield.map_or(&[], |shield| &shield.frozen),
+        };
+        continuity = Continuity::complete(&settled, agent.memory, &mut contract);
     }
     warnings.extend(checks::network_warnings(&rules, &agent.model.upstream));
     checks::network(&rules, &agent.model)?;
@@ -184,7 +200,7 @@ pub fn build(
     }
     tools.complete(&mut contract, workspace, mode);
     let mut omissions = std::mem::take(&mut tools.omissions);
-    for refused in ungranted {
+    for refused in ungranted.into_iter().chain(agent.not_carried) {
         omissions.announce(refused);
     }
     omissions.add_variables(host, harness, &env);
@@ -215,6 +231,7 @@ pub fn build(
         native,
         carried,
         not_carried: omissions.all,
+        continuity,
         tools,
         git_settings,
         idle_timeout_ms: rules.idle_timeout_ms,

@@ -88,6 +88,10 @@ impl Host {
 
 /// The folder in which the state directory keeps what belongs to one workspace.
 pub fn workspace_record(state_dir: &Path, workspace: &Path) -> PathBuf {
-    let digest = Sha256::digest(workspace.as_os_str().as_encoded_bytes());
-    state_dir.join("workspaces").join(text::hex(&digest[..16]))
+    state_dir.join("workspaces").join(workspace_name(workspace))
+}
+
+/// What stands for a workspace in the state directory.
+pub fn workspace_name(workspace: &Path) -> String {
+    text::hex(&Sha256::digest(workspace.as_os_str().as_encoded_bytes())[..16])
 }

@@ -11,6 +11,12 @@ use crate::harness::Harness;
 
 /// A shell keeps these for itself.
 const UNREMARKABLE: &[&str] = &["_", "OLDPWD", "SHLVL"];
+const SECRET: &str = "it may hold a secret";
+const UNLISTED: &str = "no tool's file lists it";
+
+fn pass(variable: &str) -> String {
+    format!("Add `--env {variable}`.")
+}
 
 /// A part of the user's set-up that did not come in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -24,6 +30,16 @@ pub struct NotCarried {
 impl NotCarried {
     pub fn new(what: impl Display, why: impl Display, remedy: impl Display) -> Self {
         Self { what: what.to_string(), why: why.to_string(), remedy: remedy.to_string() }
+    }
+
+    /// How a launch says it.
+    pub fn warning(&self) -> String {
+        format!("not carried in: {}: {}. {}", self.what, self.why, self.remedy)
+    }
+
+    /// Whether it is one of the many variables that no run gets unasked.
+    pub fn is_unremarkable_variable(&self) -> bool {
+        [SECRET, UNLISTED].contains(&self.why.as_str()) && self.remedy == pass(&self.what)
     }
 }
 
@@ -43,8 +59,7 @@ impl Omissions {
 
     /// Records it, and has the launch say so.
     pub fn announce(&mut self, omitted: NotCarried) {
-        let NotCarried { what, why, remedy } = &omitted;
-        let warning = format!("not carried in: {what}: {why}. {remedy}");
+        let warning = omitted.warning();
         if !self.warnings.contains(&warning) {
             self.warnings.push(warning);
         }
@@ -71,14 +86,13 @@ impl Omissions {
             let moves_store = |harness: &Harness| {
                 harness.forbidden_env.contains(name) || harness.store_env.contains_key(name)
             };
-            let pass = format!("Add `--env {name}`.");
             self.record(if harness.is_some_and(moves_store) {
                 let remedy = "Run with `--harness none`, and get a receipt without usage.";
                 NotCarried::new(name, "it would move the CLI's transcript or turn it off", remedy)
             } else if holds_secret(name, value) {
-                NotCarried::new(name, "it may hold a secret", pass)
+                NotCarried::new(name, SECRET, pass(name))
             } else {
-                NotCarried::new(name, "no tool's file lists it", pass)
+                NotCarried::new(name, UNLISTED, pass(name))
             });
         }
     }

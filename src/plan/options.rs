@@ -90,6 +90,11 @@ pub struct Options {
     pub labels: BTreeMap<String, String>,
     #[serde(with = "os_text")]
     pub sign_key: Option<PathBuf>,
+    /// Whether this launch's request named a policy, or a write contract.
+    #[serde(skip)]
+    pub names_policy: bool,
+    #[serde(skip)]
+    pub names_contract: bool,
 }
 
 impl Options {
@@ -147,7 +152,8 @@ impl Options {
         check_roots(&outer, earlier, named.as_ref(), inherited.as_ref())?;
         self.workspace = outer;
 
-        if request.policy.is_some() || named.is_some() {
+        (self.names_policy, self.names_contract) = (request.policy.is_some(), named.is_some());
+        if self.names_policy || self.names_contract {
             // Whoever asks for `read-only` on resume does not mean "but for that earlier -w".
             self.flag_rules.contract.grants.retain(|grant| !grant.writes());
         }

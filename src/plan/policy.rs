@@ -90,6 +90,9 @@ pub struct PolicyFile {
     pub carry_settings: Option<bool>,
     /// Use the user's subscription login. If this is not set, it follows `carry_settings`.
     pub login: Option<bool>,
+    /// Pass the CLI's memory, prompt history and chosen model between a workspace's sessions. If
+    /// this is not set, it follows `carry_settings`.
+    pub remember: Option<bool>,
     /// As the first release stored it.
     #[schemars(skip)]
     pub login_writeback: Option<bool>,
@@ -153,6 +156,7 @@ pub struct Rules {
     pub repository: Option<bool>,
     pub carry_settings: Option<bool>,
     pub login: Option<bool>,
+    pub remember: Option<bool>,
     pub unattended: Option<bool>,
     pub mcp: Option<bool>,
     pub strict: Option<bool>,
@@ -191,6 +195,10 @@ impl Rules {
         self.login.or(self.carry_settings).unwrap_or(true)
     }
 
+    pub fn remembers(&self) -> bool {
+        self.remember.or(self.carry_settings).unwrap_or(true)
+    }
+
     pub fn layer(&mut self, over: Self) {
         self.contract.extend(over.contract);
         self.unprotect.extend(over.unprotect);
@@ -207,6 +215,7 @@ impl Rules {
         self.repository = over.repository.or(self.repository);
         self.carry_settings = over.carry_settings.or(self.carry_settings);
         self.login = over.login.or(self.login);
+        self.remember = over.remember.or(self.remember);
         self.unattended = over.unattended.or(self.unattended);
         self.mcp = over.mcp.or(self.mcp);
         self.strict = over.strict.or(self.strict);
@@ -348,6 +357,7 @@ impl PolicyFile {
             limits,
             carry_settings: self.carry_settings,
             login: self.login.or(login_for(self.login_writeback)),
+            remember: self.remember,
             unattended: self.unattended,
             mcp: self.mcp,
             strict: self.strict,

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::agent::Native;
 use super::carry::Carried;
+use super::continuity::Continuity;
 use super::enforcement::Enforcement;
 use super::environment::Env;
 use super::local::Service;
@@ -65,6 +66,7 @@ pub struct Plan {
     pub native: Native,
     pub carried: Vec<Carried>,
     pub not_carried: Vec<NotCarried>,
+    pub continuity: Continuity,
     #[serde(skip)]
     pub tools: tools::Setup,
     #[serde(skip)]

@@ -111,9 +111,14 @@ fn descend(value: &Value, rest: &[&str], field: &mut Field, found: &mut Vec<Foun
 
 /// The values at a dotted path in one document.
 pub fn values_at(document: &Value, path: &str) -> Vec<Value> {
+    entries_at(document, path).into_iter().map(|(_, value)| value).collect()
+}
+
+/// As [`values_at`], each with the keys that lead to it.
+pub fn entries_at(document: &Value, path: &str) -> Vec<(Vec<String>, Value)> {
     let (path, mut found): (Vec<_>, _) = (path.split('.').collect(), Vec::new());
     descend(document, &path, &mut Field { origin: Origin::Run, path: Vec::new() }, &mut found);
-    found.into_iter().map(|found| found.value).collect()
+    found.into_iter().map(|found| (found.field.path, found.value)).collect()
 }
 
 impl<'a> Sources<'a> {

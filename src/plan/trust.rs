@@ -15,13 +15,18 @@ use crate::contract::path::{Resolved, covers, resolve};
 const SHARED_IN_HOME: [&str; 6] =
     [".local/share", ".local/state", ".config", ".cache", ".ssh", ".gnupg"];
 /// Nothing in these directories of HOME is readable merely because a variable or a setting names it.
-const PRIVATE_IN_HOME: [&str; 7] =
-    [".aws", ".azure", ".config", ".docker", ".gnupg", ".kube", ".ssh"];
+const CREDENTIALS_IN_HOME: [&str; 7] =
+    [".aws", ".azure", ".docker", ".gnupg", ".kube", ".password-store", ".ssh"];
 
 /// These directories of HOME, and where they lead: people link them into their dot files.
 fn places_in(home: &Path, names: &[&str]) -> Vec<PathBuf> {
     let named = names.iter().map(|name| home.join(name));
     named.flat_map(|dir| [resolve(&dir).map_or(dir.clone(), |found| found.real), dir]).collect()
+}
+
+/// Whether this real path holds or lies in one of the directories that are only for credentials.
+pub fn holds_credentials(path: &Path, home: &Path) -> bool {
+    places_in(home, &CREDENTIALS_IN_HOME).iter().any(|dir| covers(dir, path) || covers(path, dir))
 }
 
 pub struct Trust<'a> {
@@ -75,15 +80,19 @@ impl<'a> Trust<'a> {
 
     /// Whether a link on the way leads out of a directory in which an agent has run before.
     fn leaves_a_workspace(&self, resolved: &Resolved) -> bool {
-        let mut known = self.workspaces.borrow_mut();
         let around_links = resolved.links.iter().flat_map(|link| link.ancestors().skip(1));
-        let mut left = around_links
-            .filter(|dir| !covers(dir, &resolved.real) && !covers(dir, &self.host.home));
-        left.any(|dir| {
-            *known
-                .entry(dir.to_owned())
-                .or_insert_with(|| workspace_record(&self.host.state_dir, dir).exists())
-        })
+        around_links.filter(|dir| !covers(dir, &resolved.real)).any(|dir| self.was_workspace(dir))
+    }
+
+    /// Whether this real path lies in a directory in which an agent has run before.
+    pub fn lies_in_a_workspace(&self, path: &Path) -> bool {
+        path.ancestors().any(|dir| self.was_workspace(dir))
+    }
+
+    fn was_workspace(&self, dir: &Path) -> bool {
+        let is_on_record = || workspace_record(&self.host.state_dir, dir).exists();
+        !covers(dir, &self.host.home)
+            && *self.workspaces.borrow_mut().entry(dir.to_owned()).or_insert_with(is_on_record)
     }
 
     /// As [`Self::follow`], for a read grant that nobody asked for by name: never the whole of
@@ -109,10 +118,10 @@ impl<'a> Trust<'a> {
         let home = &self.host.home;
         let is_dot_entry = path.parent() == Some(home)
             && path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        let overlaps = |dir: &PathBuf| covers(dir, path) || covers(path, dir);
         is_dot_entry
-            || places_in(home, &PRIVATE_IN_HOME)
-                .iter()
-                .any(|dir| covers(dir, path) || covers(path, dir))
+            || holds_credentials(path, home)
+            || places_in(home, &[".config"]).iter().any(overlaps)
     }
 
     pub fn is_shared(&self, path: &Path) -> bool {

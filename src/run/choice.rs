@@ -5,10 +5,12 @@ use tracing::debug;
 
 use super::native::{self, Earlier};
 use super::recover::Recovery;
+use crate::contract::Grant;
 use crate::error::{Code, Result};
 use crate::harness::invocation::Invocation;
 use crate::plan::agent::Native;
 use crate::plan::host::Host;
+use crate::plan::narrowing::Narrowing;
 use crate::plan::options::Options;
 use crate::session::id::SessionId;
 use crate::session::state::State;
@@ -31,20 +33,22 @@ pub struct Chosen {
     pub native: Native,
     /// A native session to copy in, from the real HOME or from another session's.
     pub import: Option<Earlier>,
-    /// The session's options, if it was the CLI's own arguments that led into it.
+    /// The session's options from now on, if it was the CLI's own arguments that led into it.
     pub stored_options: Option<Options>,
+    pub warnings: Vec<String>,
 }
 
 impl SessionChoice {
+    /// Narrows `options` as the session that they continue was narrowed.
     pub(super) fn resolve(
         self,
         call: Option<&Invocation>,
-        options: &Options,
+        options: &mut Options,
         recovery: Recovery,
         host: &Host,
     ) -> Result<Chosen> {
         let choose_native = |resumed: Option<&Session>| match call {
-            Some(call) => native::choose(call, resumed, &options.workspace, recovery, host),
+            Some(call) => native::choose(call, resumed, options, recovery, host),
             None => Ok((Native::default(), None)),
         };
         let (session, lock, continues) = match self {
@@ -67,7 +71,14 @@ impl SessionChoice {
         }
         debug!(session = %session.id, continues, "chose the session that was named");
         let import = if continues { None } else { earlier };
-        Ok(Chosen { session, lock: Some(lock), native, import, stored_options: None })
+        Ok(Chosen {
+            session,
+            lock: Some(lock),
+            native,
+            import,
+            stored_options: None,
+            warnings: Vec::new(),
+        })
     }
 }
 
@@ -93,25 +104,34 @@ fn continues_within(
 fn new_or_holder(
     native: Native,
     earlier: Option<Earlier>,
-    options: &Options,
+    options: &mut Options,
     recovery: Recovery,
     host: &Host,
 ) -> Result<Chosen> {
     let state = State::new(&host.state_dir);
+    let mut warnings = Vec::new();
     if let Some(session) = earlier.as_ref().and_then(|earlier| earlier.holder.clone()) {
-        let stored = session.record()?.options;
+        let mut stored = session.record()?.options;
+        let added = Narrowing::added_by(options);
+        let kept = Narrowing::of(&stored, options).keep_in(options);
+        if !kept.is_empty() {
+            warnings.push(format!("this run keeps the session's narrowing: {}", kept.join(", ")));
+        }
         let same_workspace = stored.workspace == options.workspace;
         let same_user = stored.user == options.user;
         let too_much = holds_too_much(&stored, options);
         if same_workspace && same_user && !too_much {
             debug!(session = %session.id, "chose the session that holds the native session");
             let lock = Some(recovery.lock(&session, &state)?);
+            warnings.extend(warn_of_lost_grants(&stored, options));
+            added.store_in(&mut stored);
             return Ok(Chosen {
                 session,
                 lock,
                 native,
                 import: None,
                 stored_options: Some(stored),
+                warnings,
             });
         }
         debug!(
@@ -124,7 +144,20 @@ fn new_or_holder(
     }
     let session = state.session(SessionId::mint()?);
     debug!(session = %session.id, copies_native_session = earlier.is_some(), "chose a new session");
-    Ok(Chosen { session, lock: None, native, import: earlier, stored_options: None })
+    Ok(Chosen { session, lock: None, native, import: earlier, stored_options: None, warnings })
+}
+
+fn warn_of_lost_grants(stored: &Options, own: &Options) -> Option<String> {
+    let own = own.rules().contract;
+    let is_kept =
+        |grant: &Grant| own.grant_for(&grant.path).is_some_and(|it| it.access >= grant.access);
+    if stored.rules().contract.grants.iter().all(is_kept) {
+        return None;
+    }
+    Some(format!(
+        "this run has its own grants; `stockade resume` would keep the session's, from policy `{}`",
+        stored.policy
+    ))
 }
 
 /// The service makes sessions before their first run, with empty options.

@@ -8,7 +8,7 @@ use tracing::{debug, info, warn};
 use super::ending::{self, Observed};
 use super::record::{RunRecord, close_journal};
 use super::sealing::{self, Closer, Sealed};
-use super::shared_tmp;
+use super::{picker, shared_tmp};
 use crate::changes::ignored::Ignored;
 use crate::changes::journal;
 use crate::checked;
@@ -146,7 +146,7 @@ pub fn receipt(
 /// `recorded` is the version that the store gave.
 fn harness_used(harness: &Harness, native: &Native, recorded: Option<String>) -> HarnessUsed {
     // Most stores name only the version that began the session.
-    let is_current = native.resumed.is_none() || harness.evidence.restates_version;
+    let is_current = native.resumed.is_none() && !native.picks || harness.evidence.restates_version;
     let current = if is_current { recorded.as_ref() } else { None };
     let reported = &native.coverage.reported;
     let known: Vec<_> = current.into_iter().chain(reported).collect();
@@ -171,6 +171,14 @@ fn read_effects(
     warnings.extend(checked::rebase::disarm(&run.journal(), &record.contract)?);
     let mut effects = journal::effects(&run.journal(), &record.workspace, ignored, warnings)?;
     checked::log::add_to(&mut effects, &run.checked(), &record.workspace, warnings)?;
+    // The broker makes the changes to a shielded login's memory and settings, which are the session's own.
+    let is_own = |path: &std::path::Path| path.starts_with(record.place.shield());
+    if let Some(changes) = &mut effects.changes {
+        changes.retain(|change| !is_own(&change.path));
+    }
+    if let Some(removed) = &mut effects.scratch_removed {
+        removed.retain(|path| !is_own(path));
+    }
     if record.network.mode.is_restricted() || run.egress().exists() {
         let proxied = journal::effects(&run.egress(), &record.workspace, None, warnings)?;
         let denials = effects.denials.get_or_insert_default();
@@ -207,8 +215,11 @@ pub fn store(
     }
     let (dirs, names) = (&record.contract.shared_dirs, session.tmp_names(record.run));
     receipt.paths.tmp = shared_tmp::clear(dirs, &record.place, &names, &mut receipt.warnings);
-    // The first holder keeps an id, so that an agent cannot claim another session's.
-    for id in receipt.native_session_ids.iter().filter(|id| state.holder_of(id).is_none()) {
+    // The first holder keeps an id, so that an agent cannot claim a session that it was not lent.
+    let recorded = &receipt.native_session_ids;
+    let mut held = picker::take_back(&record.loans, recorded, session);
+    held.extend(recorded.iter().map(String::as_str).filter(|id| state.holder_of(id).is_none()));
+    for id in held {
         receipt.warnings.extend(state.set_holder(id, session).err().map(|error| error.message));
     }
     let mut head = None;

@@ -35,8 +35,8 @@ const MAX_TEMP_PARENT: usize = 32;
 pub struct Job {
     pub plan: Plan,
     pub(super) options: Options,
-    /// False when the CLI's own arguments led into an existing session.
-    pub(super) saves_options: bool,
+    /// What is stored in place of `options`, when the CLI's own arguments led into a session.
+    pub(super) stored_options: Option<Options>,
     pub(super) harness: Option<Harness>,
     pub(super) mode: Option<Mode>,
     pub(super) session: Session,
@@ -88,14 +88,12 @@ impl Job {
     ) -> Result<Self> {
         let call = harness.as_ref().map(|harness| Invocation::new(harness, &options.command));
         let mode = call.as_ref().map(Invocation::mode);
-        let Chosen { session, lock, native, import, stored_options } =
-            choice.resolve(call.as_ref(), &options, recovery, host)?;
+        let Chosen { session, lock, native, import, mut stored_options, warnings } =
+            choice.resolve(call.as_ref(), &mut options, recovery, host)?;
         let run = session.next_run()?;
         let place = paths_of(&session, &run, &options, port, host)?;
         let mut plan = plan::build(&options, harness.as_ref(), native, place, host)?;
-        if let Some(stored) = &stored_options {
-            plan.warnings.extend(warn_of_other_grants(stored, &options));
-        }
+        plan.warnings.extend(warnings);
         let prices = match &plan.limits.prices {
             Some(file) => Some(Prices::load(file)?),
             None => None,
@@ -109,10 +107,13 @@ impl Job {
         plan.warnings.extend(handover.warning());
         plan.warnings.extend(session.tmp_names(run.number - 1).resume_warning());
         fit_for_storing(&mut options, &plan);
+        if let Some(stored) = &mut stored_options {
+            fit_for_storing(stored, &plan);
+        }
         Ok(Self {
             plan,
             options,
-            saves_options: stored_options.is_none(),
+            stored_options,
             harness,
             mode,
             session,
@@ -129,6 +130,11 @@ impl Job {
 
     pub fn signs(&self) -> bool {
         self.sign_key.is_some()
+    }
+
+    /// The harness, if a person is at the CLI.
+    pub fn harness_at_terminal(&self) -> Option<&Harness> {
+        if self.mode == Some(Mode::Interactive) { self.harness() } else { None }
     }
 
     pub fn harness(&self) -> Option<&Harness> {
@@ -178,16 +184,6 @@ fn choose_cache(
     plan.move_cache(state.cache_dir(&options.workspace, &authority.digest()?));
     tracing::debug!(cache = ?plan.place.cache, "chose the cache of the runs with this authority");
     Ok(authority)
-}
-
-fn warn_of_other_grants(stored: &Options, own: &Options) -> Option<String> {
-    if stored.rules().contract.grants == own.rules().contract.grants {
-        return None;
-    }
-    Some(format!(
-        "this run has its own grants; `stockade resume` would keep the session's, from policy `{}`",
-        stored.policy
-    ))
 }
 
 /// `resume` starts from the stored options, which must hold no key and be no wider than this run.

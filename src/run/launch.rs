@@ -24,7 +24,7 @@ use crate::receipt::Receipt;
 use crate::session::login::HeldLogin;
 use crate::session::state::State;
 use crate::session::token::Token;
-use crate::session::{RunDir, Session};
+use crate::session::{RunDir, Session, continuity};
 
 /// A shorter key would match parts of other arguments.
 const MIN_BLANKED_KEY: usize = 4;
@@ -41,6 +41,8 @@ pub struct Finished {
     pub receipt: Receipt,
     pub exit_code: u8,
     pub sealed: Sealed,
+    /// How many things the run left for `stockade trust`.
+    pub waiting: usize,
 }
 
 /// A run whose agent has started, with all that the supervisor holds for it.
@@ -124,7 +126,7 @@ impl Job {
         let mut directories = Directories::make(self, &state)?;
         let claims = directories.add_spares(self);
         runtime.block_on(link.assign(&self.plan.launch, &self.run, claims, host))?;
-        let mut set_up = SetUp::new(directories, self, &state, host, events)?;
+        let mut set_up = SetUp::new(directories, self, &state, host, events, warn)?;
         debug!("the run is on record");
 
         let early_signals = std::iter::from_fn(|| signals.pending()).collect();
@@ -195,6 +197,8 @@ impl Job {
         }
         let already_shown = record.warnings.len();
         let meter = services.stop(&mut record);
+        let waiting =
+            continuity::collect(&self.session, &self.run, &host.state_dir, &mut record.warnings);
         logins::close(&mut record, &self.session);
         let (summary, mut log) = recording.finish(&record);
         let mut receipt =
@@ -210,6 +214,6 @@ impl Job {
         }
         let exit_code = ending::exit_code(&receipt, observed, self.mode, self.plan.strict);
         info!(exit_code, strict = self.plan.strict, "the run is over");
-        Finished { receipt, exit_code, sealed }
+        Finished { receipt, exit_code, sealed, waiting }
     }
 }

@@ -112,8 +112,7 @@ impl Link {
                 socket,
                 claims,
                 ignored: if launch.undo_all { None } else { Some(ignored) },
-                checker: Checker::new(contract, workspace, host, &run.checked())
-                    .step("read the clock")?,
+                checker: Checker::new(contract, workspace, host, run).step("read the clock")?,
             };
             std::thread::Builder::new().spawn(|| answers.serve()).step("start a thread")?;
         }

@@ -13,6 +13,7 @@ mod launch;
 mod link;
 mod logins;
 pub mod native;
+mod picker;
 mod questions;
 pub mod record;
 pub mod recover;

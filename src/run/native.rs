@@ -17,6 +17,7 @@ use crate::harness::invocation::{Invocation, Mode, Wanted};
 use crate::plan::agent::Native;
 use crate::plan::carry;
 use crate::plan::host::Host;
+use crate::plan::options::Options;
 use crate::random;
 use crate::receipt::Receipt;
 use crate::session::state::State;
@@ -47,11 +48,11 @@ struct Search<'a> {
 pub fn choose(
     call: &Invocation,
     resumed: Option<&Session>,
-    workspace: &Path,
+    options: &Options,
     recovery: Recovery,
     host: &Host,
 ) -> Result<(Native, Option<Earlier>)> {
-    let harness = call.harness;
+    let (harness, workspace) = (call.harness, &options.workspace);
     let coverage =
         Coverage { versions: covered_versions(harness, &host.config_dir), reported: None };
     if let Some(why) = &harness.unavailable {
@@ -64,7 +65,9 @@ pub fn choose(
         return Ok((Native { coverage, ..Native::default() }, None));
     }
     let search = Search { harness, workspace, host, state: State::new(&host.state_dir), recovery };
-    let earlier = match (call.wanted()?, resumed) {
+    let wanted = call.wanted()?;
+    let picks = wanted == Some(Wanted::Picker) && resumed.is_none();
+    let earlier = match (wanted, resumed) {
         (None, None) => None,
         // The client names the session in its own calls.
         (None, Some(_)) if harness.resume.kind != "args" || call.mode() == Mode::Served => None,
@@ -80,6 +83,10 @@ pub fn choose(
         })?),
         (Some(Wanted::Id(id)), None) => Some(search.by_id(&id).ok_or_else(|| search.unknown(&id))?),
         (Some(Wanted::Latest), None) => Some(search.latest()?),
+        (Some(Wanted::Picker), None) if has_picker(harness, call.mode(), options) => {
+            search.latest()?;
+            None
+        }
         (Some(Wanted::Picker), None) => {
             let latest =
                 search.latest().map(|latest| format!(" The latest here is {}.", latest.id));
@@ -103,8 +110,8 @@ pub fn choose(
         || call.mode() == Mode::Interactive && !identity.headless_only;
     // Where one flag both creates and resumes, it cannot name a fork as well.
     let forks = call.forks() && identity.args != harness.resume.args;
-    let mints =
-        identity.is_pre_minted() && takes_id && (earlier.is_none() && resumed.is_none() || forks);
+    let is_new = earlier.is_none() && resumed.is_none() && !picks;
+    let mints = identity.is_pre_minted() && takes_id && (is_new || forks);
     let minted = if mints {
         let bytes = random::bytes().step("get random bytes")?;
         Some(format!("{}{}", identity.prefix, uuid::Builder::from_random_bytes(bytes).into_uuid()))
@@ -116,6 +123,7 @@ pub fn choose(
         elsewhere: earlier.as_ref().is_some_and(|earlier| earlier.elsewhere),
         minted,
         forked: call.forks(),
+        picks,
         coverage,
     };
     debug!(
@@ -126,6 +134,11 @@ pub fn choose(
         "chose the native session"
     );
     Ok((native, earlier))
+}
+
+/// Whether the run is lent other sessions' transcripts, for the CLI's picker.
+pub fn has_picker(harness: &Harness, mode: Mode, options: &Options) -> bool {
+    harness.remember.picker && mode == Mode::Interactive && options.rules().remembers()
 }
 
 /// The native session that a run left off in, or else the one that it was to use.
@@ -162,11 +175,11 @@ pub fn left_off_in(session: &Session, harness: Option<&Harness>) -> Option<Strin
     session.record().ok()?.forked_from?.native_session_id
 }
 
-fn real_stores<'a>(harness: &'a Harness, host: &Host) -> Stores<'a> {
+pub(super) fn real_stores<'a>(harness: &'a Harness, host: &Host) -> Stores<'a> {
     Stores::new(harness, |root| Dir::open(&carry::original(harness, host, root)))
 }
 
-fn held_stores<'a>(harness: &'a Harness, session: &Session) -> io::Result<Stores<'a>> {
+pub(super) fn held_stores<'a>(harness: &'a Harness, session: &Session) -> io::Result<Stores<'a>> {
     let home = Dir::open(&session.home())?;
     Ok(Stores::new(harness, |root| home.subdir(root)))
 }

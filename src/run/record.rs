@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::picker::Loan;
 use crate::contract::Contract;
 use crate::harness::Harness;
 use crate::harness::invocation::Mode;
@@ -62,6 +63,9 @@ pub struct RunRecord {
     /// Whether the index has to leave out git's own files and what git ignores.
     #[serde(default)]
     pub applies_ignore_rules: bool,
+    /// The transcripts of other sessions that the HOME has for the CLI's picker.
+    #[serde(default)]
+    pub loans: Vec<Loan>,
 }
 
 /// The journal's last line.

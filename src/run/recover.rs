@@ -153,6 +153,7 @@ fn recover_crashed_run(session: &Session, state: &State, _lock: &Lock) -> Result
         warn!("the run has neither a receipt nor a record, so it stays as it is");
         return Ok(());
     };
+    crate::session::continuity::collect(session, &run, state.root(), &mut record.warnings);
     logins::close(&mut record, session);
     let outcome = last_outcome(&run, &mut record);
 

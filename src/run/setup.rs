@@ -6,9 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use nix::unistd::{Gid, Uid};
-
 use super::finish::Recording;
+use super::picker::{self, Borrower, Lent, Loan};
 use super::record::RunRecord;
 use super::services::Services;
 use super::shared_tmp::Claims;
@@ -22,8 +21,9 @@ use crate::plan::environment::holds_secret;
 use crate::plan::host::Host;
 use crate::receipt::NetworkUsed;
 use crate::redact::known::Known;
+use crate::session::continuity::{self, Arrival};
 use crate::session::state::State;
-use crate::session::{Lock, Record, home, stored};
+use crate::session::{Lock, Record, RunDir, Session, home, stored};
 use crate::text;
 use crate::transcript::capture::Capture;
 use crate::transcript::event::Event;
@@ -38,17 +38,31 @@ struct CleanUp {
     home: PathBuf,
     /// Relative to `home`, which outlives the launch if the session does.
     logins: Vec<PathBuf>,
+    given: Option<Given>,
+}
+
+/// What a run has of other sessions.
+struct Given {
+    session: Session,
+    run: RunDir,
+    state_dir: PathBuf,
+    loans: Vec<Loan>,
 }
 
 impl CleanUp {
     fn cancel(&mut self) {
         self.trees.clear();
         self.logins.clear();
+        self.given = None;
     }
 }
 
 impl Drop for CleanUp {
     fn drop(&mut self) {
+        if let Some(Given { session, run, state_dir, loans }) = &self.given {
+            continuity::collect(session, run, state_dir, &mut Vec::new());
+            picker::take_back(loans, &[], session);
+        }
         for file in &self.logins {
             let _ = Dir::open(&self.home).and_then(|home| home.remove_path(file));
         }
@@ -143,12 +157,24 @@ impl SetUp {
         state: &State,
         host: &Host,
         events: Option<File>,
+        warn: &dyn Fn(&str),
     ) -> Result<Self> {
         // In this order, so that a failure lets go of the lock last.
-        let Directories { hold, clean_up, is_new, listener, home } = directories;
-        let filled = fill_home(job, &home, host)?;
-        let record = record_of(job, filled, &home);
-        note_secrets(job, state, host)?;
+        let Directories { hold, mut clean_up, is_new, listener, home } = directories;
+        let (session, run) = (job.session.clone(), job.run.clone());
+        let state_dir = host.state_dir.clone();
+        let given = clean_up.given.insert(Given { session, run, state_dir, loans: Vec::new() });
+        let (filled, mut warnings) = fill_home(job, &home, host)?;
+        let lent = lend_transcripts(job, &home, host)?;
+        given.loans.clone_from(&lent.loans);
+        let mut record = record_of(job, filled, &home);
+        warnings.extend(lent.warnings);
+        for warning in warnings {
+            warn(&warning);
+            record.warnings.push(warning);
+        }
+        record.loans = lent.loans;
+        note_secrets(job, lent.lenders, state, host)?;
         // Before the record, so that recovery can take a record with no log for a removal.
         let mut log =
             EventLog::open(&job.run.events(), events).store("create", &job.run.events())?;
@@ -182,7 +208,7 @@ impl SetUp {
         }
         warn_on_failure(File::create(run.started()).map(drop).store("create", &run.started()));
         warn_on_failure(session.count_run(run.number));
-        if !is_new && job.saves_options {
+        if !is_new {
             warn_on_failure(save_options(job));
         }
         (Committed { record, recording, services, hold }, listener)
@@ -194,16 +220,36 @@ fn recorded_harness(job: &Job) -> Option<&Harness> {
     if job.mode == Some(Mode::Utility) { None } else { job.harness() }
 }
 
-fn fill_home(job: &Job, home: &Dir, host: &Host) -> Result<home::Filled> {
+/// Also returns the warnings.
+fn fill_home(job: &Job, home: &Dir, host: &Host) -> Result<(home::Filled, Vec<String>)> {
+    let Job { plan, session, run, .. } = job;
     let is_interactive = job.mode == Some(Mode::Interactive);
-    let filled = home::fill(home, &job.plan, job.harness(), &job.logins, is_interactive)?;
+    let mut filled = home::fill(home, plan, job.harness(), &job.logins, is_interactive)?;
+    let mut warnings = Vec::new();
+    if let Some(harness) = recorded_harness(job) {
+        let state_dir = &host.state_dir;
+        let arrival = Arrival { plan, harness, session, run, state_dir, is_interactive };
+        warnings = continuity::deliver(&arrival, home)?;
+    }
+    home::freeze(home, plan, &mut filled)?;
     if let Some(harness) = job.harness()
         && let Some(earlier) = &job.import
     {
         native::import(harness, earlier, host, home)
             .store("copy the earlier session into", &job.plan.place.home)?;
     }
-    Ok(filled)
+    Ok((filled, warnings))
+}
+
+fn lend_transcripts(job: &Job, home: &Dir, host: &Host) -> Result<Lent> {
+    let Job { options, session, plan, .. } = job;
+    match (job.harness(), job.mode) {
+        (Some(harness), Some(mode)) if native::has_picker(harness, mode, options) => {
+            let borrower = Borrower { harness, options, session, is_asked: plan.native.picks };
+            borrower.borrow(host, home).store("copy the earlier sessions into", &plan.place.home)
+        }
+        _ => Ok(Lent::default()),
+    }
 }
 
 fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
@@ -233,6 +279,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
         gateway: plan.model.outline.clone(),
         limits: plan.limits.clone(),
         warnings: plan.warnings.clone(),
+        loans: Vec::new(),
     }
 }
 
@@ -262,15 +309,15 @@ fn start_recording(job: &Job, record: &RunRecord, home: Dir, log: EventLog) -> R
 
 fn save_options(job: &Job) -> Result<()> {
     let stored = job.session.record()?;
-    job.session.save(&Record { options: job.options.clone(), ..stored })
+    let options = job.stored_options.as_ref().unwrap_or(&job.options).clone();
+    job.session.save(&Record { options, ..stored })
 }
 
 /// Stores the fingerprints of the run's secrets, with those of the runs whose transcript it
 /// continues. A variable that the agent does not get counts too: its value may be in a file.
-fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
+fn note_secrets(job: &Job, mut sources: Vec<Session>, state: &State, host: &Host) -> Result<()> {
     let Job { plan, session, run, .. } = job;
     let mut known = Known::default();
-    let mut sources = Vec::new();
     // Only a fork, or a session that the service made, exists before its first run.
     if run.number == 1
         && session.exists()
@@ -328,7 +375,6 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
             .store("write", &place.settings_file)?;
         own.push(&place.settings_file);
     }
-    let owner = user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)));
     if let Some(user) = user {
         for path in own {
             std::os::unix::fs::lchown(path, Some(user.uid), Some(user.gid))
@@ -339,5 +385,5 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
     // An earlier run may have changed the mode.
     let private = PermissionsExt::from_mode(0o700);
     fs::set_permissions(&place.home, private).store("protect", &place.home)?;
-    Ok(Dir::open(&place.home).store("open", &place.home)?.owned_by(owner))
+    Ok(Dir::open(&place.home).store("open", &place.home)?.owned_by(home::owner_of(&job.plan)))
 }

@@ -163,7 +163,7 @@ fn carry_out(
         rpc::serve_run(started, host);
         std::thread::spawn(move || obey(orders));
     };
-    let Finished { receipt, exit_code, sealed } = job.run(host, events, &|_| (), on_start)?;
+    let Finished { receipt, exit_code, sealed, .. } = job.run(host, events, &|_| (), on_start)?;
     // The streams are sealed, so this process may add nothing to them.
     let _ = File::create("/dev/null").map(unistd::dup2_stderr);
     let receipt = serde_json::to_value(stored::stamp(&receipt)).step("write the receipt")?;

@@ -56,7 +56,7 @@ fn normalise((name, value): (String, Value)) -> (String, Value) {
             "timeout" | "idle_timeout" | "model_timeout" | "user" | "undo_limit",
             Value::Number(number),
         ) => number.to_string().into(),
-        ("gateway" | "login" | "shared_tmp", Value::String(word))
+        ("gateway" | "login" | "remember" | "shared_tmp", Value::String(word))
             if word == "on" || word == "off" =>
         {
             (word == "on").into()

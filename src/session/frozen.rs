@@ -3,7 +3,8 @@
 //! Landlock lets the agent write its whole HOME, so the broker's refusal to open a file there could
 //! be raced. Each frozen path therefore becomes a link to a directory that is only readable.
 //! Landlock then refuses to write the content. The link is protected, and the broker itself
-//! performs every call that could remove or replace it.
+//! performs every call that could remove or replace it. The file in which the CLI saves its model
+//! lies where every write is checked instead.
 
 use std::io;
 use std::path::Path;
@@ -14,7 +15,7 @@ use nix::fcntl::renameat;
 use crate::files::dir::{Dir, split};
 use crate::harness::Harness;
 use crate::plan::Plan;
-use crate::plan::shield::FROZEN_DIR;
+use crate::plan::shield::{FROZEN_DIR, SAVED_DIR};
 
 /// Makes room for the user's own files, before they are carried in.
 pub fn clear(home: &Dir, plan: &Plan, harness: &Harness) -> io::Result<()> {
@@ -42,11 +43,15 @@ pub fn clear(home: &Dir, plan: &Plan, harness: &Harness) -> io::Result<()> {
 /// Moves what is at `path` out of the HOME. If nothing is, the link leads nowhere.
 pub fn freeze(home: &Dir, shield: &Dir, path: &Path, plan: &Plan) -> io::Result<()> {
     let (parent, name) = split(path)?;
-    let (from, into) =
-        (home.make_dirs(parent)?, shield.make_dirs(&Path::new(FROZEN_DIR).join(parent))?);
+    let is_saved = plan.continuity.saved_settings.as_deref() == Some(path);
+    let place = if is_saved { SAVED_DIR.into() } else { Path::new(FROZEN_DIR).join(parent) };
+    if is_saved && !home.contains(path) {
+        home.replace_file(path, b"{}")?;
+    }
+    let (from, into) = (home.make_dirs(parent)?, shield.make_dirs(&place)?);
     match renameat(&from, name, &into, name) {
         Ok(()) | Err(Errno::ENOENT) => {}
         Err(errno) => return Err(errno.into()),
     }
-    home.create_link(path, &plan.place.shield().join(FROZEN_DIR).join(path))
+    home.create_link(path, &plan.place.shield().join(place).join(name))
 }

@@ -11,7 +11,7 @@ use nix::unistd::{Gid, Uid};
 use tracing::{debug, info};
 
 use super::copy::copy_data;
-use super::{RunDir, Session, stored};
+use super::{RunDir, Session, continuity, stored};
 use crate::error::{Context, Result};
 use crate::files::dir::Dir;
 use crate::harness::Harness;
@@ -66,6 +66,7 @@ impl Handover {
     ) -> Result<()> {
         if let Some(Renewal { reason, old_home }) = &self.renewal {
             info!(reason, ?old_home, "the run is wider than the last, so it gets a new HOME");
+            continuity::forget_answers(session)?;
             stored::make_dirs(old_home)?;
             renew(&session.home(), old_home, harness, user).store("renew", &session.home())?;
         }

@@ -74,17 +74,26 @@ pub fn fill(
     for root in harness.roots() {
         home.make_dirs(root).store("create", &at(root))?;
     }
-    for path in plan.model.shield().iter().flat_map(|shield| &shield.frozen) {
-        let shield = open_shield(plan).store("open", &plan.place.shield())?;
-        frozen::freeze(home, &shield, path, plan).store("freeze", &at(path))?;
-        filled.credentials.push(path.to_string_lossy().into_owned());
-    }
     Ok(filled)
 }
 
+/// The last step, after which the HOME's settings cannot be changed if a login is shielded.
+pub fn freeze(home: &Dir, plan: &Plan, filled: &mut Filled) -> Result<()> {
+    for path in plan.model.shield().iter().flat_map(|shield| &shield.frozen) {
+        let shield = open_shield(plan).store("open", &plan.place.shield())?;
+        frozen::freeze(home, &shield, path, plan).store("freeze", &plan.place.home.join(path))?;
+        filled.credentials.push(path.to_string_lossy().into_owned());
+    }
+    Ok(())
+}
+
+/// Whom the run's files are given to, if that is not the caller.
+pub fn owner_of(plan: &Plan) -> Option<(Uid, Gid)> {
+    plan.launch.user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)))
+}
+
 fn open_shield(plan: &Plan) -> io::Result<Dir> {
-    let owner = plan.launch.user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)));
-    Ok(Dir::open(&plan.place.shield())?.owned_by(owner))
+    Ok(Dir::open(&plan.place.shield())?.owned_by(owner_of(plan)))
 }
 
 fn deliver(login: &HeldLogin, home: &Dir, plan: &Plan) -> io::Result<()> {

@@ -5,6 +5,7 @@ pub mod binding;
 mod canonical;
 pub mod compatibility;
 pub mod context;
+pub mod continuity;
 pub mod copy;
 mod frozen;
 mod git_settings;
@@ -20,6 +21,7 @@ pub mod stored;
 pub mod tmp_names;
 pub mod token;
 mod tool_files;
+pub mod waiting;
 
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::OpenOptionsExt;
@@ -217,6 +219,16 @@ impl RunDir {
     /// The checked writes, and why some were refused. The receipt has the same.
     pub fn checked(&self) -> PathBuf {
         self.file("checked.jsonl")
+    }
+
+    /// While the run lasts, what it was given of the workspace's earlier sessions.
+    pub fn given(&self) -> PathBuf {
+        self.file("given.json")
+    }
+
+    /// While the run lasts, the settings that the CLI was not allowed to save.
+    pub fn drafts(&self) -> PathBuf {
+        self.file("drafts.jsonl")
     }
 
     /// What the egress proxy refused, in the form of the journal.

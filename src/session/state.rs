@@ -40,6 +40,10 @@ impl State {
         Self { root: root.to_owned() }
     }
 
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     pub fn session(&self, id: SessionId) -> Session {
         Session { dir: self.root.join("sessions").join(id.as_str()), id }
     }

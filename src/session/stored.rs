@@ -106,6 +106,13 @@ pub fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T> {
     }
 }
 
+/// Waits for the right to change `path`, which others share. It lasts until the file is dropped.
+pub fn take_turn_beside(path: &Path) -> Result<fs::File> {
+    let dir = path.parent().unwrap_or(path);
+    make_dirs(dir)?;
+    fs::File::open(dir).and_then(|file| file.lock().map(|()| file)).store("lock", dir)
+}
+
 /// Creates a directory, and those above it, that only this user can enter.
 pub fn make_dirs(path: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).store("create", path)

@@ -54,7 +54,7 @@ pub struct StoreFile {
     pub header: Header,
     pub modified: SystemTime,
     created: SystemTime,
-    length: u64,
+    pub length: u64,
 }
 
 impl StoreFile {

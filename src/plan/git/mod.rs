@@ -22,6 +22,7 @@ use self::programs::{HOOKS, Kind, Runnable};
 use self::scripts::Scripts;
 use super::host::Host;
 use super::protections::{self, protect_by_default};
+use super::trust::Trust;
 use crate::contract::git_config::{self, Setting};
 use crate::contract::path::{covers, resolve};
 use crate::contract::{Access, Contract, Grant, Source};
@@ -67,6 +68,9 @@ pub fn add(contract: &mut Contract, workspace: &Path, root: &Path, host: &Host, 
     }
     // These configs apply to a repository that is made later, and may name any path.
     git.protect_named_in(&shared, workspace);
+    for template in shared.runnable.iter().filter(|it| matches!(it.kind, Kind::Directory)) {
+        git.contract.checks.templates.extend(git.paths.expand(&template.value, workspace));
+    }
 
     for checkout in checkouts {
         let dot_git = checkout.join(".git");
@@ -129,6 +133,22 @@ pub fn repository_of(checkout: &Path) -> Option<PathBuf> {
         pointee(&dot_git, "gitdir:")
     }?;
     Some(pointee(&own.join("commondir"), "").unwrap_or(own))
+}
+
+/// The main checkout of the repository around the workspace, or else the workspace itself.
+pub fn main_checkout(trust: &Trust) -> PathBuf {
+    let is_checkout = |dir: &&Path| dir.join(".git").exists();
+    let Some(checkout) = trust.workspace.ancestors().find(is_checkout) else {
+        return trust.workspace.to_owned();
+    };
+    let dot_git = checkout.join(".git");
+    let common = pointee(&dot_git, "gitdir:").and_then(|own| common_dir(&own, &dot_git));
+    // An agent may have made a repository that points back, wherever it can write.
+    match common.filter(|dir| !trust.is_writable(dir) && !covers(checkout, dir)) {
+        Some(dir) if dir.ends_with(".git") => dir.parent().unwrap_or(&dir).to_owned(),
+        Some(bare) => bare,
+        None => checkout.to_owned(),
+    }
 }
 
 /// The settings that git reads together with a repository's config: the user's, and what any includes.

@@ -15,7 +15,7 @@ use crate::plan::environment::Env;
 use crate::plan::keys::Binding;
 use crate::plan::logins::{Delivery, Reach, Subscription};
 use crate::plan::paths::RunPaths;
-use crate::plan::shield::{self, Shield};
+use crate::plan::shield::{self, FROZEN_DIR, MEMORY_DIR, SAVED_DIR, SCRIPT_DIR, Shield, TOKEN_DIR};
 use crate::plan::sources::Sources;
 
 impl Model {
@@ -133,7 +133,7 @@ impl Model {
     pub fn shield_dirs(&self, paths: &RunPaths) -> Vec<PathBuf> {
         match self.subscription.as_ref().map(|it| &it.delivery) {
             Some(Delivery::Shielded(_)) => {
-                [shield::TOKEN_DIR, shield::SCRIPT_DIR, shield::FROZEN_DIR]
+                [TOKEN_DIR, SCRIPT_DIR, FROZEN_DIR, MEMORY_DIR, SAVED_DIR]
                     .map(|dir| paths.shield().join(dir))
                     .into()
             }

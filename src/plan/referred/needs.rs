@@ -135,7 +135,9 @@ impl<'a> Needs<'a> {
     /// Whether `file` is one that no run could have written.
     pub fn is_users(&self, file: &Path) -> bool {
         let trust = self.run.trust;
-        !trust.is_writable(file) && trust.follow(file).is_some_and(|real| !trust.is_writable(&real))
+        let is_beyond_runs =
+            |real: &Path| !trust.is_writable(real) && !trust.lies_in_a_workspace(real);
+        !trust.is_writable(file) && trust.follow(file).is_some_and(|real| is_beyond_runs(&real))
     }
 
     /// One of the CLI's own files, by its path in the private HOME.

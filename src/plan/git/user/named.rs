@@ -62,8 +62,6 @@ pub fn bring_in(planner: &mut Planner, mut setting: Setting, origin: Origin) -> 
         open(planner, &path, &name, origin);
         if name == "core.hookspath" {
             warn_of_user(planner, &path, origin);
-        } else if name == "init.templatedir" {
-            warn_of_template(planner, &path, origin);
         }
     } else if is_file && !planner.is_readable(&path) {
         let place = place_of_copy(&path);
@@ -174,19 +172,6 @@ fn warn_of_user(planner: &mut Planner, hooks: &Path, origin: Origin) {
     if dir::entries(hooks).map(|entry| entry.path()).any(is_out_of_reach) {
         let why = "the user of --user may not run these hooks, and git commits without them";
         let remedy = "Keep them where that user can run them.";
-        planner.omit(origin, true, NotCarried::new(hooks.display(), why, remedy));
-    }
-}
-
-/// A repository without the template's hooks would be less safe than the user's own, so the
-/// template stays as it is.
-fn warn_of_template(planner: &mut Planner, template: &Path, origin: Origin) {
-    let hooks = template.join("hooks");
-    if dir::entries(&hooks).any(|hook| hook.path().extension().is_none_or(|it| it != "sample")) {
-        let why =
-            "a run may not install hooks, so `git init` and `git clone` fail in the workspace";
-        let remedy =
-            "Have the agent add `--template=` to them, or name the hooks in `core.hooksPath`.";
         planner.omit(origin, true, NotCarried::new(hooks.display(), why, remedy));
     }
 }

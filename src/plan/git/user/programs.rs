@@ -10,13 +10,10 @@ use crate::input::read_regular;
 use crate::plan::git::programs::HOOKS;
 use crate::plan::toolchains::Toolchains;
 use crate::plan::tools::secrets;
-use crate::plan::trust::Trust;
+use crate::plan::trust::{Trust, holds_credentials};
 
 /// Of files and directories, for one setting.
 const MAX_ENTRIES: usize = 512;
-/// Nothing in these directories of HOME comes in because git's settings name it.
-const PRIVATE: &[&str] =
-    &[".aws", ".azure", ".docker", ".gnupg", ".kube", ".password-store", ".ssh"];
 /// Files that hold credentials, and whose names do not say so.
 const CREDENTIAL_FILES: &[&str] =
     &[".env", ".gitconfig", ".netrc", ".npmrc", ".pgpass", ".pypirc", "hosts.yml"];
@@ -27,15 +24,11 @@ pub fn is_secret_file(real: &Path, home: &Path) -> bool {
     // A script may be named for what it looks for, as `check-secrets` is.
     let is_program = real.metadata().is_ok_and(|found| found.permissions().mode() & 0o111 != 0);
     let shows_secret = |text: String| !text.contains('\0') && secrets::is_in_file(&text);
-    is_private(real, home)
+    holds_credentials(real, home)
         || CREDENTIAL_FILES.contains(&&*name)
         || real.ends_with("git/config")
         || !is_program && secrets::is_secret_name(&name)
         || read_regular(real).is_none_or(shows_secret)
-}
-
-fn is_private(real: &Path, home: &Path) -> bool {
-    PRIVATE.iter().any(|dir| real.starts_with(home.join(dir)))
 }
 
 pub struct Opening<'a> {
@@ -70,10 +63,9 @@ impl<'a> Opening<'a> {
         // A grant of a directory does not reach what a link in it leads to.
         let is_link = path.is_symlink();
         let home = &self.trust.host.home;
-        let real = self
-            .trust
-            .derive(path)
-            .filter(|real| !is_private(real, home) && !covers(real, &self.trust.host.state_dir));
+        let real = self.trust.derive(path).filter(|real| {
+            !holds_credentials(real, home) && !covers(real, &self.trust.host.state_dir)
+        });
         let Some(real) = real.filter(|_| self.seen.len() < MAX_ENTRIES) else {
             self.shut.push(path.into());
             return is_link;

@@ -1,0 +1,97 @@
+//! `trust`: shows what waits for the user's word in a workspace, and accepts it.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use super::output;
+use crate::error::{Code, Context, Result};
+use crate::plan::host::Host;
+use crate::plan::trusted::{Item, Trusted};
+use crate::session::waiting;
+use crate::text::printable;
+
+#[derive(clap::Args)]
+pub struct Trust {
+    /// Take back all that was accepted in this workspace, and drop what is waiting
+    #[arg(long)]
+    revoke: bool,
+    /// Accept all that is waiting, with no questions
+    #[arg(short, long)]
+    yes: bool,
+    /// The workspace [default: the current directory]
+    #[arg(short = 'C', value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// Print JSON, and ask nothing
+    #[arg(long)]
+    json: bool,
+}
+
+impl Trust {
+    pub fn execute(self, host: &Host) -> Result<()> {
+        // A run cannot reach the state directory in any case. This only says why.
+        if host.var("STOCKADE_SESSION").is_some() {
+            return Err(Code::Unauthorized.error(
+                "`trust` does not work inside a run",
+                "Run it yourself, in another terminal.",
+            ));
+        }
+        let (state_dir, workspace) = (&host.state_dir, host.workspace(self.workspace.as_deref())?);
+        if self.revoke {
+            let revoked = waiting::revoke(state_dir, &workspace)?;
+            return self.report(&Trusted::default(), &revoked);
+        }
+        let mut trusted = Trusted::read(state_dir, &workspace)?;
+        let can_ask = !self.json && io::stdin().is_terminal() && io::stderr().is_terminal();
+        if !trusted.waiting.is_empty() && (self.yes || can_ask) {
+            let (accepted, declined) =
+                if self.yes { (trusted.waiting, Vec::new()) } else { ask(trusted.waiting)? };
+            trusted = waiting::decide(state_dir, &workspace, &accepted, &declined)?;
+        }
+        self.report(&trusted, &[])
+    }
+
+    fn report(&self, Trusted { waiting, accepted }: &Trusted, revoked: &[Item]) -> Result<()> {
+        let lists = [("accepted", &accepted[..]), ("waiting", waiting), ("revoked", revoked)];
+        if self.json {
+            let entry = |item: &Item| {
+                let mut entry = json!(item);
+                entry["description"] = item.describe().into();
+                entry
+            };
+            let list =
+                |(name, items): (_, &[Item])| (name, items.iter().map(entry).collect::<Value>());
+            return output::json(&lists.into_iter().map(list).collect::<Value>());
+        }
+        let mut lines = Vec::new();
+        for (name, items) in lists {
+            lines.extend(items.iter().map(|item| format!("{name:<10}{}", item.describe())));
+        }
+        if lines.is_empty() {
+            lines.push("Nothing is waiting or accepted in this workspace.".into());
+        } else if !waiting.is_empty() {
+            lines.push("`stockade trust --yes` accepts all that is waiting.".into());
+        }
+        output::lines(lines)
+    }
+}
+
+/// Returns the accepted items and the declined. One that gets neither answer goes on waiting.
+fn ask(waiting: Vec<Item>) -> Result<(Vec<Item>, Vec<Item>)> {
+    output::note(["An agent could have made these up. Accept only those that you meant."]);
+    let (mut accepted, mut declined) = (Vec::new(), Vec::new());
+    for item in waiting {
+        let _ = write!(io::stderr(), "{}\n  Accept? [y/n] ", printable(&item.describe()));
+        let mut answer = String::new();
+        if io::stdin().read_line(&mut answer).step("read your answer")? == 0 {
+            break;
+        }
+        match answer.trim().to_lowercase().as_str() {
+            "y" | "yes" => accepted.push(item),
+            "n" | "no" => declined.push(item),
+            _ => {}
+        }
+    }
+    Ok((accepted, declined))
+}
