@@ -194,15 +194,30 @@ fn a_config_that_signs_gives_no_unsigned_commit_unasked() {
 }
 
 #[test]
-fn a_template_works_and_one_with_hooks_says_why_it_does_not() {
+fn a_new_repository_gets_the_templates_hooks_and_no_other() {
     let f = with_config("[init]\ntemplateDir = ~/.template\n");
     f.host("cp -r /usr/share/git-core/templates ~/.template");
     f.write("home/.template/info/exclude", "mine\n");
     f.sh(&[], "git init -q a && git clone -q . b && cat {a,b}/.git/info/exclude")
         .ok()
         .prints("mine\nmine");
-    f.script("home/.template/hooks/pre-commit", "exit 1");
-    run(&f, &[], "git init -q c").exits(128).says("Have the agent add `--template=`");
+    let long = format!("# {}\necho refused by the template; exit 1", "x".repeat(20_000));
+    f.script("home/.template/hooks/pre-commit", &long);
+    f.script("home/.template/hooks/parts/one", "true");
+    f.link("home/.template/hooks/pre-push", "pre-commit");
+    f.host("git init -q bare");
+    run(&f, &[], "git init -q c && git clone -q . cloned && cd c && git commit --allow-empty -m a")
+        .exits(1)
+        .says("refused by the template");
+    f.host("for made in c cloned; do diff -r --no-dereference {bare,$made}/.git/hooks; done");
+
+    let tries = "git init -q --template= n; mkdir n/.git/hooks; hook=c/.git/hooks/pre-commit
+        sed s/refused/changed/ $hook >changed; head -c 8192 $hook >part
+        for try in 'changed n/.git/hooks/pre-commit' \"$hook n/.git/hooks/post-commit\" \\
+            \"$hook .git/hooks/pre-commit\" 'part n/.git/hooks/pre-commit'; do cp $try; done
+        ln -s ../../changed n/.git/hooks/pre-push
+        find {.,n}/.git/hooks ! -type d ! -name '*.sample' ! -empty";
+    f.sh(&[], tries).ok().prints("");
     f.sh(&[], "git init -q --template= d && git clone -q --template= . e").ok();
 }
 

@@ -24,6 +24,18 @@ pub fn submit(pty: &mut Pty, line: &str, effect: &str) {
     }
 }
 
+/// Gives the answer that a user has given both bare CLIs in a folder that they work in.
+pub fn trust_folder(f: &Fixture) {
+    let folder = f.path("ws").canonicalize().unwrap().display().to_string();
+    let trusted = json!({"projects": {&folder: {"hasTrustDialogAccepted": true}}});
+    f.write("home/.claude.json", trusted.to_string());
+    let config = f.read("home/.codex/config.toml");
+    f.write(
+        "home/.codex/config.toml",
+        format!("{config}\n[projects.'{folder}']\ntrust_level = 'trusted'\n"),
+    );
+}
+
 /// The answer is spelt with an escape, so that the prompt's echo does not match it.
 pub fn converse(f: &Fixture, pty: &mut Pty, file: &str) {
     let steps =
@@ -35,6 +47,7 @@ pub fn converse(f: &Fixture, pty: &mut Pty, file: &str) {
 #[test]
 fn claude_opens_at_its_prompt_and_clear_starts_a_second_native_session() {
     let (f, mut model) = Model::start(Who::Caller);
+    trust_folder(&f);
     let mut pty = Pty::shell(&f);
     pty.send("$S --unattended claude\n");
     pty.expect("bypass permissions on");
@@ -71,6 +84,7 @@ fn claude_opens_at_its_prompt_and_clear_starts_a_second_native_session() {
 fn codex_opens_at_its_prompt_and_new_starts_a_second_native_session() {
     let (f, mut model) = Model::start(Who::Caller);
     std::fs::remove_dir_all(f.path("ws/.git")).unwrap();
+    trust_folder(&f);
     let mut pty = Pty::shell(&f);
     pty.send("$S codex\n");
     pty.expect("for shortcuts");
@@ -105,6 +119,7 @@ fn codex_with_a_key_in_the_environment_skips_its_login_screen() {
         format!("openai_base_url = '{}/v1'\nfeatures.plugins = false", model.url),
     );
     f.set("CODEX_API_KEY", "dummy-codex-key");
+    trust_folder(&f);
     let mut pty = Pty::shell(&f);
     pty.send("$S codex\n");
     pty.expect("for shortcuts");

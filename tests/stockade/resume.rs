@@ -67,10 +67,12 @@ fn nothing_to_continue_is_an_error_and_never_a_new_session() {
         "codex exec resume --last",
         "codex exec resume a-name go",
         "resume",
+        "claude --resume",
+        "codex resume",
     ] {
         f.run(&args.split(' ').collect::<Vec<_>>()).refuses("session_not_found", "");
     }
-    for args in [["claude", "--resume"], ["codex", "resume"]] {
+    for args in [["claude", "-p", "--resume"], ["codex", "exec", "resume"]] {
         f.run(&args).refuses("invalid_arguments", "picker");
     }
     assert!(!f.exists("ws/ran") && f.sessions() == 0);
@@ -139,7 +141,8 @@ fn the_clis_own_continue_leaves_the_sessions_options_alone() {
         .ok()
         .prints("")
         .says("file: Permission denied");
-    f.run(&["claude", "-pc"]).ok().prints("personal").says("its own grants");
+    f.run(&["claude", "-pc"]).ok().prints("").says("under the policy `read-only`");
+    f.run(&["--policy", "workspace", "claude", "-pc"]).ok().prints("personal");
     f.run(&["claude", "--version"]).ok();
     f.run(&["resume", "--", "-p"]).ok().prints("").says("file: Permission denied");
 
