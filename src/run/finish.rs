@@ -43,7 +43,7 @@ impl Recording {
         match self {
             Self::Plain(log) => (Summary::default(), Some(log)),
             Self::Live(live) => match live.stop() {
-                Ok(capture) => capture.finish(record.native.expected()),
+                Ok(capture) => capture.finish(record.expected_session()),
                 Err(error) => (failed_capture(&error), None),
             },
         }

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -193,23 +193,29 @@ fn copy(files: &[StoreFile], stores: &Stores, home: &Dir) -> io::Result<Vec<Lent
     Ok(copies)
 }
 
+impl Loan {
+    /// Whether the run has added to it.
+    pub fn has_grown(&self, home: &Path) -> bool {
+        let has_grown = |file: &LentFile| {
+            let found = Dir::open(home).and_then(|home| home.open_file(&file.path)?.metadata());
+            found.is_ok_and(|found| found.len() > file.length)
+        };
+        self.files.iter().any(has_grown)
+    }
+}
+
 /// Removes the copies of the native sessions that the run did not go on with, and returns the ids
 /// of the others. `recorded` has the ids under which the run has records.
 pub fn take_back<'a>(loans: &'a [Loan], recorded: &[String], session: &Session) -> Vec<&'a str> {
-    let Ok(home) = Dir::open(&session.home()) else { return Vec::new() };
-    let has_grown = |file: &LentFile| {
-        let found = home.open_file(&file.path).and_then(|file| file.metadata());
-        found.is_ok_and(|found| found.len() > file.length)
-    };
-    let mut continued = Vec::new();
-    for Loan { id, files } in loans {
-        if recorded.contains(id) || files.iter().any(has_grown) {
-            continued.push(id.as_str());
+    let (home, mut continued) = (session.home(), Vec::new());
+    for loan in loans {
+        if recorded.contains(&loan.id) || loan.has_grown(&home) {
+            continued.push(loan.id.as_str());
             continue;
         }
-        for file in files {
+        for file in &loan.files {
             // One that stays only takes room.
-            let _ = home.remove_path(&file.path);
+            let _ = Dir::open(&home).and_then(|home| home.remove_path(&file.path));
         }
     }
     continued

@@ -68,6 +68,15 @@ pub struct RunRecord {
     pub loans: Vec<Loan>,
 }
 
+impl RunRecord {
+    /// The native session that must have records. The user may have left it unused, for one that
+    /// they picked.
+    pub fn expected_session(&self) -> Option<&str> {
+        let has_picked = self.loans.iter().any(|loan| loan.has_grown(&self.place.home));
+        if has_picked { None } else { self.native.expected() }
+    }
+}
+
 /// The journal's last line.
 #[derive(Serialize, Deserialize)]
 pub struct Closing {

@@ -20,7 +20,7 @@ use crate::gateway::prices::Prices;
 use crate::harness::invocation::Mode;
 use crate::receipt::seal::CHECKSUM;
 use crate::session::state::{State, not_found};
-use crate::session::{Lock, RunDir, Session, stored};
+use crate::session::{Lock, RunDir, Session, continuity, stored};
 use crate::text;
 use crate::transcript::capture::Capture;
 use crate::transcript::event_log::EventLog;
@@ -153,7 +153,7 @@ fn recover_crashed_run(session: &Session, state: &State, _lock: &Lock) -> Result
         warn!("the run has neither a receipt nor a record, so it stays as it is");
         return Ok(());
     };
-    crate::session::continuity::collect(session, &run, state.root(), &mut record.warnings);
+    continuity::collect(session, &run, state.root(), &mut record.warnings);
     logins::close(&mut record, session);
     let outcome = last_outcome(&run, &mut record);
 
@@ -227,7 +227,7 @@ fn capture_again(
         let mut capture = Capture::new(harness, home, &run.evidence(), log);
         capture.prime(&record.baseline);
         capture.adopt_copies()?;
-        Ok(capture.finish(record.native.expected()))
+        Ok(capture.finish(record.expected_session()))
     });
     captured.unwrap_or_else(|error| (finish::failed_capture(&error), None))
 }

@@ -101,7 +101,7 @@ fn codex_has_its_memories_where_the_user_has_turned_them_on() {
 fn a_second_claude_session_has_the_firsts_prompts_model_answers_and_transcript() {
     let (f, mut model) = Model::start(Who::Caller);
     move_project_under_home(&f);
-    f.write("home/.claude/settings.json", r#"{"permissions": {"defaultMode": "default"}}"#);
+    f.write("home/.claude/settings.json", r#"{"theme": "dark"}"#);
     let before = real_home(&f);
     let python = |file: &str| {
         let command = format!("python3 -c \"open('{file}', 'w')\"");
@@ -109,7 +109,7 @@ fn a_second_claude_session_has_the_firsts_prompts_model_answers_and_transcript()
             .replace("made-", "made\\u002d")
     };
     let mut pty = Pty::shell(&f);
-    pty.send("$S claude\n");
+    pty.send("$S claude --permission-mode default\n");
     pty.expect("Yes, I trust this folder");
     // The dialog starts again if it gets a key too soon.
     assert!(!pty.shows("for shortcuts", Duration::from_secs(3)));
@@ -125,11 +125,11 @@ fn a_second_claude_session_has_the_firsts_prompts_model_answers_and_transcript()
     pty.expect("2 answers hold for this session only");
 
     // The session keeps its answers, and no other has them yet.
-    pty.send(&format!("$S claude --resume {id}\n"));
+    pty.send(&format!("$S claude --permission-mode default --resume {id}\n"));
     pty.expect("for shortcuts");
     submit(&mut pty, &python("two"), "made-two");
     submit(&mut pty, "/exit", "stockade: completed");
-    f.run(&["claude", "-p", &python("three")]).ok();
+    f.run(&["claude", "-p", "--permission-mode", "default", &python("three")]).ok();
     assert!(f.exists("ws/two") && !f.exists("ws/three"));
     assert_eq!(
         listed(&f.json(&["trust", "--yes"]), "accepted", &["description"]),
@@ -137,7 +137,7 @@ fn a_second_claude_session_has_the_firsts_prompts_model_answers_and_transcript()
     );
 
     model.served();
-    pty.send("$S claude\n");
+    pty.send("$S claude --permission-mode default\n");
     pty.expect("Haiku");
     pty.expect("for shortcuts");
     press(&mut pty, UP, "/exit");
@@ -150,7 +150,7 @@ fn a_second_claude_session_has_the_firsts_prompts_model_answers_and_transcript()
     assert_ne!(second["session"], first["session"]);
     assert_eq!(second["last_native_session_id"], id);
 
-    pty.send("$S claude --resume\n");
+    pty.send("$S claude --permission-mode default --resume\n");
     pty.expect("Resume session");
     press(&mut pty, "\r", "made-four");
     submit(&mut pty, &python("five"), "made-five");
