@@ -172,7 +172,8 @@ impl Report {
         let preferences = remember.settings.iter().map(|it| &it.file);
         let answers = remember.answers.iter().map(|it| &it.file);
         let memory = remember.memory.iter().map(|it| &it.dir);
-        for path in remember.history.iter().chain(preferences).chain(answers).chain(memory) {
+        let plain = remember.history.iter().chain(&remember.picker_index);
+        for path in plain.chain(preferences).chain(answers).chain(memory) {
             self.under_home("remember", path);
         }
         if let Some(memory) = &remember.memory {

@@ -16,6 +16,8 @@ pub struct Remember {
     pub memory: Option<Memory>,
     /// The CLI's picker lists the sessions whose files are put into its stores.
     pub picker: bool,
+    /// The files in which it lists them, and which it makes again if they are gone. A name may have one `*`.
+    pub picker_index: Vec<String>,
     pub answers: Vec<Question>,
 }
 
@@ -35,6 +37,8 @@ pub struct Preferences {
 pub struct Memory {
     /// `{project}` is the repository's path, spelt as Claude Code names its directories.
     pub dir: String,
+    /// Globs of the files in it that mean nothing in another HOME.
+    pub left_out: Vec<String>,
     /// References to settings that must be on for the CLI to keep notes.
     pub when: Vec<String>,
     /// References to settings that name another directory. The first with a value holds.

@@ -46,6 +46,8 @@ pub struct Memory {
     /// Where the run has its copy.
     #[serde(with = "os_text")]
     pub dir: PathBuf,
+    /// Globs of the files that do not pass.
+    pub left_out: Vec<String>,
 }
 
 /// What the CLI's settings say of its memory.
@@ -128,7 +130,7 @@ impl MemorySettings {
                 omissions.push(NotCarried::new(original.display(), why, remedy));
             }
         }
-        Ok((Some(Memory { from, dir }), pin))
+        Ok((Some(Memory { from, dir, left_out: contract.left_out.clone() }), pin))
     }
 }
 

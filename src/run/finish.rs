@@ -8,7 +8,7 @@ use tracing::{debug, info, warn};
 use super::ending::{self, Observed};
 use super::record::{RunRecord, close_journal};
 use super::sealing::{self, Closer, Sealed};
-use super::{picker, shared_tmp};
+use super::{loans, shared_tmp};
 use crate::changes::ignored::Ignored;
 use crate::changes::journal;
 use crate::checked;
@@ -217,7 +217,7 @@ pub fn store(
     receipt.paths.tmp = shared_tmp::clear(dirs, &record.place, &names, &mut receipt.warnings);
     // The first holder keeps an id, so that an agent cannot claim a session that it was not lent.
     let recorded = &receipt.native_session_ids;
-    let mut held = picker::take_back(&record.loans, recorded, session);
+    let mut held = loans::take_back(&record.loans, recorded, session);
     held.extend(recorded.iter().map(String::as_str).filter(|id| state.holder_of(id).is_none()));
     for id in held {
         receipt.warnings.extend(state.set_holder(id, session).err().map(|error| error.message));

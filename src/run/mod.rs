@@ -11,6 +11,7 @@ pub mod finish;
 mod job;
 mod launch;
 mod link;
+mod loans;
 mod logins;
 pub mod native;
 mod picker;

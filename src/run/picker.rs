@@ -1,18 +1,16 @@
 //! Lends a run the transcripts of the workspace's other sessions, for the CLI's picker to list.
-//! The copies that the run leaves untouched go again at its end.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
-
+use super::loans::{LentFile, Loan};
 use super::native::{held_stores, real_stores};
 use crate::files::dir::Dir;
 use crate::harness::Harness;
+use crate::harness::glob::matches_name;
 use crate::harness::invocation::{Invocation, Mode};
-use crate::os_text;
 use crate::plan::host::Host;
 use crate::plan::narrowing::may_pick;
 use crate::plan::options::Options;
@@ -33,21 +31,6 @@ struct Budget {
 const UNASKED: Budget = Budget { sessions: 20, bytes: 32 << 20 };
 /// For a run that opens at the picker.
 const ASKED: Budget = Budget { sessions: 100, bytes: 512 << 20 };
-
-/// The copies of one native session.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Loan {
-    id: String,
-    files: Vec<LentFile>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct LentFile {
-    /// Relative to HOME.
-    #[serde(with = "os_text")]
-    path: PathBuf,
-    length: u64,
-}
 
 #[derive(Default)]
 pub struct Lent {
@@ -104,6 +87,11 @@ impl<'a> Borrower<'a> {
             let Lender { stores, session } = &lenders[lender];
             lent.loans.push(Loan { id, files: copy(&files, stores, home)? });
             lent.lenders.extend(session.clone());
+        }
+        if !lent.loans.is_empty() {
+            for pattern in &self.harness.remember.picker_index {
+                remove_matching(pattern, home)?;
+            }
         }
         for (count, why) in [(with_other_rules, "had other rules"), (too_many, "do not fit")] {
             if self.is_asked && count > 0 {
@@ -193,30 +181,10 @@ fn copy(files: &[StoreFile], stores: &Stores, home: &Dir) -> io::Result<Vec<Lent
     Ok(copies)
 }
 
-impl Loan {
-    /// Whether the run has added to it.
-    pub fn has_grown(&self, home: &Path) -> bool {
-        let has_grown = |file: &LentFile| {
-            let found = Dir::open(home).and_then(|home| home.open_file(&file.path)?.metadata());
-            found.is_ok_and(|found| found.len() > file.length)
-        };
-        self.files.iter().any(has_grown)
-    }
-}
-
-/// Removes the copies of the native sessions that the run did not go on with, and returns the ids
-/// of the others. `recorded` has the ids under which the run has records.
-pub fn take_back<'a>(loans: &'a [Loan], recorded: &[String], session: &Session) -> Vec<&'a str> {
-    let (home, mut continued) = (session.home(), Vec::new());
-    for loan in loans {
-        if recorded.contains(&loan.id) || loan.has_grown(&home) {
-            continued.push(loan.id.as_str());
-            continue;
-        }
-        for file in &loan.files {
-            // One that stays only takes room.
-            let _ = Dir::open(&home).and_then(|home| home.remove_path(&file.path));
-        }
-    }
-    continued
+fn remove_matching(pattern: &str, home: &Dir) -> io::Result<()> {
+    let (dir, pattern) = pattern.rsplit_once('/').unwrap_or(("", pattern));
+    let Ok(dir) = home.subdir(Path::new(dir)) else { return Ok(()) };
+    dir.each_entry(|name, _| {
+        if matches_name(pattern, &name.to_string_lossy()) { dir.remove(name) } else { Ok(()) }
+    })
 }

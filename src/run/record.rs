@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::picker::Loan;
+use super::loans::Loan;
 use crate::contract::Contract;
 use crate::harness::Harness;
 use crate::harness::invocation::Mode;

@@ -7,7 +7,8 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use super::finish::Recording;
-use super::picker::{self, Borrower, Lent, Loan};
+use super::loans::{self, Loan};
+use super::picker::{Borrower, Lent};
 use super::record::RunRecord;
 use super::services::Services;
 use super::shared_tmp::Claims;
@@ -61,7 +62,7 @@ impl Drop for CleanUp {
     fn drop(&mut self) {
         if let Some(Given { session, run, state_dir, loans }) = &self.given {
             continuity::collect(session, run, state_dir, &mut Vec::new());
-            picker::take_back(loans, &[], session);
+            loans::take_back(loans, &[], session);
         }
         for file in &self.logins {
             let _ = Dir::open(&self.home).and_then(|home| home.remove_path(file));

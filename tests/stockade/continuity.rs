@@ -2,6 +2,7 @@
 //! The CLI is a stand-in that runs its prompt as a script.
 
 use nix::sys::signal::Signal;
+use nix::unistd::geteuid;
 use serde_json::json;
 
 use crate::cli_setup;
@@ -176,6 +177,23 @@ fn an_answer_holds_for_its_session_and_for_others_only_while_the_user_accepts_it
     // A wider run of the first session does not get what that session's agent could have made up.
     f.run(&["resume", text(&first), "-w", &f.at("outside"), "--", show]).prints(r#"["Mine"]"#);
     assert_eq!(files_in(f.path("home/.claude")), ["settings.json"]);
+}
+
+#[test]
+fn another_user_can_read_and_change_what_it_is_given() {
+    let f = fixture(Who::Caller);
+    f.write(SETTINGS, r#"{"model": "mine"}"#);
+    f.host("chmod -R a+rwX . ; chmod 755 $HOME/..");
+    let user: &[&str] = if geteuid().is_root() { &["--user", "65534"] } else { &[] };
+    let add = "echo note >>$M/MEMORY.md; cat $M/MEMORY.md";
+    ask(&f, user, &format!("allow One; {add}")).ok().prints("note");
+    trusted(&f, &["--yes"], "accepted");
+    ask(&f, user, add).ok().prints("note\nnote");
+    trusted(&f, &["--revoke"], "revoked");
+    go_on(&f, &[], &format!("{SHOW_SETTINGS}; id -u")).prints(&format!(
+        "{{\"model\":\"mine\"}}\n{}",
+        user.last().map_or(geteuid().to_string(), |it| it.to_string())
+    ));
 }
 
 #[test]

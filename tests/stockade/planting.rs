@@ -179,7 +179,7 @@ fn a_new_home_has_the_transcript_and_the_users_own_settings() {
     claude::stand_in(&f, &format!("{record}{look}; {plant}"));
     f.run(&["--policy", "read-only", "claude", "-p"]).ok().prints("1\n0");
     f.run(&["resume", "--", "-p"]).ok().prints("2\n2");
-    f.run(&["claude", "-pc"]).ok().prints("3\n0").says("writing");
+    f.run(&["--policy", "workspace", "claude", "-pc"]).ok().prints("3\n0").says("writing");
     // Back to the session's own, narrower options, and from those to wider ones again.
     f.run(&["resume", "--", "-p"]).ok().prints("4\n2");
     f.run(&["resume", "--dry-run", "-w", ".", "--", "-p"]).ok();

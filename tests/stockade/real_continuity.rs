@@ -84,6 +84,7 @@ fn codex_has_its_memories_where_the_user_has_turned_them_on() {
     move_project_under_home(&f);
     let peer = overhear(&mut f, &model);
     f.write("home/.codex/memories/memory_summary.md", "v1\nbare-note\n");
+    f.write("home/.codex/memories/rollout_summaries/one.md", "of another project\n");
     CODEX.ask(&f, &["RUN: ls ~/.codex/memories >seen"]).ok();
     assert_eq!(f.read("ws/seen"), "");
 
@@ -93,6 +94,7 @@ fn codex_has_its_memories_where_the_user_has_turned_them_on() {
     let add = "RUN: printf 'run-%s\\n' note >>~/.codex/memories/memory_summary.md";
     assert!(ask(add).contains("bare-note"));
     assert!(ask("hello").contains(r"bare-note\nrun-note"));
+    f.assert_no_file_holds("state", "of another project");
     let bare = sent_during(&peer, || drop(f.host("codex exec hello")));
     assert!(bare.contains("bare-note") && !bare.contains("run-note"));
 }
@@ -206,6 +208,15 @@ fn a_second_codex_session_has_the_firsts_prompts_model_answers_and_transcript() 
         (&third["tool_calls"], &third["evidence"]["status"]),
         (&json!(1), &json!("complete"))
     );
+
+    // A session that is resumed lists those that have begun since.
+    pty.send("$S codex\n");
+    pty.expect("for shortcuts");
+    converse(&f, &mut pty, "latest");
+    submit(&mut pty, "/quit", "stockade: completed");
+    pty.send(&format!("$S resume {}\n", text(&first["session"])));
+    pty.expect("removed-one");
+    submit(&mut pty, "/resume", "touch latest");
     assert_eq!(real_home(&f), before);
 }
 

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::documents::read_text;
 use super::merge::merge;
 use crate::files::dir::Dir;
+use crate::harness::glob;
 use crate::plan::Plan;
 use crate::plan::continuity::Memory;
 use crate::session::Session;
@@ -44,7 +45,7 @@ pub struct Given {
 struct Listing {
     notes: Notes,
     /// The first Markdown file or directory that could not be taken.
-    left_out: Option<PathBuf>,
+    refused: Option<PathBuf>,
 }
 
 fn note<'a>(notes: &'a Notes, name: &str) -> Option<&'a str> {
@@ -61,11 +62,15 @@ fn apply(edits: &Edits, mut notes: Notes) -> Notes {
     notes
 }
 
-fn list(dir: &Dir) -> Listing {
+fn list(dir: &Dir, place: &Memory) -> Listing {
     let (mut listing, mut bytes) = (Listing::default(), 0);
     dir.walk(Path::new(""), &mut |path, listed| {
         let is_hidden = path.iter().any(|name| name.as_encoded_bytes().starts_with(b"."));
-        if is_hidden || listed.is_ok() && path.extension().is_none_or(|it| it != "md") {
+        let is_left_out = place.left_out.iter().any(|it| glob::matches(it, &path, None));
+        if is_hidden
+            || is_left_out
+            || listed.is_ok() && path.extension().is_none_or(|it| it != "md")
+        {
             return;
         }
         let has_room = listing.notes.len() < MAX_NOTES && bytes < MAX_BYTES;
@@ -74,7 +79,7 @@ fn list(dir: &Dir) -> Listing {
             bytes += text.len();
             listing.notes.insert(name.to_owned(), text);
         } else {
-            listing.left_out.get_or_insert(path);
+            listing.refused.get_or_insert(path);
         }
     });
     listing
@@ -93,9 +98,9 @@ pub fn deliver(
 ) -> io::Result<Given> {
     let mut beneath = Notes::new();
     if let Some(from) = &place.from {
-        let Listing { notes, left_out } = list(&Dir::open(from)?);
+        let Listing { notes, refused } = list(&Dir::open(from)?, place);
         beneath = notes;
-        if let Some(path) = left_out {
+        if let Some(path) = refused {
             warnings.push(format!("{} is not carried in: {LIMITS}", from.join(path).display()));
         }
     }
@@ -114,7 +119,7 @@ pub fn deliver(
     let root = Dir::open(&session.dir)?.owned_by(owner_of(plan));
     let dir = root.make_dirs(within(session, place)?)?;
     // Notes that no record has yet, such as those of a run that remembered nothing.
-    let own = list(&dir).notes;
+    let own = list(&dir, place).notes;
     for (name, text) in apply(&edits, beneath.clone()) {
         let text = merge(None, note(&own, &name), Some(&text)).unwrap_or(text);
         dir.create_file(name.as_ref(), 0o600)?.write_all(text.as_bytes())?;
@@ -134,11 +139,11 @@ pub fn collect(
     let Ok(dir) = within(session, place).and_then(|it| Dir::open(&session.dir)?.subdir(it)) else {
         return Vec::new();
     };
-    let Listing { notes: ours, left_out } = list(&dir);
+    let Listing { notes: ours, refused } = list(&dir, place);
     let (base, theirs) =
         (apply(&given.edits, given.beneath.clone()), apply(edits, given.beneath.clone()));
     let mut names: BTreeSet<_> = ours.keys().collect();
-    match left_out {
+    match refused {
         None => names.extend(base.keys()),
         Some(path) => {
             let path = clip(&path.to_string_lossy(), 200);

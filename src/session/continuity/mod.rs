@@ -23,6 +23,7 @@ use crate::harness::remember::Remember;
 use crate::os_text;
 use crate::plan::Plan;
 use crate::plan::continuity::Continuity;
+use crate::plan::options::User;
 use documents::Documents;
 
 pub use answers::forget as forget_answers;
@@ -44,6 +45,7 @@ struct Given {
     remember: Remember,
     #[serde(with = "os_text")]
     workspace: PathBuf,
+    user: Option<User>,
     plan: Continuity,
     memory: memory::Given,
     preferences: preferences::Given,
@@ -82,6 +84,7 @@ pub fn deliver(arrival: &Arrival, home: &Dir) -> Result<Vec<String>> {
         harness: harness.name.clone(),
         remember: remember.clone(),
         workspace: plan.launch.workspace.clone(),
+        user: plan.launch.user,
         plan: continuity.clone(),
         memory: memory::Given::default(),
         preferences: preferences::Given::default(),
@@ -120,6 +123,7 @@ pub fn collect(
     let mut attempt = || -> Result<()> {
         let Some(given) = stored::read::<Given>(&run.given())? else { return Ok(()) };
         let home = Dir::open(&session.home()).store("open", &session.home())?;
+        let home = home.owned_by(given.user.map(|user| (user.uid.into(), user.gid.into())));
         let documents = Documents::after_run(&home, session, &given.plan);
         let remembered = remember(&given, session, &home, &documents, warnings);
         let answered = answers::collect(&given, session, run, state_dir, &documents);
@@ -150,9 +154,28 @@ fn remember(
     warnings: &mut Vec<String>,
 ) -> Result<Vec<PathBuf>> {
     let Some(path) = given.plan.records.last() else { return Ok(Vec::new()) };
-    let _turn = stored::take_turn_beside(path)?;
     let before = read_record(path)?;
-    let (mut record, mut copies) = (before.clone(), Vec::new());
+    let mut record = before.clone();
+    let copies = add_to(&mut record, given, session, home, documents, warnings);
+    // Most runs leave nothing, and so need no turn.
+    if record != before {
+        let _turn = stored::take_turn_beside(path)?;
+        let mut record = read_record(path)?;
+        add_to(&mut record, given, session, home, documents, &mut Vec::new());
+        stored::write_synced(path, &record)?;
+    }
+    Ok(copies)
+}
+
+fn add_to(
+    record: &mut Record,
+    given: &Given,
+    session: &Session,
+    home: &Dir,
+    documents: &Documents,
+    warnings: &mut Vec<String>,
+) -> Vec<PathBuf> {
+    let mut copies = Vec::new();
     if let Some(place) = &given.plan.memory {
         copies = memory::collect(place, &given.memory, session, &mut record.memory, warnings);
     }
@@ -164,8 +187,5 @@ fn remember(
             copies.push(session.home().join(file));
         }
     }
-    if record != before {
-        stored::write_synced(path, &record)?;
-    }
-    Ok(copies)
+    copies
 }
