@@ -54,6 +54,7 @@ pub struct Checker {
     earlier: tracked::Earlier,
     /// How many of the contract's checked paths the keeper knows of.
     told: usize,
+    new_urls: usize,
     log: Log,
     drafts: Drafts,
 }
@@ -116,6 +117,7 @@ impl Checker {
             staged: HashMap::new(),
             earlier: tracked::Earlier::default(),
             told: contract.checks.paths.len(),
+            new_urls: 0,
             log: Log::new(&run.checked()),
             drafts: Drafts::new(run.drafts()),
         })

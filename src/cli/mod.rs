@@ -12,6 +12,7 @@ mod export;
 mod flags;
 mod fork;
 mod gc;
+mod git_helper;
 mod harness;
 mod import;
 mod list;
@@ -116,7 +117,7 @@ enum Command {
     Harness(harness::Harness),
     /// Say which guarantees hold on this host, and what of your set-up would not work in a run
     Doctor(doctor::Doctor),
-    /// Print the JSON Schema of a receipt, an event, a policy, a tool's file, or a write or harness contract
+    /// Print the JSON Schema of a receipt, an event, a policy, a tool's or a credential's file, or a write or harness contract
     Schema(schema::Schema),
     /// Print a shell's completions
     Completions(completions::Completions),
@@ -142,6 +143,9 @@ pub fn main() -> ExitCode {
 fn start() -> Result<u8> {
     if first_argument_is(crate::plan::shield::COMMAND) {
         match shielded::execute(&std::env::args_os().skip(2).collect::<Vec<_>>())? {}
+    }
+    if first_argument_is(crate::plan::credentials::HELPER_COMMAND) {
+        return git_helper::execute(&std::env::args_os().skip(2).collect::<Vec<_>>());
     }
     // While it is ignored, the kernel discards the exit status of every child.
     signals::restore_default(Signal::SIGCHLD).step("restore SIGCHLD")?;

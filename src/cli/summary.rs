@@ -8,6 +8,7 @@ use crate::harness::Harness;
 use crate::plan::enforcement::Enforcement;
 use crate::plan::local::Service;
 use crate::plan::policy::Network;
+use crate::receipt::credentials::CredentialUse;
 use crate::receipt::left_out::{LeftOut, Reason};
 use crate::receipt::usage::{Accuracy, Usage};
 use crate::receipt::{
@@ -24,7 +25,7 @@ const SHOWN: usize = 4;
 pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
     let above = |levels| receipt.paths.events.ancestors().nth(levels).unwrap_or("".as_ref());
     let session = Session { id: receipt.session.clone(), dir: above(3).into() };
-    match Redactor::of(&session, &session.run(receipt.run)) {
+    match Redactor::of(&session) {
         Ok(redactor) => redacted(unredacted(receipt, prefix, true), &redactor),
         Err(error) => {
             let kind = name_of(&receipt.ending.kind);
@@ -57,6 +58,25 @@ pub fn next_steps(receipt: &Receipt, at_terminal: Option<&Harness>, waiting: usi
 
 fn row(label: &str, text: &str) -> String {
     format!("  {label:<12}{text}")
+}
+
+/// Only stockade's own words and figures, which can hold no secret.
+pub fn without_text(receipt: &Receipt) -> Vec<String> {
+    let mut lines = vec![name_of(&receipt.ending.kind)];
+    let mut add = |label: &str, text: String| lines.push(row(label, &text));
+    if let Some(usage) = &receipt.figures.usage {
+        add("tokens", tokens(usage));
+    }
+    if let Some(evidence) = &receipt.figures.evidence {
+        add("evidence", status(evidence));
+    }
+    if let Some(changes) = &receipt.effects.changes {
+        let count = changes.len() as u64 + receipt.effects.changes_omitted.unwrap_or(0);
+        add("changed", format!("{count} file{}", if count == 1 { "" } else { "s" }));
+    }
+    add("enforcement", enforcement(&receipt.enforcement));
+    add("session", format!("{} (run {})", receipt.session, receipt.run));
+    lines
 }
 
 pub fn redacted(lines: Vec<String>, redactor: &Redactor) -> Vec<String> {
@@ -105,6 +125,7 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
     let id = &receipt.session.as_str()[..12];
     changes(&receipt.effects, is_current.then_some(id), &mut add);
     other_effects(&receipt.effects, receipt.network.mode, &mut add);
+    credentials(&receipt.credentials, &mut add);
     if let Some(kept) = &receipt.paths.tmp {
         add("from /tmp", format!("kept in {}", kept.display()));
     }
@@ -153,6 +174,29 @@ fn changes(effects: &Effects, id: Option<&str>, add: &mut impl FnMut(&str, Strin
     let lost: Vec<_> = left_out.iter().filter(is_unexpected).map(LeftOut::describe).collect();
     if !lost.is_empty() {
         add("no undo", some_of(lost.into_iter(), 0));
+    }
+}
+
+fn credentials(uses: &[CredentialUse], add: &mut impl FnMut(&str, String)) {
+    let mut pushed = BTreeSet::new();
+    for used in uses {
+        for update in used.refs.iter().filter(|update| update.accepted != Some(false)) {
+            let branch = update.name.trim_start_matches("refs/heads/");
+            let doubt = if update.accepted.is_none() { " (with no answer)" } else { "" };
+            pushed
+                .insert(format!("{branch} to {}{doubt}", used.host.as_deref().unwrap_or_default()));
+        }
+    }
+    if !pushed.is_empty() {
+        add("pushed", some_of(pushed.into_iter(), 0));
+    }
+    let describe = |used: &CredentialUse| {
+        let place = used.host.as_ref().map(|host| format!(" at {host}")).unwrap_or_default();
+        format!("{} {}{place}", used.name, used.operation)
+    };
+    let others: Vec<_> = uses.iter().filter(|used| used.refs.is_empty()).map(describe).collect();
+    if !others.is_empty() {
+        add("credentials", some_of(others.into_iter(), 0));
     }
 }
 

@@ -11,6 +11,7 @@ pub mod carry;
 mod checks;
 mod context;
 pub mod continuity;
+pub mod credentials;
 mod decisions;
 mod endpoints;
 pub mod enforcement;

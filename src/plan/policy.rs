@@ -84,6 +84,10 @@ pub struct PolicyFile {
     pub allow_hosts: Vec<String>,
     /// Services of this host's, or instance metadata, such as `5432` or `"192.168.1.5:80"`.
     pub allow_local: Vec<WrittenService>,
+    /// Globs for the branches that may be pushed to, such as `agent/*`.
+    pub allow_push: Vec<String>,
+    /// Named credentials, such as `gh`, that the supervisor uses for the run.
+    pub allow_credentials: Vec<String>,
     /// If the workspace lies inside a repository, read the rest of it and let git work.
     pub repository: Option<bool>,
     /// Bring the user's CLI settings into the private HOME.
@@ -121,6 +125,8 @@ pub struct PolicyFile {
     pub require_model: Vec<String>,
     /// A file of prices per token, in LiteLLM's JSON form.
     pub prices: Option<PathBuf>,
+    /// The size of the journal at which a run is ended, such as `4G`.
+    pub journal_limit: Option<String>,
     /// The most space that `diff` and `undo` may use, such as `500M`.
     pub undo_limit: Option<String>,
     /// Let `diff` and `undo` cover `.git` and ignored files too.
@@ -153,6 +159,10 @@ pub struct Rules {
     pub allow_hosts: Vec<Rule>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allow_local: Vec<Service>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allow_push: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allow_credentials: Vec<String>,
     pub repository: Option<bool>,
     pub carry_settings: Option<bool>,
     pub login: Option<bool>,
@@ -165,6 +175,7 @@ pub struct Rules {
     pub model_timeout_ms: Option<u64>,
     pub gateway: Option<bool>,
     pub limits: Limits,
+    pub journal_limit_bytes: Option<u64>,
     pub undo_limit_bytes: Option<u64>,
     pub shared_tmp: Option<bool>,
     pub undo_all: Option<bool>,
@@ -211,6 +222,8 @@ impl Rules {
         }
         self.allow_hosts.extend(over.allow_hosts);
         self.allow_local.extend(over.allow_local);
+        self.allow_push.extend(over.allow_push);
+        self.allow_credentials.extend(over.allow_credentials);
         self.network = over.network.or(self.network);
         self.repository = over.repository.or(self.repository);
         self.carry_settings = over.carry_settings.or(self.carry_settings);
@@ -224,6 +237,7 @@ impl Rules {
         self.model_timeout_ms = over.model_timeout_ms.or(self.model_timeout_ms);
         self.gateway = over.gateway.or(self.gateway);
         self.limits.layer(over.limits);
+        self.journal_limit_bytes = over.journal_limit_bytes.or(self.journal_limit_bytes);
         self.undo_limit_bytes = over.undo_limit_bytes.or(self.undo_limit_bytes);
         self.shared_tmp = over.shared_tmp.or(self.shared_tmp);
         self.undo_all = over.undo_all.or(self.undo_all);
@@ -238,7 +252,8 @@ impl PolicyFile {
             Some(origin) => format!("{origin}: {key}"),
             None => format!(
                 "--{}",
-                key.replace('_', "-").replace("sockets", "socket").replace("hosts", "host")
+                if key.starts_with("allow_") { key.trim_end_matches('s') } else { key }
+                    .replace('_', "-")
             ),
         };
         let code = if origin.is_some() { Code::InvalidPolicy } else { Code::InvalidArguments };
@@ -279,6 +294,22 @@ impl PolicyFile {
                 bad.display()
             );
             return Err(code.error(what, "Write NAME to pass a variable, or NAME=VALUE to set it."));
+        }
+        let is_branch = |glob: &str| {
+            let is_odd = |letter: char| letter.is_whitespace() || "~^:?[\\".contains(letter);
+            !glob.is_empty() && !glob.starts_with("refs/") && !glob.contains(is_odd)
+        };
+        if let Some(bad) = self.allow_push.iter().find(|glob| !is_branch(glob)) {
+            let what = format!("{}: `{bad}` is not a branch's name", field("allow_push"));
+            return Err(
+                code.error(what, "Write it like fix-login or 'agent/*', without refs/heads/.")
+            );
+        }
+        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
+        if let Some(bad) = self.allow_credentials.iter().find(|it| !it.chars().all(is_plain)) {
+            let what =
+                format!("{}: `{bad}` is not a credential's name", field("allow_credentials"));
+            return Err(code.error(what, "Write it like gh, with letters, digits, `-` and `_`."));
         }
         let duration = |key, text: Option<String>| {
             let Some(text) = text else { return Ok(None) };
@@ -325,10 +356,10 @@ impl PolicyFile {
             let what = format!("{} has a value that cannot be used", field(key));
             return Err(code.error(what, format!("Give {wanted}.")));
         }
-        let size = |text: Option<String>| {
+        let size = |key: &str, text: Option<String>| {
             let Some(text) = text else { return Ok(None) };
             input::parse_size(&text).map(Some).ok_or_else(|| {
-                let what = format!("{}: `{text}` is not a size", field("undo_limit"));
+                let what = format!("{}: `{text}` is not a size", field(key));
                 code.error(what, "Write it like 500M or 2G.")
             })
         };
@@ -344,7 +375,8 @@ impl PolicyFile {
             timeout_ms: duration("timeout", self.timeout)?,
             idle_timeout_ms: duration("idle_timeout", self.idle_timeout)?,
             network,
-            undo_limit_bytes: size(self.undo_limit)?,
+            journal_limit_bytes: size("journal_limit", self.journal_limit)?,
+            undo_limit_bytes: size("undo_limit", self.undo_limit)?,
             repository: self.repository,
             undo_all: self.undo_all,
             shared_tmp: self.shared_tmp,
@@ -352,6 +384,8 @@ impl PolicyFile {
             args: self.args,
             allow_hosts: self.allow_hosts.iter().map(host_rule).collect::<Result<_>>()?,
             allow_local: self.allow_local.iter().map(service).collect::<Result<_>>()?,
+            allow_push: self.allow_push,
+            allow_credentials: self.allow_credentials,
             model_timeout_ms: duration("model_timeout", self.model_timeout)?,
             gateway: self.gateway,
             limits,

@@ -5,11 +5,13 @@ use std::net::SocketAddr;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
+use nix::unistd::{Gid, Uid};
 use serde::{Deserialize, Serialize};
 
 use super::agent::Native;
 use super::carry::Carried;
 use super::continuity::Continuity;
+use super::credentials::routes::Credentials;
 use super::enforcement::Enforcement;
 use super::environment::Env;
 use super::local::Service;
@@ -45,11 +47,17 @@ pub struct Launch {
     pub port: u16,
     pub user: Option<User>,
     pub timeout_ms: Option<u64>,
+    pub journal_limit: u64,
     pub undo_limit: u64,
     pub undo_all: bool,
 }
 
 impl Launch {
+    /// Who must own the files that are made for the agent, if that is not the caller.
+    pub fn owner(&self) -> Option<(Uid, Gid)> {
+        self.user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)))
+    }
+
     /// Where the local services listen that are in reach, asked for or derived.
     pub fn local_addresses(&self) -> Vec<SocketAddr> {
         let services = self.allow_local.iter().chain(&self.derived_local);
@@ -71,6 +79,8 @@ pub struct Plan {
     pub tools: tools::Setup,
     #[serde(skip)]
     pub git_settings: Vec<super::git::user::Copy>,
+    #[serde(serialize_with = "offered")]
+    pub credentials: Credentials,
     pub idle_timeout_ms: Option<u64>,
     pub model_timeout_ms: Option<u64>,
     #[serde(rename = "gateway", serialize_with = "outline")]
@@ -105,7 +115,7 @@ impl Plan {
     }
 
     pub fn needs_listener(&self) -> bool {
-        !self.model.routes.is_empty() || self.has_egress_proxy()
+        !self.model.routes.is_empty() || self.has_egress_proxy() || !self.credentials.is_empty()
     }
 
     pub fn has_egress_proxy(&self) -> bool {
@@ -115,4 +125,8 @@ impl Plan {
 
 fn outline<S: serde::Serializer>(model: &Model, serializer: S) -> Result<S::Ok, S::Error> {
     model.outline.serialize(serializer)
+}
+
+fn offered<S: serde::Serializer>(all: &Credentials, serializer: S) -> Result<S::Ok, S::Error> {
+    all.offered().serialize(serializer)
 }

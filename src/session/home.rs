@@ -7,7 +7,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use nix::unistd::{Gid, Uid};
 use serde_json::Value;
 
 use super::login::HeldLogin;
@@ -87,13 +86,8 @@ pub fn freeze(home: &Dir, plan: &Plan, filled: &mut Filled) -> Result<()> {
     Ok(())
 }
 
-/// Whom the run's files are given to, if that is not the caller.
-pub fn owner_of(plan: &Plan) -> Option<(Uid, Gid)> {
-    plan.launch.user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)))
-}
-
 fn open_shield(plan: &Plan) -> io::Result<Dir> {
-    Ok(Dir::open(&plan.place.shield())?.owned_by(owner_of(plan)))
+    Ok(Dir::open(&plan.place.shield())?.owned_by(plan.launch.owner()))
 }
 
 fn deliver(login: &HeldLogin, home: &Dir, plan: &Plan) -> io::Result<()> {

@@ -74,6 +74,22 @@ impl Session {
         self.dir.join("home")
     }
 
+    /// Where `undo` keeps what it overwrote.
+    pub fn undone(&self) -> PathBuf {
+        self.dir.join("undone")
+    }
+
+    /// Second copies of some of the runs' files.
+    pub fn spares(&self) -> PathBuf {
+        self.dir.join("spare")
+    }
+
+    /// Where the second copy of a run's file is, if it has one.
+    pub fn spare_of(&self, run: &RunDir, file: &Path) -> PathBuf {
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        self.spares().join(format!("{}.{name}", run.number))
+    }
+
     fn record_path(&self) -> PathBuf {
         self.dir.join("session.json")
     }
@@ -112,7 +128,9 @@ impl Session {
 
     /// It came from a bundle, so its paths and options are a stranger's and must never be acted on.
     pub fn is_imported(&self) -> bool {
-        self.import_mark().symlink_metadata().is_ok()
+        // The manifest shows it too, in case the mark is lost.
+        let marks = [self.import_mark(), self.run(1).manifest()];
+        marks.iter().any(|mark| mark.symlink_metadata().is_ok())
     }
 
     pub fn record(&self) -> Result<Record> {
@@ -191,6 +209,16 @@ impl RunDir {
         self.file("evidence")
     }
 
+    /// What the stores that change in place held before the run. It is there until the receipt is.
+    pub fn stores_before(&self) -> PathBuf {
+        self.file("stores-before")
+    }
+
+    /// An imported run's part of its bundle's list of files.
+    pub fn manifest(&self) -> PathBuf {
+        self.file("manifest.jsonl")
+    }
+
     pub fn cli_settings(&self) -> PathBuf {
         self.file("cli-settings.json")
     }
@@ -231,7 +259,12 @@ impl RunDir {
         self.file("drafts.jsonl")
     }
 
-    /// What the egress proxy refused, in the form of the journal.
+    /// What the user's credentials were used for. The receipt has the same.
+    pub fn credentials(&self) -> PathBuf {
+        self.file("credentials.json")
+    }
+
+    /// What the egress proxy and the routes of credentials refused, in the form of the journal.
     pub fn egress(&self) -> PathBuf {
         self.file("egress.jsonl")
     }

@@ -5,22 +5,23 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use nix::unistd::{Gid, Uid};
-
 use crate::error::{Context, Result};
 use crate::files::dir::Dir;
 use crate::plan::Plan;
 use crate::plan::carry::MAX_SETTINGS;
+use crate::plan::environment::PROFILE;
 
 /// Tells a copy in the cache from a file that an agent made there.
 const COPY_MARK: &str = "# A copy of your settings, which stockade renews at each launch.\n";
+/// The directory in the private HOME that has the lines which the last launch added to each copy.
+const LINES_GIVEN: &str = ".cache/stockade/lines";
 /// Runs that start together write the same copy, and can get in each other's way.
 const ATTEMPTS: usize = 5;
 
 /// Returns the settings that were carried in, by their usual places in HOME.
 pub fn deliver(home: &Dir, plan: &Plan) -> Result<Vec<String>> {
     let (tools, place) = (&plan.tools, &plan.place);
-    let owner = plan.launch.user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)));
+    let owner = plan.launch.owner();
     let open = |path: &Path| Ok(Dir::open(path).store("open", path)?.owned_by(owner));
     let cache: Dir = open(&place.cache)?;
     let mut carried = Vec::new();
@@ -33,6 +34,10 @@ pub fn deliver(home: &Dir, plan: &Plan) -> Result<Vec<String>> {
             let file = home.create_file(&copy.path, 0o600);
             let written = file.and_then(|mut file| file.write_all(copy.content.as_bytes()));
             written.store("write", &place.home.join(&copy.path))?;
+        }
+        if copy.in_cache.is_none() {
+            let renewed = renew_lines(home, &copy.path, &copy.lines_for_run);
+            renewed.store("write", &place.home.join(&copy.path))?;
         }
         carried.push(copy.path.to_string_lossy().into_owned());
     }
@@ -48,12 +53,37 @@ pub fn deliver(home: &Dir, plan: &Plan) -> Result<Vec<String>> {
     for link in tools.links.iter().filter(|link| !is_taken(&link.path)) {
         home.create_link(&link.path, &link.target).store("create", &place.home.join(&link.path))?;
     }
+    let profile = Path::new(".profile");
+    if !home.contains(profile) {
+        let written = home
+            .create_file(profile, 0o600)
+            .and_then(|mut file| file.write_all(PROFILE.as_bytes()));
+        written.store("write", &place.home.join(profile))?;
+    }
     for script in &tools.scripts {
         let file = open(&place.wrappers())?.create_file(script.command.as_ref(), 0o500);
         let written = file.and_then(|mut file| file.write_all(script.content.as_bytes()));
         written.store("write", &place.wrappers().join(&script.command))?;
     }
     Ok(carried)
+}
+
+/// Puts this run's lines at the end of a session's copy, in place of the last run's.
+fn renew_lines(home: &Dir, path: &Path, lines: &[String]) -> io::Result<()> {
+    let record = Path::new(LINES_GIVEN).join(path);
+    let text_of = |path: &Path| String::from_utf8_lossy(&content_of(home, path)).into_owned();
+    let given = text_of(&record);
+    if given.is_empty() && lines.is_empty() {
+        return Ok(());
+    }
+    // A tool that saves its settings may quote the values, so the lines are known by their keys.
+    let key = |line: &str| line.trim().split(['=', ' ']).next().unwrap_or_default().to_owned();
+    let earlier: Vec<_> = given.lines().map(key).collect();
+    let present = text_of(path);
+    let kept = present.lines().filter(|line| !earlier.contains(&key(line)));
+    let all: Vec<_> = kept.chain(lines.iter().map(String::as_str)).collect();
+    home.replace_file(&record, lines.join("\n").as_bytes())?;
+    home.replace_file(path, format!("{}\n", all.join("\n")).as_bytes())
 }
 
 fn renew(cache: &Dir, path: &Path, content: &[u8]) -> io::Result<()> {

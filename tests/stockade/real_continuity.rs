@@ -158,8 +158,10 @@ fn a_second_claude_session_has_the_firsts_prompts_model_answers_and_transcript()
     submit(&mut pty, &python("five"), "made-five");
     submit(&mut pty, "/exit", "stockade: completed");
     let third = completed(&f, &mut model);
+    f.run(&["verify"]).ok();
     f.run(&["claude", "-p", "--resume", id, "hello"]).ok();
     assert_eq!(f.receipt()["session"], third["session"]);
+    f.run(&["verify"]).ok();
     assert_eq!(real_home(&f), before);
     assert!(!f.exists("ws/.claude/settings.local.json"));
 }

@@ -14,7 +14,6 @@ use crate::harness::glob;
 use crate::plan::Plan;
 use crate::plan::continuity::Memory;
 use crate::session::Session;
-use crate::session::home::owner_of;
 use crate::text::clip;
 
 const MAX_NOTES: usize = 2000;
@@ -116,7 +115,7 @@ pub fn deliver(
         edits.retain(|name, _| is_shown(name));
     }
 
-    let root = Dir::open(&session.dir)?.owned_by(owner_of(plan));
+    let root = Dir::open(&session.dir)?.owned_by(plan.launch.owner());
     let dir = root.make_dirs(within(session, place)?)?;
     // Notes that no record has yet, such as those of a run that remembered nothing.
     let own = list(&dir, place).notes;
