@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::output;
 use crate::error::{Code, Context, Result};
+use crate::plan::git::accepted;
 use crate::plan::host::Host;
 use crate::plan::trusted::{Item, Trusted};
 use crate::session::waiting;
@@ -43,11 +44,13 @@ impl Trust {
             return self.report(&Trusted::default(), &revoked);
         }
         let mut trusted = Trusted::read(state_dir, &workspace)?;
+        trusted.waiting.extend(accepted::waiting(&workspace, state_dir));
         let can_ask = !self.json && io::stdin().is_terminal() && io::stderr().is_terminal();
         if !trusted.waiting.is_empty() && (self.yes || can_ask) {
             let (accepted, declined) =
                 if self.yes { (trusted.waiting, Vec::new()) } else { ask(trusted.waiting)? };
             trusted = waiting::decide(state_dir, &workspace, &accepted, &declined)?;
+            trusted.waiting.extend(accepted::waiting(&workspace, state_dir));
         }
         self.report(&trusted, &[])
     }

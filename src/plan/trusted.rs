@@ -16,6 +16,13 @@ use crate::error::{Code, Context, Result};
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Item {
     CliAnswer(Answer),
+    /// A URL in a repository's config that a run may have put there.
+    Remote {
+        repository: String,
+        /// Such as `remote.origin.url`.
+        setting: String,
+        url: String,
+    },
 }
 
 /// An answer to one of a CLI's own questions, such as "don't ask again".
@@ -44,6 +51,9 @@ impl Item {
     /// All that accepting it would allow, in one line.
     pub fn describe(&self) -> String {
         match self {
+            Self::Remote { setting, url, .. } => {
+                format!("git: use your credentials for {setting} = {url}")
+            }
             Self::CliAnswer(Answer { harness, means, at, in_list, value, .. }) => {
                 match value.as_str() {
                     Some(text) if *in_list || at.is_empty() => format!("{harness}: {means} {text}"),

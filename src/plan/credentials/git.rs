@@ -39,6 +39,13 @@ pub fn plan(planner: &mut Planner, git: &GitSettings, repository: Option<&Reposi
             (http_route(planner, &remote, repository, &users, &all), remote.over_ssh());
         if accepted::is_users(&repository.dir, &remote.written, state_dir) {
             planner.credentials.marks.push(Mark::accepted(&repository.dir, &remote.written));
+        }
+        if accepted::is_accepted(
+            &repository.dir,
+            &remote.written,
+            planner.run.trust.workspace,
+            state_dir,
+        ) {
             routes.extend(route);
             over_ssh.extend(ssh);
         } else if route.is_some() || ssh.is_some() {
@@ -148,13 +155,7 @@ fn http_route(
     all: &[Setting],
 ) -> Option<Route> {
     let url = Url::parse(&remote.url).ok()?;
-    let has_password = |text: &str| {
-        text.split('/')
-            .nth(2)
-            .and_then(|it| it.split_once('@'))
-            .is_some_and(|it| it.0.contains(':'))
-    };
-    if has_password(&remote.written.value) || repository.has("http", "extraheader") {
+    if accepted::holds_password(&remote.written.value) || repository.has("http", "extraheader") {
         return None;
     }
     let Some(own) = choice_of_account(planner, repository) else {
@@ -165,7 +166,7 @@ fn http_route(
     };
     let headers = extra_headers(users, &url);
     let mut asked_about = remote.url.clone();
-    if !has_password(&remote.url)
+    if !accepted::holds_password(&remote.url)
         && let Some((user, password)) = netrc::login(planner.run, &url.host)
     {
         let [user, password] =

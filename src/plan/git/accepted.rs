@@ -4,7 +4,7 @@
 //! Three kinds of empty file in the state directory decide it. One says that some run wrote a URL
 //! into a git config, and is made before that write is. One says that a run could write a directory
 //! with no checks. One says that a repository's remote is the user's, which a launch concludes if
-//! neither of the others exists, and which the user can say with `stockade trust`.
+//! neither of the others exists. The user can accept any other with `stockade trust`.
 
 use std::fs::{DirBuilder, File};
 use std::io;
@@ -14,7 +14,8 @@ use std::path::{Path, PathBuf};
 
 use super::repository_of;
 use crate::contract::checked::View;
-use crate::contract::git_config::Setting;
+use crate::contract::git_config::{self, Setting};
+use crate::plan::trusted::{Item, Trusted};
 use crate::text;
 
 /// One of those files, relative to the state directory.
@@ -73,6 +74,35 @@ pub fn was_always_checked(config: &Path, state_dir: &Path) -> bool {
 /// the config in one that is no git directory is not checked.
 pub fn repository_at(workspace: &Path) -> Option<PathBuf> {
     workspace.ancestors().find_map(repository_of).filter(|dir| View::default().is_git_dir(dir))
+}
+
+fn item(repository: &Path, url: &Setting) -> Item {
+    let repository = repository.to_string_lossy().into_owned();
+    Item::Remote { repository, setting: url.full_name(), url: url.value.clone() }
+}
+
+/// Whether the URL is the user's own, or they have accepted it in this workspace.
+pub fn is_accepted(repository: &Path, url: &Setting, workspace: &Path, state_dir: &Path) -> bool {
+    is_users(repository, url, state_dir)
+        || Trusted::read(state_dir, workspace)
+            .is_ok_and(|it| it.accepted.contains(&item(repository, url)))
+}
+
+/// The URLs of the workspace's repository that get no credential until the user accepts them.
+pub fn waiting(workspace: &Path, state_dir: &Path) -> Vec<Item> {
+    let Some(repository) = repository_at(workspace) else { return Vec::new() };
+    let mut urls = git_config::read(&repository.join("config"));
+    urls.retain(|it| {
+        is_url(it)
+            && !holds_password(&it.value)
+            && !is_accepted(&repository, it, workspace, state_dir)
+    });
+    urls.iter().map(|url| item(&repository, url)).collect()
+}
+
+pub fn holds_password(url: &str) -> bool {
+    let user = url.split('/').nth(2).and_then(|authority| authority.split_once('@'));
+    user.is_some_and(|(user, _)| user.contains(':'))
 }
 
 pub fn is_users(repository: &Path, url: &Setting, state_dir: &Path) -> bool {

@@ -164,7 +164,7 @@ pub fn deliver(arrival: &Arrival, documents: &Documents) -> Result<Given> {
     let finder = Finder { harness: &harness.name, project };
     let mut wanted = own(session)?;
     for item in Trusted::read(state_dir, &plan.launch.workspace)?.accepted {
-        let Item::CliAnswer(answer) = item;
+        let Item::CliAnswer(answer) = item else { continue };
         wanted.push(answer);
     }
     // A seed keeps only what the user's file has for the directories around the workspace.

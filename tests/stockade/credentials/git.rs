@@ -138,6 +138,12 @@ fn a_remote_that_a_run_added_gets_no_credential_in_a_later_run() {
         confined(&f, &[], "git fetch more").exits(128).says("a run may have added that URL");
         assert_eq!(uses(&f), [""; 0]);
         confined(&f, &[], "git fetch -q origin").ok();
+        let waiting = listed(&f.json(&["trust"]), "waiting", &["setting", "url"]);
+        assert_eq!(waiting, [format!("remote.more.url {start}/other.git")]);
+        f.run(&["trust", "--yes"]).ok();
+        confined(&f, &[], "git fetch -q more").ok();
+        f.run(&["trust", "--revoke"]).ok();
+        confined(&f, &[], "git fetch more").exits(128);
 
         // With no broker, nothing sees what a run does to the config.
         let unseen = format!("git remote set-url origin {start}/other.git/");

@@ -44,7 +44,7 @@ pub fn applies(condition: &str, workspace: &Path, state_dir: &Path) -> Applies {
         let matches = |it: &git_config::Setting| {
             (&*it.section, &*it.key) == ("remote", "url")
                 && glob::matches(pattern, it.value.as_ref(), None)
-                && accepted::is_users(&repository, it, state_dir)
+                && accepted::is_accepted(&repository, it, workspace, state_dir)
         };
         let holds = git_config::read(&repository.join("config")).iter().any(matches);
         return if holds { Applies::Yes } else { Applies::Maybe };
