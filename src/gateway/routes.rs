@@ -226,7 +226,8 @@ impl Gateway {
         let authorization = request.headers().get(header::AUTHORIZATION).cloned();
         // A compressor may hold events back.
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        let Ok(mut outgoing) = self.sender.prepare(request, target).await else {
+        let has_key = !self.routes[index].keys.is_empty();
+        let Ok(mut outgoing) = self.sender.prepare(request, target, has_key).await else {
             return failure(StatusCode::BAD_REQUEST, "the request broke off");
         };
         let placed = self.place(&self.routes[index], &mut outgoing).await;

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use super::decoder::Decoder;
-use super::dial::{Connection, Dialer};
+use super::dial::{Carries, Connection, Dialer};
 use super::{Body, boxed, drain, explain, lock, whole};
 use crate::plan::upstream::Url;
 use crate::text;
@@ -38,6 +38,8 @@ pub struct Sender {
 
 struct Pooled {
     origin: String,
+    /// A connection is checked before it may carry a key.
+    has_key: bool,
     last_used: Instant,
     connection: Connection,
 }
@@ -46,6 +48,7 @@ pub struct Outgoing {
     pub head: Parts,
     /// The path and the query at the endpoint.
     target: String,
+    has_key: bool,
     content: Content,
 }
 
@@ -100,6 +103,7 @@ impl Sender {
         &self,
         request: Request<Incoming>,
         target: String,
+        has_key: bool,
     ) -> hyper::Result<Outgoing> {
         let (head, body) = request.into_parts();
         let length = body.size_hint().exact().and_then(|length| u32::try_from(length).ok());
@@ -108,7 +112,7 @@ impl Sender {
             Some(_) => Content::Kept { bytes: body.collect().await?.to_bytes(), _room: room },
             None => Content::Streamed(Some(body)),
         };
-        Ok(Outgoing { head, target, content })
+        Ok(Outgoing { head, target, has_key, content })
     }
 
     pub async fn send(
@@ -118,13 +122,14 @@ impl Sender {
     ) -> Result<Response<Incoming>, Unanswered> {
         let unsent = |why| Unanswered { was_sent: false, status: StatusCode::BAD_GATEWAY, why };
         let can_repeat = matches!(outgoing.content, Content::Kept { .. });
-        let mut idle = if can_repeat { self.take_idle(to) } else { None };
+        let mut idle = if can_repeat { self.take_idle(to, outgoing.has_key) } else { None };
+        let carries = if outgoing.has_key { Carries::Secret } else { Carries::Nothing };
         loop {
             let is_reused = idle.is_some();
             debug!(reused = is_reused, "taking a connection");
             let connected = match idle.take() {
                 Some(connection) => Ok(connection),
-                None => self.dialer.http(to, None).await,
+                None => self.dialer.http(to, None, carries).await,
             };
             let mut connection = match connected {
                 Ok(connection) => connection,
@@ -140,7 +145,7 @@ impl Sender {
                 timeout(self.answer_timeout, connection.sender.send_request(request)).await;
             let (status, why) = match answer {
                 Ok(Ok(response)) => {
-                    self.keep(to, connection);
+                    self.keep(to, outgoing.has_key, connection);
                     return Ok(response);
                 }
                 Ok(Err(error)) if is_reused && !error.is_parse() && sent.elapsed() < CROSSING => {
@@ -162,7 +167,8 @@ impl Sender {
         let (mut head, ()) = Request::new(()).into_parts();
         head.headers = headers;
         let content = Content::Kept { bytes: Bytes::new(), _room: None };
-        let response = self.send(to, Outgoing { head, target: path.into(), content }).await?;
+        let response =
+            self.send(to, Outgoing { head, target: path.into(), has_key: true, content }).await?;
         let failed = |status, why| Unanswered { was_sent: true, status, why };
         if !response.status().is_success() {
             // Only a refused token is the caller's business, since the CLI then tries with a new one.
@@ -179,18 +185,24 @@ impl Sender {
         }
     }
 
-    fn take_idle(&self, to: &Url) -> Option<Connection> {
+    fn take_idle(&self, to: &Url, has_key: bool) -> Option<Connection> {
         let (mut pool, origin) = (lock(&self.pool), to.to_string());
         pool.retain(|it| it.last_used.elapsed() < POOLED_FOR && !it.connection.sender.is_closed());
-        let at =
-            pool.iter().rposition(|it| it.origin == origin && it.connection.sender.is_ready())?;
+        let at = pool.iter().rposition(|it| {
+            it.origin == origin && it.has_key == has_key && it.connection.sender.is_ready()
+        })?;
         Some(pool.remove(at).connection)
     }
 
-    fn keep(&self, to: &Url, connection: Connection) {
+    fn keep(&self, to: &Url, has_key: bool, connection: Connection) {
         let mut pool = lock(&self.pool);
         if pool.len() < MAX_POOLED {
-            pool.push(Pooled { origin: to.to_string(), last_used: Instant::now(), connection });
+            pool.push(Pooled {
+                origin: to.to_string(),
+                has_key,
+                last_used: Instant::now(),
+                connection,
+            });
         }
     }
 }

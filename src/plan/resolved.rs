@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::agent::Native;
 use super::carry::Carried;
+use super::continuity::Continuity;
 use super::credentials::routes::Credentials;
 use super::enforcement::Enforcement;
 use super::environment::Env;
@@ -73,6 +74,7 @@ pub struct Plan {
     pub native: Native,
     pub carried: Vec<Carried>,
     pub not_carried: Vec<NotCarried>,
+    pub continuity: Continuity,
     #[serde(skip)]
     pub tools: tools::Setup,
     #[serde(skip)]

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::loans::Loan;
 use crate::contract::Contract;
 use crate::error::Result;
 use crate::harness::Harness;
@@ -68,6 +69,18 @@ pub struct RunRecord {
     /// Whether the index has to leave out git's own files and what git ignores.
     #[serde(default)]
     pub applies_ignore_rules: bool,
+    /// The transcripts of other sessions that the HOME has for the CLI's picker.
+    #[serde(default)]
+    pub loans: Vec<Loan>,
+}
+
+impl RunRecord {
+    /// The native session that must have records. The user may have left it unused, for one that
+    /// they picked.
+    pub fn expected_session(&self) -> Option<&str> {
+        let has_picked = self.loans.iter().any(|loan| loan.has_grown(&self.place.home));
+        if has_picked { None } else { self.native.expected() }
+    }
 }
 
 /// Takes the files that a run left alone out of its stored record, or each run of a long session
