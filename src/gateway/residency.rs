@@ -1,11 +1,14 @@
 //! Where a ChatGPT workspace's requests must go. The account's backend names a regional origin and
 //! a header, which Codex applies only to its vendor's own address. So the gateway applies them.
 
-use hyper::StatusCode;
+use http_body_util::{BodyExt, Limited};
 use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::{Response, StatusCode};
 use serde::Deserialize;
+use serde_json::Value;
 
-use super::sending::{Sender, Unanswered};
+use super::sending::{MAX_OWN_ANSWER, Sender, Unanswered};
+use super::{Body, plain, whole};
 use crate::plan::upstream::Url;
 
 pub const ACCOUNT_HEADER: &str = "chatgpt-account-id";
@@ -90,4 +93,24 @@ impl Residency {
             headers.insert(ROUTING_HEADER, routing.clone());
         }
     }
+}
+
+/// Where the list of accounts leaves an origin open, Codex takes the address that it asked. It
+/// refuses the gateway's, which is not HTTPS, so it is told the `origin` that the gateway asked.
+pub async fn name_origins(response: Response<Body>, origin: &Url) -> Response<Body> {
+    let (head, body) = response.into_parts();
+    let Ok(body) = Limited::new(body, MAX_OWN_ANSWER).collect().await else {
+        return plain(StatusCode::BAD_GATEWAY, "the list of accounts broke off");
+    };
+    let mut body = body.to_bytes();
+    if let Ok(mut answer) = serde_json::from_slice::<Value>(&body)
+        && let Some(Value::Array(accounts)) = answer.get_mut("accounts")
+    {
+        let origins = accounts.iter_mut().filter_map(|it| it.get_mut("workspace_backend_origin"));
+        for open in origins.filter(|it| **it == UNCONSTRAINED) {
+            *open = origin.to_string().into();
+        }
+        body = answer.to_string().into();
+    }
+    Response::from_parts(head, whole(body))
 }

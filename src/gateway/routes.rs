@@ -15,7 +15,7 @@ use tracing::{Span, debug, info};
 use super::dial::Dialer;
 use super::keyring::{self, Keyring};
 use super::relay::{self, Witness};
-use super::residency::{ACCOUNT_HEADER, Residency};
+use super::residency::{self, ACCOUNT_HEADER, Residency};
 use super::sending::{Outgoing, Sender, Unanswered};
 use super::{Body, drain, refuse, respond, strip_hop_headers};
 use crate::gateway::meter::{Failure, Meter, State};
@@ -199,7 +199,9 @@ impl Gateway {
     ) -> Result<&'a Url, Unanswered> {
         let headers = &mut outgoing.head.headers;
         let has_account = headers.contains_key(ACCOUNT_HEADER) || self.residency.initialized();
-        let Some(path) = route.residency_path.as_ref().filter(|_| has_account) else {
+        let Some(path) =
+            route.residency_path.as_ref().filter(|_| has_account && route.account_calls.is_none())
+        else {
             return Ok(&route.url);
         };
         let discover = || Residency::discover(&self.sender, &route.url, path, headers);
@@ -226,6 +228,8 @@ impl Gateway {
         let authorization = request.headers().get(header::AUTHORIZATION).cloned();
         // A compressor may hold events back.
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        let names_regions =
+            self.routes[index].residency_path.as_deref() == target.split('?').next();
         let has_key = !self.routes[index].keys.is_empty();
         let Ok(mut outgoing) = self.sender.prepare(request, target, has_key).await else {
             return failure(StatusCode::BAD_REQUEST, "the request broke off");
@@ -264,7 +268,8 @@ impl Gateway {
             }
         };
         info!(endpoint = %url, status = response.status().as_u16(), "the provider answered");
-        relay::respond(response, witness, self.model_timeout).await
+        let response = relay::respond(response, witness, self.model_timeout).await;
+        if names_regions { residency::name_origins(response, url).await } else { response }
     }
 }
 

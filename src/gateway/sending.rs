@@ -27,7 +27,8 @@ const MAX_KEPT: usize = 32 << 20;
 /// A close that crossed the request on its way shows within a round trip. After a later one, the
 /// provider may have been at work, and sending again would hide that from the meter.
 const CROSSING: Duration = Duration::from_secs(1);
-const MAX_OWN_ANSWER: usize = 4 << 20;
+/// How much is read of an answer that the gateway needs whole.
+pub const MAX_OWN_ANSWER: usize = 4 << 20;
 
 pub struct Sender {
     dialer: Arc<Dialer>,

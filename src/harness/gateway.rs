@@ -28,6 +28,9 @@ pub struct Gateway {
     pub ca_env: Vec<String>,
     /// How much of a key's end the CLI stores in order to recognise it.
     pub key_tail: usize,
+    /// How the vendor's keys start. The token for such a key starts so too.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub key_prefix: String,
     /// Secrets that the agent needs whole, and that the receipt lists.
     pub readable: Vec<String>,
     /// Refresh tokens outside the login files, which the run gets empty.

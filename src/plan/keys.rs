@@ -54,6 +54,8 @@ pub struct Keys {
     seed: [u8; 32],
     /// How much of a key's end the CLI stores, in order to recognise it.
     tail: usize,
+    /// How the vendor's keys start.
+    prefix: String,
     /// Only the edited fields get a token, since a provider with no route may need the same key.
     edits_only: bool,
 }
@@ -75,7 +77,8 @@ pub fn split_scheme(value: &str) -> (&str, &str) {
 
 impl Keys {
     pub fn new(seed: [u8; 32], gateway: &Gateway) -> Self {
-        Self { seed, tail: gateway.key_tail, edits_only: gateway.partial, ..Self::default() }
+        let (tail, prefix) = (gateway.key_tail, gateway.key_prefix.clone());
+        Self { seed, tail, prefix, edits_only: gateway.partial, ..Self::default() }
     }
 
     fn add(&mut self, value: &str, helper: Option<Vec<Secret>>) -> usize {
@@ -86,7 +89,8 @@ impl Keys {
         }
         let index = self.keys.len();
         let digest = sha2::Sha256::digest([&self.seed[..], &index.to_be_bytes()].concat());
-        let token = Secret(format!("stockade-{}", text::hex(&digest[..TOKEN_BYTES])));
+        let prefix = if value.starts_with(&self.prefix) { &self.prefix } else { "" };
+        let token = Secret(format!("{prefix}stockade-{}", text::hex(&digest[..TOKEN_BYTES])));
         self.keys.push(Key { token, value: Secret(value.into()), helper });
         index
     }

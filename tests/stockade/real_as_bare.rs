@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 use crate::real_clis::{CLAUDE, CODEX, completed};
 use crate::real_interactive::converse;
 use crate::support::model::{Model, script};
-use crate::support::peer::{Identity, KEY, Peer, Request, reply};
+use crate::support::peer::{Identity, Peer, Request, reply};
 use crate::support::pty::Pty;
 use crate::support::{Fixture, OutputOf, Who};
 
+const KEY: &str = "sk-ant-dummy-real-key-0123456789-abcdefghij";
 const JSON: &str = "200 OK\r\ncontent-type: application/json";
 /// Claude Code asks for these only where its endpoint's address is the vendor's.
 const BARE_ONLY_BETAS: [&str; 2] =
@@ -63,6 +64,8 @@ fn shape(server: &Peer, skip: usize) -> BTreeSet<String> {
     }
     // The gateway asks for no compression, and has connections of its own.
     shape.retain(|it| it != "accept-encoding" && it != "connection");
+    // Codex names its installation only to its vendor's address.
+    shape.remove("x-codex-installation-id");
     let betas = request.header("anthropic-beta").split(',');
     shape.extend(
         betas.filter(|it| !BARE_ONLY_BETAS.iter().any(|name| it.starts_with(name))).map(Into::into),
@@ -139,6 +142,7 @@ fn only_the_listed_calls_to_the_vendor_get_the_key() {
     let script = r#"for path in api/claude_code/settings v1/files; do
         curl -s -o /dev/null -w '%{http_code}\n' --cacert $NODE_EXTRA_CA_CERTS -H "x-api-key: $ANTHROPIC_API_KEY" \
             -x http://stockade:cli@$(echo $ANTHROPIC_BASE_URL | cut -d/ -f3) https://api.anthropic.com/$path; done"#;
+    f.prepend_path(&f.at("bin"));
     f.agent(&["--network", "none"], script).prints("200\n403");
     f.agent(&["--network", "open"], script).prints("200\n404");
     let has_key: Vec<_> = server.headers("x-api-key").iter().map(|it| it == KEY).collect();
@@ -233,7 +237,7 @@ fn codex_asks_azure_for_what_it_does_bare_and_compacts_there() {
     let provider = "model_provider = 'p'\nmodel_auto_compact_token_limit = 500\n\
         model_providers.p = {name = 'p', base_url = 'https://mine.openai.azure.com/openai/v1', env_key = 'SCRIPTED_KEY', stream_max_retries = 0}\n";
     f.write("home/.codex/config.toml", f.read("home/.codex/config.toml") + provider);
-    let steps = script(json!([{"shell": "true", "once": true}]));
+    let steps = |command: &str| script(json!([{"shell": command, "once": true}]));
     // Compacting by itself, Codex sends a prompt. Where the provider can, it sends an item of this kind.
     let compacts_there = |skip| {
         let mut requests = server.requests().into_iter().skip(skip);
@@ -242,11 +246,11 @@ fn codex_asks_azure_for_what_it_does_bare_and_compacts_there() {
                 || String::from_utf8_lossy(&it.body).contains("compaction_trigger")
         })
     };
-    CODEX.ask(&f, &[&steps]);
+    CODEX.ask(&f, &[&steps("echo confined")]);
     model.agrees_with(&f.receipt());
     assert!(compacts_there(0));
     let (confined, before) = (shape(&server, 0), server.requests().len());
-    f.program(&["codex", "exec", &steps]).output_of();
+    f.program(&["codex", "exec", &steps("echo bare")]).output_of();
     assert!(compacts_there(before));
     assert_same(&confined, &shape(&server, before));
 }

@@ -88,14 +88,14 @@ impl Model {
     ) -> Result<()> {
         let Some(text) = sources.fill(&stand_in.account_url, "") else { return Ok(()) };
         let url = self.usable_url(&text)?;
+        let residency_path = stand_in.residency_path.as_ref().map(|it| format!("{}{it}", url.path));
         // An endpoint of the user's own is not moved to the account's region.
         if let Some(model) = self.routes.first_mut()
             && model.keys.iter().any(|binding| binding.key == key)
             && url.tls
             && model.url.to_string() == url.to_string()
         {
-            model.residency_path =
-                stand_in.residency_path.as_ref().map(|it| format!("{}{it}", url.path));
+            model.residency_path.clone_from(&residency_path);
         }
         let mut calls = stand_in.account_calls.clone();
         if !context.rules.restricts_network() {
@@ -107,7 +107,11 @@ impl Model {
         let pin = stand_in.pin.with(&[("{gateway}", &address), ("{token}", token)]);
         self.pins.push(pin.step("pin the gateway")?);
         let keys = vec![Binding { key, header: None }];
-        self.routes.push(Route { account_calls: Some(calls), ..Route::new(url, keys, false) });
+        self.routes.push(Route {
+            account_calls: Some(calls),
+            residency_path,
+            ..Route::new(url, keys, false)
+        });
         Ok(())
     }
 
