@@ -125,14 +125,32 @@ fn claude_keeps_its_organisations_settings_and_asks_for_what_it_does_bare() {
                 continue;
             }
             assert_eq!(f.read("ws/proxy"), f.host("echo $HTTPS_PROXY"));
-            let fast_mode =
-                server.requests().into_iter().find(|it| it.line.ends_with("penguin_mode"));
-            assert!(fast_mode.unwrap().headers.iter().any(|(_, value)| value.ends_with(KEY)));
+            let checks_fast_mode = |skip| {
+                let mut requests = server.requests().into_iter().skip(skip);
+                let has_key =
+                    |it: &Request| it.headers.iter().any(|(_, value)| value.ends_with(KEY));
+                requests.any(|it| it.line.ends_with("penguin_mode") && has_key(&it))
+            };
+            assert_eq!(checks_fast_mode(before), credential != "CLAUDE_CODE_OAUTH_TOKEN");
             let (confined, before) = (shape(&server, before), server.requests().len());
             f.program(&["claude", "-p", "hello"]).output_of().ok();
             assert_same(&confined, &shape(&server, before));
+            assert_eq!(checks_fast_mode(before), credential != "CLAUDE_CODE_OAUTH_TOKEN");
         }
     }
+}
+
+#[test]
+fn claudes_tuning_variables_come_in_and_its_telemetrys_secrets_do_not() {
+    let mut f = Fixture::with_endpoint(&Peer::saying("").url);
+    let names = "ENABLE_TOOL_SEARCH ENABLE_PROMPT_CACHING_1H FORCE_PROMPT_CACHING_5M DO_NOT_TRACK \
+        CLAUDE_AUTOCOMPACT_PCT_OVERRIDE OTEL_METRICS_EXPORTER CLOUD_ML_REGION VERTEX_REGION_CLAUDE";
+    for name in names.split(' ').chain(["OTEL_EXPORTER_OTLP_HEADERS"]) {
+        f.set(name, name);
+    }
+    // An endpoint of the user's own is not passed off as the vendor's.
+    let absent = "OTEL_EXPORTER_OTLP_HEADERS _CLAUDE_CODE_ASSUME_FIRST_PARTY_BASE_URL";
+    f.agent(&[], &format!("printenv {names} {absent} | xargs")).prints(names);
 }
 
 #[test]

@@ -201,3 +201,16 @@ fn codex_goes_on_after_a_failure_sent_with_status_200() {
     CODEX.ask_with(&f, &["--max-tokens", "9999"], &[&steps]).ok().prints("done");
     assert_eq!(listed(&completed(&f, &mut model)["gateway"], "errors", &["count"]), ["1"]);
 }
+
+#[test]
+fn the_scripted_models_reasoning_apart_and_its_compaction_add_up() {
+    let (mut f, mut model) = Model::start(Who::Caller);
+    f.prepend_path(&f.at("bin"));
+    let prompt = json!({"role": "user", "content": script(json!([{"reasoning_apart": true}]))});
+    let request = json!({"model": "m", "tools": [{"name": "a"}], "messages": [prompt]});
+    let ask = format!(
+        "for to in chat/completions responses/compact; do ROUTE=/v1/$to ask '{request}'; done"
+    );
+    assert!(f.agent(&[], &ask).ok().stdout.contains(r#""completion_tokens":16"#));
+    model.agrees_with(&json!({"tool_calls": 0, "usage": f.receipt()["usage"]}));
+}

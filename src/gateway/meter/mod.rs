@@ -213,3 +213,15 @@ impl ClaimListener for Meter {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_that_holds_its_further_calls_as_lists_still_opens() {
+        let line = r#"{"tokens": {"input": 1}, "beside": [["big", {"input": 900}], [null, {"output": 9}]]}"#;
+        let exchange: Exchange = serde_json::from_str(line).unwrap();
+        assert_eq!(exchange.all_counts().tokens.total(), 910);
+    }
+}
