@@ -120,6 +120,11 @@ pub fn build(
     // Grants. The session's own come after the state directory has been cut out of the rest.
     grants::add_settings(&mut contract, &carried, harness, workspace);
     grants::add_reads(&mut contract, referred.reads.clone(), Source::Settings);
+    grants::add_reads(
+        &mut contract,
+        repository::shared_settings(harness, &project, &trust, &rules),
+        Source::Settings,
+    );
     grants::add_reads(&mut contract, toolchains.reads, Source::Toolchain);
     grants::add_reads(&mut contract, tools.reads.clone(), Source::Toolchain);
     grants::add_reads(&mut contract, python_reads, Source::Toolchain);

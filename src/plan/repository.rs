@@ -1,6 +1,6 @@
 //! The repository that the workspace belongs to: how much of it a run gets, and what it is told of the rest.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::git::around::{self, Around};
 use super::git::outside;
@@ -9,6 +9,7 @@ use super::not_carried::{NotCarried, Omissions};
 use super::policy::Rules;
 use super::trust::Trust;
 use crate::contract::Contract;
+use crate::harness::Harness;
 use crate::text::shell_quote;
 
 /// The checkout that git is to work in: the one around the workspace if the run may have it, and
@@ -27,6 +28,25 @@ pub fn root<'a>(trust: &Trust<'a>, rules: &Rules, omissions: &mut Omissions) -> 
         )),
     }
     trust.workspace
+}
+
+/// In a linked worktree, a CLI also reads the settings of the `main` checkout. It would go on
+/// without their deny rules and hooks if it could not.
+pub fn shared_settings(
+    harness: Option<&Harness>,
+    main: &Path,
+    trust: &Trust,
+    rules: &Rules,
+) -> Vec<PathBuf> {
+    let limits = harness.and_then(|harness| harness.inner_sandbox.limits.as_ref());
+    if trust.workspace.starts_with(main)
+        || rules.repository == Some(false)
+        || rules.has_json_contract()
+    {
+        return Vec::new();
+    }
+    let files = limits.iter().flat_map(|limits| &limits.project_files);
+    files.filter_map(|name| trust.derive(&main.join(name))).filter(|file| file.is_file()).collect()
 }
 
 /// Deals with what the repository needs from outside the grants, which must be complete by now.

@@ -122,7 +122,7 @@ fn a_wider_resume_gets_a_new_home_and_the_old_one_is_kept() {
     ] {
         let f = Fixture::new();
         f.write("ws/src/a", "");
-        f.sh(&narrow, "ls -A ~; touch ~/.bashrc").ok();
+        f.sh(&narrow, "ls -AI .profile ~; touch ~/.bashrc").ok();
         f.run(&["resume", "--timeout", "1h"]).ok().prints(".bashrc");
         f.run(&["resume", "--protect", "src/b"]).ok().prints(".bashrc");
         let fork = f.run(&["fork"]).ok().stdout;
@@ -193,7 +193,7 @@ fn a_new_home_has_the_transcript_and_the_users_own_settings() {
 fn a_session_with_no_authority_on_record_keeps_its_home_only_for_its_own_options() {
     let f = Fixture::new();
     let forget = || f.host("rm ../state/sessions/*/authority.json");
-    f.sh(&["--policy", "read-only"], "ls -A ~; touch ~/.bashrc").ok();
+    f.sh(&["--policy", "read-only"], "ls -AI .profile ~; touch ~/.bashrc").ok();
     forget();
     f.run(&["resume"]).ok().prints(".bashrc");
     forget();

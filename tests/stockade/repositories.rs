@@ -67,6 +67,21 @@ fn the_real_clis_commit_from_a_subdirectory_and_claude_keeps_the_roots_deny_rule
 }
 
 #[test]
+fn in_a_linked_worktree_claude_keeps_the_main_checkouts_deny_rule() {
+    let (mut f, _model) = Model::start(Who::Caller);
+    f.write("home/.gitconfig", "[user]\nname = Fixture\nemail = fixture@example.test\n");
+    f.host("git commit -q --allow-empty -m a; git worktree add -q ../tree; touch ../tree/data");
+    f.write("ws/.claude/settings.local.json", r#"{"permissions": {"deny": ["Bash(rm:*)"]}}"#);
+    let prompt = script(json!([{"shell": "touch ran"}, {"shell": "rm data"}]));
+    CLAUDE.ask_with(&f, &["-C", "../tree"], &[&prompt]).ok();
+    assert!(f.exists("tree/ran") && f.exists("tree/data"));
+
+    f.set("PROMPT", prompt);
+    f.host("cd ../tree; rm ran; claude --allowedTools Bash -p \"$PROMPT\"");
+    assert!(f.exists("tree/ran") && f.exists("tree/data"));
+}
+
+#[test]
 fn a_subdirectory_of_a_linked_worktree_takes_commits() {
     let f = with_packages();
     f.host("git worktree add -q ../tree");

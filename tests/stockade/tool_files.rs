@@ -98,7 +98,8 @@ fn settings_open_their_certificates_and_no_key() {
 fn settings_that_do_not_parse_stay_out_and_the_launch_says_so() {
     let f = Fixture::new();
     f.write("home/.config/uv/uv.toml", format!("password = {TOKEN}"));
-    let out = f.sh(&[], "ls -A ~").ok().prints("").says("uv.toml: it cannot be read or parsed");
+    let out =
+        f.sh(&[], "ls -A ~").ok().prints(".profile").says("uv.toml: it cannot be read or parsed");
     assert!(!out.stderr.contains(TOKEN));
 }
 

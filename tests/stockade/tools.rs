@@ -150,7 +150,7 @@ fn npm_has_the_users_settings_without_their_token() {
     assert!(listed(&receipt, "not_carried", &["what"]).contains(&expected), "{receipt:#}");
     f.assert_no_file_holds("state", TOKEN);
     for options in [["--policy", "ci"], ["--hide", "../.npmrc"]] {
-        f.sh(&options, "ls -A ~").ok().prints("");
+        f.sh(&options, "ls -A ~").ok().prints(".profile");
     }
 }
 

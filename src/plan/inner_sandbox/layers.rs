@@ -14,6 +14,7 @@ use crate::harness::invocation::Invocation;
 use crate::harness::settings;
 use crate::input::read_regular;
 use crate::plan::carry::{self, Carried};
+use crate::plan::git;
 use crate::plan::pins::{Given, profile_file};
 use crate::plan::sources::Sources;
 use crate::plan::trust::Trust;
@@ -48,7 +49,7 @@ pub fn read(
     for project in project_dirs(trust) {
         for file in keys.project_files.iter().map(|name| project.join(name)) {
             let settings = parse(&file, &file, call, keys)?;
-            layers.push(Layer { is_project: true, ..layer(settings, project.to_owned()) });
+            layers.push(Layer { is_project: true, ..layer(settings, project.clone()) });
         }
     }
     if sources.reads_user_file() {
@@ -69,14 +70,16 @@ pub fn read(
     Ok(layers)
 }
 
-/// The workspace, and the root of the repository that it lies in.
-fn project_dirs<'a>(trust: &Trust<'a>) -> Vec<&'a Path> {
+/// The workspace, and the root of the repository that it lies in, and that repository's main checkout.
+fn project_dirs(trust: &Trust) -> Vec<PathBuf> {
     // In HOME, these names are the user's own files.
     let mut dirs = trust.workspace.ancestors().take_while(|dir| !covers(dir, &trust.host.home));
     let mut found: Vec<_> = dirs.clone().take(1).collect();
     found.extend(dirs.find(|dir| dir.join(".git").exists()));
+    let main = git::main_checkout(trust);
+    found.extend(Some(main.as_path()).filter(|dir| !covers(dir, &trust.host.home)));
     found.dedup();
-    found
+    found.into_iter().map(Into::into).collect()
 }
 
 /// The files that a pattern names. A later name overrides an earlier one, so it comes first.

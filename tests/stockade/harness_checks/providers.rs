@@ -100,7 +100,11 @@ fn a_file_that_does_not_parse_is_left_whole_and_the_receipt_says_so() {
         receipt["readable_secrets"],
         json!(["any in ~/.pi/agent/models.json, which does not parse"])
     );
-    assert!(files_in(text(&receipt["paths"]["home"])).iter().all(|file| file.ends_with(".jsonl")));
+    assert!(
+        files_in(text(&receipt["paths"]["home"]))
+            .iter()
+            .all(|file| file.ends_with(".jsonl") || file == ".profile")
+    );
 }
 
 #[test]
