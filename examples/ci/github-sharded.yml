@@ -21,7 +21,7 @@ jobs:
         run: |
           cargo install --locked --git "$STOCKADE_REPOSITORY" stockade
           npm install --global @anthropic-ai/claude-code
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - name: Run this shard's jobs

@@ -14,9 +14,9 @@ jobs:
   agent:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with:
-          # Or the job's token would be in the workspace, for the agent to read.
+          # Nothing here needs the job's token after the checkout.
           persist-credentials: false
       - run: npm install --global @anthropic-ai/claude-code
       - id: agent

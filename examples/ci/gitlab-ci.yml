@@ -6,7 +6,7 @@ agent:
     TASK: List the broken links in the manual
     STOCKADE_HOME: /tmp/stockade-$CI_JOB_ID
   script:
-    # The remote's address holds the job's token, which the agent could read.
+    # An older runner puts the job's token in the remote's address, where the agent could read it.
     - git remote remove origin || true
     - printf '%s' "$TASK" | stockade run --policy ci --timeout 20m -- claude -p
   after_script:

@@ -1,4 +1,5 @@
 # A file of jobs over two pods. Afterwards, `stockade import` the bundles from the volume.
+# The pods need a Linux kernel with Landlock, so no runtime class that uses gVisor.
 apiVersion: batch/v1
 kind: Job
 metadata:

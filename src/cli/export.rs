@@ -104,7 +104,7 @@ fn wording(receipt: &Receipt) -> Wording {
         ending: summary::ending(&receipt.ending),
         tokens: receipt.figures.usage.as_ref().map(summary::tokens),
         enforcement: summary::enforcement(&receipt.enforcement),
-        problems: problems.map(summary::problem).collect(),
+        problems: summary::causes(problems),
         denials: receipt.effects.denials.iter().flatten().map(summary::denial).collect(),
     }
 }

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use super::{output, summary};
 use crate::error::{Code, Result};
-use crate::files::dir::Dir;
 use crate::plan::carry;
 use crate::plan::host::Host;
 use crate::text::name_of;
-use crate::transcript::scan::{NativeSession, Stores};
+use crate::transcript::places;
+use crate::transcript::scan::NativeSession;
 
 #[derive(clap::Args)]
 pub struct Read {
@@ -31,12 +31,13 @@ impl Read {
             let what = format!("--home: {} is not a directory", home.display());
             return Err(Code::InvalidArguments.error(what, "Name the HOME that the CLI ran with."));
         }
-        let place = |root: &_| {
-            self.home
-                .as_ref()
-                .map_or_else(|| carry::original(&harness, host, root), |home| home.join(root))
+        let scan = match &self.home {
+            Some(home) => places::scan(&harness, &|root| home.join(root), &|_| None),
+            None => {
+                let directory = |name: &str| host.var(name).map(|dir| host.cwd.join(dir));
+                places::scan(&harness, &|root| carry::original(&harness, host, root), &directory)
+            }
         };
-        let scan = Stores::new(&harness, |root| Dir::open(&place(root))).scan();
         if self.json {
             return output::json(&scan);
         }
@@ -46,11 +47,14 @@ impl Read {
         output::table(
             &[heading].into_iter().chain(scan.sessions.iter().map(cells)).collect::<Vec<_>>(),
         )?;
-        let of_sessions = scan.sessions.iter().flat_map(|session| &session.figures.evidence);
-        for problem in of_sessions.flat_map(|evidence| &evidence.problems).chain(&scan.problems) {
-            if problem.file.is_some() {
-                output::warning(&summary::problem(problem));
-            }
+        let evidence = || scan.sessions.iter().flat_map(|session| &session.figures.evidence);
+        let problems = evidence().flat_map(|evidence| &evidence.problems).chain(&scan.problems);
+        for cause in summary::causes(problems) {
+            output::warning(&cause);
+        }
+        let omitted: u64 = evidence().map(|evidence| evidence.problems_omitted).sum();
+        if omitted > 0 {
+            output::warning(&format!("and {omitted} more problems of these kinds"));
         }
         output::lines([format!("total tokens: {}", summary::tokens(&scan.usage))])
     }

@@ -61,8 +61,8 @@ impl Show {
             add("label", format!("{key}={value}"));
         }
         if let Some(evidence) = &receipt.figures.evidence {
-            for problem in &evidence.problems {
-                add("problem", summary::problem(problem));
+            for cause in summary::causes(&evidence.problems) {
+                add("problem", cause);
             }
         }
         for warning in &receipt.warnings {

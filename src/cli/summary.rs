@@ -12,7 +12,7 @@ use crate::receipt::left_out::{LeftOut, Reason};
 use crate::receipt::usage::{Accuracy, Usage};
 use crate::receipt::{
     Change, CostSource, Denial, Effects, Ending, Evidence, Figures, Model, ModelSource, Operation,
-    Problem, Receipt, Status,
+    Problem, ProblemCode, Receipt, Status,
 };
 use crate::redact::Redactor;
 use crate::session::Session;
@@ -267,6 +267,32 @@ pub fn problem(problem: &Problem) -> String {
     let offset = problem.offset.map(|offset| format!(" at byte {offset}"));
     let message = problem.message.as_ref().map(|message| format!(": {message}"));
     [Some(name_of(&problem.code)), file, offset, message].into_iter().flatten().collect()
+}
+
+/// A line for each cause: its first problem, and how many there are like it.
+pub fn causes<'a>(problems: impl IntoIterator<Item = &'a Problem>) -> Vec<String> {
+    // A parser's message says where in the line it stopped, which is no other cause.
+    let cause = |it: &'a Problem| match it.code {
+        ProblemCode::DamagedLine => (it.code, None),
+        _ => (it.code, it.message.as_deref()),
+    };
+    let mut groups: Vec<Vec<&Problem>> = Vec::new();
+    for problem in problems {
+        match groups.iter_mut().find(|group| cause(group[0]) == cause(problem)) {
+            Some(group) => group.push(problem),
+            None => groups.push(vec![problem]),
+        }
+    }
+    let line = |group: &Vec<&Problem>| {
+        let files: BTreeSet<_> = group.iter().flat_map(|it| &it.file).collect();
+        let (first, count) = (problem(group[0]), group.len());
+        match (count, files.len()) {
+            (1, _) => first,
+            (_, 0 | 1) => format!("{first} ({count} times)"),
+            (_, files) => format!("{first} ({count} times, in {files} files)"),
+        }
+    };
+    groups.iter().map(line).collect()
 }
 
 pub fn enforcement(enforcement: &Enforcement) -> String {

@@ -194,6 +194,15 @@ pub fn problems(harness: &Harness) -> Vec<String> {
     for (index, store) in harness.stores.iter().enumerate() {
         report.store(&format!("stores[{index}]"), store);
     }
+    for (index, other) in harness.other_stores.iter().enumerate() {
+        let field = format!("other_stores[{index}]");
+        report.under_home(&format!("{field}.root"), &other.root);
+        let is_described = match &other.like {
+            Some(root) => harness.stores.iter().any(|store| store.root == *root),
+            None => !other.files.is_empty(),
+        };
+        report.require(is_described, &field, "needs `files`, or a store's root as `like`");
+    }
 
     let identity = &harness.identity;
     let given = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.trim().is_empty());

@@ -34,6 +34,9 @@ pub struct Harness {
     pub unavailable: Option<String>,
     #[schemars(length(min = 1))]
     pub stores: Vec<Store>,
+    /// Where else the CLI has kept sessions. Only `read` looks there.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_stores: Vec<OtherStore>,
     pub identity: Identity,
     pub resume: Resume,
     /// Tokens to refuse, also as `TOKEN=value`.
@@ -113,6 +116,20 @@ impl Store {
         let inner = path.strip_prefix(&self.root);
         inner.is_ok_and(|inner| self.files.iter().any(|pattern| glob::matches(pattern, inner, id)))
     }
+}
+
+/// A place in which other versions or modes of the CLI keep sessions.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(extend("required" = ["root"]))]
+pub struct OtherStore {
+    /// A normalised path under HOME, or under a variable's directory, as in `$NAME/sessions`.
+    pub root: String,
+    /// The root of the stores that have the same layout, if there are any.
+    pub like: Option<String>,
+    /// Without `like`, globs for the files that hold usage. No reader knows them, so `read`
+    /// reports them.
+    pub files: Vec<String>,
 }
 
 /// How a session gets its native id.

@@ -117,7 +117,8 @@ pub fn choose(asked: Option<Mode>, kernel: Kernel) -> Result<Mode> {
         (_, Err(errno)) => Err(unavailable(
             format!("this kernel does not offer Landlock (landlock_create_ruleset: {errno})"),
             "Use Linux 5.13 or later with `landlock` in its `lsm=` list, and a seccomp profile that \
-             allows it; a run inside another run has none. `--enforcement none` runs unconfined and says so in the receipt.",
+             allows it. gVisor has none, and nor has a run inside another run. \
+             `--enforcement none` runs unconfined and says so in the receipt.",
         )),
         (Some(Mode::Landlock), _) => Ok(Mode::Landlock),
         (_, Ok(..2)) => {

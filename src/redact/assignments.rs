@@ -1,10 +1,14 @@
-//! Secrets that their place gives away: the value after a secret's name, and a URL's password.
+//! Secrets that their place gives away: the value after a secret's name.
 
 use super::shapes::is_words;
 use super::{Span, is_cut, run_of};
 
 const LONGEST_NAME: usize = 64;
-const QUOTES: &[u8] = b"\"'`";
+/// The longest value with spaces in it.
+const LONGEST_PHRASE: usize = 256;
+/// How many words may follow the secret's in a name, as `PROD` does in `API_KEY_PROD`.
+const MAX_QUALIFIERS: usize = 3;
+pub const QUOTES: &[u8] = b"\"'`";
 
 /// Names are compared by how they end, in small letters and without `_` or `-`.
 const PASSWORDS: &[&str] = &["password", "passwd", "passphrase"];
@@ -30,6 +34,51 @@ const TOKENS: &[&str] = &[
 ];
 const HARMLESS: &[&str] =
     &["pagetoken", "nexttoken", "progresstoken", "publickey", "cachekey", "idempotencykey"];
+/// A name that goes on with one of these says something about a secret, and does not hold it.
+const DESCRIPTIONS: &[&str] = &[
+    "algorithm",
+    "arn",
+    "at",
+    "command",
+    "count",
+    "digest",
+    "dir",
+    "domain",
+    "endpoint",
+    "env",
+    "expiry",
+    "field",
+    "file",
+    "fingerprint",
+    "hash",
+    "header",
+    "helper",
+    "host",
+    "id",
+    "ids",
+    "kind",
+    "label",
+    "length",
+    "method",
+    "mode",
+    "name",
+    "path",
+    "policy",
+    "prefix",
+    "provider",
+    "public",
+    "ref",
+    "scope",
+    "sha256",
+    "source",
+    "time",
+    "type",
+    "uri",
+    "url",
+    "user",
+    "username",
+    "version",
+];
 
 #[derive(PartialEq)]
 enum Kind {
@@ -41,33 +90,31 @@ pub fn find(text: &[u8], found: &mut Vec<Span>) {
     // No value is read twice, so a text full of names takes linear time.
     let mut read = 0;
     for sign in memchr::memchr2_iter(b'=', b':', text) {
-        if text[sign..].starts_with(b"://") {
-            found.extend(url_password(text, sign + 3));
-        } else if sign >= read {
+        if sign >= read && !text[sign..].starts_with(b"://") {
             read = assignment(text, sign, found).unwrap_or(read);
+        }
+    }
+    // As in `--password VALUE`.
+    read = 0;
+    for dashes in memchr::memmem::find_iter(text, b" --") {
+        let name = text[dashes + 1..].iter().take(LONGEST_NAME).take_while(|it| is_in_name(**it));
+        let gap = dashes + 1 + name.count();
+        if gap >= read && matches!(text[gap..], [b' ', next, ..] if next != b'-') {
+            read = assignment(text, gap, found).unwrap_or(read);
         }
     }
 }
 
-fn url_password(text: &[u8], start: usize) -> Option<Span> {
-    let authority = run_of(text, start, |it| it > b' ' && !b"/?#\"'`<>".contains(&it));
-    let bytes = &text[authority.clone()];
-    let colon = bytes.iter().position(|&byte| byte == b':')?;
-    let may_be_cut =
-        is_cut(text, authority.end) && !bytes[colon + 1..].iter().all(u8::is_ascii_digit);
-    let end = bytes.iter().rposition(|&byte| byte == b'@').or(may_be_cut.then_some(bytes.len()))?;
-    let password = bytes.get(colon + 1..end)?;
-    (!is_placeholder(password)).then_some(start + colon + 1..start + end)
+fn is_in_name(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"_-".contains(&byte)
 }
 
 /// Returns how far it read, if the sign follows a secret's name.
 fn assignment(text: &[u8], sign: usize, found: &mut Vec<Span>) -> Option<usize> {
     let before = &text[sign.saturating_sub(LONGEST_NAME)..sign];
     let gap = before.iter().rev().take_while(|byte| b" \"']".contains(byte)).count();
-    let mut words = before[..before.len() - gap]
-        .rsplit(|it| !it.is_ascii_alphanumeric() && !b"_-".contains(it));
-    let name = words.next()?;
-    let kind = kind_of(name)?;
+    let name = before[..before.len() - gap].rsplit(|it| !is_in_name(*it)).next()?;
+    let (kind, stem) = secret_part(name)?;
 
     let mut start = run_of(text, sign + 1, |byte| b" \t=>".contains(&byte)).end;
     let quote = text.get(start).copied().filter(|byte| QUOTES.contains(byte));
@@ -78,6 +125,14 @@ fn assignment(text: &[u8], sign: usize, found: &mut Vec<Span>) -> Option<usize> 
     // Anything else may be code, where a name stands for the secret.
     let is_variable = is_capitals(name) && text[sign] == b'=' && start == sign + 1;
     let is_literal = quote.is_some() || is_variable;
+    let takes_phrases = kind == Kind::Password || ends_with(stem, "secret");
+    if takes_phrases
+        && (stem == name || is_capitals(name))
+        && let Some(span) = quote.and_then(|quote| phrase(text, start, quote))
+    {
+        found.push(span.clone());
+        return Some(span.end);
+    }
     let ends: &[u8] = if is_literal { b"" } else { b",;&()[]{}<>" };
     let span = run_of(text, start, |it| it > b' ' && !QUOTES.contains(&it) && !ends.contains(&it));
     let (value, end) = (&text[span.clone()], span.end);
@@ -88,6 +143,12 @@ fn assignment(text: &[u8], sign: usize, found: &mut Vec<Span>) -> Option<usize> 
     let is_code = is_call || ["PrivateKey", "private_key"].iter().any(|it| mentions(value, it));
     let is_secret = match kind {
         _ if is_placeholder(value) || is_code => false,
+        // In code, many names only start with a word such as "token".
+        _ if stem != name && !is_variable => {
+            let least = if kind == Kind::Password { 8 } else { 16 };
+            let is_random = kind == Kind::Password && is_literal || !is_words(value, true);
+            value.len() >= least && is_mixed && is_random && !mentions(value, "://")
+        }
         _ if is_cut(text, end) => value.len() >= 4 && (is_literal || is_mixed),
         Kind::Password if is_literal => {
             value.len() >= 6 && (is_mixed || value.len() >= 12 && !mentions(value, "password"))
@@ -102,14 +163,57 @@ fn assignment(text: &[u8], sign: usize, found: &mut Vec<Span>) -> Option<usize> 
     Some(end)
 }
 
+/// The value between quotes that starts at `start`, if it is a secret of several words.
+fn phrase(text: &[u8], start: usize, quote: u8) -> Option<Span> {
+    let near = &text[..text.len().min(start + LONGEST_PHRASE)];
+    let span = run_of(near, start, |byte| byte >= b' ' && byte != quote);
+    let value = &text[span.clone()];
+    let is_closed = text.get(span.end) == Some(&quote) || is_cut(text, span.end);
+    // The quote may have closed a string, as in `ask("Password: ") + "..."`.
+    let is_code = value.first().is_none_or(|first| b" ,;)]}+".contains(first));
+    // A quote that is never closed must not take the JSON that follows its string.
+    let is_code = is_code || ["\",", "\"}", "\"]"].iter().any(|end| mentions(value, end));
+    let is_label = ["your password", "the password", "a password"];
+    let is_label = is_label.iter().any(|words| mentions(value, words));
+    let has_words = value.len() >= 8 && value.iter().any(|it| *it == b' ' || QUOTES.contains(it));
+    (is_closed && has_words && !is_code && !is_label && !is_placeholder(value)).then_some(span)
+}
+
+/// The kind of secret that `name` holds, and the start of it that says so.
+fn secret_part(name: &[u8]) -> Option<(Kind, &[u8])> {
+    let mut stem = name;
+    for _ in 0..=MAX_QUALIFIERS {
+        if let Some(kind) = kind_of(stem) {
+            return Some((kind, stem));
+        }
+        let starts_word = |pair: &[u8]| {
+            !pair[1].is_ascii_alphanumeric()
+                || pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase()
+                || pair[0].is_ascii_alphabetic() && pair[1].is_ascii_digit()
+        };
+        if DESCRIPTIONS.iter().any(|word| is_last_word(stem, word)) {
+            return None;
+        }
+        stem = &stem[..=stem.windows(2).rposition(starts_word)?];
+    }
+    None
+}
+
+fn is_last_word(name: &[u8], word: &str) -> bool {
+    let Some(at) = name.len().checked_sub(word.len()).filter(|at| *at > 0) else { return false };
+    let (before, first) = (name[at - 1], name[at]);
+    name[at..].eq_ignore_ascii_case(word.as_bytes())
+        && (!before.is_ascii_alphanumeric()
+            || before.is_ascii_lowercase() && first.is_ascii_uppercase())
+}
+
+fn ends_with(name: &[u8], ending: &str) -> bool {
+    let mut letters = name.iter().rev().filter(|byte| byte.is_ascii_alphanumeric());
+    ending.bytes().rev().all(|it| letters.next().is_some_and(|own| own.to_ascii_lowercase() == it))
+}
+
 fn kind_of(name: &[u8]) -> Option<Kind> {
-    let ends_with = |ending: &&str| {
-        let mut letters = name.iter().rev().filter(|byte| byte.is_ascii_alphanumeric());
-        ending
-            .bytes()
-            .rev()
-            .all(|it| letters.next().is_some_and(|own| own.to_ascii_lowercase() == it))
-    };
+    let ends_with = |ending: &&str| ends_with(name, ending);
     // In code a bare "key" is a map's. Among variables it is a secret.
     let is_variable = |ending: &str| name.ends_with(ending.as_bytes());
     if PASSWORDS.iter().any(ends_with) || is_variable("_PASS") || is_variable("_PWD") {
@@ -128,7 +232,7 @@ fn mentions(value: &[u8], word: &str) -> bool {
 }
 
 /// A reference to a secret, the path of one, or a blank to fill in.
-fn is_placeholder(value: &[u8]) -> bool {
+pub fn is_placeholder(value: &[u8]) -> bool {
     match value {
         [] | [b'{' | b'<' | b'[', ..] | [b'$', b'{' | b'(', ..] | [b'%', b's' | b'(', ..] => true,
         [b'$' | b'%' | b'/' | b'~' | b'.' | b':', rest @ ..] => is_words(rest, true),

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::unescaped::Unescaped;
+use super::view::View;
 use super::{CUT, Span, is_continuation, run_of};
 use crate::error::{Context, Result};
 use crate::{random, text};
@@ -61,7 +61,7 @@ impl Known {
     }
 
     pub fn add(&mut self, value: &[u8]) -> Result<()> {
-        let plain = Unescaped::new(value.trim_ascii()).text;
+        let plain = View::unescaped(value.trim_ascii()).text;
         // JSON has these as `\b` and `\f`, which are read as the letters.
         if plain.iter().any(|byte| matches!(*byte, BACKSPACE | FORM_FEED)) {
             let letter = |&byte| match byte {
@@ -101,10 +101,30 @@ impl Known {
         Ok(())
     }
 
-    pub(super) fn find(&self, text: &[u8], found: &mut Vec<Span>) {
+    pub(super) fn find(&self, text: &[u8]) -> Vec<Span> {
+        let mut found = Vec::new();
         for (salt, set) in &self.fingerprints {
-            search(salt, set, text, found);
+            search(salt, set, text, &mut found);
         }
+        found
+    }
+
+    /// Finds the values as a URL or a form spells them.
+    pub(super) fn find_in_urls(&self, text: &[u8]) -> Vec<Span> {
+        let mut found = Vec::new();
+        let mut search_with = |plus| {
+            let Some(decoded) = View::url_decoded(text, plus) else { return };
+            // Fingerprints are of values without their backslashes.
+            let plain = View::unescaped(&decoded.text);
+            found.extend(decoded.sources(plain.sources(self.find(&plain.text))));
+        };
+        if !self.is_empty() {
+            search_with(b'+');
+        }
+        if self.fingerprints.values().flatten().any(|print| print.has_spaces) {
+            search_with(b' ');
+        }
+        found
     }
 }
 

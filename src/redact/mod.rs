@@ -2,13 +2,15 @@
 //! had, and anything in the shape of a token.
 
 mod assignments;
+mod key_blocks;
 pub mod known;
+mod logins;
 mod shapes;
 mod splice;
 pub mod stored;
 #[cfg(test)]
 mod tests;
-mod unescaped;
+mod view;
 
 use std::borrow::Cow;
 use std::io::{self, BufRead, Read, Write};
@@ -21,7 +23,7 @@ use crate::session::Session;
 use known::Known;
 use splice::Splice;
 use stored::Stored;
-use unescaped::Unescaped;
+use view::View;
 
 const MARK: &str = "[redacted]";
 /// What `text::clip` leaves where it cut a text, perhaps in the middle of a secret.
@@ -142,18 +144,31 @@ impl Redactor {
             }
             Scope::Everything | Scope::Nothing => return Vec::new(),
         };
-        let (plain, mut spans) = (Unescaped::new(raw), Vec::new());
-        known.find(&plain.text, &mut spans);
-        shapes::find(&plain.text, &mut spans);
-        assignments::find(&plain.text, &mut spans);
+        let plain = View::unescaped(raw);
+        let mut spans = secrets(known, &plain.text);
+        // The text is searched with its colours too, since one can be all that parts two words.
+        if let Some(uncoloured) = View::uncoloured(&plain.text) {
+            spans.extend(uncoloured.sources(secrets(known, &uncoloured.text)));
+        }
         spans.sort_by_key(|span| span.start);
         spans.dedup_by(|next, last| {
             let touches = next.start <= last.end;
             last.end = if touches { last.end.max(next.end) } else { last.end };
             touches
         });
-        spans.into_iter().map(|span| plain.source(span.start)..plain.source(span.end)).collect()
+        plain.sources(spans).collect()
     }
+}
+
+/// The secrets in a text that has no escapes, in any order.
+fn secrets(known: &Known, text: &[u8]) -> Vec<Span> {
+    let mut spans = known.find(text);
+    spans.extend(known.find_in_urls(text));
+    shapes::find(text, &mut spans);
+    key_blocks::find(text, &mut spans);
+    assignments::find(text, &mut spans);
+    logins::find(text, &mut spans);
+    spans
 }
 
 /// The bytes from `start` that `belongs` accepts, up to the longest secret or a cut.

@@ -1,4 +1,4 @@
-//! Secrets that announce themselves: tokens with a well-known prefix, JWTs and private key blocks.
+//! Secrets that announce themselves: tokens with a well-known prefix, and JWTs.
 
 use std::sync::LazyLock;
 
@@ -19,7 +19,6 @@ enum Shape {
     Jwt,
     /// The prefix is no part of the secret.
     After,
-    KeyBlock,
 }
 
 const SHAPES: &[(&[&str], Shape)] = &[
@@ -36,7 +35,6 @@ const SHAPES: &[(&[&str], Shape)] = &[
     (&["stockade-"], Shape::Hex(48)),
     (&["eyJ"], Shape::Jwt),
     (&["Bearer ", "bearer ", "hooks.slack.com/services/"], Shape::After),
-    (&["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----"], Shape::KeyBlock),
 ];
 
 /// The prefixes, and the place of each in `SHAPES`.
@@ -55,10 +53,7 @@ pub fn find(text: &[u8], found: &mut Vec<Span>) {
     for prefix in PREFIXES.0.find_iter(text) {
         let row = PREFIXES.1[prefix.pattern()];
         if prefix.start() >= read[row] && starts_word(&text[..prefix.start()]) {
-            read[row] = match SHAPES[row].1 {
-                Shape::KeyBlock => key_block(text, prefix.range(), found),
-                shape => token(text, prefix.range(), shape, found),
-            };
+            read[row] = token(text, prefix.range(), SHAPES[row].1, found);
         }
     }
 }
@@ -76,7 +71,7 @@ fn token(text: &[u8], prefix: Span, shape: Shape, found: &mut Vec<Span>) -> usiz
         Shape::Dotted(least) => (b"-_.", least),
         Shape::Jwt => (b"-_.", 30),
         Shape::Capitals(least) | Shape::Hex(least) => (b"", least),
-        Shape::After | Shape::KeyBlock => (b"-_.~+/=", 16),
+        Shape::After => (b"-_.~+/=", 16),
     };
     let run = run_of(text, prefix.end, |it| it.is_ascii_alphanumeric() || others.contains(&it));
     let full_stops = text[run.clone()].iter().rev().take_while(|&&byte| byte == b'.').count();
@@ -112,36 +107,4 @@ pub fn is_words(text: &[u8], in_any_case: bool) -> bool {
             && count(u8::is_ascii_digit) <= 4
             && changes(u8::is_ascii_digit, u8::is_ascii_alphabetic) <= 1
     })
-}
-
-/// Takes each line of base64 by itself, since line numbers, a diff's signs or JSON's quotes may
-/// stand between them. Returns how far it read.
-fn key_block(text: &[u8], header: Span, found: &mut Vec<Span>) -> usize {
-    /// Room for an encrypted key's headers, or for a path before each line.
-    const GAP: usize = 160;
-    const LINE: usize = 40;
-    let before = &text[header.start.saturating_sub(20)..header.start];
-    if !before.windows(6).any(|word| word == b"BEGIN ") {
-        return header.end;
-    }
-    let (mut at, mut last) = (header.end, header.end);
-    // The last line may be short. It shows itself by what follows it.
-    let mut short: Option<Span> = None;
-    while at < text.len().min(last + GAP) && !text[at..].starts_with(b"-----") {
-        // A `+` that starts a line is as likely a diff's.
-        let run = run_of(text, at + usize::from(text[at] == b'+'), |byte| {
-            byte.is_ascii_alphanumeric() || b"+/=".contains(&byte)
-        });
-        at = run.end.max(at + 1);
-        if run.len() >= LINE || !run.is_empty() && is_cut(text, run.end) {
-            (last, short) = (run.end, None);
-            found.push(run);
-        } else if run.len() >= 4 && last > header.end {
-            short = short.into_iter().chain([run]).max_by_key(Span::len);
-        }
-    }
-    if text[at.min(text.len())..].starts_with(b"-----") {
-        found.extend(short);
-    }
-    at
 }

@@ -46,6 +46,30 @@ fn secrets_go_and_what_is_around_them_stays() {
         ("  password: @\n", "hunter22".into()),
         ("/x?access_token=@&page=2", BODY.into()),
         ("before@after", VALUE.into()),
+        ("API_KEY_PROD=@\n", BODY.into()),
+        ("STRIPE_KEY_LIVE_2='@'", BODY.into()),
+        ("DB_PASSWORD_STAGING=@", "hunter22".into()),
+        ("{\"apiKeyProd\": \"@\"}", BODY.into()),
+        ("TOKEN2=@", BODY.into()),
+        ("password = \"@\" # ours", "correct horse battery".into()),
+        ("JWT_SECRET='@'", "plums at dusk".into()),
+        ("{'passphrase': \"@\"}", "it's-a-plum".into()),
+        ("https://@\u{40}host/r.git", BODY.into()),
+        ("https://@:\u{40}host/r.git", "9f86d081884c7d659a2feaa0".into()),
+        ("postgres://app:@\u{40}db/x", "sword/fi#sh?".into()),
+        ("curl -s -u me:@ https://host", "swordfish".into()),
+        ("curl --user='me:@' https://host", "sword fish".into()),
+        ("curl https://host -sSu @:", BODY.into()),
+        ("curl -uadmin:@", "admin".into()),
+        ("login --password @ --verbose", "hunter22".into()),
+        ("machine host login me password @\n", "swordfish".into()),
+        ("\u{1b}[31m\u{1b}[KAPI_KEY\u{1b}[m\u{1b}[K=@\u{1b}[m", BODY.into()),
+        ("\u{1b}[1;34m\"token\"\u{1b}[0m: \u{1b}[0;32m\"@\"\u{1b}[0m", BODY.into()),
+        ("\u{1b}[31m@ x", format!("gh\u{1b}[m\u{1b}[Kp_{BODY}")),
+        ("x\u{1b}[31m@", format!("ghp_{BODY}")),
+        ("a @ b", VALUE.replace("Tr", "\u{1b}[1mTr\u{1b}(B\u{1b}[m")),
+        ("/x?q=@&r=%20", "plum%2FTr33%5Cn%22%C3%A9%F0%9F%98%80%20orchard".into()),
+        ("q=@&r=1", "plum/Tr33%5cn%22%c3%a9%f0%9f%98%80+orchard".into()),
     ]);
     for (around, secret) in cases {
         let [with, without] = [&secret, MARK].map(|it| nestings(&around.replacen('@', it, 1)));
@@ -69,6 +93,12 @@ fn code_hashes_ids_and_counts_stay() {
         "password": "Password", api_key="your-api-key-here", token: process.env.GITHUB_TOKEN
         task-9f86d081884c7d659a2feaa0c55ad015 sk-learn-model-selection-v2 npm_config_user_agent_string_of_the_client
         Bearer authentication, Bearer YOUR_ACCESS_TOKEN_HERE, https://host:8080/a@b ssh://git@host:22/x
+        TOKEN_URL=https://host/oauth2/token API_KEY_FILE=keys/prod-2026.txt AUTH_PROVIDER=google-oauth2
+        "token_sha256": "9f86d081884c7d659a2feaa0c55ad015", secretName: app-7f9c6d5b84-x2x9z, tokenBudget = MAX_BUDGET_2
+        ask("Password: ") + name("x y"), "password": "Enter your password", PASSWORD="${{ secrets.DB }}"
+        curl -u "$USER:$PASS" host; date -u +%H:%M; docker run -u 1000:1000; login --password-stdin <file
+        https://git@host/x https://first.last@host http://[::1]:80/a@b http://host:${PORT}/@scope/x 50%25+more
+        sha384-q7Zk2Xw9Lm4Pv8Rt1Yb6Nc3Hd5Jf0GsAeUiOq7Zk2Xw9Lm4Pv8Rt1Yb6Nc3Hd5Jf
         https://user:${PASSWORD}@host ASIAN if pem.starts_with("-----BEGIN PRIVATE KEY-----") { postgres }"#;
     for text in nestings(ordinary) {
         assert_eq!(knowing(&[VALUE, "postgres", "1"]).text(&text), text);
@@ -90,6 +120,41 @@ fn a_key_block_goes_line_by_line() {
     let mut lines = json!(with);
     knowing(&[]).json(&mut lines);
     assert_eq!(lines, json!(without));
+}
+
+#[test]
+fn key_lines_go_without_their_heading_and_a_certificate_stays() {
+    for width in [64, 70] {
+        let line = &BODY.repeat(2)[..width];
+        for sign in ["", "+", "-", "    12\t", "keys/server.pem:3:"] {
+            let text = |lines: &[&str]| {
+                nestings(&lines.iter().map(|it| format!("{sign}{it}\n")).collect::<String>())
+            };
+            let end = "-----END PRIVATE KEY-----";
+            for (with, without) in [
+                (&[line][..], &[MARK][..]),
+                (&[line, line, "Zk2Xw9==", "$ ls"], &[MARK, MARK, MARK, "$ ls"]),
+                (&[line, BODY, end], &[MARK, MARK, end]),
+                (&[BODY, end], &[MARK, end]),
+            ] {
+                assert_eq!(text(with).map(|it| knowing(&[]).text(&it).into_owned()), text(without));
+            }
+            for public in text(&["-----BEGIN CERTIFICATE-----", line, line, line, line, "Zk=="]) {
+                assert_eq!(knowing(&[]).text(&public), public);
+            }
+        }
+    }
+}
+
+/// Each text is so long that a search in quadratic time would take many minutes.
+#[test]
+fn a_text_full_of_openings_is_searched_to_its_end() {
+    let line = format!("{}\n", &BODY.repeat(2)[..64]);
+    let openings = ["x://a:b/", "curl -u ", " --token", "password='", "A_KEY_B=", "\u{1b}[1", "%2"];
+    for opening in openings.into_iter().chain(["-----END PRIVATE KEY-----", &line]) {
+        let text = format!("{}\n ghp_{BODY}", opening.repeat((1 << 18) / opening.len()));
+        assert!(knowing(&[]).text(&text).ends_with(MARK), "{opening}");
+    }
 }
 
 #[test]
@@ -130,6 +195,17 @@ fn a_secret_goes_wherever_the_window_ends() {
 }
 
 #[test]
+fn what_one_string_opens_does_not_take_the_next() {
+    let line = format!("{}\n", &BODY.repeat(2)[..64]);
+    for opening in ["password='", "use `password=`", "curl -u 'me:", &line] {
+        let mut value = json!({"a": opening, "b": "0f".repeat(32), "c": "it's `here` now"});
+        let expected = value.clone();
+        knowing(&[]).json(&mut value);
+        assert_eq!([&value["b"], &value["c"]], [&expected["b"], &expected["c"]]);
+    }
+}
+
+#[test]
 fn a_number_is_a_secret_in_text_and_a_count_in_json() {
     let (redactor, mut value) = (knowing(&["20261225"]), json!({"n": 20261225, "s": "20261225"}));
     redactor.json(&mut value);
@@ -145,9 +221,9 @@ fn a_cut_takes_no_more_than_a_word_for_a_value_that_is_one() {
 
 proptest! {
     #[test]
-    fn json_keeps_its_shape(picks in prop::collection::vec(prop::collection::vec(0..16usize, 0..8), 3)) {
+    fn json_keeps_its_shape(picks in prop::collection::vec(prop::collection::vec(0..22usize, 0..8), 3)) {
         let across = "tail\",\"head";
-        let parts = [VALUE, BODY, "\\", "\"", "\n", "…", "token=", "ghp_", "x://u:", "@", "tail", "head", "\u{1}", "u00", "Bearer ", "-----BEGIN PRIVATE KEY-----"];
+        let parts = [VALUE, BODY, "\\", "\"", "\n", "…", "token=", "ghp_", "x://u:", "@", "tail", "head", "\u{1}", "u00", "Bearer ", "-----BEGIN PRIVATE KEY-----", "\u{1b}[m", "%5C", "password=", " ", "curl -u a:", "'"];
         let strings: Vec<String> = picks.iter().map(|it| it.iter().map(|&at| parts[at]).collect()).collect();
         let (text, _) = copied(&knowing(&[VALUE, across]), &json!(strings).to_string());
         let after: Vec<String> = serde_json::from_str(&text).unwrap();

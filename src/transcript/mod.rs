@@ -11,6 +11,7 @@ pub mod event;
 pub mod event_log;
 pub mod formats;
 pub mod live;
+pub mod places;
 pub mod replay;
 pub mod scan;
 pub mod stream;

@@ -1,6 +1,6 @@
 //! Reads native stores that are already on disk: the sessions in a HOME, and their figures.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::ops::Range;
@@ -24,7 +24,7 @@ use crate::receipt::{Ending, EndingKind, Figures, ModelSource, Problem, ProblemC
 
 const MAX_PARTS: usize = 1_000_000;
 const MAX_SESSIONS: usize = 50_000;
-/// How many parents a sub-agent's session is followed through.
+/// How many parents a sub-agent's session or a fork is followed through.
 const MAX_NESTING: usize = 32;
 const MAX_THREADS: usize = 4;
 /// The largest session that is read ahead, which bounds the memory that drafts take.
@@ -35,6 +35,8 @@ pub struct Stores<'a> {
     harness: &'a Harness,
     roots: Vec<(&'a Path, Dir)>,
     problems: Vec<Problem>,
+    /// Places with sessions in a layout that has no reader.
+    unreadable: Vec<PathBuf>,
 }
 
 /// A file, or one session of a database.
@@ -75,7 +77,7 @@ impl StoreFile {
 pub struct Scan {
     pub sessions: Vec<NativeSession>,
     pub usage: Usage,
-    /// Parts of the store that could not be listed.
+    /// Parts of the store that could not be found, listed or read.
     pub problems: Vec<Problem>,
 }
 
@@ -91,7 +93,8 @@ pub struct NativeSession {
 impl<'a> Stores<'a> {
     /// `open` gives a store's root, which is named relative to HOME.
     pub fn new(harness: &'a Harness, open: impl Fn(&Path) -> io::Result<Dir>) -> Self {
-        let mut stores = Self { harness, roots: Vec::new(), problems: Vec::new() };
+        let mut stores =
+            Self { harness, roots: Vec::new(), problems: Vec::new(), unreadable: Vec::new() };
         for root in harness.roots() {
             match open(root) {
                 Ok(dir) => stores.roots.push((root, dir)),
@@ -102,6 +105,17 @@ impl<'a> Stores<'a> {
             }
         }
         stores
+    }
+
+    /// Notes something that the scan will not see.
+    pub fn report(&mut self, problem: Problem) {
+        self.problems.push(problem);
+    }
+
+    /// Notes sessions that no reader knows. They are no problem if `path` has the id of one that
+    /// the scan finds elsewhere.
+    pub fn report_unreadable(&mut self, path: PathBuf) {
+        self.unreadable.push(path);
     }
 
     /// Every file in the stores, with what its path says of it, and every session in a database.
@@ -198,8 +212,15 @@ impl<'a> Stores<'a> {
         for file in &mut files {
             self.inspect(file);
         }
-        // A response counts for the first session that holds it, and a fork is the younger file.
-        files.sort_by(|a, b| (a.created, &a.path).cmp(&(b.created, &b.path)));
+        let files = parents_first(files);
+        let threads: HashSet<_> = files.iter().flat_map(|it| it.header.thread.as_deref()).collect();
+        for path in std::mem::take(&mut self.unreadable) {
+            // A CLI that moves its sessions to a new layout may leave the old files behind.
+            if !path.iter().any(|name| name.to_str().is_some_and(|id| threads.contains(id))) {
+                let why = "stockade has no reader for the sessions that are kept here";
+                self.report(ProblemCode::UnsupportedFormat.in_file(&path).because(why));
+            }
+        }
         let mut groups: Vec<Vec<&StoreFile>> = Vec::new();
         let mut positions = HashMap::new();
         for file in &files {
@@ -212,6 +233,11 @@ impl<'a> Stores<'a> {
             group.sort_by_key(|file| (!file.is_document, !file.header.is_main));
         }
         let sessions = self.sessions(&groups);
+        if sessions.is_empty() && self.problems.is_empty() {
+            for root in self.harness.roots() {
+                self.report(ProblemCode::StoreMissing.in_file(root).because("no session is here"));
+            }
+        }
         let mut usages: Vec<_> =
             sessions.iter().filter_map(|session| session.figures.usage).collect();
         if !self.problems.is_empty() {
@@ -247,19 +273,21 @@ impl<'a> Stores<'a> {
                 drafts
             };
             let drafts: Vec<_> = (0..threads).map(start).collect();
-            let sessions = groups.iter().zip(drafts.iter().cycle()).map(|(group, drafts)| {
-                if let Ok(Some((session, draft))) = drafts.recv()
-                    && dedup.adopt(draft)
-                {
-                    return session;
-                }
-                self.session(group, &mut dedup)
-            });
+            let sessions =
+                groups.iter().zip(drafts.iter().cycle()).filter_map(|(group, drafts)| {
+                    if let Ok(Some((session, draft))) = drafts.recv()
+                        && dedup.adopt(draft)
+                    {
+                        return session;
+                    }
+                    self.session(group, &mut dedup)
+                });
             sessions.collect()
         })
     }
 
-    fn session(&self, group: &[&StoreFile], dedup: &mut Dedup) -> NativeSession {
+    /// `None` for a log that the CLI made and never wrote to.
+    fn session(&self, group: &[&StoreFile], dedup: &mut Dedup) -> Option<NativeSession> {
         let mut documents = Vec::new();
         for file in group {
             match self.read(file, dedup) {
@@ -271,8 +299,13 @@ impl<'a> Stores<'a> {
         for (mut stream, length) in documents {
             stream.end_reading(dedup, length);
         }
-        let summary = std::mem::take(&mut dedup.summary).build();
-        NativeSession {
+        let summary = std::mem::take(&mut dedup.summary);
+        let is_log = |file: &&StoreFile| !file.is_document && file.header.is_main;
+        if summary.is_empty() && group.iter().all(is_log) {
+            return None;
+        }
+        let summary = summary.build();
+        Some(NativeSession {
             native_session_id: group[0].header.session.clone(),
             cli_version: summary.cli_version,
             ending: summary
@@ -280,7 +313,7 @@ impl<'a> Stores<'a> {
                 .and_then(|turn| turn.ending)
                 .unwrap_or(EndingKind::Unknown.plain()),
             figures: summary.figures,
-        }
+        })
     }
 
     /// Returns the stream and its length, if all of it was read.
@@ -309,6 +342,22 @@ impl<'a> Stores<'a> {
     }
 }
 
+/// A response counts for the first session that holds it, so the oldest comes first. Copying a
+/// store can make a fork's file look older than its parent's, and it still comes after that.
+fn parents_first(files: Vec<StoreFile>) -> Vec<StoreFile> {
+    let by_thread: HashMap<_, _> =
+        files.iter().filter_map(|file| Some((file.header.thread.as_ref()?, file))).collect();
+    let parent = |file: &&StoreFile| by_thread.get(file.header.forked_from.as_ref()?).copied();
+    let mut ranks = Vec::new();
+    for file in &files {
+        let lineage = || std::iter::successors(Some(file), parent).take(MAX_NESTING);
+        ranks.push((lineage().map(|it| it.created).max(), lineage().count()));
+    }
+    let mut ranked: Vec<_> = ranks.into_iter().zip(files).collect();
+    ranked.sort_by(|a, b| (a.0, &a.1.path).cmp(&(b.0, &b.1.path)));
+    ranked.into_iter().map(|(_, file)| file).collect()
+}
+
 /// Splits a database into its sessions. One whose layout is unknown stands as a single session.
 fn sessions_in(dir: &Dir, mut file: StoreFile, whole: bool) -> io::Result<Vec<StoreFile>> {
     let database = Database::open(dir, &file.inner, &std::env::temp_dir())?;
@@ -328,6 +377,7 @@ fn sessions_in(dir: &Dir, mut file: StoreFile, whole: bool) -> io::Result<Vec<St
         if position == sessions.len() {
             let mut header = Header { session: id.to_owned(), is_main: true, ..Header::default() };
             (file.format.refine)(&mut header, line);
+            header.thread = Some(id.to_owned());
             sessions.push(StoreFile { header, ..file.clone() });
         }
         let start = end;

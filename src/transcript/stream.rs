@@ -4,6 +4,9 @@
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use serde_json::Deserializer;
+use serde_json::value::RawValue;
+
 use super::dedup::{Dedup, Out};
 use super::formats::{Format, Reader};
 use crate::files::lines;
@@ -53,6 +56,17 @@ impl Stream {
         self.fed = true;
         let mut out = Out::new(dedup, &self.file, offset, self.reader.is_sub_agent());
         let read = line.map(|line| self.reader.line(line, &mut out));
+        // Two processes that append to one file can each write a record before either's line end.
+        if let (Some(line), Some(Err(_))) = (line, &read)
+            && has_several_records(line)
+        {
+            let mut records = Deserializer::from_slice(line).into_iter::<&RawValue>();
+            while let Some(Ok(record)) = records.next() {
+                let start = records.byte_offset() - record.get().len();
+                self.read_line(dedup, Some(record.get().as_bytes()), offset + start as u64);
+            }
+            return;
+        }
         self.substantial |= !out.preamble || !matches!(read, Some(Ok(_)));
         match read {
             Some(Ok(_)) if out.preamble => {}
@@ -78,4 +92,16 @@ impl Stream {
             dedup.problem(ProblemCode::UnsupportedFormat.in_file(&self.file));
         }
     }
+}
+
+/// Whether `line` is two or more whole JSON objects, and nothing else.
+fn has_several_records(line: &[u8]) -> bool {
+    let mut count = 0;
+    for value in Deserializer::from_slice(line).into_iter::<&RawValue>() {
+        if !value.is_ok_and(|value| value.get().starts_with('{')) {
+            return false;
+        }
+        count += 1;
+    }
+    count > 1
 }

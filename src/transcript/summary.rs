@@ -1,9 +1,10 @@
 //! Adds up what the readers found, for one run or one native session, in bounded memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use tracing::{debug, info};
 
+use crate::files::id_set::Key;
 use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens, Usage, round_usd};
 use crate::receipt::{
     CostSource, Ending, Evidence, Figures, Model, ModelSource, Problem, ProblemCode, Status,
@@ -12,6 +13,7 @@ use crate::text;
 
 const MAX_PROBLEMS: usize = 100;
 const MAX_NAMES: usize = 1000;
+const MAX_AWAITED: usize = 10_000;
 
 /// The name of a model that the store does not give, or of those past the limit.
 pub const UNKNOWN: &str = "unknown";
@@ -42,6 +44,8 @@ pub struct SummaryBuilder {
     sessions: BTreeMap<String, (String, Turn)>,
     problems: Vec<Problem>,
     problems_omitted: u64,
+    /// Records that another file should hold, each with the problem to report if none does.
+    awaited: HashMap<Key, Problem>,
     status: Status,
     pub turn: Option<Turn>,
     pub tool_calls: u64,
@@ -114,14 +118,31 @@ impl SummaryBuilder {
         self.sessions.keys().any(|known| known.eq_ignore_ascii_case(id))
     }
 
+    pub fn await_record(&mut self, key: Key, otherwise: Problem) {
+        if self.awaited.len() < MAX_AWAITED {
+            self.awaited.entry(key).or_insert(otherwise);
+        } else {
+            self.problem(otherwise);
+        }
+    }
+
+    pub fn record_came(&mut self, key: Key) {
+        self.awaited.remove(&key);
+    }
+
+    /// Whether there was neither a record nor a problem.
+    pub fn is_empty(&self) -> bool {
+        !self.found && self.problems.is_empty()
+    }
+
     /// Returns whether the problem is listed, rather than repeated or only counted.
     pub fn problem(&mut self, problem: Problem) -> bool {
-        // The problem that decides the status is listed even past the limit.
-        let worse = problem.code.status() > self.status;
+        // The first of each kind is listed even past the limit, so that no cause hides another.
+        let is_new_kind = self.problems.iter().all(|listed| listed.code != problem.code);
         self.status = self.status.max(problem.code.status());
         if self.problems.contains(&problem) {
             return false;
-        } else if self.problems.len() >= MAX_PROBLEMS && !worse {
+        } else if self.problems.len() >= MAX_PROBLEMS && !is_new_kind {
             self.problems_omitted += 1;
             return false;
         }
@@ -173,6 +194,11 @@ impl SummaryBuilder {
 
     pub fn build(mut self) -> Summary {
         let cost_usd = self.count_side_calls();
+        let mut absent: Vec<_> = std::mem::take(&mut self.awaited).into_values().collect();
+        absent.sort_by(|a, b| (&a.file, a.offset).cmp(&(&b.file, b.offset)));
+        for problem in absent {
+            self.problem(problem);
+        }
         let mut sessions: Vec<_> = std::mem::take(&mut self.sessions).into_values().collect();
         sessions.sort_by(|a, b| a.0.cmp(&b.0));
         if sessions.iter().any(|(_, turn)| turn.ending.is_none()) {

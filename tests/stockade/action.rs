@@ -1,4 +1,4 @@
-//! The GitHub action and the CI examples: linted, and their own lines run as a runner would.
+//! The GitHub action, run as a runner would, and the workflows that use it, linted.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -7,15 +7,15 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::support::model::{Model, script};
-use crate::support::{Fixture, Out, OutputOf, Running, Who, changes, files_in, text, tools};
+use crate::support::{Fixture, Out, OutputOf, Running, Who, files_in, text, tools};
 
 const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
-fn source(name: &str) -> String {
+pub fn source(name: &str) -> String {
     std::fs::read_to_string(format!("{PROJECT}/{name}")).unwrap()
 }
 
-fn yaml(name: &str) -> Value {
+pub fn yaml(name: &str) -> Value {
     serde_saphyr::from_str(&source(name)).unwrap()
 }
 
@@ -33,13 +33,13 @@ fn as_runner(f: &mut Fixture) {
     }
 }
 
-fn runner() -> (Fixture, Model) {
+pub fn runner() -> (Fixture, Model) {
     let (mut f, model) = Model::start(Who::Caller);
     as_runner(&mut f);
     (f, model)
 }
 
-fn shell(f: &Fixture, lines: &Value) -> Command {
+pub fn shell(f: &Fixture, lines: &Value) -> Command {
     f.program(&["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", text(lines)])
 }
 
@@ -76,7 +76,7 @@ fn ended(f: &Fixture, out: &Out) -> BTreeMap<String, String> {
 }
 
 #[track_caller]
-fn act(f: &Fixture, inputs: Value, code: i32) -> (String, BTreeMap<String, String>) {
+pub fn act(f: &Fixture, inputs: Value, code: i32) -> (String, BTreeMap<String, String>) {
     let out = step(f, inputs).output_of().exits(code);
     let outputs = ended(f, &out);
     (out.stdout, outputs)
@@ -223,56 +223,4 @@ fn without_stockade_the_action_builds_its_own_checkout() {
     f.script("bin/cargo", install);
     act(&f, json!({"command": "true"}), 0);
     assert!(f.exists(&format!("{}/stockade", f.read("temp/commands/PATH").trim())));
-}
-
-#[test]
-fn the_sharded_examples_come_together() {
-    let (mut f, mut model) = runner();
-    f.write("ws/jobs.jsonl", source("examples/ci/jobs.jsonl"));
-    let jobs = yaml("examples/ci/github-sharded.yml")["jobs"].take();
-    f.set("STOCKADE_HOME", f.at("first"));
-    for step in [2, 3] {
-        shell(&f, &jobs["shard"]["steps"][step]["run"]).env("SHARD", "1/2").output_of().ok();
-    }
-    // The other shard is a pod's.
-    let pod =
-        yaml("examples/ci/kubernetes-job.yml")["spec"]["template"]["spec"]["containers"][0].take();
-    let words = ["command", "args"].iter().flat_map(|key| pod[key].as_array().unwrap()).map(text);
-    f.set("STOCKADE_HOME", f.at("second"));
-    let variables = [("JOB_COMPLETION_INDEX", "0".into()), ("RESULTS", f.at("temp/bundles"))];
-    f.program(&words.collect::<Vec<_>>()).envs(variables).output_of().ok();
-
-    f.set("STOCKADE_HOME", f.at("state"));
-    shell(&f, &jobs["total"]["steps"][2]["run"]).output_of().ok();
-    let (totals, served) = (f.json(&["list", "--usage"]), model.served());
-    assert_eq!((&totals["runs"], &totals["usage"]["accuracy"]), (&json!(3), &json!("exact")));
-    ["responses", "input", "output"]
-        .iter()
-        .for_each(|it| assert_eq!(totals["usage"][it], served[it]));
-    let summary = f.read("temp/commands/STEP_SUMMARY");
-    assert_eq!(summary.matches("completed").count(), 3, "{summary}");
-    assert!(summary.contains("scripted-model") && summary.lines().all(|it| it.starts_with("    ")));
-}
-
-#[test]
-fn the_gitlab_example_leaves_its_artifacts() {
-    let (mut f, _model) = runner();
-    let job = yaml("examples/ci/gitlab-ci.yml")["agent"].take();
-    // The runner keeps the job's token beside the checkout, and has git include it.
-    f.write(
-        "ws.tmp/runner.conf",
-        "[url \"https://ci:t0ken@example.test\"]\ninsteadOf = https://example.test\n",
-    );
-    f.host(&format!("git config include.path {}", f.at("ws.tmp/runner.conf")));
-    f.set(
-        "TASK",
-        "RUN: git log --all && ! git config -l | grep t0ken && ln -s ../outside stockade-results",
-    );
-    for line in ["script", "after_script"].iter().flat_map(|key| job[key].as_array().unwrap()) {
-        shell(&f, line).output_of().ok();
-    }
-    assert_eq!(changes(&f.receipt()), ["created stockade-results"]);
-    let artifacts = format!("ws/{}", text(&job["artifacts"]["paths"][0]));
-    assert_eq!(files_in(f.path(&artifacts)), ["run.html", "run.tar.zst"]);
-    assert!(files_in(f.path("outside")).is_empty());
 }

@@ -170,3 +170,32 @@ fn a_secret_in_a_name_that_is_not_utf_8_is_redacted_in_a_diff() {
     let undone = f.run(&["undo"]).ok().stdout;
     assert!(undone.contains("plain") && !undone.contains(&token()), "{undone}");
 }
+
+#[test]
+fn secrets_go_as_real_tools_print_them() {
+    let mut f = Fixture::new();
+    let (token, random, known) = (token(), "Hd5Jf0Gs".repeat(3), "plum/orchard at+dusk");
+    f.set("UNLISTED_TOKEN", known);
+    f.write("ws/settings", format!("API_KEY_PROD={random}\nREMOTE={token}\n"));
+    f.host("ssh-keygen -qN '' -t ecdsa -m PEM -f key.pem; ssh-keygen -qN '' -t ed25519 -f key");
+    let printed = f.host(&format!(
+        r#"grep --color=always -e API_KEY -e gh settings
+           jq -Cn '{{password: "correct horse battery", token: "{random}"}}'
+           jq -rn '"https://host/?q=" + (env.UNLISTED_TOKEN | @uri)'
+           grep -Hn -v PRIVATE key.pem; echo; tail -n +3 key
+           git init -q; git remote add a https://{random}@host/r; git remote add b https://me:sword/fish@host/r
+           git remote -v; echo curl -u me:swordfish https://host"#
+    ));
+    claude::stand_in(
+        &f,
+        &append("$T", &[claude::block("a", "m", 1, 2, json!({"type": "text", "text": printed}))]),
+    );
+    f.run(&["claude", "-p"]).ok();
+    let keys = f.host("grep -hv PRIVATE key.pem; sed -n '3,$p' key | grep -v PRIVATE");
+    let mut secrets = vec![&token[4..], &random, "horse", "orchard", "sword/", "fish"];
+    // A line's first character may be a `+`, which is taken for a diff's.
+    secrets.extend(keys.lines().map(|line| &line[1..]));
+    let stored = f.run(&["logs", "--full", "--unredacted"]).ok().stdout;
+    assert!(secrets.iter().all(|secret| stored.contains(secret)), "{stored}");
+    assert_absent(&outputs(&f, &[]), &secrets);
+}

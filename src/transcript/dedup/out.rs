@@ -73,7 +73,21 @@ impl<'a> Out<'a> {
         self.is_new(key);
     }
 
-    fn is_new(&mut self, key: Key) -> bool {
+    /// Reports a problem at the end, unless some file has [supplied](Self::supply) `key` by then.
+    pub fn expect(&mut self, key: Key, code: ProblemCode, why: &str) {
+        if !self.has_seen(key) {
+            let problem = code.in_file(self.file).at(self.offset).because(why);
+            self.summary().await_record(key, problem);
+        }
+    }
+
+    pub fn supply(&mut self, key: Key) {
+        self.mark_seen(key);
+        self.summary().record_came(key);
+    }
+
+    /// Marks `key` as seen, and returns whether it was not yet.
+    pub fn is_new(&mut self, key: Key) -> bool {
         self.dedup.ids.insert(key).unwrap_or_else(|error| {
             self.dedup.problem(ProblemCode::LimitExceeded.plain().because(error));
             false

@@ -1,5 +1,6 @@
 //! Codex's rollouts: `rollout-<time>-<id>.jsonl`, one for each thread, sub-agents included.
-//! Usage is one `token_usage_record` per response; older rollouts have only running totals.
+//! Usage is one `token_usage_record` per response. Older rollouts have only running totals, and
+//! the oldest do not mark where a turn starts and ends either.
 
 use std::path::{Path, PathBuf};
 
@@ -7,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::common::{mentions_usage, unread_usage};
 use super::{Format, Header, Reader, Text, part, readable, record, small, text};
 use crate::receipt::usage::{SideCalls, Tokens};
 use crate::receipt::{Ending, EndingKind, ProblemCode};
@@ -15,6 +17,9 @@ use crate::transcript::summary::UNKNOWN;
 
 pub static FORMAT: Format =
     Format { id: "codex.rollout-jsonl", reader, header, refine, layouts: &[] };
+
+/// How many of the threads whose history a fork repeats are remembered.
+const MAX_ANCESTORS: usize = 16;
 
 fn header(path: &Path) -> Header {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -26,8 +31,14 @@ fn header(path: &Path) -> Header {
 
 fn refine(header: &mut Header, line: &[u8]) -> bool {
     let row = record::<Row>(line).ok().filter(|row| text(&row.kind) == Some("session_meta"));
-    if let Some(meta) = row.and_then(|row| part::<Meta>(row.payload).ok()) {
+    let Some(meta) = row.and_then(|row| part::<Meta>(row.payload).ok()) else { return false };
+    if header.thread.is_none() {
         meta.describe(header);
+        return header.thread.is_some() && header.forked_from.is_none();
+    }
+    // An early fork names its parent only by repeating that one's first line.
+    if meta.id != header.thread {
+        header.forked_from = meta.id;
     }
     false
 }
@@ -82,6 +93,8 @@ impl Meta {
         header.session = root.unwrap_or(&header.session).to_owned();
         header.cwd.clone_from(&self.cwd);
         header.builds_on = self.history_base.as_ref().map(|base| base.thread_id.clone());
+        header.thread.clone_from(&self.id);
+        header.forked_from = self.forked_from_id.as_deref().or(self.parent()).map(Into::into);
     }
 }
 
@@ -103,6 +116,7 @@ struct Payload<'a> {
     info: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
     item: Option<&'a RawValue>,
+    message: Option<&'a RawValue>,
 }
 
 /// What a sub-agent did. When it starts, `id` is the call's.
@@ -143,6 +157,15 @@ struct Codex {
     header: Header,
     meta: Option<Meta>,
     model: Option<String>,
+    /// The threads whose records this one may repeat.
+    ancestors: Vec<String>,
+    is_interactive: bool,
+    /// Whether the rollout has a record for the start of each turn, and so one for its end.
+    marks_turns: bool,
+    /// The latest that the model said is an answer, and no tool call.
+    answered: bool,
+    /// The totals have moved since the model was last asked.
+    is_prepaid: bool,
     /// Whether the rollout has per-response records, which make its running totals redundant.
     itemised: bool,
     totals: Option<Tokens>,
@@ -172,17 +195,37 @@ impl Reader for Codex {
                 let model = part::<Payload>(row.payload)?.model;
                 self.model = text(&model).map(|name| crate::text::clip(name, 200));
             }
-            "session_meta" | "compacted" => {}
+            "session_meta" => {
+                let repeated = part::<Meta>(row.payload).ok().and_then(|meta| meta.id);
+                self.add_ancestor(repeated.as_deref());
+            }
             _ if replayed => {}
+            "compacted" => {
+                // The provider compacted it if there is no summary, and that call is in no total.
+                let summary = part::<Payload>(row.payload).ok().and_then(|it| it.message);
+                if !self.itemised && summary.is_some_and(|text| text.get() == r#""""#) {
+                    out.summary().side_calls = SideCalls::Unrecorded;
+                }
+            }
             "token_usage_record" => self.usage_record(&part(row.payload)?, out)?,
             "response_item" => self.item(&part(row.payload)?, out),
             "event_msg" => self.event(&part(row.payload)?, out)?,
-            _ => return Ok(false),
+            _ => {
+                if mentions_usage(line) {
+                    unread_usage(out);
+                }
+                return Ok(false);
+            }
         }
         Ok(true)
     }
 
     fn end_reading(&mut self, out: &mut Out) {
+        let is_over = self.answered && self.unpaid.is_none() && !self.awaiting;
+        if is_over && !self.marks_turns {
+            out.turn(&self.header.session, Some(EndingKind::Completed.plain()));
+        }
+        self.answered = false;
         self.close_turn(out);
     }
 
@@ -199,26 +242,36 @@ impl Codex {
         if let Some(version) = &meta.cli_version {
             out.cli_version(version);
         }
-        // The interactive CLI asks the model for a title and records nothing of it.
-        if meta.source == "cli" {
-            out.summary().side_calls = SideCalls::Unrecorded;
-        }
+        self.is_interactive = meta.source == "cli";
         out.turn(&self.header.session, None);
-        let short = |id: Option<&str>| id.map(|id| crate::text::clip(id, 200));
+        let parent = self.header.forked_from.take();
         self.header = Header {
             session: crate::text::clip(&self.header.session, 200),
             is_main: self.header.is_main,
             ..Header::default()
         };
         self.meta = Some(Meta {
-            id: short(meta.id.as_deref()),
-            forked_from_id: short(meta.forked_from_id.as_deref().or(meta.parent())),
+            id: meta.id.map(|id| crate::text::clip(&id, 200)),
             subagent_history_start_ordinal: meta.subagent_history_start_ordinal,
             ..Meta::default()
         });
+        self.add_ancestor(parent.as_deref());
+        out.mark_seen(out.key(("thread", self.thread())));
+    }
+
+    fn add_ancestor(&mut self, id: Option<&str>) {
+        let Some(id) = id.map(|id| crate::text::clip(id, 200)) else { return };
+        let is_new = id != self.thread() && !self.ancestors.contains(&id);
+        if is_new && self.ancestors.len() < MAX_ANCESTORS {
+            self.ancestors.push(id);
+        }
     }
 
     fn model_output(&mut self, offset: u64) {
+        // Early versions write a response's totals before its content.
+        if self.is_prepaid && !self.marks_turns {
+            return;
+        }
         // A review's answer is echoed in a turn that asked no model, and has no context.
         if self.has_context {
             self.overdue |= std::mem::take(&mut self.stream_closed) && self.unpaid.is_some();
@@ -267,14 +320,21 @@ impl Codex {
             _ => last.unwrap_or(now),
         };
         self.pay();
-        // A fork replays its parent's totals before it adds to them.
-        let parent = self.meta.as_ref().and_then(|meta| meta.forked_from_id.as_deref());
+        self.is_prepaid = true;
+        // A fork replays its ancestors' totals before it adds to them.
         let key = out.key((self.thread(), now));
-        if parent.is_some_and(|parent| out.has_seen(out.key((parent, now)))) {
+        let key_in = |ancestor: &String, out: &Out| out.key((ancestor.as_str(), now));
+        if self.ancestors.iter().any(|ancestor| out.has_seen(key_in(ancestor, out))) {
             out.mark_seen(key);
         } else if !tokens.is_zero() {
             let model = self.model.as_deref().unwrap_or(UNKNOWN);
             out.response(key, Response::new("", model, tokens));
+            // It may be from an ancestor that is read later, or that is gone and has other forks.
+            for ancestor in &self.ancestors {
+                if !out.has_seen(out.key(("thread", ancestor.as_str()))) {
+                    out.mark_seen(key_in(ancestor, out));
+                }
+            }
         }
     }
 
@@ -283,7 +343,8 @@ impl Codex {
         let kind = text(&item.kind).unwrap_or_default();
         match (kind, text(&item.role)) {
             ("message", Some(role @ ("user" | "assistant"))) => {
-                if role == "assistant" {
+                self.answered = role == "assistant";
+                if self.answered {
                     self.model_output(out.offset);
                 }
                 if out.wants_text(text(&item.id)) {
@@ -298,6 +359,7 @@ impl Codex {
                 out.message("agent", &readable(item.content));
             }
             _ if kind.ends_with("_call") => {
+                self.answered = false;
                 self.model_output(out.offset);
                 let key = if id.is_empty() {
                     out.key((self.thread(), kind, out.offset))
@@ -309,7 +371,7 @@ impl Codex {
             }
             _ if kind.ends_with("_output") => {
                 self.overdue = self.unpaid.is_some();
-                self.awaiting = true;
+                (self.awaiting, self.is_prepaid) = (true, false);
                 if out.wants_text(text(&item.id)) {
                     let started = self.started.iter().find(|it| it.id == id);
                     out.delegated_to = started.map(|it| it.agent_thread_id.clone());
@@ -337,8 +399,24 @@ impl Codex {
                 self.started.truncate(16);
                 return Ok(());
             }
+            "agent_message" => {
+                self.answered = true;
+                return Ok(());
+            }
+            "user_message" if !self.marks_turns => {
+                // A request that brought no output at all was refused, and so not billed.
+                self.awaiting = false;
+                self.close_turn(out);
+                (self.awaiting, self.answered, self.is_prepaid) = (true, false, false);
+                None
+            }
             "task_started" | "turn_started" => {
-                self.awaiting = true;
+                // The interactive CLI asks the model for a title and records nothing of it.
+                // Versions that mark no turns had no titles.
+                if self.is_interactive && !self.marks_turns {
+                    out.summary().side_calls = SideCalls::Unrecorded;
+                }
+                (self.awaiting, self.marks_turns) = (true, true);
                 None
             }
             "task_complete" | "turn_complete" => {
@@ -352,9 +430,16 @@ impl Codex {
                 Some(ending)
             }
             "turn_aborted" => Some(EndingKind::Interrupted.plain()),
-            _ => return Ok(()),
+            _ => {
+                let mut counts = event.usage.iter().chain(&event.info);
+                if counts.any(|json| mentions_usage(json.get().as_bytes())) {
+                    unread_usage(out);
+                }
+                return Ok(());
+            }
         };
         if ending.is_some() {
+            self.answered = false;
             self.close_turn(out);
             self.has_context = false;
         }

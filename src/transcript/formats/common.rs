@@ -50,9 +50,27 @@ pub fn unpaid(out: &mut Out) {
 /// Passes over a kind of record that the reader does not know, unless there is usage in it.
 pub fn unknown(record: &Fields, out: &mut Out) -> bool {
     if record.object("usage").is_ok() || record.object("tokens").is_ok() {
-        out.problem_because(ProblemCode::UnsupportedFormat, "a record of a new kind has usage");
+        unread_usage(out);
     }
     false
+}
+
+pub fn unread_usage(out: &mut Out) {
+    out.problem_because(ProblemCode::UnsupportedFormat, "a record of a new kind has usage");
+}
+
+/// Whether `json` has a count of a model's input or output, at any depth. Inside a string, a
+/// quote follows a backslash, so text that only mentions such a count does not match.
+pub fn mentions_usage(json: &[u8]) -> bool {
+    const SIDES: [&[u8]; 4] = [b"input", b"output", b"prompt", b"completion"];
+    const ENDING: &[u8] = b"okens\"";
+    memchr::memmem::find_iter(json, ENDING).any(|at| {
+        let name = json[..at].strip_suffix(b"_t").or(json[..at].strip_suffix(b"T"));
+        let value = json[at + ENDING.len()..].trim_ascii_start().strip_prefix(b":");
+        let first = value.and_then(|value| value.trim_ascii_start().first());
+        name.is_some_and(|name| SIDES.iter().any(|side| name.ends_with(side)))
+            && matches!(first, Some(b'1'..=b'9'))
+    })
 }
 
 /// Whether the texts of the record that `identity` names are wanted and not yet logged.

@@ -10,7 +10,7 @@ use super::fields::Fields;
 use super::{Format, Header, Reader};
 use crate::files::id_set::Key;
 use crate::receipt::usage::Tokens;
-use crate::receipt::{Ending, EndingKind};
+use crate::receipt::{Ending, EndingKind, ProblemCode};
 use crate::transcript::dedup::{Out, Response};
 use crate::transcript::summary::UNKNOWN;
 
@@ -43,6 +43,10 @@ struct Kimi {
     held: Option<(Key, Tokens)>,
     /// Whether there has been usage since the last step ended, or in the old log the last turn.
     paid: bool,
+    /// The provider's id and the offset of a step that ended before its usage was written.
+    owed: Option<(String, u64)>,
+    /// The latest step was an answer. A log with the usage after it may have no other ending.
+    answered: bool,
 }
 
 fn tokens(record: &Fields) -> Result<Tokens> {
@@ -69,6 +73,7 @@ impl Reader for Kimi {
                 out.preamble = true
             }
             "turn.prompt" => {
+                self.give_up(out);
                 out.message("user", &record.text("input"));
                 out.turn(&self.header.session, None);
             }
@@ -81,8 +86,21 @@ impl Reader for Kimi {
                 let tokens = tokens(&record)?;
                 // A fork copies the records with their times.
                 let place = out.at.is_none().then_some((&self.header.session, out.offset));
-                self.paid = true;
                 self.held = Some((out.key((&out.at, place, tokens)), tokens));
+                if self.model == UNKNOWN {
+                    self.model = record.name_or(&["model"], UNKNOWN);
+                }
+                // A call outside the turn, as for compaction, belongs to no step.
+                if record.name("usageScope") == "session" {
+                    self.release("", out);
+                } else if let Some((id, _)) = self.owed.take() {
+                    self.release(&id, out);
+                    if self.answered {
+                        out.turn(&self.header.session, Some(EndingKind::Completed.plain()));
+                    }
+                } else {
+                    self.paid = true;
+                }
             }
             "context.append_loop_event" => self.step(&record.object("event")?, out)?,
             "turn.ended" => {
@@ -103,6 +121,7 @@ impl Reader for Kimi {
 
     fn end_reading(&mut self, out: &mut Out) {
         self.release("", out);
+        self.give_up(out);
     }
 
     fn is_sub_agent(&self) -> bool {
@@ -134,14 +153,27 @@ impl Kimi {
         }
     }
 
+    fn give_up(&mut self, out: &mut Out) {
+        if let Some((_, offset)) = self.owed.take() {
+            out.problem(ProblemCode::ResponseUnfinished, offset);
+        }
+    }
+
     fn step(&mut self, event: &Fields, out: &mut Out) -> Result<()> {
         let id = event.name("toolCallId");
         match &*event.name("type") {
+            "step.begin" => {
+                self.give_up(out);
+                out.turn(&self.header.session, None);
+            }
             "step.end" => {
-                self.release(&event.name("messageId"), out);
-                let answered = ["tool_use", "end_turn"].contains(&&*event.name("finishReason"));
-                if !std::mem::take(&mut self.paid) && answered {
-                    common::unpaid(out);
+                let (response, reason) = (event.name("messageId"), event.name("finishReason"));
+                self.release(&response, out);
+                self.give_up(out);
+                self.answered = reason == "end_turn";
+                let has_response = self.answered || reason == "tool_use" || event.has("usage");
+                if !std::mem::take(&mut self.paid) && has_response {
+                    self.owed = Some((response, out.offset));
                 }
             }
             "tool.call" => {

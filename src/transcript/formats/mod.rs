@@ -57,6 +57,10 @@ pub struct Header {
     pub cwd: Option<PathBuf>,
     /// A session whose files this one needs in order to resume.
     pub builds_on: Option<String>,
+    /// The conversation's own id, which for a sub-agent is not its session's.
+    pub thread: Option<String>,
+    /// The conversation whose records this one may start by repeating.
+    pub forked_from: Option<String>,
 }
 
 pub fn by_id(id: &str) -> Option<&'static Format> {

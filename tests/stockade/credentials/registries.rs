@@ -79,8 +79,7 @@ fn npm_pnpm_and_yarn_install_a_private_package_with_the_same_lock_file() {
             f.write("ws/yarn.lock", "");
             f.write(".yarnrc", format!("cafile \"{}\"\n", f.at("ca.pem")));
         }
-        let script =
-            format!("{install} >&2; node node_modules/@corp/lib; cat {lock}; ls");
+        let script = format!("{install} >&2; node node_modules/@corp/lib; cat {lock}; ls");
         assert_same_as_bare(&f, "npm", &script, &format!("node_modules ran {lock}"));
     }
 }

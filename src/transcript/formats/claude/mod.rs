@@ -1,6 +1,7 @@
 //! Claude Code's transcripts: `<project>/<id>.jsonl`, with sub-agents' files under `<id>/`.
 //! A response is repeated on one line per content block, and `cost-state` lines hold running totals.
 
+mod delegated;
 mod quick;
 mod requests;
 mod rows;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use super::common::{mentions_usage, unread_usage};
 use super::{Format, Header, Reader, part, readable, record, small, text};
 use crate::files::id_set::Key;
 use crate::receipt::usage::{SideCalls, Tokens};
@@ -24,6 +26,33 @@ pub static FORMAT: Format =
 
 /// The model name on lines that the CLI wrote itself.
 const SYNTHETIC: &str = "<synthetic>";
+
+/// Kinds of record that say nothing of usage or endings. A file may hold nothing else.
+const NOTES: &[&str] = &[
+    "agent-name",
+    "ai-title",
+    "api-request-route",
+    "custom-title",
+    "last-prompt",
+    "mode",
+    "permission-mode",
+    "queue-operation",
+    "system",
+];
+
+/// Tools that make a call of their own, which only a `cost-state` accounts for.
+const WEB_TOOLS: &[&str] = &["WebFetch", "WebSearch"];
+/// Earlier versions are known to write no `cost-state`.
+const FIRST_WITH_TOTALS: [u32; 3] = [2, 1, 201];
+/// Earlier versions may ask a model to judge each shell command.
+const FIRST_TO_PARSE_COMMANDS: [u32; 3] = [2, 1, 110];
+/// In earlier versions nothing tells an interactive session, with its calls for titles, from another.
+const FIRST_WITH_SNAPSHOTS: [u32; 3] = [2, 0, 0];
+
+fn numbers(version: &str) -> Option<[u32; 3]> {
+    let mut parts = version.split(['.', '-']).map(|part| part.parse().ok());
+    Some([parts.next()??, parts.next()??, parts.next()??])
+}
 
 fn header(path: &Path) -> Header {
     let named = path.iter().nth(1).map_or(path, Path::new);
@@ -55,12 +84,18 @@ fn refine(header: &mut Header, line: &[u8]) -> bool {
 fn reader(path: &Path) -> Option<Box<dyn Reader>> {
     let spilled = path.iter().any(|name| name == "tool-results");
     let transcript = path.extension().is_some_and(|extension| extension == "jsonl") && !spilled;
-    transcript.then(|| Box::new(Claude { header: header(path), ..Claude::default() }) as _)
+    let name = path.file_stem().unwrap_or_default().to_string_lossy();
+    let agent = name.strip_prefix("agent-").map(str::to_owned);
+    transcript.then(|| Box::new(Claude { header: header(path), agent, ..Claude::default() }) as _)
 }
 
 #[derive(Default)]
 struct Claude {
     header: Header,
+    /// The id of the sub-agent whose file this is, until that has been announced.
+    agent: Option<String>,
+    /// The version of the CLI that wrote the latest record, as numbers.
+    version: Option<[u32; 3]>,
     requests: Requests,
     /// Responses whose final count has not been seen, with their offsets.
     unfinished: Vec<(Key, u64)>,
@@ -76,6 +111,13 @@ struct Claude {
     /// Calls were made that only a later `cost-state` would account for.
     owes_totals: bool,
     has_turn: bool,
+    has_titles: bool,
+    /// Whether any response was counted for this file.
+    has_own_response: bool,
+    /// Since the last `cost-state`, there were responses that another session has counted.
+    shares_responses: bool,
+    /// The tokens that this file's responses read, whichever session they count for.
+    prompt_tokens: u64,
 }
 
 impl Reader for Claude {
@@ -116,7 +158,15 @@ impl Claude {
     ) -> serde_json::Result<bool> {
         out.at = text(&row.timestamp).map(Into::into);
         out.sub_agent |= row.is_sidechain == Some(true);
+        let version = row.version.and_then(|json| serde_json::from_str::<&str>(json.get()).ok());
+        if let Some(agent) = self.agent.take() {
+            delegated::has_own_file(&agent, out);
+        }
+        if let Some(version) = version {
+            self.version = numbers(version);
+        }
         match (text(&row.kind).unwrap_or_default(), text(&row.subtype)) {
+            ("progress", _) => delegated::progress(row.data, out)?,
             ("assistant", _) => self.assistant(message(row.message.take())?, &row, out),
             ("user", _) => self.user(message(row.message.take())?, &row, out),
             ("cost-state", _) => self.cost_state(small(line)?, out),
@@ -138,11 +188,18 @@ impl Claude {
                     self.turn(out, Some(EndingKind::MaxTurns.plain()));
                 }
             }
-            ("system" | "summary" | "queue-operation" | "mode" | "file-history-snapshot", _) => {}
-            ("api-request-route" | "permission-mode" | "last-prompt" | "ai-title", _) => {}
-            _ => return Ok(false),
+            // Only the interactive CLI writes these, and it asks the model for titles.
+            ("summary" | "file-history-snapshot", _) => self.has_titles = true,
+            (kind, _) => {
+                if mentions_usage(line) && !matches!(kind, "system" | "queue-operation") {
+                    unread_usage(out);
+                }
+                if !NOTES.contains(&kind) {
+                    return Ok(false);
+                }
+            }
         }
-        if let Some(version) = row.version.and_then(|json| serde_json::from_str(json.get()).ok()) {
+        if let Some(version) = version {
             out.cli_version(version);
         }
         if let Some(uuid) = text(&row.uuid) {
@@ -153,9 +210,22 @@ impl Claude {
             {
                 self.totals = Some(inherited.clone());
                 self.requests.take_copied();
+                self.shares_responses = false;
             }
         }
         Ok(true)
+    }
+
+    fn is_before(&self, version: [u32; 3]) -> bool {
+        self.version.is_some_and(|own| own < version)
+    }
+
+    /// Notes a sign of a call that has no line of its own.
+    fn side_call(&mut self, out: &mut Out) {
+        self.owes_totals |= self.version.is_some();
+        if self.is_before(FIRST_WITH_TOTALS) {
+            out.summary().side_calls = SideCalls::Unrecorded;
+        }
     }
 
     fn turn(&mut self, out: &mut Out, ending: Option<Ending>) {
@@ -181,14 +251,23 @@ impl Claude {
             Some(id) => out.key((id, text(&row.request_ref))),
             None => out.key((&self.header.session, out.offset)),
         };
-        self.requests.response(key, text(&row.request_ref).map(|id| out.key(id)));
+        let is_next = self.requests.response(key, text(&row.request_ref).map(|id| out.key(id)));
         let (id, tokens) = (id.unwrap_or_default(), message.tokens());
         let requested = text(&row.requested_model).unwrap_or(model);
         let first = out.response(key, Response { id, model, requested, tokens });
         self.ahead_of_totals |= first;
-        // A cut stream keeps the opening count of 1, whatever stop reason the CLI then gives it.
-        let finished = tokens.output > 1 && message.stop_reason != Some(None);
-        if finished {
+        self.has_own_response |= first;
+        self.shares_responses |= !self.has_own_response;
+        if is_next {
+            self.prompt_tokens = self.prompt_tokens.saturating_add(tokens.prompt());
+        }
+        if first && (self.has_titles || self.is_before(FIRST_WITH_SNAPSHOTS)) {
+            self.side_call(out);
+        }
+        if message.is_finished() {
+            if out.sub_agent {
+                delegated::has_final_count(key, out);
+            }
             self.unfinished.retain(|(open, _)| *open != key);
         } else if first {
             self.unfinished.push((key, out.offset));
@@ -204,13 +283,13 @@ impl Claude {
                 ("text", _) if wants_text => out.message("assistant", &readable(block.text)),
                 (kind @ ("tool_use" | "server_tool_use" | "mcp_tool_use"), id) => {
                     calls_tool |= kind == "tool_use";
+                    let name = text(&block.name).unwrap_or_default();
+                    let is_judged = name == "Bash" && self.is_before(FIRST_TO_PARSE_COMMANDS);
+                    if is_judged || WEB_TOOLS.contains(&name) {
+                        self.side_call(out);
+                    }
                     let input = || block.input.map_or("", RawValue::get).to_owned();
-                    out.tool_call(
-                        out.key((id, key)),
-                        id,
-                        text(&block.name).unwrap_or_default(),
-                        input,
-                    );
+                    out.tool_call(out.key((id, key)), id, name, input);
                 }
                 _ => {}
             }
@@ -226,6 +305,7 @@ impl Claude {
 
     fn user<M>(&mut self, message: Message, row: &Row<M>, out: &mut Out) {
         let blocks = message.blocks();
+        delegated::result(row.tool_use_result, out);
         let from_cli = row.is_meta == Some(true) || row.is_compact_summary == Some(true);
         if out.wants_text(text(&row.uuid)) && !from_cli {
             out.delegated_to = part(row.tool_use_result).ok().map(|it: Delegation| it.agent_id);
@@ -271,11 +351,17 @@ impl Claude {
         // A fork's totals include its parent's, and say nothing unless those are known.
         let lacks_parent =
             self.requests.take_copied() || self.starts_compacted && self.totals.is_none();
-        if std::mem::replace(&mut self.has_own_totals, true) || !lacks_parent {
+        let is_first = !std::mem::replace(&mut self.has_own_totals, true);
+        // If a fork was read first, it has counted some of the responses in its parent's totals.
+        if std::mem::take(&mut self.shares_responses) || is_first && lacks_parent {
+            out.summary().totals_incomplete = true;
+            let read = now.models.values().map(|it| it.prompt()).fold(0, u64::saturating_add);
+            if read > self.prompt_tokens {
+                out.summary().side_calls = SideCalls::Unrecorded;
+            }
+        } else {
             out.summary().totals(&self.totals.take().unwrap_or_default(), &now);
             (self.owes_totals, self.ahead_of_totals) = (false, false);
-        } else {
-            out.summary().totals_incomplete = true;
         }
         if let Some(record) = self.last_record {
             out.set_checkpoint(record, &now);

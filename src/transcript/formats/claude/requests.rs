@@ -46,9 +46,10 @@ impl Requests {
         Some(oldest_offset)
     }
 
-    pub fn response(&mut self, response: Key, request: Option<Key>) {
+    /// Returns whether this is the response's first line.
+    pub fn response(&mut self, response: Key, request: Option<Key>) -> bool {
         if self.answered.contains(&response) {
-            return;
+            return false;
         }
         remember(&mut self.answered, response);
         match self.unanswered.iter().rposition(|&(id, _)| id == request || request.is_none()) {
@@ -59,6 +60,7 @@ impl Requests {
                 }
             }
         }
+        true
     }
 
     pub fn refusal(&mut self) {

@@ -20,6 +20,7 @@ pub struct Row<'a, M = &'a RawValue> {
     pub version: Option<&'a RawValue>,
     pub entrypoint: Option<Text<'a>>,
     pub message: Option<M>,
+    pub data: Option<&'a RawValue>,
     pub attachment: Option<&'a RawValue>,
     pub request_id: Option<Text<'a>>,
     pub request_digest: Option<Text<'a>>,
@@ -120,6 +121,11 @@ impl<'a> Message<'a> {
 
     pub fn blocks(&self) -> &[Block<'a>] {
         self.content.as_ref().map_or(&[], |content| &content.blocks)
+    }
+
+    /// A cut stream keeps the opening count of 1, whatever stop reason the CLI then gives it.
+    pub fn is_finished(&self) -> bool {
+        self.tokens().output > 1 && self.stop_reason != Some(None)
     }
 
     pub fn json(&self) -> Option<&'a RawValue> {
