@@ -78,9 +78,11 @@ fn is_key_line(text: &[u8], run: &Span) -> bool {
 
 /// Whether Base64 is neither a path, nor a name, nor a hexadecimal digest.
 fn is_random(run: &[u8]) -> bool {
-    run.iter().any(u8::is_ascii_uppercase)
-        && run.iter().any(u8::is_ascii_lowercase)
-        && !is_words(run, true)
+    has_both_cases(run) && !is_words(run, true)
+}
+
+fn has_both_cases(run: &[u8]) -> bool {
+    run.iter().any(u8::is_ascii_uppercase) && run.iter().any(u8::is_ascii_lowercase)
 }
 
 /// Whether `before` has the heading of a certificate or the like, and no later heading or footer.
@@ -95,9 +97,8 @@ fn is_public(before: &[u8]) -> bool {
 /// Takes the lines that follow a heading, or that follow one of them. Returns how far it read.
 fn lines(text: &[u8], start: usize, follows_line: bool, found: &mut Vec<Span>) -> usize {
     let (mut at, mut last) = (start, start);
-    // The last line may be short. It shows itself by its padding, or by what follows it.
+    // The last line may be short. It shows itself by its looks, or by the footer after it.
     let mut short: Option<Span> = None;
-    let is_padded = |run: &Span| text[run.end - 1] == b'=' && run.len().is_multiple_of(2);
     while at < text.len().min(last + GAP) && !text[at..].starts_with(DASHES) {
         let run = line_at(text, at);
         at = run.end.max(at + 1);
@@ -106,12 +107,18 @@ fn lines(text: &[u8], start: usize, follows_line: bool, found: &mut Vec<Span>) -
             (last, short) = (run.end, None);
             found.push(run);
         } else if run.len() >= 4 && (follows_line || last > start) {
-            let rank = |run: &Span| (ends_line(text, run), is_padded(run), run.len());
-            short = short.into_iter().chain([run]).max_by_key(rank);
+            let is_next_line = memchr::memchr_iter(b'\n', &text[last..run.start]).count() <= 1;
+            let (line, is_field) = (&text[run.clone()], text[run.end..].starts_with(b"\":"));
+            let looks_last = line.ends_with(b"=") || line.len() >= 8 && has_both_cases(line);
+            if is_next_line && ends_line(text, &run) && looks_last && !is_field {
+                found.push(run.clone());
+            }
+            short = short.into_iter().chain([run]).max_by_key(|it| (ends_line(text, it), it.len()));
         }
     }
-    let has_footer = text[at.min(text.len())..].starts_with(DASHES);
-    found.extend(short.filter(|run| has_footer || is_padded(run) && ends_line(text, run)));
+    if text[at.min(text.len())..].starts_with(DASHES) {
+        found.extend(short);
+    }
     at
 }
 

@@ -88,7 +88,8 @@ fn after_option(text: &[u8], dash: usize) -> Option<Span> {
     // A later command's `-u` may take a time's format, or a user and a group.
     let mut parts = text[login.clone()].splitn(2, |&byte| byte == b':');
     let (user, password) = (parts.next()?, parts.next().unwrap_or_default());
-    let is_ids = user.len() <= 5 && user.iter().chain(password).all(u8::is_ascii_digit);
+    let group = password.strip_suffix(b";").unwrap_or(password);
+    let is_ids = [user, group].iter().all(|id| id.len() <= 5 && id.iter().all(u8::is_ascii_digit));
     let is_other = user.starts_with(b"+") || user.contains(&b' ') || is_ids;
     (!is_other && !password.starts_with(b"//")).then_some(login)
 }

@@ -135,6 +135,7 @@ fn key_lines_go_without_their_heading_and_a_certificate_stays() {
                 (&[line][..], &[MARK][..]),
                 (&[line, line, "Zk2Xw9==", "$ ls"], &[MARK, MARK, MARK, "$ ls"]),
                 (&[line, BODY, end], &[MARK, MARK, end]),
+                (&[line, "Zk2Xw9Lm", line], &[MARK, MARK, MARK]),
                 (&[BODY, end], &[MARK, end]),
             ] {
                 assert_eq!(text(with).map(|it| knowing(&[]).text(&it).into_owned()), text(without));

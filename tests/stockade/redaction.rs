@@ -177,7 +177,15 @@ fn secrets_go_as_real_tools_print_them() {
     let (token, random, known) = (token(), "Hd5Jf0Gs".repeat(3), "plum/orchard at+dusk");
     f.set("UNLISTED_TOKEN", known);
     f.write("ws/settings", format!("API_KEY_PROD={random}\nREMOTE={token}\n"));
-    f.host("ssh-keygen -qN '' -t ecdsa -m PEM -f key.pem; ssh-keygen -qN '' -t ed25519 -f key");
+    f.host(
+        r#"key() {
+               echo "-----BEGIN PRIVATE KEY-----"
+               seq 4 | while read -r n; do echo $1 $n | sha256sum | cut -c-64; done |
+                   perl -ne 'chomp; print pack "H*", $_' | head -c 121 | base64 -w $1
+               echo "-----END PRIVATE KEY-----"
+           }
+           key 64 >key.pem; key 70 >key"#,
+    );
     let printed = f.host(&format!(
         r#"grep --color=always -e API_KEY -e gh settings
            jq -Cn '{{password: "correct horse battery", token: "{random}"}}'
