@@ -6,6 +6,7 @@
 
 mod arrivals;
 mod checkouts;
+mod cli_settings;
 mod config;
 mod content;
 mod files;
@@ -14,6 +15,7 @@ mod lfs;
 pub mod log;
 mod pointers;
 pub mod rebase;
+mod template;
 mod tracked;
 
 use std::collections::HashMap;
@@ -28,7 +30,9 @@ use crate::contract::checked::{KNOWN, Role, Roles, View, is_named};
 use crate::input::read_regular;
 use crate::plan::git;
 use crate::plan::host::Host;
+use crate::session::RunDir;
 use checkouts::Checkouts;
+use cli_settings::Drafts;
 use files::Kind;
 use log::Log;
 
@@ -52,6 +56,7 @@ pub struct Checker {
     told: usize,
     new_urls: usize,
     log: Log,
+    drafts: Drafts,
 }
 
 enum Stop {
@@ -97,7 +102,12 @@ impl Program {
 
 impl Checker {
     /// Call this before the agent starts.
-    pub fn new(contract: &Contract, workspace: &Path, host: &Host, log: &Path) -> io::Result<Self> {
+    pub fn new(
+        contract: &Contract,
+        workspace: &Path,
+        host: &Host,
+        run: &RunDir,
+    ) -> io::Result<Self> {
         Ok(Self {
             contract: contract.clone(),
             workspace: workspace.to_owned(),
@@ -108,7 +118,8 @@ impl Checker {
             earlier: tracked::Earlier::default(),
             told: contract.checks.paths.len(),
             new_urls: 0,
-            log: Log::new(log),
+            log: Log::new(&run.checked()),
+            drafts: Drafts::new(run.drafts()),
         })
     }
 
@@ -178,6 +189,11 @@ impl Checker {
     }
 
     fn judge(&mut self, program: Program, path: &Path, act: Act) -> Judged<Verdict> {
+        if let Some(saved) = &self.contract.checks.saved
+            && cli_settings::concerns(saved, path, &act)
+        {
+            return cli_settings::judge(saved, path, &act).map(|()| Verdict::Allow);
+        }
         self.visit(path.parent().unwrap_or(path))?;
         let role = self.roles().of(path, &View::default());
         if matches!(act, Act::Remove) && self.contract.checks.holds(path) {
