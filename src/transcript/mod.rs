@@ -12,6 +12,7 @@ pub mod event_log;
 pub mod formats;
 pub mod iterations;
 pub mod live;
+pub mod places;
 pub mod replay;
 pub mod scan;
 pub mod stream;

@@ -139,6 +139,21 @@ fn an_attempt_that_was_declined_is_counted_and_priced_only_if_it_is_billed() {
 }
 
 #[test]
+fn a_fallback_counts_once_whether_or_not_a_line_has_the_opening_counts() {
+    let f = echoing();
+    let text = json!({"type": "text", "text": "a"});
+    let opening = claude::block("r", "big", 5, 1, text.clone());
+    let mut last = claude::block("r", "big", 3, 4, text);
+    last["message"]["usage"]["iterations"] =
+        json!([iteration("message", "big", 5, 2), iteration("fallback_message", "m", 3, 4)]);
+    for first in [opening, last.clone()] {
+        let record = append("$T", &[first, last.clone(), last.clone()]);
+        f.agent(&["--prices", "p.json", "--gateway", "off"], &record).ok();
+        assert_eq!(figures(&f.receipt()), "8 6 exact 2543.0");
+    }
+}
+
+#[test]
 fn a_failure_sent_with_status_200_used_nothing_unless_output_came_first() {
     let f = echoing();
     let created =

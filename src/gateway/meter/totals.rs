@@ -18,7 +18,7 @@ const MAX_UNCOUNTED: u32 = 5;
 const MAX_RECENT: usize = 8192;
 const MAX_ASSUMPTIONS: usize = 20;
 const REQUESTED_MODEL: &str = "the model that was asked for is the one that answered";
-const STANDARD_TERMS: &str = "the tier, the speed, the region and the cache's lifetime were the standard ones, and no tool had a fee";
+const STANDARD_TERMS: &str = "the tier, the speed, the region and the cache's lifetime were the standard ones, no tool had a fee, and every refusal was billed";
 
 /// What the transcript says of one id that the wire had.
 #[derive(Default)]

@@ -21,6 +21,7 @@ pub struct Row<'a, M = &'a RawValue> {
     pub version: Option<&'a RawValue>,
     pub entrypoint: Option<Text<'a>>,
     pub message: Option<M>,
+    pub data: Option<&'a RawValue>,
     pub attachment: Option<&'a RawValue>,
     pub request_id: Option<Text<'a>>,
     pub request_digest: Option<Text<'a>>,
@@ -126,6 +127,11 @@ impl<'a> Message<'a> {
 
     pub fn iterations(&self) -> &[Iteration] {
         self.usage.as_ref().and_then(|usage| usage.iterations.as_deref()).unwrap_or_default()
+    }
+
+    /// A cut stream keeps the opening count of 1, whatever stop reason the CLI then gives it.
+    pub fn is_finished(&self) -> bool {
+        self.tokens().output > 1 && self.stop_reason != Some(None)
     }
 
     pub fn json(&self) -> Option<&'a RawValue> {
