@@ -70,3 +70,20 @@ pub fn now() -> String {
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
     hex(&<sha2::Sha256 as sha2::Digest>::digest(bytes))
 }
+
+/// The argument that says best what a tool call does.
+pub fn gist(arguments: &serde_json::Map<String, serde_json::Value>) -> Option<&str> {
+    const TELLING: [&str; 9] = [
+        "command",
+        "cmd",
+        "file_path",
+        "path",
+        "pattern",
+        "url",
+        "query",
+        "description",
+        "task_name",
+    ];
+    let values = TELLING.iter().filter_map(|name| arguments.get(*name)).chain(arguments.values());
+    values.filter_map(serde_json::Value::as_str).next()
+}

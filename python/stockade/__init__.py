@@ -103,6 +103,37 @@ class Session:
     def cancel(self, run: int | None = None) -> dict[str, Any]:
         return dict(self.call("run.cancel", run=run))
 
+    def steps(self, run: int | None = None) -> list[dict[str, Any]]:
+        """Each round of tool calls, with what it changed and was refused."""
+        return list(self.call("run.steps", run=run))
+
+    def diff(
+        self,
+        run: int | None = None,
+        *,
+        step: int | None = None,
+        paths: Sequence[_Path] | None = None,
+        unredacted: bool = False,
+    ) -> dict[str, Any]:
+        """What a run changed, or one step of it. The run may still be going on."""
+        return dict(self.call("run.diff", run=run, step=step, paths=paths, unredacted=unredacted))
+
+    def undo(
+        self,
+        run: int | None = None,
+        *,
+        from_step: int | None = None,
+        last_turn: bool = False,
+        paths: Sequence[_Path] | None = None,
+        **options: bool,
+    ) -> dict[str, Any]:
+        """Takes a run's changes back. The options are `force`, `skip_conflicts` and `dry_run`."""
+        return dict(self.call("run.undo", run=run, from_step=from_step, last_turn=last_turn, paths=paths, **options))
+
+    def redo(self, **options: bool) -> dict[str, Any]:
+        """Takes the latest undo back. It has the options of `undo`."""
+        return dict(self.call("run.redo", **options))
+
     def events(self, position: int = 0) -> Iterator[dict[str, Any]]:
         """Yields `{session, run, position, event}` as events happen, in this run and in later ones."""
         with closing(

@@ -27,6 +27,20 @@ def test_a_run_and_its_orchestrator_pass_state(root, env):
         assert (session.fork().get("out", "sum"), session.get("out", "other", "none")) == (3.5, "none")
 
 
+def test_a_run_is_read_and_taken_back(root, env):
+    with stockade.serve(env=env) as client:
+        session = client.create_session()
+        session.bind({"execution_root": root / "ws", "allowed_prefixes": ["."]})
+        session.wait(session.start(["sh", "-c", "echo 1 | tee a b"]))
+        assert [change["path"] for step in session.steps() for change in step["changes"]] == ["a", "b"]
+        assert [file["path"] for file in session.diff(step=1, paths=[Path("b")])["files"]] == ["b"]
+        assert session.undo(from_step=1, dry_run=True)["removed"] == ["a", "b"]
+        assert session.undo(last_turn=True, paths=["a"])["removed"] == ["a"]
+        assert not (root / "ws/a").exists()
+        assert session.redo()["restored"] == ["a"]
+        assert (root / "ws/a").read_text() == "1\n"
+
+
 def test_threads_share_a_client(root, env):
     def one(number):
         session = client.create_session()

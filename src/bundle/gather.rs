@@ -12,7 +12,7 @@ use sha2::Digest;
 use super::archive::Digesting;
 use super::manifest::{self, Admission, Header, ListedFile, Manifest, admission, in_run};
 use super::verify;
-use crate::changes::diff::{Diff, RENDERED};
+use crate::changes::diff::{RENDERED, Rendered};
 use crate::error::{Code, Context, Result};
 use crate::files::dir::Dir;
 use crate::receipt::seal::report::{Form, RunReport};
@@ -118,7 +118,7 @@ impl Gathered {
         if has_diff || !self.manifest.header.redacted {
             return Ok(());
         }
-        let diff = match Diff::of(run) {
+        let diff = match Rendered::of(run) {
             // It has its files as they are, for the stockade that can read them.
             Err(error) if error.code == Code::SessionExecutionIncompatible => None,
             diff => diff?,

@@ -1,17 +1,26 @@
-//! A run's changes as a patch.
+//! A run's changes as a patch, without what anyone else did to the same files.
+
+mod patch;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::pack::{self, Pack};
+use super::edit::Edit;
+use super::record::{Only, Record, change_at};
+use super::revert::{Reverted, Texts, revert, stretches};
+use super::steps::{Step, Steps};
 use super::version::{self, Version};
-use super::{Change, LeftOut, Record, relative};
-use crate::error::{Context, Result};
+use super::{Change, relative};
+use crate::error::{Code, Context, Result};
 use crate::os_text;
+use crate::receipt::Receipt;
+use crate::receipt::left_out::LeftOut;
 use crate::session::{RunDir, stored};
+use patch::Lines;
 
 const MAX_FILES: usize = 10_000;
 const MAX_PATCHES: usize = 16 << 20;
@@ -52,79 +61,257 @@ pub enum Kind {
     Renamed,
 }
 
+/// A part of a run's changes. The default is all of them.
+#[derive(Default)]
+pub struct Part {
+    pub step: Option<usize>,
+    /// Relative to the workspace, or absolute.
+    pub paths: Vec<PathBuf>,
+}
+
+/// Holds a diff in bounded memory.
+#[derive(Default)]
+struct Gathered {
+    files: usize,
+    size: usize,
+}
+
+impl Gathered {
+    fn add(&mut self, diff: &mut Diff, mut file: FileDiff) {
+        if self.files >= MAX_FILES {
+            diff.files_omitted += 1;
+            return;
+        } else if self.size + file.patch.len() > MAX_PATCHES {
+            file.patch = String::new();
+            file.note = Some("too much to show here: see `stockade diff`".into());
+        }
+        (self.files, self.size) = (self.files + 1, self.size + file.patch.len());
+        diff.files.push(file);
+    }
+}
+
 impl Diff {
     /// In bounded memory. `None` if the run's changes were not observed.
     pub fn of(run: &RunDir) -> Result<Option<Self>> {
-        let (mut files, mut omitted, mut size) = (Vec::new(), 0, 0);
-        let rest = Self::each(run, |mut file| {
-            if files.len() >= MAX_FILES {
-                omitted += 1;
-                return Ok(());
-            } else if size + file.patch.len() > MAX_PATCHES {
-                file.patch = String::new();
-                file.note = Some("too much to show here: see `stockade diff`".into());
-            }
-            size += file.patch.len();
-            files.push(file);
+        Self::of_part(run, &Part::default())
+    }
+
+    pub fn of_part(run: &RunDir, part: &Part) -> Result<Option<Self>> {
+        let (mut diff, mut gathered) = (Self::default(), Gathered::default());
+        let rest = Self::each(run, part, |file| {
+            gathered.add(&mut diff, file);
             Ok(())
         })?;
-        Ok(rest.map(|rest| Self { files, files_omitted: rest.files_omitted + omitted, ..rest }))
+        Ok(rest.map(|rest| Self {
+            files: diff.files,
+            files_omitted: diff.files_omitted + rest.files_omitted,
+            ..rest
+        }))
     }
 
     /// Hands `visit` every file in turn, and returns the rest of the diff.
     pub fn each(
         run: &RunDir,
+        part: &Part,
         mut visit: impl FnMut(FileDiff) -> Result<()>,
     ) -> Result<Option<Self>> {
-        if let Some(mut rendered) = stored::read_history::<Self>(&run.path.join(RENDERED))? {
-            for file in rendered.files.drain(..) {
-                visit(file)?;
-            }
+        if let Some(Rendered { whole, by_step }) = Rendered::stored(run)? {
+            let mut rendered = match part.step {
+                None => whole,
+                Some(step) => by_step.of_step(step, run)?,
+            };
+            let receipt = stored::read_history::<Receipt>(&run.receipt())?;
+            let workspace = receipt.map(|receipt| receipt.workspace).unwrap_or_default();
+            let only = Only::new(&part.paths, &workspace);
+            rendered.files.retain(|file| only.includes(&workspace.join(&file.path)));
+            rendered.files.drain(..).try_for_each(visit)?;
             return Ok(Some(rendered));
         }
-        let Some(record) = Record::of(run)? else { return Ok(None) };
-        if !record.changes.is_empty() {
-            let path = pack::path(&run.path);
-            let pack = Pack::open(&run.path).store("open", &path)?;
-            let renames = renames(&record);
-            let sources: HashSet<_> = renames.values().map(|from| &from.path).collect();
-            for (at, change) in record.changes.iter().enumerate() {
-                // A directory that came or went is shown by what it holds.
-                let holds_more = record
-                    .changes
-                    .get(at + 1)
-                    .is_some_and(|next| next.path.starts_with(&change.path));
-                let sides = [&change.before, &change.after];
-                let is_implied = holds_more
-                    && sides.iter().any(|it| it.is_none())
-                    && sides.iter().any(|it| version::is_dir(it.as_ref()));
-                let is_same = change.is_certain
-                    && version::same(change.before.as_ref(), change.after.as_ref())
-                    && !change.has_new_owner();
-                if !is_implied && !is_same && !sources.contains(&change.path) {
-                    let from = renames.get(change.path.as_path()).copied();
-                    visit(describe(change, from, &record.workspace, &pack).store("read", &path)?)?;
-                }
-            }
+        let Some(mut record) = Record::of(run)? else { return Ok(None) };
+        let mut intervals = 0..u32::MAX;
+        if let Some(step) = part.step {
+            let steps = Steps::of_record(record)?;
+            (intervals, record) = (steps.intervals_of(step)?, steps.record);
         }
+        let only = Only::new(&part.paths, &record.workspace);
+        each_in(&record, intervals, &only, &mut visit)?;
+        record.left_out.retain(|it| only.meets(&record.workspace.join(&it.path)));
         Ok(Some(Self { left_out: record.left_out, ..Self::default() }))
     }
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct StepDiff {
+    pub step: Step,
+    pub diff: Diff,
+}
+
+/// The diff of each step, all of them within the bounds of one.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ByStep {
+    /// Empty in a bundle from before there were steps.
+    pub steps: Vec<StepDiff>,
+    /// False if no model request was seen, so that the whole run is one step.
+    pub are_told_apart: bool,
+}
+
+impl ByStep {
+    pub fn of(run: &RunDir) -> Result<Self> {
+        if let Some(rendered) = Rendered::stored(run)? {
+            return Ok(rendered.by_step);
+        }
+        let (steps, mut diffs, mut gathered) = (Steps::of(run)?, Vec::new(), Gathered::default());
+        for number in 1..=steps.list.len() {
+            let (mut diff, everything) = (Diff::default(), Only::new(&[], Path::new("")));
+            each_in(&steps.record, steps.intervals_of(number)?, &everything, |file| {
+                gathered.add(&mut diff, file);
+                Ok(())
+            })?;
+            diffs.push(diff);
+        }
+        let Steps { list, are_told_apart, .. } = steps;
+        let steps = list.into_iter().zip(diffs).map(|(step, diff)| StepDiff { step, diff });
+        Ok(Self { steps: steps.collect(), are_told_apart })
+    }
+
+    fn of_step(self, number: usize, run: &RunDir) -> Result<Diff> {
+        let found = self.steps.into_iter().find(|it| it.step.step == number);
+        let what = format!("the bundle of run {} has no step {number}", run.number);
+        found
+            .map(|it| it.diff)
+            .ok_or_else(|| Code::InvalidArguments.error(what, "`stockade steps` lists them."))
+    }
+}
+
+/// What a redacted bundle has in place of the saved content.
+#[derive(Serialize, Deserialize)]
+pub struct Rendered {
+    #[serde(flatten)]
+    whole: Diff,
+    #[serde(default)]
+    by_step: ByStep,
+}
+
+impl Rendered {
+    /// `None` if the run's changes were not observed.
+    pub fn of(run: &RunDir) -> Result<Option<Self>> {
+        Diff::of(run)?.map(|whole| Ok(Self { whole, by_step: ByStep::of(run)? })).transpose()
+    }
+
+    fn stored(run: &RunDir) -> Result<Option<Self>> {
+        stored::read_history(&run.path.join(RENDERED))
+    }
+}
+
+pub fn steps_of(run: &RunDir) -> Result<Vec<Step>> {
+    let Some(Rendered { by_step, .. }) = Rendered::stored(run)? else {
+        return Ok(Steps::of(run)?.list);
+    };
+    if by_step.steps.is_empty() {
+        let what = format!("run {} came in a bundle that has no steps", run.number);
+        return Err(Code::UndoUnavailable.error(what, "`stockade diff` shows it as a whole."));
+    }
+    Ok(by_step.steps.into_iter().map(|it| it.step).collect())
+}
+
+fn each_in(
+    record: &Record,
+    intervals: Range<u32>,
+    only: &Only,
+    mut visit: impl FnMut(FileDiff) -> Result<()>,
+) -> Result<()> {
+    let saved = record.run.path.join("undo");
+    let (mut texts, mut changes) = (Texts::new(&record.run.path), Vec::new());
+    for change in &record.changes {
+        if change.in_git_dir().is_none() && only.includes(&change.path) {
+            changes.extend(runs_part(change, &intervals, &mut texts).store("read", &saved)?);
+        }
+    }
+    let renames = renames(&changes);
+    let sources: HashSet<_> = renames.values().map(|from| &from.path).collect();
+    for (at, change) in changes.iter().enumerate() {
+        // A directory that came or went is shown by what it holds.
+        let holds_more =
+            changes.get(at + 1).is_some_and(|next| next.path.starts_with(&change.path));
+        let sides = [&change.before, &change.after];
+        let is_implied = holds_more
+            && sides.iter().any(|it| it.is_none())
+            && sides.iter().any(|it| version::is_dir(it.as_ref()));
+        let [before, after] = sides.map(Option::as_ref);
+        let is_same = change.is_certain
+            && version::same(before, after)
+            && !version::has_new_owner(before, after);
+        if !is_implied && !is_same && !sources.contains(&change.path) {
+            let from = renames.get(change.path.as_path()).copied();
+            let mut file =
+                describe(change, from, &record.workspace, &texts).store("read", &saved)?;
+            file.add_notes(&change.edits, &intervals);
+            visit(file)?;
+        }
+    }
+    Ok(())
+}
+
+/// What the run did to a path in these intervals: one change to the file as it left it, or else one
+/// for each stretch between other writers' changes.
+fn runs_part(
+    change: &Change,
+    intervals: &Range<u32>,
+    texts: &mut Texts,
+) -> io::Result<Vec<Change>> {
+    let mut edits = change.edits().into_owned();
+    edits.retain(|edit| intervals.contains(&edit.interval));
+    let part = |edits: &[Edit], before| Change {
+        path: change.path.clone(),
+        before,
+        after: edits[edits.len() - 1].after.clone(),
+        is_certain: change.is_certain,
+        traits: change.traits.clone(),
+        found_at: change.found_at.clone(),
+        edits: edits.to_vec(),
+    };
+    if stretches(&edits).nth(1).is_some()
+        && let Some(last) = edits.last()
+        && let Reverted::To(before) = revert(&edits, last.after.clone(), texts, &[&change.path])?
+    {
+        return Ok(vec![part(&edits, *before)]);
+    }
+    Ok(stretches(&edits).map(|stretch| part(stretch, stretch[0].before.clone())).collect())
+}
+
+impl FileDiff {
+    fn add_notes(&mut self, edits: &[Edit], intervals: &Range<u32>) {
+        let mut notes: Vec<_> = self.note.take().into_iter().collect();
+        if edits.iter().any(|edit| edit.is_mixed) {
+            notes.push(
+                "someone else wrote it at the same time, so some of this may be theirs".into(),
+            );
+        }
+        if edits.iter().any(|edit| edit.last_interval >= intervals.end) {
+            notes.push("it stayed open, so some of this may be from later steps".into());
+        }
+        self.note = (!notes.is_empty()).then(|| notes.join("; "));
+    }
+}
+
 /// For each new path that holds what a deleted one held, that deletion.
-fn renames(record: &Record) -> HashMap<&Path, &Change> {
+fn renames(changes: &[Change]) -> HashMap<&Path, &Change> {
     let is_new = |change: &&Change| change.before.is_none() && change.is_certain;
     // All empty files are alike, which says nothing of a rename.
     let key = |version: &Version| match &version.sha256 {
         Some(sum) if version.length > 0 => Some((version.mode, sum.clone())),
         _ => None,
     };
-    let created = record.changes.iter().filter(is_new);
+    let created = changes.iter().filter(is_new);
     let by_content: HashMap<_, _> =
         created.filter_map(|change| Some((key(change.after.as_ref()?)?, change))).collect();
     let mut renames = HashMap::new();
-    for from in record.changes.iter().filter(|change| change.after.is_none() && change.is_certain) {
-        let moved = from.found_at.as_ref().and_then(|path| record.change_at(path)).filter(is_new);
+    for from in changes.iter().filter(|change| change.after.is_none() && change.is_certain) {
+        let moved = from.found_at.as_ref().and_then(|path| change_at(changes, path));
+        let moved = moved
+            .filter(is_new)
+            .filter(|to| version::same(from.before.as_ref(), to.after.as_ref()));
         let copied = || by_content.get(&key(from.before.as_ref()?)?).copied();
         if let Some(to) = moved.or_else(copied) {
             renames.entry(to.path.as_path()).or_insert(from);
@@ -137,7 +324,7 @@ fn describe(
     change: &Change,
     from: Option<&Change>,
     workspace: &Path,
-    pack: &Pack,
+    texts: &Texts,
 ) -> io::Result<FileDiff> {
     let (before, after) = (from.unwrap_or(change).before.as_ref(), change.after.as_ref());
     let is_unknown = after.is_none() && !change.is_certain;
@@ -161,11 +348,18 @@ fn describe(
     if is_unknown {
         notes.push("it could not be read when the run ended".to_owned());
     } else if old.or(new).is_some()
-        && !file.add_patch(old, new, (!change.ignored).then_some(pack))?
+        && !file.add_patch(
+            old,
+            new,
+            (!change.traits.ignored).then_some(Lines(texts, &change.path)),
+        )?
     {
         let sizes: Vec<_> = old.iter().chain(&new).map(|it| it.length.to_string()).collect();
-        let why =
-            if change.ignored { "ignored by git" } else { "binary, large or past --undo-limit" };
+        let why = if change.traits.ignored {
+            "ignored by git"
+        } else {
+            "binary, large or past --undo-limit"
+        };
         notes.push(format!("{why}, so not shown: {} bytes", sizes.join(" to ")));
     }
     let other = |side: Option<&Version>, when: &str| {
@@ -179,7 +373,7 @@ fn describe(
         }
         _ => notes.extend(other(before, "was").into_iter().chain(other(after, "is"))),
     }
-    if change.has_new_owner() {
+    if version::has_new_owner(before, after) {
         notes.push("its owner or group changed".into());
     }
     if !change.is_certain && !is_unknown {

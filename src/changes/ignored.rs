@@ -1,13 +1,11 @@
-//! Which paths `undo` leaves out: git's own, and what git ignores.
+//! Which paths `undo` leaves out: those that git ignores and does not track.
 //!
 //! The keeper asks about a directory before anything in it changes. Its rules are read then, so the
 //! agent's own never count, and are stored, so that the index is made by the same rules after a crash.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,10 +13,11 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use serde::{Deserialize, Serialize};
 use stockade_keeper::protocol::Wanted;
 
-use crate::contract::{Contract, Source};
+use super::database;
+use super::git::tracked::Tracked;
+use super::pack;
 use crate::files::dir::Dir;
 use crate::os_text;
-use crate::receipt::left_out::Reason;
 use crate::session::stored;
 
 const STORED_RULES: &str = "undo/ignore-rules.jsonl";
@@ -29,7 +28,8 @@ const MAX_RULE_BYTES: u64 = 256 << 10;
 
 pub struct Ignored {
     workspace: PathBuf,
-    git_dirs: Vec<PathBuf>,
+    /// Empty once the run is over, when the log of edits says which paths were covered.
+    tracked: Tracked,
     /// The rules of the directories that have any.
     rules: HashMap<PathBuf, Arc<Gitignore>>,
     scopes: HashMap<OsString, Scope>,
@@ -42,14 +42,11 @@ pub struct Ignored {
 enum Scope {
     /// The rules in force, outermost first.
     Rules(Arc<[Arc<Gitignore>]>),
-    Skipped(Skipped),
-}
-
-#[derive(Clone, Copy)]
-pub struct Skipped {
-    pub reason: Reason,
-    /// All that lies under this many components of the path is left out.
-    pub depth: usize,
+    /// No rules apply to git's own files.
+    Git,
+    Skipped {
+        depth: usize,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +54,10 @@ pub enum Coverage {
     Covered,
     /// A file that git ignores, in a directory that it does not.
     IgnoredFile,
-    Skipped(Skipped),
+    /// It lies in the ignored directory that is the first `depth` components of its path.
+    Skipped {
+        depth: usize,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -74,14 +74,14 @@ struct RuleReader {
 
 impl Ignored {
     /// For a run that is about to start.
-    pub fn reading(run: &Path, workspace: &Path, contract: &Contract) -> Self {
+    pub fn reading(run: &Path, workspace: &Path) -> Self {
         let reader = RuleReader { store: run.join(STORED_RULES), bytes_read: 0 };
-        Self { reader: Some(reader), ..Self::without_rules(workspace, contract) }
+        Self { reader: Some(reader), ..Self::without_rules(workspace) }
     }
 
     /// For a run that is over, with the rules that were read while it lasted.
-    pub fn stored(run: &Path, workspace: &Path, contract: &Contract) -> io::Result<Self> {
-        let mut ignored = Self::without_rules(workspace, contract);
+    pub fn stored(run: &Path, workspace: &Path) -> io::Result<Self> {
+        let mut ignored = Self::without_rules(workspace);
         let lines = match std::fs::read(run.join(STORED_RULES)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
             lines => lines?,
@@ -95,11 +95,10 @@ impl Ignored {
         Ok(ignored)
     }
 
-    fn without_rules(workspace: &Path, contract: &Contract) -> Self {
-        let git = contract.grants.iter().filter(|it| it.source == Source::Git && it.writes());
+    fn without_rules(workspace: &Path) -> Self {
         Self {
             workspace: workspace.to_owned(),
-            git_dirs: git.map(|grant| grant.path.clone()).collect(),
+            tracked: Tracked::default(),
             rules: HashMap::new(),
             scopes: HashMap::new(),
             reader: None,
@@ -109,31 +108,42 @@ impl Ignored {
     /// The answer to the keeper's question. An ignored file is wanted too: it may be a `.env`,
     /// which git cannot bring back.
     pub fn wanted_in(&mut self, dir: &Path) -> io::Result<Wanted> {
+        // A linked worktree's index lies outside it, and has to be read before it changes.
+        self.scope(&self.workspace.clone())?;
         Ok(match self.scope(dir)? {
-            Scope::Rules(_) => Wanted::All,
-            Scope::Skipped(_) => Wanted::Nothing,
+            Scope::Skipped { .. } if !self.tracked.includes(dir) => Wanted::Nothing,
+            _ => Wanted::All,
         })
     }
 
     pub fn coverage(&mut self, path: &Path, is_dir: bool) -> io::Result<Coverage> {
         let Some(dir) = path.parent() else { return Ok(Coverage::Covered) };
-        Ok(match self.scope(dir)? {
+        let by_rules = match self.scope(dir)? {
             _ if path == self.workspace => Coverage::Covered,
-            Scope::Skipped(skipped) => Coverage::Skipped(skipped),
-            Scope::Rules(rules) => self.coverage_by(&rules, path, is_dir),
+            Scope::Git => Coverage::Covered,
+            Scope::Skipped { depth } => Coverage::Skipped { depth },
+            Scope::Rules(rules) => Self::coverage_by(&rules, path, is_dir),
+        };
+        let is_tracked = |path| self.tracked.includes(path);
+        Ok(match by_rules {
+            Coverage::Covered => Coverage::Covered,
+            _ if is_tracked(path) || database::main_file_of(path).is_some_and(is_tracked) => {
+                Coverage::Covered
+            }
+            ignored => ignored,
         })
     }
 
-    fn coverage_by(&self, rules: &[Arc<Gitignore>], path: &Path, is_dir: bool) -> Coverage {
-        let skipped = |reason| Coverage::Skipped(Skipped { reason, depth: path.iter().count() });
-        let is_git = is_dir && path.ends_with(".git") || self.git_dirs.iter().any(|it| it == path);
-        if is_git && path != self.workspace {
-            return skipped(Reason::Git);
+    fn coverage_by(rules: &[Arc<Gitignore>], path: &Path, is_dir: bool) -> Coverage {
+        if path.ends_with(".git") {
+            return Coverage::Covered;
         }
         // The innermost rules that say anything decide.
         let mut matches = rules.iter().rev().map(|rules| rules.matched(path, is_dir));
         match matches.find(|found| !found.is_none()) {
-            Some(found) if found.is_ignore() && is_dir => skipped(Reason::Ignored),
+            Some(found) if found.is_ignore() && is_dir => {
+                Coverage::Skipped { depth: path.iter().count() }
+            }
             Some(found) if found.is_ignore() => Coverage::IgnoredFile,
             _ => Coverage::Covered,
         }
@@ -157,8 +167,10 @@ impl Ignored {
             let Scope::Rules(outer) = &scope else { break };
             // Rules are read only where that is remembered, or they could be read after a change.
             let has_room = self.scopes.len() < MAX_DIRECTORIES;
-            if let Coverage::Skipped(skipped) = self.coverage_by(outer, dir, true) {
-                scope = Scope::Skipped(skipped);
+            if dir.ends_with(".git") && !self.workspace.starts_with(dir) {
+                scope = Scope::Git;
+            } else if let Coverage::Skipped { depth } = Self::coverage_by(outer, dir, true) {
+                scope = Scope::Skipped { depth };
             } else {
                 if has_room && dir.starts_with(&self.workspace) {
                     self.read_rules(dir)?;
@@ -175,11 +187,13 @@ impl Ignored {
     }
 
     fn read_rules(&mut self, dir: &Path) -> io::Result<()> {
-        if let Some(reader) = &mut self.reader
-            && let Some(rules) = reader.read_and_store(dir)?
-        {
+        let Some(reader) = &mut self.reader else { return Ok(()) };
+        if let Some(rules) = reader.read_and_store(dir)? {
             self.add(rules);
         }
+        // The workspace may be a part of a checkout.
+        let levels = if dir == self.workspace { usize::MAX } else { 1 };
+        dir.ancestors().take(levels).any(|checkout| self.tracked.read(checkout));
         Ok(())
     }
 
@@ -215,7 +229,7 @@ impl RuleReader {
         }
         let rules =
             StoredRules { dir: dir.to_owned(), text: String::from_utf8_lossy(&bytes).into() };
-        let mut store = File::options().create(true).append(true).mode(0o600).open(&self.store)?;
+        let mut store = pack::create(&self.store, true)?;
         // It starts a line of its own, even after a write that failed halfway.
         store.write_all(format!("\n{}", stored::to_line(&rules)?).as_bytes())?;
         Ok(Some(rules))

@@ -1,35 +1,38 @@
-//! Makes the index when a run ends: each changed path, with its version before and after.
-//! Whatever cannot be put back is left out by name, and so is anything whose removal would lose data.
+//! Makes the index when a run ends: each changed path, with its edits.
+//! Whatever cannot be put back is left out by name, and so is anything that may be its only copy.
 
 mod links;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::{File, Metadata};
-use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::fs::Metadata;
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::pack::Pack;
-use super::patch::{MAX_SHOWN, as_text};
-use super::version::{self, Found, Version};
-use super::{Change, INDEX, LeftOut, Original, Reason, Saved, relative};
-use crate::files::id_set::IdSet;
-use crate::files::ranges;
-use crate::session::stored;
-use links::Shared;
 use stockade_keeper::record::entry::Stamp;
 
-const MAX_CHANGES: usize = 200_000;
+use super::edit::Edit;
+use super::log::{History, Traits};
+use super::pack::{self, Need, Pack};
+use super::revert::{Reverted, Texts, as_text, revert, stretches};
+use super::version::{Found, MAX_DIGESTED, MAX_SMALL, Version};
+use super::{Change, INDEX, MAX_CHANGES, database, git, relative};
+use crate::files::id_set::IdSet;
+use crate::plan::git::rebase::may_hold_commands;
+use crate::receipt::left_out::{LeftOut, Reason};
+use crate::session::stored;
+use links::Shared;
+
 const MAX_LEFT_OUT: usize = 100;
-/// Past this many bytes, new content is known by its length and time, not by its digest.
-const MAX_DIGESTED: u64 = 2 << 30;
 
 pub struct Index<'a> {
     run: &'a Path,
     workspace: &'a Path,
     /// Its birth and its last change are the run's start and end, by the file system's clock.
     journal: Metadata,
-    pack: Pack,
+    /// `None` while the run lasts, when nothing is stored and no large file is read.
+    pack: Option<Pack>,
+    last_interval: u32,
     notes: Notes,
     shared: Shared,
 }
@@ -37,57 +40,49 @@ pub struct Index<'a> {
 #[derive(Default)]
 struct Notes {
     digested: u64,
-    /// The files with several names that have been read, by inode.
-    read: HashMap<u64, Version>,
     changes: Vec<Change>,
-    /// The inodes of the originals that were not saved.
+    /// The paths in which nothing changed, which matter if they are part of a database.
+    unchanged: Vec<Change>,
+    /// The inodes of the originals that were not saved, and the paths that are left out.
     unsaved: IdSet,
-    /// The changes whose original was not saved, and the new paths that may hold such an original.
+    /// The changes that cannot be taken back.
     lost: HashMap<usize, Reason>,
-    older: Vec<usize>,
     /// Counts of files and of originals.
     left_out: BTreeMap<(PathBuf, Reason), (u64, u64)>,
 }
 
 impl<'a> Index<'a> {
-    pub fn new(journal: &'a Path, workspace: &'a Path, limit: u64) -> io::Result<Self> {
+    /// `limit` is on the saved content, and is `None` for a run that is still going on.
+    pub fn new(journal: &'a Path, workspace: &'a Path, limit: Option<u64>) -> io::Result<Self> {
         let run = journal.parent().unwrap_or(journal);
-        let (journal, pack) = (journal.metadata()?, Pack::open_to_add(run, limit)?);
         Ok(Self {
             run,
             workspace,
-            journal,
-            pack,
+            journal: journal.metadata()?,
+            pack: limit.map(|limit| Pack::open(run, limit)),
+            last_interval: super::log::requests(run)?.len() as u32,
             notes: Notes::default(),
             shared: Shared::default(),
         })
     }
 
-    /// Takes a path's first entry in the journal. `is_changed` is the receipt's view of it, which
-    /// leaves directories aside.
-    pub fn add(
+    pub fn last_interval(&self) -> u32 {
+        self.last_interval
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.notes.changes.len() >= MAX_CHANGES
+    }
+
+    /// Takes a path of which nothing was saved. `root` is the name that it is left out under.
+    /// `is_changed` is the receipt's view of it, which leaves directories aside.
+    pub fn skip(
         &mut self,
         path: &Path,
         before: Option<Stamp>,
-        saved: Saved,
         is_changed: bool,
+        (root, reason): (PathBuf, Reason),
     ) -> io::Result<()> {
-        let (root, reason) = match saved {
-            Saved::Skipped { reason, depth } => (path.iter().take(depth).collect(), reason),
-            // The rules that it was left out by have been lost.
-            Saved::Unwanted => (path.to_owned(), Reason::Ignored),
-            _ if self.notes.changes.len() >= MAX_CHANGES => {
-                (self.workspace.to_owned(), Reason::OverLimit)
-            }
-            Saved::Nothing => return self.compare(path, None),
-            Saved::Original(mut original) if is_changed || original.version.is(libc::S_IFDIR) => {
-                if let Some(span) = original.version.content {
-                    original.version.sha256 = Some(ranges::digest(self.pack.read(span)?)?);
-                }
-                return self.compare(path, Some(*original));
-            }
-            Saved::Original(_) => return Ok(()),
-        };
         let is_other = |before: Stamp| {
             before.is_dir()
                 && Found::directory_at(path).is_none_or(|now| now.metadata.mode() != before.mode)
@@ -97,6 +92,7 @@ impl<'a> Index<'a> {
             if let Some(before) = before {
                 unsaved.insert(unsaved.key(before.inode))?;
             }
+            unsaved.insert(unsaved.key(path))?;
             self.leave_out(&root, reason, before.is_some());
         }
         Ok(())
@@ -112,40 +108,124 @@ impl<'a> Index<'a> {
         (*files, *originals) = (*files + 1, *originals + u64::from(is_original));
     }
 
-    fn compare(&mut self, path: &Path, original: Option<Original>) -> io::Result<()> {
-        let (failure, ignored) =
-            original.as_ref().map_or((None, false), |it| (it.failure, it.ignored));
-        let before = original.as_ref().map(|it| it.version.clone());
+    pub fn add(&mut self, path: &Path, history: History, is_changed: bool) -> io::Result<()> {
+        let History { traits, mut edits } = history;
+        let mut is_certain = true;
+        // The supervisor takes the commands out of a rebase once the run is over.
+        let is_disarmed = may_hold_commands(path);
+        if let Some(last) = edits.last_mut().filter(|last| last.is_open || is_disarmed) {
+            is_certain = self.end(path, &traits, last) || is_disarmed;
+        }
+        let (Some(first), Some(last)) = (edits.first(), edits.last()) else { return Ok(()) };
+        let (before, after) = (first.before.as_ref(), last.after.as_ref());
+        // Without a copy to compare it with, a file that was open to change may have changed.
+        let is_doubtful = |edit: &Edit| {
+            let sides = edit.before.as_ref().zip(edit.after.as_ref());
+            edit.failure.is_some()
+                && sides.is_none_or(|(old, new)| old.sha256.is_none() && !old.is_untouched(new))
+        };
+        let is_doubtful = is_changed && edits.iter().any(is_doubtful);
+        let is_void = is_certain && !is_doubtful && edits.iter().all(Edit::is_void);
+        let is_rewritten =
+            is_doubtful || !before.zip(after).is_some_and(|(old, new)| old.has_content_of(new));
+        let failure = edits.iter().find_map(|edit| edit.failure);
+        if is_void && !may_be_database(before) && database::main_file_of(path).is_none() {
+            return Ok(());
+        }
+        self.complete(path, &mut edits, is_void)?;
+        let (before, after) = (edits[0].before.clone(), edits[edits.len() - 1].after.clone());
+        let path = path.to_owned();
+        let change = Change { path, before, after, is_certain, traits, found_at: None, edits };
+        let Notes { changes, unchanged, unsaved, lost, .. } = &mut self.notes;
+        if is_void {
+            unchanged.push(change);
+            return Ok(());
+        }
+        let lacking = change.before.as_ref().filter(|it| it.lacks_copy(self.run) && is_rewritten);
+        if let Some(before) = lacking {
+            unsaved.insert(unsaved.key(before.inode))?;
+        }
+        if lacking.is_some() || change.edits[0].failure.is_some() && change.before.is_none() {
+            lost.insert(changes.len(), failure.unwrap_or(Reason::OverLimit));
+        }
+        self.shared.note(&change);
+        changes.push(change);
+        Ok(())
+    }
+
+    /// Ends an edit with what is at its path now. Returns whether that is surely the run's work.
+    fn end(&mut self, path: &Path, traits: &Traits, edit: &mut Edit) -> bool {
         let found = Found::at(path);
         let now = found.as_ref().ok().and_then(Option::as_ref);
-        let after = now.map(|now| self.read(now, before.as_ref(), ignored));
+        if edit.is_open {
+            (edit.is_open, edit.last_interval) = (false, self.last_interval);
+        }
+        edit.after = now.map(|now| self.read(now, traits.git_dir.is_some() && git::is_index(path)));
         // A run whose supervisor was killed is indexed later, when people may have been at work.
         let end = (self.journal.mtime(), self.journal.mtime_nsec());
         let is_later = |now: &Metadata| !now.is_dir() && (now.ctime(), now.ctime_nsec()) > end;
-        let is_certain = found.is_ok() && !now.is_some_and(|now| is_later(&now.metadata));
-        let change =
-            Change { path: path.to_owned(), before, after, is_certain, ignored, found_at: None };
-        let before = change.before.as_ref();
-        let is_same = found.is_ok() && version::same(before, change.after.as_ref());
-        // Undo has to open a closed directory on its way, and close it again.
-        let matters =
-            before.is_some_and(Version::is_closed) || change.is_split() || change.has_new_owner();
-        if is_same && failure.is_none() && !matters {
+        found.is_ok() && (self.pack.is_none() || !now.is_some_and(|now| is_later(&now.metadata)))
+    }
+
+    /// Text is saved too, while there is room.
+    fn read(&self, now: &Found, is_git_index: bool) -> Version {
+        let (mut version, source) = now.read(is_git_index);
+        if let (Some(pack), Some(source)) = (&self.pack, source)
+            && source.loaded().and_then(as_text).is_some()
+        {
+            let digest = version.sha256.as_deref();
+            version.content = pack.add(&source, digest, Need::MadeByRun, false).ok();
+        }
+        version
+    }
+
+    /// Gives the large versions their digests, and each version the copy that an equal one has.
+    fn complete(&mut self, path: &Path, edits: &mut [Edit], is_void: bool) -> io::Result<()> {
+        let reads_large = self.pack.is_some() && !is_void;
+        // A large file of which only the attributes changed is its own copy.
+        let first = edits[0].before.clone().filter(|it| it.length > MAX_SMALL && !is_void);
+        let is_first = |side: &Option<Version>| {
+            let pair = side.as_ref().zip(first.as_ref());
+            pair.is_some_and(|(it, first)| it.inode == first.inode && it.has_content_of(first))
+        };
+        if edits.iter().all(|edit| is_first(&edit.before) && is_first(&edit.after)) {
+            let versions = edits.iter_mut().flat_map(|edit| [&mut edit.before, &mut edit.after]);
+            versions.flatten().for_each(|version| version.content = None);
             return Ok(());
         }
-        let is_older = before.is_none() && now.is_some_and(|now| self.predates_run(&now.metadata));
-        let Notes { changes, unsaved, lost, older, .. } = &mut self.notes;
-        if is_older {
-            older.push(changes.len());
+        for version in
+            edits.iter_mut().flat_map(|edit| [&mut edit.before, &mut edit.after]).flatten()
+        {
+            version.content.take_if(|content| !content.exists(self.run));
+            if let (None, Some(content)) = (&version.sha256, &version.content)
+                && (reads_large || version.length <= MAX_SMALL)
+            {
+                version.sha256 = Some(content.open(self.run)?.digest(None)?);
+            }
         }
-        if let Some((reason, before)) = failure.zip(before) {
-            unsaved.insert(unsaved.key(before.inode))?;
-            lost.insert(changes.len(), reason);
+        if let Some(after) = edits.last_mut().and_then(|last| last.after.as_mut())
+            && reads_large
+            && after.sha256.is_none()
+            && let Ok(Some(now)) = Found::at(path)
+            && let Ok(source) = now.source()
+            && now.version().is_untouched(after)
+            && self.notes.digested + source.size() <= MAX_DIGESTED
+        {
+            self.notes.digested += source.size();
+            after.sha256 = source.digest(None).ok();
         }
-        if let Some(original) = original {
-            self.shared.note(path, original);
+        let mut later: Option<Version> = None;
+        for version in edits.iter_mut().rev().flat_map(|edit| [&mut edit.after, &mut edit.before]) {
+            if let Some((own, later)) = version.as_mut().zip(later.as_ref())
+                && own.content.is_none()
+                && later.content.is_some()
+                && own.has_content_of(later)
+            {
+                (own.content, own.sha256) = (later.content.clone(), later.sha256.clone());
+                own.length = later.length;
+            }
+            later.clone_from(version);
         }
-        changes.push(change);
         Ok(())
     }
 
@@ -155,69 +235,76 @@ impl<'a> Index<'a> {
         births.is_none_or(|(file, run)| file < run)
     }
 
-    /// The version that the run left. Text is saved too, while there is room.
-    fn read(&mut self, now: &Found, before: Option<&Version>, ignored: bool) -> Version {
-        let mut version = now.version();
-        let is_this =
-            |it: &&Version| (it.length, it.modified) == (version.length, version.modified);
-        if let Some(known) = self.notes.read.get(&version.inode).filter(is_this) {
-            return known.clone();
-        }
-        let has_room = self.notes.digested.saturating_add(version.length) <= MAX_DIGESTED;
-        if !has_room {
-            return version;
-        }
-        let Ok(mut content) = now.content() else { return version };
-        self.notes.digested += version.length;
-        let mut bytes = Vec::new();
-        if version.length > MAX_SHOWN {
-            version.sha256 = ranges::digest(content).ok();
-        } else if content.read_to_end(&mut bytes).is_ok() {
-            version.sha256 = Some(crate::text::sha256(&bytes));
-            version.content = match before {
-                Some(before) if before.sha256 == version.sha256 => before.content,
-                _ if ignored || as_text(&bytes).is_none() => None,
-                _ => self.pack.add(&bytes).ok(),
-            };
-        }
-        if version.names > 1 {
-            self.notes.read.insert(version.inode, version.clone());
-        }
-        version
-    }
-
     /// `was_touched` and `was_written` ask the journal about a path and an inode.
     pub fn finish(
         mut self,
         was_touched: impl Fn(&Path) -> bool,
         was_written: impl Fn(u64) -> bool,
-    ) -> io::Result<Vec<LeftOut>> {
+    ) -> io::Result<(Vec<Change>, Vec<LeftOut>)> {
         let homes = self.find_other_names(was_touched, &was_written)?;
-        self.notes.follow_originals(homes, was_written)?;
+        self.follow_originals(homes, was_written)?;
+        let databases = self.notes.join_databases()?;
         let mut changes = Vec::new();
-        for (at, change) in std::mem::take(&mut self.notes.changes).into_iter().enumerate() {
-            match self.notes.lost.get(&at) {
-                Some(&reason) => self.leave_out(&change.path, reason, change.before.is_some()),
-                None => changes.push(change),
+        for (at, mut change) in std::mem::take(&mut self.notes.changes).into_iter().enumerate() {
+            let root = change.traits.git_dir.as_ref().unwrap_or(&change.path);
+            if let Some(&reason) = self.notes.lost.get(&at) {
+                self.leave_out(root, reason, change.before.is_some());
+                continue;
             }
+            let is_database = databases.contains(&at);
+            if !is_database && change.is_certain && !change.edits.iter().all(Edit::is_void) {
+                change.edits.retain(|edit| !edit.is_void());
+            }
+            if self.pack.is_some() && self.is_entangled(&change, is_database)? {
+                self.leave_out(root, Reason::OtherWriter, false);
+            }
+            if matches!(&change.edits[..], [Edit { last_interval: 0, is_mixed: false, .. }]) {
+                let only = change.edits.remove(0);
+                (change.before, change.after) = (only.before, only.after);
+            }
+            changes.push(change);
         }
-        changes.extend(closed_parents(&changes));
         changes.sort_by(|one, other| one.path.cmp(&other.path));
-        changes.dedup_by(|later, first| later.path == first.path);
-        if !changes.is_empty() {
-            let mut options = File::options();
-            options.create(true).write(true).truncate(true).mode(0o600);
-            let mut file = BufWriter::new(options.open(self.run.join(INDEX))?);
-            changes.iter().try_for_each(|it| file.write_all(stored::to_line(it)?.as_bytes()))?;
-            file.flush()?;
+        if self.pack.is_some() {
+            self.store(&changes)?;
         }
         let describe =
             |((path, reason), (files, originals))| LeftOut { path, reason, files, originals };
-        Ok(self.notes.left_out.into_iter().map(describe).collect())
+        Ok((changes, self.notes.left_out.into_iter().map(describe).collect()))
     }
-}
 
-impl Notes {
+    /// Whether someone else's work keeps the edits from being taken back, even as the run left them.
+    fn is_entangled(&self, change: &Change, is_database: bool) -> io::Result<bool> {
+        let Change { path, edits, .. } = change;
+        let is_plain = stretches(edits).nth(1).is_none() && !edits.iter().any(|it| it.is_mixed);
+        if is_plain
+            || change.in_git_dir().is_some_and(git::is_incidental)
+            || database::is_derived(path)
+        {
+            return Ok(false);
+        }
+        let merges = !is_database && change.in_git_dir().is_none_or(git::is_mergeable);
+        let places: &[&Path] = if merges { &[path] } else { &[] };
+        let reverted = revert(edits, change.after.clone(), &mut Texts::new(self.run), places)?;
+        Ok(matches!(reverted, Reverted::Conflict))
+    }
+
+    fn store(&self, changes: &[Change]) -> io::Result<()> {
+        if !changes.is_empty() {
+            let file = pack::create(&self.run.join(INDEX), false)?;
+            file.set_len(0)?;
+            let mut file = BufWriter::new(file);
+            changes.iter().try_for_each(|it| file.write_all(stored::to_line(it)?.as_bytes()))?;
+            file.flush()?;
+        }
+        let versions = changes.iter().flat_map(|change| {
+            let edits = change.edits.iter().flat_map(|edit| [&edit.before, &edit.after]);
+            edits.chain([&change.before, &change.after]).flatten()
+        });
+        pack::keep_only(self.run, versions.filter_map(|version| version.content.as_ref()));
+        Ok(())
+    }
+
     /// Finds where each original has gone. One that is intact can be moved back, saved or not;
     /// one that is neither intact nor saved must stay. `homes` has a name for some inodes.
     fn follow_originals(
@@ -225,15 +312,16 @@ impl Notes {
         mut homes: HashMap<u64, (PathBuf, Version)>,
         was_written: impl Fn(u64) -> bool,
     ) -> io::Result<()> {
-        let originals = self.changes.iter().filter_map(|change| change.before.as_ref());
+        let Notes { changes, lost, .. } = &mut self.notes;
+        let originals = changes.iter().filter_map(|change| change.before.as_ref());
         let wanted: HashSet<_> =
             originals.filter(|it| it.has_content()).map(|it| it.inode).collect();
-        for change in self.changes.iter().filter(|change| change.is_certain) {
+        for change in changes.iter().filter(|change| change.is_certain) {
             let after = change.after.iter().filter(|it| wanted.contains(&it.inode));
             homes.extend(after.map(|it| (it.inode, (change.path.clone(), it.clone()))));
         }
         let mut moved_back = HashSet::new();
-        for (at, change) in self.changes.iter_mut().enumerate() {
+        for (at, change) in changes.iter_mut().enumerate() {
             let Some(before) = &change.before else { continue };
             let is_intact = |now: &Version| {
                 let is_known = before.sha256.is_some() || !was_written(before.inode);
@@ -241,27 +329,66 @@ impl Notes {
             };
             let home = homes.get(&before.inode).filter(|(_, now)| is_intact(now));
             change.found_at = home.map(|(path, _)| path.clone());
-            if change.found_at.is_some() && self.lost.remove(&at).is_some() {
+            if change.found_at.is_some() && lost.remove(&at).is_some() {
                 moved_back.insert(before.inode);
             }
         }
-        for &at in &self.older {
-            let inode = self.changes[at].after.as_ref().map_or(0, |after| after.inode);
-            if self.unsaved.contains(self.unsaved.key(inode))? && !moved_back.contains(&inode) {
-                self.lost.insert(at, Reason::OnlyCopy);
+        for (at, change) in self.notes.changes.iter().enumerate() {
+            let (None, Some(after), unsaved) = (&change.before, &change.after, &self.notes.unsaved)
+            else {
+                continue;
+            };
+            if unsaved.contains(unsaved.key(after.inode))?
+                && !moved_back.contains(&after.inode)
+                && Found::at(&change.path)
+                    .ok()
+                    .flatten()
+                    .is_some_and(|it| self.predates_run(&it.metadata))
+            {
+                self.notes.lost.insert(at, Reason::OnlyCopy);
             }
         }
         Ok(())
     }
 }
 
-/// A file can be written in a directory that cannot, and undo has to open that to replace it.
-fn closed_parents(changes: &[Change]) -> Vec<Change> {
-    let parents: HashSet<_> = changes.iter().filter_map(|change| change.path.parent()).collect();
-    let closed = |path: &Path| {
-        let now = Some(Found::at(path).ok()??.version()).filter(Version::is_closed)?;
-        let (path, before, after) = (path.to_owned(), Some(now.clone()), Some(now));
-        Some(Change { path, before, after, is_certain: true, ignored: false, found_at: None })
-    };
-    parents.into_iter().filter_map(closed).collect()
+/// A database's side files may have come and gone, so it is known by its size, in whole pages.
+fn may_be_database(version: Option<&Version>) -> bool {
+    version.is_some_and(|it| it.is(libc::S_IFREG) && it.length % 512 == 0)
+}
+
+impl Notes {
+    /// Adds the unchanged files of each changed database, and leaves out all of one that lacks a
+    /// part. Returns the places of the databases' files among the changes.
+    fn join_databases(&mut self) -> io::Result<HashSet<usize>> {
+        let all = self.changes.iter().chain(&self.unchanged);
+        let paths: HashSet<_> = all.map(|change| change.path.as_path()).collect();
+        let is_there = |path: &Path| paths.contains(path) || database::is_on_disk(path);
+        let main_of =
+            |change: &Change| database::around(&change.path, is_there).map(Path::to_owned);
+        let mut members = BTreeMap::<PathBuf, Vec<usize>>::new();
+        for (at, change) in self.changes.iter().enumerate() {
+            if let Some(main) = main_of(change) {
+                members.entry(main).or_default().push(at);
+            }
+        }
+        let mains: Vec<_> = self.unchanged.iter().map(main_of).collect();
+        for (change, main) in self.unchanged.drain(..).zip(mains) {
+            if let Some(places) = main.and_then(|main| members.get_mut(&main)) {
+                places.push(self.changes.len());
+                self.changes.push(change);
+            }
+        }
+        for (main, places) in &members {
+            let mut reason = places.iter().find_map(|at| self.lost.get(at).copied());
+            for file in database::files_of(main) {
+                let is_skipped = self.unsaved.contains(self.unsaved.key(file.as_path()))?;
+                reason = reason.or(is_skipped.then_some(Reason::Ignored));
+            }
+            self.lost.extend(
+                reason.iter().flat_map(|&reason| places.iter().map(move |&at| (at, reason))),
+            );
+        }
+        Ok(members.into_values().flatten().collect())
+    }
 }

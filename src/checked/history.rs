@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::files::dir::{self, Dir};
-use crate::plan::git::store::Store;
+use crate::plan::git::store::{Store, from_hex};
 
 const MAX_REFS: usize = 100_000;
 const MAX_REF_BYTES: u64 = 16 << 20;
@@ -165,11 +165,4 @@ fn entry_of(tree: &[u8], wanted: &[u8], store: &mut Store) -> Option<(Name, bool
             return Some((hash.to_vec(), mode.starts_with(LINK_MODE)));
         }
     }
-}
-
-fn from_hex(text: &[u8]) -> Option<Name> {
-    if ![40, 64].contains(&text.len()) {
-        return None;
-    }
-    text.chunks(2).map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok()).collect()
 }

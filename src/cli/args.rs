@@ -46,6 +46,24 @@ impl Secrets {
     }
 }
 
+// Chooses a run, which may still be going on.
+#[derive(clap::Args)]
+pub struct AnyRun {
+    #[command(flatten)]
+    target: Target,
+    /// Which run [default: the latest]
+    #[arg(long, value_name = "N")]
+    run: Option<u32>,
+}
+
+impl AnyRun {
+    pub fn find(&self, host: &Host) -> Result<(Session, RunDir)> {
+        let (session, state) = self.target.find(host)?;
+        let run = choose_run(&session, &state, self.run)?;
+        Ok((session, run))
+    }
+}
+
 // Chooses a run that has its receipt.
 #[derive(clap::Args)]
 pub struct EndedRun {

@@ -2,19 +2,23 @@
 
 use std::path::PathBuf;
 
-use super::args::{EndedRun, Secrets};
+use super::args::{AnyRun, Secrets};
 use super::output;
 use super::save::{save, written};
-use crate::changes::diff::{self, FileDiff};
-use crate::error::{Code, Context, Error, Result};
+use crate::changes::diff::{self, FileDiff, Part};
+use crate::changes::unobserved;
+use crate::error::Result;
 use crate::plan::host::Host;
-use crate::session::RunDir;
+use crate::service::history::redacted;
 use crate::text::{self, printable};
 
 #[derive(clap::Args)]
 pub struct Diff {
     #[command(flatten)]
-    choice: EndedRun,
+    choice: AnyRun,
+    /// Only what this step changed
+    #[arg(long, value_name = "N")]
+    step: Option<usize>,
     /// One line a file
     #[arg(long, group = "form")]
     stat: bool,
@@ -26,27 +30,23 @@ pub struct Diff {
     output: Option<PathBuf>,
     #[command(flatten)]
     secrets: Secrets,
-}
-
-pub fn unobserved(run: &RunDir) -> Error {
-    let what = format!("the changes of run {} were not recorded", run.number);
-    Code::UndoUnavailable
-        .error(what, "They are with `--enforcement full`; `stockade show` has the run's warnings.")
+    /// Only these files and directories, relative to the workspace
+    #[arg(last = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
 }
 
 impl Diff {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, run) = self.choice.find(host)?;
         let redactor = self.secrets.redactor(&session, &run)?;
+        let part = Part { step: self.step, paths: self.paths };
         if self.json {
-            let diff = diff::Diff::of(&run)?.ok_or_else(|| unobserved(&run))?;
-            let mut json = serde_json::to_value(diff).step("write JSON")?;
-            redactor.json(&mut json);
-            return output::json(&json);
+            let diff = diff::Diff::of_part(&run, &part)?.ok_or_else(|| unobserved(&run))?;
+            return output::json(&redacted(&diff, &redactor)?);
         }
         let (mut files, mut unpatched) = (0, Vec::new());
         let mut each = |write: &mut dyn FnMut(&FileDiff, String) -> Result<()>| {
-            let rest = diff::Diff::each(&run, |file| {
+            let rest = diff::Diff::each(&run, &part, |file| {
                 files += 1;
                 let note = file.note.iter().map(|_| format!("# {}\n", printable(&headline(&file))));
                 write(&file, note.collect::<String>() + &file.patch)
@@ -85,7 +85,13 @@ impl Diff {
         if rest.files_omitted > 0 {
             notes.push(format!("{} more files are not in the bundle", rest.files_omitted));
         } else if files == 0 && notes.is_empty() {
-            notes.push(format!("run {} changed nothing", run.number));
+            let who =
+                part.step.map_or(format!("run {}", run.number), |step| format!("step {step}"));
+            let place = if part.paths.is_empty() { "" } else { " there" };
+            notes.push(format!("{who} changed nothing{place} that a diff shows"));
+        }
+        if !run.receipt().exists() {
+            notes.push(format!("run {} is still going on", run.number));
         }
         output::note(notes.iter().map(|note| format!("stockade: {}", redactor.text(note))));
         Ok(())

@@ -28,6 +28,7 @@ mod schema;
 mod serve;
 mod shielded;
 mod show;
+mod steps;
 mod stop;
 mod suggest;
 mod summary;
@@ -73,10 +74,14 @@ enum Command {
     Show(show::Show),
     /// Show a run's events
     Logs(logs::Logs),
+    /// List a run's steps: each round of tool calls, with what it changed
+    Steps(steps::Steps),
     /// Show what a run changed in the workspace
     Diff(diff::Diff),
     /// Take a run's changes back
     Undo(undo::Undo),
+    /// Take the latest undo back
+    Redo(undo::Redo),
     /// Check that a session's or a bundle's evidence is intact
     Verify(verify::Verify),
     /// Write a run as a page, a summary, a trajectory, spans or a bundle
@@ -200,6 +205,8 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Command::Verify(verify) => return verify.execute(&host),
         Command::Diff(diff) => diff.execute(&host),
         Command::Undo(undo) => undo.execute(&host),
+        Command::Redo(redo) => redo.execute(&host),
+        Command::Steps(steps) => steps.execute(&host),
         Command::Export(export) => export.execute(&host),
         Command::Import(import) => import.execute(&host),
         Command::Job => service::job::main(&host, log_started),

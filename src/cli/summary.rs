@@ -7,7 +7,7 @@ use std::path::Path;
 use crate::plan::enforcement::Enforcement;
 use crate::plan::local::Service;
 use crate::plan::policy::Network;
-use crate::receipt::left_out::{LeftOut, Reason};
+use crate::receipt::left_out::LeftOut;
 use crate::receipt::usage::{Accuracy, Usage};
 use crate::receipt::{
     Change, CostSource, Denial, Effects, Ending, Evidence, Figures, Model, ModelSource, Operation,
@@ -112,20 +112,23 @@ fn changes(effects: &Effects, id: Option<&str>, add: &mut impl FnMut(&str, Strin
     add("changed", if changes.is_empty() { "nothing".into() } else { text });
     // A run that kept no earlier content has no such list.
     let Some(left_out) = &effects.undo_left_out else { return };
+    let is_covered = |change: &Change| {
+        !left_out.iter().any(|it| it.path == Path::new(".") || change.path.starts_with(&it.path))
+    };
     if let Some(id) = id
-        && changes.iter().any(|change| change.path.is_relative())
+        && changes.iter().any(|change| change.path.is_relative() && is_covered(change))
     {
+        let what = if left_out.is_empty() { "them back" } else { "back what is not listed next" };
         add(
             "",
-            format!(
-                "`stockade diff {id}` shows the changes; `stockade undo {id}` takes them back."
-            ),
+            format!("`stockade diff {id}` shows the changes; `stockade undo {id}` takes {what}."),
         );
     }
-    let is_unexpected = |it: &&LeftOut| it.is_loss() || it.reason == Reason::OverLimit;
-    let lost: Vec<_> = left_out.iter().filter(is_unexpected).map(LeftOut::describe).collect();
-    if !lost.is_empty() {
-        add("no undo", some_of(lost.into_iter(), 0));
+    // What was there before the run matters most.
+    let mut left_out: Vec<_> = left_out.iter().collect();
+    left_out.sort_by_key(|it| it.originals == 0);
+    if !left_out.is_empty() {
+        add("no undo", some_of(left_out.into_iter().map(LeftOut::describe), 0));
     }
 }
 

@@ -1,26 +1,50 @@
-//! `undo`: takes a run's changes back.
+//! `undo` and `redo`: take a run's changes back, and bring them back.
 
 use std::path::PathBuf;
 
-use super::args::EndedRun;
-use super::{diff, output};
-use crate::changes::restore::{self, Report};
-use crate::error::{Code, Result};
+use super::args::{EndedRun, Target};
+use super::output;
+use crate::changes::undo::{Manner, OnConflict, Report, Start, Undoing};
+use crate::error::Result;
 use crate::plan::host::Host;
 use crate::redact::Redactor;
-use crate::run::recover;
+use crate::service::history::find_run;
+use crate::service::undo::{conflict, count, hold, listed, orphans};
 use crate::session::state::State;
-use crate::text::printable;
-
-const MAX_LISTED: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Undo {
     #[command(flatten)]
     choice: EndedRun,
-    /// Overwrite what changed after the run, too
-    #[arg(short, long)]
+    /// Take back only step N and all after it
+    #[arg(long, value_name = "N", group = "start")]
+    from_step: Option<usize>,
+    /// Take back only what was done for the last prompt
+    #[arg(long, group = "start")]
+    last_turn: bool,
+    #[command(flatten)]
+    options: Options,
+    /// Only these files and directories, relative to the workspace
+    #[arg(last = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Redo {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+struct Options {
+    /// Overwrite someone else's changes where they cannot be merged, and keep a copy
+    #[arg(short, long, group = "conflicts")]
     force: bool,
+    /// Leave such files as they are, and do the rest
+    #[arg(long, group = "conflicts")]
+    skip_conflicts: bool,
     /// Say what would be done
     #[arg(long)]
     dry_run: bool,
@@ -32,80 +56,82 @@ pub struct Undo {
 impl Undo {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, _) = self.choice.find(host)?;
-        if session.is_imported() {
-            let what = format!("{} was imported, so its workspace is elsewhere", session.id);
-            return Err(Code::UndoUnavailable.error(what, "Undo it where it ran."));
-        }
         let state = State::new(&host.state_dir);
-        let _lock = recover::lock(&session, &state)?;
+        let lock = hold(&session, &state)?;
         // Again, since a run that was live a moment ago was passed over for the one before it.
         let run = self.choice.find_in(&session, &state)?;
-        let undo = restore::Undo::plan(&run)?.ok_or_else(|| diff::unobserved(&run))?;
-        let (conflicts, redactor) = (&undo.report.conflicts, Redactor::of(&session, &run)?);
-        if !conflicts.is_empty() && !self.force && !self.dry_run {
-            let what =
-                format!("{} changed after the run, so nothing was undone", count(conflicts.len()));
-            let mut remedy: Vec<_> =
-                listed("changed", conflicts).map(|line| printable(&redactor.text(&line))).collect();
-            remedy.push(
-                "Undo any later run first. --force overwrites them, and keeps a copy.".into(),
-            );
-            return Err(Code::UndoConflict.error(what, remedy.join("\n")));
+        let redactor = Redactor::of(&session, &run)?;
+        let start = Start::of(self.from_step, self.last_turn);
+        let report =
+            Undoing::new(&session, &lock, self.options.manner()).undo(&run, start, &self.paths)?;
+        let next = match report.is_empty() {
+            true if run.number > 1 => {
+                Some(format!("For the run before it, add --run {}.", run.number - 1))
+            }
+            false if !self.options.dry_run => Some("`stockade redo` takes this back.".into()),
+            _ => None,
+        };
+        self.options.print(&report, "undo", next, &redactor)
+    }
+}
+
+impl Redo {
+    pub fn execute(self, host: &Host) -> Result<()> {
+        let (session, state) = self.target.find(host)?;
+        let lock = hold(&session, &state)?;
+        let redactor = Redactor::of(&session, &find_run(&session, &state, None)?)?;
+        let report = Undoing::new(&session, &lock, self.options.manner()).redo()?;
+        self.options.print(&report, "redo", None, &redactor)
+    }
+}
+
+impl Options {
+    fn manner(&self) -> Manner {
+        Manner {
+            on_conflict: OnConflict::of(self.force, self.skip_conflicts),
+            is_dry_run: self.dry_run,
         }
-        let aside = session.dir.join(format!(
-            "undone/{}-{}",
-            run.number,
-            jiff::Timestamp::now().as_millisecond()
-        ));
-        let report = if self.dry_run { undo.report } else { undo.apply(&aside)? };
-        if self.json {
-            return output::json(&report);
-        }
-        let mut lines = self.describe(&report);
-        if report.restored.is_empty() && report.removed.is_empty() && run.number > 1 {
-            lines.push(format!("For the run before it, add --run {}.", run.number - 1));
-        }
-        output::lines(lines.iter().map(|line| redactor.text(line)))
     }
 
-    fn describe(&self, report: &Report) -> Vec<String> {
-        let [restored, removed, conflict] = match self.dry_run {
-            true => ["would restore", "would remove", "needs --force"],
-            false => ["restored", "removed", "overwrote"],
+    fn print(
+        &self,
+        report: &Report,
+        verb: &str,
+        next: Option<String>,
+        redactor: &Redactor,
+    ) -> Result<()> {
+        if report.is_stopped {
+            return Err(conflict(report, redactor));
+        } else if self.json {
+            return output::json(report);
+        }
+        let [restored, removed, merged, overwrote, orphaned] = match self.dry_run {
+            true => {
+                ["would restore", "would remove", "would merge", "needs --force", "would orphan"]
+            }
+            false => ["restored", "removed", "merged", "overwrote", "orphaned"],
         };
         let lists = [
             (restored, &report.restored),
             (removed, &report.removed),
-            (conflict, &report.conflicts),
+            (merged, &report.merged),
+            (if self.skip_conflicts { "skipped" } else { overwrote }, &report.conflicts),
             ("not empty", &report.not_empty),
         ];
         let mut lines: Vec<_> =
             lists.into_iter().flat_map(|(label, paths)| listed(label, paths)).collect();
-        lines.extend(
-            report.left_out.iter().map(|it| format!("  {:<14}{}", "left out", it.describe())),
-        );
-        lines.extend(
-            report
-                .set_aside
-                .iter()
-                .map(|dir| format!("  {:<14}{}", "copies are in", dir.display())),
-        );
-        lines.push(match (report.restored.len(), report.removed.len()) {
-            (0, 0) => "Nothing to undo.".into(),
-            (back, gone) => {
-                format!("In all: {restored} {}, {removed} {}.", count(back), count(gone))
-            }
+        lines.extend(orphans(report, orphaned));
+        for left_out in &report.left_out {
+            lines.push(format!("  {:<14}{}", "left out", left_out.describe()));
+        }
+        if let Some(dir) = &report.set_aside {
+            lines.push(format!("  {:<14}{}", "copies are in", dir.display()));
+        }
+        let (back, gone) = (count(report.restored.len()), count(report.removed.len()));
+        lines.push(match report.is_empty() {
+            true => format!("Nothing to {verb}."),
+            false => format!("In all: {restored} {back}, {removed} {gone}."),
         });
-        lines
+        output::lines(lines.iter().chain(&next).map(|line| redactor.text(line)))
     }
-}
-
-fn count(paths: usize) -> String {
-    format!("{paths} path{}", if paths == 1 { "" } else { "s" })
-}
-
-fn listed<'a>(label: &'a str, paths: &'a [PathBuf]) -> impl Iterator<Item = String> + 'a {
-    let more = paths.len().checked_sub(MAX_LISTED + 1).map(|more| format!("and {} more", more + 1));
-    let names = paths.iter().take(MAX_LISTED).map(|path| path.display().to_string());
-    names.chain(more).map(move |name| format!("  {label:<14}{name}"))
 }

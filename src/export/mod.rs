@@ -10,15 +10,16 @@ mod metering;
 pub mod otlp;
 mod refusals;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::changes::diff::{Diff, FileDiff};
+use crate::changes::diff::{ByStep, Diff, FileDiff, StepDiff};
 use crate::error::{Context, Result};
 use crate::harness::Store;
 use crate::os_text;
@@ -44,6 +45,8 @@ pub struct Run {
     causes: Vec<Option<Cause>>,
     rest: Rest,
     diff: Option<Diff>,
+    /// By the id of each step's last tool call.
+    step_diffs: HashMap<String, StepDiff>,
     /// What the export lacks.
     notes: Vec<String>,
 }
@@ -90,22 +93,40 @@ impl Run {
         let rest = metering::reconcile(&mut threads, &receipt, dir, &redactor, &mut notes)?;
         let causes = refusals::causes(&mut threads, &receipt);
         let command = redactor.text(&command).into_owned();
-        let mut run = Self { receipt, redacted, command, threads, causes, rest, diff: None, notes };
+        let (diff, step_diffs) = Default::default();
+        let mut run =
+            Self { receipt, redacted, command, threads, causes, rest, diff, step_diffs, notes };
         if matches!(texts, Texts::FinalMessage | Texts::ForReading) {
             run.load_diff(dir, &redactor)?;
+        }
+        if texts == Texts::ForReading && run.diff.is_some() {
+            run.load_step_diffs(dir, &redactor)?;
         }
         Ok(run)
     }
 
     fn load_diff(&mut self, dir: &RunDir, redactor: &Redactor) -> Result<()> {
         match Diff::of(dir) {
-            Ok(diff) => {
-                let mut diff = serde_json::to_value(diff).store("read", &dir.path)?;
-                os_text::spell_out(&mut diff, &|_| true);
-                redactor.json(&mut diff);
-                self.diff = serde_json::from_value(diff).store("read", &dir.path)?;
-            }
+            Ok(diff) => self.diff = diff.map(|diff| redact(&diff, dir, redactor)).transpose()?,
             Err(error) => self.notes.push(format!("No diff: {}.", redactor.text(&error.message))),
+        }
+        Ok(())
+    }
+
+    /// Without the gateway, nothing says which calls made the changes.
+    fn load_step_diffs(&mut self, dir: &RunDir, redactor: &Redactor) -> Result<()> {
+        let by_step = match ByStep::of(dir) {
+            Ok(by_step) => redact(&by_step, dir, redactor)?,
+            Err(error) => {
+                self.notes.push(format!("No steps: {}.", redactor.text(&error.message)));
+                return Ok(());
+            }
+        };
+        for it in by_step.steps.into_iter().filter(|_| by_step.are_told_apart) {
+            let has_files = !it.diff.files.is_empty() || it.diff.files_omitted > 0;
+            if let Some(call) = it.step.tool_calls.last().filter(|_| has_files) {
+                self.step_diffs.insert(call.id.clone(), it);
+            }
         }
         Ok(())
     }
@@ -201,6 +222,17 @@ impl Run {
         let shown: HashSet<&PathBuf> = paths.collect();
         self.receipt.effects.changes.iter().flatten().filter(move |it| !shown.contains(&it.path))
     }
+}
+
+fn redact<T: Serialize + DeserializeOwned>(
+    diff: &T,
+    dir: &RunDir,
+    redactor: &Redactor,
+) -> Result<T> {
+    let mut diff = serde_json::to_value(diff).store("read", &dir.path)?;
+    os_text::spell_out(&mut diff, &|_| true);
+    redactor.json(&mut diff);
+    serde_json::from_value(diff).store("read", &dir.path)
 }
 
 fn duration(from: Timestamp, to: Timestamp) -> String {

@@ -26,6 +26,7 @@ pub struct LeftOut {
 )]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
+    /// Git's own files, in a run from before undo covered them.
     Git,
     Ignored,
     OverLimit,
@@ -34,15 +35,11 @@ pub enum Reason {
     OnlyCopy,
     /// It was changed in place, and has names outside the workspace too.
     LinkedElsewhere,
+    /// Someone else wrote it too, and the two cannot be told apart. `undo --force` takes back both.
+    OtherWriter,
 }
 
 impl LeftOut {
-    /// Whether something that was there before the run cannot be brought back. Git's own files
-    /// come and go with every command, and git has its own history.
-    pub fn is_loss(&self) -> bool {
-        self.originals > 0 && self.reason != Reason::Git
-    }
-
     pub fn describe(&self) -> String {
         let why = match self.reason {
             Reason::Git => "git's own",
@@ -51,6 +48,7 @@ impl LeftOut {
             Reason::Unreadable => "could not be read",
             Reason::OnlyCopy => "moved here, and the only copy",
             Reason::LinkedElsewhere => "its hard links outside the workspace",
+            Reason::OtherWriter => "someone else wrote it too",
         };
         let count = if self.files > 1 { format!("{} files, ", self.files) } else { String::new() };
         format!("{} ({count}{why})", self.path.display())

@@ -1,19 +1,15 @@
 //! Between a plan and the keeper's crate: what the keeper is told, and its failures in the user's words.
 
 use std::ffi::{CString, NulError};
-use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use nix::errno::Errno;
 use stockade_keeper::failure::{Failure, Step};
 use stockade_keeper::protocol::{Assignment, Brokering, Command, Landlock, User};
-use stockade_keeper::rules::Rules;
 
 use super::filter;
-use crate::changes::pack;
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::enforcement::{Kernel, Mode, no_broker};
 use crate::plan::{Launch, fence, private_files};
@@ -21,13 +17,12 @@ use crate::session::RunDir;
 
 const AS_OWNER: &str = "As root, add --user with its owner's id: the agent has no capabilities.";
 
-/// Makes the directory for the originals too.
 pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
     let has_scopes = Kernel::probe().scopes;
     let landlock = launch.enforcement.landlock_abi.map(|abi| Landlock { abi, has_scopes });
     let rules = private_files::rules_of(&launch.contract);
     let brokering = match launch.enforcement.mode {
-        Mode::Full => Some(brokering(launch, &rules, run)?),
+        Mode::Full => Some(Brokering { fence: fence::of(launch), traps: filter::traps(&rules) }),
         Mode::Landlock | Mode::None => None,
     };
     let filter = match landlock {
@@ -61,25 +56,6 @@ fn command(launch: &Launch) -> std::result::Result<Command, NulError> {
     }
     let program = CString::new(launch.program.as_os_str().as_bytes())?;
     Ok(Command { workspace: launch.workspace.clone(), program, argv, env })
-}
-
-fn brokering(launch: &Launch, rules: &Rules, run: &RunDir) -> Result<Brokering> {
-    let pack = pack::path(&run.path);
-    let dir = pack.parent().unwrap_or(&run.path);
-    DirBuilder::new().mode(0o700).create(dir).store("create", dir)?;
-    // Copies must not take the room that the journal and the receipt need.
-    let spare_room = match nix::sys::statvfs::statvfs(dir) {
-        Ok(disk) if disk.blocks() > 0 => {
-            disk.blocks_available().saturating_mul(disk.fragment_size()) / 2
-        }
-        _ => u64::MAX,
-    };
-    Ok(Brokering {
-        fence: fence::of(launch),
-        pack,
-        pack_limit: launch.undo_limit.min(spare_room),
-        traps: filter::traps(rules),
-    })
 }
 
 fn agent_uid(launch: &Launch) -> u32 {

@@ -9,7 +9,6 @@ use super::ending::{self, Observed};
 use super::record::{RunRecord, close_journal};
 use super::sealing::{self, Closer, Sealed};
 use super::shared_tmp;
-use crate::changes::ignored::Ignored;
 use crate::changes::journal;
 use crate::checked;
 use crate::files::dir::remove_tree;
@@ -164,15 +163,12 @@ fn read_effects(
     run: &RunDir,
     warnings: &mut Vec<String>,
 ) -> std::io::Result<Effects> {
-    let mut ignored = None;
-    if record.applies_ignore_rules {
-        ignored = Some(Ignored::stored(&run.path, &record.workspace, &record.contract)?);
-    }
     warnings.extend(checked::rebase::disarm(&run.journal(), &record.contract)?);
-    let mut effects = journal::effects(&run.journal(), &record.workspace, ignored, warnings)?;
+    let mut effects =
+        journal::effects(&run.journal(), &record.workspace, record.applies_ignore_rules, warnings)?;
     checked::log::add_to(&mut effects, &run.checked(), &record.workspace, warnings)?;
     if record.network.mode.is_restricted() || run.egress().exists() {
-        let proxied = journal::effects(&run.egress(), &record.workspace, None, warnings)?;
+        let proxied = journal::effects(&run.egress(), &record.workspace, false, warnings)?;
         let denials = effects.denials.get_or_insert_default();
         for denial in proxied.denials.into_iter().flatten() {
             match denials

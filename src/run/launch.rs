@@ -126,6 +126,9 @@ impl Job {
         runtime.block_on(link.assign(&self.plan.launch, &self.run, claims, host))?;
         let mut set_up = SetUp::new(directories, self, &state, host, events)?;
         debug!("the run is on record");
+        if let Some((meter, tracker)) = set_up.services.meter.as_ref().zip(link.tracker.as_ref()) {
+            meter.announce_requests_to(Box::new(tracker.on_request()));
+        }
 
         let early_signals = std::iter::from_fn(|| signals.pending()).collect();
         runtime.block_on(link.start(&self.plan.launch, &self.run, |warning| {
@@ -184,7 +187,7 @@ impl Job {
         let _span =
             info_span!("shutdown", session = %self.session.id, run = self.run.number).entered();
         let state = State::new(&host.state_dir);
-        let Supervised { signer, terminal, link, run, .. } = supervised;
+        let Supervised { signer, terminal, mut link, run, .. } = supervised;
         let Committed { mut record, recording, services, hold } = run;
 
         // An agent that was killed had no chance to put the terminal back.
@@ -192,6 +195,9 @@ impl Job {
             && observed.outcome.exit.code.is_none()
         {
             terminal.restore();
+        }
+        if let Some(tracker) = link.tracker.take() {
+            tracker.finish();
         }
         let already_shown = record.warnings.len();
         let meter = services.stop(&mut record);

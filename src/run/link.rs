@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
 use nix::sys::wait::WaitPidFlag;
@@ -19,6 +19,7 @@ use super::assignment;
 use super::questions::Answers;
 use super::shared_tmp::Claims;
 use crate::changes::ignored::Ignored;
+use crate::changes::tracker::{Channel, Settings, Tracker};
 use crate::checked::Checker;
 use crate::error::{Context, Result};
 use crate::plan::Launch;
@@ -31,7 +32,9 @@ pub struct Link {
     pub keeper: Pid,
     socket: Lines<BufReader<tokio::net::UnixStream>>,
     /// Until the keeper has its assignment, and so something to ask about.
-    questions: Option<UnixStream>,
+    questions: Option<(UnixStream, Channel)>,
+    /// From then on, if the run has a broker.
+    pub tracker: Option<Tracker>,
     /// Children that came with the process, from a shell that replaced itself with stockade.
     inherited: BTreeSet<Pid>,
 }
@@ -76,7 +79,10 @@ impl Link {
             let idle = lock(&IDLE_KEEPER).take().ok_or(Errno::ECHILD)??;
             let (questions, keepers_end) = UnixStream::pair()?;
             let stdin = stdin.map_or(libc::STDIN_FILENO, |stdin| stdin.as_raw_fd());
-            let passed = [stdin, libc::STDOUT_FILENO, libc::STDERR_FILENO, keepers_end.as_raw_fd()];
+            let notices = Channel::new()?;
+            let sockets = [keepers_end.as_raw_fd(), notices.sender.as_raw_fd()];
+            let passed =
+                [&[stdin, libc::STDOUT_FILENO, libc::STDERR_FILENO][..], &sockets].concat();
             match fd::send(&idle.socket, &passed) {
                 // A keeper that has failed already has left its reason on the socket.
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
@@ -85,7 +91,8 @@ impl Link {
             Ok(Self {
                 keeper: idle.pid,
                 socket: BufReader::new(registered(idle.socket)?).lines(),
-                questions: Some(questions),
+                questions: Some((questions, notices)),
+                tracker: None,
                 inherited: idle.inherited,
             })
         };
@@ -103,15 +110,23 @@ impl Link {
         let mut assignment = assignment::assignment(launch, run)?;
         assignment.rules.spares = claims.pools();
         self.send(&assignment).await;
-        if let Some(socket) = self.questions.take()
+        if let Some((socket, notices)) = self.questions.take()
             && launch.enforcement.mode == Mode::Full
         {
             let Launch { workspace, contract, .. } = launch;
-            let ignored = Ignored::reading(&run.path, workspace, contract);
+            let ignored = (!launch.undo_all).then(|| Ignored::reading(&run.path, workspace));
+            let ignored = ignored.map(|ignored| Arc::new(Mutex::new(ignored)));
+            let settings = Settings {
+                run: run.path.clone(),
+                workspace: workspace.clone(),
+                limit: launch.undo_limit,
+                ignored: ignored.clone(),
+            };
+            self.tracker = Some(Tracker::start(notices, settings).step("start a thread")?);
             let answers = Answers {
                 socket,
                 claims,
-                ignored: if launch.undo_all { None } else { Some(ignored) },
+                ignored,
                 checker: Checker::new(contract, workspace, host, &run.checked())
                     .step("read the clock")?,
             };

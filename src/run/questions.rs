@@ -2,10 +2,11 @@
 
 use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 use stockade_keeper::protocol::{self, Answer, Question, Wanted};
-use stockade_keeper::sys::errno_of;
+use stockade_keeper::sys::{errno_of, lock};
 
 use super::shared_tmp::{self, Claims};
 use crate::changes::ignored::Ignored;
@@ -14,7 +15,7 @@ use crate::checked::Checker;
 pub struct Answers {
     pub socket: UnixStream,
     /// `None` if every original is wanted.
-    pub ignored: Option<Ignored>,
+    pub ignored: Option<Arc<Mutex<Ignored>>>,
     pub checker: Checker,
     pub claims: Claims,
 }
@@ -27,8 +28,8 @@ impl Answers {
         loop {
             match protocol::receive(&mut questions)? {
                 Question::Directory(dir) => {
-                    let wanted = self.checker.visit(&dir).and_then(|()| match &mut self.ignored {
-                        Some(ignored) => ignored.wanted_in(&dir),
+                    let wanted = self.checker.visit(&dir).and_then(|()| match &self.ignored {
+                        Some(ignored) => lock(ignored).wanted_in(&dir),
                         None => Ok(Wanted::All),
                     });
                     tracing::trace!(?dir, ?wanted, "the keeper asked which originals are wanted");

@@ -59,7 +59,7 @@ pub struct RunRecord {
     /// The files in HOME that do not outlast the run.
     #[serde(default)]
     pub credentials: Vec<String>,
-    /// Whether the index has to leave out git's own files and what git ignores.
+    /// Whether the index has to leave out what git ignores.
     #[serde(default)]
     pub applies_ignore_rules: bool,
 }

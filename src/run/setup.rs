@@ -68,7 +68,7 @@ pub struct Hold {
 pub struct SetUp {
     pub record: RunRecord,
     recording: Recording,
-    services: Services,
+    pub services: Services,
     listener: UnixListener,
     is_new: bool,
     clean_up: CleanUp,

@@ -13,6 +13,7 @@ use crate::gateway::meter::Meter;
 use crate::os_text;
 use crate::receipt::usage::{Accuracy, Counts, SideCalls, Usage};
 use crate::receipt::{Denial, Ending, HarnessUsed, Model, Receipt};
+use crate::redact::Redactor;
 use crate::run::record::RunRecord;
 use crate::run::recover;
 use crate::session::compatibility::Report;
@@ -150,6 +151,12 @@ pub fn choose_run(session: &Session, state: &State, number: Option<u32>) -> Resu
 /// A receipt as it was stored, whatever its version, on one line.
 pub fn receipt(run: &RunDir) -> Result<Option<Json>> {
     stored::read_history::<serde_json::Value>(&run.receipt())?.as_ref().map(super::json).transpose()
+}
+
+pub fn redacted(value: &impl Serialize, redactor: &Redactor) -> Result<serde_json::Value> {
+    let mut value = serde_json::to_value(value).step("write JSON")?;
+    redactor.json(&mut value);
+    Ok(value)
 }
 
 #[derive(Serialize)]

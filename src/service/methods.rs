@@ -1,5 +1,7 @@
 //! Every method, and who may call it. `docs/service.md` describes them.
 
+mod changes;
+
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -68,6 +70,10 @@ pub fn find(name: &str) -> Option<(Who, Handler)> {
         "run.wait" => own(|call| wait(call, call.run()?)),
         "run.cancel" => operator(cancel),
         "run.get" => own(|call| raw(&history::progress(&call.run()?.1)?)),
+        "run.steps" => operator(changes::steps),
+        "run.diff" => operator(changes::diff),
+        "run.undo" => operator(changes::undo),
+        "run.redo" => operator(changes::redo),
         "events.list" => own(events),
         // The connection does the rest.
         "events.subscribe" => {

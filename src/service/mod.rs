@@ -17,6 +17,7 @@ pub mod runner;
 pub mod sessions;
 pub mod spec;
 pub mod tail;
+pub mod undo;
 
 use std::collections::BTreeMap;
 

@@ -12,7 +12,7 @@ use notify::{Config, EventKindMask, INotifyWatcher, RecursiveMode, Watcher};
 use tracing::{debug, warn};
 
 use super::capture::Capture;
-use super::deferred_close::DeferredClose;
+use crate::files::deferred_close::DeferredClose;
 
 const POLL: Duration = Duration::from_millis(100);
 const MAX_HINTS: usize = 4096;

@@ -5,7 +5,6 @@ pub mod capture;
 mod copies;
 mod database;
 pub mod dedup;
-mod deferred_close;
 pub mod event;
 pub mod event_log;
 pub mod formats;

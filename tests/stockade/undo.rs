@@ -1,6 +1,13 @@
 //! `diff` and `undo`.
 
+mod costs;
+mod earlier;
 mod exactly;
+mod interleaved;
+mod live;
+mod repositories;
+mod steps;
+mod writers;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -84,7 +91,7 @@ fn a_file_that_changed_after_the_run_needs_force() {
         assert_eq!(tree(&f, "ws"), edited);
         let mine = std::fs::read(f.path("ws").join(path)).ok();
         let aside = f.json(&["undo", "--force"])["set_aside"].clone();
-        assert_eq!(aside.as_str().map(|dir| f.read_bytes(&format!("{dir}/{path}"))), mine);
+        assert_eq!(std::fs::read(format!("{}/{path}", text(&aside))).ok(), mine);
         assert_eq!(tree(&f, "ws"), before);
     }
     f.sh(&[], script).ok();
@@ -106,12 +113,12 @@ fn a_link_that_replaces_a_directory_later_is_not_followed() {
 }
 
 #[test]
-fn git_and_ignored_output_are_left_out_by_the_rules_from_before_the_run() {
+fn ignored_output_is_left_out_by_the_rules_from_before_the_run() {
     let f = Fixture::new();
     f.host(r"git init -q; printf 'build/\n*.o\n.env\n' >.gitignore; mkdir build src; echo A=secret >.env; echo 1 | tee build/old src/main");
     let script = "echo '*' | tee .gitignore src/.gitignore; echo 2 | tee build/old build/new src/main src/main.o src/new .git/note; rm .env";
     f.sh(&[], script).ok();
-    assert_eq!(left_out(&f), [".git git 1", "build ignored 2", "src/main.o ignored 1"]);
+    assert_eq!(left_out(&f), ["build ignored 2", "src/main.o ignored 1"]);
     let diff = f
         .run(&["diff", "--unredacted"])
         .ok()
@@ -121,10 +128,10 @@ fn git_and_ignored_output_are_left_out_by_the_rules_from_before_the_run() {
         diff.contains("deleted  .env") && !diff.contains("secret") && !diff.contains("b/build"),
         "{diff}"
     );
-    assert!(f.run(&["undo"]).ok().stdout.contains(".git (git's own)"));
-    let contents =
-        ["src/main", ".env", "build/old", ".git/note"].map(|name| f.read(&format!("ws/{name}")));
-    assert_eq!(contents, ["1\n", "A=secret\n", "2\n", "2\n"]);
+    assert!(f.run(&["undo"]).ok().stdout.contains("src/main.o (ignored by git)"));
+    let contents = ["src/main", ".env", "build/old"].map(|name| f.read(&format!("ws/{name}")));
+    assert_eq!(contents, ["1\n", "A=secret\n", "2\n"]);
+    assert!(!f.exists("ws/.git/note"));
     assert_eq!(files_in(f.path("ws/src")), ["main", "main.o"]);
 
     let before = tree(&f, "ws");
@@ -176,22 +183,22 @@ fn what_a_closed_directory_hides_needs_force() {
     f.host("mkdir dir; echo 1 | tee dir/edited dir/deleted");
     let before = tree(&f, "ws");
     f.sh(&[], "echo 2 | tee dir/edited dir/new; rm dir/deleted; chmod 0 dir").ok();
-    assert!(
-        f.run(&["diff"])
-            .ok()
-            .stdout
-            .contains("dir/edited  (it could not be read when the run ended)")
-    );
+    assert!(f.run(&["diff"]).ok().stdout.contains("dir/edited"));
     f.run(&["undo"]).refuses("undo_conflict", "dir/new");
     f.run(&["undo", "--force"]).ok();
     assert_eq!(tree(&f, "ws"), before);
+    f.run(&["redo"]).ok();
+    assert_eq!(
+        f.host("stat -c %a dir; chmod 700 dir; grep -r . dir | sort"),
+        "0\ndir/edited:2\ndir/new:2\n"
+    );
 }
 
 #[test]
 fn runs_are_undone_latest_first_and_outside_the_workspace_too() {
     let f = Fixture::new();
     f.host("echo 0 | tee file ../outside/file");
-    f.sh(&["-w", "../outside"], "echo x | tee -a file ../outside/file").ok();
+    f.sh(&["-w", "../outside"], "echo $RANDOM$$ | tee file ../outside/file").ok();
     f.run(&["resume"]).ok();
     f.run(&["undo", "--run", "1"]).refuses("undo_conflict", "Undo any later run first");
     f.run(&["undo"]).ok();
@@ -226,9 +233,7 @@ fn a_damaged_copy_or_an_unwatched_run_changes_nothing() {
     f.host("echo 1 | tee a b");
     f.sh(&[], "echo 2 >a; echo 2 >b; echo 2 >c").ok();
     let after = tree(&f, "ws");
-    f.host(
-        "printf X | dd of=$(echo ../state/sessions/*/runs/1/undo/content) bs=1 seek=2 conv=notrunc",
-    );
+    f.host("sed -i s/1/X/ ../state/sessions/*/runs/1/undo/content");
     f.run(&["undo"]).refuses("undo_incomplete", "damaged");
     f.run(&["diff"]).refuses("store_failure", "damaged");
     f.host("sed -i '$d' ../state/sessions/*/runs/1/undo/index.jsonl");

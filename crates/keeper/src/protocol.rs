@@ -1,7 +1,7 @@
 //! What the supervisor and the keeper say to each other: JSON Lines on a socket pair.
 //!
-//! The supervisor first passes four descriptors: the agent's standard streams, and a socket for
-//! [`Question`]s. An [`Assignment`] and a [`Go`] follow, and then [`Order`]s.
+//! The supervisor first passes five descriptors: the agent's standard streams, a socket for
+//! [`Question`]s and one for [`Notice`]s. An [`Assignment`] and a [`Go`] follow, and then [`Order`]s.
 //! The keeper answers with [`Report`]s.
 
 use std::ffi::CString;
@@ -71,11 +71,6 @@ pub struct Landlock {
 pub struct Brokering {
     /// `None` if the network is open.
     pub fence: Option<Fence>,
-    /// The file that takes the saved originals.
-    #[serde(with = "os_text")]
-    pub pack: PathBuf,
-    /// How many bytes it may hold.
-    pub pack_limit: u64,
     /// For the tracer: the calls that the filter may send to the broker.
     pub traps: Vec<Trap>,
 }
@@ -139,6 +134,41 @@ pub enum Question {
     },
     /// The run wants this name in /tmp. The reply is the number of its inode, or `None` to refuse.
     Claim(#[serde(with = "os_text")] PathBuf, Claim),
+}
+
+/// What the supervisor needs in order to save the versions of a file.
+#[derive(Serialize, Deserialize)]
+pub enum Notice {
+    /// A call is about to change this path. It waits for a `Result<(), i32>` on the pipe that comes
+    /// with this, unless the path `is_new`: nothing is there, and the run has not touched it.
+    Before {
+        call: u64,
+        #[serde(with = "os_text")]
+        path: PathBuf,
+        intent: Intent,
+        /// Whether a directory is there, or else is about to be.
+        is_dir: bool,
+        is_new: bool,
+    },
+    /// The call has been performed, or has failed.
+    Done { call: u64 },
+}
+
+/// What is about to be done at a path.
+#[derive(Clone, Copy, Debug, PartialEq, Hash, Serialize, Deserialize)]
+pub enum Intent {
+    /// The file is opened for writing, and may be made for that.
+    Write,
+    /// Its mode, owner, times or extended attributes change.
+    Attributes,
+    /// The name is made, removed or given to another file.
+    Replace,
+    /// The name is given to a directory.
+    NameDirectory,
+    /// The file lives on under another name.
+    Move,
+    /// This is either name of a new hard link.
+    Link,
 }
 
 /// What a name is wanted for. The supervisor itself puts a file, a directory or a FIFO there.

@@ -9,11 +9,12 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use nix::sys::stat::Mode;
 use nix::sys::wait::waitpid;
 use stockade_keeper::failure::Step;
 use stockade_keeper::protocol::{
-    self, Answer, Assignment, Brokering, Command, Go, Landlock, Question, Report, Wanted,
+    self, Answer, Assignment, Brokering, Command, Go, Landlock, Notice, Question, Report, Wanted,
 };
 use stockade_keeper::rules::{Grant, Permit, Rules};
 use stockade_keeper::sys::{fd, security};
@@ -40,7 +41,7 @@ fn the_rules_hold_and_the_original_is_saved() {
     let Report::Ended(outcome) = world.run("/bin/sh", script, Some(Wanted::All)) else { panic!() };
     assert_eq!((outcome.exit.code, outcome.cause), (Some(1), None));
     assert_eq!(world.read("workspace/old"), "new\n");
-    assert_eq!(world.read("pack"), "before");
+    assert_eq!(world.read("saved"), "before");
     assert_eq!(world.read("workspace/protected"), "before");
     assert!(!world.path("outside").exists());
     assert_eq!(world.read("own/errors").matches("Permission denied").count(), 3);
@@ -125,30 +126,35 @@ impl World {
             },
             landlock: Some(Landlock { abi: security::landlock_abi().unwrap(), has_scopes: false }),
             filter: self.filter.clone(),
-            brokering: Some(Brokering {
-                fence: None,
-                pack: self.path("pack"),
-                pack_limit: 1 << 20,
-                traps: Vec::new(),
-            }),
+            brokering: Some(Brokering { fence: None, traps: Vec::new() }),
             timeout_ms: Some(60_000),
             stop_fifo: self.path("stop"),
             journal: self.path("journal"),
         }
     }
 
-    /// Answers the keeper's one question, or hangs up. Returns the keeper's last report.
+    /// Answers the keeper's one question and its notice, or hangs up.
+    /// Returns the keeper's last report.
     fn run(&self, program: &str, script: &str, answer: Option<Wanted>) -> Report {
         let (keeper, socket) = stockade_keeper::fork().unwrap();
         let (questions, theirs) = UnixStream::pair().unwrap();
-        fd::send(&socket, &[0, 1, 2, theirs.as_raw_fd()]).unwrap();
-        drop(theirs);
+        let (notices, sender) =
+            socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::empty()).unwrap();
+        let notices = UnixStream::from(notices);
+        fd::send(&socket, &[0, 1, 2, theirs.as_raw_fd(), sender.as_raw_fd()]).unwrap();
+        drop((theirs, sender));
         protocol::send(&socket, &self.assignment(program, script)).unwrap();
         protocol::send(&socket, &Go).unwrap();
         if let Some(wanted) = answer {
             let question = protocol::receive(&mut BufReader::new(&questions)).unwrap();
             assert!(matches!(question, Question::Directory(dir) if dir == self.path("workspace")));
             protocol::send(&questions, &Answer { reply: Ok(wanted), watch: Vec::new() }).unwrap();
+            let mut packet = [0; 4096];
+            let (length, mut pipes) = fd::receive_with(&notices, &mut packet).unwrap();
+            let notice = serde_json::from_slice(&packet[..length]).unwrap();
+            let Notice::Before { path, .. } = notice else { panic!() };
+            fs::copy(path, self.path("saved")).unwrap();
+            protocol::send(fs::File::from(pipes.remove(0)), &Ok::<(), i32>(())).unwrap();
         }
         drop(questions);
         let mut reports = BufReader::new(&socket);

@@ -6,9 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::Index;
+use crate::changes::Change;
+use crate::changes::edit::Edit;
+use crate::changes::log::{History, Traits};
 use crate::changes::version::{Found, Version};
-use crate::changes::{Original, Reason};
 use crate::files::dir::Dir;
+use crate::receipt::left_out::Reason;
 
 /// The changed originals that had several names, by inode.
 #[derive(Default)]
@@ -16,19 +19,25 @@ pub struct Shared(HashMap<u64, Group>);
 
 struct Group {
     path: PathBuf,
-    original: Original,
+    traits: Traits,
+    interval: u32,
+    original: Version,
     known_names: u64,
 }
 
 impl Shared {
-    pub fn note(&mut self, path: &Path, original: Original) {
+    pub fn note(&mut self, change: &Change) {
+        let Some(original) = change.before.as_ref().filter(|it| it.has_content()) else { return };
         // By the time that its last name is changed, a file has only that one.
-        let is_shared = original.version.names > 1 || self.0.contains_key(&original.version.inode);
-        if original.version.has_content() && is_shared {
-            let group = self.0.entry(original.version.inode);
-            group
-                .or_insert(Group { path: path.to_owned(), original, known_names: 0 })
-                .known_names += 1;
+        if original.names > 1 || self.0.contains_key(&original.inode) {
+            let new = || Group {
+                path: change.path.clone(),
+                traits: change.traits.clone(),
+                interval: change.edits.first().map_or(0, |edit| edit.interval),
+                original: original.clone(),
+                known_names: 0,
+            };
+            self.0.entry(original.inode).or_insert_with(new).known_names += 1;
         }
     }
 }
@@ -49,20 +58,24 @@ impl Index<'_> {
             let now = Found::at(&path).ok().flatten().filter(|it| self.predates_run(&it.metadata));
             let Some(now) = now else { return };
             let inode = now.metadata.ino();
-            let Some(Group { original, known_names, .. }) = groups.get_mut(&inode) else { return };
+            let Some(Group { traits, interval, original, known_names, .. }) =
+                groups.get_mut(&inode)
+            else {
+                return;
+            };
             if !was_touched(&path) {
                 *known_names += 1;
                 if was_written(inode) && result.is_ok() {
-                    result = self.compare(&path, Some(original.clone()));
+                    let edits = vec![Edit::open(Some(original.clone()), *interval)];
+                    result = self.add(&path, History { traits: traits.clone(), edits }, false);
                 }
             }
-            let read = || (path, self.read(&now, Some(&original.version), original.ignored));
+            let read = || (path, now.version_beside(&[Some(original)]));
             homes.entry(inode).or_insert_with(read);
         });
-        for (inode, Group { path, original, known_names }) in groups {
-            let is_intact =
-                homes.get(&inode).is_some_and(|(_, now)| now.matches(&original.version));
-            if known_names < original.version.names && was_written(inode) && !is_intact {
+        for (inode, Group { path, original, known_names, .. }) in groups {
+            let is_intact = homes.get(&inode).is_some_and(|(_, now)| now.matches(&original));
+            if known_names < original.names && was_written(inode) && !is_intact {
                 self.leave_out(&path, Reason::LinkedElsewhere, true);
             }
         }

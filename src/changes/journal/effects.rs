@@ -13,10 +13,13 @@ use nix::sys::stat::fstat;
 use stockade_keeper::record::entry::Stamp;
 use stockade_keeper::record::scratch;
 
-use super::{Entry, Notes, each_line, parse};
-use crate::changes::ignored::{Coverage, Ignored, Skipped};
+use super::{Entry, Notes, Saved, each_line, parse};
+use crate::changes::edit::Edit;
+use crate::changes::ignored::{Coverage, Ignored};
 use crate::changes::index::Index;
-use crate::changes::{Saved, relative};
+use crate::changes::log::{History, Log, Traits};
+use crate::changes::version::{self, Found};
+use crate::changes::{git, relative};
 use crate::files::dir::open_exactly;
 use crate::files::id_set::IdSet;
 use crate::receipt::left_out::{LeftOut, Reason};
@@ -31,7 +34,7 @@ const SPARE_DESCRIPTORS: usize = 8;
 pub fn effects(
     journal: &Path,
     workspace: &Path,
-    mut ignored: Option<Ignored>,
+    applies_ignore_rules: bool,
     warnings: &mut Vec<String>,
 ) -> io::Result<Effects> {
     // It holds the inodes that could be written, and then the paths that have been compared.
@@ -43,32 +46,12 @@ pub fn effects(
         // A file that could not be opened for want of a descriptor would be taken to have changed.
         let spare = (0..SPARE_DESCRIPTORS).map(|_| std::fs::File::open(journal));
         drop(spare.collect::<io::Result<Vec<_>>>()?);
-        let mut index = Index::new(journal, workspace, notes.undo_limit.unwrap_or(0));
-        each_line(journal, |line| {
-            let Some(Entry::Touched { path, before, mut saved, is_dir }) = parse(line) else {
-                return Ok(());
-            };
-            if !seen.insert(seen.key(path.as_os_str()))? {
-                return Ok(());
-            }
-            let kind = compare(&path, before, &seen)?;
-            if let Some(ignored) = &mut ignored {
-                saved = within_coverage(saved, ignored.coverage(&path, is_dir)?, &path);
-            }
-            if let Ok(open) = &mut index
-                && let Err(error) = open.add(&path, before, saved, kind.is_some())
-            {
-                index = Err(error);
-            }
-            if let Some(kind) = kind {
-                changes.add(&path, kind, workspace);
-            }
-            Ok(())
-        })?;
+        let walk = Walk { journal, workspace, applies_ignore_rules, is_over: true };
+        let indexed = walk.index(&notes, seen, |path, kind| changes.add(path, kind, workspace))?;
         let warn = |error| {
             warnings.push(format!("`diff` and `undo` cannot be used for this run: {error}"))
         };
-        undo_left_out = index.and_then(|index| finish(index, &seen)).map_err(warn).ok();
+        undo_left_out = indexed.map_err(warn).ok().map(|(_, left_out)| left_out);
     }
     Ok(Effects {
         denials: Some(notes.denials.into_values().collect()),
@@ -84,18 +67,143 @@ pub fn effects(
     })
 }
 
-/// The keeper knows only which directories are left out. This applies the rules to the path itself.
-fn within_coverage(saved: Saved, coverage: Coverage, path: &Path) -> Saved {
-    match (coverage, saved) {
-        (Coverage::Covered, saved) => saved,
-        (Coverage::IgnoredFile, Saved::Original(mut original)) => {
-            original.ignored = true;
-            Saved::Original(original)
+/// The index of a run that is still going on. It changes nothing.
+pub(in crate::changes) fn changes_so_far(
+    journal: &Path,
+    workspace: &Path,
+    applies_ignore_rules: bool,
+) -> io::Result<Indexed> {
+    let mut seen = IdSet::default();
+    let notes = Notes::read(journal, |inode| seen.insert(seen.key(inode)).map(drop))?;
+    if !notes.has_touched {
+        return Ok(Indexed::default());
+    }
+    Walk { journal, workspace, applies_ignore_rules, is_over: false }.index(
+        &notes,
+        seen,
+        |_, _| {},
+    )?
+}
+
+type Indexed = (Vec<crate::changes::Change>, Vec<LeftOut>);
+
+struct Walk<'a> {
+    journal: &'a Path,
+    workspace: &'a Path,
+    applies_ignore_rules: bool,
+    is_over: bool,
+}
+
+/// A path's first entry in the journal, and what the ignore rules say of it.
+struct Touch {
+    path: PathBuf,
+    before: Option<Stamp>,
+    saved: Option<Saved>,
+    is_dir: bool,
+    coverage: Coverage,
+}
+
+impl Walk<'_> {
+    /// Calls `on_change` with each changed file. The inner error is one that only `diff` and `undo` feel.
+    fn index(
+        &self,
+        notes: &Notes,
+        mut seen: IdSet,
+        mut on_change: impl FnMut(&Path, ChangeKind),
+    ) -> io::Result<io::Result<Indexed>> {
+        let run = self.journal.parent().unwrap_or(self.journal);
+        let ignored = self.applies_ignore_rules.then(|| Ignored::stored(run, self.workspace));
+        let (mut ignored, mut log) = (ignored.transpose()?, Log::read(run)?);
+        // No undo may bring back a file that was not allowed to remain.
+        log.paths
+            .retain(|path, it| !notes.were_scratch.contains(path) || it.edits[0].before.is_some());
+        let limit = log.limit.or(notes.undo_limit).unwrap_or(0);
+        let mut index = Index::new(self.journal, self.workspace, self.is_over.then_some(limit));
+        each_line(self.journal, |line| {
+            let Some(Entry::Touched { path, before, saved, is_dir }) = parse(line) else {
+                return Ok(());
+            };
+            if !seen.insert(seen.key(path.as_os_str()))? {
+                return Ok(());
+            }
+            let history = log.paths.remove(&path);
+            let mut kind = compare(&path, before, &seen)?;
+            if let Some(history) = &history {
+                kind = by_content(kind, &path, &history.edits);
+            }
+            if let Some(kind) = kind {
+                on_change(&path, kind);
+            }
+            let Ok(open) = &mut index else { return Ok(()) };
+            let added = match (history, &mut ignored) {
+                (Some(history), _) => open.add(&path, history, kind.is_some()),
+                (None, ignored) => {
+                    let coverage = ignored.as_mut().map(|it| it.coverage(&path, is_dir));
+                    let coverage = coverage.transpose()?.unwrap_or(Coverage::Covered);
+                    self.add_unlogged(
+                        open,
+                        Touch { path, before, saved, is_dir, coverage },
+                        kind.is_some(),
+                    )
+                }
+            };
+            if let Err(error) = added {
+                index = Err(error);
+            }
+            Ok(())
+        })?;
+        // Where the set cannot be read, a file is not taken to be intact.
+        let has = |key| seen.contains(key).unwrap_or(true);
+        let was_touched = |path: &Path| has(seen.key(path.as_os_str()));
+        Ok(index.and_then(|index| index.finish(was_touched, |inode| has(seen.key(inode)))))
+    }
+
+    /// A path that is left out, or that an earlier release saved, or whose notice a crash cut off.
+    fn add_unlogged(&self, index: &mut Index, touch: Touch, is_changed: bool) -> io::Result<()> {
+        let Touch { path, before, saved, is_dir, coverage } = touch;
+        let git_dir = git::dir_around(&path, is_dir, self.workspace, None);
+        let traits = Traits { ignored: matches!(coverage, Coverage::IgnoredFile), git_dir };
+        let under = |depth| path.iter().take(depth).collect();
+        let why = match (saved, coverage, traits.git_dir.clone()) {
+            (Some(Saved::Skipped { reason, depth }), ..) => (under(depth), reason),
+            (_, Coverage::Skipped { depth }, _) => (under(depth), Reason::Ignored),
+            (Some(_), _, Some(git_dir)) if self.applies_ignore_rules => (git_dir, Reason::Git),
+            (Some(Saved::Unwanted), ..) => (path.clone(), Reason::Ignored),
+            _ if index.is_full() => (self.workspace.to_owned(), Reason::OverLimit),
+            (Some(Saved::Original { version, failure }), ..) if is_changed || is_dir => {
+                let edits = vec![Edit { failure, ..Edit::open(Some(*version), 0) }];
+                return index.add(&path, History { traits, edits }, is_changed);
+            }
+            (_, Coverage::IgnoredFile, _) => (path.clone(), Reason::Ignored),
+            _ if before.is_some() => (self.workspace.to_owned(), Reason::OverLimit),
+            _ => {
+                let edits = vec![Edit::open(None, index.last_interval())];
+                return index.add(&path, History { traits, edits }, is_changed);
+            }
+        };
+        index.skip(&path, before, is_changed, why)
+    }
+}
+
+/// Corrects what a file's status suggests by what the run's edits did to it.
+fn by_content(kind: Option<ChangeKind>, path: &Path, edits: &[Edit]) -> Option<ChangeKind> {
+    let (Some(first), Some(last)) = (edits.first(), edits.last()) else { return kind };
+    match (kind, &first.before, &last.after) {
+        // A write through `mmap` need not change the file's times.
+        (None, Some(before), Some(after))
+            if before.has_content() && !before.has_content_of(after) =>
+        {
+            edits.windows(2).all(|pair| pair[0].leads_to(&pair[1])).then_some(ChangeKind::Modified)
         }
-        (Coverage::IgnoredFile, _) => {
-            Saved::Skipped { reason: Reason::Ignored, depth: path.iter().count() }
+        (Some(_), _, after)
+            if edits.iter().all(|edit| edit.is_void() && edit.failure.is_none()) =>
+        {
+            let Ok(now) = Found::at(path) else { return kind };
+            let now = now.map(|now| now.version_beside(&[after.as_ref()]));
+            let is_someone_elses = edits.len() > 1 || !version::same(after.as_ref(), now.as_ref());
+            kind.filter(|_| !is_someone_elses)
         }
-        (Coverage::Skipped(Skipped { reason, depth }), _) => Saved::Skipped { reason, depth },
+        _ => kind,
     }
 }
 
@@ -115,12 +223,6 @@ fn sweep(journal: &Path, notes: &mut Notes, warnings: &mut Vec<String>) {
             }
         }
     }
-}
-
-fn finish(index: Index, seen: &IdSet) -> io::Result<Vec<LeftOut>> {
-    // Where the set cannot be read, a file is not taken to be intact.
-    let has = |key| seen.contains(key).unwrap_or(true);
-    index.finish(|path| has(seen.key(path.as_os_str())), |inode| has(seen.key(inode)))
 }
 
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 mod effects;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -10,12 +10,14 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use stockade_keeper::record::entry::Stamp;
 
-use super::Saved;
+use super::version::Version;
 use crate::contract::checked::is_named;
 use crate::files::lines;
 use crate::os_text;
+use crate::receipt::left_out::Reason;
 use crate::receipt::{Denial, Operation};
 use crate::session::stored::Stamped;
+pub(super) use effects::changes_so_far;
 pub use effects::effects;
 
 #[derive(Deserialize)]
@@ -25,12 +27,11 @@ pub enum Entry {
         #[serde(with = "os_text")]
         path: PathBuf,
         before: Option<Stamp>,
-        #[serde(default)]
-        saved: Saved,
+        saved: Option<Saved>,
         #[serde(default)]
         is_dir: bool,
     },
-    /// How many bytes may be saved for `undo`.
+    /// How many bytes of originals an earlier release could save.
     UndoLimit(u64),
     /// An inode that was open to being written.
     #[serde(rename = "soiled")]
@@ -40,6 +41,24 @@ pub enum Entry {
     Scratch(#[serde(with = "os_text")] PathBuf),
     ScratchGone(#[serde(with = "os_text")] PathBuf),
     Swept(#[serde(with = "os_text")] PathBuf),
+}
+
+/// What an earlier release's keeper kept of a path when it was first changed.
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Saved {
+    Nothing,
+    Original {
+        version: Box<Version>,
+        failure: Option<Reason>,
+    },
+    /// The ignore rules say why.
+    Unwanted,
+    /// It is out of scope, with all else under the first `depth` components of its path.
+    Skipped {
+        reason: Reason,
+        depth: usize,
+    },
 }
 
 fn each_line(journal: &Path, mut visit: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
@@ -87,6 +106,7 @@ struct Notes {
     denials_omitted: u64,
     scratch: BTreeSet<PathBuf>,
     swept: BTreeSet<PathBuf>,
+    were_scratch: HashSet<PathBuf>,
     has_touched: bool,
     undo_limit: Option<u64>,
 }
@@ -109,7 +129,12 @@ impl Notes {
                     notes.denials.insert((denial.target.clone(), denial.operation), denial);
                 }
                 Some(Entry::DenialsOmitted(count)) => notes.denials_omitted = count,
-                Some(Entry::Scratch(path)) => _ = notes.scratch.insert(path),
+                Some(Entry::Scratch(path)) => {
+                    if notes.were_scratch.len() < super::MAX_CHANGES {
+                        notes.were_scratch.insert(path.clone());
+                    }
+                    notes.scratch.insert(path);
+                }
                 Some(Entry::ScratchGone(path)) => _ = notes.scratch.remove(&path),
                 Some(Entry::Swept(path)) => notes.swept.extend(notes.scratch.take(&path)),
             }

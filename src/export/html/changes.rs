@@ -1,7 +1,7 @@
 //! The page's diff, and the changes that it does not show.
 
 use super::{Safe, counted, put};
-use crate::changes::diff::FileDiff;
+use crate::changes::diff::{FileDiff, StepDiff};
 use crate::export::{Run, grouped};
 use crate::text::{clip, name_of};
 
@@ -9,6 +9,9 @@ const MAX_LINES: usize = 30_000;
 const MAX_FILE_LINES: usize = 3000;
 /// Files are open until this many lines are on show.
 const OPEN_LINES: usize = 600;
+const OPEN_STEP_LINES: usize = 40;
+const MAX_STEP_LINES: usize = 300;
+const MAX_STEP_FILES: usize = 50;
 const MAX_NAMES: usize = 1000;
 
 /// Nothing where there are no lines, as for a binary file.
@@ -30,7 +33,7 @@ pub fn render(out: &mut String, run: &Run) {
     *out += "<section id=changes><h2>Changes</h2>";
     let (files, mut shown) = (run.diffed(), 0);
     for changed in files {
-        file(out, changed, &mut shown);
+        file(out, changed, &mut shown, MAX_LINES);
     }
     let (mut rows, mut rest, effects) =
         (String::new(), run.changes_beyond_diff(), &run.receipt.effects);
@@ -55,9 +58,29 @@ pub fn render(out: &mut String, run: &Run) {
     *out += "</section>\n";
 }
 
-fn file(out: &mut String, file: &FileDiff, shown: &mut usize) {
+/// What a step changed, to go beneath its last tool call.
+pub fn of_step(out: &mut String, StepDiff { step, diff }: &StepDiff) {
+    let number = step.step;
+    let overlap = if step.overlaps { ", while an earlier step was still at work" } else { "" };
+    let files = counted(diff.files.len() as u64 + diff.files_omitted, "file");
+    put!(
+        out,
+        "<div class=changed id=step{number}><p class=quiet>Step {number} changed {files}{overlap}</p>"
+    );
+    // A step's files start closed sooner than the run's, and show fewer lines.
+    let mut shown = OPEN_LINES - OPEN_STEP_LINES;
+    for changed in diff.files.iter().take(MAX_STEP_FILES) {
+        file(out, changed, &mut shown, OPEN_LINES + MAX_STEP_LINES);
+    }
+    if diff.files.len() > MAX_STEP_FILES || diff.files_omitted > 0 {
+        put!(out, "<p class=quiet><code>stockade diff --step {number}</code> shows the rest.</p>");
+    }
+    *out += "</div>";
+}
+
+fn file(out: &mut String, file: &FileDiff, shown: &mut usize, limit: usize) {
     let mut lines = file.patch.lines().skip_while(|line| !line.starts_with("@@"));
-    let count = lines.clone().count().min(MAX_FILE_LINES).min(MAX_LINES - *shown);
+    let count = lines.clone().count().min(MAX_FILE_LINES).min(limit - *shown);
     *shown += count;
     let from = file.renamed_from.as_ref().map(|from| format!("{} → ", Safe(from.display())));
     put!(

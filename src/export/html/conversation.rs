@@ -1,15 +1,10 @@
 //! The page's conversation: messages, calls that open, and sub-agents inside their calls.
 
-use serde_json::Value;
-
-use super::{Safe, counted, put, refusal};
+use super::{Safe, changes, counted, put, refusal};
 use crate::export::conversation::{Call, CallPosition, Source, Step, Text};
 use crate::export::{Run, duration, grouped};
 use crate::text;
 
-/// The arguments that say best what a call does.
-const GISTS: [&str; 9] =
-    ["command", "cmd", "file_path", "path", "pattern", "url", "query", "description", "task_name"];
 /// A longer message is folded.
 const LONG: usize = 1500;
 
@@ -60,6 +55,9 @@ fn steps(out: &mut String, run: &Run, thread: usize) {
         message(out, &step.text);
         for (position, it) in step.calls.iter().enumerate() {
             call(out, run, CallPosition { thread, step: index, call: position }, it);
+            if let Some(step) = run.step_diffs.get(&it.id) {
+                changes::of_step(out, step);
+            }
         }
         if step.text.text.is_empty() && step.calls.is_empty() {
             *out += "<p class=quiet>No text.</p>";
@@ -99,8 +97,7 @@ fn message(out: &mut String, said: &Text) {
 
 fn call(out: &mut String, run: &Run, place: CallPosition, call: &Call) {
     let arguments = call.arguments();
-    let values = GISTS.iter().filter_map(|name| arguments.get(*name)).chain(arguments.values());
-    let gist = values.filter_map(Value::as_str).next().unwrap_or_default().trim();
+    let gist = text::gist(&arguments).unwrap_or_default().trim();
     let workspace = format!("{}/", run.receipt.workspace.display());
     let gist = text::clip(gist.strip_prefix(&workspace).unwrap_or(gist), 200);
     let badge = match (call.refusals.is_empty(), call.is_error, &call.result) {

@@ -8,7 +8,7 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -68,6 +68,7 @@ pub struct Meter {
     inner: Mutex<Inner>,
     /// Wakes the supervisor when the deadline changes.
     pub alarm: Notify,
+    on_request: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 struct Inner {
@@ -113,7 +114,12 @@ impl Meter {
             })?,
         }
         let inner = Inner { totals, path: path.to_owned(), record: None, deadline: None };
-        Ok(Self { inner: Mutex::new(inner), alarm: Notify::new() })
+        Ok(Self { inner: Mutex::new(inner), alarm: Notify::new(), on_request: OnceLock::new() })
+    }
+
+    /// Each request ends a step of the run.
+    pub fn announce_requests_to(&self, listener: Box<dyn Fn() + Send + Sync>) {
+        let _ = self.on_request.set(listener);
     }
 
     fn lock(&self) -> MutexGuard<'_, Inner> {
@@ -164,6 +170,9 @@ impl Meter {
         }
         inner.write(&exchange).map_err(|error| format!("store_failure: {error}"))?;
         inner.totals.witness(exchange.clone());
+        if let Some(on_request) = self.on_request.get() {
+            on_request();
+        }
         Ok(exchange)
     }
 

@@ -6,6 +6,7 @@ mod configs;
 pub mod objects;
 pub mod outside;
 mod programs;
+pub mod rebase;
 mod screen;
 pub mod scripts;
 pub mod shell;
@@ -122,13 +123,14 @@ pub fn named_by(checkout: &Path, repository: &Path, run: &Contract, host: &Host)
 
 /// The git directory that the worktrees of `checkout` share, if it is a checkout.
 pub fn repository_of(checkout: &Path) -> Option<PathBuf> {
-    let dot_git = checkout.join(".git");
-    let own = if dot_git.metadata().ok()?.is_dir() {
-        real(&dot_git)
-    } else {
-        pointee(&dot_git, "gitdir:")
-    }?;
+    let own = git_dir_of(checkout)?;
     Some(pointee(&own.join("commondir"), "").unwrap_or(own))
+}
+
+/// The git directory that has the `HEAD` and the index of `checkout`, if it is a checkout.
+pub fn git_dir_of(checkout: &Path) -> Option<PathBuf> {
+    let dot_git = checkout.join(".git");
+    if dot_git.metadata().ok()?.is_dir() { real(&dot_git) } else { pointee(&dot_git, "gitdir:") }
 }
 
 /// The settings that git reads together with a repository's config: the user's, and what any includes.

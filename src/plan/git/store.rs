@@ -84,6 +84,16 @@ impl Store {
         self.dirs.iter().find(has).map(|(objects, _)| objects.as_path())
     }
 
+    /// The loose file, and the indexes of the packs, that have an object of this name.
+    pub fn files_with(&self, name: &[u8]) -> Vec<PathBuf> {
+        let mut files = Vec::new();
+        for (objects, indexes) in &self.dirs {
+            files.extend(Some(loose_path(objects, name)).filter(|file| file.exists()));
+            files.extend(indexes.iter().filter(|it| offset_in_pack(it, name).is_ok()).cloned());
+        }
+        files
+    }
+
     pub fn read(&mut self, name: &[u8]) -> Option<Rc<Object>> {
         let object = self.read_packed(name).or_else(|| self.read_loose(name))?;
         let mut hash =
@@ -173,6 +183,14 @@ impl Store {
         self.cache.insert((index.to_owned(), offset), object.clone());
         object
     }
+}
+
+/// An object's name, from the way that git spells it.
+pub fn from_hex(text: &[u8]) -> Option<Vec<u8>> {
+    if ![40, 64].contains(&text.len()) {
+        return None;
+    }
+    text.chunks(2).map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok()).collect()
 }
 
 fn malformed() -> io::Error {

@@ -1,4 +1,4 @@
-//! Undo restores the tree exactly: after random operations, and however often it is killed.
+//! Undo and redo restore the tree exactly: after random operations, and wherever they are killed.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -70,10 +70,10 @@ fn perform(f: &Fixture, steps: &[&str]) {
     .ok();
 }
 
-/// Returns whether undo was killed before it finished.
-fn undo_cut_at(f: &Fixture, call: usize) -> bool {
+/// Returns whether the command was killed before it finished.
+pub fn cut_at(f: &Fixture, command: &[&str], call: usize) -> bool {
     let (call, stockade) = (call.to_string(), tools::stockade().display().to_string());
-    let out = f.program(&["probe", "cut", &call, "--", &stockade, "undo"]).output_of();
+    let out = f.program(&[&["probe", "cut", &call, "--", &stockade], command].concat()).output_of();
     // `probe` also exits 99 when it fails itself, and then says why.
     if out.code == 99 && out.stderr.is_empty() {
         return true;
@@ -101,10 +101,13 @@ proptest! {
         perform(&f, &steps);
         prop_assert!(f.exists("ws/last"));
         f.run(&["diff"]).ok();
-        if undo_cut_at(&f, cut) {
-            f.run(&["undo"]).ok();
+        let after = tree(&f, "ws");
+        for (command, expected) in [("undo", before), ("redo", after)] {
+            if cut_at(&f, &[command], cut) {
+                f.run(&[command]).ok();
+            }
+            prop_assert_eq!(tree(&f, "ws"), expected, "{}", command);
         }
-        prop_assert_eq!(tree(&f, "ws"), before);
         f.host("chmod -R u+rwX ..");
     }
 }
@@ -117,14 +120,23 @@ fn when_killed_at_each_of_its_calls() {
     let steps = "append:b/a: exchange:a/a:c rmtree:a/b: symlink:a/b:c chmod:b/c: unlink:b/c/a: chmod:b/c: \
         unlink:a/d: mkdir:e/e: rename:b/b:e/e/e chmod:e/e: write:d:";
     let steps: Vec<_> = steps.split(' ').collect();
+    perform(&f, &steps);
+    let after = tree(&f, "ws");
+    assert_ne!(after, before);
     let kills = (1..).take_while(|&call| {
-        perform(&f, &steps);
-        assert_ne!(tree(&f, "ws"), before);
-        let was_killed = undo_cut_at(&f, call);
-        f.run(&["undo"]).ok();
-        assert_eq!(tree(&f, "ws"), before, "killed at call {call}");
+        let mut was_killed = cut_at(&f, &["undo"], call);
+        // An undo that was killed is finished, or else taken back as it is.
+        if call % 2 == 0 {
+            f.run(&["undo"]).ok();
+            assert_eq!(tree(&f, "ws"), before, "undo was killed at call {call}");
+        }
+        was_killed |= cut_at(&f, &["redo"], call / 2 + 1);
+        f.run(&["redo"]).ok();
+        assert_eq!(tree(&f, "ws"), after, "killed at call {call}");
+        // Or each command would read more of these than the one before.
+        f.host("rm -rf ../state/sessions/*/undone");
         was_killed
     });
-    assert!(kills.count() > 30);
+    assert!(kills.count() > 60);
     f.host("chmod -R u+rwX ..");
 }

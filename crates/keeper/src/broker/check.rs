@@ -14,7 +14,6 @@ use super::action::{Action, Decision, Node, Rejection, Reply};
 use super::call::Change;
 use super::caller::Caller;
 use super::resolve::ResolvedPath;
-use crate::confine::trapped::STAGED_DESCRIPTOR;
 use crate::protocol::{Act, Verdict};
 use crate::record::entry::Operation;
 use crate::record::questions::Questions;
@@ -107,8 +106,12 @@ impl Checks<'_> {
     }
 
     /// A write to the descriptor that [`Action::Stage`] gave. The caller runs alone.
-    pub fn write(&self, address: u64, length: usize) -> Result<Reply, Rejection> {
-        let target = ResolvedPath::of_descriptor(self.caller.file(STAGED_DESCRIPTOR)?)?;
+    pub fn write(
+        &self,
+        target: &ResolvedPath,
+        address: u64,
+        length: usize,
+    ) -> Result<Reply, Rejection> {
         let bytes = self.caller.bytes(address, length.min(MAX_WRITE))?;
         self.caller.check()?;
         let written = bytes.len() as i32;

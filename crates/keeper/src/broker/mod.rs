@@ -34,11 +34,11 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 
 use crate::confine::trapped::STAGED_DESCRIPTOR;
-use crate::protocol::Brokering;
+use crate::protocol::{Brokering, Intent};
 use crate::record::denials::Denials;
 use crate::record::entry::Operation;
 use crate::record::journal::Journal;
-use crate::record::originals::{Copying, NoteError, Originals};
+use crate::record::originals::{NoteError, Originals};
 use crate::record::scratch::Scratch;
 use crate::rules::Rules;
 use crate::rules::hosts::Fence;
@@ -135,7 +135,7 @@ impl Broker {
         let (caller, listener) = (self.callers.get(id, thread), &self.callers.listener);
         self.tracer.note_new_call(thread);
         // A fault in the broker fails the call rather than leaving the caller to wait.
-        let handled = catch_unwind(AssertUnwindSafe(|| self.handle(&caller, &call)));
+        let handled = catch_unwind(AssertUnwindSafe(|| self.handle(id, &caller, &call)));
         match handled.unwrap_or(Err(Errno::EIO.into())) {
             Ok(Reply::Return(value)) => listener.succeed(id, value),
             Ok(Reply::Proceed) => listener.proceed(id),
@@ -166,7 +166,7 @@ impl Broker {
         }
     }
 
-    fn handle(&self, caller: &Caller, call: &SystemCall) -> Result<Reply, Rejection> {
+    fn handle(&self, id: u64, caller: &Caller, call: &SystemCall) -> Result<Reply, Rejection> {
         let call = match decode::decode(caller, call) {
             // A process that has made itself non-dumpable hides its arguments.
             Err(Errno::EPERM) => {
@@ -174,8 +174,10 @@ impl Broker {
             }
             decoded => decoded?,
         };
+        let mut notes =
+            Notes { rules: &self.rules, call: self.record.originals.of_call(id), may_wait: true };
         loop {
-            let mut progress = self.attempt(caller, &call)?;
+            let mut progress = self.attempt(caller, &call, &mut notes)?;
             if let act::Progress::Blocks(wait) = progress {
                 progress = self.blocked.wait(caller, wait)?;
             }
@@ -203,18 +205,26 @@ impl Broker {
         act::unshare::install(&actor, target, &copy)
     }
 
-    fn attempt(&self, caller: &Caller, call: &Call) -> Result<act::Progress, Rejection> {
+    fn attempt(
+        &self,
+        caller: &Caller,
+        call: &Call,
+        notes: &mut Notes,
+    ) -> Result<act::Progress, Rejection> {
         let Self { rules, fence, inventory, record: Record { originals, scratch, .. }, .. } = self;
         let judge = Judge { rules, fence: fence.as_ref(), inventory, scratch, caller };
         let actor = Actor { inventory, scratch, caller };
-        let notes = |copying| Notes { rules, originals, copying };
         let checks = Checks { rules, questions: &originals.questions, caller };
         // If the descriptor is open for writing, the program has its own use for that number.
         if let Call::Write { address, length } = *call
             && caller.flags_of(STAGED_DESCRIPTOR).is_ok_and(|it| !it.intersects(OFlag::O_ACCMODE))
         {
             let _alone = self.gate.enter(true)?;
-            return checks.write(address, length).map(act::Progress::Done);
+            let target = ResolvedPath::of_descriptor(caller.file(STAGED_DESCRIPTOR)?)?;
+            if let Err(NoteError::Failed(errno)) = notes.alteration(&target, Intent::Write) {
+                return Err(errno.into());
+            }
+            return checks.write(&target, address, length).map(act::Progress::Done);
         }
         // These name no file, so they need no turn at the gate and leave no note.
         if let Some(action) = judge.decide_unless_on_files(call)? {
@@ -233,15 +243,16 @@ impl Broker {
             if let Action::Claim(action) = action {
                 return claim::perform(self, &actor, *action);
             }
-            // A rename is judged again after its originals are saved. They are not saved twice,
-            // though a huge tree outlasts the memory of what was noted.
-            let is_saved = saved_move.is_some() && saved_move == action.moved_paths();
-            match notes(if is_saved { Copying::Never } else { Copying::Later }).write(&action) {
+            // A rename is judged again after its originals are saved. It then keeps its turn, or a
+            // tree that goes on growing would never move.
+            notes.may_wait = saved_move.is_some() && saved_move == action.moved_paths();
+            match notes.write(&action) {
                 Ok(()) => {}
                 Err(NoteError::Failed(errno)) => return Err(errno.into()),
                 Err(NoteError::WouldWait) => {
                     let left_turn = turn.leave();
-                    if let Err(NoteError::Failed(errno)) = notes(Copying::Now).write(&action) {
+                    notes.may_wait = true;
+                    if let Err(NoteError::Failed(errno)) = notes.write(&action) {
                         return Err(errno.into());
                     }
                     saved_move = action.moved_paths();

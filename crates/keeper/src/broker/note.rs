@@ -1,12 +1,14 @@
-//! Journals every path that an action is about to change, and has its original saved.
+//! Journals every path that an action is about to change, and has what it holds saved.
 
 use std::path::Path;
 
 use nix::errno::Errno;
 
 use super::action::{Action, Node};
+use super::call::Change;
 use super::resolve::ResolvedPath;
-use crate::record::originals::{Copying, Intent, NoteError, Originals};
+use crate::protocol::Intent;
+use crate::record::originals::{CallNotes, NoteError};
 use crate::rules::Rules;
 use crate::sys::dir;
 use crate::sys::held::HeldFile;
@@ -15,8 +17,8 @@ type Noted = Result<(), NoteError>;
 
 pub struct Notes<'a> {
     pub rules: &'a Rules,
-    pub originals: &'a Originals,
-    pub copying: Copying,
+    pub call: CallNotes<'a>,
+    pub may_wait: bool,
 }
 
 /// A path, and what is there.
@@ -24,14 +26,16 @@ pub struct Notes<'a> {
 struct Side<'a>(&'a Path, Option<&'a HeldFile>);
 
 impl Notes<'_> {
-    pub fn write(&self, action: &Action) -> Noted {
+    pub fn write(&mut self, action: &Action) -> Noted {
         match action {
-            Action::Open { target, changes: true, .. } | Action::Change { target, .. } => {
-                self.alteration(target)
+            Action::Open { target, changes: true, .. }
+            | Action::Change { target, change: Change::Length(_) } => {
+                self.alteration(target, Intent::Write)
             }
+            Action::Change { target, .. } => self.alteration(target, Intent::Attributes),
             Action::Create { target, node, .. } => self.creation(target, node),
             Action::Remove { target, .. } | Action::Unshare { target, .. } => {
-                self.note(side(target), Intent::Change)
+                self.note(side(target), Intent::Replace)
             }
             Action::Rename(rename) => {
                 self.move_tree(&rename.from, &rename.to)?;
@@ -55,41 +59,46 @@ impl Notes<'_> {
         }
     }
 
-    fn note(&self, Side(path, before): Side, intent: Intent) -> Noted {
+    fn note(&mut self, Side(path, before): Side, intent: Intent) -> Noted {
         if self.rules.is_own(path) {
             return Ok(());
         }
-        self.originals.note(path, before, intent, self.copying)
+        self.call.note(path, before, intent, self.may_wait)
     }
 
-    fn alteration(&self, target: &ResolvedPath) -> Noted {
+    pub fn alteration(&mut self, target: &ResolvedPath, intent: Intent) -> Noted {
         if target.is_nameless() || self.rules.is_own(&target.path) {
             return Ok(());
         }
         let file = target.existing()?;
         // The names that a stale file has now were noted when it got them.
         if !target.is_stale {
-            self.originals.note(&target.path, Some(file), Intent::Change, self.copying)?;
+            self.call.note(&target.path, Some(file), intent, self.may_wait)?;
         }
         if !file.is_dir() {
-            self.originals.mark_written(file)?;
+            self.call.originals.mark_written(file)?;
         }
         Ok(())
     }
 
-    fn creation(&self, target: &ResolvedPath, node: &Node) -> Noted {
+    fn creation(&mut self, target: &ResolvedPath, node: &Node) -> Noted {
         if let Node::HardLink(source) = node
             && !source.is_nameless()
             && !source.is_stale
         {
-            self.note(side(source), Intent::Move)?;
+            self.note(side(source), Intent::Link)?;
         }
-        let is_dir = matches!(node, Node::Directory { .. });
-        self.note(side(target), if is_dir { Intent::NameDirectory } else { Intent::Change })
+        let intent = match node {
+            Node::File { .. } => Intent::Write,
+            Node::Directory { .. } => Intent::NameDirectory,
+            Node::HardLink(_) => Intent::Link,
+            Node::Special { .. } | Node::Symlink(_) | Node::Socket { .. } => Intent::Replace,
+        };
+        self.note(side(target), intent)
     }
 
     /// Notes both names of everything that moves.
-    fn move_tree(&self, from: &ResolvedPath, to: &ResolvedPath) -> Noted {
+    fn move_tree(&mut self, from: &ResolvedPath, to: &ResolvedPath) -> Noted {
         let goes_out_of_sight = self.rules.is_own(&to.path);
         if goes_out_of_sight && self.rules.is_own(&from.path) {
             return Ok(());
@@ -111,14 +120,20 @@ impl Notes<'_> {
         Ok(())
     }
 
-    fn move_one(&self, old: &Path, moved: &HeldFile, new: Side, goes_out_of_sight: bool) -> Noted {
+    fn move_one(
+        &mut self,
+        old: &Path,
+        moved: &HeldFile,
+        new: Side,
+        goes_out_of_sight: bool,
+    ) -> Noted {
         // In the session's own directories a file can be written unseen, or be brought back.
-        let intent = if goes_out_of_sight { Intent::Change } else { Intent::Move };
+        let intent = if goes_out_of_sight { Intent::Replace } else { Intent::Move };
         self.note(Side(old, Some(moved)), intent)?;
         if goes_out_of_sight && !moved.is_dir() {
-            self.originals.mark_written(moved)?;
+            self.call.originals.mark_written(moved)?;
         }
-        self.note(new, if moved.is_dir() { Intent::NameDirectory } else { Intent::Change })
+        self.note(new, if moved.is_dir() { Intent::NameDirectory } else { Intent::Replace })
     }
 }
 

@@ -47,7 +47,7 @@ pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
     prctl::set_child_subreaper(true).during("become a subreaper")?;
     privileges::drop_bounding_set()?;
 
-    let question_socket = receive_descriptors(socket)?;
+    let [question_socket, notice_socket] = receive_descriptors(socket)?;
     let mut supervisor = BufReader::new(socket);
     let assignment: Assignment = protocol::receive(&mut supervisor).during("receive the plan")?;
 
@@ -57,10 +57,10 @@ pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
     let stop_fifo = opened.during(Step::OpenRunFile(stop_fifo.clone()))?;
     let journal = Arc::new(Journal::open(journal).during(Step::OpenRunFile(journal.clone()))?);
     let mut originals = None;
-    if let Some(brokering) = &assignment.brokering {
+    if assignment.brokering.is_some() {
         let (workspace, watched) = (&assignment.command.workspace, &assignment.rules.watched);
         let questions = Questions::new(question_socket.into(), workspace.clone(), watched.clone());
-        originals = Some(Originals::open(Arc::clone(&journal), questions, brokering)?);
+        originals = Some(Originals::new(Arc::clone(&journal), questions, notice_socket.into()));
     }
 
     // The grants are opened while root can still reach them all.
@@ -125,15 +125,15 @@ fn take_over_signals() -> Result<SignalFd> {
     SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).during("create a signalfd")
 }
 
-/// Puts the agent's standard streams in place, and returns the socket for questions.
-fn receive_descriptors(supervisor: &UnixStream) -> Result<OwnedFd> {
+/// Puts the agent's standard streams in place, and returns the sockets for questions and notices.
+fn receive_descriptors(supervisor: &UnixStream) -> Result<[OwnedFd; 2]> {
     const STEP: &str = "receive the supervisor's descriptors";
     // The kernel drops those that there is no room for.
     let received =
         fd::receive(supervisor).and_then(|fds| fds.try_into().map_err(|_| Errno::EMFILE));
-    let [stdin, stdout, stderr, question_socket] = received.during(STEP)?;
+    let [stdin, stdout, stderr, questions, notices] = received.during(STEP)?;
     set_streams([&stdin, &stdout, &stderr]).during(STEP)?;
-    Ok(question_socket)
+    Ok([questions, notices])
 }
 
 fn set_streams([stdin, stdout, stderr]: [&OwnedFd; 3]) -> nix::Result<()> {

@@ -16,13 +16,10 @@ pub enum Entry {
         #[serde(with = "os_text")]
         path: PathBuf,
         before: Option<Stamp>,
-        saved: Saved,
         /// Whether a directory is there, or else is about to be.
         #[serde(skip_serializing_if = "std::ops::Not::not")]
         is_dir: bool,
     },
-    /// How many bytes of originals may be saved.
-    UndoLimit(u64),
     /// This inode could be written, so it may differ whatever its size and times say.
     #[serde(rename = "soiled")]
     Written(u64),
@@ -44,47 +41,6 @@ pub struct Stamp {
     pub mode: u32,
     pub modified: (i64, i64),
     pub changed: (i64, i64),
-}
-
-/// What was kept of a path's earlier state.
-#[derive(Clone, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Saved {
-    /// Nothing was there.
-    Nothing,
-    /// The supervisor did not want it.
-    Unwanted,
-    Original {
-        version: Original,
-        failure: Option<CopyFailure>,
-    },
-}
-
-#[derive(Clone, Serialize)]
-pub struct Original {
-    /// With the bits that give its type.
-    pub mode: u32,
-    pub length: u64,
-    pub modified: (i64, i64),
-    pub inode: u64,
-    pub names: u64,
-    pub owner: (u32, u32),
-    /// A file's content, or a link's target.
-    pub content: Option<Span>,
-}
-
-/// A part of the pack, the one file that holds all saved content.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Span {
-    pub offset: u64,
-    pub length: u64,
-}
-
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum CopyFailure {
-    OverLimit,
-    Unreadable,
 }
 
 #[derive(Clone, Serialize)]
@@ -123,19 +79,5 @@ impl Stamp {
 
     pub fn is_dir(&self) -> bool {
         self.mode & libc::S_IFMT == libc::S_IFDIR
-    }
-}
-
-impl Original {
-    pub(super) fn without_content(stat: &FileStat) -> Self {
-        Self {
-            mode: stat.st_mode,
-            length: stat.st_size as u64,
-            modified: (stat.st_mtime, stat.st_mtime_nsec),
-            inode: stat.st_ino,
-            names: stat.st_nlink as _,
-            owner: (stat.st_uid, stat.st_gid),
-            content: None,
-        }
     }
 }

@@ -1,9 +1,8 @@
-//! What the keeper writes down: the journal, and the originals of the files that the run changes.
+//! What the keeper writes down: the journal, and its notices of what is about to change.
 
 pub mod denials;
 pub mod entry;
 pub mod journal;
 pub(crate) mod originals;
-mod pack;
 pub(crate) mod questions;
 pub mod scratch;

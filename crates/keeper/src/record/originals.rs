@@ -1,50 +1,32 @@
-//! Journals what a path held before the run first changed it, and saves that for `diff` and `undo`.
+//! Journals the paths that the run changes, and has the supervisor save what they hold first.
 //!
 //! Every call notes a path before it changes it. So a path that has not been noted is still as the
 //! run found it, and whoever is first to note it has seen the original.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, Hash, RandomState};
+use std::io::{self, BufReader};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
-use nix::sys::stat::SFlag;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::entry::{CopyFailure, Entry, Original, Saved, Stamp};
+use super::entry::{Entry, Stamp};
 use super::journal::Journal;
-use super::pack::Pack;
 use super::questions::Questions;
-use crate::failure::{self, During, Step};
-use crate::protocol::{Brokering, Wanted};
+use crate::protocol::{self, Intent, Notice, Wanted};
 use crate::sys::held::{FileId, HeldFile};
-use crate::sys::lock;
+use crate::sys::{errno_of, fd, lock, retry};
 
 /// Past this many facts, they are forgotten. The journal's reader keeps each path's first entry.
 const MAX_REMEMBERED: usize = 400_000;
 
-/// What is about to be done at a path.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Intent {
-    /// The file is altered, or the name is made, removed or given to another file.
-    Change,
-    /// The name is given to a directory.
-    NameDirectory,
-    /// The file gets another name, and lives on.
-    Move,
-}
-
-/// What to do on finding content that has not been saved, or a directory that has not been asked about.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Copying {
-    /// Fail with [`NoteError::WouldWait`], since other calls are waiting.
-    Later,
-    Now,
-    /// Journal the file as unreadable. It can only be one that someone else has just put there.
-    Never,
-}
-
 pub enum NoteError {
+    /// The supervisor has to be waited for, and other calls are waiting for this one.
     WouldWait,
     Failed(Errno),
 }
@@ -58,11 +40,10 @@ impl From<Errno> for NoteError {
 pub struct Originals {
     journal: Arc<Journal>,
     pub questions: Questions,
-    pack: Pack,
-    pack_limit: u64,
+    /// Takes one [`Notice`] a packet.
+    notices: UnixStream,
     hasher: RandomState,
     state: Mutex<State>,
-    copy_ended: Condvar,
 }
 
 /// What has been journalled. Only its hash is kept.
@@ -77,217 +58,145 @@ enum Fact<'a> {
 struct State {
     facts: HashSet<u64>,
     has_forgotten: bool,
-    being_copied: HashSet<FileId>,
-    is_closed: bool,
 }
 
-/// The right to copy one file. Other calls that want that file wait until this is dropped.
-struct Claim<'a> {
-    originals: &'a Originals,
-    file: FileId,
+/// One call's notes. Dropping it tells the supervisor that the call is over.
+pub struct CallNotes<'a> {
+    pub originals: &'a Originals,
+    call: u64,
+    /// The hash of each path and intent that the supervisor has been told of.
+    told: HashSet<u64>,
 }
 
-impl Drop for Claim<'_> {
+impl Drop for CallNotes<'_> {
     fn drop(&mut self) {
-        lock(&self.originals.state).being_copied.remove(&self.file);
-        self.originals.copy_ended.notify_all();
+        if !self.told.is_empty() {
+            // This fails only when the run is ending, and with it every call.
+            let _ = self.originals.send(&Notice::Done { call: self.call }, &[]);
+        }
+    }
+}
+
+impl CallNotes<'_> {
+    /// Notes that `path`, where `before` is, is about to change. If this fails, so must the call.
+    pub fn note(
+        &mut self,
+        path: &Path,
+        before: Option<&HeldFile>,
+        intent: Intent,
+        may_wait: bool,
+    ) -> Result<(), NoteError> {
+        let Originals { questions, hasher, state, .. } = self.originals;
+        let told = hasher.hash_one((path.as_os_str(), intent));
+        if self.told.contains(&told) {
+            return Ok(());
+        }
+        let dir = path.parent().unwrap_or(path);
+        let wanted = match questions.known(dir) {
+            Some(wanted) => wanted,
+            None if may_wait => questions.ask(dir)?,
+            None => return Err(NoteError::WouldWait),
+        };
+        let is_dir = before.map_or(intent == Intent::NameDirectory, HeldFile::is_dir);
+        let stamp = before.map(|file| Stamp::of(&file.stat));
+        let touched = || Entry::Touched { path: path.to_owned(), before: stamp, is_dir };
+        let notice = |is_new| Notice::Before {
+            call: self.call,
+            path: path.to_owned(),
+            intent,
+            is_dir,
+            is_new,
+        };
+
+        let mut state = lock(state);
+        let is_first =
+            self.originals.write_once(&mut state, Fact::Noted(path.as_os_str()), touched)?;
+        if is_first && let Some(file) = before {
+            state.facts.insert(hasher.hash_one(Fact::Original(file.id())));
+        }
+        if wanted == Wanted::Nothing {
+            return Ok(());
+        }
+        if is_first && before.is_none() && !state.has_forgotten {
+            // There is nothing to save. The lock keeps this ahead of any other notice of the path.
+            self.originals.send(&notice(true), &[])?;
+            self.told.insert(told);
+            return Ok(());
+        }
+        drop(state);
+        if !may_wait {
+            return Err(NoteError::WouldWait);
+        }
+        let answer = self.originals.ask(&notice(false));
+        self.told.insert(told);
+        Ok(answer?)
     }
 }
 
 impl Originals {
-    /// Opens the pack, which the keeper can do only before it confines itself.
-    pub fn open(
-        journal: Arc<Journal>,
-        questions: Questions,
-        brokering: &Brokering,
-    ) -> failure::Result<Self> {
-        let pack =
-            Pack::create(&brokering.pack).during(Step::OpenRunFile(brokering.pack.clone()))?;
-        // If this fails, so will the first entry that matters.
-        let _ = journal.write(&Entry::UndoLimit(brokering.pack_limit));
-        Ok(Self {
-            journal,
-            questions,
-            pack,
-            pack_limit: brokering.pack_limit,
-            hasher: RandomState::new(),
-            state: Mutex::default(),
-            copy_ended: Condvar::new(),
-        })
+    pub fn new(journal: Arc<Journal>, questions: Questions, notices: UnixStream) -> Self {
+        Self { journal, questions, notices, hasher: RandomState::new(), state: Mutex::default() }
     }
 
-    /// Notes that `path`, where `before` is, is about to change. If this fails, so must the call.
-    pub fn note(
-        &self,
-        path: &Path,
-        before: Option<&HeldFile>,
-        intent: Intent,
-        copying: Copying,
-    ) -> Result<(), NoteError> {
-        let noted = self.hasher.hash_one(Fact::Noted(path.as_os_str()));
-        if self.knows(noted) {
-            return Ok(());
-        }
-        let dir = path.parent().unwrap_or(path);
-        let wanted = match self.questions.known(dir) {
-            Some(wanted) => wanted,
-            None if copying == Copying::Later => return Err(NoteError::WouldWait),
-            None => self.questions.ask(dir)?,
-        };
-        let touched = |stamp, saved| Entry::Touched {
-            path: path.to_owned(),
-            before: stamp,
-            saved,
-            is_dir: before.map_or(intent == Intent::NameDirectory, HeldFile::is_dir),
-        };
-        let Some(file) = before else {
-            return Ok(self.write_once(noted, &touched(None, Saved::Nothing))?);
-        };
-        let has_content = file.is(SFlag::S_IFREG) || file.is(SFlag::S_IFLNK);
-        let stamp = Stamp::of(&file.stat);
-        lock(&self.state).facts.insert(self.hasher.hash_one(Fact::Original(file.id())));
-
-        let entry = match copying {
-            _ if wanted == Wanted::Nothing => touched(Some(stamp), Saved::Unwanted),
-            _ if !has_content => touched(Some(stamp), without_content(file, None)),
-            Copying::Later => return Err(NoteError::WouldWait),
-            Copying::Never => {
-                touched(Some(stamp), without_content(file, Some(CopyFailure::Unreadable)))
-            }
-            Copying::Now => {
-                // The entry is written under the claim too, so that whoever waited for it finds it.
-                let _claim = self.claim(file.id())?;
-                if !self.knows(noted) {
-                    self.write_once(noted, &touched(Some(stamp), self.save(file, intent)))?;
-                }
-                return Ok(());
-            }
-        };
-        Ok(self.write_once(noted, &entry)?)
+    pub fn of_call(&self, call: u64) -> CallNotes<'_> {
+        CallNotes { originals: self, call, told: HashSet::new() }
     }
 
     /// Notes that a file could be written from now on. That is of no interest for one that the run made.
     pub fn mark_written(&self, file: &HeldFile) -> nix::Result<()> {
-        let is_original = self.knows(self.hasher.hash_one(Fact::Original(file.id())));
-        if is_original || lock(&self.state).has_forgotten {
-            let written = self.hasher.hash_one(Fact::Written(file.id()));
-            self.write_once(written, &Entry::Written(file.stat.st_ino))?;
+        let mut state = lock(&self.state);
+        let is_original = state.facts.contains(&self.hasher.hash_one(Fact::Original(file.id())));
+        if is_original || state.has_forgotten {
+            let written = || Entry::Written(file.stat.st_ino);
+            self.write_once(&mut state, Fact::Written(file.id()), written)?;
         }
         Ok(())
     }
 
-    /// Waits for the copies in progress, and lets no other begin: the pack is about to be sealed.
+    /// Fails the calls that wait for the supervisor, and all later ones that would.
     pub fn close(&self) {
         self.questions.hang_up();
-        let mut state = lock(&self.state);
-        state.is_closed = true;
-        drop(self.copy_ended.wait_while(state, |state| !state.being_copied.is_empty()));
+        let _ = self.notices.shutdown(Shutdown::Both);
     }
 
-    fn knows(&self, fact: u64) -> bool {
-        lock(&self.state).facts.contains(&fact)
-    }
-
-    fn write_once(&self, fact: u64, entry: &Entry) -> nix::Result<()> {
-        let mut state = lock(&self.state);
+    /// Returns whether the fact is new.
+    fn write_once(
+        &self,
+        state: &mut State,
+        fact: Fact,
+        entry: impl FnOnce() -> Entry,
+    ) -> nix::Result<bool> {
+        let fact = self.hasher.hash_one(fact);
         if state.facts.contains(&fact) {
-            return Ok(());
+            return Ok(false);
         }
-        self.journal.write(entry)?;
+        self.journal.write(&entry())?;
         if state.facts.len() >= MAX_REMEMBERED {
             state.facts.clear();
             state.has_forgotten = true;
         }
-        state.facts.insert(fact);
-        Ok(())
+        Ok(state.facts.insert(fact))
     }
 
-    fn claim(&self, file: FileId) -> nix::Result<Claim<'_>> {
-        let is_taken = |state: &mut State| state.being_copied.contains(&file);
-        let waited = self.copy_ended.wait_while(lock(&self.state), is_taken);
-        let mut state = waited.unwrap_or_else(PoisonError::into_inner);
-        if state.is_closed {
-            return Err(Errno::ESHUTDOWN);
+    fn send(&self, notice: &Notice, fds: &[RawFd]) -> nix::Result<()> {
+        let packet = serde_json::to_vec(notice).map_err(|error| errno_of(error.into()))?;
+        retry(|| fd::send_with(&self.notices, &packet, fds))
+    }
+
+    /// Each answer comes through a pipe of its own, so a long copy holds up no other call.
+    fn ask(&self, notice: &Notice) -> nix::Result<()> {
+        let (answer, theirs) = io::pipe().map_err(errno_of)?;
+        self.send(notice, &[theirs.as_raw_fd()])?;
+        drop(theirs);
+        // Nothing is sent back on the socket, so it becomes readable only when it is shut.
+        let sources = [answer.as_fd(), self.notices.as_fd()];
+        let mut sources = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        retry(|| poll(&mut sources, PollTimeout::NONE))?;
+        if sources[1].any() != Some(false) {
+            return Err(Errno::EPIPE);
         }
-        state.being_copied.insert(file);
-        Ok(Claim { originals: self, file })
-    }
-
-    /// A copy that fails does not fail the call. The journal says so, and the receipt after it.
-    fn save(&self, file: &HeldFile, intent: Intent) -> Saved {
-        // What was only moved can be moved back, so half of the room is kept for the rest.
-        let limit = if intent == Intent::Move { self.pack_limit / 2 } else { self.pack_limit };
-        match self.pack.add(file, limit) {
-            Ok(span) => Saved::Original {
-                version: Original { content: Some(span), ..Original::without_content(&file.stat) },
-                failure: None,
-            },
-            Err(Errno::ENOSPC | Errno::EDQUOT) => {
-                without_content(file, Some(CopyFailure::OverLimit))
-            }
-            Err(_) => without_content(file, Some(CopyFailure::Unreadable)),
-        }
-    }
-}
-
-fn without_content(file: &HeldFile, failure: Option<CopyFailure>) -> Saved {
-    Saved::Original { version: Original::without_content(&file.stat), failure }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::fs;
-    use std::os::unix::net::UnixStream;
-
-    use super::*;
-    use crate::protocol::{self, Answer};
-
-    /// Originals for a directory whose files `a` and `b` are wanted.
-    fn set_up() -> (tempfile::TempDir, Originals, UnixStream) {
-        let dir = tempfile::tempdir().unwrap();
-        for name in ["a", "b"] {
-            fs::write(dir.path().join(name), name).unwrap();
-        }
-        let (ours, supervisor) = UnixStream::pair().unwrap();
-        protocol::send(&supervisor, &Answer { reply: Ok(Wanted::All), watch: Vec::new() }).unwrap();
-        let journal = Arc::new(Journal::open(&dir.path().join("journal")).unwrap());
-        let brokering = Brokering {
-            fence: None,
-            pack: dir.path().join("pack"),
-            pack_limit: 100,
-            traps: vec![],
-        };
-        let questions = Questions::new(ours, dir.path().into(), Default::default());
-        let originals = Originals::open(journal, questions, &brokering);
-        (dir, originals.unwrap(), supervisor)
-    }
-
-    fn held(path: &Path) -> HeldFile {
-        HeldFile::at(&path.canonicalize().unwrap()).unwrap().unwrap()
-    }
-
-    fn note(originals: &Originals, path: &Path, copying: Copying) -> Result<(), NoteError> {
-        originals.note(path, Some(&held(path)), Intent::Change, copying)
-    }
-
-    #[test]
-    fn a_copy_is_made_only_when_asked_for_and_holds_up_no_other() {
-        let (dir, originals, _supervisor) = set_up();
-        let (a, b, pack) = (dir.path().join("a"), dir.path().join("b"), dir.path().join("pack"));
-        let _copy_in_progress = originals.claim(held(&a).id()).unwrap();
-        assert!(matches!(note(&originals, &b, Copying::Later), Err(NoteError::WouldWait)));
-        assert_eq!(fs::read_to_string(&pack).unwrap(), "");
-        assert!(note(&originals, &b, Copying::Now).is_ok());
-        assert!(note(&originals, &b, Copying::Later).is_ok());
-        assert_eq!(fs::read_to_string(&pack).unwrap(), "b");
-    }
-
-    #[test]
-    fn no_copy_begins_once_it_is_closed() {
-        let (dir, originals, _supervisor) = set_up();
-        assert!(note(&originals, &dir.path().join("a"), Copying::Now).is_ok());
-        originals.close();
-        let late = note(&originals, &dir.path().join("b"), Copying::Now);
-        assert!(matches!(late, Err(NoteError::Failed(Errno::ESHUTDOWN))));
+        let reply: Result<(), i32> =
+            protocol::receive(&mut BufReader::new(answer)).map_err(errno_of)?;
+        reply.map_err(Errno::from_raw)
     }
 }

@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
 /// The most descriptors that one message brings.
-const MAX_RECEIVED: usize = 4;
+const MAX_RECEIVED: usize = 5;
 
 /// The path that reopens whatever `fd` refers to.
 pub fn proc_path(fd: &impl AsFd) -> PathBuf {
@@ -44,15 +44,22 @@ pub fn open_descriptors() -> io::Result<Vec<RawFd>> {
 
 /// Sends descriptors, as a message of one byte.
 pub fn send(socket: &UnixStream, fds: &[RawFd]) -> io::Result<()> {
-    let (data, rights) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(fds)]);
-    sendmsg::<()>(socket.as_raw_fd(), &data, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
-    Ok(())
+    Ok(send_with(socket, &[0], fds)?)
 }
 
-/// Receives what [`send`] sent. Fails with `EPIPE` if the other end is gone.
+pub fn send_with(socket: &UnixStream, data: &[u8], fds: &[RawFd]) -> nix::Result<()> {
+    let (data, rights) = ([IoSlice::new(data)], [ControlMessage::ScmRights(fds)]);
+    sendmsg::<()>(socket.as_raw_fd(), &data, &rights, MsgFlags::MSG_NOSIGNAL, None).map(drop)
+}
+
+/// Receives what [`send`] sent.
 pub(crate) fn receive(socket: &UnixStream) -> nix::Result<Vec<OwnedFd>> {
-    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; MAX_RECEIVED]));
-    let mut data = [IoSliceMut::new(&mut byte)];
+    Ok(receive_with(socket, &mut [0])?.1)
+}
+
+/// Also returns how much of `data` it filled. Fails with `EPIPE` if the other end is gone.
+pub fn receive_with(socket: &UnixStream, data: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
+    let (mut data, mut space) = ([IoSliceMut::new(data)], nix::cmsg_space!([RawFd; MAX_RECEIVED]));
     let message =
         recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
     if message.bytes == 0 {
@@ -65,5 +72,5 @@ pub(crate) fn receive(socket: &UnixStream) -> nix::Result<Vec<OwnedFd>> {
             received.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
         }
     }
-    Ok(received)
+    Ok((message.bytes, received))
 }

@@ -20,12 +20,19 @@ pub fn set_attribute(path: &Path, name: &CStr, value: &[u8], flags: i32) -> nix:
 
 /// Whether this is the only way in which its file is open or mapped, in any process.
 pub fn is_only_opening(file: &impl AsFd) -> bool {
+    try_lease(file, libc::F_WRLCK).is_ok()
+}
+
+/// The kernel refuses a read lease with `EAGAIN` while the file is open or mapped for writing.
+pub fn try_lease(file: &impl AsFd, kind: i32) -> nix::Result<()> {
     const F_SETSIG: i32 = 10;
-    // The kernel gives a lease only then. Breaking one sends a signal, which must be a harmless one.
-    let (lease, fd) = (libc::F_SETLEASE, file.as_fd().as_raw_fd());
+    let fd = file.as_fd().as_raw_fd();
     // SAFETY: these commands take no pointer.
-    let set = |command, value: i32| unsafe { libc::fcntl(fd, command, value) == 0 };
-    set(F_SETSIG, libc::SIGURG) && set(lease, libc::F_WRLCK) && set(lease, libc::F_UNLCK)
+    let set = |command, value: i32| Errno::result(unsafe { libc::fcntl(fd, command, value) });
+    // Breaking a lease sends a signal, which must be a harmless one.
+    set(F_SETSIG, libc::SIGURG)?;
+    set(libc::F_SETLEASE, kind)?;
+    set(libc::F_SETLEASE, libc::F_UNLCK).map(drop)
 }
 
 pub fn remove_attribute(path: &Path, name: &CStr) -> nix::Result<()> {

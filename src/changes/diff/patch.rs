@@ -4,22 +4,13 @@ use std::fmt::Write as _;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::Duration;
 
 use similar::{ChangeTag, TextDiff};
 
-use super::diff::FileDiff;
-use super::pack::Pack;
-use super::version::Version;
-
-/// A text file up to this size is saved as the run left it, for `diff`.
-pub const MAX_SHOWN: u64 = 4 << 20;
-/// After this long the patch is still right, though no longer the shortest.
-const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
-
-pub fn as_text(bytes: &[u8]) -> Option<&str> {
-    str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))
-}
+use super::FileDiff;
+use crate::changes::merge::{DIFF_TIMEOUT, lines};
+use crate::changes::revert::Texts;
+use crate::changes::version::Version;
 
 /// A name after `prefix`, quoted as git does if it needs that.
 fn name(prefix: &str, path: &Path) -> String {
@@ -45,16 +36,12 @@ fn git_mode(version: &Version) -> &'static str {
     }
 }
 
-fn text_of(version: Option<&Version>, pack: &Pack) -> io::Result<Option<String>> {
-    let Some(version) = version else { return Ok(Some(String::new())) };
-    let Some(span) = version.content.filter(|span| span.length <= MAX_SHOWN) else {
-        return Ok(None);
-    };
-    let bytes = pack.bytes(span)?;
-    if version.sha256 != Some(crate::text::sha256(&bytes)) {
-        return Err(io::Error::other("a saved copy is damaged"));
-    }
-    Ok(as_text(&bytes).map(Into::into))
+/// Where a file's lines are found: among the saved versions, or at its path if it is unchanged.
+#[derive(Clone, Copy)]
+pub struct Lines<'a>(pub &'a Texts<'a>, pub &'a Path);
+
+fn text_of(version: Option<&Version>, Lines(texts, path): Lines) -> io::Result<Option<String>> {
+    version.map_or(Ok(Some(String::new())), |version| texts.of(version, &[path]))
 }
 
 impl FileDiff {
@@ -63,11 +50,11 @@ impl FileDiff {
         &mut self,
         before: Option<&Version>,
         after: Option<&Version>,
-        pack: Option<&Pack>,
+        lines: Option<Lines>,
     ) -> io::Result<bool> {
         let both = before.zip(after);
         if both.is_some_and(|(old, new)| old.is(libc::S_IFLNK) != new.is(libc::S_IFLNK)) {
-            return Ok(self.add_patch(before, None, pack)? & self.add_patch(None, after, pack)?);
+            return Ok(self.add_patch(before, None, lines)? & self.add_patch(None, after, lines)?);
         }
         let from = self.renamed_from.as_ref().unwrap_or(&self.path);
         let (old_name, new_name) = (name("a/", from), name("b/", &self.path));
@@ -82,8 +69,8 @@ impl FileDiff {
             let _ = write!(head, "similarity index 100%\nrename from {from}\nrename to {to}\n");
         }
         if !both.is_some_and(|(old, new)| old.has_content_of(new)) {
-            let Some(pack) = pack else { return Ok(false) };
-            let (Some(old), Some(new)) = (text_of(before, pack)?, text_of(after, pack)?) else {
+            let Some(lines) = lines else { return Ok(false) };
+            let (Some(old), Some(new)) = (text_of(before, lines)?, text_of(after, lines)?) else {
                 return Ok(false);
             };
             let side = |name: &str, version: Option<&Version>| match version {
@@ -108,8 +95,7 @@ impl FileDiff {
     }
 
     fn add_hunks(&mut self, old: &str, new: &str, out: &mut String) {
-        // Only a line feed ends a line, as in git.
-        let [old, new] = [old, new].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
+        let [old, new] = [old, new].map(lines);
         let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_slices(&old, &new);
         for hunk in diff.unified_diff().iter_hunks() {
             let _ = writeln!(out, "{}", hunk.header());

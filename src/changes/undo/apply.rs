@@ -1,0 +1,308 @@
+//! Carries an operation out. All that is to go is kept, and all that is to come is made ready beside
+//! its place. Only then is anything removed or replaced. It can be interrupted and begun again anywhere.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use super::history::{Move, Opened, Operation, system_time};
+use super::stage::{self, Origin};
+use crate::changes::git::{self, needed};
+use crate::changes::version::{self, Found, MAX_SMALL, Version, is_dir};
+use crate::error::{Code, Error, Result};
+
+const OPEN: u32 = libc::S_IRWXU;
+
+pub struct Applying<'a> {
+    operation: &'a mut Operation,
+    run: PathBuf,
+    /// The moves that are still to be made, with what was found at their paths.
+    pending: BTreeMap<usize, Option<Version>>,
+    /// The paths that someone changed after the operation was planned. They are left alone.
+    pub overtaken: Vec<PathBuf>,
+    /// Until then, nothing has been removed or replaced.
+    pub has_begun: bool,
+}
+
+impl<'a> Applying<'a> {
+    pub fn new(operation: &'a mut Operation, run: PathBuf) -> Self {
+        Self { operation, run, pending: BTreeMap::new(), overtaken: Vec::new(), has_begun: false }
+    }
+
+    pub fn apply(&mut self) -> Result<()> {
+        let result =
+            self.open_directories().and_then(|()| self.prepare()).and_then(|()| self.swap());
+        let closed = self.close_directories(result.is_ok());
+        if !self.overtaken.is_empty() {
+            self.operation.save()?;
+        }
+        result.and(closed)
+    }
+
+    /// Removes what waits to be put in place.
+    pub fn discard_staged(&self) {
+        let moves = self.operation.moves.iter().enumerate();
+        for (at, _) in moves.filter(|(_, it)| it.needs_staging()) {
+            stage::discard(&self.operation.staged(at));
+        }
+    }
+
+    /// Opens each directory in which something changes, and each that bars the way to one.
+    fn open_directories(&mut self) -> Result<()> {
+        let moves = &self.operation.moves;
+        let places =
+            moves.iter().flat_map(|it| it.path.ancestors().take(2).chain([&*it.staged_in]));
+        let places: BTreeSet<_> = places.map(Path::to_owned).collect();
+        let ways: BTreeSet<_> = places.iter().flat_map(|place| place.ancestors()).collect();
+        loop {
+            for Opened { path, .. } in &self.operation.opened {
+                // If this fails, so does what needs it, which says why.
+                let _ =
+                    Found::directory_at(path).map(|dir| dir.set_mode(dir.version().mode | OPEN));
+            }
+            let known: HashSet<_> =
+                self.operation.opened.iter().map(|it| it.path.as_path()).collect();
+            let closed = ways.iter().filter(|path| !known.contains(*path)).filter_map(|&path| {
+                let Version { mode, .. } =
+                    Some(Found::directory_at(path)?.version()).filter(Version::is_closed)?;
+                (places.contains(path) || mode & libc::S_IXUSR == 0)
+                    .then(|| Opened { path: path.to_owned(), mode })
+            });
+            let closed: Vec<_> = closed.collect();
+            if closed.is_empty() {
+                return Ok(());
+            }
+            self.operation.opened.extend(closed);
+            self.operation.save()?;
+        }
+    }
+
+    fn close_directories(&self, is_complete: bool) -> Result<()> {
+        let mut modes: BTreeMap<_, _> =
+            self.operation.opened.iter().map(|it| (&it.path, it.mode)).collect();
+        for it in self.pending.keys().map(|&at| &self.operation.moves[at]).filter(|_| is_complete) {
+            match &it.target {
+                Some(target) if target.is_closed() => _ = modes.insert(&it.path, target.mode),
+                Some(_) => _ = modes.remove(&it.path),
+                None => {}
+            }
+        }
+        for (path, mode) in modes.into_iter().rev() {
+            if let Some(dir) = Found::directory_at(path).filter(|dir| dir.version().mode != mode) {
+                dir.set_mode(mode).map_err(|error| failed(path, &error))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn prepare(&mut self) -> Result<()> {
+        self.read_the_unread()?;
+        for at in 0..self.operation.moves.len() {
+            let planned = &self.operation.moves[at];
+            let found = Found::at(&planned.path).map_err(|error| failed(&planned.path, &error))?;
+            match progress(planned, found.as_ref()) {
+                Progress::Pending => _ = self.pending.insert(at, found.map(|it| it.version())),
+                Progress::Done if planned.needs_staging() => {
+                    stage::discard(&self.operation.staged(at))
+                }
+                Progress::Done => {}
+                Progress::Overtaken => self.leave_alone(at),
+            }
+        }
+        let twins: HashSet<_> =
+            self.operation.moves.iter().filter_map(|it| it.twin.as_ref()).collect();
+        for planned in self.pending.keys().map(|&at| &self.operation.moves[at]) {
+            let kept = self.keep(planned, twins.contains(&planned.path));
+            kept.map_err(|error| failed_to("keep a copy of", &planned.path, &error))?;
+        }
+        let mut names = HashMap::new();
+        for &at in self.pending.keys() {
+            self.stage(at, &mut names)
+                .map_err(|error| failed(&self.operation.moves[at].path, &error))?;
+        }
+        Ok(())
+    }
+
+    fn read_the_unread(&mut self) -> Result<()> {
+        let Operation { moves, opened, .. } = &mut *self.operation;
+        let mut has_read = false;
+        for planned in moves.iter_mut().filter(|it| it.is_unread) {
+            let found = Found::at(&planned.path).map_err(|error| failed(&planned.path, &error))?;
+            planned.now = found.map(|it| it.version_beside(&[planned.target.as_ref()]));
+            if let Some((now, opened)) =
+                planned.now.as_mut().zip(opened.iter().find(|it| it.path == planned.path))
+            {
+                now.mode = opened.mode;
+            }
+            (planned.is_unread, has_read) = (false, true);
+        }
+        if has_read { self.operation.save() } else { Ok(()) }
+    }
+
+    fn leave_alone(&mut self, at: usize) {
+        stage::discard(&self.operation.staged(at));
+        self.pending.remove(&at);
+        self.operation.moves[at].undoes_from = None;
+        self.overtaken.push(self.operation.moves[at].path.clone());
+    }
+
+    fn keep(&self, planned: &Move, is_moved_back: bool) -> io::Result<()> {
+        let file = Found::at(&planned.path)?.filter(|it| it.version().has_content());
+        let (Some(file), Some(now)) = (file, &planned.now) else { return Ok(()) };
+        // A large file that is only moved is not copied for that.
+        if planned.is_in_place() || is_moved_back && now.length > MAX_SMALL {
+            return Ok(());
+        }
+        let kept = self.operation.kept(&planned.path);
+        stage::keep(&file, &self.operation.dir, &kept, is_moved_back || now.names > 1)
+    }
+
+    /// `names` has where each file with several names waits, by the inode that it had.
+    fn stage(&self, at: usize, names: &mut HashMap<u64, PathBuf>) -> io::Result<()> {
+        let (planned, staged) = (&self.operation.moves[at], self.operation.staged(at));
+        let Some(target) = planned.target.as_ref().filter(|_| planned.needs_staging()) else {
+            return Ok(());
+        };
+        if Found::matching(&staged, target).is_none_or(|it| it.version().owner != target.owner) {
+            let mut twins = names
+                .get(&target.inode)
+                .filter(|_| target.names > 1)
+                .into_iter()
+                .chain(&planned.twin);
+            let origin =
+                match (twins.find_map(|path| Found::matching(path, target)), &target.content) {
+                    _ if !target.has_content() => Origin::Node,
+                    (Some(twin), _) => Origin::Twin(twin),
+                    (None, Some(content)) => Origin::Saved(content.open(&self.run)?),
+                    (None, None) => {
+                        let file = planned.copy_of.as_deref().map(Found::at).transpose()?.flatten();
+                        Origin::CopyOf(
+                            file.ok_or_else(|| io::Error::other("its only copy is gone"))?,
+                        )
+                    }
+                };
+            stage::stage(&staged, target, origin)?;
+        }
+        if target.names > 1 {
+            names.insert(target.inode, staged);
+        }
+        Ok(())
+    }
+
+    /// One path's failure does not hold the others back.
+    fn swap(&mut self) -> Result<()> {
+        self.has_begun = true;
+        let order: Vec<_> = self.pending.keys().copied().collect();
+        let (objects, rest): (Vec<_>, Vec<_>) =
+            order.iter().partition(|&&at| self.objects_dir(at).is_some());
+        let mut result = Ok(());
+        for &at in rest.iter().rev() {
+            result = result.and(self.change(at, stage::clear));
+        }
+        for &at in &rest {
+            let staged = self.operation.staged(at);
+            result = result.and(self.change(at, |planned| stage::place(planned, &staged)));
+        }
+        result?;
+        for at in self.unneeded(&objects) {
+            self.change(at, stage::clear)?;
+        }
+        // Some directories are empty only now.
+        for &at in rest.iter().rev().filter(|_| !objects.is_empty()) {
+            self.change(at, stage::clear)?;
+        }
+        Ok(())
+    }
+
+    /// Takes a step on a path, unless someone has just put something there that is not kept.
+    fn change(&mut self, at: usize, step: impl Fn(&Move) -> io::Result<()>) -> Result<()> {
+        let planned = &self.operation.moves[at];
+        let Some(seen) = self.pending.get_mut(&at) else { return Ok(()) };
+        let look = || Found::at(&planned.path).map(|found| found.map(|it| it.version()));
+        let now = look().map_err(|error| failed(&planned.path, &error))?;
+        let is_kept = |now: &Version| {
+            // A file with another name is not lost, whatever is written to it.
+            let is_it = |seen: &Version| {
+                seen.inode == now.inode
+                    && (now.names > 1 || (seen.length, seen.modified) == (now.length, now.modified))
+            };
+            now.is(libc::S_IFDIR) || seen.as_ref().is_some_and(is_it)
+        };
+        if !now.as_ref().is_none_or(is_kept) {
+            self.leave_alone(at);
+            return Ok(());
+        }
+        match step(planned) {
+            Err(error)
+                if error.kind() == ErrorKind::DirectoryNotEmpty && planned.target.is_none() => {}
+            done => done.map_err(|error| failed(&planned.path, &error))?,
+        }
+        *seen = look().ok().flatten();
+        Ok(())
+    }
+
+    /// For a move that removes an object from a repository that stays, its directory of objects.
+    fn objects_dir(&self, at: usize) -> Option<&Path> {
+        let Move { path, target: None, git_dir: Some(_), .. } = &self.operation.moves[at] else {
+            return None;
+        };
+        let stays =
+            |dir: &&Path| self.operation.move_at(dir).is_none_or(|it| is_dir(it.target.as_ref()));
+        git::objects_dir_of(path).filter(stays)
+    }
+
+    /// Those of these moves whose objects nothing needs.
+    fn unneeded(&self, objects: &[usize]) -> Vec<usize> {
+        let holder = |at: &usize| needed::holder_of(&self.operation.moves[*at].path);
+        let started = system_time(&self.operation.run_started_at);
+        let mut by_repository = BTreeMap::<_, Vec<usize>>::new();
+        for &at in objects {
+            by_repository.entry(self.objects_dir(at)).or_default().push(at);
+        }
+        let mut unneeded = Vec::new();
+        for (dir, moves) in by_repository {
+            let candidates = moves.iter().map(holder).collect();
+            if let Some(needed) = dir.and_then(|dir| needed::among(&candidates, dir, started)) {
+                unneeded.extend(moves.iter().filter(|at| !needed.contains(&holder(at))));
+            }
+        }
+        unneeded
+    }
+}
+
+enum Progress {
+    Pending,
+    Done,
+    Overtaken,
+}
+
+fn progress(planned: &Move, found: Option<&Found>) -> Progress {
+    let (before, target) = (planned.now.as_ref(), planned.target.as_ref());
+    let status = |it: &Version| (it.inode, it.mode, it.length, it.modified);
+    if planned.is_idle {
+        return Progress::Done;
+    } else if found.map(|it| status(&it.version())) == before.map(status) {
+        return Progress::Pending;
+    }
+    let now = found.map(|found| found.version_beside(&[target, before]));
+    let is_halfway = match &now {
+        None => target.is_some() && is_dir(before) != is_dir(target),
+        Some(now) if now.is(libc::S_IFDIR) => is_dir(before) || is_dir(target),
+        Some(now) => planned.is_in_place() && target.is_some_and(|it| it.has_content_of(now)),
+    };
+    match now.as_ref() {
+        _ if is_halfway => Progress::Pending,
+        now if version::same(target, now) => Progress::Done,
+        now if version::same(before, now) => Progress::Pending,
+        _ => Progress::Overtaken,
+    }
+}
+
+pub fn failed(path: &Path, why: &dyn std::fmt::Display) -> Error {
+    failed_to("restore", path, why)
+}
+
+fn failed_to(action: &str, path: &Path, why: &dyn std::fmt::Display) -> Error {
+    let what = format!("cannot {action} {}: {why}", path.display());
+    Code::UndoIncomplete.error(what, "Remove the cause, and run the command again.")
+}

@@ -1,0 +1,83 @@
+//! The methods on what a run changed. Only the operator has them.
+
+use super::Call;
+use crate::changes::diff::{Diff, Part, steps_of};
+use crate::changes::undo::{Manner, OnConflict, Report, Start, Undoing};
+use crate::changes::unobserved;
+use crate::error::Result;
+use crate::redact::Redactor;
+use crate::service::history::{self, redacted};
+use crate::service::undo::{conflict, hold};
+use crate::service::{Json, invalid, json};
+use crate::session::{RunDir, Session};
+
+/// A name that is not known is refused, since a mistyped `from_step` would take back the whole run.
+fn check_names(call: &Call, known: &[&str]) -> Result<()> {
+    let is_unknown =
+        |name: &&String| !known.iter().chain(&["token", "session"]).any(|it| it == name);
+    call.params
+        .0
+        .keys()
+        .find(is_unknown)
+        .map_or(Ok(()), |name| Err(invalid(format!("`{name}` is not a parameter of this method"))))
+}
+
+fn is_set(call: &Call, name: &str) -> Result<bool> {
+    Ok(call.params.optional(name)?.unwrap_or(false))
+}
+
+fn redactor(call: &Call, session: &Session, run: &RunDir) -> Result<Redactor> {
+    if is_set(call, "unredacted")? { Ok(Redactor::none()) } else { Redactor::of(session, run) }
+}
+
+pub fn steps(call: &Call) -> Result<Json> {
+    check_names(call, &["run", "unredacted"])?;
+    let (session, run) = call.run()?;
+    json(&redacted(&steps_of(&run)?, &redactor(call, &session, &run)?)?)
+}
+
+pub fn diff(call: &Call) -> Result<Json> {
+    check_names(call, &["run", "step", "paths", "unredacted"])?;
+    let (session, run) = call.run()?;
+    let paths = call.params.optional("paths")?.unwrap_or_default();
+    let diff = Diff::of_part(&run, &Part { step: call.params.optional("step")?, paths })?;
+    json(&redacted(&diff.ok_or_else(|| unobserved(&run))?, &redactor(call, &session, &run)?)?)
+}
+
+fn manner(call: &Call) -> Result<Manner> {
+    let (force, skip) = (is_set(call, "force")?, is_set(call, "skip_conflicts")?);
+    if force && skip {
+        return Err(invalid("give `force` or `skip_conflicts`, and not both"));
+    }
+    Ok(Manner { on_conflict: OnConflict::of(force, skip), is_dry_run: is_set(call, "dry_run")? })
+}
+
+fn answer(report: &Report) -> Result<Json> {
+    if report.is_stopped { Err(conflict(report, &Redactor::none())) } else { json(report) }
+}
+
+pub fn undo(call: &Call) -> Result<Json> {
+    check_names(
+        call,
+        &["run", "from_step", "last_turn", "paths", "force", "skip_conflicts", "dry_run"],
+    )?;
+    let (step, last_turn) = (call.params.optional("from_step")?, is_set(call, "last_turn")?);
+    let paths: Option<Vec<_>> = call.params.optional("paths")?;
+    if step.is_some() && last_turn {
+        return Err(invalid("give `from_step` or `last_turn`, and not both"));
+    } else if paths.as_ref().is_some_and(Vec::is_empty) {
+        return Err(invalid("`paths` is empty; leave it out to take back everything"));
+    }
+    let (session, state) = (call.session()?, &call.service.state);
+    let lock = hold(&session, state)?;
+    let run = history::choose_run(&session, state, call.params.optional("run")?)?;
+    let undoing = Undoing::new(&session, &lock, manner(call)?);
+    answer(&undoing.undo(&run, Start::of(step, last_turn), &paths.unwrap_or_default())?)
+}
+
+pub fn redo(call: &Call) -> Result<Json> {
+    check_names(call, &["force", "skip_conflicts", "dry_run"])?;
+    let session = call.session()?;
+    let lock = hold(&session, &call.service.state)?;
+    answer(&Undoing::new(&session, &lock, manner(call)?).redo()?)
+}

@@ -1,0 +1,183 @@
+//! Another writer's work is told from the agent's, and is never lost.
+
+use serde_json::json;
+
+use super::exactly::tree;
+use super::left_out;
+use super::live::{Agent, with_agent};
+use crate::support::{Fixture, Running, changes, text};
+
+/// Python with `db`, a connection to `dev.db` that commits each statement.
+fn sql(code: &str) -> String {
+    format!(
+        "python3 -Sc \"import os, sqlite3; db = sqlite3.connect('dev.db', isolation_level=None); {code}\""
+    )
+}
+
+fn rows(f: &Fixture) -> String {
+    f.host(&sql("print(*db.execute('pragma integrity_check').fetchone(), *db.execute('select count(*) from t').fetchone())"))
+}
+
+fn insert(count: u32) -> String {
+    format!("[db.execute('insert into t values (randomblob(900))') for _ in range({count})]")
+}
+
+#[test]
+fn an_edit_between_two_of_the_agents_is_in_neither_its_diff_nor_its_undo() {
+    let (f, _upstream) = with_agent();
+    f.host("seq 9 >file");
+    let mut agent = Agent::start(&f, &[]);
+    agent.does("sed -i s/1/first/ file");
+    f.host("sed -i s/5/mine/ file; echo also mine >>file");
+    agent.does("echo second >>file");
+    f.host("sed -i s/2/later/ file");
+    assert!(agent.end().contains("takes them back"));
+    let diff = f.run(&["diff"]).ok().stdout;
+    let marked: Vec<_> = diff.lines().skip(3).filter(|line| line.starts_with(['+', '-'])).collect();
+    assert_eq!(marked, ["-1", "+first", "+second"]);
+    let left = f.read("ws/file");
+    assert_eq!(f.json(&["undo"])["merged"], json!(["file"]));
+    assert_eq!(f.read("ws/file"), "1\nlater\n3\n4\nmine\n6\n7\n8\n9\nalso mine\n");
+    assert!(f.run(&["undo"]).ok().stdout.contains("Nothing to undo."));
+    f.host("sed -i s/7/newest/ file");
+    f.run(&["redo"]).ok();
+    assert_eq!(f.read("ws/file"), left.replace('7', "newest"));
+}
+
+#[test]
+fn two_runs_that_overlap_are_undone_each_for_itself() {
+    let (f, _upstream) = with_agent();
+    f.host("echo start >file");
+    let mut first = Agent::start(&f, &[]);
+    first.does("echo from A >>file");
+    let mut second = Agent::start(&f, &[]);
+    second.does("echo from B >>file");
+    let (a, b) = (first.session.clone(), second.session.clone());
+    second.end();
+    first.end();
+    assert!(!f.run(&["diff", &a]).ok().stdout.contains("from B"));
+    f.run(&["undo", &a]).ok();
+    assert_eq!(f.read("ws/file"), "start\nfrom B\n");
+    f.run(&["undo", &b]).ok();
+    assert_eq!(f.read("ws/file"), "start\n");
+}
+
+#[test]
+fn where_lines_cannot_be_told_apart_undo_stops_and_the_summary_says_so() {
+    let (f, _upstream) = with_agent();
+    f.host("echo 0 | tee same-line at-once other");
+    let mut agent = Agent::start(&f, &[]);
+    agent.does("echo 1 | tee same-line other");
+    f.host("echo mine >same-line");
+    agent.does("echo 2 >>same-line").try_to("exec 3>>at-once; echo 1 >&3");
+    f.host("echo mine >>at-once");
+    agent.does("exec 3>&-");
+    assert!(agent.end().contains("at-once (someone else wrote it too)"));
+    assert_eq!(left_out(&f), ["at-once other_writer 1", "same-line other_writer 1"]);
+    let diff = f.run(&["diff", "--", "same-line"]).ok().stdout;
+    assert!(diff.contains("-0\n+1\n") && diff.contains(" mine\n+2\n"), "{diff}");
+    let left = tree(&f, "ws");
+    f.run(&["undo"]).refuses("undo_conflict", "same-line").says("at-once");
+    assert_eq!(tree(&f, "ws"), left);
+    f.run(&["undo", "--skip-conflicts"]).ok();
+    assert_eq!(f.host("cat other same-line at-once"), "0\nmine\n2\n0\n1\nmine\n");
+    f.run(&["undo", "--force"]).ok();
+    assert_eq!(f.host("cat other same-line at-once"), "0\n0\n0\n");
+    f.run(&["redo"]).ok();
+    f.run(&["redo"]).ok();
+    assert_eq!(tree(&f, "ws"), left);
+    assert!(f.run(&["redo"]).ok().stdout.contains("Nothing to redo."));
+}
+
+#[test]
+fn rows_that_the_user_adds_to_a_database_that_the_agent_only_opened_stay() {
+    let (f, _upstream) = with_agent();
+    f.host(&sql("db.execute('create table t (x)')"));
+    let mut agent = Agent::start(&f, &[]);
+    agent.does(&sql("db.execute('select * from t')"));
+    f.host(&sql(&insert(100)));
+    agent.end();
+    assert_eq!(changes(&f.receipt()), [""; 0]);
+    assert!(f.run(&["undo"]).ok().stdout.contains("Nothing to undo."));
+    assert_eq!(rows(&f), "ok 100\n");
+
+    let mut agent = Agent::start(&f, &[]);
+    agent.try_to("exec 3<>dev.db");
+    f.host(&sql(&insert(100)));
+    agent.end();
+    f.run(&["undo"]).refuses("undo_conflict", "dev.db");
+    assert_eq!(rows(&f), "ok 200\n");
+    f.run(&["undo", "--force"]).ok();
+    f.run(&["redo"]).ok();
+    assert_eq!(rows(&f), "ok 200\n");
+}
+
+#[test]
+fn a_database_and_its_side_files_go_back_together_or_not_at_all() {
+    let f = Fixture::new();
+    f.host("echo '*.db*' >.gitignore");
+    f.host(&sql(&format!(
+        "db.execute('pragma journal_mode=wal'); db.execute('create table t (x)'); {}",
+        insert(50)
+    )));
+    let before = tree(&f, "ws");
+    let server = sql(&format!(
+        "{}; db.execute('pragma wal_checkpoint'); {}; os._exit(0)",
+        insert(200),
+        insert(5)
+    ));
+    let killed = |options: &[&str]| {
+        f.sh(options, &server).ok();
+        assert!(f.exists("ws/dev.db-wal"));
+    };
+    killed(&[]);
+    let left = tree(&f, "ws");
+    f.run(&["undo", "--", "dev.db"]).ok();
+    assert_eq!(tree(&f, "ws"), before);
+    f.run(&["redo"]).ok();
+    assert_eq!(tree(&f, "ws"), left);
+
+    let mut user = Running::of(f.program(&[
+        "bash",
+        "-c",
+        &format!("exec {}", sql("db.execute('select * from t'); print(flush=True); input()")),
+    ]));
+    user.line();
+    f.run(&["undo"]).refuses("undo_conflict", "dev.db");
+    user.send("\n");
+    user.finish().ok();
+    // Closing it has moved the log into the database.
+    f.run(&["undo"]).refuses("undo_conflict", "dev.db");
+    f.run(&["undo", "--skip-conflicts"]).ok();
+    assert_eq!(rows(&f), "ok 255\n");
+    f.run(&["undo", "--force"]).ok();
+    assert_eq!(tree(&f, "ws"), before);
+
+    killed(&["--undo-limit", "10K"]);
+    assert_eq!(
+        left_out(&f),
+        ["dev.db over_limit 1", "dev.db-shm over_limit 1", "dev.db-wal over_limit 1"]
+    );
+    f.run(&["undo", "--force"]).ok();
+    assert_eq!(rows(&f), "ok 255\n");
+}
+
+#[test]
+fn whatever_undo_removes_is_kept_and_redo_brings_it_back() {
+    let f = Fixture::new();
+    f.sh(
+        &[],
+        "mkdir out; head -c 5M /dev/urandom >out/model; chmod 640 out/model; ln out/model link",
+    )
+    .ok();
+    let (left, model) = (tree(&f, "ws"), f.read_bytes("ws/out/model"));
+    let kept = f.json(&["undo"])["set_aside"].clone();
+    assert_eq!(f.host("ls -A"), "");
+    assert!(f.read_bytes(&format!("{}/out/model", text(&kept))) == model);
+    f.host("echo mine >link");
+    f.run(&["redo"]).refuses("undo_conflict", "link");
+    let kept = f.json(&["redo", "--force"])["set_aside"].clone();
+    assert!(tree(&f, "ws") == left);
+    assert_eq!(f.read(&format!("{}/link", text(&kept))), "mine\n");
+    f.run(&["verify"]).ok();
+}
