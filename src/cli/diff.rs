@@ -38,7 +38,7 @@ pub struct Diff {
 impl Diff {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, run) = self.choice.find(host)?;
-        let redactor = self.secrets.redactor(&session, &run)?;
+        let redactor = self.secrets.redactor(&session);
         let part = Part { step: self.step, paths: self.paths };
         if self.json {
             let diff = diff::Diff::of_part(&run, &part)?.ok_or_else(|| unobserved(&run))?;

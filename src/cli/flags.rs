@@ -58,6 +58,12 @@ pub struct Flags {
     /// Allow a service of this host's, or instance metadata, in any network mode
     #[arg(long, value_name = "[ADDRESS:]PORT")]
     allow_local: Vec<String>,
+    /// Allow pushes to the matching branches of the repository's remotes
+    #[arg(long, value_name = "GLOB")]
+    allow_push: Vec<String>,
+    /// Use a named credential, such as gh, for the run
+    #[arg(long, value_name = "NAME")]
+    allow_credential: Vec<String>,
     /// Allow a unix socket of the host's, such as an SSH agent's
     #[arg(long, value_name = "PATH")]
     allow_socket: Vec<PathBuf>,
@@ -97,6 +103,9 @@ pub struct Flags {
     /// Prices per token, in LiteLLM's JSON form
     #[arg(long, value_name = "FILE")]
     prices: Option<PathBuf>,
+    /// End the run when its journal of changed files is this large [default: 1G]
+    #[arg(long, value_name = "SIZE")]
+    journal_limit: Option<String>,
     /// The most space that `diff` and `undo` may use, such as 500M [default: 1G]
     #[arg(long, value_name = "SIZE")]
     undo_limit: Option<String>,
@@ -130,6 +139,8 @@ impl Flags {
             hide: self.hide,
             unprotect: self.unprotect,
             allow_sockets: self.allow_socket,
+            allow_push: self.allow_push,
+            allow_credentials: self.allow_credential,
             env: self.env,
             network: self.network,
             allow_hosts: self.allow_host,
@@ -148,6 +159,7 @@ impl Flags {
             max_cost: self.max_cost,
             require_model: self.require_model,
             prices: self.prices,
+            journal_limit: self.journal_limit,
             undo_limit: self.undo_limit,
             undo_all: self.undo_all.then_some(true),
             ..PolicyFile::default()

@@ -26,7 +26,7 @@ pub struct Steps {
 impl Steps {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, run) = self.choice.find(host)?;
-        let redactor = self.secrets.redactor(&session, &run)?;
+        let redactor = self.secrets.redactor(&session);
         let steps = steps_of(&run)?;
         if self.json {
             return output::json(&redacted(&steps, &redactor)?);

@@ -7,6 +7,7 @@ use std::path::Path;
 use crate::plan::enforcement::Enforcement;
 use crate::plan::local::Service;
 use crate::plan::policy::Network;
+use crate::receipt::credentials::CredentialUse;
 use crate::receipt::left_out::LeftOut;
 use crate::receipt::usage::{Accuracy, Usage};
 use crate::receipt::{
@@ -23,13 +24,32 @@ const SHOWN: usize = 4;
 pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
     let above = |levels| receipt.paths.events.ancestors().nth(levels).unwrap_or("".as_ref());
     let session = Session { id: receipt.session.clone(), dir: above(3).into() };
-    match Redactor::of(&session, &session.run(receipt.run)) {
+    match Redactor::of(&session) {
         Ok(redactor) => redacted(unredacted(receipt, prefix, true), &redactor),
         Err(error) => {
             let kind = name_of(&receipt.ending.kind);
             vec![format!("{prefix}{kind}; the rest cannot be redacted: {}", error.message)]
         }
     }
+}
+
+/// Only stockade's own words and figures, which can hold no secret.
+pub fn without_text(receipt: &Receipt) -> Vec<String> {
+    let mut lines = vec![name_of(&receipt.ending.kind)];
+    let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
+    if let Some(usage) = &receipt.figures.usage {
+        add("tokens", tokens(usage));
+    }
+    if let Some(evidence) = &receipt.figures.evidence {
+        add("evidence", status(evidence));
+    }
+    if let Some(changes) = &receipt.effects.changes {
+        let count = changes.len() as u64 + receipt.effects.changes_omitted.unwrap_or(0);
+        add("changed", format!("{count} file{}", if count == 1 { "" } else { "s" }));
+    }
+    add("enforcement", enforcement(&receipt.enforcement));
+    add("session", format!("{} (run {})", receipt.session, receipt.run));
+    lines
 }
 
 pub fn redacted(lines: Vec<String>, redactor: &Redactor) -> Vec<String> {
@@ -78,6 +98,7 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
     let id = &receipt.session.as_str()[..12];
     changes(&receipt.effects, is_current.then_some(id), &mut add);
     other_effects(&receipt.effects, receipt.network.mode, &mut add);
+    credentials(&receipt.credentials, &mut add);
     if let Some(kept) = &receipt.paths.tmp {
         add("from /tmp", format!("kept in {}", kept.display()));
     }
@@ -129,6 +150,29 @@ fn changes(effects: &Effects, id: Option<&str>, add: &mut impl FnMut(&str, Strin
     left_out.sort_by_key(|it| it.originals == 0);
     if !left_out.is_empty() {
         add("no undo", some_of(left_out.into_iter().map(LeftOut::describe), 0));
+    }
+}
+
+fn credentials(uses: &[CredentialUse], add: &mut impl FnMut(&str, String)) {
+    let mut pushed = BTreeSet::new();
+    for used in uses {
+        for update in used.refs.iter().filter(|update| update.accepted != Some(false)) {
+            let branch = update.name.trim_start_matches("refs/heads/");
+            let doubt = if update.accepted.is_none() { " (with no answer)" } else { "" };
+            pushed
+                .insert(format!("{branch} to {}{doubt}", used.host.as_deref().unwrap_or_default()));
+        }
+    }
+    if !pushed.is_empty() {
+        add("pushed", some_of(pushed.into_iter(), 0));
+    }
+    let describe = |used: &CredentialUse| {
+        let place = used.host.as_ref().map(|host| format!(" at {host}")).unwrap_or_default();
+        format!("{} {}{place}", used.name, used.operation)
+    };
+    let others: Vec<_> = uses.iter().filter(|used| used.refs.is_empty()).map(describe).collect();
+    if !others.is_empty() {
+        add("credentials", some_of(others.into_iter(), 0));
     }
 }
 

@@ -2,13 +2,12 @@
 
 use std::path::PathBuf;
 
-use super::args::{EndedRun, Target};
+use super::args::{EndedRun, Target, redactor_for};
 use super::output;
 use crate::changes::undo::{Manner, OnConflict, Report, Start, Undoing};
 use crate::error::Result;
 use crate::plan::host::Host;
 use crate::redact::Redactor;
-use crate::service::history::find_run;
 use crate::service::undo::{conflict, count, hold, listed, orphans};
 use crate::session::state::State;
 
@@ -60,7 +59,7 @@ impl Undo {
         let lock = hold(&session, &state)?;
         // Again, since a run that was live a moment ago was passed over for the one before it.
         let run = self.choice.find_in(&session, &state)?;
-        let redactor = Redactor::of(&session, &run)?;
+        let redactor = redactor_for(&session);
         let start = Start::of(self.from_step, self.last_turn);
         let report =
             Undoing::new(&session, &lock, self.options.manner()).undo(&run, start, &self.paths)?;
@@ -79,7 +78,7 @@ impl Redo {
     pub fn execute(self, host: &Host) -> Result<()> {
         let (session, state) = self.target.find(host)?;
         let lock = hold(&session, &state)?;
-        let redactor = Redactor::of(&session, &find_run(&session, &state, None)?)?;
+        let redactor = redactor_for(&session);
         let report = Undoing::new(&session, &lock, self.options.manner()).redo()?;
         self.options.print(&report, "redo", None, &redactor)
     }

@@ -2,8 +2,9 @@
 
 use super::signing::Signer;
 use crate::error::{Code, Context, Error, Result};
-use crate::receipt::Receipt;
+use crate::files::dir::remove_tree;
 use crate::receipt::seal::{self, Seal};
+use crate::receipt::{Receipt, spare};
 use crate::session::{RunDir, Session, stored};
 
 /// Who closes the run.
@@ -52,6 +53,11 @@ pub fn store(
         }
     }
     sealed.unstored = write(receipt, &run, &mut sealed).err();
+    if sealed.unstored.is_none()
+        && let Err(error) = spare::keep(session, &run, receipt)
+    {
+        tracing::warn!(error = error.message, "the run's files have no spares");
+    }
     sealed
 }
 
@@ -61,6 +67,7 @@ fn write(receipt: &Receipt, run: &RunDir, sealed: &mut Sealed) -> Result<()> {
     seal::accompany(run, &sealed.text, sealed.signature.as_deref()).store("write in", &run.path)?;
     stored::write_text(&run.receipt(), &sealed.text)?;
     let _ = std::fs::remove_file(run.started());
+    let _ = remove_tree(&run.stores_before());
     Ok(())
 }
 

@@ -6,8 +6,6 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use nix::unistd::{Gid, Uid};
-
 use super::finish::Recording;
 use super::record::RunRecord;
 use super::services::Services;
@@ -21,7 +19,7 @@ use crate::harness::invocation::Mode;
 use crate::plan::environment::holds_secret;
 use crate::plan::host::Host;
 use crate::receipt::NetworkUsed;
-use crate::redact::known::Known;
+use crate::redact::stored::Stored;
 use crate::session::state::State;
 use crate::session::{Lock, Record, home, stored};
 use crate::text;
@@ -91,6 +89,8 @@ pub struct Directories {
     is_new: bool,
     clean_up: CleanUp,
     hold: Hold,
+    /// Keeps `gc` from the cache until the run is on record.
+    caches: File,
 }
 
 impl Directories {
@@ -130,9 +130,10 @@ impl Directories {
         let listener = UnixListener::bind(&socket).store("listen on", &socket)?;
         clean_up.trees.push(socket);
         job.handover.carry_out(&job.session, job.harness(), plan.launch.user)?;
+        let caches = state.hold_caches()?;
         let home = make_own_dirs(job, state)?;
         let hold = Hold { _lock: lock, _stop_fifo: stop_fifo };
-        Ok(Self { home, listener, is_new, clean_up, hold })
+        Ok(Self { home, listener, is_new, clean_up, hold, caches })
     }
 }
 
@@ -145,14 +146,18 @@ impl SetUp {
         events: Option<File>,
     ) -> Result<Self> {
         // In this order, so that a failure lets go of the lock last.
-        let Directories { hold, clean_up, is_new, listener, home } = directories;
+        let Directories { hold, clean_up, is_new, listener, home, caches } = directories;
         let filled = fill_home(job, &home, host)?;
         let record = record_of(job, filled, &home);
         note_secrets(job, state, host)?;
+        for mark in &job.plan.credentials.marks {
+            mark.make(&host.state_dir).store("write in", &host.state_dir)?;
+        }
         // Before the record, so that recovery can take a record with no log for a removal.
         let mut log =
             EventLog::open(&job.run.events(), events).store("create", &job.run.events())?;
         put_on_record(job, &record, is_new, state)?;
+        drop(caches);
         let started = Event::RunStarted { session: job.session.id.clone(), run: job.run.number };
         log.write(started, Some(&record.started_at), None);
         log.flush();
@@ -212,6 +217,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
     RunRecord {
         session: job.session.id.clone(),
         session_version: Some(stored::VERSION),
+        evidence_version: Some(stored::EVIDENCE_VERSION),
         run: job.run.number,
         started_at: text::now(),
         place: plan.place.clone(),
@@ -225,6 +231,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
         mode: job.mode,
         native: plan.native.clone(),
         baseline: baseline.unwrap_or_default(),
+        is_baseline_trimmed: false,
         carried_in: filled.carried,
         not_carried: plan.not_carried.clone(),
         credentials: filled.credentials,
@@ -255,7 +262,7 @@ fn put_on_record(job: &Job, record: &RunRecord, is_new: bool, state: &State) -> 
 
 fn start_recording(job: &Job, record: &RunRecord, home: Dir, log: EventLog) -> Result<Recording> {
     let Some(harness) = recorded_harness(job) else { return Ok(Recording::Plain(log)) };
-    let mut capture = Capture::new(harness, home, &job.run.evidence(), log);
+    let mut capture = Capture::new(harness, home, &job.run, log);
     capture.prime(&record.baseline);
     Ok(Recording::Live(Live::start(capture, &record.place.home).step("start the capture")?))
 }
@@ -269,7 +276,8 @@ fn save_options(job: &Job) -> Result<()> {
 /// continues. A variable that the agent does not get counts too: its value may be in a file.
 fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
     let Job { plan, session, run, .. } = job;
-    let mut known = Known::default();
+    let mut earlier = Stored::of(session);
+    let mut known = earlier.known.clone();
     let mut sources = Vec::new();
     // Only a fork, or a session that the service made, exists before its first run.
     if run.number == 1
@@ -279,12 +287,9 @@ fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
         sources.push(state.session(parent.session));
     }
     sources.extend(job.import.as_ref().and_then(|earlier| earlier.holder.clone()));
-    sources.push(session.clone());
-    for source in sources {
-        // Each run's file has those of the runs before, so the latest that is there will do.
-        if let Some(run) = source.runs().iter().rfind(|run| run.secrets().exists()) {
-            known.load(run)?;
-        }
+    for source in sources.iter().map(Stored::of) {
+        earlier.is_partial |= source.is_partial;
+        known.extend(source.known);
     }
     for key in plan.model.keys.keys.iter().chain(&plan.model.found_keys().keys) {
         known.add(key.value.0.as_bytes())?;
@@ -297,7 +302,10 @@ fn note_secrets(job: &Job, state: &State, host: &Host) -> Result<()> {
     for token in job.logins.iter().flat_map(|login| login.secrets()) {
         known.add(token.as_bytes())?;
     }
-    known.save(run)?;
+    for secret in plan.credentials.secrets() {
+        known.add(secret.as_bytes())?;
+    }
+    earlier.save_next(run, &known)?;
     crate::diagnostics::hide(known);
     Ok(())
 }
@@ -310,7 +318,7 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
     let mut own = vec![&place.home, &place.cache, &place.tmp, &socket];
     stored::make_dirs(&place.home)?;
     stored::make_dirs(&place.cache)?;
-    // Until the run is on record, only this time tells `gc` that the cache is in use.
+    // This time tells `gc` when the cache was last used.
     let _ = File::open(&place.cache).and_then(|dir| dir.set_modified(std::time::SystemTime::now()));
     let (shield_dirs, wrappers) =
         (job.plan.model.shield_dirs(place), job.plan.tools.wrapper_dir(place));
@@ -328,7 +336,6 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
             .store("write", &place.settings_file)?;
         own.push(&place.settings_file);
     }
-    let owner = user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)));
     if let Some(user) = user {
         for path in own {
             std::os::unix::fs::lchown(path, Some(user.uid), Some(user.gid))
@@ -339,5 +346,5 @@ fn make_own_dirs(job: &Job, state: &State) -> Result<Dir> {
     // An earlier run may have changed the mode.
     let private = PermissionsExt::from_mode(0o700);
     fs::set_permissions(&place.home, private).store("protect", &place.home)?;
-    Ok(Dir::open(&place.home).store("open", &place.home)?.owned_by(owner))
+    Ok(Dir::open(&place.home).store("open", &place.home)?.owned_by(job.plan.launch.owner()))
 }

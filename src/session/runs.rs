@@ -10,13 +10,14 @@ use super::{RunDir, Session, stored};
 use crate::error::{Code, Error, Result};
 use crate::files::dir::{self, Dir};
 
-/// How `tempfile` names a file that is not in its place yet.
-const UNPLACED_PREFIX: &str = ".tmp";
-
 /// The content of `runs.json`. It lies outside the runs' directories, so that it outlives them.
 #[derive(Serialize, Deserialize)]
 struct Counter {
     latest: u32,
+}
+
+fn numbers_in(runs: &Path) -> BTreeSet<u32> {
+    dir::entries(runs).filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
 impl Session {
@@ -49,9 +50,7 @@ impl Session {
     /// The numbers of the runs that have a directory, and that of the latest.
     fn run_numbers(&self) -> BTreeSet<u32> {
         let counted = self.counted_runs();
-        let mut numbers: BTreeSet<u32> = dir::entries(&self.runs_dir())
-            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-            .collect();
+        let mut numbers = numbers_in(&self.runs_dir());
         while let Some(&last) = numbers.last()
             && last > counted
             && !self.run(last).has_begun()
@@ -117,6 +116,13 @@ impl Session {
 }
 
 impl RunDir {
+    /// The runs before it that have a directory, oldest first.
+    pub fn earlier(&self) -> Vec<RunDir> {
+        let runs = self.path.parent().unwrap_or(&self.path);
+        let run = |&number: &u32| RunDir { number, path: runs.join(number.to_string()) };
+        numbers_in(runs).range(..self.number).map(run).collect()
+    }
+
     /// It has no receipt, and not the record from which one could be made.
     pub fn is_lost(&self) -> bool {
         !self.receipt().exists() && !self.record().exists()
@@ -138,7 +144,7 @@ impl RunDir {
             let is_preparation = path == self.cli_settings()
                 || inner.starts_with(crate::plan::WRAPPERS)
                 || path == self.secrets()
-                || inner.to_string_lossy().starts_with(UNPLACED_PREFIX);
+                || inner.to_string_lossy().starts_with(stored::UNPLACED_PREFIX);
             let has_content = path.symlink_metadata().is_ok_and(|found| found.len() > 0);
             holds_data |= listed.is_err() || (has_content && !is_preparation);
         });

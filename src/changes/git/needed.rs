@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use super::index::{self, Index};
 use crate::files::dir::{Dir, entries};
-use crate::plan::git::store::{Store, from_hex};
+use crate::plan::git::store::{Store, name_from_hex};
 
 /// Past this many objects, the search gives up.
 const MAX_FOLLOWED: usize = 500_000;
@@ -59,7 +59,7 @@ pub fn among(
     for dir in entries(objects) {
         for file in entries(&dir.path()) {
             let name =
-                from_hex(&[dir.file_name().as_bytes(), file.file_name().as_bytes()].concat());
+                name_from_hex(&[dir.file_name().as_bytes(), file.file_name().as_bytes()].concat());
             if !candidates.contains(&file.path()) && !search.is_old(&file.path()) {
                 search.pending.extend(name);
             }
@@ -92,7 +92,8 @@ impl Search<'_> {
             Dir::open_file_exactly(path).ok().filter(|_| found.len() < index::MAX_SIZE)?;
         file.read_to_end(&mut bytes).ok()?;
         if !bytes.starts_with(b"DIRC") {
-            self.pending.extend(bytes.split(|byte| !byte.is_ascii_hexdigit()).filter_map(from_hex));
+            self.pending
+                .extend(bytes.split(|byte| !byte.is_ascii_hexdigit()).filter_map(name_from_hex));
             return Some(());
         }
         let index = Index::parse(&bytes)?;
@@ -145,7 +146,7 @@ impl Search<'_> {
             "commit" | "tag" => {
                 let header = rest.split(|&byte| byte == b'\n').take_while(|line| !line.is_empty());
                 let words = header.flat_map(|line| line.split(|&byte| byte == b' '));
-                self.pending.extend(words.filter_map(from_hex));
+                self.pending.extend(words.filter_map(name_from_hex));
             }
             _ => {}
         }

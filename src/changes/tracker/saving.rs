@@ -74,6 +74,7 @@ impl Saving {
     ) -> Opened {
         let (now, source) = self.read(found.as_ref().ok().and_then(Option::as_ref));
         let follows = |last: &Edit| is_surely_same(last.after.as_ref(), now.as_ref());
+        let was_open = last.as_ref().is_some_and(|last| last.is_open);
         let mut is_runs_own = false;
         let mut opened = match last {
             Some(edit) if edit.is_open => Opened { edit, is_another: false },
@@ -106,7 +107,7 @@ impl Saving {
             }
         };
         let edit = &mut opened.edit;
-        if found.is_err() && opened.is_another {
+        if found.is_err() && !was_open {
             edit.failure = Some(Reason::Unreadable);
         }
         if let (Some(before), Some(now)) = (&mut edit.before, now)

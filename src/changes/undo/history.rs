@@ -160,7 +160,7 @@ pub struct History {
 impl History {
     /// An operation whose plan is damaged is passed over. What it kept is still in its directory.
     pub fn of(session: &Session) -> Self {
-        let root = session.dir.join("undone");
+        let root = session.undone();
         let numbers = entries(&root).filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let mut numbers: Vec<u32> = numbers.collect();
         numbers.sort_unstable();

@@ -9,7 +9,7 @@ use crate::redact::Redactor;
 use crate::service::history::{self, redacted};
 use crate::service::undo::{conflict, hold};
 use crate::service::{Json, invalid, json};
-use crate::session::{RunDir, Session};
+use crate::session::Session;
 
 /// A name that is not known is refused, since a mistyped `from_step` would take back the whole run.
 fn check_names(call: &Call, known: &[&str]) -> Result<()> {
@@ -26,14 +26,14 @@ fn is_set(call: &Call, name: &str) -> Result<bool> {
     Ok(call.params.optional(name)?.unwrap_or(false))
 }
 
-fn redactor(call: &Call, session: &Session, run: &RunDir) -> Result<Redactor> {
-    if is_set(call, "unredacted")? { Ok(Redactor::none()) } else { Redactor::of(session, run) }
+fn redactor(call: &Call, session: &Session) -> Result<Redactor> {
+    if is_set(call, "unredacted")? { Ok(Redactor::none()) } else { Redactor::of(session) }
 }
 
 pub fn steps(call: &Call) -> Result<Json> {
     check_names(call, &["run", "unredacted"])?;
     let (session, run) = call.run()?;
-    json(&redacted(&steps_of(&run)?, &redactor(call, &session, &run)?)?)
+    json(&redacted(&steps_of(&run)?, &redactor(call, &session)?)?)
 }
 
 pub fn diff(call: &Call) -> Result<Json> {
@@ -41,7 +41,7 @@ pub fn diff(call: &Call) -> Result<Json> {
     let (session, run) = call.run()?;
     let paths = call.params.optional("paths")?.unwrap_or_default();
     let diff = Diff::of_part(&run, &Part { step: call.params.optional("step")?, paths })?;
-    json(&redacted(&diff.ok_or_else(|| unobserved(&run))?, &redactor(call, &session, &run)?)?)
+    json(&redacted(&diff.ok_or_else(|| unobserved(&run))?, &redactor(call, &session)?)?)
 }
 
 fn manner(call: &Call) -> Result<Manner> {

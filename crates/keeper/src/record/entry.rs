@@ -63,6 +63,7 @@ pub enum Operation {
     Network,
     Process,
     Ipc,
+    Credential,
     Unknown,
 }
 
