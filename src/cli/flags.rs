@@ -109,7 +109,7 @@ pub struct Flags {
     /// The most space that `diff` and `undo` may use, such as 500M [default: 1G]
     #[arg(long, value_name = "SIZE")]
     undo_limit: Option<String>,
-    /// Let `diff` and `undo` cover .git and ignored files too
+    /// Let `diff` and `undo` cover ignored files too
     #[arg(long)]
     undo_all: bool,
     /// Turn the CLI's own permission prompts off

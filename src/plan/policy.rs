@@ -126,7 +126,7 @@ pub struct PolicyFile {
     pub journal_limit: Option<String>,
     /// The most space that `diff` and `undo` may use, such as `500M`.
     pub undo_limit: Option<String>,
-    /// Let `diff` and `undo` cover `.git` and ignored files too.
+    /// Let `diff` and `undo` cover ignored files too.
     pub undo_all: Option<bool>,
     /// Let the run make names of its own in /tmp and /dev/shm.
     pub shared_tmp: Option<bool>,

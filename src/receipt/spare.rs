@@ -12,10 +12,12 @@ use crate::files::ranges::beside;
 use crate::session::{RunDir, Session, stored};
 use crate::text;
 
-/// Besides the receipt. The saved content is too large to be kept twice.
+/// Besides the receipt. The saved content is too large to be kept twice, and so is the log of edits,
+/// from which the index has been made.
 fn has_spare(inner: &Path) -> bool {
     let is_index = inner.parent() == Some("undo".as_ref())
-        && inner.extension().is_some_and(|extension| extension == "jsonl");
+        && inner.extension().is_some_and(|extension| extension == "jsonl")
+        && !inner.ends_with("edits.jsonl");
     is_index || inner == Path::new("secrets.json") || inner == Path::new(seal::OVERFLOW)
 }
 
