@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use stockade_keeper::protocol::Wanted;
 
 use super::database;
-use super::git::tracked::Tracked;
+use super::git::{self, tracked::Tracked};
 use super::pack;
 use crate::files::dir::Dir;
 use crate::os_text;
@@ -112,6 +112,7 @@ impl Ignored {
         self.scope(&self.workspace.clone())?;
         Ok(match self.scope(dir)? {
             Scope::Skipped { .. } if !self.tracked.includes(dir) => Wanted::Nothing,
+            Scope::Git if git::takes_objects(dir) => Wanted::Lasting,
             _ => Wanted::All,
         })
     }

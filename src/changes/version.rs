@@ -20,7 +20,7 @@ use super::source::Source;
 use crate::files::dir::open_exactly;
 
 /// A file up to this size is read whole, and its lines can be shown and merged.
-pub const MAX_SMALL: u64 = 4 << 20;
+pub const MAX_SMALL: u64 = stockade_keeper::protocol::MAX_SMALL;
 /// Past this many bytes, content that is not saved is known by its length and time, not by a digest.
 pub const MAX_DIGESTED: u64 = 2 << 30;
 

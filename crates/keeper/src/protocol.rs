@@ -22,6 +22,11 @@ use crate::sys::security::Instruction;
 /// How long a tree that is told to end has before it is killed.
 pub const GRACE: Duration = Duration::from_secs(3);
 
+/// How git names a file that it is still writing.
+pub const PASSING: &[u8] = b"tmp_";
+/// The supervisor knows a file up to this size by its content, so new times are no news of it.
+pub const MAX_SMALL: u64 = 4 << 20;
+
 /// Everything that the keeper knows of a run.
 #[derive(Serialize, Deserialize)]
 pub struct Assignment {
@@ -238,6 +243,8 @@ pub struct Answer<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wanted {
     All,
+    /// All whose names do not start with [`PASSING`].
+    Lasting,
     Nothing,
 }
 

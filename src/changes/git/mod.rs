@@ -7,6 +7,8 @@ pub mod tracked;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use stockade_keeper::protocol::PASSING;
+
 /// Git rewrites these in passing, and nobody's work is in them.
 const INCIDENTAL: [&str; 8] = [
     "AUTO_MERGE",
@@ -44,6 +46,16 @@ pub fn objects_dir_of(path: &Path) -> Option<&Path> {
     let is_loose = [38, 62].contains(&name.len()) && name.iter().all(u8::is_ascii_hexdigit);
     let is_packed = dir.ends_with("pack") && name.starts_with(b"pack-");
     dir.parent().filter(|objects| objects.ends_with("objects") && (is_loose || is_packed))
+}
+
+/// Whether git writes new objects in this directory, under passing names.
+pub fn takes_objects(dir: &Path) -> bool {
+    dir.parent().is_some_and(|it| it.ends_with("objects")) && dir.iter().all(|name| name != "refs")
+}
+
+pub fn is_passing(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    name.starts_with(PASSING) && path.parent().is_some_and(takes_objects)
 }
 
 /// Whether the file is named by its content, or describes files that are.

@@ -168,6 +168,7 @@ impl Walk<'_> {
             (Some(Saved::Skipped { reason, depth }), ..) => (under(depth), reason),
             (_, Coverage::Skipped { depth }, _) => (under(depth), Reason::Ignored),
             (Some(_), _, Some(git_dir)) if self.applies_ignore_rules => (git_dir, Reason::Git),
+            (None, _, Some(_)) if before.is_some() && git::is_passing(&path) => return Ok(()),
             (Some(Saved::Unwanted), ..) => (path.clone(), Reason::Ignored),
             _ if index.is_full() => (self.workspace.to_owned(), Reason::OverLimit),
             (Some(Saved::Original { version, failure }), ..) if is_changed || is_dir => {

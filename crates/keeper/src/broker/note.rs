@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use super::action::{Action, Node};
 use super::call::Change;
 use super::resolve::ResolvedPath;
-use crate::protocol::Intent;
+use crate::protocol::{Intent, MAX_SMALL};
 use crate::record::originals::{CallNotes, NoteError};
 use crate::rules::Rules;
 use crate::sys::dir;
@@ -31,6 +31,12 @@ impl Notes<'_> {
             Action::Open { target, changes: true, .. }
             | Action::Change { target, change: Change::Length(_) } => {
                 self.alteration(target, Intent::Write)
+            }
+            Action::Change { target, change: Change::Times(_) }
+                if target.existing().is_ok_and(|file| file.stat.st_size as u64 <= MAX_SMALL)
+                    && self.call.originals.is_noted(&target.path) =>
+            {
+                Ok(self.call.originals.mark_written(target.existing()?)?)
             }
             Action::Change { target, .. } => self.alteration(target, Intent::Attributes),
             Action::Create { target, node, .. } => self.creation(target, node),

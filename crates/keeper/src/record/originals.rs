@@ -8,6 +8,7 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::io::{self, BufReader};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -18,7 +19,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::entry::{Entry, Stamp};
 use super::journal::Journal;
 use super::questions::Questions;
-use crate::protocol::{self, Intent, Notice, Wanted};
+use crate::protocol::{self, Intent, Notice, PASSING, Wanted};
 use crate::sys::held::{FileId, HeldFile};
 use crate::sys::{errno_of, fd, lock, retry};
 
@@ -114,7 +115,8 @@ impl CallNotes<'_> {
         if is_first && let Some(file) = before {
             state.facts.insert(hasher.hash_one(Fact::Original(file.id())));
         }
-        if wanted == Wanted::Nothing {
+        let is_passing = path.file_name().is_some_and(|name| name.as_bytes().starts_with(PASSING));
+        if wanted == Wanted::Nothing || wanted == Wanted::Lasting && is_passing {
             return Ok(());
         }
         if is_first && before.is_none() && !state.has_forgotten {
@@ -140,6 +142,10 @@ impl Originals {
 
     pub fn of_call(&self, call: u64) -> CallNotes<'_> {
         CallNotes { originals: self, call, told: HashSet::new() }
+    }
+
+    pub fn is_noted(&self, path: &Path) -> bool {
+        lock(&self.state).facts.contains(&self.hasher.hash_one(Fact::Noted(path.as_os_str())))
     }
 
     /// Notes that a file could be written from now on. That is of no interest for one that the run made.

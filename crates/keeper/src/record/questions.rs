@@ -50,7 +50,7 @@ impl Questions {
         }
         let above = *answers.get(dir.parent()?.as_os_str())?;
         drop(answers);
-        if above == Wanted::All || dir == self.workspace || self.holds_landmark(dir) {
+        if above != Wanted::Nothing || dir == self.workspace || self.holds_landmark(dir) {
             return None;
         }
         self.remember(dir, above);
