@@ -27,7 +27,7 @@ use crate::changes::version::{Found, MAX_SMALL};
 use crate::changes::{MAX_CHANGES, database, git};
 use crate::files::id_set::IdSet;
 use crate::plan::git::repository_of;
-use activity::{Activity, Moment};
+use activity::{Activity, Identity, Moment};
 
 /// Past this many in all, a path's further edits extend its last one.
 const MAX_EDITS: usize = 2 * MAX_CHANGES;
@@ -93,7 +93,8 @@ pub struct Paths {
     active: HashMap<usize, Activity>,
     calls: HashMap<u64, Vec<usize>>,
     /// The files that the run gave another name, through which it can write them unseen.
-    linked: HashSet<u64>,
+    /// It still can once that name is gone, through a descriptor.
+    linked: HashSet<Identity>,
     due: BTreeSet<(Instant, usize)>,
     closes: Closes,
     threads: Vec<JoinHandle<()>>,

@@ -181,3 +181,18 @@ fn whatever_undo_removes_is_kept_and_redo_brings_it_back() {
     assert_eq!(f.read(&format!("{}/link", text(&kept))), "mine\n");
     f.run(&["verify"]).ok();
 }
+
+#[test]
+fn the_agent_cannot_pass_its_own_write_off_as_someone_elses() {
+    let f = Fixture::new();
+    f.host("echo ignored >.gitignore; mkdir ignored; echo 1 | tee stale linked mapped");
+    let before = tree(&f, "ws");
+    let script = "set -e; exec 3<stale; ln stale other; rm stale; mv other stale; ln linked ignored/name
+        python3 -Sc \"import mmap, os, time
+fd = os.open('mapped', os.O_RDWR); mapped = mmap.mmap(fd, 0); os.close(fd); time.sleep(0.2); mapped[0] = 50\"
+        echo 2 >/proc/self/fd/3; echo 2 >ignored/name; rm ignored/name";
+    f.sh(&[], script).ok();
+    assert_eq!(changes(&f.receipt()), ["modified linked", "modified mapped", "modified stale"]);
+    f.run(&["undo"]).ok();
+    assert_eq!(tree(&f, "ws"), before);
+}

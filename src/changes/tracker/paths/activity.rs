@@ -1,7 +1,7 @@
 //! Decides when an edit is over, and notices another writer while it lasts.
 
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use stockade_keeper::protocol::Intent;
 
@@ -60,6 +60,13 @@ impl Activity {
     }
 }
 
+/// An inode's number is used again, but not with the same time of birth.
+pub type Identity = (u64, Option<SystemTime>);
+
+fn identity(file: &Found) -> Identity {
+    (file.metadata.ino(), file.metadata.created().ok())
+}
+
 impl Paths {
     /// Prepares to count a call's descriptor. `found` is `None` if the path could not be looked up.
     pub(super) fn count_open(
@@ -73,9 +80,11 @@ impl Paths {
             self.count_closes();
         }
         let Some(activity) = self.active.get_mut(&number) else { return };
-        let inode = found.and_then(|found| activity.compare_inode(found));
+        if let Some(found) = found {
+            activity.compare_inode(found);
+        }
         activity.inode = None;
-        self.linked.extend(inode.filter(|_| activity.is_link));
+        self.linked.extend(found.flatten().filter(|_| activity.is_link).map(identity));
         activity.is_link = intent == Intent::Link;
         match intent {
             Intent::Write => activity.unclosed = activity.unclosed.map(|count| count + 1),
@@ -156,13 +165,15 @@ impl Paths {
         let (Ok(found), Some(edit)) = (Found::at(path), last) else { return };
         let inode = activity.compare_inode(found.as_ref());
         activity.inode = Some(inode);
-        self.linked.extend(inode.filter(|_| activity.is_link));
+        self.linked.extend(found.as_ref().filter(|_| activity.is_link).map(identity));
 
         let file = found.as_ref().filter(|it| it.metadata.is_file() && edit.may_rewrite);
-        let is_object = traits.git_dir.is_some() && git::objects_dir_of(path).is_some();
+        // Git links each new object into place.
+        let is_new_object = edit.before.is_none()
+            && traits.git_dir.is_some()
+            && git::objects_dir_of(path).is_some();
         let is_linked =
-            |it: &Found| it.metadata.nlink() > 1 && self.linked.contains(&it.metadata.ino());
-        let is_linked = !is_object && file.is_some_and(is_linked);
+            !is_new_object && file.is_some_and(|it| self.linked.contains(&identity(it)));
         let has_writer = file.map_or(Some(false), Found::has_writer);
         let is_watched = activity.watch.is_some();
         // Every close is announced by now, if there is no writer.
@@ -228,13 +239,11 @@ impl Paths {
         if self.active.get(&number).is_some_and(|activity| activity.calls == 0) {
             self.active.remove(&number);
         }
-        self.followed[number].is_logged = false;
-        // If this fails, the edit stays open in the log, and is ended when the receipt is made.
-        let _ = self.record(number, edit, false);
+        self.record_anew(number, edit, false);
     }
 
-    /// Cuts an edit that goes on at the end of an interval. A large file is not copied for that, and a
-    /// database's files would not be of one moment, so their edits go on uncut.
+    /// Cuts an edit that goes on at the end of an interval. A large file that is open is not copied
+    /// for that, and a database's files would not be of one moment, so their edits go on uncut.
     fn carry_over(&mut self, number: usize, found: Option<Found>, is_held: bool) {
         let (saving, next) = (self.saving(number), self.interval + 1);
         let Some(found) = found else { return };
@@ -244,27 +253,29 @@ impl Paths {
             return;
         }
         let is_small = found.metadata.len() <= MAX_SMALL;
-        if !is_small || saving.is_database || self.edits >= super::MAX_EDITS {
+        if is_held && !is_small || saving.is_database || self.edits >= super::MAX_EDITS {
             return;
         }
         let Some(edit) = self.take_edit(number) else { return };
-        let ended = saving.close(edit, Some(&found), true, false);
+        let ended = saving.close(edit, Some(&found), is_small, false);
         let lacks_copy = ended.after.as_ref().is_some_and(|it| it.content.is_none());
+        let failure = ended.failure.or(is_small.then_some(Reason::OverLimit));
         let rest = Edit {
-            failure: ended
-                .failure
-                .or(lacks_copy.then_some(Reason::OverLimit))
-                .filter(|_| lacks_copy),
+            failure: failure.filter(|_| lacks_copy),
             may_rewrite: true,
             is_carried_over: true,
             ..Edit::open(ended.after.clone(), next)
         };
-        let is_another = !ended.is_void();
-        for (edit, is_another) in
-            is_another.then_some((ended, false)).into_iter().chain([(rest, is_another)])
-        {
-            self.followed[number].is_logged = false;
-            let _ = self.record(number, edit, is_another);
+        let has_changed = !ended.is_void();
+        if has_changed {
+            self.record_anew(number, ended, false);
         }
+        self.record_anew(number, rest, has_changed);
+    }
+
+    /// If this fails, the edit stays open in the log, and is ended when the receipt is made.
+    fn record_anew(&mut self, number: usize, edit: Edit, is_another: bool) {
+        self.followed[number].is_logged = false;
+        let _ = self.record(number, edit, is_another);
     }
 }
