@@ -69,6 +69,11 @@ impl Change {
     }
 }
 
+/// Whether `path` lies in the session of the run whose directory is `run`. That is not the user's work.
+fn is_sessions_own(path: &Path, run: &Path) -> bool {
+    run.ancestors().nth(2).is_some_and(|session| path.starts_with(session))
+}
+
 pub fn unobserved(run: &RunDir) -> Error {
     let what = format!("the changes of run {} were not recorded", run.number);
     Code::UndoUnavailable

@@ -12,8 +12,8 @@ use super::tracked::{Match, NO_SUCH_VERSION};
 use super::{Checker, Judged, Program, Stop, config, lfs, pointers, refuse};
 use crate::contract::checked::{Role, View, is_named};
 use crate::contract::git_config;
-use crate::plan::credentials::accepted::{self, Mark};
 use crate::plan::git;
+use crate::plan::git::accepted::{self, Mark};
 
 /// Git writes a large file in parts of this size, and other programs in multiples of the next.
 const GITS_BLOCK: usize = 16 << 10;
@@ -22,7 +22,8 @@ const MAX_CONFIGS: usize = 10_000;
 const MAX_NEW_URLS: usize = 10_000;
 /// Nothing says when a file is closed, so past this many those of earlier writers are forgotten.
 const MAX_STAGED: usize = 64;
-pub const NO_HOOKS: &str = "a run may add no hook but Git LFS's, and no remote outside the config";
+pub const NO_HOOKS: &str =
+    "a run may add no hook but Git LFS's and your template's, and no remote outside the config";
 
 pub struct Staged {
     written: Vec<u8>,
@@ -46,7 +47,9 @@ impl Checker {
         let before = match self.roles().of(path, &view) {
             None => return Ok(Verdict::Allow),
             Some(Role::Hook)
-                if !lfs::has_hook_named(path) && self.earlier.latest(path).is_none() =>
+                if !lfs::has_hook_named(path)
+                    && !self.is_in_template(path, &view)
+                    && self.earlier.latest(path).is_none() =>
             {
                 return refuse(path, NO_HOOKS);
             }
@@ -120,6 +123,7 @@ impl Checker {
                 Ok(Match::Start) if !may_go_on => refuse(path, NO_SUCH_VERSION),
                 judged => judged,
             },
+            Role::Hook if self.starts_template_hook(path, content) => Ok(Match::Start),
             role => match self.check_git_file(path, role, content, &View::default()) {
                 Err(Stop::Refused { .. }) if may_go_on => Ok(Match::Start),
                 judged => judged.map(|()| Match::Whole),
@@ -170,6 +174,7 @@ impl Checker {
             Role::Hook if now.as_ref().is_none_or(Vec::is_empty) && lfs::is_hook(path, content) => {
                 Ok(())
             }
+            Role::Hook if self.is_template_hook(path, content, view) => Ok(()),
             _ if now.is_some() && self.contract.checks.keeps(path) => {
                 Err("the workspace's own repository needs it")
             }
@@ -221,15 +226,16 @@ impl Checker {
 
     /// Before the write is made, so that no later launch can take such a URL for the user's own.
     fn note_new_urls(&mut self, path: &Path, before: &[u8], after: &[u8]) -> Judged {
-        let [before, after] = [before, after].map(|bytes| {
+        let urls = |bytes| {
             let settings = git_config::parse(&String::from_utf8_lossy(bytes)).into_iter();
-            settings.filter(accepted::is_url).map(|it| it.value).collect::<BTreeSet<_>>()
-        });
+            settings.filter(accepted::is_url)
+        };
+        let known: BTreeSet<_> = urls(before).map(|it| (it.full_name(), it.value)).collect();
         let state_dir = &self.host.state_dir;
-        let own = self.workspace.ancestors().find_map(git::repository_of).unwrap_or_default();
-        for url in after.difference(&before) {
-            let mark = Mark::added(url);
-            if Mark::accepted(&own, url).exists(state_dir) || mark.exists(state_dir) {
+        let own = accepted::repository_at(&self.workspace).unwrap_or_default();
+        for url in urls(after).filter(|it| !known.contains(&(it.full_name(), it.value.clone()))) {
+            let mark = Mark::added(&url);
+            if Mark::accepted(&own, &url).exists(state_dir) || mark.exists(state_dir) {
                 continue;
             }
             self.new_urls += 1;

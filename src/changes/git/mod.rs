@@ -60,8 +60,13 @@ pub fn is_passing(path: &Path) -> bool {
 
 /// Whether the file is named by its content, or describes files that are.
 pub fn is_stored_content(inner: &Path) -> bool {
-    let mut names = inner.iter().take_while(|name| *name != "refs");
-    names.any(|name| name == "objects" || name == "lfs")
+    // A worktree or a submodule may have any name.
+    let is_store = |dir: &Path| {
+        let is_named = |name| dir.ends_with(name);
+        ["objects", "lfs"].into_iter().any(is_named)
+            && !dir.parent().is_some_and(|it| it.ends_with("worktrees") || it.ends_with("modules"))
+    };
+    inner.ancestors().any(is_store) && inner.iter().all(|name| name != "refs")
 }
 
 /// Whether it is left as it is, and is no conflict, if it has changed since the run.

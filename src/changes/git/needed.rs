@@ -14,8 +14,8 @@ use crate::plan::git::store::{Store, name_from_hex};
 /// Past this many objects, the search gives up.
 const MAX_FOLLOWED: usize = 500_000;
 const MAX_DEPTH: usize = 64;
-/// These hold no names of this repository's objects.
-const PASSED_OVER: [&str; 3] = ["modules", "hooks", "rr-cache"];
+/// Git keeps no object for the sake of these.
+const PASSED_OVER: [&str; 4] = ["modules", "hooks", "info", "rr-cache"];
 const TREE_MODE: &[u8] = b"40000 ";
 
 type Name = Vec<u8>;
@@ -49,7 +49,7 @@ pub fn among(
     let (needed, pending, followed) = Default::default();
     let mut search = Search { store, candidates, run_started, needed, pending, followed };
     for entry in entries(git_dir) {
-        // Git keeps no object for the sake of `ORIG_HEAD` and its kin either.
+        // Nor for `ORIG_HEAD` and its kin.
         let name = PathBuf::from(entry.file_name());
         if !super::is_incidental(&name) && !PASSED_OVER.iter().any(|it| name == Path::new(it)) {
             search.add_names_in(&entry.path(), 0)?;

@@ -19,7 +19,7 @@ use crate::changes::ignored::{Coverage, Ignored};
 use crate::changes::index::Index;
 use crate::changes::log::{History, Log, Traits};
 use crate::changes::version::{self, Found};
-use crate::changes::{git, relative};
+use crate::changes::{git, is_sessions_own, relative};
 use crate::files::dir::open_exactly;
 use crate::files::id_set::IdSet;
 use crate::receipt::left_out::{LeftOut, Reason};
@@ -123,7 +123,7 @@ impl Walk<'_> {
             let Some(Entry::Touched { path, before, saved, is_dir }) = parse(line) else {
                 return Ok(());
             };
-            if !seen.insert(seen.key(path.as_os_str()))? {
+            if is_sessions_own(&path, run) || !seen.insert(seen.key(path.as_os_str()))? {
                 return Ok(());
             }
             let history = log.paths.remove(&path);

@@ -1,13 +1,17 @@
 //! Learns from inotify when a file that was open for writing is closed. The broker does not see that.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use stockade_keeper::sys::fd::proc_path;
 
 use crate::changes::version::Found;
 use crate::files::deferred_close::DeferredClose;
+
+/// Past this many, the directories are all let go of.
+const MAX_DIRECTORIES: usize = 1024;
 
 pub type Watch = WatchDescriptor;
 
@@ -17,6 +21,7 @@ pub struct Closes {
     inotify: Option<(Inotify, Option<DeferredClose>)>,
     /// The paths that each watched file has, by their numbers.
     watchers: HashMap<Watch, Vec<usize>>,
+    directories: HashSet<Watch>,
 }
 
 impl Closes {
@@ -25,14 +30,19 @@ impl Closes {
     }
 
     /// `None` if the kernel has no room. The file is then looked at when its interval ends.
-    pub fn watch(&mut self, file: &Found, path: usize) -> Option<Watch> {
+    pub fn watch(&mut self, file: &Found, dir: &Path, path: usize) -> Option<Watch> {
         if self.inotify.is_none() {
             let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok()?;
             self.inotify = Some((inotify, DeferredClose::of_inotify().ok()));
         }
-        // The kernel folds equal events that follow each other. An open keeps two closes apart.
-        let events = AddWatchFlags::IN_CLOSE_WRITE | AddWatchFlags::IN_OPEN;
-        let watch = self.inotify.as_ref()?.0.add_watch(&proc_path(&file.handle), events).ok()?;
+        let ((inotify, _), closes) = (self.inotify.as_ref()?, AddWatchFlags::IN_CLOSE_WRITE);
+        // The kernel folds equal events that follow each other. The directory's own event for each
+        // close keeps two of them apart. A new watch on a large directory is slow, so it stays.
+        if self.directories.len() >= MAX_DIRECTORIES {
+            self.directories.drain().for_each(|watch| _ = inotify.rm_watch(watch));
+        }
+        self.directories.extend(inotify.add_watch(dir, closes | AddWatchFlags::IN_ONLYDIR));
+        let watch = inotify.add_watch(&proc_path(&file.handle), closes).ok()?;
         self.watchers.entry(watch).or_default().push(path);
         Some(watch)
     }

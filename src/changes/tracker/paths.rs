@@ -24,7 +24,7 @@ use crate::changes::ignored::Coverage;
 use crate::changes::log::{Line, Traits, Writer};
 use crate::changes::pack::{Need, Pack};
 use crate::changes::version::{Found, MAX_SMALL};
-use crate::changes::{MAX_CHANGES, database, git};
+use crate::changes::{MAX_CHANGES, database, git, is_sessions_own};
 use crate::files::id_set::IdSet;
 use crate::plan::git::repository_of;
 use activity::{Activity, Identity, Moment};
@@ -158,7 +158,7 @@ impl Paths {
         if let Some(&number) = self.numbers.get(&path) {
             return Ok(Some(number));
         }
-        let Settings { workspace, ignored, .. } = &self.settings;
+        let Settings { run, workspace, ignored, .. } = &self.settings;
         let coverage = match ignored {
             Some(ignored) => lock(ignored).coverage(&path, is_dir)?,
             None => Coverage::Covered,
@@ -167,7 +167,9 @@ impl Paths {
         let is_covered_side =
             |main| database::is_on_disk(main) && !is_skipped(main).unwrap_or(true);
         match coverage {
-            _ if self.followed.len() >= MAX_CHANGES => return Ok(None),
+            _ if self.followed.len() >= MAX_CHANGES || is_sessions_own(&path, run) => {
+                return Ok(None);
+            }
             Coverage::Skipped { .. } => return Ok(None),
             Coverage::IgnoredFile if is_skipped(&path)? => return Ok(None),
             Coverage::IgnoredFile

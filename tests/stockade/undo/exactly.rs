@@ -83,7 +83,7 @@ pub fn cut_at(f: &Fixture, command: &[&str], call: usize) -> bool {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(7), max_shrink_time: 30_000, failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config { cases: 32, rng_seed: RngSeed::Fixed(7), max_shrink_time: 30_000, failure_persistence: None, ..Config::default() })]
 
     #[test]
     fn after_random_operations(

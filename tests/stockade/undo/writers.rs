@@ -1,5 +1,6 @@
 //! Another writer's work is told from the agent's, and is never lost.
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::exactly::tree;
@@ -195,4 +196,21 @@ fd = os.open('mapped', os.O_RDWR); mapped = mmap.mmap(fd, 0); os.close(fd); time
     assert_eq!(changes(&f.receipt()), ["modified linked", "modified mapped", "modified stale"]);
     f.run(&["undo"]).ok();
     assert_eq!(tree(&f, "ws"), before);
+}
+
+#[test]
+fn a_second_writer_is_noticed_though_the_supervisor_hears_of_both_closes_at_once() {
+    let f = Fixture::new();
+    f.host("echo 0 >file");
+    let script = "exec 3>>file; echo 1 >&3; echo open; read -r; exec 3>&-; echo closed; read -r";
+    let mut run = f.start(&["run", "bash", "-c", script]);
+    assert_eq!(run.line(), "open");
+    run.signal(Signal::SIGSTOP);
+    f.host("echo mine >>file");
+    run.send("\n");
+    assert_eq!(run.line(), "closed");
+    run.signal(Signal::SIGCONT);
+    run.send("\n");
+    run.finish().ok().says("file (someone else wrote it too)");
+    f.run(&["undo"]).refuses("undo_conflict", "file");
 }

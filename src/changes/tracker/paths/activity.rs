@@ -107,7 +107,8 @@ impl Paths {
         if let Some((earlier, _)) = activity.watch {
             self.closes.unwatch(earlier, number);
         }
-        activity.watch = self.closes.watch(file, number).map(|watch| (watch, inode));
+        let dir = self.followed[number].path.parent().unwrap_or("/".as_ref());
+        activity.watch = self.closes.watch(file, dir, number).map(|watch| (watch, inode));
         activity.watch.is_some()
     }
 
