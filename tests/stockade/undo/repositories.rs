@@ -27,7 +27,7 @@ fn git_says_what_it_said_before_the_run_and_after_redo_what_it_said_after() {
         "git commit -qam mine; ! git rebase topic; test -d .git/rebase-merge",
         "git reset -q --hard HEAD~2; git branch -D topic; git stash drop; git reflog expire --expire=now --all; git gc -q --prune=now",
         "git commit -qam mine; rm -rf .git/objects .git/refs .git/packed-refs .git/HEAD .git/index .git/logs build; mkdir .git/objects .git/refs; git init -q",
-        "git worktree add -q inner topic; git -C inner commit -q --allow-empty -m mine; git remote add up https://example.com/r",
+        "git worktree add -q --no-checkout inner topic; git -C inner commit -q --allow-empty -m mine; git remote add up https://example.com/r",
     ] {
         f.sh(&[], &format!("set -e; {script}")).ok();
         assert_eq!(left_out(&f), [""; 0], "{script}");

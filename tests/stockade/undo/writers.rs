@@ -214,3 +214,14 @@ fn a_second_writer_is_noticed_though_the_supervisor_hears_of_both_closes_at_once
     run.finish().ok().says("file (someone else wrote it too)");
     f.run(&["undo"]).refuses("undo_conflict", "file");
 }
+
+#[test]
+fn none_of_many_quick_writes_is_taken_for_someone_elses() {
+    let f = Fixture::new();
+    let script = "for n in {1..1500}; do echo $n >$n; echo $n >>shared; done 3>held
+        for n in {1..100}; do echo more | tee -a $n shared >/dev/null & done; wait";
+    f.sh(&[], script).ok();
+    assert_eq!(left_out(&f), [""; 0]);
+    assert_eq!(f.json(&["undo"])["merged"], json!([]));
+    assert_eq!(f.host("ls"), "");
+}

@@ -204,10 +204,17 @@ impl Paths {
                     self.schedule(number, at);
                 }
             }
-            Moment::EndOfInterval if is_held || is_linked => {
-                self.carry_over(number, found, is_held)
+            _ => {
+                // The last write may have come between the first look at the file and the lease.
+                let Ok(found) = found.map(|it| Found::of(it.handle.into())).transpose() else {
+                    return;
+                };
+                if moment == Moment::EndOfInterval && (is_held || is_linked) {
+                    self.carry_over(number, found, is_held);
+                } else {
+                    self.close(number, found, moment);
+                }
             }
-            _ => self.close(number, found, moment),
         }
     }
 
