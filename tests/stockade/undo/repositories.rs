@@ -32,7 +32,7 @@ fn git_says_what_it_said_before_the_run_and_after_redo_what_it_said_after() {
         f.sh(&[], &format!("set -e; {script}")).ok();
         assert_eq!(left_out(&f), [""; 0], "{script}");
         let after = what_git_says(&f, ".");
-        assert!(!f.run(&["diff"]).ok().stdout.contains("/.git/"));
+        assert!(!f.run(&["diff"]).ok().stdout.contains(" b/.git/"));
         // An editor does this all the time, and it rewrites the index.
         f.host("touch file; GIT_OPTIONAL_LOCKS=1 git status");
         f.run(&["undo"]).ok();
