@@ -75,3 +75,20 @@ pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
 pub fn unfinished(bytes: &[u8], word: &[u8]) -> usize {
     (1..word.len()).rev().find(|&length| bytes.ends_with(&word[..length])).unwrap_or(0)
 }
+
+/// The argument that says best what a tool call does.
+pub fn gist(arguments: &serde_json::Map<String, serde_json::Value>) -> Option<&str> {
+    const TELLING: [&str; 9] = [
+        "command",
+        "cmd",
+        "file_path",
+        "path",
+        "pattern",
+        "url",
+        "query",
+        "description",
+        "task_name",
+    ];
+    let values = TELLING.iter().filter_map(|name| arguments.get(*name)).chain(arguments.values());
+    values.filter_map(serde_json::Value::as_str).next()
+}

@@ -59,6 +59,25 @@ pub fn redactor_for(session: &Session) -> Redactor {
     })
 }
 
+// Chooses a run, which may still be going on.
+#[derive(clap::Args)]
+pub struct AnyRun {
+    #[command(flatten)]
+    target: Target,
+    /// Which run [default: the latest]
+    #[arg(long, value_name = "N")]
+    run: Option<u32>,
+}
+
+impl AnyRun {
+    pub fn find(&self, host: &Host) -> Result<(Session, RunDir)> {
+        let (session, state) = self.target.find(host)?;
+        mend(&session, self.run).iter().for_each(|warning| output::warning(warning));
+        let run = choose_run(&session, &state, self.run)?;
+        Ok((session, run))
+    }
+}
+
 // Chooses a run that has its receipt.
 #[derive(clap::Args)]
 pub struct EndedRun {

@@ -6,7 +6,6 @@ mod continued;
 mod copies;
 mod database;
 pub mod dedup;
-mod deferred_close;
 pub mod event;
 pub mod event_log;
 pub mod formats;

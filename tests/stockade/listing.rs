@@ -199,7 +199,8 @@ fn the_summary_points_to_diff_and_undo_and_names_what_they_lack() {
     assert!(!summary("true").contains("undo"));
     let changed = summary("touch new ignored; echo >large");
     let lacking = changed.lines().find(|line| line.starts_with("  no undo")).unwrap();
-    assert!(lacking.contains("large") && !lacking.contains("ignored"), "{changed}");
+    assert!(lacking.contains("large") && lacking.contains("ignored"), "{changed}");
+    assert!(!changed.contains("takes them back"), "{changed}");
     let command = |name| {
         let quoted = changed.split('`').find(|it| it.starts_with(&format!("stockade {name} ")));
         f.run(&quoted.unwrap().split(' ').skip(1).collect::<Vec<_>>())

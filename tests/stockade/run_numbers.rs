@@ -186,7 +186,9 @@ fn a_session_that_lost_its_record_is_neither_collected_nor_passed_over() {
     assert_eq!(f.json(&["undo"])["removed"], json!(["later"]));
 
     // This is what a removal that was interrupted leaves.
-    f.host(&format!("touch {dir}/removed.json; touch -d '2 days ago' {dir} {dir}/runs/1"));
+    f.host(&format!(
+        "rm -r {dir}/undone; touch {dir}/removed.json; touch -d '2 days ago' {dir} {dir}/runs/1"
+    ));
     assert_eq!(f.json(&["list"]).as_array().unwrap().len(), 1);
     assert_eq!(f.json(&["gc", "--older-than", "30d"])["removed"], json!([id]));
 }
