@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 
 use super::edit::Edit;
+use super::git::{config, index};
 use super::merge::merge;
 use super::version::{self, Found, MAX_SMALL, Version, is_dir};
 use crate::text::sha256;
@@ -47,6 +48,25 @@ impl<'a> Texts<'a> {
         Ok(bytes.as_deref().and_then(as_text).map(Into::into))
     }
 
+    /// For a file of git's, which may be large and need not be text. `None` if it cannot be had.
+    pub fn bytes<'p>(
+        &self,
+        version: &Version,
+        mut places: impl Iterator<Item = &'p Path>,
+    ) -> Option<Vec<u8>> {
+        if version.length > index::MAX_SIZE {
+            return None;
+        } else if let Some(merged) = self.merged(version) {
+            return Some(merged.into());
+        }
+        let in_place = |path| {
+            let found = Found::at(path).ok()??;
+            found.version_beside(&[Some(version)]).has_content_of(version).then_some(found)
+        };
+        let saved = version.content.as_ref().and_then(|content| content.open(self.run).ok());
+        saved.or_else(|| places.find_map(in_place)?.source().ok())?.bytes().ok()
+    }
+
     pub fn merged(&self, version: &Version) -> Option<&[u8]> {
         self.merged.get(version.sha256.as_ref()?).map(Vec::as_slice)
     }
@@ -69,7 +89,8 @@ pub enum Reverted {
     Conflict,
 }
 
-/// Takes `edits` out of `now`. `places` may hold their content, and without any no lines are merged.
+/// Takes `edits` out of `now`. `places` may hold their content, and the first is the file's own path.
+/// Without any, no lines are merged.
 pub fn revert(
     edits: &[Edit],
     mut now: Option<Version>,
@@ -129,6 +150,7 @@ fn merge_versions(
     } else {
         let [base, one, other] = all.map(|version| texts.of(version, places));
         let (Some(base), Some(one), Some(other)) = (base?, one?, other?) else { return Ok(None) };
+        let merge = if config::is_config(places[0]) { config::merge } else { merge };
         let Some(merged) = merge(&base, &one, &other) else { return Ok(None) };
         texts.make(now, merged.into())
     };

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, readlinkat};
@@ -66,6 +67,10 @@ impl Version {
 
     pub fn is(&self, kind: u32) -> bool {
         self.mode & libc::S_IFMT == kind
+    }
+
+    pub fn changed_at(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::new(self.changed.0.max(0) as u64, self.changed.1 as u32)
     }
 
     pub fn has_content(&self) -> bool {
@@ -167,6 +172,10 @@ impl Found {
     /// Without a digest.
     pub fn version(&self) -> Version {
         Version::of(&self.metadata)
+    }
+
+    pub fn has_changed_since(&self, time: SystemTime) -> bool {
+        self.version().changed_at() >= time
     }
 
     /// Whether any process has the file open or mapped for writing. `None` if the kernel does not say.

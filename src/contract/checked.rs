@@ -161,13 +161,16 @@ impl<'a> View<'a> {
         if let Some(&known) = self.git_dirs.borrow().get(dir) {
             return known;
         }
-        let has = |name| self.has(&dir.join(name));
-        let is_git_dir = is_named(dir, ".git")
-            || has("objects") && has("refs") && (has("HEAD") || has("worktrees"))
-            || has("commondir") && has("HEAD");
+        let is_git_dir = is_named(dir, ".git") || has_git_markers(|name| self.has(&dir.join(name)));
         self.git_dirs.borrow_mut().insert(dir.to_owned(), is_git_dir);
         is_git_dir
     }
+}
+
+/// Whether git takes a directory that `has` these of the [`MARKERS`] for a repository.
+pub fn has_git_markers(has: impl Fn(&str) -> bool) -> bool {
+    has("objects") && has("refs") && (has("HEAD") || has("worktrees"))
+        || has("commondir") && has("HEAD")
 }
 
 /// On some file systems `.GIT` is `.git`.

@@ -23,8 +23,11 @@ pub fn hold(session: &Session, state: &State) -> Result<Lock> {
 
 /// The error for a report whose conflicts kept anything from being done.
 pub fn conflict(report: &Report, redactor: &Redactor) -> Error {
-    let what =
-        format!("someone else changed {} too, so nothing was done", count(report.conflicts.len()));
+    let outcome = match report.has_resumed {
+        true => "the interrupted command was finished only in part",
+        false => "nothing was done",
+    };
+    let what = format!("someone else changed {} too, so {outcome}", count(report.conflicts.len()));
     let lines = listed("changed", &report.conflicts).chain(orphans(report, "would orphan"));
     let mut remedy: Vec<_> = lines.map(|line| printable(&redactor.text(&line))).collect();
     remedy.push(

@@ -6,7 +6,9 @@ mod exactly;
 mod interleaved;
 mod live;
 mod repositories;
+mod resumed;
 mod steps;
+mod used_since;
 mod writers;
 
 use nix::sys::signal::Signal;

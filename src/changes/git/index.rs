@@ -26,6 +26,15 @@ pub struct Entry<'a> {
     flags: [u16; 2],
 }
 
+impl Entry<'_> {
+    /// A submodule's commit lies in another repository, and `git add -N` stages no content.
+    pub fn needs_object(&self) -> bool {
+        const SUBMODULE: u32 = 0o160000;
+        const INTENT_TO_ADD: u16 = 0x2000;
+        self.mode != SUBMODULE.to_be_bytes() && self.flags[1] & INTENT_TO_ADD == 0
+    }
+}
+
 impl<'a> Index<'a> {
     /// An index does not say which hash it uses, but it adds up with only one.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {

@@ -1,6 +1,8 @@
 //! What undo knows of git's own files. It reads them, and never runs git.
 
+pub mod config;
 pub mod index;
+pub mod layout;
 pub mod needed;
 pub mod tracked;
 
@@ -8,6 +10,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use stockade_keeper::protocol::PASSING;
+
+use crate::plan::git::store::name_from_hex;
+use layout::Place;
 
 /// Git rewrites these in passing, and nobody's work is in them.
 const INCIDENTAL: [&str; 8] = [
@@ -60,30 +65,46 @@ pub fn is_passing(path: &Path) -> bool {
 
 /// Whether the file is named by its content, or describes files that are.
 pub fn is_stored_content(inner: &Path) -> bool {
-    // A worktree or a submodule may have any name.
-    let is_store = |dir: &Path| {
-        let is_named = |name| dir.ends_with(name);
-        ["objects", "lfs"].into_iter().any(is_named)
-            && !dir.parent().is_some_and(|it| it.ends_with("worktrees") || it.ends_with("modules"))
-    };
-    inner.ancestors().any(is_store) && inner.iter().all(|name| name != "refs")
+    Place::of(inner).name.starts_with("objects") || is_large_file(inner)
+}
+
+/// Whether it belongs to Git LFS.
+pub fn is_large_file(inner: &Path) -> bool {
+    Place::of(inner).name.starts_with("lfs")
 }
 
 /// Whether it is left as it is, and is no conflict, if it has changed since the run.
 pub fn is_incidental(inner: &Path) -> bool {
-    is_stored_content(inner) || INCIDENTAL.iter().any(|name| inner.ends_with(name))
+    let Place { name, .. } = Place::of(inner);
+    is_stored_content(inner) || INCIDENTAL.iter().any(|known| name == Path::new(known))
 }
 
 /// Whether two writers' lines can be merged. In a ref or the like, they would make nonsense.
 pub fn is_mergeable(inner: &Path) -> bool {
-    let mut above = inner.iter().take_while(|name| *name != "refs");
-    above.any(|name| ["logs", "config", "exclude"].iter().any(|known| name == *known))
+    let Place { name, .. } = Place::of(inner);
+    ["logs", "config", "info/exclude"].iter().any(|known| name.starts_with(known))
 }
 
-/// The commit that a ref, or a detached `HEAD`, names.
-pub fn commit_in<'a>(inner: &Path, content: &'a str) -> Option<&'a str> {
-    let is_ref = inner.ends_with("HEAD") || inner.iter().any(|name| name == "refs");
-    let hash = content.trim_end();
-    let is_hash = [40, 64].contains(&hash.len()) && hash.bytes().all(|it| it.is_ascii_hexdigit());
-    (is_ref && is_hash).then_some(hash)
+/// For the name of a [`Place`], as below.
+pub fn holds_refs(name: &Path) -> bool {
+    ["HEAD", "refs", "packed-refs"].iter().any(|known| name.starts_with(known))
+}
+
+/// The name and the commit of each ref in a file: `packed-refs`, a ref's own, or a detached `HEAD`.
+pub fn refs_in<'a>(name: &'a Path, content: &'a str) -> Vec<(&'a Path, &'a str)> {
+    let mut refs = Vec::new();
+    if name == Path::new("packed-refs") {
+        let lines = content.lines().filter_map(|line| line.split_once(' '));
+        refs.extend(lines.map(|(commit, name)| (Path::new(name), commit)));
+    } else if holds_refs(name) {
+        refs.push((name, content.trim_end()));
+    }
+    refs.retain(|(_, commit)| name_from_hex(commit.as_bytes()).is_some());
+    refs
+}
+
+/// The commit that the content of `packed-refs` gives a ref.
+pub fn packed_ref(packed: &str, name: &Path) -> Option<String> {
+    let refs = refs_in(Path::new("packed-refs"), packed);
+    refs.into_iter().find(|(listed, _)| *listed == name).map(|(_, commit)| commit.into())
 }

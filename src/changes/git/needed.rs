@@ -16,6 +16,13 @@ const MAX_FOLLOWED: usize = 500_000;
 const MAX_DEPTH: usize = 64;
 /// Git keeps no object for the sake of these.
 const PASSED_OVER: [&str; 4] = ["modules", "hooks", "info", "rr-cache"];
+/// Git reports errors if an object or a pack that these list is gone.
+const LISTS: [&str; 4] = [
+    "info/commit-graph",
+    "info/commit-graphs/commit-graph-chain",
+    "pack/multi-pack-index",
+    "pack/multi-pack-index.d/multi-pack-index-chain",
+];
 const TREE_MODE: &[u8] = b"40000 ";
 
 type Name = Vec<u8>;
@@ -42,7 +49,7 @@ pub fn among(
     run_started: SystemTime,
 ) -> Option<HashSet<PathBuf>> {
     let (git_dir, mut store) = (objects.parent()?, Store::default());
-    if git_dir.join("reftable").exists() {
+    if git_dir.join("reftable").exists() || may_be_listed(candidates, objects) {
         return None;
     }
     store.add(objects.to_owned(), |_| true);
@@ -69,6 +76,15 @@ pub fn among(
         search.follow(name)?;
     }
     Some(search.needed)
+}
+
+/// Whether one of the [`LISTS`] was written after one of the candidates.
+fn may_be_listed(candidates: &HashSet<PathBuf>, objects: &Path) -> bool {
+    let written = |list: &&str| objects.join(list).symlink_metadata().ok()?.modified().ok();
+    let Some(latest) = LISTS.iter().filter_map(written).max() else { return false };
+    let files = candidates.iter().flat_map(|it| [it.clone(), it.with_extension("pack")]);
+    let mut found = files.filter_map(|file| file.symlink_metadata().ok());
+    found.any(|it| it.created().or_else(|_| it.modified()).is_ok_and(|made| made <= latest))
 }
 
 impl Search<'_> {

@@ -6,10 +6,12 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use super::history::{Move, Opened, Operation, system_time};
+use super::overtaken::{self, Progress, progress};
 use super::stage::{self, Origin};
 use crate::changes::git::{self, needed};
-use crate::changes::version::{self, Found, MAX_SMALL, Version, is_dir};
-use crate::error::{Code, Error, Result};
+use crate::changes::version::{Found, MAX_SMALL, Version, is_dir};
+use crate::error::{Code, Context, Error, Result};
+use crate::files::dir::remove_tree;
 
 const OPEN: u32 = libc::S_IRWXU;
 
@@ -18,32 +20,69 @@ pub struct Applying<'a> {
     run: PathBuf,
     /// The moves that are still to be made, with what was found at their paths.
     pending: BTreeMap<usize, Option<Version>>,
-    /// The paths that someone changed after the operation was planned. They are left alone.
-    pub overtaken: Vec<PathBuf>,
-    /// Until then, nothing has been removed or replaced.
-    pub has_begun: bool,
 }
 
 impl<'a> Applying<'a> {
     pub fn new(operation: &'a mut Operation, run: PathBuf) -> Self {
-        Self { operation, run, pending: BTreeMap::new(), overtaken: Vec::new(), has_begun: false }
+        Self { operation, run, pending: BTreeMap::new() }
     }
 
     pub fn apply(&mut self) -> Result<()> {
         let result =
             self.open_directories().and_then(|()| self.prepare()).and_then(|()| self.swap());
         let closed = self.close_directories(result.is_ok());
-        if !self.overtaken.is_empty() {
-            self.operation.save()?;
-        }
         result.and(closed)
     }
 
-    /// Removes what waits to be put in place.
-    pub fn discard_staged(&self) {
+    /// Takes away every trace of an operation that has not begun.
+    pub fn cancel(self) -> Result<()> {
         let moves = self.operation.moves.iter().enumerate();
+        self.reopen();
         for (at, _) in moves.filter(|(_, it)| it.needs_staging()) {
             stage::discard(&self.operation.staged(at));
+        }
+        self.close_directories(false)?;
+        remove_tree(&self.operation.dir).store("remove", &self.operation.dir)
+    }
+
+    /// Removes what waits to be put in place, for an operation that will not be finished.
+    pub fn abandon(&mut self) -> Result<()> {
+        self.reopen();
+        let released = (0..self.operation.moves.len()).try_for_each(|at| self.release(at));
+        released.and(self.close_directories(false))
+    }
+
+    /// Removes a staged file. If that is a renamed file which has lost its other name, it is the
+    /// only copy: it gets that name back, or else is kept.
+    fn release(&mut self, at: usize) -> Result<()> {
+        let (planned, staged) = (&self.operation.moves[at], self.operation.staged(at));
+        let Some(target) = planned.target.as_ref().filter(|_| planned.needs_staging()) else {
+            return Ok(());
+        };
+        let file = Found::at(&staged).map_err(|error| failed(&planned.path, &error))?;
+        if let (Some(file), Some(twin)) = (file, planned.twin.clone())
+            && Found::matching(&twin, target).is_none()
+        {
+            let is_removal = |it: &Move| it.path == twin && it.target.is_none();
+            let removal = self.operation.moves.iter().position(is_removal);
+            if let Some(removal) = removal.filter(|_| stage::link_at(&file, &twin).is_ok()) {
+                self.pending.remove(&removal);
+                self.operation.moves[removal].is_left = true;
+                self.operation.save()?;
+            } else {
+                let kept = self.operation.kept(&twin);
+                stage::keep(&file, &self.operation.dir, &kept, false)
+                    .map_err(|error| failed_to("keep a copy of", &twin, &error))?;
+            }
+        }
+        stage::discard(&staged);
+        Ok(())
+    }
+
+    fn reopen(&self) {
+        for Opened { path, .. } in &self.operation.opened {
+            // If this fails, so does what needs it, which says why.
+            let _ = Found::directory_at(path).map(|dir| dir.set_mode(dir.version().mode | OPEN));
         }
     }
 
@@ -55,11 +94,7 @@ impl<'a> Applying<'a> {
         let places: BTreeSet<_> = places.map(Path::to_owned).collect();
         let ways: BTreeSet<_> = places.iter().flat_map(|place| place.ancestors()).collect();
         loop {
-            for Opened { path, .. } in &self.operation.opened {
-                // If this fails, so does what needs it, which says why.
-                let _ =
-                    Found::directory_at(path).map(|dir| dir.set_mode(dir.version().mode | OPEN));
-            }
+            self.reopen();
             let known: HashSet<_> =
                 self.operation.opened.iter().map(|it| it.path.as_path()).collect();
             let closed = ways.iter().filter(|path| !known.contains(*path)).filter_map(|&path| {
@@ -97,21 +132,36 @@ impl<'a> Applying<'a> {
 
     fn prepare(&mut self) -> Result<()> {
         self.read_the_unread()?;
+        let mut changed = Vec::new();
         for at in 0..self.operation.moves.len() {
             let planned = &self.operation.moves[at];
             let found = Found::at(&planned.path).map_err(|error| failed(&planned.path, &error))?;
             match progress(planned, found.as_ref()) {
                 Progress::Pending => _ = self.pending.insert(at, found.map(|it| it.version())),
+                Progress::Done if planned.is_left => changed.push(at),
                 Progress::Done if planned.needs_staging() => {
                     stage::discard(&self.operation.staged(at))
                 }
                 Progress::Done => {}
-                Progress::Overtaken => self.leave_alone(at),
+                Progress::Overtaken => {
+                    self.note_overtaken(at);
+                    changed.push(at);
+                }
             }
         }
-        let twins: HashSet<_> =
-            self.operation.moves.iter().filter_map(|it| it.twin.as_ref()).collect();
-        for planned in self.pending.keys().map(|&at| &self.operation.moves[at]) {
+        for (at, path) in overtaken::additions(self.operation, &self.pending_moves()) {
+            let moves = &self.operation.moves;
+            let group = self.pending.keys().filter(|&&it| moves[it].group() == moves[at].group());
+            if !changed.contains(&at) {
+                changed.extend(group);
+            }
+            self.operation.overtaken.push(path);
+        }
+        self.leave_alone(changed)?;
+        let moves = self.operation.moves.iter().filter(|it| !it.is_left);
+        let twins: HashSet<_> = moves.filter_map(|it| it.twin.as_ref()).collect();
+        let idle = self.operation.moves.iter().filter(|it| it.is_idle);
+        for planned in self.pending.keys().map(|&at| &self.operation.moves[at]).chain(idle) {
             let kept = self.keep(planned, twins.contains(&planned.path));
             kept.map_err(|error| failed_to("keep a copy of", &planned.path, &error))?;
         }
@@ -139,18 +189,42 @@ impl<'a> Applying<'a> {
         if has_read { self.operation.save() } else { Ok(()) }
     }
 
-    fn leave_alone(&mut self, at: usize) {
-        stage::discard(&self.operation.staged(at));
-        self.pending.remove(&at);
-        self.operation.moves[at].undoes_from = None;
-        self.overtaken.push(self.operation.moves[at].path.clone());
+    fn pending_moves(&self) -> BTreeSet<usize> {
+        self.pending.keys().copied().collect()
+    }
+
+    fn note_overtaken(&mut self, at: usize) {
+        if !self.operation.moves[at].is_incidental() {
+            self.operation.overtaken.push(self.operation.moves[at].path.clone());
+        }
+    }
+
+    /// Gives up these moves, and all that depend on them.
+    fn leave_alone(&mut self, moves: Vec<usize>) -> Result<()> {
+        if moves.is_empty() {
+            return Ok(());
+        }
+        let left = overtaken::with_dependents(self.operation, moves, &self.pending_moves());
+        for &at in &left {
+            self.pending.remove(&at);
+            self.operation.moves[at].is_left = true;
+        }
+        self.operation.save()?;
+        left.into_iter().try_for_each(|at| self.release(at))
     }
 
     fn keep(&self, planned: &Move, is_moved_back: bool) -> io::Result<()> {
+        for (number, theirs) in (1..).zip(&planned.overwritten).filter(|_| planned.is_conflict) {
+            let Some(content) = theirs.content.as_ref().filter(|it| it.exists(&self.run)) else {
+                continue;
+            };
+            let kept = self.operation.kept_overwritten(&planned.path, number);
+            stage::keep_saved(theirs, &content.open(&self.run)?, &self.operation.dir, &kept)?;
+        }
         let file = Found::at(&planned.path)?.filter(|it| it.version().has_content());
         let (Some(file), Some(now)) = (file, &planned.now) else { return Ok(()) };
         // A large file that is only moved is not copied for that.
-        if planned.is_in_place() || is_moved_back && now.length > MAX_SMALL {
+        if planned.is_idle || planned.is_in_place() || is_moved_back && now.length > MAX_SMALL {
             return Ok(());
         }
         let kept = self.operation.kept(&planned.path);
@@ -164,6 +238,12 @@ impl<'a> Applying<'a> {
             return Ok(());
         };
         if Found::matching(&staged, target).is_none_or(|it| it.version().owner != target.owner) {
+            // A renamed file that has changed while it waited may have no other name.
+            if let (Some(twin), Some(file)) = (&planned.twin, Found::at(&staged)?)
+                && self.operation.has_begun
+            {
+                stage::keep(&file, &self.operation.dir, &self.operation.kept(twin), false)?;
+            }
             let mut twins = names
                 .get(&target.inode)
                 .filter(|_| target.names > 1)
@@ -191,7 +271,8 @@ impl<'a> Applying<'a> {
 
     /// One path's failure does not hold the others back.
     fn swap(&mut self) -> Result<()> {
-        self.has_begun = true;
+        self.operation.has_begun = true;
+        self.operation.save()?;
         let order: Vec<_> = self.pending.keys().copied().collect();
         let (objects, rest): (Vec<_>, Vec<_>) =
             order.iter().partition(|&&at| self.objects_dir(at).is_some());
@@ -199,7 +280,12 @@ impl<'a> Applying<'a> {
         for &at in rest.iter().rev() {
             result = result.and(self.change(at, stage::clear));
         }
-        for &at in &rest {
+        // `HEAD` can make a directory a repository, so the rest of that has to be in place first.
+        let (heads, others): (Vec<_>, Vec<_>) = rest.iter().partition(|&&at| {
+            let Move { path, target, .. } = &self.operation.moves[at];
+            path.ends_with("HEAD") && !is_dir(target.as_ref())
+        });
+        for at in others.into_iter().chain(heads) {
             let staged = self.operation.staged(at);
             result = result.and(self.change(at, |planned| stage::place(planned, &staged)));
         }
@@ -229,8 +315,8 @@ impl<'a> Applying<'a> {
             now.is(libc::S_IFDIR) || seen.as_ref().is_some_and(is_it)
         };
         if !now.as_ref().is_none_or(is_kept) {
-            self.leave_alone(at);
-            return Ok(());
+            self.note_overtaken(at);
+            return self.leave_alone(vec![at]);
         }
         match step(planned) {
             Err(error)
@@ -267,34 +353,6 @@ impl<'a> Applying<'a> {
             }
         }
         unneeded
-    }
-}
-
-enum Progress {
-    Pending,
-    Done,
-    Overtaken,
-}
-
-fn progress(planned: &Move, found: Option<&Found>) -> Progress {
-    let (before, target) = (planned.now.as_ref(), planned.target.as_ref());
-    let status = |it: &Version| (it.inode, it.mode, it.length, it.modified);
-    if planned.is_idle {
-        return Progress::Done;
-    } else if found.map(|it| status(&it.version())) == before.map(status) {
-        return Progress::Pending;
-    }
-    let now = found.map(|found| found.version_beside(&[target, before]));
-    let is_halfway = match &now {
-        None => target.is_some() && is_dir(before) != is_dir(target),
-        Some(now) if now.is(libc::S_IFDIR) => is_dir(before) || is_dir(target),
-        Some(now) => planned.is_in_place() && target.is_some_and(|it| it.has_content_of(now)),
-    };
-    match now.as_ref() {
-        _ if is_halfway => Progress::Pending,
-        now if version::same(target, now) => Progress::Done,
-        now if version::same(before, now) => Progress::Pending,
-        _ => Progress::Overtaken,
     }
 }
 

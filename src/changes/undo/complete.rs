@@ -120,7 +120,7 @@ pub fn keep_objects(moves: &mut Moves, is_incomplete: impl Fn(&Path) -> bool) {
         };
         let inner = path.strip_prefix(git_dir).unwrap_or(path);
         // Nothing here can tell which of Git LFS's files are still needed.
-        let is_large_file = inner.iter().any(|name| name == "lfs") && !removed.contains(git_dir);
+        let is_large_file = git::is_large_file(inner) && !removed.contains(git_dir);
         !(git::is_stored_content(inner) && (is_large_file || is_incomplete(git_dir)))
     });
 }

@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::changes::relative;
 use crate::changes::version::{Version, is_dir};
+use crate::changes::{database, git, relative};
 use crate::error::{Context, Result};
 use crate::files::dir::entries;
 use crate::os_text;
@@ -30,7 +30,12 @@ pub struct Move {
     pub is_unread: bool,
     /// A database's file that stays as it is. A redo has to find it so.
     pub is_idle: bool,
+    /// It is not made, because of something that changed after it was planned.
+    pub is_left: bool,
     pub is_conflict: bool,
+    /// What someone else made of the file during the run, and the run then changed again.
+    #[serde(skip)]
+    pub overwritten: Vec<Version>,
     /// The target has someone else's changes in it.
     pub is_merged: bool,
     #[serde(with = "os_text")]
@@ -68,6 +73,13 @@ impl Move {
             && !self.is_idle
     }
 
+    /// Whether nobody's work is in the file, so that its group can go back without it.
+    pub fn is_incidental(&self) -> bool {
+        let inner = self.git_dir.as_ref().and_then(|dir| self.path.strip_prefix(dir).ok());
+        inner.is_some_and(git::is_incidental)
+            || self.database.is_some() && database::is_derived(&self.path)
+    }
+
     /// What it goes together with, or not at all.
     pub fn group(&self) -> &Path {
         self.git_dir.as_ref().or(self.database.as_ref()).unwrap_or(&self.path)
@@ -101,9 +113,14 @@ pub struct Operation {
     pub opened: Vec<Opened>,
     /// The commits that `--force` takes a ref away from.
     pub orphaned: Vec<Orphaned>,
+    /// Until then, nothing has been removed or replaced.
+    pub has_begun: bool,
+    /// The paths that someone changed after it was planned.
+    #[serde(with = "os_text")]
+    pub overtaken: Vec<PathBuf>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Orphaned {
     /// The ref's file.
     #[serde(with = "os_text")]
@@ -131,8 +148,18 @@ impl Operation {
     }
 
     pub fn kept(&self, path: &Path) -> PathBuf {
+        self.kept_dir().join(self.kept_name(path))
+    }
+
+    /// Where one of a move's `overwritten` versions is kept. They are numbered from 1.
+    pub fn kept_overwritten(&self, path: &Path, number: usize) -> PathBuf {
+        let dir = format!("overwritten-{}/{number}", self.token);
+        self.kept_dir().join(dir).join(self.kept_name(path))
+    }
+
+    fn kept_name(&self, path: &Path) -> PathBuf {
         let name = relative(path, &self.workspace);
-        self.kept_dir().join(name.strip_prefix("/").unwrap_or(&name))
+        name.strip_prefix("/").unwrap_or(&name).into()
     }
 
     /// Where the result of a merge is stored.
@@ -177,19 +204,25 @@ impl History {
         (self.last_number + 1, self.root.join((self.last_number + 1).to_string()))
     }
 
-    /// The undos that have not been taken back, oldest first.
+    /// The undos that have not been taken back whole, oldest first.
     pub fn in_force(&self) -> impl Iterator<Item = &Operation> {
-        let redone: HashSet<_> = self.operations.iter().filter_map(|it| it.redoes).collect();
+        let whole = self.operations.iter().filter(|it| it.overtaken.is_empty());
+        let redone: HashSet<_> = whole.filter_map(|it| it.redoes).collect();
         self.operations.iter().filter(move |it| it.redoes.is_none() && !redone.contains(&it.number))
     }
 
     /// For each path of a run, the interval from which its edits are taken back already.
     pub fn undone_in(&self, run: u32) -> HashMap<&Path, u32> {
         let mut undone = HashMap::new();
-        for it in self.in_force().filter(|it| it.run == run).flat_map(|it| &it.moves) {
-            if let Some(from) = it.undoes_from {
-                let known = undone.entry(it.path.as_path()).or_insert(from);
-                *known = from.min(*known);
+        for undo in self.in_force().filter(|it| it.run == run) {
+            let redos = self.operations.iter().filter(|it| it.redoes == Some(undo.number));
+            let redone = redos.flat_map(|it| &it.moves).filter(|it| !it.is_left);
+            let redone: HashSet<_> = redone.map(|it| &it.path).collect();
+            for it in undo.moves.iter().filter(|it| !it.is_left && !redone.contains(&it.path)) {
+                if let Some(from) = it.undoes_from {
+                    let known = undone.entry(it.path.as_path()).or_insert(from);
+                    *known = from.min(*known);
+                }
             }
         }
         undone

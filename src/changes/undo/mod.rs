@@ -3,9 +3,12 @@
 mod apply;
 mod complete;
 mod history;
+mod overtaken;
 mod plan;
+mod repository;
 mod select;
 mod stage;
+mod unchecked;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -18,14 +21,14 @@ use super::steps::Steps;
 use super::version::Found;
 use super::{relative, unobserved};
 use crate::error::{Code, Context, Result};
-use crate::files::dir::remove_tree;
 use crate::receipt::left_out::{LeftOut, Reason};
 use crate::session::{Lock, RunDir, Session, stored};
 use crate::{os_text, random, text};
 use apply::Applying;
 use history::{History, Move, Operation, Orphaned};
 use plan::Planner;
-use select::{Items, Selection};
+use select::Selection;
+use unchecked::Past;
 
 /// Where an undo begins.
 #[derive(Clone, Copy)]
@@ -91,6 +94,9 @@ pub struct Report {
     /// The conflicts kept anything from being done.
     #[serde(skip)]
     pub is_stopped: bool,
+    /// An interrupted operation was carried on first, so something may have been done all the same.
+    #[serde(skip)]
+    pub has_resumed: bool,
 }
 
 impl Report {
@@ -100,7 +106,7 @@ impl Report {
 
     fn add(&mut self, operation: &Operation) {
         let name = |path: &Path| relative(path, &operation.workspace);
-        for it in operation.moves.iter().filter(|it| !it.is_idle) {
+        for it in operation.moves.iter().filter(|it| !it.is_idle && !it.is_left) {
             let git_dir = it.git_dir.as_ref();
             let whole = git_dir.map_or(Some(it), |dir| operation.move_at(dir));
             let is_removed = whole.is_some_and(|it| it.target.is_none());
@@ -108,8 +114,9 @@ impl Report {
             list.push(name(git_dir.unwrap_or(&it.path)));
             self.merged.extend((it.is_merged && git_dir.is_none()).then(|| name(&it.path)));
         }
+        let conflicts = operation.moves.iter().filter(|it| it.is_conflict && !it.is_left);
         self.conflicts
-            .extend(operation.moves.iter().filter(|it| it.is_conflict).map(|it| name(&it.path)));
+            .extend(conflicts.map(|it| &it.path).chain(&operation.overtaken).map(|it| name(it)));
         let orphaned =
             operation.orphaned.iter().map(|it| Orphaned { path: name(&it.path), ..it.clone() });
         self.orphaned.extend(orphaned);
@@ -163,26 +170,48 @@ impl<'a> Undoing<'a> {
         let is_meant = |it: &&LeftOut| only.meets(&record.workspace.join(&it.path));
         self.report.left_out = record.left_out.iter().filter(is_meant).cloned().collect();
 
-        if self.finish_interrupted(false)?.is_some() && self.manner.is_dry_run {
+        self.cancel_unbegun()?;
+        let interrupted = self.finish_interrupted(false)?;
+        if self.report.is_stopped || interrupted.is_some() && self.manner.is_dry_run {
             return Ok(self.report);
         }
         let undone = self.history.undone_in(run.number);
         let items = Selection { record: &record, from, only: &only, undone }.items();
         let operation = self.operation(run.number, &record.started_at, &record.workspace)?;
-        self.perform(operation, &items, &record.started_at, left_out)
+        let (changes, since) = (&record.changes, history::system_time(&record.started_at));
+        self.perform(operation, &Past { changes, items: &items, from, since, incomplete: left_out })
     }
 
     pub fn redo(mut self) -> Result<Report> {
-        let interrupted = self.finish_interrupted(true)?;
-        if interrupted == Some(Kind::Redo) {
+        if self.cancel_unbegun()? == Some(Kind::Undo) {
             return Ok(self.report);
         }
-        self.report = Report::default();
+        if self.finish_interrupted(true)? == Some(Kind::Redo) {
+            let is_whole = self.history.operations.last().is_some_and(|it| it.overtaken.is_empty());
+            if is_whole || self.report.is_stopped {
+                return Ok(self.report);
+            }
+        }
         let Some(undo) = self.history.in_force().last() else { return Ok(self.report) };
         let mut operation = self.operation(undo.run, &undo.run_started_at, &undo.workspace)?;
         operation.redoes = Some(undo.number);
-        let (items, since) = (select::items_of(undo), undo.at.clone());
-        self.perform(operation, &items, &since, Vec::new())
+        let (items, since) = (&select::items_of(undo), history::system_time(&undo.at));
+        self.perform(
+            operation,
+            &Past { changes: &[], items, from: 0, since, incomplete: Vec::new() },
+        )
+    }
+
+    /// Drops the last operation if it was interrupted before it changed anything. Its plan is stale.
+    fn cancel_unbegun(&mut self) -> Result<Option<Kind>> {
+        let Some(mut last) = self.history.operations.pop_if(|last| !last.has_begun) else {
+            return Ok(None);
+        };
+        if !self.manner.is_dry_run {
+            let run = self.session.run(last.run).path;
+            Applying::new(&mut last, run).cancel()?;
+        }
+        Ok(Some(Kind::of(&last)))
     }
 
     /// Finishes the last operation, if it is unfinished. What keeps an undo from being finished does
@@ -191,19 +220,23 @@ impl<'a> Undoing<'a> {
         let Some(last) = self.history.operations.last_mut().filter(|last| !last.is_done()) else {
             return Ok(None);
         };
-        let kind = if last.redoes.is_some() { Kind::Redo } else { Kind::Undo };
+        let kind = Kind::of(last);
         if !self.manner.is_dry_run {
             let run = self.session.run(last.run).path;
             let mut applying = Applying::new(last, run);
             match applying.apply() {
-                Err(_) if is_for_redo != (kind == Kind::Redo) => applying.discard_staged(),
+                Err(_) if is_for_redo != (kind == Kind::Redo) => applying.abandon()?,
                 applied => applied?,
             }
             last.mark_done()?;
+            self.report.has_resumed = true;
         }
         if is_for_redo == (kind == Kind::Redo) {
             self.report.add(last);
             self.report.add_kept(last);
+            self.report.is_stopped = !last.overtaken.is_empty()
+                && self.manner.on_conflict == OnConflict::Stop
+                && !self.manner.is_dry_run;
         }
         Ok(Some(kind))
     }
@@ -226,34 +259,32 @@ impl<'a> Undoing<'a> {
             moves: Vec::new(),
             opened: Vec::new(),
             orphaned: Vec::new(),
+            has_begun: false,
+            overtaken: Vec::new(),
         })
     }
 
-    /// `incomplete` has the paths under which something was not saved.
-    fn perform(
-        mut self,
-        mut operation: Operation,
-        items: &Items,
-        since: &str,
-        incomplete: Vec<PathBuf>,
-    ) -> Result<Report> {
+    fn perform(mut self, mut operation: Operation, past: &Past) -> Result<Report> {
         let run = self.session.run(operation.run).path;
         let mut planner = Planner {
             texts: Texts::new(&run),
-            since: history::system_time(since),
+            since: past.since,
             moves: Default::default(),
             orphaned: Vec::new(),
             packed_refs: Vec::new(),
         };
-        planner.add(items).store("read", &run)?;
-        let obstacle = self.complete(&mut operation, &mut planner, items, incomplete);
+        planner.add(past.items).store("read", &run)?;
+        let obstacle = self.complete(&mut operation, &mut planner, past)?;
         self.report.add(&operation);
         let has_conflicts = operation.moves.iter().any(|it| it.is_conflict);
         if self.manner.is_dry_run || has_conflicts && self.manner.on_conflict == OnConflict::Stop {
             return Ok(Report { is_stopped: !self.manner.is_dry_run, ..self.report });
         } else if let Some(path) = obstacle {
             return Err(apply::failed(&path, &"something else is in the place of its directory"));
-        } else if operation.moves.iter().all(|it| it.is_idle) && operation.redoes.is_none() {
+        } else if operation.moves.iter().all(|it| it.is_idle)
+            && !has_conflicts
+            && operation.redoes.is_none()
+        {
             return Ok(self.report);
         }
 
@@ -266,18 +297,14 @@ impl<'a> Undoing<'a> {
             }
         }
         operation.save()?;
-        let dir = operation.dir.clone();
-        let mut applying = Applying::new(&mut operation, run);
-        if let Err(error) = applying.apply() {
-            if !applying.has_begun {
-                applying.discard_staged();
-                remove_tree(&dir).store("remove", &dir)?;
+        if let Err(error) = Applying::new(&mut operation, run.clone()).apply() {
+            if !operation.has_begun {
+                Applying::new(&mut operation, run).cancel()?;
             }
             return Err(error);
         }
-        let overtaken = applying.overtaken.pop();
         operation.mark_done()?;
-        if let Some(path) = overtaken {
+        if let Some(path) = operation.overtaken.pop() {
             return Err(apply::failed(&path, &"it was changed at the same moment"));
         }
         self.report.add_kept(&operation);
@@ -289,9 +316,8 @@ impl<'a> Undoing<'a> {
         &mut self,
         operation: &mut Operation,
         planner: &mut Planner,
-        items: &Items,
-        incomplete: Vec<PathBuf>,
-    ) -> Option<PathBuf> {
+        past: &Past,
+    ) -> Result<Option<PathBuf>> {
         let (mut moves, workspace) = (std::mem::take(&mut planner.moves), &operation.workspace);
         let name = |path: &Path| relative(path, workspace);
         if self.manner.on_conflict == OnConflict::Skip {
@@ -302,7 +328,8 @@ impl<'a> Undoing<'a> {
             operation.orphaned = std::mem::take(&mut planner.orphaned);
         }
         let run = self.session.run(operation.run).path;
-        let lacking = complete::find_sources(&mut moves, items, &planner.texts, &run, workspace);
+        let lacking =
+            complete::find_sources(&mut moves, past.items, &planner.texts, &run, workspace);
         let left_out =
             |path: &Path, reason| LeftOut { path: name(path), reason, files: 1, originals: 1 };
         let reason = |it: &Move| {
@@ -318,17 +345,30 @@ impl<'a> Undoing<'a> {
         let incomplete: BTreeSet<_> = lacking
             .iter()
             .map(Move::group)
-            .chain(incomplete.iter().map(PathBuf::as_path))
+            .chain(past.incomplete.iter().map(PathBuf::as_path))
             .collect();
         complete::keep_objects(&mut moves, |git_dir| {
             git_dir.ancestors().any(|dir| incomplete.contains(dir))
         });
         let obstacle = complete::add_directories(&mut moves).err();
+        while let Some(dir) = past.unchecked_git_dir(&moves) {
+            if self.manner.on_conflict != OnConflict::Skip {
+                let what = format!(
+                    "{} would be a git directory whose config and hooks were never checked, so nothing was done",
+                    text::printable(&name(&dir).to_string_lossy())
+                );
+                let remedy =
+                    "Take back all of that directory, or leave it as it is with --skip-conflicts.";
+                return Err(Code::UndoConflict.error(what, remedy));
+            }
+            plan::skip_directory(&mut moves, &dir);
+            self.report.conflicts.push(name(&dir));
+        }
         let occupied =
             complete::keep_occupied(&mut moves).into_iter().rev().filter(|it| it.git_dir.is_none());
         self.report.not_empty.extend(occupied.map(|it| name(&it.path)));
         operation.moves = complete::choose_staging(moves);
-        obstacle
+        Ok(obstacle)
     }
 }
 
@@ -336,4 +376,10 @@ impl<'a> Undoing<'a> {
 enum Kind {
     Undo,
     Redo,
+}
+
+impl Kind {
+    fn of(operation: &Operation) -> Self {
+        if operation.redoes.is_some() { Self::Redo } else { Self::Undo }
+    }
 }

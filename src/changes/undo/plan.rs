@@ -3,9 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use super::history::{Move, Orphaned};
 use super::select::{Item, Items};
@@ -48,7 +47,7 @@ impl Planner<'_> {
         for path in homeless.map(|it| it.path.clone()).collect::<Vec<_>>() {
             self.moves.entry(path).and_modify(|it| it.is_conflict = true);
         }
-        Ok(())
+        self.check_repositories(items)
     }
 
     fn plain_move(&mut self, path: &Path, item: &Item) -> io::Result<Option<Move>> {
@@ -74,7 +73,7 @@ impl Planner<'_> {
         if rebase::may_hold_commands(path) && item.from.is_some_and(|from| from > 0) {
             planned.target = self.disarmed(path, planned.target.take())?;
         }
-        if is_done(&planned, item) {
+        if is_done(&planned, item) && !hides_work(&planned) {
             let was_left = item.edits.last().is_some_and(|last| last.after.is_some());
             if was_left && inner.is_some_and(|inner| is_packed_ref(&planned, inner)) {
                 self.packed_refs.push(planned.path);
@@ -82,9 +81,6 @@ impl Planner<'_> {
             return Ok(None);
         }
         planned.is_conflict |= has_writer;
-        if let Some(inner) = inner.filter(|_| planned.is_conflict) {
-            self.note_orphans(&planned, inner, &item.edits)?;
-        }
         Ok(Some(planned))
     }
 
@@ -96,33 +92,12 @@ impl Planner<'_> {
         Ok(disarmed.map(|bytes| self.texts.make(file, bytes)))
     }
 
-    /// Notes each commit that someone else pointed the ref at.
-    fn note_orphans(&mut self, planned: &Move, inner: &Path, edits: &[Edit]) -> io::Result<()> {
-        let is_runs = edits.last().is_some_and(|last| {
-            !last.is_mixed && version::same(last.after.as_ref(), planned.now.as_ref())
-        });
-        let between = stretches(edits).skip(1).map(|stretch| &stretch[0].before);
-        for version in between.chain((!is_runs).then_some(&planned.now)).flatten() {
-            let text = self.texts.of(version, &[&planned.path])?.unwrap_or_default();
-            let orphaned =
-                |commit: &str| Orphaned { path: planned.path.clone(), commit: commit.into() };
-            self.orphaned.extend(git::commit_in(inner, &text).map(orphaned));
-        }
-        Ok(())
-    }
-
     fn add_database(&mut self, main: &Path, mut members: Vec<Move>) {
-        if members.iter().all(|it| it.is_idle || database::is_derived(&it.path)) {
+        if members.iter().all(|it| it.is_idle && !hides_work(it) || it.is_incidental()) {
             return;
         }
         for path in database::files_of(main) {
-            let is_new = |found: &Found| {
-                let age = Duration::new(
-                    found.metadata.ctime() as u64,
-                    found.metadata.ctime_nsec() as u32,
-                );
-                SystemTime::UNIX_EPOCH + age >= self.since
-            };
+            let is_new = |found: &Found| found.has_changed_since(self.since);
             let found =
                 Found::at(&path).ok().flatten().filter(|it| it.metadata.is_file() && is_new(it));
             if let Some(found) = found.filter(|_| members.iter().all(|it| it.path != path)) {
@@ -144,8 +119,10 @@ fn look(path: &Path, item: &Item) -> (Move, bool) {
         item.edits.iter().rev().flat_map(|edit| [edit.after.as_ref(), edit.before.as_ref()]);
     let found = Found::at(path);
     let file = found.as_ref().ok().and_then(Option::as_ref);
+    let others = stretches(&item.edits).skip(1).filter_map(|stretch| stretch[0].before.clone());
     let planned = Move {
         path: path.to_owned(),
+        overwritten: others.filter(Version::has_content).collect(),
         now: file.map(|file| file.version_beside(&versions.collect::<Vec<_>>())),
         target: item.edits.first().and_then(|first| first.before.clone()),
         is_unread: found.is_err(),
@@ -173,6 +150,12 @@ fn database_move(path: &Path, item: &Item) -> Move {
         planned.now.clone_from(&planned.target);
     }
     planned
+}
+
+/// Whether someone else's version is gone, though the path may be as it was before the run.
+fn hides_work(planned: &Move) -> bool {
+    let is_gone = |theirs| !version::same(Some(theirs), planned.now.as_ref());
+    planned.is_conflict && planned.overwritten.iter().any(is_gone)
 }
 
 fn is_done(planned: &Move, item: &Item) -> bool {
@@ -221,4 +204,12 @@ pub fn skip_conflicts(moves: &mut Moves) -> Vec<PathBuf> {
         !groups.contains(it.group()) && !path.ancestors().any(|dir| barred.contains(dir))
     });
     skipped
+}
+
+/// Takes out all in a directory, with the rest of its groups and the other halves of its renames.
+pub fn skip_directory(moves: &mut Moves, dir: &Path) {
+    let inside = || moves.values().filter(|it| it.path.starts_with(dir));
+    let groups: BTreeSet<_> = inside().map(|it| it.group().to_owned()).collect();
+    let twins: BTreeSet<_> = inside().filter_map(|it| it.twin.clone()).collect();
+    moves.retain(|path, it| !groups.contains(it.group()) && !twins.contains(path));
 }

@@ -118,7 +118,7 @@ impl<'a> Selection<'a> {
 
 /// What an undo did, as edits to take back.
 pub fn items_of(undo: &Operation) -> Items {
-    let items = undo.moves.iter().enumerate().map(|(at, it)| {
+    let items = undo.moves.iter().enumerate().filter(|(_, it)| !it.is_left).map(|(at, it)| {
         // The rest of the undo's versions were to be had from the run's pack.
         let places = [undo.kept(&it.path), undo.merged(at)].into_iter().chain(it.copy_of.clone());
         let item = Item {

@@ -55,13 +55,15 @@ fn link(file: &Found, dir: &Dir, name: &OsStr) -> nix::Result<()> {
     unistd::linkat(AT_FDCWD, &proc_path(&file.handle), dir, name, AtFlags::AT_SYMLINK_FOLLOW)
 }
 
+/// Gives a file another name, which must be free.
+pub fn link_at(file: &Found, path: &Path) -> io::Result<()> {
+    let (dir, name) = parent_of(path)?;
+    Ok(link(file, &dir, name)?)
+}
+
 /// Makes a file or a link with this content, and the time of `like`.
-fn write(
-    dir: &Dir,
-    name: &OsStr,
-    like: &Version,
-    content: &Source,
-) -> io::Result<Option<std::fs::File>> {
+/// It is on the disk when this returns, as it must be before another file goes for it.
+fn write(dir: &Dir, name: &OsStr, like: &Version, content: &Source) -> io::Result<()> {
     let mut file = None;
     if like.is(libc::S_IFLNK) {
         unistd::symlinkat(OsStr::from_bytes(&content.bytes()?), dir, name)?;
@@ -70,7 +72,7 @@ fn write(
     }
     let time = TimeSpec::new(like.modified.0, like.modified.1);
     stat::utimensat(dir, name, &TimeSpec::UTIME_OMIT, &time, UtimensatFlags::NoFollowSymlink)?;
-    Ok(file)
+    file.map_or(Ok(()), |file| file.sync_all())
 }
 
 /// Where a target's content comes from.
@@ -89,11 +91,11 @@ pub fn stage(path: &Path, target: &Version, origin: Origin) -> io::Result<()> {
     match origin {
         Origin::Twin(twin) if link(&twin, &dir, name).is_ok() => return Ok(()),
         Origin::Twin(file) | Origin::CopyOf(file) => match file.source() {
-            Ok(content) => _ = write(&dir, name, target, &content)?,
+            Ok(content) => write(&dir, name, target, &content)?,
             // A file that cannot be read can still be given back.
             Err(error) => return link(&file, &dir, name).map_err(|_| error),
         },
-        Origin::Saved(content) => _ = write(&dir, name, target, &content)?,
+        Origin::Saved(content) => write(&dir, name, target, &content)?,
         Origin::Node => {
             stat::mknodat(&dir, name, SFlag::from_bits_truncate(target.mode), Mode::S_IRUSR, 0)?;
         }
@@ -119,11 +121,17 @@ pub fn keep(file: &Found, root: &Path, kept: &Path, lives_on: bool) -> io::Resul
         Err(error) => return link(file, &dir, name).map_err(|_| error),
     };
     root_dir.remove(PARTIAL.as_ref())?;
-    // The plan has its mode and attributes. The copy must be on the disk before the file goes.
-    if let Some(copy) = write(&root_dir, PARTIAL.as_ref(), &file.version(), &content)? {
-        copy.sync_all()?;
-    }
+    // The plan has its mode and attributes.
+    write(&root_dir, PARTIAL.as_ref(), &file.version(), &content)?;
     Ok(fcntl::renameat(&root_dir, PARTIAL, &dir, name)?)
+}
+
+/// Keeps a version from the run's pack as `kept`, beneath `root`.
+pub fn keep_saved(version: &Version, content: &Source, root: &Path, kept: &Path) -> io::Result<()> {
+    let (parent, name) = split(kept)?;
+    let dir = Dir::open(root)?.make_dirs(parent.strip_prefix(root).map_err(io::Error::other)?)?;
+    dir.remove(name)?;
+    write(&dir, name, version, content)
 }
 
 /// Frees the path, unless the target can take the place of what is there in one step.

@@ -197,7 +197,7 @@ fn malformed() -> io::Error {
     io::ErrorKind::InvalidData.into()
 }
 
-fn loose_path(objects: &Path, name: &[u8]) -> PathBuf {
+pub fn loose_path(objects: &Path, name: &[u8]) -> PathBuf {
     let hex = hex(name);
     objects.join(&hex[..2]).join(&hex[2..])
 }
@@ -246,6 +246,17 @@ fn apply(mut delta: &[u8], base: &[u8]) -> io::Result<Vec<u8>> {
         }
     }
     Ok(result)
+}
+
+/// Whether the index of a pack, read whole, lists this name.
+pub fn is_in_pack_index(index: &[u8], name: &[u8]) -> bool {
+    let Some((header, names)) = index.split_at_checked(FIRST_NAME as usize) else { return false };
+    let count = header.last_chunk().map_or(0, |count| u32::from_be_bytes(*count)) as usize;
+    let Some(names) = names.get(..count * name.len()) else { return false };
+    match name.len() {
+        20 => names.as_chunks::<20>().0.binary_search_by(|it| it[..].cmp(name)).is_ok(),
+        _ => names.as_chunks::<32>().0.binary_search_by(|it| it[..].cmp(name)).is_ok(),
+    }
 }
 
 /// An index holds the sorted names, then a checksum for each, and then an offset for each.

@@ -9,17 +9,17 @@ use super::live::{Agent, with_agent};
 use crate::support::{Fixture, Running, changes, text};
 
 /// Python with `db`, a connection to `dev.db` that commits each statement.
-fn sql(code: &str) -> String {
+pub fn sql(code: &str) -> String {
     format!(
         "python3 -Sc \"import os, sqlite3; db = sqlite3.connect('dev.db', isolation_level=None); {code}\""
     )
 }
 
-fn rows(f: &Fixture) -> String {
+pub fn rows(f: &Fixture) -> String {
     f.host(&sql("print(*db.execute('pragma integrity_check').fetchone(), *db.execute('select count(*) from t').fetchone())"))
 }
 
-fn insert(count: u32) -> String {
+pub fn insert(count: u32) -> String {
     format!("[db.execute('insert into t values (randomblob(900))') for _ in range({count})]")
 }
 
