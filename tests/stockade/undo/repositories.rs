@@ -11,7 +11,7 @@ const HISTORY: &str = "git init -q; printf 'logs/\\n*.pack\\nbuild/\\n' >.gitign
 
 pub fn what_git_says(f: &Fixture, dir: &str) -> String {
     f.host(&format!(
-        "cd {dir}; git status; git diff --cached; git diff; git log --all --format='%H %d'; git stash list
+        "cd {dir}; git status; git diff --cached; git diff-files -p; git log --all --format='%H %d'; git stash list
          git reflog --all; git worktree list; git fsck --no-progress 2>&1 | sort"
     ))
 }
