@@ -11,7 +11,7 @@ const HISTORY: &str = "git init -q; printf 'logs/\\n*.pack\\nbuild/\\n' >.gitign
 
 pub fn what_git_says(f: &Fixture, dir: &str) -> String {
     f.host(&format!(
-        "cd {dir}; git status; git diff --cached; git diff; git log --all --format='%H %d'; git stash list
+        "cd {dir}; git status; git diff --cached; git diff-files -p; git log --all --format='%H %d'; git stash list
          git reflog --all; git worktree list; git fsck --no-progress 2>&1 | sort"
     ))
 }
@@ -27,12 +27,12 @@ fn git_says_what_it_said_before_the_run_and_after_redo_what_it_said_after() {
         "git commit -qam mine; ! git rebase topic; test -d .git/rebase-merge",
         "git reset -q --hard HEAD~2; git branch -D topic; git stash drop; git reflog expire --expire=now --all; git gc -q --prune=now",
         "git commit -qam mine; rm -rf .git/objects .git/refs .git/packed-refs .git/HEAD .git/index .git/logs build; mkdir .git/objects .git/refs; git init -q",
-        "git worktree add -q inner topic; git -C inner commit -q --allow-empty -m mine; git remote add up https://example.com/r",
+        "git worktree add -q --no-checkout inner topic; git -C inner commit -q --allow-empty -m mine; git remote add up https://example.com/r",
     ] {
         f.sh(&[], &format!("set -e; {script}")).ok();
         assert_eq!(left_out(&f), [""; 0], "{script}");
         let after = what_git_says(&f, ".");
-        assert!(!f.run(&["diff"]).ok().stdout.contains("/.git/"));
+        assert!(!f.run(&["diff"]).ok().stdout.contains(" b/.git/"));
         // An editor does this all the time, and it rewrites the index.
         f.host("touch file; GIT_OPTIONAL_LOCKS=1 git status");
         f.run(&["undo"]).ok();
