@@ -15,7 +15,7 @@ use stockade_keeper::sys::fd::proc_path;
 use super::history::Move;
 use crate::changes::attributes;
 use crate::changes::source::Source;
-use crate::changes::version::{Found, Version, is_dir};
+use crate::changes::version::{Found, MAX_SMALL, Version, is_dir};
 use crate::files::dir::{Dir, split};
 
 fn parent_of(path: &Path) -> io::Result<(Dir, &OsStr)> {
@@ -160,8 +160,10 @@ pub fn place(planned: &Move, staged: &Path) -> io::Result<()> {
     }
     let (staging, staged) = parent_of(staged)?;
     // Build tools must see that it changed. Git compares times with its index's, and a file that
-    // has no digest is known by its time.
-    if target.sha256.is_some() && planned.git_dir.is_none() {
+    // has no digest is known by its time. A large one that is only renamed may lack one under its
+    // other name.
+    let is_renamed = planned.twin.is_some() && target.length > MAX_SMALL;
+    if target.sha256.is_some() && planned.git_dir.is_none() && !is_renamed {
         let now = TimeSpec::UTIME_NOW;
         let _ = stat::utimensat(&staging, staged, &now, &now, UtimensatFlags::NoFollowSymlink);
     }

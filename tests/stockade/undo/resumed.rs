@@ -26,6 +26,8 @@ fn a_renamed_file_that_was_too_large_to_save_is_never_lost() {
         let f = Fixture::new();
         let digest = f.host("head -c 5M /dev/urandom | tee big | sha256sum");
         f.sh(&["--undo-limit", "1M"], "mv big moved; touch z").ok();
+        f.run(&["undo"]).ok();
+        f.run(&["redo"]).ok();
         kill_once(&f, "undo", moment);
         f.host("echo new >big");
         f.run(&["undo"]).refuses("undo_conflict", "big");
