@@ -113,7 +113,10 @@ fn ctrl_z_stops_every_process_of_the_jobs_and_fg_continues_them() {
 #[test]
 fn killing_a_suspended_batch_ends_its_jobs() {
     let f = Fixture::new();
-    f.write("jobs.jsonl", lines(&[json!({"command": ["sh", "-c", "echo $$ >pid; sleep 100"]})]));
+    f.write(
+        "jobs.jsonl",
+        lines(&[json!({"command": ["sh", "-c", "echo $$ >pid; exec sleep 100"]})]),
+    );
     let batch = f.start(&["batch", "../jobs.jsonl"]);
     eventually("the job runs", || f.exists("ws/pid") && f.read("ws/pid").ends_with('\n'));
     let pid = f.read("ws/pid").trim().to_owned();

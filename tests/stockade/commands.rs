@@ -97,7 +97,7 @@ fn every_stored_file_is_stamped_and_private_and_holds_no_key() {
         .into_iter()
         .filter(|file| !file.contains("/home/") && !file.contains("/evidence/"))
         .collect();
-    assert_eq!(own.len(), 14, "{own:?}");
+    assert_eq!(own.len(), 15, "{own:?}");
     // The checksum is in the form of `sha256sum`.
     for file in own.iter().filter(|file| !file.ends_with(".sha256")) {
         let content = f.read(&format!("state/{file}"));
