@@ -228,7 +228,8 @@ fn lfs_commits_pointers_and_checks_out_content() {
     let mut f = with_config("");
     let search = std::env::var("PATH").unwrap();
     let lfs = f.host(&format!("PATH='{search}' type -P git-lfs"));
-    std::fs::copy(lfs.trim(), f.path("bin/git-lfs")).unwrap();
+    // A file that a thread of ours has open cannot be executed, so another process writes it.
+    f.host(&format!("cp {} ../bin", lfs.trim()));
     f.host("git lfs install --skip-repo");
     // Debian's package also sets the filters for the whole system.
     f.set("GIT_CONFIG_NOSYSTEM", "1");
