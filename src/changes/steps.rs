@@ -12,7 +12,7 @@ use super::edit::Edit;
 use super::record::Record;
 use super::{log, relative, unobserved, version};
 use crate::error::{Code, Context, Result};
-use crate::receipt::{Change, ChangeKind, Denial};
+use crate::receipt::{Change, ChangeKind, Denial, count_git_file};
 use crate::session::RunDir;
 use crate::transcript::event::{self, Event, LoggedEvent};
 
@@ -131,7 +131,13 @@ impl Steps {
                 if let Some(left) = room.checked_sub(1) {
                     room = left;
                     let path = relative(&change.path, &self.record.workspace);
-                    self.list[at].changes.push(Change { path, kind });
+                    let (listed, file) = (&mut self.list[at].changes, Change::of_file(path, kind));
+                    match &change.traits.git_dir {
+                        Some(dir) => {
+                            count_git_file(listed, relative(dir, &self.record.workspace), file);
+                        }
+                        None => listed.push(file),
+                    }
                 } else {
                     self.list[at].changes_omitted += 1;
                 }

@@ -47,7 +47,7 @@ fn describe(step: &Step, redactor: &Redactor) -> Vec<String> {
         add(&call.name, clip(said.trim().lines().next().unwrap_or_default(), 100));
     }
     let (gits, files): (Vec<_>, Vec<_>) =
-        step.changes.iter().partition(|change| change.path.iter().any(|name| name == ".git"));
+        step.changes.iter().partition(|change| change.is_gits_own());
     for change in files.iter().take(MAX_SHOWN) {
         add(&name_of(&change.kind), change.path.display().to_string());
     }

@@ -1,7 +1,7 @@
 //! A run's summary for a CI job's page. Whatever came from outside stockade is in a code span or
 //! a code block, where nothing is markup, a link or a mention.
 
-use super::{Run, UNREDACTED, Wording, duration, grouped};
+use super::{Run, UNREDACTED, Wording, duration, grouped, why_no_diff};
 use crate::receipt::EndingKind;
 use crate::text::{clip, name_of, printable};
 
@@ -96,8 +96,11 @@ fn changes(run: &Run) -> Vec<String> {
         let parts = [from, Some(file.path.display().to_string()), lines, note];
         format!("{:<9}{}", name_of(&file.kind), parts.into_iter().flatten().collect::<String>())
     });
-    let rest = run.changes_beyond_diff();
-    shown.chain(rest.map(|it| format!("{:<9}{}", name_of(&it.kind), it.path.display()))).collect()
+    let rest = run.changes_beyond_diff().map(|change| {
+        let line = format!("{:<9}{}", name_of(&change.kind), change.path.display());
+        if change.git_files.is_some() { format!("{line}  ({})", why_no_diff(change)) } else { line }
+    });
+    shown.chain(rest).collect()
 }
 
 /// A bar would end a table's cell even inside a code span.

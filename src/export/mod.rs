@@ -147,16 +147,6 @@ impl Run {
         self.receipt.effects.denials.as_deref().unwrap_or_default()
     }
 
-    fn changed_files(&self) -> Option<u64> {
-        let effects = &self.receipt.effects;
-        Some(
-            effects
-                .changes_omitted
-                .unwrap_or(0)
-                .saturating_add(effects.changes.as_ref()?.len() as u64),
-        )
-    }
-
     fn refused_calls(&self) -> Option<u64> {
         let effects = &self.receipt.effects;
         let counts = effects.denials.as_ref()?.iter().map(|denial| denial.count);
@@ -247,6 +237,14 @@ fn duration(from: Timestamp, to: Timestamp) -> String {
         ms @ ..60_000 => format!("{:.1} s", ms as f64 / 1000.0),
         ms @ ..3_600_000 => format!("{} min {} s", ms / 60_000, ms / 1000 % 60),
         ms => format!("{} h {} min", ms / 3_600_000, ms / 60_000 % 60),
+    }
+}
+
+/// What to say of a change that the diff does not show.
+fn why_no_diff(change: &Change) -> String {
+    match change.git_files {
+        Some(count) => format!("git's own files: {}", grouped(count)),
+        None => "no diff".into(),
     }
 }
 

@@ -165,7 +165,7 @@ impl Trace<'_> {
             .add("stockade.cost_usd", figures.cost_usd)
             .add("stockade.evidence", figures.evidence.as_ref().map(|it| name_of(&it.status)))
             .add("stockade.enforcement", name_of(&receipt.enforcement.mode))
-            .add("stockade.changes", run.changed_files())
+            .add("stockade.changes", run.receipt.effects.changed_files())
             .add("stockade.denials", run.refused_calls())
             .add("stockade.notes", run.notes.join("\n"));
         for (key, value) in &receipt.labels {

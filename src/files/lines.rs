@@ -7,13 +7,21 @@ use std::io::{self, BufRead, BufReader, Read};
 const VERBATIM: usize = 1 << 20;
 /// How much of each string a longer line keeps. An escape counts as one byte, so that what is
 /// kept is more than an event holds, and the event says that it is cut.
-const STRING: usize = 4096;
+pub const STRING: usize = 4096;
 /// A line that is still longer than this once its strings are cut is given up.
 const LIMIT: usize = 8 << 20;
 
 /// Calls `visit` with each line's offset and its text, which is `None` past the limit.
 /// Reading stops early when `visit` returns false.
 pub fn each(input: impl Read, mut visit: impl FnMut(u64, Option<&[u8]>) -> bool) -> io::Result<()> {
+    each_noting_cuts(input, |offset, line, _| visit(offset, line))
+}
+
+/// As [`each`], and `visit` is also told whether the line's long strings were cut.
+pub fn each_noting_cuts(
+    input: impl Read,
+    mut visit: impl FnMut(u64, Option<&[u8]>, bool) -> bool,
+) -> io::Result<()> {
     let mut input = BufReader::with_capacity(64 << 10, input);
     let mut line = Line::default();
     let (mut start, mut position) = (0, 0);
@@ -23,12 +31,12 @@ pub fn each(input: impl Read, mut visit: impl FnMut(u64, Option<&[u8]>) -> bool)
         let (part, used) = newline.map_or((chunk, chunk.len()), |at| (&chunk[..at], at + 1));
         let mut wants_more = used > 0;
         if newline.is_some() && start == position {
-            wants_more = visit(start, Some(part));
+            wants_more = visit(start, Some(part), false);
         } else {
             line.push(part);
             if newline.is_some() || used == 0 && start < position {
-                wants_more &=
-                    visit(start, Some(&line.bytes[..]).filter(|bytes| bytes.len() <= LIMIT));
+                let bytes = Some(&line.bytes[..]).filter(|bytes| bytes.len() <= LIMIT);
+                wants_more &= visit(start, bytes, line.shortening);
                 line = Line::default();
             }
         }

@@ -1,5 +1,6 @@
 //! The receipt: one per run, on every ending. `docs/receipts.md` describes each field.
 
+mod changes;
 pub mod credentials;
 mod gateway;
 pub mod left_out;
@@ -22,6 +23,7 @@ use crate::plan::not_carried::NotCarried;
 use crate::plan::policy::Network;
 use crate::receipt::seal::Seal;
 use crate::session::id::SessionId;
+pub use changes::{Change, ChangeKind, count_git_file};
 use credentials::CredentialUse;
 pub use gateway::{Budget, GatewayReport, GatewayStatus, Limit, ModelError, SideCall};
 use left_out::LeftOut;
@@ -52,6 +54,12 @@ pub struct Receipt {
     pub ended_at: String,
     pub exit: Exit,
     pub ending: Ending,
+    /// The agent's final answer, up to 1 MiB. `null` if it completed no last turn, or said nothing.
+    #[serde(default)]
+    pub result: Option<String>,
+    /// Present if `result` is only the start of the answer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub result_cut: bool,
     /// Why stockade itself failed the run, if it did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Error>,
@@ -187,7 +195,7 @@ pub struct Effects {
     pub denials: Option<Vec<Denial>>,
     /// How many refused calls had targets beyond those listed.
     pub denials_omitted: Option<u64>,
-    /// The net changes to files.
+    /// The net changes to the project's files, and then one entry for each changed git directory.
     pub changes: Option<Vec<Change>>,
     /// How many more changes there were than are listed.
     pub changes_omitted: Option<u64>,
@@ -254,23 +262,6 @@ pub enum Operation {
     Ipc,
     Credential,
     Unknown,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Change {
-    /// Relative to the workspace, or absolute outside it.
-    #[serde(with = "os_text")]
-    #[schemars(with = "os_text::Text")]
-    pub path: PathBuf,
-    pub kind: ChangeKind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum ChangeKind {
-    Created,
-    Modified,
-    Deleted,
 }
 
 /// What the gateway and the native store say. All of it is `null` when there is no harness.
@@ -426,6 +417,14 @@ impl Problem {
 
     pub fn because(self, why: impl ToString) -> Self {
         Self { message: Some(crate::text::clip(&why.to_string(), 200)), ..self }
+    }
+}
+
+impl Effects {
+    /// How many of the project's files changed. Git's own do not count.
+    pub fn changed_files(&self) -> Option<u64> {
+        let listed = self.changes.as_ref()?.iter().filter(|change| !change.is_gits_own());
+        Some(self.changes_omitted.unwrap_or(0).saturating_add(listed.count() as u64))
     }
 }
 

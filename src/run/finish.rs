@@ -25,6 +25,7 @@ use crate::session::{RunDir, Session};
 use crate::transcript::event::Event;
 use crate::transcript::event_log::EventLog;
 use crate::transcript::live::Live;
+use crate::transcript::result;
 use crate::transcript::summary::{Summary, SummaryBuilder};
 
 pub enum Recording {
@@ -110,6 +111,8 @@ pub fn receipt(
         }
     }
     let credentials = uses::read(&run.credentials(), &mut effects, &mut warnings);
+    let stores = record.harness.as_ref().map_or(&[][..], |harness| &harness.stores);
+    let (result, result_cut) = summary.answer.map(|answer| result::of(answer, run, stores)).unzip();
     Receipt {
         session: record.session.clone(),
         run: record.run,
@@ -123,6 +126,8 @@ pub fn receipt(
         ended_at: observed.outcome.at.clone(),
         exit: Exit { code: observed.outcome.exit.code, signal: observed.outcome.exit.signal },
         ending,
+        result,
+        result_cut: result_cut.unwrap_or(false),
         error,
         figures: summary.figures,
         gateway: metered.gateway,

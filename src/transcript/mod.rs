@@ -1,6 +1,7 @@
 //! Transcripts: copying a CLI's native store out of the agent's reach, reading it into one event
 //! model, and adding it up for the receipt. Everything read here is hostile input.
 
+pub mod answer;
 pub mod capture;
 mod continued;
 mod copies;
@@ -13,6 +14,7 @@ pub mod iterations;
 pub mod live;
 pub mod places;
 pub mod replay;
+pub mod result;
 pub mod scan;
 pub mod stream;
 pub mod summary;

@@ -40,7 +40,8 @@ impl Stream {
 
     /// Reads lines that start at `offset` in the stream's file.
     pub fn read(&mut self, dedup: &mut Dedup, input: impl Read, offset: u64) -> io::Result<()> {
-        lines::each(input, |at, line| {
+        lines::each_noting_cuts(input, |at, line, is_shortened| {
+            dedup.is_line_shortened = is_shortened;
             self.read_line(dedup, line, offset + at);
             true
         })

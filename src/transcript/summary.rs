@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 
 use tracing::{debug, info};
 
+use super::answer::{Answer, Answers, Conversation};
 use crate::files::id_set::Key;
 use crate::receipt::usage::{Accuracy, Counts, SideCalls, Tokens, Usage, round_usd};
 use crate::receipt::{
-    CostSource, Ending, Evidence, Figures, Model, ModelSource, Problem, ProblemCode, Status,
+    CostSource, Ending, EndingKind, Evidence, Figures, Model, ModelSource, Problem, ProblemCode,
+    Status,
 };
 use crate::text;
 
@@ -32,6 +34,7 @@ pub struct Turn {
     pub session: String,
     /// `None` while the turn is open.
     pub ending: Option<Ending>,
+    pub conversation: Conversation,
 }
 
 #[derive(Default)]
@@ -48,6 +51,7 @@ pub struct SummaryBuilder {
     awaited: HashMap<Key, Problem>,
     status: Status,
     pub turn: Option<Turn>,
+    pub answers: Answers,
     pub tool_calls: u64,
     pub cli_version: Option<String>,
     /// Whether any transcript was found, and whether any record in one was understood.
@@ -64,6 +68,8 @@ pub struct Summary {
     pub figures: Figures,
     pub sessions: Vec<String>,
     pub turn: Option<Turn>,
+    /// What the agent said last in that turn, if the turn was completed.
+    pub answer: Option<Answer>,
     pub cli_version: Option<String>,
 }
 
@@ -216,6 +222,14 @@ impl SummaryBuilder {
         let first_open =
             sessions.first().map(|(_, turn)| turn).filter(|turn| turn.ending.is_none());
         self.turn = first_open.cloned().or(self.turn);
+        let answer = match &self.turn {
+            Some(Turn { ending: Some(ending), conversation, .. })
+                if ending.kind == EndingKind::Completed =>
+            {
+                self.answers.take(conversation)
+            }
+            _ => None,
+        };
         if !self.found {
             if self.problems.is_empty() {
                 self.problem(ProblemCode::StoreMissing.plain());
@@ -252,6 +266,7 @@ impl SummaryBuilder {
             },
             sessions: sessions.into_iter().map(|(_, turn)| turn.session).collect(),
             turn: self.turn,
+            answer,
             cli_version: self.cli_version,
         }
     }

@@ -67,7 +67,7 @@ fn long_lists_are_cut_and_say_by_how_much() {
     let f = Fixture::new();
     f.sh(&[], "mkdir .git; touch .git/x {1..10002}; for n in {1..1005}; do : >../outside/$n; done 2>/dev/null; true").ok();
     let receipt = f.receipt();
-    assert_eq!((changes(&receipt).len(), &receipt["changes_omitted"]), (10_000, &json!(3)));
-    assert!(!changes(&receipt).contains(&"created .git/x".into()));
+    assert_eq!((changes(&receipt).len(), &receipt["changes_omitted"]), (10_001, &json!(2)));
+    assert_eq!(changes(&receipt)[10_000], "modified .git");
     assert_eq!((f.denials().len(), &receipt["denials_omitted"]), (1000, &json!(5)));
 }

@@ -113,10 +113,15 @@ fn a_live_run_gives_the_same_and_a_resume_counts_none_of_it_again() {
         f.run(&["run", "--harness", "../own.toml", "agent"]).ok();
         assert_eq!(f.receipt()["evidence"]["status"], "complete", "{fixture}");
         assert_eq!(counts(&f.receipt()), json!(truth), "{fixture}: {files:?}");
+        let events = f.run(&["logs", "--json"]).ok().stdout;
+        let mut events = events.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        let last_words = events.rfind(|it| it["role"] == "assistant" && it["sub_agent"] == false);
+        assert_eq!(f.receipt()["result"], last_words.expect(fixture)["text"], "{fixture}");
         f.script("bin/agent", "cd store; find . -type f -exec touch ~/{} ';'");
         f.run(&["resume"]).ok();
         let receipt = f.receipt();
         assert_eq!(receipt["usage"]["input"].as_u64().unwrap_or(0), 0, "{fixture}: {receipt:#}");
+        assert_eq!(receipt["result"], Value::Null, "{fixture}");
         assert_ne!(receipt["evidence"]["status"], "altered", "{fixture}: {receipt:#}");
     }
 }

@@ -73,6 +73,7 @@ mod real_logins;
 mod redaction;
 mod repositories;
 mod responses;
+mod results;
 mod resume;
 mod reviewed;
 mod run_numbers;

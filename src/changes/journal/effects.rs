@@ -23,9 +23,10 @@ use crate::changes::{git, is_sessions_own, relative};
 use crate::files::dir::open_exactly;
 use crate::files::id_set::IdSet;
 use crate::receipt::left_out::{LeftOut, Reason};
-use crate::receipt::{Change, ChangeKind, Effects};
+use crate::receipt::{Change, ChangeKind, Effects, count_git_file};
 
 const MAX_CHANGES: usize = 10_000;
+const MAX_GIT_DIRS: usize = 1000;
 const MAX_REPOSITORIES: usize = 100;
 /// More than the comparison of a changed file holds open at once.
 const SPARE_DESCRIPTORS: usize = 8;
@@ -47,18 +48,19 @@ pub fn effects(
         let spare = (0..SPARE_DESCRIPTORS).map(|_| std::fs::File::open(journal));
         drop(spare.collect::<io::Result<Vec<_>>>()?);
         let walk = Walk { journal, workspace, applies_ignore_rules, is_over: true };
-        let indexed = walk.index(&notes, seen, |path, kind| changes.add(path, kind, workspace))?;
+        let indexed = walk.index(&notes, seen, |path, kind, git_dir| {
+            changes.add(path, kind, git_dir, workspace)
+        })?;
         let warn = |error| {
             warnings.push(format!("`diff` and `undo` cannot be used for this run: {error}"))
         };
         undo_left_out = indexed.map_err(warn).ok().map(|(_, left_out)| left_out);
     }
+    let files = changes.listed.into_iter().map(|(path, kind)| Change::of_file(path, kind));
     Ok(Effects {
         denials: Some(notes.denials.into_values().collect()),
         denials_omitted: Some(notes.denials_omitted),
-        changes: Some(
-            changes.listed.into_iter().map(|((_, path), kind)| Change { path, kind }).collect(),
-        ),
+        changes: Some(files.chain(changes.git_dirs).collect()),
         changes_omitted: Some(changes.omitted),
         scratch_removed: Some(notes.swept.iter().map(|path| relative(path, workspace)).collect()),
         new_repositories: Some(changes.repositories.into_iter().collect()),
@@ -81,7 +83,7 @@ pub(in crate::changes) fn changes_so_far(
     Walk { journal, workspace, applies_ignore_rules, is_over: false }.index(
         &notes,
         seen,
-        |_, _| {},
+        |_, _, _| {},
     )?
 }
 
@@ -104,12 +106,13 @@ struct Touch {
 }
 
 impl Walk<'_> {
-    /// Calls `on_change` with each changed file. The inner error is one that only `diff` and `undo` feel.
+    /// Calls `on_change` with each changed file, and its git directory if it is git's own.
+    /// The inner error is one that only `diff` and `undo` feel.
     fn index(
         &self,
         notes: &Notes,
         mut seen: IdSet,
-        mut on_change: impl FnMut(&Path, ChangeKind),
+        mut on_change: impl FnMut(&Path, ChangeKind, Option<PathBuf>),
     ) -> io::Result<io::Result<Indexed>> {
         let run = self.journal.parent().unwrap_or(self.journal);
         let ignored = self.applies_ignore_rules.then(|| Ignored::stored(run, self.workspace));
@@ -132,7 +135,9 @@ impl Walk<'_> {
                 kind = by_content(kind, &path, &history.edits);
             }
             if let Some(kind) = kind {
-                on_change(&path, kind);
+                let logged = history.as_ref().and_then(|it| it.traits.git_dir.clone());
+                let git_dir = logged.or_else(|| git::dir_around(&path, true, self.workspace, None));
+                on_change(&path, kind, git_dir);
             }
             let Ok(open) = &mut index else { return Ok(()) };
             let added = match (history, &mut ignored) {
@@ -228,19 +233,25 @@ fn sweep(journal: &Path, notes: &mut Notes, warnings: &mut Vec<String>) {
 
 #[derive(Default)]
 struct Changes {
-    /// Git's own files sort last, so that they are the first to be left out.
-    listed: BTreeMap<(bool, PathBuf), ChangeKind>,
+    listed: BTreeMap<PathBuf, ChangeKind>,
+    git_dirs: Vec<Change>,
     omitted: u64,
     repositories: BTreeSet<PathBuf>,
 }
 
 impl Changes {
-    fn add(&mut self, path: &Path, kind: ChangeKind, workspace: &Path) {
+    fn add(&mut self, path: &Path, kind: ChangeKind, git_dir: Option<PathBuf>, workspace: &Path) {
         if kind == ChangeKind::Created && self.repositories.len() < MAX_REPOSITORIES {
             self.repositories.extend(repository_of(path).map(|dir| relative(dir, workspace)));
         }
         let path = relative(path, workspace);
-        self.listed.insert((path.iter().any(|name| name == ".git"), path), kind);
+        if let Some(git_dir) = git_dir
+            && self.git_dirs.len() < MAX_GIT_DIRS
+        {
+            let git_dir = relative(&git_dir, workspace);
+            return count_git_file(&mut self.git_dirs, git_dir, Change::of_file(path, kind));
+        }
+        self.listed.insert(path, kind);
         if self.listed.len() > MAX_CHANGES {
             self.listed.pop_last();
             self.omitted += 1;

@@ -39,7 +39,8 @@ pub fn render(out: &mut String, run: &Run) {
         (String::new(), run.changes_beyond_diff(), &run.receipt.effects);
     for change in rest.by_ref().take(MAX_NAMES) {
         let (kind, path) = (name_of(&change.kind), Safe(change.path.display()));
-        put!(rows, "<li><span>{kind} <code>{path}</code></span><small>no diff</small>\n");
+        let why = crate::export::why_no_diff(change);
+        put!(rows, "<li><span>{kind} <code>{path}</code></span><small>{why}</small>\n");
     }
     if let more @ 1.. = rest.count() as u64 + effects.changes_omitted.unwrap_or(0) {
         put!(rows, "<li class=quiet>And {}.", counted(more, "more file"));

@@ -136,7 +136,7 @@ fn tiles(out: &mut String, run: &Run) {
         let agents = if agents > 0 { counted(agents, "sub-agent") } else { String::new() };
         tile("", "Tool calls", figures.tool_calls.map(|calls| (grouped(calls), agents)));
     }
-    let (files, refused) = (run.changed_files(), run.refused_calls());
+    let (files, refused) = (run.receipt.effects.changed_files(), run.refused_calls());
     tile("", "Changed", files.map(|files| (counted(files, "file"), changes::total(run))));
     let more = if run.receipt.effects.denials_omitted > Some(0) { "over " } else { "" };
     let targets = more.to_owned() + &counted(run.denials().len() as u64, "target");

@@ -36,6 +36,8 @@ pub struct Outcome {
     pub labels: BTreeMap<String, String>,
     pub exit_code: Option<u8>,
     pub ending: Option<Ending>,
+    /// The agent's final answer.
+    pub result: Option<String>,
     pub usage: Option<Usage>,
     pub cost_usd: Option<f64>,
     /// Why stockade refused the job, or failed it.
@@ -61,6 +63,7 @@ impl Outcome {
     fn take(&mut self, receipt: Receipt, exit_code: Option<u8>) {
         (self.exit_code, self.ending, self.labels) =
             (exit_code, Some(receipt.ending), receipt.labels);
+        self.result = receipt.result;
         (self.usage, self.cost_usd) = (receipt.figures.usage, receipt.figures.cost_usd);
         self.workspace = Some(receipt.workspace.display().to_string());
     }

@@ -31,6 +31,8 @@ pub struct Dedup {
     source: ModelSource,
     /// The tokens that the records state, new or not, since this was last reset.
     pub stated: u64,
+    /// The long strings in the line that is being read were cut.
+    pub is_line_shortened: bool,
     pub summary: SummaryBuilder,
     pub log: Option<EventLog>,
     /// If set, it gets the events in place of a log, with their texts whole.

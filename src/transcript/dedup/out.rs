@@ -5,9 +5,11 @@ use std::path::Path;
 
 use super::{Dedup, MAX_CHECKPOINTS};
 use crate::files::id_set::Key;
+use crate::files::lines;
 use crate::receipt::usage::{Counts, Tokens};
 use crate::receipt::{Ending, ProblemCode};
 use crate::text;
+use crate::transcript::answer::Conversation;
 use crate::transcript::event::{self, Event, MAX_TEXT, Origin};
 use crate::transcript::summary::{CliTotals, SummaryBuilder, Turn};
 
@@ -28,6 +30,8 @@ pub struct Out<'a> {
     pub at: Option<String>,
     /// The record is known, but is no proof that those with the usage in them will be.
     pub preamble: bool,
+    /// The record holds something that the agent said.
+    has_answer: bool,
 }
 
 pub struct Response<'a> {
@@ -47,7 +51,18 @@ impl<'a> Response<'a> {
 impl<'a> Out<'a> {
     pub fn new(dedup: &'a mut Dedup, file: &'a Path, offset: u64, sub_agent: bool) -> Self {
         let (thread, delegated_to) = (None, None);
-        Self { dedup, file, offset, sub_agent, thread, delegated_to, at: None, preamble: false }
+        let (preamble, has_answer) = (false, false);
+        Self {
+            dedup,
+            file,
+            offset,
+            sub_agent,
+            thread,
+            delegated_to,
+            at: None,
+            preamble,
+            has_answer,
+        }
     }
 
     pub fn summary(&mut self) -> &mut SummaryBuilder {
@@ -187,6 +202,7 @@ impl<'a> Out<'a> {
     pub fn tool_call(&mut self, key: Key, id: &str, name: &str, input: impl FnOnce() -> String) {
         if self.is_new(key) {
             self.summary().tool_calls += 1;
+            self.forget_answer();
             self.emit(|| Event::ToolCall { id: short(id), name: short(name), input: input() });
         }
     }
@@ -198,6 +214,35 @@ impl<'a> Out<'a> {
     pub fn message(&mut self, role: &str, text: &str) {
         if !text.is_empty() {
             self.emit(|| Event::Message { role: short(role), text: text.to_owned() });
+            if role == "assistant" {
+                self.answer(text);
+            }
+        }
+    }
+
+    fn conversation(&self) -> Conversation {
+        Conversation { file: self.file.to_owned(), thread: self.thread.clone() }
+    }
+
+    /// Whether this record is part of the live run's own conversation, whose answer is wanted.
+    fn may_answer(&self) -> bool {
+        self.dedup.log.is_some() && !self.sub_agent && !self.is_earlier()
+    }
+
+    /// Notes what the agent said, which is its final answer unless it goes on.
+    pub fn answer(&mut self, text: &str) {
+        if self.may_answer() {
+            let may_be_cut = self.dedup.is_line_shortened && text.len() >= lines::STRING;
+            let conversation = self.conversation();
+            self.summary().answers.set(conversation, text, may_be_cut);
+            self.has_answer = true;
+        }
+    }
+
+    fn forget_answer(&mut self) {
+        if self.may_answer() {
+            let conversation = self.conversation();
+            self.summary().answers.take(&conversation);
         }
     }
 
@@ -210,10 +255,15 @@ impl<'a> Out<'a> {
         let last = self.summary().turn.as_ref();
         let repeated = last.is_some_and(|last| last.session == session && last.ending == ending);
         let at = at.or_else(|| last.map(|last| last.at.clone())).unwrap_or_default();
+        let has_ended = last.is_some_and(|last| last.session == session && last.ending.is_some());
+        if has_ended && ending.is_none() && !self.has_answer {
+            self.forget_answer();
+        }
         if !repeated && let Some(ending) = ending.clone() {
             self.emit(|| Event::Ending { ending });
         }
-        self.summary().turn(Turn { at, session: short(session), ending });
+        let conversation = self.conversation();
+        self.summary().turn(Turn { at, session: short(session), ending, conversation });
     }
 
     pub fn cli_version(&mut self, version: &str) {

@@ -293,6 +293,10 @@ impl Claude {
                     }
                     let input = || block.input.map_or("", RawValue::get).to_owned();
                     out.tool_call(out.key((id, key)), id, name, input);
+                    // With `--json-schema`, the model answers by calling this tool.
+                    if name == "StructuredOutput" && wants_text {
+                        out.answer(&input());
+                    }
                 }
                 _ => {}
             }
