@@ -68,7 +68,12 @@ pub fn toml_problem(source: &str, error: &toml::de::Error) -> String {
     };
     let number = before.matches('\n').count();
     let line = source.lines().nth(number).unwrap_or_default();
-    format!("line {} (`{}`): {}", number + 1, clip(line.trim(), 80), error.message())
+    let hint = if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+        "; the line holds a no-break space or its like, so type its spaces again"
+    } else {
+        ""
+    };
+    format!("line {} (`{}`): {}{hint}", number + 1, clip(line.trim(), 80), error.message())
 }
 
 /// Refuses JSON that is nested deeper than `limit`, before anything recurses into it.

@@ -14,6 +14,7 @@ mod history;
 mod lfs;
 pub mod log;
 mod pointers;
+mod project_file;
 pub mod rebase;
 mod template;
 mod tracked;
@@ -57,6 +58,7 @@ pub struct Checker {
     new_urls: usize,
     log: Log,
     drafts: Drafts,
+    project_files: project_file::ProjectFiles,
 }
 
 enum Stop {
@@ -120,6 +122,7 @@ impl Checker {
             new_urls: 0,
             log: Log::new(&run.checked()),
             drafts: Drafts::new(run.drafts()),
+            project_files: project_file::ProjectFiles::new(&host.state_dir),
         })
     }
 
@@ -140,11 +143,15 @@ impl Checker {
     }
 
     pub fn check(&mut self, caller: Caller, path: &Path, act: Act) -> io::Result<Verdict> {
+        let effects = project_file::effects(path, &act);
         match self
             .check_index(caller, &act)
             .and_then(|()| self.judge(Program::of(caller.thread), path, act))
         {
-            Ok(verdict) => Ok(verdict),
+            Ok(verdict) => {
+                effects.into_iter().try_for_each(|effect| self.project_files.note(effect))?;
+                Ok(verdict)
+            }
             Err(Stop::Fails(error)) => Err(error),
             Err(Stop::Refused { path, why }) => {
                 tracing::debug!(?path, why, "refused a checked write");

@@ -3,6 +3,7 @@
 use super::output;
 use crate::error::Result;
 use crate::plan::credentials::routes::Offered;
+use crate::plan::layers::{ConfigFile, Setting};
 use crate::plan::model::Outline;
 use crate::plan::not_carried::NotCarried;
 use crate::plan::{Plan, environment};
@@ -32,6 +33,13 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     add("program", launch.program.display().to_string());
     add("workspace", launch.workspace.display().to_string());
     add("policy", plan.policy.clone());
+    for ConfigFile { path, trusted, .. } in &plan.config_files {
+        add("config", format!("{path}{}", if *trusted { "" } else { ", which is not trusted" }));
+    }
+    for Setting { key, value, source } in &plan.settings {
+        let value = if value.is_null() { String::new() } else { format!(" = {value}") };
+        add("setting", format!("{key}{value} ({})", source.label()));
+    }
     add("enforcement", super::summary::enforcement(&launch.enforcement));
     add("network", name_of(&launch.network));
     if launch.network.is_restricted() {
@@ -81,7 +89,7 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     for grant in grants {
         add(
             &name_of(&grant.access),
-            format!("{} ({})", grant.path.display(), name_of(&grant.source)),
+            format!("{} ({})", grant.path.display(), grant.source.label()),
         );
     }
     for path in &launch.contract.listable {
@@ -94,10 +102,10 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
         add("withhold", path.display().to_string());
     }
     for rule in &launch.contract.protected {
-        add("protect", format!("{} ({})", rule.path.display(), name_of(&rule.source)));
+        add("protect", format!("{} ({})", rule.path.display(), rule.source.label()));
     }
     for rule in &launch.contract.hidden {
-        add("hide", format!("{} ({})", rule.path.display(), name_of(&rule.source)));
+        add("hide", format!("{} ({})", rule.path.display(), rule.source.label()));
     }
     for path in &launch.contract.sockets {
         add("socket", path.display().to_string());

@@ -28,6 +28,9 @@ pub struct Flags {
     /// A JSON write contract, in place of the policy's grants in the workspace
     #[arg(long, value_name = "FILE|-")]
     contract: Option<PathBuf>,
+    /// Leave out your config.toml, the project's .stockade.toml and what `allow --save` kept
+    #[arg(long)]
+    no_config: bool,
     /// Allow writes beneath PATH
     #[arg(short, long, value_name = "PATH")]
     write: Vec<PathBuf>,
@@ -182,6 +185,7 @@ impl Flags {
             user,
             labels,
             sign_key: None,
+            no_config: self.no_config,
         }
     }
 }

@@ -38,6 +38,8 @@ enum Name {
     Event,
     /// A policy file
     Policy,
+    /// Your config.toml, or a project's .stockade.toml
+    Config,
     /// A JSON write contract
     Contract,
     /// A harness contract
@@ -54,12 +56,28 @@ impl Schema {
             Name::Receipt => generate::<forms::ReceiptFile>("receipt", allow_growth),
             Name::Event => generate::<forms::EventLine>("event", allow_growth),
             Name::Policy => generate::<PolicyFile>("policy", |_| {}),
+            Name::Config => config(),
             Name::Contract => generate::<forms::WriteContract>("write contract", |_| {}),
             Name::Harness => generate::<Harness>("harness contract", add_aliases),
             Name::Tool => generate::<Tool>("tool", |_| {}),
             Name::Credential => generate::<Definition>("credential", |_| {}),
         })
     }
+}
+
+/// A policy's keys, and one more.
+fn config() -> Node {
+    let mut schema = generate::<PolicyFile>("config", |_| {});
+    let about = "Your defaults, or a project's rules. Paths are relative to the workspace in \
+        config.toml, and to the file's directory in .stockade.toml. `~` is the user's HOME.";
+    schema.insert("description".into(), about.into());
+    if let Some(Value::Object(properties)) = schema.get_mut("properties") {
+        let about = "The policy to use when no option names one. `extends` means the same.";
+        let choice = json!({"description": about, "type": ["string", "null"]});
+        properties.insert("extends".into(), choice.clone());
+        properties.insert("policy".into(), choice);
+    }
+    schema
 }
 
 /// Describes what stockade can read, which for its own files includes those of earlier releases.

@@ -1,17 +1,17 @@
 //! `trust`: shows what waits for the user's word in a workspace, and accepts it.
 
 use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
 use super::output;
 use crate::error::{Code, Context, Result};
+use crate::plan::config::project::{self, Place};
 use crate::plan::git::accepted;
 use crate::plan::host::Host;
 use crate::plan::trusted::{Item, Trusted};
 use crate::session::waiting;
-use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Trust {
@@ -40,17 +40,23 @@ impl Trust {
         }
         let (state_dir, workspace) = (&host.state_dir, host.workspace(self.workspace.as_deref())?);
         if self.revoke {
-            let revoked = waiting::revoke(state_dir, &workspace)?;
+            let mut revoked = waiting::revoke(state_dir, &workspace)?;
+            for dir in project::dirs(&workspace) {
+                for dir in [dir.to_owned()].into_iter().chain(project::twin(dir, host)) {
+                    revoked.extend(waiting::revoke_project_file(state_dir, &dir)?);
+                }
+            }
             return self.report(&Trusted::default(), &revoked);
         }
-        let mut trusted = Trusted::read(state_dir, &workspace)?;
-        trusted.waiting.extend(accepted::waiting(&workspace, state_dir));
+        let mut trusted = gather(&workspace, host)?;
         let can_ask = !self.json && io::stdin().is_terminal() && io::stderr().is_terminal();
         if !trusted.waiting.is_empty() && (self.yes || can_ask) {
             let (accepted, declined) =
                 if self.yes { (trusted.waiting, Vec::new()) } else { ask(trusted.waiting)? };
-            trusted = waiting::decide(state_dir, &workspace, &accepted, &declined)?;
-            trusted.waiting.extend(accepted::waiting(&workspace, state_dir));
+            waiting::decide(state_dir, &workspace, &accepted, &declined)?;
+            trusted = gather(&workspace, host)?;
+            let is_done = |item: &Item| matches!(item, Item::DisplacedRules(_));
+            trusted.accepted.extend(accepted.into_iter().filter(is_done));
         }
         self.report(&trusted, &[])
     }
@@ -69,7 +75,10 @@ impl Trust {
         }
         let mut lines = Vec::new();
         for (name, items) in lists {
-            lines.extend(items.iter().map(|item| format!("{name:<10}{}", item.describe())));
+            for item in items {
+                lines.push(format!("{name:<10}{}", item.describe()));
+                lines.extend(item.details().iter().map(|line| format!("{:<12}{line}", "")));
+            }
         }
         if lines.is_empty() {
             lines.push("Nothing is waiting or accepted in this workspace.".into());
@@ -80,12 +89,29 @@ impl Trust {
     }
 }
 
+/// All that concerns runs in the workspace. Remotes and project files are looked at as they are now.
+fn gather(workspace: &Path, host: &Host) -> Result<Trusted> {
+    let mut trusted = Trusted::read(&host.state_dir, workspace)?;
+    trusted.waiting.extend(accepted::waiting(workspace, &host.state_dir));
+    trusted.accepted.retain(|item| !waiting::is_project_file(item));
+    for dir in project::dirs(workspace) {
+        let place = Place::read(dir, host)?;
+        let is_accepted = place.current.as_ref().is_some_and(|it| it.accepted_in.is_some());
+        let list = if is_accepted { &mut trusted.accepted } else { &mut trusted.waiting };
+        list.extend(place.current_item());
+        trusted.waiting.extend(place.displaced_items());
+    }
+    Ok(trusted)
+}
+
 /// Returns the accepted items and the declined. One that gets neither answer goes on waiting.
 fn ask(waiting: Vec<Item>) -> Result<(Vec<Item>, Vec<Item>)> {
     output::note(["An agent could have made these up. Accept only those that you meant."]);
     let (mut accepted, mut declined) = (Vec::new(), Vec::new());
     for item in waiting {
-        let _ = write!(io::stderr(), "{}\n  Accept? [y/n] ", printable(&item.describe()));
+        output::note([item.describe()]);
+        output::note(item.details().iter().map(|line| format!("    {line}")));
+        let _ = write!(io::stderr(), "  Accept? [y/n] ");
         let mut answer = String::new();
         if io::stdin().read_line(&mut answer).step("read your answer")? == 0 {
             break;

@@ -43,6 +43,16 @@ pub fn check_protections(contract: &Contract, base: Base, cwd: &Path) -> Result<
     contract.named_protections.iter().try_for_each(|path| check(path, &around))
 }
 
+/// Refuses only what no project has, such as a list, a quote or a variable in one path.
+pub fn check_spelling(contract: &Contract, base: Base) -> Result<()> {
+    let around = Surroundings { base, cwd: base.workspace, grants: &[], named: Vec::new() };
+    let is_misspelt = |named: &&NamedPath| {
+        !exists(&base.absolute(&named.path))
+            && around.stray_syntax(&named.path, base.workspace, &named.path).is_some()
+    };
+    contract.named_protections.iter().filter(is_misspelt).try_for_each(|it| check(it, &around))
+}
+
 /// Refuses a path that is to be kept from the agent, if it was plainly meant to be another.
 pub fn check(named: &NamedPath, around: &Surroundings) -> Result<()> {
     let NamedPath { path, option, .. } = named;

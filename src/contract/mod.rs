@@ -36,6 +36,12 @@ pub enum Source {
     Toolchain,
     Settings,
     Git,
+    /// The project's `.stockade.toml`.
+    Project,
+    /// The user's `config.toml`.
+    Config,
+    /// What `allow --save` kept.
+    Saved,
     Policy,
     Contract,
     /// The limits that the user gave the CLI's own sandbox.
@@ -46,7 +52,20 @@ pub enum Source {
 impl Source {
     /// Whether the user asked for the rule, so that it must be enforced or refused.
     pub fn is_explicit(self) -> bool {
-        matches!(self, Self::Policy | Self::Contract | Self::CliSandbox | Self::Flag)
+        !matches!(
+            self,
+            Self::Default | Self::Session | Self::Toolchain | Self::Settings | Self::Git
+        )
+    }
+
+    /// What it is called in text for people.
+    pub fn label(self) -> String {
+        match self {
+            Self::Project => ".stockade.toml".into(),
+            Self::Config => "config.toml".into(),
+            Self::Saved => "allow --save".into(),
+            other => crate::text::name_of(&other),
+        }
     }
 }
 
@@ -247,6 +266,22 @@ impl Contract {
 
     pub fn protection_of(&self, path: &Path) -> Option<&Protection> {
         self.protected.iter().find(|rule| covers_in_any_case(&rule.path, path))
+    }
+
+    /// Whether a protection lets stockade rely on a file that a grant covers. A project's does not:
+    /// the project chose the content too.
+    pub fn vouches_for(&self, path: &Path) -> bool {
+        let mut rules = self.protected.iter().filter(|rule| rule.source != Source::Project);
+        rules.any(|rule| covers_in_any_case(&rule.path, path))
+    }
+
+    /// Gives another source to the rules that were resolved as a policy's.
+    pub fn attribute_to(&mut self, source: Source) {
+        let rules = self.protected.iter_mut().chain(&mut self.hidden).map(|rule| &mut rule.source);
+        let all = rules.chain(self.grants.iter_mut().map(|grant| &mut grant.source));
+        for own in all.filter(|own| **own == Source::Policy) {
+            *own = source;
+        }
     }
 
     /// The rule that hides `path`, or the file there under another name.

@@ -5,6 +5,7 @@ use std::path::Path;
 use tracing::info_span;
 
 use super::agent::{self, Native};
+use super::config::guards;
 use super::context::Context;
 use super::continuity::{self, Continuity};
 use super::endpoints::{self, Named};
@@ -13,7 +14,7 @@ use super::host::Host;
 use super::logins::Reach;
 use super::options::Options;
 use super::paths::RunPaths;
-use super::policy::Network;
+use super::policy::{DEFAULT_JOURNAL_LIMIT, Network};
 use super::resolved::{Launch, Plan};
 use super::toolchains::{self, Toolchains};
 use super::trust::Trust;
@@ -26,7 +27,6 @@ use crate::contract::Source;
 use crate::error::Result;
 use crate::harness::Harness;
 
-const DEFAULT_JOURNAL_LIMIT: u64 = 1 << 30;
 const DEFAULT_UNDO_LIMIT: u64 = 1 << 30;
 
 pub fn build(
@@ -38,8 +38,8 @@ pub fn build(
 ) -> Result<Plan> {
     let _span = info_span!("plan", session = paths.session).entered();
     let (mut rules, workspace) = (options.rules(), options.workspace.as_path());
-    let login = rules.uses_login();
-    let mut warnings = Vec::new();
+    let (given, login) = (options.given_rules(), rules.uses_login());
+    let mut warnings = options.layers.warnings.clone();
 
     let kernel = Kernel::probe();
     let mode = enforcement::choose(options.enforcement, kernel)?;
@@ -137,6 +137,7 @@ pub fn build(
     grants::add_reads(&mut contract, git_settings.reads.clone(), Source::Settings);
     grants::cut_out(&mut contract, &host.state_dir);
     cli_limits.deny_reads(&mut contract, workspace, &program, &mut warnings)?;
+    guards::check_hidden(options, &contract, &carried, harness, host)?;
     hiding::apply(&mut contract, &mut carried, workspace, &program)?;
     git_settings.copies.retain(|copy| contract.hiding_of(&copy.from).is_none());
     let with_credentials = credentials::Surroundings {
@@ -146,6 +147,7 @@ pub fn build(
         paths: &paths,
         requested: &requested,
         mode,
+        needs_pushes: !given.allow_push.is_empty(),
     };
     let credentials =
         credentials::prepare(&with_credentials, &mut env, &mut tools, &mut git_settings)?;
@@ -161,8 +163,12 @@ pub fn build(
 
     // Protections. Lifting comes last, so that it reaches those that were derived from others.
     protections::add_defaults(&mut contract, workspace, harness, host);
+    guards::check_project_files(&mut contract, workspace, host);
     protections::add_link_targets(&mut contract, host.base(workspace));
     protections::lift(&mut contract, &rules.unprotect);
+    if confined {
+        guards::protect_user_files(&mut contract, workspace, host);
+    }
     protections::list_checked(&mut contract);
     grants::simplify(&mut contract);
     grants::classify(&mut contract, workspace);
@@ -185,7 +191,7 @@ pub fn build(
     agent.model.check(&contract, &trust)?;
     agent.model.choose_helper_search(&trust);
     agent.model.list_granted_secrets(&contract, &host.home, confined);
-    checks::mcp(&rules, harness)?;
+    checks::mcp(&given, harness)?;
     checks::limits(&rules.limits, harness, agent.model.outline.off.as_deref())?;
     let mut continuity = Continuity::default();
     if let Some(harness) = harness {
@@ -224,6 +230,7 @@ pub fn build(
     omissions.add_variables(host, harness, &env);
     warnings.extend(omissions.warnings);
 
+    let settings = options.layers.settings(&options.policy_rules, &options.flag_rules, &rules);
     let launch = Launch {
         workspace: workspace.to_owned(),
         program,
@@ -246,7 +253,9 @@ pub fn build(
     let mut plan = Plan {
         launch,
         place: paths,
-        policy: options.policy.clone(),
+        policy: options.policy_name().to_owned(),
+        config_files: options.layers.files(),
+        settings,
         native,
         carried,
         not_carried: omissions.all,

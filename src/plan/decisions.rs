@@ -11,7 +11,7 @@ use crate::harness::Harness;
 
 /// Comes first, so that the log of a refused launch has it too.
 pub fn log_request(options: &Options, harness: Option<&Harness>, mode: Mode) {
-    info!(policy = options.policy, workspace = ?options.workspace, "policy chosen");
+    info!(policy = options.policy_name(), workspace = ?options.workspace, "policy chosen");
     let why = if options.enforcement.is_some() { "it was asked for" } else { "it is the default" };
     info!(?mode, why, "enforcement chosen");
     match harness {

@@ -138,7 +138,7 @@ impl Search<'_> {
         let Some(real) = self.trust.follow(path) else { return };
         // The workspace may be anyone's, so protection counts only where it is the user's HOME.
         let is_protected = self.trust.host.home.starts_with(self.trust.workspace)
-            && self.contract.protection_of(&real).is_some();
+            && self.contract.vouches_for(&real);
         if self.trust.is_writable(&real) && !is_protected {
             return debug!(?path, "its endpoints are not derived: an agent could have written it");
         }

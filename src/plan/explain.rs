@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::Launch;
 use super::enforcement::{Enforcement, Gap};
 use super::host::Host;
+use super::protections::config_places;
 use crate::contract::checked::{Role, Roles, View};
 use crate::contract::path::covers;
 use crate::contract::shared_tmp::SharedDir;
@@ -52,7 +53,7 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
     let base = host.base(launch.workspace);
     let path = base.resolve(&launch.contract.unalias(&base.absolute(path)), "the path")?.real;
     if let Some(hiding) = launch.contract.hiding_of(&path) {
-        let rule = format!("hidden: {} ({})", hiding.path.display(), name_of(&hiding.source));
+        let rule = format!("hidden: {} ({})", hiding.path.display(), hiding.source.label());
         let (read_flag, write_flag) = (None, None);
         return Ok(Answer { path, read: false, write: false, rule, read_flag, write_flag });
     }
@@ -91,7 +92,7 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
             let is_checked =
                 checked.contains(&rule.path) || !launch.contract.protected.contains(rule);
             let but = if is_checked { "; git's own changes are checked" } else { "" };
-            format!("protected: {} ({}){but}", rule.path.display(), name_of(&rule.source))
+            format!("protected: {} ({}){but}", rule.path.display(), rule.source.label())
         }
         _ if is_state => "stockade's state directory".into(),
         (_, Some(grant)) => {
@@ -100,7 +101,7 @@ pub fn explain(launch: &Terms, path: &Path, host: &Host) -> Result<Answer> {
             } else {
                 name_of(&grant.access)
             };
-            format!("{kind}: {} ({})", grant.path.display(), name_of(&grant.source))
+            format!("{kind}: {} ({})", grant.path.display(), grant.source.label())
         }
         (_, None) if contract.withholds(&path) => {
             "a system file that not every user may read".into()
@@ -170,7 +171,8 @@ pub fn write_flag(
     if covers(&host.state_dir, path) || covers(path, &host.state_dir) || !path.is_absolute() {
         return None;
     }
-    if contract.hiding_of(path).is_some() {
+    let is_config = config_places(workspace, host).iter().any(|place| covers(place, path));
+    if is_config || contract.hiding_of(path).is_some() {
         return None;
     }
     let mut rest = contract.clone();

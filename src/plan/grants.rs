@@ -22,7 +22,9 @@ pub fn requested(asked: &Contract, workspace: &Path, host: &Host) -> Result<Cont
     let mut contract = asked.clone();
     if covers(workspace, &host.home) {
         // The policy's "the workspace" was written with a project in mind.
-        contract.grants.retain(|grant| grant.source != Source::Policy || grant.path != workspace);
+        let is_standing =
+            |source| matches!(source, Source::Policy | Source::Config | Source::Project);
+        contract.grants.retain(|grant| !is_standing(grant.source) || grant.path != workspace);
         if contract.grant_for(workspace).is_none() {
             let path = workspace.display();
             return Err(Code::InvalidArguments.error(

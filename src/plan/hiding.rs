@@ -106,8 +106,11 @@ pub fn screen(
                 with_programs.push(&rule.path);
             }
         }
-        // A CLI's settings serve many projects, so they may well name what this one lacks.
-        let may_be_missing = matches!(rule.source, Source::CliSandbox | Source::Default);
+        // Settings serve many projects and checkouts, so they may well name what this one lacks.
+        let may_be_missing = matches!(
+            rule.source,
+            Source::CliSandbox | Source::Default | Source::Config | Source::Project
+        );
         if !may_be_missing && rule.path.symlink_metadata().is_err() {
             warnings.push(format!("{} is hidden, and does not exist", rule.path.display()));
         }
@@ -123,7 +126,7 @@ pub fn screen(
 }
 
 fn cannot_hide(rule: &Protection, why: String) -> Error {
-    let (path, source) = (rule.path.display(), crate::text::name_of(&rule.source));
+    let (path, source) = (rule.path.display(), rule.source.label());
     unavailable(format!("{path} ({source}) cannot be hidden: {why}"), "Name a narrower path.")
 }
 

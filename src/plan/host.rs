@@ -72,6 +72,11 @@ impl Host {
             .map_or(vec![xdg, self.home.join(".gitconfig")], |file| vec![file])
     }
 
+    /// The user's defaults.
+    pub fn config_file(&self) -> PathBuf {
+        self.config_dir.join("config.toml")
+    }
+
     pub fn catalog(&self) -> Catalog {
         Catalog::new(&self.config_dir)
     }

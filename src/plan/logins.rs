@@ -88,9 +88,8 @@ impl Reach<'_> {
     /// Whether a run could change the file at `path`, or any link on the way to it.
     fn includes(&self, path: &Path) -> bool {
         let Ok(resolved) = resolve(path) else { return true };
-        let is_exposed = |path: &PathBuf| {
-            self.trust.is_writable(path) && self.contract.protection_of(path).is_none()
-        };
+        let is_exposed =
+            |path: &PathBuf| self.trust.is_writable(path) && !self.contract.vouches_for(path);
         resolved.locations().iter().any(is_exposed)
     }
 

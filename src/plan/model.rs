@@ -369,8 +369,7 @@ impl Model {
                 programs.iter().flat_map(|file| resolve(file).ok()).flat_map(Resolved::locations),
             );
         }
-        let is_exposed =
-            |file: &&PathBuf| trust.is_writable(file) && contract.protection_of(file).is_none();
+        let is_exposed = |file: &&PathBuf| trust.is_writable(file) && !contract.vouches_for(file);
         if let Some(file) = self.decisive.iter().chain(&helpers).find(is_exposed) {
             return Err(Code::InvalidWriteContract.error(
                 format!("{} decides where your model key goes, and an agent could change it", file.display()),

@@ -28,7 +28,8 @@ struct Grants {
 impl Narrowing {
     /// What `later` has to keep of these `earlier` options. A policy that it names stands in for theirs.
     pub fn of(earlier: &Options, later: &Options) -> Self {
-        let rules = if later.names_policy { earlier.flag_rules.clone() } else { earlier.rules() };
+        let rules =
+            if later.names_policy { earlier.flag_rules.clone() } else { earlier.given_rules() };
         let mut narrowing = Self::of_rules(rules, earlier, &later.workspace);
         if later.names_policy || later.names_contract {
             narrowing.grants = None;
@@ -38,7 +39,7 @@ impl Narrowing {
 
     /// For the session that a run with these options goes on in.
     pub fn added_by(options: &Options) -> Self {
-        Self::of_rules(options.rules(), options, &options.workspace)
+        Self::of_rules(options.given_rules(), options, &options.workspace)
     }
 
     /// A path in the options' own workspace stands for the same one in `workspace`.
@@ -98,24 +99,45 @@ impl Narrowing {
 
     /// Narrows a run's options wherever they leave the choice open. Returns what that changed.
     pub fn keep_in(mut self, options: &mut Options) -> Vec<String> {
-        let own = options.rules();
+        let (own, given) = (options.rules(), options.given_rules());
         let mut kept = self.add_paths(options);
         if let Some(grants) = &self.grants
             && grants.narrow(options)
         {
             kept.push(format!("the grants that it had under the policy `{}`", grants.policy));
         }
-        if own.network.is_some() {
-            self.settings.allow_hosts.clear();
-        }
-        self.settings.layer(std::mem::take(&mut options.policy_rules));
-        options.policy_rules = self.settings;
+        // As options, so that no config file outweighs them.
+        self.leave_out_chosen(&given);
+        self.settings.layer(std::mem::take(&mut options.flag_rules));
+        options.flag_rules = self.settings;
         kept.extend(settings_beyond(&options.rules(), &own));
         if let (None, Some(user)) = (options.user, self.user) {
             options.user = Some(user);
             kept.push(format!("--user {}", user.uid));
         }
         kept
+    }
+
+    /// Drops the settings for which the run's own policy or options have a value.
+    fn leave_out_chosen(&mut self, given: &Rules) {
+        fn unless_chosen<T>(kept: &mut Option<T>, given: Option<T>) {
+            if given.is_some() {
+                *kept = None;
+            }
+        }
+        let kept = &mut self.settings;
+        if given.network.is_some() {
+            kept.network = None;
+            kept.allow_hosts.clear();
+        }
+        unless_chosen(&mut kept.repository, given.repository);
+        unless_chosen(&mut kept.carry_settings, given.carry_settings);
+        unless_chosen(&mut kept.login, given.login);
+        unless_chosen(&mut kept.remember, given.remember);
+        unless_chosen(&mut kept.shared_tmp, given.shared_tmp);
+        unless_chosen(&mut kept.timeout_ms, given.timeout_ms);
+        unless_chosen(&mut kept.idle_timeout_ms, given.idle_timeout_ms);
+        kept.limits.layer(given.limits.clone());
     }
 
     /// Makes it a part of a session's stored options, for the runs to come.
@@ -128,13 +150,13 @@ impl Narrowing {
             let is_kept = |it: &Grant| !it.writes() || is_included(it, &grants.within_workspace);
             stored.flag_rules.contract.grants.retain(is_kept);
         }
-        let known = stored.rules().allow_hosts;
+        let known = stored.given_rules().allow_hosts;
         self.settings.allow_hosts.retain(|host| !known.contains(host));
         stored.flag_rules.layer(self.settings);
     }
 
     fn add_paths(&self, options: &mut Options) -> Vec<String> {
-        let (own, mut added) = (options.rules().contract, Vec::new());
+        let (own, mut added) = (options.given_rules().contract, Vec::new());
         let flags = &mut options.flag_rules.contract;
         for (flag, earlier, known, into) in [
             ("--protect", &self.paths.protected, &own.protected, &mut flags.protected),

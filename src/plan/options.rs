@@ -11,6 +11,7 @@ use super::enforcement::Mode;
 use super::environment;
 use super::host::Host;
 use super::keys::Keys;
+use super::layers::Layers;
 use super::policy::{self, PolicyFile, Rules};
 use crate::contract::json::{self, Document, PythonEnvironment};
 use crate::contract::path::covers;
@@ -39,6 +40,7 @@ pub struct Request {
     pub labels: Vec<(String, String)>,
     /// A key's file, or `none`. No policy can name one.
     pub sign_key: Option<PathBuf>,
+    pub no_config: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,6 +83,14 @@ pub struct Options {
     /// From the policy and the write contract.
     #[serde(deserialize_with = "super::migration::rules")]
     pub policy_rules: Rules,
+    /// No option has named a policy, so a config file may choose one.
+    pub has_default_policy: bool,
+    /// From the config files, as the latest launch read them. No later launch goes by these.
+    pub layers: Layers,
+    /// The config files are left out.
+    pub no_config: bool,
+    /// The CLI's own sandbox took the write grants away, and the config files give none back.
+    pub is_read_only: bool,
     /// From flags, which a later policy leaves in force.
     #[serde(deserialize_with = "super::migration::rules")]
     pub flag_rules: Rules,
@@ -110,6 +120,18 @@ impl Options {
     }
 
     pub fn rules(&self) -> Rules {
+        let mut rules = self.layers.over(self.policy_rules.clone(), &self.workspace);
+        rules.layer(self.flag_rules.clone());
+        rules
+    }
+
+    /// The name of the policy that is in force.
+    pub fn policy_name(&self) -> &str {
+        self.layers.policy.as_ref().map_or(&self.policy, |chosen| &chosen.name)
+    }
+
+    /// The rules without those of the config files.
+    pub fn given_rules(&self) -> Rules {
         let mut rules = self.policy_rules.clone();
         rules.layer(self.flag_rules.clone());
         rules
@@ -121,7 +143,8 @@ impl Options {
         for arg in &mut self.command {
             keys.scrub_os(arg);
         }
-        for rules in [&mut self.policy_rules, &mut self.flag_rules] {
+        let layers = self.layers.all.iter_mut().map(|layer| &mut layer.rules);
+        for rules in layers.chain([&mut self.policy_rules, &mut self.flag_rules]) {
             for rule in rules.env.iter_mut().filter(|rule| keys.are_in(rule)) {
                 *rule = environment::split(rule).map_or("", |(name, _)| name).into();
             }
@@ -156,7 +179,9 @@ impl Options {
         if self.names_policy || self.names_contract {
             // Whoever asks for `read-only` on resume does not mean "but for that earlier -w".
             self.flag_rules.contract.grants.retain(|grant| !grant.writes());
+            self.is_read_only = false;
         }
+        self.no_config |= request.no_config;
         if fresh || request.policy.is_some() {
             let choice = request.policy.as_deref().unwrap_or(OsStr::new("workspace"));
             let file =
@@ -167,6 +192,7 @@ impl Options {
                 .to_string_lossy()
                 .into_owned();
             self.policy_rules = policy::load(choice, host, &self.workspace)?;
+            self.has_default_policy = request.policy.is_none();
             self.environments.clear();
         }
         let mut warnings = Vec::new();
@@ -183,7 +209,11 @@ impl Options {
             self.narrow_grants(inherited, &mut warnings);
         }
         self.flag_rules.layer(request.rules.resolve(host.base(&self.workspace), None)?);
-        mistyped::check_protections(&self.rules().contract, host.base(&self.workspace), &host.cwd)?;
+        mistyped::check_protections(
+            &self.given_rules().contract,
+            host.base(&self.workspace),
+            &host.cwd,
+        )?;
 
         if let Some(choice) = request.harness {
             let file = host.catalog().file_of(&choice).map(|file| host.cwd.join(file));

@@ -27,6 +27,20 @@ pub fn add_defaults(
     protect_by_default(contract, base, &host.config_dir);
 }
 
+/// The user's config directory, and wherever the links in it and in its folders lead.
+pub fn config_places(workspace: &Path, host: &Host) -> Vec<PathBuf> {
+    let base = host.base(workspace);
+    let mut dirs: Vec<_> = dir::entries(&host.config_dir).map(|entry| entry.path()).collect();
+    dirs.push(host.config_dir.clone());
+    let mut places = locations(base, &host.config_dir);
+    for place in links_in(dirs.iter(), base).iter().flat_map(|link| locations(base, link)) {
+        if !places.iter().any(|known| covers(known, &place)) {
+            places.push(place);
+        }
+    }
+    places
+}
+
 /// Takes the default protections off these paths. One that the user asked for stays.
 pub fn lift(contract: &mut Contract, paths: &[PathBuf]) {
     contract.protected.retain(|rule| rule.source.is_explicit() || !paths.contains(&rule.path));

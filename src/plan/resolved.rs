@@ -71,6 +71,8 @@ pub struct Plan {
     pub launch: Launch,
     pub place: RunPaths,
     pub policy: String,
+    pub config_files: Vec<super::layers::ConfigFile>,
+    pub settings: Vec<super::layers::Setting>,
     pub native: Native,
     pub carried: Vec<Carried>,
     pub not_carried: Vec<NotCarried>,

@@ -76,8 +76,7 @@ pub fn is_wanted(options: &Options) -> Result<bool> {
             "Use `--shared-tmp off`, and name the paths in the contract.",
         ));
     }
-    Ok(!has_contract
-        && options.flag_rules.shared_tmp.or(options.policy_rules.shared_tmp) != Some(false))
+    Ok(!has_contract && options.rules().shared_tmp != Some(false))
 }
 
 /// The shared directories that this host has, less those that the rest of the contract decides.

@@ -11,6 +11,8 @@ use serde_json::Value;
 
 use super::host::workspace_name;
 use crate::error::{Code, Context, Result};
+use crate::os_text;
+use crate::text::name_of;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -23,6 +25,36 @@ pub enum Item {
         setting: String,
         url: String,
     },
+    /// One content of a project's `.stockade.toml`. Accepting it replaces any other.
+    ProjectFile(ProjectFile),
+    /// The rules that a run took out of such a file. Accepting this lets them go.
+    DisplacedRules(ProjectFile),
+    /// What `allow --save` kept. A path is absolute, or relative to the workspace.
+    Allowed {
+        rule: AllowedRule,
+        value: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProjectFile {
+    #[serde(with = "os_text")]
+    pub path: PathBuf,
+    /// Of its text, in UTF-8 with Unix line ends.
+    pub sha256: String,
+    /// Each as `KEY = VALUE`.
+    pub rules: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AllowedRule {
+    Host,
+    Local,
+    Write,
+    Read,
+    Push,
+    Unprotect,
 }
 
 /// An answer to one of a CLI's own questions, such as "don't ask again".
@@ -48,9 +80,32 @@ pub struct Trusted {
 }
 
 impl Item {
-    /// All that accepting it would allow, in one line.
+    /// The directory in whose record it is kept.
+    pub fn home<'a>(&'a self, workspace: &'a Path) -> &'a Path {
+        match self {
+            Self::ProjectFile(file) | Self::DisplacedRules(file) => {
+                file.path.parent().unwrap_or(workspace)
+            }
+            _ => workspace,
+        }
+    }
+
+    /// The lines that follow [`Self::describe`].
+    pub fn details(&self) -> &[String] {
+        match self {
+            Self::ProjectFile(file) | Self::DisplacedRules(file) => &file.rules,
+            _ => &[],
+        }
+    }
+
+    /// What accepting it would allow, in one line.
     pub fn describe(&self) -> String {
         match self {
+            Self::ProjectFile(file) => format!("use the rules in {}", file.path.display()),
+            Self::DisplacedRules(file) => {
+                format!("drop the rules that a run took out of {}", file.path.display())
+            }
+            Self::Allowed { rule, value } => format!("allow: {} {value}", name_of(rule)),
             Self::Remote { setting, url, .. } => {
                 format!("git: use your credentials for {setting} = {url}")
             }

@@ -148,10 +148,10 @@ fn new_or_holder(
 }
 
 fn warn_of_lost_grants(stored: &Options, own: &Options) -> Option<String> {
-    let own = own.rules().contract;
+    let own = own.given_rules().contract;
     let is_kept =
         |grant: &Grant| own.grant_for(&grant.path).is_some_and(|it| it.access >= grant.access);
-    if stored.rules().contract.grants.iter().all(is_kept) {
+    if stored.given_rules().contract.grants.iter().all(is_kept) {
         return None;
     }
     Some(format!(

@@ -45,7 +45,7 @@ impl Job {
         let mut run = Command::new("/proc/self/exe");
         run.env_clear().envs(&host.env).envs(launch.env.get_key_value("PATH"));
         run.current_dir(&launch.workspace);
-        run.args(["run", "--enforcement", &name_of(&launch.enforcement.mode)]);
+        run.args(["run", "--no-config", "--enforcement", &name_of(&launch.enforcement.mode)]);
         if launch.enforcement.mode == Mode::Full {
             run.args(["--network", "none"]);
         }

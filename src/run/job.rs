@@ -88,8 +88,14 @@ impl Job {
     ) -> Result<Self> {
         let call = harness.as_ref().map(|harness| Invocation::new(harness, &options.command));
         let mode = call.as_ref().map(Invocation::mode);
+        options.layers = plan::config::read(&options, host)?;
+        let had_contract = options.policy_rules.has_json_contract();
         let Chosen { session, lock, native, import, mut stored_options, warnings } =
             choice.resolve(call.as_ref(), &mut options, recovery, host)?;
+        // The session that the CLI continues may have brought its contract along.
+        if options.policy_rules.has_json_contract() && !had_contract {
+            options.layers = plan::config::read(&options, host)?;
+        }
         let run = session.next_run()?;
         let place = paths_of(&session, &run, &options, port, host)?;
         let mut plan = plan::build(&options, harness.as_ref(), native, place, host)?;
@@ -190,6 +196,7 @@ fn choose_cache(
 fn fit_for_storing(options: &mut Options, plan: &Plan) {
     options.forget(plan.model.found_keys());
     if plan.read_only {
+        options.is_read_only = true;
         options.policy_rules.contract.make_read_only();
         options.flag_rules.contract.make_read_only();
     }

@@ -19,13 +19,14 @@ use crate::plan::options::Options;
 use crate::run::Job;
 
 /// The keys through which a run could reach past a contract.
-const BEYOND: [&str; 13] = [
+const BEYOND: [&str; 14] = [
     "allow_credentials",
     "allow_push",
     "allow_sockets",
     "args",
     "enforcement",
     "events",
+    "no_config",
     "prices",
     "receipt",
     "sign_key",

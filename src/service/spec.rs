@@ -122,6 +122,7 @@ impl Spec {
             user: user.map_err(|why| invalid(format!("`user`: {why}")))?,
             labels: take::<BTreeMap<_, _>>(fields, "labels")?.into_iter().flatten().collect(),
             sign_key: take(fields, "sign_key")?,
+            no_config: take(fields, "no_config")?.unwrap_or(false),
             ..Request::default()
         };
         let files = Files {

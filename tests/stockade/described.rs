@@ -28,7 +28,9 @@ fn commands(f: &Fixture, words: &[&str]) -> Vec<String> {
 #[test]
 fn the_kept_schemas_are_what_the_types_generate() {
     let f = homeless();
-    for name in ["receipt", "event", "policy", "contract", "harness", "tool", "credential"] {
+    for name in
+        ["receipt", "event", "policy", "config", "contract", "harness", "tool", "credential"]
+    {
         let file = format!("schemas/{name}.schema.json");
         assert!(
             f.run(&["schema", name]).ok().stdout == source(&file),

@@ -19,6 +19,7 @@ mod ci_examples;
 mod cli_limits;
 mod cli_setup;
 mod commands;
+mod config;
 mod confinement;
 mod context;
 mod continuity;

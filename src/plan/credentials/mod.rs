@@ -35,6 +35,9 @@ pub fn prepare(
         git::plan(&mut planner, git, repository.as_ref());
         signing::plan(&mut planner, git, repository.as_ref());
     }
+    if !planner.run.needs_pushes && !planner.credentials.takes_pushes() {
+        planner.credentials.branches.clear();
+    }
     git::check_pushes(&planner)?;
     named::plan(&mut planner)?;
     Ok(planner.finish(git))

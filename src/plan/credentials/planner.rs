@@ -46,6 +46,8 @@ pub struct Surroundings<'a> {
     /// What `--env` and the policy ask for, which overrides all else.
     pub requested: &'a Env,
     pub mode: Mode,
+    /// An option or the policy allows pushes. A config file also serves workspaces with no remote.
+    pub needs_pushes: bool,
 }
 
 pub struct Planner<'a> {

@@ -92,6 +92,8 @@ pub fn carry_over(
         let with_project = Hosts::of(with_project.as_ref(), is_unattended)?;
         if let Hosts::Only(mut hosts) = of_user.narrowed(with_project, warnings) {
             hosts.extend(network::mcp_hosts(&call, keys, &sources, trust, warnings));
+            // With no mode chosen, these can only be the hosts that `allow --save` kept.
+            hosts.append(&mut rules.allow_hosts);
             debug!(hosts = hosts.len(), "the CLI's own sandbox limits the network");
             rules.network = Some(if hosts.is_empty() { Network::None } else { Network::Allowlist });
             rules.allow_hosts = hosts;

@@ -66,7 +66,7 @@ impl Batch<'_> {
             then exec git worktree add -q "$1" "$2"; else exec git worktree add -q -b "$2" "$1"; fi"#;
         let spec = json!({
             "command": ["sh", "-c", add, "sh", name, branch], "workspace": tree.repository.to_string_lossy(),
-            "policy": "read-only", "write": [name, ".git"], "enforcement": "landlock",
+            "policy": "read-only", "write": [name, ".git"], "enforcement": "landlock", "no_config": true,
         });
         let spec = serde_json::from_value(spec).step("order a worktree")?;
         let mut ticket = None;
