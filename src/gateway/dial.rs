@@ -134,7 +134,7 @@ impl Dialer {
         if needs_tls {
             tls = Some(tls::connector(tls::named_roots(&model.upstream.ca_files)?)?);
         }
-        Ok(Self::with(model.upstream.clone(), tls, listeners))
+        Ok(Self::with(model.cli_upstream.clone(), tls, listeners))
     }
 
     pub fn with(upstream: Upstream, tls: Option<TlsConnector>, listeners: Arc<Listeners>) -> Self {

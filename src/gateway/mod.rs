@@ -97,14 +97,15 @@ impl Server {
             )?));
         }
         let mut vendor = None;
-        if let (Some(gateway), Some(_)) = (&gateway, &model.vendor) {
+        if let (Some(gateway), Some(proxy)) = (&gateway, &model.vendor) {
             let (scope, dialer, on_refusal) =
                 (scope_of(launch), Arc::clone(&dialer), on_refusal.clone());
             let egress = Egress { scope, dialer, on_refusal, port: launch.port };
-            vendor = Some(Arc::new(Vendor::new(plan, Arc::clone(gateway), egress)?));
+            vendor = Some(Arc::new(Vendor::new(plan, proxy, Arc::clone(gateway), egress)?));
         }
         let mut egress = None;
-        if plan.has_egress_proxy() {
+        // A browser that inherits the CLI's proxy leaves out the password in its URL.
+        if plan.has_egress_proxy() || vendor.is_some() {
             let scope = scope_of(launch);
             let is_relay = !launch.network.is_restricted();
             let dialer = if is_relay { Arc::new(dialer.for_relay()) } else { dialer };
@@ -179,8 +180,7 @@ impl Server {
             let span = info_span!(parent: None, "credentials", method = %request.method());
             return Arc::clone(routes).handle(claim, request, permit).instrument(span).await;
         }
-        let takes_password = self.credentials.is_some() || self.vendor.is_some();
-        if takes_password && !for_gateway && self.egress.is_none() {
+        if self.credentials.is_some() && !for_gateway && self.egress.is_none() {
             return refuse(request, credentials::ask_for_token()).await;
         }
         match (&self.gateway, &self.egress) {

@@ -2,7 +2,7 @@
 //! to the one endpoint that the plan names, on that endpoint's model routes only. A login's
 //! account has a route of its own, for the calls that the harness contract lists.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hyper::body::Incoming;
@@ -32,6 +32,8 @@ pub struct Gateway {
     also: Vec<String>,
     vendor_calls: Vec<String>,
     residency: OnceCell<Residency>,
+    /// Why no more requests go out.
+    closed: OnceLock<&'static str>,
     port: u16,
     keyring: Keyring,
     sender: Sender,
@@ -125,12 +127,17 @@ impl Gateway {
             also: plan.model.also.clone(),
             vendor_calls: plan.model.vendor.iter().flat_map(|it| it.calls.clone()).collect(),
             residency: OnceCell::new(),
+            closed: OnceLock::new(),
             port: plan.launch.port,
             keyring: Keyring::new(&plan.model, logins),
             sender: Sender::new(dialer, model_timeout),
             meter,
             model_timeout,
         }
+    }
+
+    pub fn close(&self, why: &'static str) {
+        self.closed.get_or_init(|| why);
     }
 
     /// Fails with the status and the reason to refuse the request with.
@@ -213,6 +220,9 @@ impl Gateway {
     pub async fn forward(&self, mut request: Request<Incoming>, routed: Routed) -> Response<Body> {
         let Routed { route: index, call, target } = routed;
         debug!(route = index, endpoint = %self.routes[index].url, ?call, "routed");
+        if let Some(why) = self.closed.get() {
+            return refuse(request, failure(StatusCode::BAD_REQUEST, why)).await;
+        }
         let keys = self.keyring.current().await;
         strip_hop_headers(request.headers_mut());
         if !keyring::swap(request.headers_mut(), &self.routes[index], &keys) {

@@ -64,7 +64,7 @@ impl Report {
         let mut files = harness.carry.copy.iter().chain(&harness.carry.login);
         let is_known = reference.split_once(':').is_some_and(|(place, path)| {
             !path.is_empty()
-                && (["env", "process", "settings", "flag", "run"].contains(&place)
+                && (["env", "managed", "process", "settings", "flag", "run"].contains(&place)
                     || place.starts_with('/')
                     || place.starts_with("workspace/")
                     || files.any(|file| matches_name(place, file) || matches_name(file, place)))
@@ -139,6 +139,17 @@ impl Report {
                 .flatten()
         {
             self.reference("gateway", reference, harness);
+        }
+        for table in gateway.managed_env.iter().chain(&gateway.workspace_env) {
+            self.reference("gateway", &table.at, harness);
+            self.conditions("gateway", &table.when, harness);
+            let is_circular =
+                table.when.iter().chain([&table.at]).any(|it| it.contains("managed:"));
+            self.require(
+                !is_circular,
+                "gateway",
+                "a table of variables cannot refer to `managed:`",
+            );
         }
         for (index, route) in gateway.routes.iter().enumerate() {
             self.route(&format!("gateway.routes[{index}]"), route, harness);

@@ -14,6 +14,16 @@ use super::login::Login;
 pub struct Gateway {
     /// Tables of variables that the CLI lays over its environment, strongest first.
     pub env_in: Vec<String>,
+    /// Tables of variables that an organisation sets, strongest first. They beat every pin, and
+    /// `managed:NAME` refers to them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub managed_env: Vec<EnvTable>,
+    /// Tables of variables in the workspace, strongest first. They never choose where a key goes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub workspace_env: Vec<EnvTable>,
+    /// The variables that name the CLI's proxy for HTTPS, strongest first, if not the usual ones.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub https_proxy_env: Vec<String>,
     /// Templates for the name of the chosen provider. The first that can be filled is used.
     pub provider: Vec<String>,
     /// The first whose conditions hold is used.
@@ -40,6 +50,16 @@ pub struct Gateway {
     /// Added when the network is restricted.
     pub offline: Additions,
     pub logins: Vec<Login>,
+}
+
+/// A table of variables in a settings file.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct EnvTable {
+    /// A reference to the table.
+    pub at: String,
+    /// The conditions under which the CLI reads it.
+    pub when: Vec<String>,
 }
 
 /// One way for the CLI to reach a model.
@@ -97,10 +117,17 @@ pub struct Vendor {
     pub calls: Vec<String>,
     /// Those that carry data out, and so are refused when the network is restricted.
     pub reporting_calls: Vec<String>,
-    /// What makes the CLI use `{proxy}` and trust `{certificates}`, and its commands run `{restore}`.
+    /// What makes the CLI use `{proxy}` except for `{no_proxy}`, and trust `{certificates}`; what it
+    /// starts trust `{bundle}`; and its commands run `{restore}`.
     pub proxy_pin: Additions,
     /// A reference to the user's own script, whose place `{restore}` takes.
     pub own_restore: Option<String>,
+    /// The variables that undo `proxy_pin` if managed settings set them.
+    pub displaced_by: Vec<String>,
+    /// The path of the call that fetches managed settings.
+    pub settings_path: Option<String>,
+    /// Where the answer to that call has its table of variables.
+    pub settings_env: String,
 }
 
 /// A table of providers in the CLI's settings.

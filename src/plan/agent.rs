@@ -253,6 +253,7 @@ fn pin(
         // The gateway and the proxy take over what the user set for these.
         let is_taken_over =
             key.rsplit('.').next().is_some_and(|name| agent.pinned_env.contains_key(name))
+                || agent.model.vendor.as_ref().is_some_and(|vendor| vendor.takes_over(&key))
                 || agent.model.pins.iter().any(|pin| pin.settings.contains_key(&key));
         // The limits that these stand for have become the run's.
         let is_carried_over = inner_sandbox.keys.contains(&key)

@@ -2,6 +2,7 @@
 //! endpoint taken from the caller's environment, arguments and real HOME only.
 
 mod delivery;
+mod proxies;
 pub mod vendor;
 
 use std::collections::BTreeSet;
@@ -65,6 +66,8 @@ pub struct Model {
     /// Those keys and the ones that the agent gets as they are, none of which may be stored.
     found: Keys,
     pub upstream: Upstream,
+    /// The same, with the proxy that the CLI itself would choose for HTTPS.
+    pub cli_upstream: Upstream,
     pub pins: Vec<Additions>,
     pub subscription: Option<Subscription>,
     pub vendor: Option<vendor::VendorProxy>,
@@ -92,16 +95,10 @@ pub fn plan(
     warnings: &mut Vec<String>,
 ) -> Result<Model> {
     let gateway = &harness.gateway;
-    let var = |name: &str| Some(sources.decide(&format!("env:{name}"), "")?.text()?.to_owned());
-    let names = gateway.ca_env.iter().map(String::as_str).chain(["SSL_CERT_FILE"]);
-    let ca_files = names.filter_map(var).map(|file| context.host.cwd.join(file)).collect();
     let seed = crate::random::bytes().step("get random bytes")?;
-    let mut model = Model {
-        upstream: Upstream::new(var, ca_files),
-        keys: Keys::new(seed, gateway),
-        also: gateway.also.clone(),
-        ..Model::default()
-    };
+    let mut model =
+        Model { keys: Keys::new(seed, gateway), also: gateway.also.clone(), ..Model::default() };
+    model.find_proxies(gateway, &sources, context);
     model.subscription = logins::find(harness, &sources, context);
     for name in PROXY_VARIABLES {
         for found in sources.all(&format!("env:{name}"), "") {
@@ -118,11 +115,13 @@ pub fn plan(
         let route = &gateway.routes[index];
         (sends_login, vendor) = (route.login, route.vendor.as_ref());
         debug!(index, provider, when = ?route.when, "the contract's first route that holds");
-        model.follow(route, &provider, &sources, context)?;
+        let displaced = model.why_displaced(route, &provider, &sources, context);
+        let route = gateway::Route { direct: route.direct.clone().or(displaced), ..route.clone() };
+        model.follow(&route, &provider, &sources, context)?;
     }
     model.deliver_login(sends_login, &sources, context)?;
     if let Some(vendor) = vendor {
-        model.keep_vendor_calls(vendor, &sources, context)?;
+        model.keep_vendor_calls(gateway, vendor, &sources, context)?;
     }
     for table in &gateway.providers {
         model.route_providers(table, &sources, context);
@@ -160,6 +159,7 @@ pub fn plan(
     model.shield_direct_commands(&sources, context.paths, warnings);
     if let Some(route) = model.routes.first() {
         check_workspace_settings(route, gateway, &provider, &sources, warnings)?;
+        warnings.extend(model.ignored_in_workspace(gateway, &sources));
     }
     // With no gateway, the settings still choose which host a restricted run may reach.
     if context.rules.gateway != Some(false) || context.rules.restricts_network() {
@@ -227,6 +227,7 @@ impl Model {
             Some(value.to_string_lossy().into_owned())
         };
         let mut model = Self { upstream: Upstream::new(var, Vec::new()), ..Self::default() };
+        model.cli_upstream = model.upstream.clone();
         for name in PROXY_VARIABLES {
             if let Some(url) = var(name).filter(|url| has_password(url)) {
                 let field = Field { origin: Origin::Environment, path: vec![name.into()] };
@@ -312,7 +313,8 @@ impl Model {
     fn route_providers(&mut self, table: &Providers, sources: &Sources, context: &Context) {
         for provider in providers::find(table, sources) {
             let providers::Provider { name, url, address, is_understood } = provider;
-            let is_reachable = url.credentials.is_none() && self.upstream.proxy_for(&url).is_ok();
+            let is_reachable =
+                url.credentials.is_none() && self.cli_upstream.proxy_for(&url).is_ok();
             if !is_understood || !is_reachable || context.rules.gateway == Some(false) {
                 debug!(provider = name, endpoint = %url, is_understood, is_reachable, "no route");
                 self.hosts.extend(Rule::for_endpoint(&url.host, url.port));
@@ -333,7 +335,7 @@ impl Model {
         });
         let url =
             url.map_err(|why| unusable(format!("the model endpoint cannot be used: {why}")))?;
-        self.upstream.proxy_for(&url).map_err(unusable)?;
+        self.cli_upstream.proxy_for(&url).map_err(unusable)?;
         Ok(url)
     }
 
@@ -403,27 +405,5 @@ impl Model {
         }
         listed.sort();
         listed.dedup();
-    }
-
-    /// The variables that lead the agent to the gateway, and in a restricted run to the proxy.
-    pub fn proxy_variables(&self, restricted: bool, port: u16) -> Vec<(String, String)> {
-        let both = |name: &str, value: &str| {
-            [name.to_owned(), name.to_lowercase()].map(|name| (name, value.to_owned()))
-        };
-        let known = self.upstream.no_proxy.trim();
-        if restricted {
-            let proxy = own_proxy(port);
-            let mut variables =
-                ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"].map(|name| both(name, &proxy)).concat();
-            variables.extend(both("NO_PROXY", "127.0.0.1,localhost,.localhost,0.0.0.0,::1"));
-            variables.push(("NODE_USE_ENV_PROXY".into(), "1".into()));
-            variables
-        } else if self.routes.is_empty() {
-            Vec::new()
-        } else if known == "*" || known.split([',', ' ']).any(|host| host == "127.0.0.1") {
-            both("NO_PROXY", known).into()
-        } else {
-            both("NO_PROXY", format!("{known},127.0.0.1").trim_start_matches(',')).into()
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! The places from which a CLI takes its endpoint and its keys, and references into them:
 //! `env:NAME`, `settings:a.b`, `FILE:a.b`, `workspace/FILE:a.b`, `/FILE:a.b`,
-//! `flag:--name` and `run:headless`.
+//! `managed:NAME`, `flag:--name` and `run:headless`.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeSet;
@@ -13,6 +13,7 @@ use super::environment::Env;
 use super::pins::Given;
 use crate::files::dir;
 use crate::harness::Harness;
+use crate::harness::gateway::EnvTable;
 use crate::harness::glob::{self, matches_name};
 use crate::harness::invocation::{Invocation, Mode};
 use crate::input;
@@ -173,6 +174,12 @@ impl<'a> Sources<'a> {
         found
     }
 
+    /// A variable's values in those of the tables that the CLI reads.
+    pub fn in_tables(&self, tables: &[EnvTable], name: &str) -> Vec<Found> {
+        let read = tables.iter().filter(|table| table.when.iter().all(|it| self.holds(it, "")));
+        read.flat_map(|table| self.all(&format!("{}.{name}", table.at), "")).collect()
+    }
+
     fn search(&self, place: &str, path: &[&str], provider: &str, found: &mut Vec<Found>) {
         let mut look = |origin, document: &Value, path: &[&str]| {
             descend(document, path, &mut Field { origin, path: Vec::new() }, found)
@@ -182,6 +189,9 @@ impl<'a> Sources<'a> {
             ("run", _) => look(Origin::Run, &self.run, path),
             ("flag", _) => look(Origin::Run, &self.run["flag"], path),
             ("process", _) => look(Origin::Environment, &self.env, path),
+            ("managed", _) => {
+                found.extend(self.in_tables(&self.harness.gateway.managed_env, &path.join(".")));
+            }
             ("env", _) => {
                 let tables = self.harness.gateway.env_in.iter().filter_map(|it| it.split_once(':'));
                 for (place, table) in tables.filter(|(place, _)| *place != "env") {
@@ -213,7 +223,10 @@ impl<'a> Sources<'a> {
             ),
             _ if place.starts_with('/') => {
                 let (dir, pattern) = place.rsplit_once('/').unwrap_or_default();
-                let entries = dir::entries(dir.as_ref());
+                // Of the files in a drop-in directory, the last by name wins.
+                let mut entries: Vec<_> = dir::entries(dir.as_ref()).collect();
+                entries.sort_by_key(|entry| std::cmp::Reverse(entry.file_name()));
+                let entries = entries.into_iter();
                 for entry in
                     entries.filter(|it| matches_name(pattern, &it.file_name().to_string_lossy()))
                 {

@@ -110,6 +110,25 @@ fn a_sub_agents_response_counts_once_from_a_progress_line_or_its_own_file() {
 }
 
 #[test]
+fn the_calls_within_a_response_count_from_a_progress_line_too() {
+    let call = |kind: &str, model: &str, input: u64, output: u64| json!({"type": kind, "model": model, "input_tokens": input, "output_tokens": output});
+    let opening = claude::call("sub", "t", 100, 1);
+    let model = opening["message"]["model"].as_str().unwrap();
+    for calls in [
+        [call("compaction", model, 500, 50), call("message", model, 100, 10)],
+        [call("message", model, 500, 50), call("fallback_message", "other", 100, 10)],
+    ] {
+        let mut last = claude::call("sub", "t", 100, 10);
+        last["message"]["usage"]["iterations"] = json!(calls);
+        let own = claude_file("s/subagents/agent-x", &[opening.clone(), last.clone()]);
+        let main = claude_file("s", &[progress(opening.clone()), progress(last), answer("a")]);
+        for files in [vec![main.clone()], vec![main.clone(), own.clone()], vec![own, main]] {
+            assert_eq!(total(&read_files("claude", &files)), json!([770, "exact"]), "{calls:?}");
+        }
+    }
+}
+
+#[test]
 fn a_sub_agent_whose_transcript_is_gone_is_a_problem() {
     let outcome = json!({"agentId": "x", "usage": {"input_tokens": 100, "output_tokens": 10}});
     let result = with(claude::prompt("its report"), json!({"toolUseResult": outcome}));
@@ -243,6 +262,14 @@ fn a_store_is_read_wherever_the_cli_has_kept_it() {
     let home = f.json(&["read", "--harness", "claude", "--home", &f.at("home")]);
     assert_eq!(total(&home), json!([220, "exact"]));
 
+    install(&f, &sources("openclaw-log"));
+    let expected = total(&read(&f, "openclaw"));
+    assert!(expected[0].as_u64() > Some(0));
+    for names in ["openclaw", "clawdbot", "moltbot", "moldbot"].windows(2) {
+        f.host(&format!("mv ~/.{} ~/.{}", names[0], names[1]));
+        assert_eq!(total(&read(&f, "openclaw")), expected, "{}", names[1]);
+    }
+
     install(&f, &sources("pi"));
     f.host("mv ~/.pi/agent/sessions ../moved");
     f.set("PI_CODING_AGENT_SESSION_DIR", f.at("moved"));
@@ -271,6 +298,12 @@ fn sessions_that_cannot_be_read_are_named() {
     let store = read(&f, "claude");
     assert_eq!(total(&store), json!([110, "lower_bound"]));
     assert_eq!(store["problems"][0]["file"], ".claude/projects/linked");
+
+    install(&f, &sources("hermes"));
+    f.write("home/.hermes/profiles/coder/state.db", "a");
+    let store = read(&f, "hermes");
+    assert_eq!(store["usage"]["accuracy"], "lower_bound");
+    assert!(store["problems"].to_string().contains(".hermes/profiles/coder"), "{store}");
 
     install(&f, &sources("prime"));
     f.set("PRIME_AGENT_SESSION_DIR", f.at("outside"));

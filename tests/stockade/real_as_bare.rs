@@ -12,14 +12,14 @@ use crate::support::peer::{Identity, Peer, Request, reply};
 use crate::support::pty::Pty;
 use crate::support::{Fixture, OutputOf, Who};
 
-const KEY: &str = "sk-ant-dummy-real-key-0123456789-abcdefghij";
+pub const KEY: &str = "sk-ant-dummy-real-key-0123456789-abcdefghij";
 const JSON: &str = "200 OK\r\ncontent-type: application/json";
 /// Claude Code asks for these only where its endpoint's address is the vendor's.
 const BARE_ONLY_BETAS: [&str; 2] =
     ["cyber-verification-status", "mid-conversation-system-clear-at"];
 
 /// The scripted model at `hosts`, behind a proxy that leads nowhere else. `answer` has the other calls.
-fn vendor(
+pub fn vendor(
     hosts: &[&str],
     answer: impl Fn(&Request) -> Option<Value> + Send + Sync + 'static,
 ) -> (Fixture, Model, Peer) {
@@ -46,7 +46,7 @@ fn vendor(
     (f, model, server)
 }
 
-fn is_for_model(request: &Request) -> bool {
+pub fn is_for_model(request: &Request) -> bool {
     let line = &request.line;
     line.starts_with("POST") && (line.contains("/v1/messages") || line.ends_with("/responses"))
 }
@@ -85,7 +85,7 @@ fn assert_same(confined: &BTreeSet<String>, bare: &BTreeSet<String>) {
     assert!(lost.is_empty() && added.is_empty(), "lost {lost:?}, added {added:?}");
 }
 
-fn anthropic(settings: Value) -> (Fixture, Model, Peer) {
+pub fn anthropic(settings: Value) -> (Fixture, Model, Peer) {
     vendor(&["api.anthropic.com"], move |request| {
         let is_known =
             request.header("x-api-key") == KEY || request.header("authorization").ends_with(KEY);
@@ -138,6 +138,27 @@ fn claude_keeps_its_organisations_settings_and_asks_for_what_it_does_bare() {
             assert_eq!(checks_fast_mode(before), credential != "CLAUDE_CODE_OAUTH_TOKEN");
         }
     }
+}
+
+#[test]
+fn claude_keeps_message_threads_fine_grained_streaming_and_tool_search() {
+    let (mut f, mut model, server) = anthropic(json!({}));
+    f.set("ANTHROPIC_API_KEY", KEY);
+    // The vendor turns on the first two for an account. This variable and this flag stand in for it.
+    f.set("CLAUDE_CODE_TETHER_LIVE", "1");
+    f.write("home/.claude.json", r#"{"cachedGrowthBookFeatures": {"tengu_fgts": true}}"#);
+    CLAUDE.ask(&f, &["RUN: true"]).ok();
+    completed(&f, &mut model);
+    let asked = server.requests().into_iter().filter(is_for_model);
+    let bodies: Vec<Value> = asked.map(|it| serde_json::from_slice(&it.body).unwrap()).collect();
+    let threads: Vec<_> = bodies.iter().map(|body| &body["thread"]["type"]).collect();
+    assert_eq!(threads, ["create", "continue"]);
+    let (confined, before) = (shape(&server, 0), server.requests().len());
+    for field in ["eager_input_streaming", "defer_loading"] {
+        assert!(confined.iter().any(|it| it.ends_with(field)), "{field} in {confined:?}");
+    }
+    f.program(&["claude", "-p", "hello"]).output_of().ok();
+    assert_same(&confined, &shape(&server, before));
 }
 
 #[test]

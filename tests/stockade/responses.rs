@@ -97,6 +97,35 @@ fn each_usage_is_counted_and_priced_as_its_provider_means_it() {
 }
 
 #[test]
+fn geminis_searches_cost_by_the_distinct_query_or_by_the_prompt() {
+    let f = echoing();
+    let once = json!({"input_cost_per_token": 1, "output_cost_per_token": 10,
+        "search_context_cost_per_query": {"search_context_size_medium": 1000}});
+    let mut each = once.clone();
+    each["web_search_billing_unit"] = "per_query".into();
+    f.write("ws/p.json", json!({"once": once, "each": each}).to_string());
+    let listing = |queries: Value| json!({"groundingMetadata": {"webSearchQueries": queries}});
+    let call =
+        json!({"toolCall": {"toolType": "GOOGLE_SEARCH_WEB", "args": {"queries": ["a site:b"]}}});
+    let maps = json!({"groundingMetadata": {"groundingChunks": [{"maps": {}}]}});
+    let repeated = [listing(json!(["a", "", "b"])), listing(json!(["b", "c", "c"]))];
+    // The 50 tokens that a tool fetched are free if it was a search.
+    for (model, [first, mut last], cost) in [
+        ("each", repeated.clone(), "3012.0"),
+        ("once", repeated, "1012.0"),
+        ("once", [json!({}), listing(json!([""]))], "62.0"),
+        ("each", [json!({"content": {"parts": [call]}}), listing(json!(["a"]))], "1012.0"),
+        ("each", [json!({}), maps], "null"),
+    ] {
+        last["finishReason"] = "STOP".into();
+        let usage = json!({"promptTokenCount": 2, "toolUsePromptTokenCount": 50, "candidatesTokenCount": 1});
+        let piece = |candidate| json!({"responseId": "r", "modelVersion": model, "candidates": [candidate], "usageMetadata": usage});
+        let stream = events(&[piece(first), piece(last)]);
+        assert_eq!(figures(&priced(&f, &stream)), format!("52 1 exact {cost}"), "{stream}");
+    }
+}
+
+#[test]
 fn an_advisor_is_counted_at_its_own_price_on_the_wire_and_in_the_transcript() {
     let f = echoing();
     let mut line = claude::block("r", "m", 10, 100, json!({"type": "text", "text": "a"}));

@@ -40,9 +40,17 @@ pub fn issue<'a>(
     name: &str,
 ) -> Result<TlsAcceptor> {
     let (own, config) = sign(hosts).map_err(io::Error::other).step("make the run's certificate")?;
+    write(plan, [own].into_iter().chain(roots.into_iter().cloned()), name)?;
+    Ok(Arc::new(config).into())
+}
 
+pub fn write(
+    plan: &Plan,
+    certificates: impl IntoIterator<Item = CertificateDer<'static>>,
+    name: &str,
+) -> Result<()> {
     let mut file = String::new();
-    for certificate in [own].into_iter().chain(roots.into_iter().cloned()) {
+    for certificate in certificates {
         file.push_str("-----BEGIN CERTIFICATE-----\n");
         for line in certificate.chunks(PEM_LINE_BYTES) {
             BASE64_STANDARD.encode_string(line, &mut file);
@@ -54,7 +62,7 @@ pub fn issue<'a>(
     let dir = Dir::open(&wrappers).map(|dir| dir.owned_by(plan.launch.owner()));
     let written = dir.and_then(|dir| dir.replace_file(name.as_ref(), file.as_bytes()));
     written.store("write", &wrappers.join(name))?;
-    Ok(Arc::new(config).into())
+    Ok(())
 }
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;

@@ -99,6 +99,9 @@ impl Pricing<'_> {
             *from -= taken;
             taken
         };
+        if terms.is_grounding {
+            take(&mut input, terms.fetched_input);
+        }
         // These kinds cost what text does, unless the entry has a price for them.
         let apart = |key: &'static str, from: &mut u64, count: u64| {
             let has_price = self.rate(key).or(self.rate(&format!("{key}{suffix}"))).is_some();

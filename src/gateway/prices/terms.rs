@@ -19,6 +19,8 @@ pub struct Terms {
     pub searches: u64,
     /// The searches are Gemini's, which some models bill once a response.
     pub is_grounding: bool,
+    /// How many of the input tokens Gemini's tools fetched. Those of a search are not billed.
+    pub fetched_input: u64,
     /// A tool that the provider ran, and bills in a way that the response does not show.
     pub paid_tool: Option<String>,
     /// Each of these three is `None` where it is the standard one.

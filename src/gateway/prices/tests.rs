@@ -163,6 +163,34 @@ fn the_tier_the_speed_the_region_the_seller_and_the_time_choose_the_price() {
 }
 
 #[test]
+fn off_peak_days_are_those_of_the_named_zone_and_may_be_named() {
+    let price = |off_peak: &Value, time: &str| {
+        let mut entry =
+            json!({INPUT: 2, "off_peak_pricing": off_peak}).as_object().unwrap().clone();
+        entry["off_peak_pricing"][INPUT] = 1.into();
+        calendar::apply(&mut entry, time.parse().unwrap()).map(|()| entry[INPUT].as_u64().unwrap())
+    };
+    let on = |days: Value, zone: &str| json!({"weekday_timezone": zone, "hours_utc": "03:00-04:00", "windows": [{"hours_utc": "00:00-00:00", "weekdays": days}]});
+    // Saturday begins in Shanghai at 16:00 on Friday, UTC.
+    for days in [json!([6, 7]), json!(["Saturday", "sun"])] {
+        let (shanghai, utc) = (on(days.clone(), "Asia/Shanghai"), on(days, "UTC"));
+        assert_eq!(price(&shanghai, "2026-12-04T15:59:00Z"), Ok(2));
+        assert_eq!(price(&shanghai, "2026-12-04T16:00:00Z"), Ok(1));
+        assert_eq!(price(&shanghai, "2026-12-06T16:00:00Z"), Ok(2));
+        assert_eq!(price(&utc, "2026-12-04T16:00:00Z"), Ok(2));
+        assert_eq!(price(&utc, "2026-12-04T03:30:00Z"), Ok(1));
+    }
+    for unreadable in [on(json!(["weekend"]), "UTC"), on(json!([6]), "Mars/Olympus")] {
+        assert!(price(&unreadable, "2026-12-04T16:00:00Z").is_err());
+    }
+    let real = |time: &str| {
+        let at = time.parse::<jiff::Timestamp>().unwrap().as_second();
+        per_million("tencent/deepseek-v4-flash-202605", json!({"at": at})).unwrap().0
+    };
+    assert!(real("2026-12-05T02:00:00Z") < real("2026-12-04T02:00:00Z"));
+}
+
+#[test]
 fn what_the_file_lacks_is_named_and_never_gets_the_standard_price() {
     for (model, terms, missing) in [
         ("claude-opus-5-5", json!({"tier": "priority"}), "input_cost_per_token_priority"),

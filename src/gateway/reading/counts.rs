@@ -132,6 +132,7 @@ pub fn note_terms(usage: &Value, terms: &mut Terms) {
             first(inward, &["/cache_write_tokens_details/ttl_12h_tokens"]),
         ),
         (&mut terms.searches, first(usage, &["/server_tool_use/web_search_requests"])),
+        (&mut terms.fetched_input, usage["toolUsePromptTokenCount"].as_u64()),
         (&mut terms.audio_input, inward["audio_tokens"].as_u64().or(uncached("AUDIO"))),
         (&mut terms.image_input, inward["image_tokens"].as_u64().or(uncached("IMAGE"))),
         (&mut terms.audio_output, outward["audio_tokens"].as_u64().or(made("AUDIO"))),

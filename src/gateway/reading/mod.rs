@@ -3,6 +3,7 @@
 
 mod attempts;
 mod counts;
+mod grounding;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -14,6 +15,7 @@ use crate::gateway::prices::Terms;
 use crate::text;
 use crate::transcript::summary::UNKNOWN;
 use attempts::Attempts;
+use grounding::Grounding;
 
 pub const MAX_EVENT: usize = 8 << 20;
 /// A usage or an error is far smaller than this.
@@ -68,18 +70,6 @@ struct Part<'a> {
     action: Option<&'a RawValue>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Candidate {
-    grounding_metadata: Grounding,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Grounding {
-    web_search_queries: Vec<IgnoredAny>,
-}
-
 #[derive(Default)]
 pub struct Reading {
     pub exchange: Exchange,
@@ -102,6 +92,7 @@ pub struct Reading {
     /// The model has put something out.
     has_output: bool,
     attempts: Attempts,
+    grounding: Grounding,
     /// The usage has a part that was not understood, so more may have been used.
     has_unread_usage: bool,
 }
@@ -292,9 +283,8 @@ impl Reading {
         exchange.id = exchange.id.take().or(name(&event.id));
         exchange.model = name(&self.announced).or(name(&event.model)).or(exchange.model.take());
         counts::restate(&mut exchange.terms.tier, event.tier.as_deref());
-        if let Some([candidate]) = parsed::<[Candidate; 1]>(event.candidates) {
-            exchange.terms.searches = candidate.grounding_metadata.web_search_queries.len() as u64;
-            exchange.terms.is_grounding = true;
+        if let Some(candidates) = event.candidates {
+            self.grounding.take(candidates, &mut exchange.terms);
         }
         self.error = self.error.take().or(small(event.error).as_ref().map(describe));
         self.stopped |= event.prompt_feedback.is_some()

@@ -5,8 +5,8 @@ use memchr::memmem;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::SYNTHETIC;
 use super::rows::{Message, Row};
+use super::{SYNTHETIC, inner_calls};
 use crate::files::id_set::Key;
 use crate::receipt::ProblemCode;
 use crate::transcript::dedup::{Out, Response};
@@ -69,10 +69,12 @@ pub fn progress(data: Option<&RawValue>, out: &mut Out) -> serde_json::Result<()
     };
     out.sub_agent = true;
     let key = out.key((id, text(&row.request_ref)));
-    let first = out.response(key, Response::new(id, model, tokens));
+    let response = Response::new(id, model, tokens);
+    let first = inner_calls::count(key, response, message.iterations(), false, out);
     if message.is_finished() {
         has_final_count(key, out);
     } else if first {
+        inner_calls::note_opening(key, out);
         let why = "a sub-agent's response has only its opening count";
         out.expect(out.key(("final", key)), ProblemCode::ResponseUnfinished, why);
     }

@@ -4,6 +4,11 @@ use crate::files::id_set::Key;
 use crate::transcript::dedup::{Out, Response};
 use crate::transcript::iterations::{self, Iteration, Role};
 
+/// For a response whose opening counts were read in another file than its final ones may be.
+pub fn note_opening(key: Key, out: &mut Out) {
+    out.mark_seen(out.key(("opening", key)));
+}
+
 /// `is_open` says that an earlier line had the response's opening counts. Returns whether this is
 /// the first sight of the response.
 pub fn count(key: Key, line: Response, calls: &[Iteration], is_open: bool, out: &mut Out) -> bool {
@@ -14,10 +19,11 @@ pub fn count(key: Key, line: Response, calls: &[Iteration], is_open: bool, out: 
     others.retain(|(_, (role, _))| *role != Role::Answer);
     let declined = others.iter().position(|(_, (role, _))| *role == Role::Declined);
 
-    let opened = || out.key(("opened", key));
+    let has_opened =
+        || ["opening", "opened"].iter().any(|mark| out.has_seen(out.key((*mark, key))));
     let first = match declined {
         // The opening counts were the declined attempt's, so that one carries on from them.
-        Some(at) if model != line.model && (is_open || out.has_seen(opened())) => {
+        Some(at) if model != line.model && (is_open || has_opened()) => {
             let (_, (_, attempt)) = others.remove(at);
             out.response(key, Response { tokens: attempt.tokens(), ..line });
             if out.is_new(out.key(("opened", key))) {
