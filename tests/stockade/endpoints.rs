@@ -77,6 +77,7 @@ fn a_codex_sign_in_that_chooses_its_own_endpoint_is_not_taken_for_a_key() {
 fn each_of_claudes_cloud_providers_has_its_own_endpoint_or_none() {
     let cases = [
         ("CLAUDE_CODE_USE_VERTEX=1 CLOUD_ML_REGION=global", "aiplatform.googleapis.com"),
+        ("CLAUDE_CODE_USE_VERTEX=1 CLOUD_ML_REGION=us", "aiplatform.us.rep.googleapis.com"),
         ("CLAUDE_CODE_USE_VERTEX=1 CLOUD_ML_REGION=eu", "aiplatform.eu.rep.googleapis.com"),
         (
             "CLAUDE_CODE_USE_VERTEX=1 CLOUD_ML_REGION=asia-east1",

@@ -1,4 +1,4 @@
-//! An organisation's settings for Claude Code beat every pin, so the gateway follows them or steps aside.
+//! An organisation's settings beat every pin, so the gateway follows them or steps aside.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use crate::real_as_bare::{KEY, anthropic, is_for_model, vendor};
 use crate::real_clis::{CLAUDE, completed};
 use crate::support::Fixture;
 use crate::support::peer::{Peer, provider};
-use crate::support::records::claude;
+use crate::support::records::{claude, codex};
 
 const HOST: &str = "etc/claude-code/managed-settings.json";
 const DROP_IN: &str = "etc/claude-code/managed-settings.d/10-a.json";
@@ -144,4 +144,34 @@ fn no_request_goes_round_a_proxy_that_the_server_names_after_the_launch() {
     let out = CLAUDE.ask(&f, &["hello"]).exits(1);
     assert!(out.stdout.contains("name a proxy that was not known at launch"), "{out:?}");
     assert!(!server.requests().iter().any(is_for_model));
+}
+
+#[test]
+fn the_gateway_steps_aside_where_the_host_chooses_codexs_provider_or_backend() {
+    let f = planning();
+    codex::stand_in(&f, "");
+    f.write("home/.codex/auth.json", r#"{"tokens": {"access_token": "a", "refresh_token": "r"}}"#);
+    let own = "model_provider = 'org'\nmodel_providers.org.base_url = 'https://org.test/v1'";
+    let backend = "chatgpt_base_url = 'https://org.test/backend-api/'";
+    for (file, config, is_off, endpoint) in [
+        ("managed_config", own, true, Some("https://org.test")),
+        (
+            "managed_config",
+            "openai_base_url = 'https://org.test/v1'",
+            true,
+            Some("https://org.test"),
+        ),
+        ("managed_config", backend, true, None),
+        ("requirements", backend, true, None),
+        ("managed_config", "model = 'm'", false, Some("https://chatgpt.com")),
+        // The pins beat this file.
+        ("config", own, false, Some("https://org.test")),
+    ] {
+        f.host("rm -rf ../etc/codex");
+        f.write(&format!("etc/codex/{file}.toml"), config);
+        let plan = f.run(&["run", "--dry-run", "--json", "codex", "exec"]).ok().stdout;
+        let gateway = &serde_json::from_str::<Value>(&plan).unwrap()["gateway"];
+        assert_eq!(gateway["off"].to_string().contains("managed settings"), is_off, "{config}");
+        assert_eq!(gateway["endpoints"][0].as_str(), endpoint, "{config}");
+    }
 }
