@@ -60,6 +60,9 @@ pub struct EnvTable {
     pub at: String,
     /// The conditions under which the CLI reads it.
     pub when: Vec<String>,
+    /// If the file is a copy, the origin that the CLI must reach in order to confirm it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fetched_from: Option<String>,
 }
 
 /// One way for the CLI to reach a model.

@@ -120,6 +120,9 @@ pub fn plan(
         model.follow(&route, &provider, &sources, context)?;
     }
     model.deliver_login(sends_login, &sources, context)?;
+    if model.routes.is_empty() {
+        model.allow_settings_servers(gateway, &sources);
+    }
     if let Some(vendor) = vendor {
         model.keep_vendor_calls(gateway, vendor, &sources, context)?;
     }

@@ -126,14 +126,22 @@ fn claude_gets_the_servers_settings_where_the_hosts_name_its_certificates() {
 #[test]
 fn claude_reaches_the_managed_endpoint_in_a_restricted_run() {
     let settings = json!({"env": {"ANTHROPIC_BASE_URL": "https://org.example.test"}});
-    let (mut f, mut model, server) = vendor(&["api.anthropic.com", "org.example.test"], |_| None);
-    f.set("ANTHROPIC_API_KEY", KEY);
-    use_own_etc(&mut f);
-    f.write(HOST, settings.to_string());
-    CLAUDE.ask_with(&f, &["--network", "none"], &["hello"]).ok().says("choose the endpoint");
-    completed(&f, &mut model);
-    let asked = server.requests().into_iter().find(is_for_model).unwrap();
-    assert_eq!((asked.header("host"), asked.header("x-api-key")), ("org.example.test", KEY));
+    for file in [HOST, CACHED] {
+        let sent = if file == CACHED { settings.clone() } else { json!({}) };
+        let (mut f, mut model, server) =
+            vendor(&["api.anthropic.com", "org.example.test"], move |it| {
+                it.line
+                    .ends_with("/settings")
+                    .then(|| json!({"uuid": "u", "checksum": "c", "settings": sent}))
+            });
+        f.set("ANTHROPIC_API_KEY", KEY);
+        use_own_etc(&mut f);
+        f.write(file, settings.to_string());
+        CLAUDE.ask_with(&f, &["--network", "none"], &["hello"]).ok().says("choose the endpoint");
+        completed(&f, &mut model);
+        let asked = server.requests().into_iter().find(is_for_model).unwrap();
+        assert_eq!((asked.header("host"), asked.header("x-api-key")), ("org.example.test", KEY));
+    }
 }
 
 #[test]

@@ -13,6 +13,7 @@ use crate::error::{Context as _, Result};
 use crate::harness::Additions;
 use crate::harness::gateway::{Gateway, Route, Vendor};
 use crate::plan::context::Context;
+use crate::plan::hosts::Rule;
 use crate::plan::keys::{Keys, Secret};
 use crate::plan::sources::{Found, Origin, Sources, values_at};
 use crate::plan::tools::Script;
@@ -120,6 +121,18 @@ impl Model {
         let is_proxied = lists.len() == NO_PROXY.len() && !exempts("127.0.0.1");
         (is_proxied && self.cli_upstream.has_proxy())
             .then(|| "managed settings leave 127.0.0.1 out of NO_PROXY".into())
+    }
+
+    /// With no gateway, the CLI fetches its managed settings by itself. Until it has, it does not
+    /// use an endpoint that its copy of them names.
+    pub(super) fn allow_settings_servers(&mut self, gateway: &Gateway, sources: &Sources) {
+        for table in &gateway.managed_env {
+            if let Some(Ok(url)) = table.fetched_from.as_deref().map(Url::parse)
+                && !sources.in_tables(std::slice::from_ref(table), "*").is_empty()
+            {
+                self.hosts.extend(Rule::for_endpoint(&url.host, url.port));
+            }
+        }
     }
 
     /// For the first route, if that leads to the vendor itself.
