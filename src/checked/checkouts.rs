@@ -76,6 +76,11 @@ impl Checkouts {
         found
     }
 
+    /// The checkouts that are known so far, each with its repository.
+    pub fn all(&self) -> Vec<(PathBuf, PathBuf)> {
+        self.checkouts.iter().map(|(dir, it)| (dir.clone(), it.repository.clone())).collect()
+    }
+
     /// Records a repository's refs, if `dir` is part of one, before the run moves any of them.
     pub fn record_refs_around(&mut self, dir: &Path) {
         if let Some(repository) = dir.ancestors().find(|dir| self.old_repositories.contains(*dir)) {

@@ -161,6 +161,23 @@ impl Checker {
         }
     }
 
+    /// Goes by a contract that `stockade allow` has widened. More of what the checkouts name may now
+    /// be writable, so that is looked up again.
+    pub fn adopt(&mut self, mut wider: Contract) -> io::Result<()> {
+        let mut found = self.contract.checks.paths.clone();
+        found.retain(|path| !wider.checks.lifts(path) && !wider.checks.paths.contains(path));
+        wider.checks.paths.extend(found);
+        self.contract = wider;
+        self.told = 0;
+        for (checkout, repository) in self.checkouts.all() {
+            if !self.workspace.starts_with(&checkout) {
+                let named = self.named_by(&checkout, &repository);
+                self.list(named)?;
+            }
+        }
+        Ok(())
+    }
+
     /// With the paths that have become checked during the run.
     pub fn contract(&self) -> &Contract {
         &self.contract

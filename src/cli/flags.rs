@@ -124,6 +124,9 @@ pub struct Flags {
     /// Give the CLI stockade's own MCP tools
     #[arg(long)]
     mcp: bool,
+    /// Tell the model what a tool call was refused, and why [default: on]
+    #[arg(long, value_name = "on|off", hide_possible_values = true)]
+    notes: Option<Switch>,
     /// Exit 123 if the CLI exits 0 without a completed run and complete evidence
     #[arg(long)]
     strict: bool,
@@ -157,6 +160,7 @@ impl Flags {
             allow_local: self.allow_local.into_iter().map(WrittenService::Text).collect(),
             unattended: self.unattended.then_some(true),
             mcp: self.mcp.then_some(true),
+            notes: self.notes.map(|switch| switch == Switch::On),
             strict: self.strict.then_some(true),
             timeout: self.timeout,
             idle_timeout: self.idle_timeout,

@@ -1,7 +1,9 @@
 //! The command line: arguments in, text and an exit code out. Each command has its own file.
 
+mod allow;
 mod args;
 mod batch;
+mod closing;
 mod completions;
 mod context;
 mod diff;
@@ -20,6 +22,7 @@ mod logs;
 mod man;
 mod mcp;
 mod misplaced;
+mod notes_hook;
 mod output;
 mod read;
 mod rm;
@@ -113,6 +116,8 @@ enum Command {
     Read(read::Read),
     /// Say whether a run could read and write each path, and what would allow it
     Explain(explain::Explain),
+    /// Allow a live run, or the session's next, something that it was refused
+    Allow(allow::Allow),
     /// Print a policy that would allow what a run was refused
     Suggest(suggest::Suggest),
     /// Show what waits for your word in this workspace, such as "don't ask again", and accept it
@@ -148,6 +153,9 @@ pub fn main() -> ExitCode {
 fn start() -> Result<u8> {
     if first_argument_is(crate::plan::shield::COMMAND) {
         match shielded::execute(&std::env::args_os().skip(2).collect::<Vec<_>>())? {}
+    }
+    if first_argument_is(notes_hook::COMMAND) {
+        return Ok(notes_hook::execute());
     }
     if first_argument_is(crate::plan::credentials::HELPER_COMMAND) {
         return git_helper::execute(&std::env::args_os().skip(2).collect::<Vec<_>>());
@@ -228,6 +236,7 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Command::Rm(rm) => rm.execute(&host),
         Command::Read(read) => read.execute(&host),
         Command::Explain(explain) => explain.execute(&host),
+        Command::Allow(allow) => allow.execute(&host),
         Command::Suggest(suggest) => suggest.execute(&host),
         Command::Trust(trust) => trust.execute(&host),
         Command::Harness(harness) => harness.execute(&host),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::args::Target;
 use super::flags::Flags;
-use super::{dry_run, misplaced, output, summary};
+use super::{closing, dry_run, misplaced, output};
 use crate::error::{Code, Error, Result};
 use crate::harness::argv;
 use crate::plan::host::Host;
@@ -156,8 +156,7 @@ impl Launch {
             Err(error) => return Err(write_refusal(error, receipt_file)),
         };
         if !self.quiet {
-            output::note(summary::lines(&receipt, "stockade: "));
-            output::note(summary::next_steps(&receipt, at_terminal.as_ref(), waiting));
+            output::note(closing::lines(&receipt, at_terminal.as_ref(), waiting, host));
         }
         if let Some(error) = &receipt.error {
             output::error(error);

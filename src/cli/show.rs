@@ -42,7 +42,7 @@ impl Show {
         }
         let is_latest = session.latest_run().is_some_and(|latest| latest.number == run.number);
         let is_current = is_latest && !session.is_imported();
-        let mut lines = summary::unredacted(&receipt, "", is_current);
+        let mut lines = summary::unredacted(&receipt, is_current);
         let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
         add("started", receipt.started_at.clone());
         add("workspace", receipt.workspace.display().to_string());

@@ -5,7 +5,6 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::summary::local_service;
 use super::{args, output};
 use crate::contract::{Access, Source};
 use crate::error::{Code, Context, Result};
@@ -16,6 +15,7 @@ use crate::plan::hosts::Rule;
 use crate::plan::policy::Network;
 use crate::plan::tools;
 use crate::receipt::{Denial, Operation, Receipt};
+use crate::run::advice::local_service;
 use crate::run::record::RunRecord;
 use crate::session::stored;
 use crate::text::name_of;

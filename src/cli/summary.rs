@@ -1,62 +1,27 @@
-//! A receipt in a few lines, for the end of a run and for `show`.
+//! A receipt in words, a row for each matter. `show` prints them all.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
 use std::path::Path;
 
-use crate::harness::Harness;
 use crate::plan::enforcement::Enforcement;
-use crate::plan::local::Service;
-use crate::plan::policy::Network;
 use crate::receipt::credentials::CredentialUse;
 use crate::receipt::left_out::LeftOut;
 use crate::receipt::usage::{Accuracy, Usage};
 use crate::receipt::{
-    Change, CostSource, Denial, Effects, Ending, Evidence, Figures, Model, ModelSource, Operation,
-    Problem, ProblemCode, Receipt, Status,
+    Change, CostSource, Denial, Effects, Ending, Evidence, Figures, Model, ModelSource, Problem,
+    ProblemCode, Receipt, Status,
 };
 use crate::redact::Redactor;
-use crate::session::Session;
-use crate::text::{clip, name_of, shell_quote};
+use crate::text::{clip, name_of};
 
 const SHOWN: usize = 4;
 
-/// For a run that has just ended here, with its secrets taken out.
-pub fn lines(receipt: &Receipt, prefix: &str) -> Vec<String> {
-    let above = |levels| receipt.paths.events.ancestors().nth(levels).unwrap_or("".as_ref());
-    let session = Session { id: receipt.session.clone(), dir: above(3).into() };
-    match Redactor::of(&session) {
-        Ok(redactor) => redacted(unredacted(receipt, prefix, true), &redactor),
-        Err(error) => {
-            let kind = name_of(&receipt.ending.kind);
-            vec![format!("{prefix}{kind}; the rest cannot be redacted: {}", error.message)]
-        }
-    }
+pub struct Row {
+    pub label: &'static str,
+    pub text: String,
 }
 
-/// Goes on from [`lines`]. `at_terminal` is the CLI if a person was at it: it has just printed a
-/// resume command of its own, which would look in the real HOME.
-pub fn next_steps(receipt: &Receipt, at_terminal: Option<&Harness>, waiting: usize) -> Vec<String> {
-    let mut lines = Vec::new();
-    if let (Some(harness), Some(id)) = (at_terminal, &receipt.last_native_session_id)
-        && harness.remember.picker
-    {
-        let args = harness.resume.args.join(" ").replace("{id}", &shell_quote(&clip(id, 100)));
-        lines.push(row("", &format!("stockade {} {args}", harness.name)));
-        lines.push(row(
-            "",
-            "The CLI's own command finds the session only with `stockade` in front.",
-        ));
-    }
-    if waiting > 0 {
-        let what =
-            if waiting == 1 { "1 answer holds".into() } else { format!("{waiting} answers hold") };
-        lines.push(row("waiting", &format!("{what} for this session only; see `stockade trust`")));
-    }
-    lines
-}
-
-fn row(label: &str, text: &str) -> String {
+pub fn row(label: &str, text: &str) -> String {
     format!("  {label:<12}{text}")
 }
 
@@ -84,13 +49,36 @@ pub fn redacted(lines: Vec<String>, redactor: &Redactor) -> Vec<String> {
 }
 
 /// `is_current` is false for a run that the commands which continue a session would not act on.
-pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<String> {
+pub fn unredacted(receipt: &Receipt, is_current: bool) -> Vec<String> {
+    let id = receipt.session.short();
+    let mut lines = vec![headline(receipt)];
+    for Row { label, text } in rows(receipt) {
+        lines.push(row(label, &text));
+        let hint = match label {
+            "changed" if is_current => reviewing(&receipt.effects, id),
+            "refused" if is_current => Some(format!("`stockade allow {id}` goes through these.")),
+            _ => None,
+        };
+        lines.extend(hint.map(|hint| row("", &hint)));
+    }
+    lines.push(row("session", &format!("{} (run {})", receipt.session, receipt.run)));
+    if is_current && receipt.last_native_session_id.is_some() {
+        lines.push(row("resume", &format!("stockade resume {id}")));
+    }
+    lines
+}
+
+pub fn headline(receipt: &Receipt) -> String {
     let times =
         receipt.started_at.parse::<jiff::Timestamp>().ok().zip(receipt.ended_at.parse().ok());
     let seconds =
         times.map_or(0.0, |(start, end)| start.duration_until(end).as_secs_f64().max(0.0));
-    let mut lines = vec![format!("{prefix}{} after {seconds:.1}s", ending(&receipt.ending))];
-    let mut add = |label: &str, text: String| lines.push(row(label, &text));
+    format!("{} after {seconds:.1}s", ending(&receipt.ending))
+}
+
+pub fn rows(receipt: &Receipt) -> Vec<Row> {
+    let mut rows = Vec::new();
+    let mut add = |label: &'static str, text: String| rows.push(Row { label, text });
     let Figures { models, usage, cost_usd, cost_source, cost_assumptions, tool_calls, evidence } =
         &receipt.figures;
     if let Some(models) = models.as_ref().filter(|models| !models.is_empty()) {
@@ -126,9 +114,11 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
     if !receipt.readable_secrets.is_empty() {
         add("readable", some_of(receipt.readable_secrets.iter().cloned(), 0));
     }
-    let id = &receipt.session.as_str()[..12];
-    changes(&receipt.effects, is_current.then_some(id), &mut add);
-    other_effects(&receipt.effects, receipt.network.mode, &mut add);
+    changes(&receipt.effects, &mut add);
+    other_effects(&receipt.effects, &mut add);
+    if !receipt.allowed.is_empty() {
+        add("allowed", some_of(receipt.allowed.iter().map(|it| it.rule.to_string()), 0));
+    }
     credentials(&receipt.credentials, &mut add);
     if let Some(kept) = &receipt.paths.tmp {
         add("from /tmp", format!("kept in {}", kept.display()));
@@ -140,11 +130,7 @@ pub fn unredacted(receipt: &Receipt, prefix: &str, is_current: bool) -> Vec<Stri
     if receipt.network.mode.is_restricted() {
         add("network", name_of(&receipt.network.mode));
     }
-    add("session", format!("{} (run {})", receipt.session, receipt.run));
-    if is_current && receipt.last_native_session_id.is_some() {
-        add("resume", format!("stockade resume {id}"));
-    }
-    lines
+    rows
 }
 
 /// The first few of a list, and how many more there are.
@@ -157,34 +143,34 @@ fn some_of(items: impl ExactSizeIterator<Item = String>, omitted: u64) -> String
     items.join(", ")
 }
 
-fn changes(effects: &Effects, id: Option<&str>, add: &mut impl FnMut(&str, String)) {
+/// How to look at the changes and take them back, if undo covers any.
+pub fn reviewing(effects: &Effects, id: &str) -> Option<String> {
+    // A run that kept no earlier content has no such list.
+    let left_out = effects.undo_left_out.as_ref()?;
+    let is_covered = |change: &Change| {
+        !left_out.iter().any(|it| it.path == Path::new(".") || change.path.starts_with(&it.path))
+    };
+    if !effects.changes.iter().flatten().any(|it| it.path.is_relative() && is_covered(it)) {
+        return None;
+    }
+    let what = if left_out.is_empty() { "them back" } else { "back all but those under `no undo`" };
+    Some(format!("`stockade diff {id}` shows the changes; `stockade undo {id}` takes {what}."))
+}
+
+fn changes(effects: &Effects, add: &mut impl FnMut(&'static str, String)) {
     let Some(changes) = &effects.changes else { return };
     let describe = |it: &Change| format!("{} ({})", it.path.display(), name_of(&it.kind));
     let text = some_of(changes.iter().map(describe), effects.changes_omitted.unwrap_or(0));
     add("changed", if changes.is_empty() { "nothing".into() } else { text });
-    // A run that kept no earlier content has no such list.
-    let Some(left_out) = &effects.undo_left_out else { return };
-    let is_covered = |change: &Change| {
-        !left_out.iter().any(|it| it.path == Path::new(".") || change.path.starts_with(&it.path))
-    };
-    if let Some(id) = id
-        && changes.iter().any(|change| change.path.is_relative() && is_covered(change))
-    {
-        let what = if left_out.is_empty() { "them back" } else { "back what is not listed next" };
-        add(
-            "",
-            format!("`stockade diff {id}` shows the changes; `stockade undo {id}` takes {what}."),
-        );
-    }
     // What was there before the run matters most.
-    let mut left_out: Vec<_> = left_out.iter().collect();
+    let mut left_out: Vec<_> = effects.undo_left_out.iter().flatten().collect();
     left_out.sort_by_key(|it| it.originals == 0);
     if !left_out.is_empty() {
         add("no undo", some_of(left_out.into_iter().map(LeftOut::describe), 0));
     }
 }
 
-fn credentials(uses: &[CredentialUse], add: &mut impl FnMut(&str, String)) {
+fn credentials(uses: &[CredentialUse], add: &mut impl FnMut(&'static str, String)) {
     let mut pushed = BTreeSet::new();
     for used in uses {
         for update in used.refs.iter().filter(|update| update.accepted != Some(false)) {
@@ -207,16 +193,9 @@ fn credentials(uses: &[CredentialUse], add: &mut impl FnMut(&str, String)) {
     }
 }
 
-fn other_effects(effects: &Effects, network: Network, add: &mut impl FnMut(&str, String)) {
+fn other_effects(effects: &Effects, add: &mut impl FnMut(&'static str, String)) {
     if let Some(denials) = effects.denials.as_ref().filter(|denials| !denials.is_empty()) {
         add("refused", some_of(denials.iter().map(denial), effects.denials_omitted.unwrap_or(0)));
-        let services: BTreeSet<_> =
-            denials.iter().filter_map(|it| local_service(it, network)).collect();
-        if !services.is_empty() {
-            let flags = services.iter().map(|service| format!("`--allow-local {service}`"));
-            add("", format!("Local services have to be asked for: {}.", some_of(flags, 0)));
-        }
-        add("", "`stockade suggest` says what would allow these. Refused reads are not observed: ask `stockade explain`.".into());
     }
     // A clone's own remote is no news.
     let is_new = |config: &Path| {
@@ -242,13 +221,6 @@ fn other_effects(effects: &Effects, network: Network, add: &mut impl FnMut(&str,
             );
         }
     }
-}
-
-/// What `--allow-local` would have to name to lift this refusal, if that is the flag for it.
-pub fn local_service(denial: &Denial, network: Network) -> Option<Service> {
-    let to: SocketAddr = denial.target.to_str()?.parse().ok()?;
-    let is_local = network == Network::External || to.ip().is_loopback();
-    if denial.operation == Operation::Network && is_local { Some(Service::at(to)) } else { None }
 }
 
 pub fn denial(denial: &Denial) -> String {

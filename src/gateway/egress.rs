@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use tracing::{debug, info};
 
 use super::dial::{self, Carries, Dialer, Stream};
-use super::{Body, OnRefusal, boxed, explain, plain, refuse, strip_hop_headers, whole};
+use super::{Body, OnRefusal, Permits, boxed, explain, plain, refuse, strip_hop_headers, whole};
 use crate::plan::hosts::{self, Refusal, Rule};
 use crate::plan::local::Service;
 use crate::plan::upstream::Url;
@@ -32,7 +32,6 @@ const LINGER: Duration = Duration::from_secs(60);
 const FOR_GATEWAY: usize = 32;
 
 /// Where the proxy may lead.
-#[derive(Clone)]
 pub enum Scope {
     Hosts(Vec<Rule>),
     /// Wherever the agent could connect by itself, less its own servers, which only the broker knows.
@@ -41,7 +40,7 @@ pub enum Scope {
 }
 
 pub struct Egress {
-    pub scope: Scope,
+    pub permits: Permits,
     pub dialer: Arc<Dialer>,
     pub on_refusal: OnRefusal,
     /// The listener's own, to which a client that ignores `NO_PROXY` asks for a tunnel.
@@ -64,7 +63,7 @@ impl Egress {
         request: Request<Incoming>,
         permit: Arc<OwnedSemaphorePermit>,
     ) -> Response<Body> {
-        let Some(to) = destination(&request, &self.scope) else {
+        let Some(to) = destination(&request, &self.permits.scope()) else {
             return refuse(
                 request,
                 plain(StatusCode::BAD_REQUEST, "use CONNECT HOST:PORT, or an http:// URL"),
@@ -118,7 +117,8 @@ impl Egress {
 
     /// The addresses that may be dialled. The reason for a refusal ends in its remedy.
     pub async fn decide(&self, to: &Url) -> Result<Vec<SocketAddr>, Refusal> {
-        let fence = match &self.scope {
+        let scope = self.permits.scope();
+        let fence = match &*scope {
             Scope::Hosts(rules) => {
                 let resolve = async || dial::resolve(&to.host).await;
                 let decided = hosts::decide(rules, &to.host, to.port, resolve).await;
@@ -150,7 +150,7 @@ impl Egress {
         let found = match (hosts::literal(&to.host), self.dialer.proxy_for(to)) {
             (Some(address), _) => vec![address],
             (None, None) => dial::resolve(&to.host).await,
-            (None, Some(_)) if matches!(self.scope, Scope::Anywhere) => Vec::new(),
+            (None, Some(_)) if matches!(*self.permits.scope(), Scope::Anywhere) => Vec::new(),
             (None, Some(proxy)) if is_on_this_host(proxy.place()).await => {
                 timeout(LOOK_UP_TIMEOUT, dial::resolve(&to.host)).await.unwrap_or_default()
             }

@@ -8,6 +8,7 @@ mod egress;
 pub mod keyring;
 mod listeners;
 pub mod meter;
+mod permits;
 pub mod prices;
 pub mod reading;
 mod relay;
@@ -34,14 +35,14 @@ use tracing::{Instrument, Span, debug, field, info, info_span, warn};
 
 use crate::error::{Context, Result};
 use crate::gateway::meter::Meter;
-use crate::plan::hosts::Rule;
-use crate::plan::{Launch, Plan, fence};
+use crate::plan::Plan;
 use crate::session::login::HeldLogin;
 use crate::text;
 use credentials::{Records, Routes};
 use dial::{Dialer, Duplex};
-use egress::{Egress, Scope};
+use egress::Egress;
 use listeners::Listeners;
+pub use permits::Permits;
 use routes::Gateway;
 use stockade_keeper::record::entry::Operation;
 use stockade_keeper::sys::lock;
@@ -75,6 +76,7 @@ impl Server {
         logins: &[Arc<HeldLogin>],
         meter: Option<Arc<Meter>>,
         records: Option<Records>,
+        permits: &Permits,
         on_refusal: OnRefusal,
     ) -> Result<Self> {
         let (launch, model) = (&plan.launch, &plan.model);
@@ -91,25 +93,25 @@ impl Server {
             credentials = Some(Arc::new(Routes::new(
                 plan,
                 records,
-                scope_of(launch),
+                permits.clone(),
                 &on_refusal,
                 &listeners,
             )?));
         }
         let mut vendor = None;
         if let (Some(gateway), Some(proxy)) = (&gateway, &model.vendor) {
-            let (scope, dialer, on_refusal) =
-                (scope_of(launch), Arc::clone(&dialer), on_refusal.clone());
-            let egress = Egress { scope, dialer, on_refusal, port: launch.port };
+            let (permits, dialer, on_refusal) =
+                (permits.clone(), Arc::clone(&dialer), on_refusal.clone());
+            let egress = Egress { permits, dialer, on_refusal, port: launch.port };
             vendor = Some(Arc::new(Vendor::new(plan, proxy, Arc::clone(gateway), egress)?));
         }
         let mut egress = None;
         // A browser that inherits the CLI's proxy leaves out the password in its URL.
         if plan.has_egress_proxy() || vendor.is_some() {
-            let scope = scope_of(launch);
+            let permits = permits.clone();
             let is_relay = !launch.network.is_restricted();
             let dialer = if is_relay { Arc::new(dialer.for_relay()) } else { dialer };
-            egress = Some(Egress { scope, dialer, on_refusal, port: launch.port });
+            egress = Some(Egress { permits, dialer, on_refusal, port: launch.port });
         }
         Ok(Self { port: launch.port, gateway, vendor, egress, credentials })
     }
@@ -210,17 +212,6 @@ where
     if let Err(error) = connection.with_upgrades().await {
         debug!(why = explain(&error), "a connection from the agent broke off");
     }
-}
-
-fn scope_of(launch: &Launch) -> Scope {
-    if !launch.network.is_restricted() {
-        return fence::of(launch).map_or(Scope::Anywhere, Scope::Fenced);
-    }
-    let mut rules = launch.allow_hosts.clone();
-    for to in launch.local_addresses() {
-        rules.extend(Rule::for_local(to));
-    }
-    Scope::Hosts(rules)
 }
 
 /// The query is left out, since some protocols carry the key there. The meter numbers the request.

@@ -75,7 +75,7 @@ impl Vendor {
         request: Request<Incoming>,
         permit: Arc<OwnedSemaphorePermit>,
     ) -> Response<Body> {
-        let to = egress::destination(&request, &self.egress.scope);
+        let to = egress::destination(&request, &self.egress.permits.scope());
         let is_vendor = to.is_some_and(|to| to.to_string() == self.origin.to_string());
         if request.method() != Method::CONNECT || !is_vendor {
             return self.egress.handle(request, permit).await;

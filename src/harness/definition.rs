@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::additions::Additions;
 use super::inner_sandbox::InnerSandbox;
+use super::notes::Notes;
 use super::refers::Refers;
 use super::remember::Remember;
 use super::settings::{self, Object};
@@ -66,6 +67,8 @@ pub struct Harness {
     pub unattended: Additions,
     /// Registers the agent's MCP tools, for `--mcp`.
     pub mcp: Additions,
+    /// The hook through which the model hears of refusals.
+    pub notes: Notes,
     pub inner_sandbox: InnerSandbox,
     pub environment: Environment,
     pub gateway: gateway::Gateway,

@@ -12,6 +12,7 @@ pub mod inner_sandbox;
 pub mod invocation;
 pub mod load;
 pub mod login;
+pub mod notes;
 pub mod refers;
 pub mod remember;
 pub mod settings;

@@ -134,6 +134,9 @@ pub fn prepare(
         }
         agent.read_only = take_inner_sandbox(&mut call, &given.settings, &files)?;
     }
+    if context.confined && rules.notes != Some(false) {
+        settings::merge(&mut pins, harness.notes.pins(&given.settings));
+    }
     add_from_contract(&mut call, mode, context, &mut pins, &mut agent);
     pin(&mut call, given, pins, paths, &mut agent, warnings);
     call.check("the final arguments", &paths.home, workspace)?;

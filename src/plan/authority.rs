@@ -57,6 +57,7 @@ const HARMLESS: &[&str] = &[
     "listable",
     "mcp",
     "model_timeout_ms",
+    "notes",
     "port",
     "program",
     "remember",

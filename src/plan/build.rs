@@ -269,6 +269,7 @@ pub fn build(
         limits: rules.limits,
         login,
         strict: rules.strict == Some(true),
+        notes: confined && rules.notes != Some(false),
         read_only: agent.read_only,
         warnings,
         settings_file: agent.settings_file,

@@ -133,7 +133,11 @@ fn free_shared_name<'a>(
 }
 
 /// The rule for a path that is not listed, and is protected for what it is called.
-fn checked_by_name(contract: &Contract, path: &Path, workspace: &Path) -> Option<Protection> {
+pub(super) fn checked_by_name(
+    contract: &Contract,
+    path: &Path,
+    workspace: &Path,
+) -> Option<Protection> {
     let is_writable = contract.grant_for(path).is_some_and(|grant| grant.writes());
     if !is_writable || contract.protection_of(path).is_some() {
         return None;

@@ -3,6 +3,7 @@
 
 mod added_dirs;
 pub mod agent;
+pub mod allowance;
 pub mod authority;
 mod base;
 pub mod budget;
@@ -58,6 +59,7 @@ pub mod tools;
 pub mod trust;
 pub mod trusted;
 pub mod upstream;
+pub mod widening;
 
 pub use build::build;
 pub use paths::{RunPaths, WRAPPERS, shield_beside};

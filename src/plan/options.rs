@@ -100,6 +100,9 @@ pub struct Options {
     pub labels: BTreeMap<String, String>,
     #[serde(with = "os_text")]
     pub sign_key: Option<PathBuf>,
+    /// What `stockade allow` added to the session up to this time is in `flag_rules`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allowed_until: Option<jiff::Timestamp>,
     /// Whether this launch's request named a policy, or a write contract.
     #[serde(skip)]
     pub names_policy: bool,

@@ -106,6 +106,8 @@ pub struct PolicyFile {
     pub unattended: Option<bool>,
     /// Give the CLI stockade's own MCP tools.
     pub mcp: Option<bool>,
+    /// Tell the model what a tool call was refused, and why.
+    pub notes: Option<bool>,
     /// Exit 123 if the CLI exits 0 without a completed run and complete evidence.
     pub strict: Option<bool>,
     /// End the run after this long, such as `90s` or `1h30m`.
@@ -171,6 +173,7 @@ pub struct Rules {
     pub remember: Option<bool>,
     pub unattended: Option<bool>,
     pub mcp: Option<bool>,
+    pub notes: Option<bool>,
     pub strict: Option<bool>,
     pub timeout_ms: Option<u64>,
     pub idle_timeout_ms: Option<u64>,
@@ -233,6 +236,7 @@ impl Rules {
         self.remember = over.remember.or(self.remember);
         self.unattended = over.unattended.or(self.unattended);
         self.mcp = over.mcp.or(self.mcp);
+        self.notes = over.notes.or(self.notes);
         self.strict = over.strict.or(self.strict);
         self.timeout_ms = over.timeout_ms.or(self.timeout_ms);
         self.idle_timeout_ms = over.idle_timeout_ms.or(self.idle_timeout_ms);
@@ -396,6 +400,7 @@ impl PolicyFile {
             remember: self.remember,
             unattended: self.unattended,
             mcp: self.mcp,
+            notes: self.notes,
             strict: self.strict,
         })
     }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use nix::unistd::{Gid, Uid};
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ use super::agent::Native;
 use super::carry::Carried;
 use super::continuity::Continuity;
 use super::credentials::routes::Credentials;
-use super::enforcement::Enforcement;
+use super::enforcement::{Enforcement, Mode};
 use super::environment::Env;
 use super::local::Service;
 use super::model::Model;
@@ -58,6 +58,13 @@ impl Launch {
         self.user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)))
     }
 
+    /// Where `stockade allow` can add writes at once: the agent can read there already, and the
+    /// broker does the writing. A workspace that holds the state directory is readable only in parts.
+    pub fn widenable(&self) -> Option<&Path> {
+        let is_readable = self.contract.grant_for(&self.workspace).is_some();
+        (is_readable && self.enforcement.mode == Mode::Full).then_some(&self.workspace)
+    }
+
     /// Where the local services listen that are in reach, asked for or derived.
     pub fn local_addresses(&self) -> Vec<SocketAddr> {
         let services = self.allow_local.iter().chain(&self.derived_local);
@@ -90,6 +97,8 @@ pub struct Plan {
     pub limits: budget::Limits,
     pub login: bool,
     pub strict: bool,
+    /// Whether the model is told of refusals.
+    pub notes: bool,
     /// The CLI's own sandbox was set to read-only, which took the write grants away.
     pub read_only: bool,
     pub warnings: Vec<String>,

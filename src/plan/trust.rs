@@ -12,7 +12,7 @@ use super::host::{Host, workspace_record};
 use crate::contract::Contract;
 use crate::contract::path::{Resolved, covers, resolve};
 
-const SHARED_IN_HOME: [&str; 6] =
+pub const SHARED_IN_HOME: [&str; 6] =
     [".local/share", ".local/state", ".config", ".cache", ".ssh", ".gnupg"];
 /// Nothing in these directories of HOME is readable merely because a variable or a setting names it.
 const CREDENTIALS_IN_HOME: [&str; 7] =

@@ -18,6 +18,7 @@ use crate::error::Error;
 use crate::harness::Harness;
 use crate::os_text;
 use crate::plan::Launch;
+use crate::plan::allowance::Allowed;
 use crate::plan::enforcement::Enforcement;
 use crate::plan::not_carried::NotCarried;
 use crate::plan::policy::Network;
@@ -88,6 +89,9 @@ pub struct Receipt {
     /// What the user's credentials were used for, on the agent's behalf.
     #[serde(default)]
     pub credentials: Vec<CredentialUse>,
+    /// What `stockade allow` added while the run lasted.
+    #[serde(default)]
+    pub allowed: Vec<Allowed>,
     pub warnings: Vec<String>,
     pub paths: Paths,
     #[serde(default)]

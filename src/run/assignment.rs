@@ -20,7 +20,8 @@ const AS_OWNER: &str = "As root, add --user with its owner's id: the agent has n
 pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
     let has_scopes = Kernel::probe().scopes;
     let landlock = launch.enforcement.landlock_abi.map(|abi| Landlock { abi, has_scopes });
-    let rules = private_files::rules_of(&launch.contract);
+    let mut rules = private_files::rules_of(&launch.contract);
+    rules.widenable = launch.widenable().map(Into::into);
     let brokering = match launch.enforcement.mode {
         Mode::Full => Some(Brokering { fence: fence::of(launch), traps: filter::traps(&rules) }),
         Mode::Landlock | Mode::None => None,

@@ -47,6 +47,10 @@ impl SessionChoice {
         recovery: Recovery,
         host: &Host,
     ) -> Result<Chosen> {
+        if let Self::Within(session, _) = &self {
+            // Its options are given whole, so what was allowed before is not to be added to them.
+            options.allowed_until = session.record()?.options.allowed_until;
+        }
         let choose_native = |resumed: Option<&Session>| match call {
             Some(call) => native::choose(call, resumed, options, recovery, host),
             None => Ok((Native::default(), None)),

@@ -139,6 +139,7 @@ pub fn receipt(
         processes_ended: observed.outcome.processes_ended,
         carried_in: record.carried_in.clone(),
         credentials,
+        allowed: record.allowed.clone(),
         not_carried: record.not_carried.clone(),
         warnings,
         paths: Paths {
@@ -220,7 +221,8 @@ pub fn store(
     let run = session.run(record.run);
     let place = &record.place;
     let wrappers = run.path.join(crate::plan::WRAPPERS);
-    for path in [&place.tmp, &place.socket(), &wrappers, &run.keeper(), &run.cli_settings()] {
+    let of_run = [wrappers, run.doorbell(), run.keeper(), run.cli_settings()];
+    for path in [&place.tmp, &place.socket()].into_iter().chain(&of_run) {
         if let Err(error) = remove_tree(path) {
             receipt.warnings.push(format!("cannot remove {}: {error}", path.display()));
         }

@@ -8,8 +8,10 @@ use std::sync::Arc;
 use tokio::runtime::Runtime;
 use tracing::{debug, info, info_span};
 
+use super::desk::{Desk, Inbox};
 use super::ending::{self, Observed};
 use super::link::Link;
+use super::notes::Notes;
 use super::pause::Pause;
 use super::sealing::{Closer, Sealed};
 use super::setup::{Committed, Directories, SetUp};
@@ -37,6 +39,8 @@ pub struct Started {
     pub listener: UnixListener,
     pub token: Token,
     pub pause: Pause,
+    /// `None` if the model is to be told nothing.
+    pub notes: Option<Notes>,
 }
 
 pub struct Finished {
@@ -57,6 +61,7 @@ struct Supervised {
     signals: Signals,
     link: Link,
     pause: Pause,
+    inbox: Inbox,
     run: Committed,
 }
 
@@ -79,7 +84,7 @@ impl Job {
                 return Err(error);
             }
         };
-        let observed = runtime.block_on(self.watch(&mut supervised));
+        let observed = runtime.block_on(self.watch(&mut supervised, host));
         // A name that is still being looked up must not hold the receipt back.
         runtime.shutdown_background();
         Ok(self.shut_down(supervised, &observed, host, warn))
@@ -127,6 +132,7 @@ impl Job {
 
         // The keeper builds the sandbox while the HOME is filled and the run is put on record.
         let mut directories = Directories::make(self, &state)?;
+        let (inbox, asker) = Inbox::open(&self.run)?;
         let claims = directories.add_spares(self);
         runtime.block_on(link.assign(&self.plan.launch, &self.run, claims, host))?;
         let mut set_up = SetUp::new(directories, self, &state, host, events, warn)?;
@@ -145,9 +151,17 @@ impl Job {
         // Nothing may fail from here on: the run is owed a receipt.
         let (run, listener) = set_up.commit(self, &state);
         let (session, pause) = (self.session.clone(), Pause::new(link.keeper));
-        on_start(Started { session, run: self.run.clone(), listener, token, pause: pause.clone() });
+        let notes = self.plan.notes.then(|| Notes::new(asker, &session, &self.run, host));
+        on_start(Started {
+            session,
+            run: self.run.clone(),
+            listener,
+            token,
+            pause: pause.clone(),
+            notes,
+        });
         let stdin = stdin.map(stdin::Relay::start);
-        Ok(Supervised { early_signals, signer, stdin, terminal, signals, link, pause, run })
+        Ok(Supervised { early_signals, signer, stdin, terminal, signals, link, pause, inbox, run })
     }
 
     /// Takes the keys and the proxies' passwords out of this process's arguments, and fetches the
@@ -176,12 +190,13 @@ impl Job {
         }
     }
 
-    async fn watch(&self, supervised: &mut Supervised) -> Observed {
-        let Supervised { early_signals, stdin, terminal, signals, link, pause, run, .. } =
+    async fn watch(&self, supervised: &mut Supervised, host: &Host) -> Observed {
+        let Supervised { early_signals, stdin, terminal, signals, link, pause, inbox, run, .. } =
             supervised;
         let (live, meter) = (run.recording.live(), run.services.meter.as_deref());
+        let desk = Desk::new(self, host, inbox, &run.services, &mut run.record);
         let watch = Watch::new(self, live, meter, stdin.as_ref(), terminal.as_ref(), pause);
-        watch.until_ended(link, signals, std::mem::take(early_signals)).await
+        watch.until_ended(link, desk, signals, std::mem::take(early_signals)).await
     }
 
     fn shut_down(

@@ -35,6 +35,7 @@ pub struct Link {
     questions: Option<(UnixStream, Channel)>,
     /// From then on, if the run has a broker.
     pub tracker: Option<Tracker>,
+    pub checker: Option<Arc<Mutex<Checker>>>,
     /// Children that came with the process, from a shell that replaced itself with stockade.
     inherited: BTreeSet<Pid>,
 }
@@ -93,6 +94,7 @@ impl Link {
                 socket: BufReader::new(registered(idle.socket)?).lines(),
                 questions: Some((questions, notices)),
                 tracker: None,
+                checker: None,
                 inherited: idle.inherited,
             })
         };
@@ -123,12 +125,9 @@ impl Link {
                 ignored: ignored.clone(),
             };
             self.tracker = Some(Tracker::start(notices, settings).step("start a thread")?);
-            let answers = Answers {
-                socket,
-                claims,
-                ignored,
-                checker: Checker::new(contract, workspace, host, run).step("read the clock")?,
-            };
+            let checker = Checker::new(contract, workspace, host, run).step("read the clock")?;
+            let checker = self.checker.insert(Arc::new(Mutex::new(checker))).clone();
+            let answers = Answers { socket, claims, ignored, checker };
             std::thread::Builder::new().spawn(|| answers.serve()).step("start a thread")?;
         }
         Ok(())

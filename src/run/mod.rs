@@ -1,10 +1,14 @@
 //! One run, from its options to its receipt: plan, set up, launch, watch, and account.
 
 mod activity;
+pub mod advice;
+pub mod allow;
 mod arguments;
 mod assignment;
 mod choice;
 mod conformance;
+mod desk;
+mod doorbell;
 mod ending;
 mod filter;
 pub mod finish;
@@ -15,6 +19,7 @@ mod loans;
 mod logins;
 pub mod mend;
 pub mod native;
+pub mod notes;
 mod pause;
 mod picker;
 mod questions;

@@ -16,7 +16,7 @@ pub struct Answers {
     pub socket: UnixStream,
     /// `None` if every original is wanted.
     pub ignored: Option<Arc<Mutex<Ignored>>>,
-    pub checker: Checker,
+    pub checker: Arc<Mutex<Checker>>,
     pub claims: Claims,
 }
 
@@ -26,26 +26,28 @@ impl Answers {
     pub fn serve(mut self) -> io::Result<()> {
         let mut questions = BufReader::new(self.socket.try_clone()?);
         loop {
-            match protocol::receive(&mut questions)? {
+            let question = protocol::receive(&mut questions)?;
+            let mut checker = lock(&self.checker);
+            match question {
                 Question::Directory(dir) => {
-                    let wanted = self.checker.visit(&dir).and_then(|()| match &self.ignored {
+                    let wanted = checker.visit(&dir).and_then(|()| match &self.ignored {
                         Some(ignored) => lock(ignored).wanted_in(&dir),
                         None => Ok(Wanted::All),
                     });
                     tracing::trace!(?dir, ?wanted, "the keeper asked which originals are wanted");
-                    self.answer(wanted)?;
+                    self.answer(&mut checker, wanted)?;
                 }
                 Question::Check { caller, path, act } => {
-                    let verdict = self.checker.check(caller, &path, act);
+                    let verdict = checker.check(caller, &path, act);
                     tracing::trace!(?path, ?verdict, "the keeper asked about a watched path");
-                    self.answer(verdict)?;
+                    self.answer(&mut checker, verdict)?;
                 }
                 Question::Claim(path, claim) => {
-                    let answer = self.claims.answer(self.checker.contract(), &path, claim);
+                    let answer = self.claims.answer(checker.contract(), &path, claim);
                     let inode = answer.map(|answer| match answer {
                         shared_tmp::Answer::Granted(inode) => Some(inode),
                         shared_tmp::Answer::Refused(why) => {
-                            self.checker.note_refusal(&path, why);
+                            checker.note_refusal(&path, why);
                             None
                         }
                     });
@@ -54,14 +56,14 @@ impl Answers {
                         ?inode,
                         "the keeper asked for a name in a shared directory"
                     );
-                    self.answer(inode)?;
+                    self.answer(&mut checker, inode)?;
                 }
             }
         }
     }
 
-    fn answer(&mut self, reply: io::Result<impl Serialize>) -> io::Result<()> {
+    fn answer(&self, checker: &mut Checker, reply: io::Result<impl Serialize>) -> io::Result<()> {
         let reply = reply.map_err(|error| errno_of(error) as i32);
-        protocol::send(&self.socket, &Answer { reply, watch: self.checker.newly_listed() })
+        protocol::send(&self.socket, &Answer { reply, watch: checker.newly_listed() })
     }
 }

@@ -4,25 +4,27 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::loans::Loan;
-use crate::contract::Contract;
-use crate::error::Result;
+use crate::contract::{Contract, Grant};
+use crate::error::{Context, Result};
 use crate::harness::Harness;
 use crate::harness::invocation::Mode;
 use crate::os_text;
 use crate::plan::RunPaths;
 use crate::plan::agent::Native;
+use crate::plan::allowance::Allowed;
 use crate::plan::budget::Limits;
 use crate::plan::enforcement::Enforcement;
+use crate::plan::explain::Terms;
 use crate::plan::model::Outline;
 use crate::plan::not_carried::NotCarried;
 use crate::receipt::NetworkUsed;
 use crate::session::id::SessionId;
-use crate::session::{RunDir, stored};
+use crate::session::{RunDir, Session, stored};
 use crate::transcript::capture::Baseline;
 use stockade_keeper::protocol::Outcome;
 
@@ -72,9 +74,30 @@ pub struct RunRecord {
     /// The transcripts of other sessions that the HOME has for the CLI's picker.
     #[serde(default)]
     pub loans: Vec<Loan>,
+    /// `contract` and `network` include those of these that were applied.
+    #[serde(default)]
+    pub allowed: Vec<Allowed>,
+    /// Whether stockade has a credential for a remote that the repository pushes to.
+    #[serde(default)]
+    pub takes_pushes: bool,
 }
 
 impl RunRecord {
+    /// Of a live run, with the names that it has in /tmp among its grants.
+    pub fn of_live(session: &Session, run: &RunDir) -> Result<Self> {
+        let mut record = stored::read::<Self>(&run.record())?
+            .ok_or_else(|| session.missing_from_run(run, &run.record()))?;
+        let names = session.tmp_names(run.number);
+        let own = |name: &Path| record.contract.grants.push(Grant::own(name.into()));
+        names.each_current(own).store("read", &names.list)?;
+        Ok(record)
+    }
+
+    pub fn terms(&self) -> Terms<'_> {
+        let Self { workspace, contract, enforcement, .. } = self;
+        Terms { workspace, contract, enforcement }
+    }
+
     /// The native session that must have records. The user may have left it unused, for one that
     /// they picked.
     pub fn expected_session(&self) -> Option<&str> {

@@ -10,13 +10,15 @@ use crate::error::{Context, Result};
 use crate::gateway::credentials::Records;
 use crate::gateway::credentials::uses::Uses;
 use crate::gateway::meter::Meter;
-use crate::gateway::{OnRefusal, Server};
+use crate::gateway::{OnRefusal, Permits, Server};
 use stockade_keeper::record::denials::Denials;
 use stockade_keeper::record::journal::Journal;
 
 pub struct Services {
     pub meter: Option<Arc<Meter>>,
-    refusals: Option<Arc<Denials>>,
+    pub permits: Permits,
+    /// Of the proxy and the routes of credentials.
+    pub refusals: Option<Arc<Denials>>,
     uses: Option<Arc<Uses>>,
     logins: Option<Following>,
 }
@@ -35,6 +37,7 @@ impl Services {
             let journal = Journal::open(&egress).store("create", &egress)?;
             refusals = Some(Arc::new(Denials::new(Arc::new(journal))));
         }
+        let permits = Permits::of(plan);
         let mut uses = None;
         if let Some(listener) = job.listener.take() {
             let refusals = refusals.clone();
@@ -48,10 +51,11 @@ impl Services {
             }
             let records =
                 uses.clone().map(|uses| Records { uses, scratch: job.session.dir.clone() });
-            Server::new(plan, &job.logins, meter.clone(), records, on_refusal)?.start(listener)?;
+            Server::new(plan, &job.logins, meter.clone(), records, &permits, on_refusal)?
+                .start(listener)?;
         }
         let logins = Following::start(&job.logins)?;
-        Ok(Self { meter, refusals, uses, logins })
+        Ok(Self { meter, permits, refusals, uses, logins })
     }
 
     pub fn stop(self, record: &mut RunRecord) -> Option<Arc<Meter>> {

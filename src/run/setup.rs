@@ -290,6 +290,8 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
         limits: plan.limits.clone(),
         warnings: plan.warnings.clone(),
         loans: Vec::new(),
+        allowed: Vec::new(),
+        takes_pushes: plan.credentials.takes_pushes(),
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
+use super::desk::Desk;
 use super::ending::Observed;
 use super::link::Link;
 use super::pause::Pause;
@@ -73,6 +74,7 @@ impl<'a> Watch<'a> {
     pub async fn until_ended(
         mut self,
         link: &mut Link,
+        mut desk: Desk<'_>,
         signals: &Signals,
         early: Vec<Received>,
     ) -> Observed {
@@ -95,10 +97,13 @@ impl<'a> Watch<'a> {
                     Some(Report::Ended(outcome)) => break outcome,
                     // This is stale if the whole group was stopped, and has been continued since.
                     Some(Report::Stopped) => link.send(&Order::ConfirmStop).await,
-                    Some(Report::StillStopped(signal)) => self.on_stop(signal, link).await,
+                    Some(Report::StillStopped(signal)) => self.on_stop(signal, link, &desk).await,
+                    Some(Report::Widened) => desk.on_widened(),
+                    Some(Report::Refused(refusals)) => desk.on_refusals(refusals),
                     _ => break link.take_over(),
                 },
                 Some(()) = passed => {}
+                request = desk.next(), if self.ending.is_none() => desk.serve(request, link).await,
                 () = alarm, if wake_at.is_some() => {
                     if let Some((cause, _)) = self.ending {
                         // The keeper is overdue: it was stopped, or is stuck.
@@ -143,12 +148,12 @@ impl<'a> Watch<'a> {
         }
     }
 
-    async fn on_stop(&mut self, signal: i32, link: &mut Link) {
+    async fn on_stop(&mut self, signal: i32, link: &mut Link, desk: &Desk<'_>) {
         let (Some(terminal), Ok(signal)) = (self.terminal, Signal::try_from(signal)) else {
             return;
         };
         if self.ending.is_none() {
-            terminal.suspend(signal);
+            desk.while_away(|| terminal.suspend(signal));
             self.active_at = Instant::now();
             link.send(&Order::Continue).await;
         }

@@ -66,7 +66,7 @@ fn bare(code: Code) -> Error {
     code.error(what, "The operator is told more.")
 }
 
-fn remote(path: &std::path::Path, method: &str, params: &Params) -> Result<Json> {
+pub fn remote(path: &std::path::Path, method: &str, params: &Params) -> Result<Json> {
     #[derive(Deserialize)]
     struct Failure {
         message: Code,

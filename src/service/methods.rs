@@ -1,8 +1,9 @@
 //! Every method, and who may call it. `docs/service.md` describes them.
 
 mod changes;
+mod refusals;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
@@ -13,15 +14,14 @@ use super::order::Order;
 use super::preview::plan_of_contract;
 use super::tail::Tail;
 use super::{Caller, Json, Params, Service, invalid, json as raw, sessions};
-use crate::contract::Grant;
-use crate::error::{Code, Context, Result};
-use crate::plan::explain::{Answer, Terms, explain};
+use crate::error::{Code, Result};
+use crate::plan::explain::{Answer, explain};
 use crate::plan::options::parse_contract;
 use crate::run::record::RunRecord;
 use crate::run::recover;
 use crate::session::binding::{Binding, DEFAULT_TTL};
 use crate::session::context::{self, ContextEntry, Entries};
-use crate::session::{RunDir, Session, stored};
+use crate::session::{RunDir, Session};
 
 const PAGE: usize = 200;
 /// How often a call that waits looks whether its client has left.
@@ -74,6 +74,8 @@ pub fn find(name: &str) -> Option<(Who, Handler)> {
         "run.diff" => operator(changes::diff),
         "run.undo" => operator(changes::undo),
         "run.redo" => operator(changes::redo),
+        "run.allow" => operator(refusals::allow),
+        "run.notes" => own(refusals::notes),
         "events.list" => own(events),
         // The connection does the rest.
         "events.subscribe" => {
@@ -197,17 +199,7 @@ fn check(call: &Call) -> Result<Json> {
     let path: PathBuf = call.params.required("path")?;
     let answer = match session.latest_run() {
         Some(run) if call.service.own.is_some() => {
-            let mut record = stored::read::<RunRecord>(&run.record())?
-                .ok_or_else(|| session.missing_from_run(&run, &run.record()))?;
-            let names = session.tmp_names(run.number);
-            let own = |name: &Path| record.contract.grants.push(Grant::own(name.into()));
-            names.each_current(own).store("read", &names.list)?;
-            let terms = Terms {
-                workspace: &record.workspace,
-                contract: &record.contract,
-                enforcement: &record.enforcement,
-            };
-            explain(&terms, &path, host)?
+            explain(&RunRecord::of_live(&session, &run)?.terms(), &path, host)?
         }
         _ => {
             let binding = session.binding(Timestamp::now())?;

@@ -27,6 +27,7 @@ use serde_json::value::RawValue;
 
 use crate::error::{Code, Context, Error, Result};
 use crate::plan::host::Host;
+use crate::run::notes::Notes;
 use crate::session::Session;
 use crate::session::context::Contexts;
 use crate::session::id::SessionId;
@@ -45,6 +46,8 @@ pub struct Service {
     pub runs: runner::Runs,
     /// On a run's own socket, the only session and the hash of the only token.
     own: Option<(SessionId, String)>,
+    /// On a run's own socket, unless its model is to be told nothing.
+    notes: Option<Notes>,
 }
 
 #[derive(Clone)]
@@ -94,7 +97,14 @@ impl Params {
 impl Service {
     pub fn new(host: &Host) -> Result<Self> {
         let (state, contexts) = (State::new(&host.state_dir), Contexts::new(host)?);
-        Ok(Self { host: host.clone(), state, contexts, runs: Default::default(), own: None })
+        Ok(Self {
+            host: host.clone(),
+            state,
+            contexts,
+            runs: Default::default(),
+            own: None,
+            notes: None,
+        })
     }
 
     pub fn is_operator(&self, token: &Token) -> bool {

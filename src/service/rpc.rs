@@ -74,11 +74,12 @@ impl Response {
 }
 
 /// Answers an agent on its run's own socket, for as long as this process lives.
-pub fn serve_run(Started { session, listener, token, .. }: Started, host: &Host) {
+pub fn serve_run(Started { session, listener, token, notes, .. }: Started, host: &Host) {
     let (own, host) = (Some((session.id, token.hash())), host.clone());
     // Without it the socket closes, and the agent's calls fail.
     let _ = thread::Builder::new().spawn(move || {
-        Service::new(&host).map(|service| serve(&listener, &Arc::new(Service { own, ..service })))
+        Service::new(&host)
+            .map(|service| serve(&listener, &Arc::new(Service { own, notes, ..service })))
     });
 }
 

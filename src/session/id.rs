@@ -18,6 +18,11 @@ impl SessionId {
         Ok(Self(format!("{PREFIX}{}", text::hex(&random::bytes::<16>().step("get random bytes")?))))
     }
 
+    /// Enough of it to name the session in a command.
+    pub fn short(&self) -> &str {
+        &self.as_str()[..12]
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

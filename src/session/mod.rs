@@ -1,6 +1,7 @@
 //! Sessions: a private HOME, the options it was started with, and a numbered series of runs.
 //! Each is a directory of plain files, locked with `flock` while a run is live.
 
+pub mod allowed;
 pub mod binding;
 mod canonical;
 pub mod compatibility;
@@ -135,8 +136,8 @@ impl Session {
 
     pub fn record(&self) -> Result<Record> {
         let path = self.record_path();
-        match stored::read(&path)? {
-            Some(record) => Ok(record),
+        match stored::read::<Record>(&path)? {
+            Some(mut record) => self.add_allowed_to(&mut record.options).map(|()| record),
             None if self.is_stored() => Err(Code::StoreFailure.error(
                 format!("{} is gone", path.display()),
                 "Restore it, or start a new run. `show`, `diff` and `undo` still work.",
@@ -267,6 +268,11 @@ impl RunDir {
     /// What the egress proxy and the routes of credentials refused, in the form of the journal.
     pub fn egress(&self) -> PathBuf {
         self.file("egress.jsonl")
+    }
+
+    /// A FIFO on which the supervisor hears that `stockade allow` has added to the session.
+    pub fn doorbell(&self) -> PathBuf {
+        self.file("doorbell")
     }
 
     /// A FIFO that the keeper and the supervisor hold for as long as they live. A byte on it ends the run.

@@ -93,7 +93,7 @@ fn codex_still_trusts_its_own_and_its_plugins_guards_in_the_private_home() {
 }
 
 /// Records what the user's review of the hooks would.
-fn trust_codex_hooks(f: &Fixture) {
+pub fn trust_codex_hooks(f: &Fixture) {
     let mut server = Running::of(f.program(&["codex", "app-server"]));
     let client = json!({"clientInfo": {"name": "test", "version": "1"}});
     let hello = json!({"id": 1, "method": "initialize", "params": client});

@@ -3,6 +3,7 @@
 
 mod action;
 mod added_dirs;
+mod allow;
 mod as_root;
 mod bad_input;
 mod batch;
@@ -59,6 +60,7 @@ mod markdown;
 mod mcp;
 mod mistyped;
 mod network;
+mod notes;
 mod older_transcripts;
 mod other_processes;
 mod planning;

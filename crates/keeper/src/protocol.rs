@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
 use crate::os_text;
+use crate::record::entry::Refusal;
 use crate::rules::Rules;
 use crate::rules::hosts::Fence;
 use crate::sys::security::Instruction;
@@ -103,6 +104,18 @@ pub enum Order {
     ConfirmStop,
     /// Continue the agent if it is stopped.
     Continue,
+    /// Judge by these from now on, and answer with [`Report::Widened`].
+    Widen(Box<Terms>),
+    /// Answer with [`Report::Refused`].
+    TellRefusals,
+}
+
+/// All that the broker judges by.
+#[derive(Serialize, Deserialize)]
+pub struct Terms {
+    pub rules: Rules,
+    /// `None` if the network is open.
+    pub fence: Option<Fence>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -123,6 +136,9 @@ pub enum Report {
     Stopped,
     /// The agent is stopped, by this signal.
     StillStopped(i32),
+    Widened,
+    /// Those since this was last sent.
+    Refused(Vec<Refusal>),
     Ended(Outcome),
 }
 

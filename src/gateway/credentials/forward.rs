@@ -215,7 +215,7 @@ impl Way {
 
     async fn connect(&self, to: &Url, reach: Reach) -> Result<Connection, Failure> {
         let mut addresses = None;
-        if reach == Reach::Usual || matches!(self.egress.scope, Scope::Hosts(_)) {
+        if reach == Reach::Usual || matches!(*self.egress.permits.scope(), Scope::Hosts(_)) {
             addresses = Some(self.egress.decide(to).await.map_err(Failure::Barred)?);
         }
         let carries = if reach == Reach::Named { Carries::Secret } else { Carries::Nothing };
@@ -279,7 +279,7 @@ impl Routes {
     /// the receipt says `why` it got none.
     pub(super) async fn send_without_credential(&self, call: &mut Call, why: &str) -> Answer {
         let response = match self.send(call, Reach::Usual, &[], "").await {
-            Err(Failure::Barred(_)) if !matches!(self.scope, Scope::Hosts(_)) => {
+            Err(Failure::Barred(_)) if !matches!(*self.permits.scope(), Scope::Hosts(_)) => {
                 return Err(Failure::Refused(why.into()));
             }
             sent => sent?,

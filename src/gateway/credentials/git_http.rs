@@ -97,7 +97,7 @@ impl Routes {
             asked = read_lfs_batch(call).await?;
         }
         let takes_pushes = matches!(route.purpose, Purpose::Git { takes_pushes: true });
-        if asked != Asked::Fetch && (self.plan.branches.is_empty() || !takes_pushes) {
+        if asked != Asked::Fetch && (self.permits.branches().is_empty() || !takes_pushes) {
             let why = if takes_pushes {
                 push::NOT_ALLOWED
             } else {

@@ -36,7 +36,7 @@ use self::uses::Uses;
 use super::dial::{Dialer, Stream};
 use super::egress::{self, Egress, Scope};
 use super::listeners::Listeners;
-use super::{Body, OnRefusal, egress_span, plain, refuse, serve_http, tls, whole};
+use super::{Body, OnRefusal, Permits, egress_span, plain, refuse, serve_http, tls, whole};
 use crate::error::Result;
 use crate::plan::Plan;
 use crate::plan::credentials::routes::{ADDRESS_PREFIX, Credentials};
@@ -53,7 +53,7 @@ pub struct Routes {
     plan: Credentials,
     /// One for each of the plan's clients.
     ways: Vec<Way>,
-    scope: Scope,
+    permits: Permits,
     port: u16,
     /// `None` if no route has TLS.
     acceptor: Option<TlsAcceptor>,
@@ -82,7 +82,7 @@ impl Routes {
     pub fn new(
         plan: &Plan,
         records: Records,
-        scope: Scope,
+        permits: Permits,
         on_refusal: &OnRefusal,
         listeners: &Arc<Listeners>,
     ) -> Result<Self> {
@@ -103,11 +103,16 @@ impl Routes {
         }
         let way = |upstream| {
             let dialer = Arc::new(Dialer::with(upstream, connector.clone(), listeners.clone()));
-            Way::new(Egress { scope: scope.clone(), dialer, on_refusal: on_refusal.clone(), port })
+            Way::new(Egress {
+                permits: permits.clone(),
+                dialer,
+                on_refusal: on_refusal.clone(),
+                port,
+            })
         };
         Ok(Self {
             ways: upstreams.into_iter().map(way).collect(),
-            scope,
+            permits,
             port,
             acceptor,
             outside: Programs::new(&credentials, records.scratch),

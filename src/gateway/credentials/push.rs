@@ -199,7 +199,7 @@ impl Routes {
     /// If the push may not go on, records that and fails with the report for git.
     pub(super) async fn judge_push(&self, push: &Push, remote: &str) -> Result<(), Vec<u8>> {
         let (judged, branches, objects) =
-            (push.clone(), self.plan.branches.clone(), self.plan.objects.clone());
+            (push.clone(), self.permits.branches(), self.plan.objects.clone());
         let judge = move || judged.objections(&branches, objects.as_deref());
         let Ok(objections) = tokio::task::spawn_blocking(judge).await else {
             return Err(Vec::new());

@@ -78,7 +78,7 @@ impl Routes {
         };
         replies.send(Band::Accepted, b"").await?;
         let (host, port) = (remote.host(), remote.port.unwrap_or(USUAL_PORT));
-        if let Scope::Hosts(rules) = &self.scope
+        if let Scope::Hosts(rules) = &*self.permits.scope()
             && !rules.iter().any(|rule| rule.matches(host, port))
         {
             let target = format!("{host}:{port}");
@@ -118,7 +118,7 @@ impl Routes {
         let pushed_to =
             ssh.remotes.iter().find(|remote| remote.takes_pushes && asked.is(PUSH, remote));
         match pushed_to {
-            Some(_) if self.plan.branches.is_empty() => Err(push::NOT_ALLOWED),
+            Some(_) if self.permits.branches().is_empty() => Err(push::NOT_ALLOWED),
             Some(remote) => Ok((ssh, remote, true)),
             None if asked.command.starts_with("git-lfs-") => {
                 Err("your ssh keys are not used for Git LFS")

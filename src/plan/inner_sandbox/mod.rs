@@ -95,8 +95,10 @@ pub fn carry_over(
             // With no mode chosen, these can only be the hosts that `allow --save` kept.
             hosts.append(&mut rules.allow_hosts);
             debug!(hosts = hosts.len(), "the CLI's own sandbox limits the network");
-            rules.network = Some(if hosts.is_empty() { Network::None } else { Network::Allowlist });
-            rules.allow_hosts = hosts;
+            // Any that are there came from `stockade allow`, which chooses no mode.
+            rules.allow_hosts.extend(hosts);
+            let is_empty = rules.allow_hosts.is_empty();
+            rules.network = Some(if is_empty { Network::None } else { Network::Allowlist });
             limits.restricts_network = true;
         }
     }

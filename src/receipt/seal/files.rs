@@ -10,7 +10,8 @@ use crate::files::dir::Dir;
 use crate::files::ranges;
 
 /// These are no evidence, and may go after the run has ended.
-const PASSING: [&str; 4] = ["started", "keeper", "stores-before", "unreturned-login.json"];
+const PASSING: [&str; 5] =
+    ["started", "keeper", "doorbell", "stores-before", "unreturned-login.json"];
 /// Room for the longest path, written as a list of bytes.
 const MAX_LINE: u64 = 32 << 10;
 

@@ -12,7 +12,7 @@ use crate::service::{Json, invalid, json};
 use crate::session::Session;
 
 /// A name that is not known is refused, since a mistyped `from_step` would take back the whole run.
-fn check_names(call: &Call, known: &[&str]) -> Result<()> {
+pub fn check_names(call: &Call, known: &[&str]) -> Result<()> {
     let is_unknown =
         |name: &&String| !known.iter().chain(&["token", "session"]).any(|it| it == name);
     call.params

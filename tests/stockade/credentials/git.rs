@@ -341,3 +341,15 @@ fn a_push_is_in_the_receipt_of_a_run_whose_supervisor_was_killed() {
         receipt["warnings"].to_string().contains("the counts in `credentials` are a lower bound")
     );
 }
+
+#[test]
+fn a_push_is_allowed_while_the_run_lasts_to_the_named_branch_only() {
+    for (f, _) in both() {
+        let mut shell = crate::allow::Shell::start(&f, &[]);
+        assert!(shell.can("git switch -c fix") && !shell.can("git push origin fix"));
+        f.run(&["allow", "--push", "fix"]).ok().prints("allowed now     pushes to fix");
+        assert!(shell.can("git push origin fix") && !shell.can("git push origin fix:other"));
+        assert!(shell.end().contains(" --push other` allows"));
+        assert!(refs(&f).contains("heads/fix") && !refs(&f).contains("heads/other"));
+    }
+}

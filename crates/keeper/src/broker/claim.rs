@@ -7,16 +7,21 @@ use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag};
 use nix::sys::stat::{FchmodatFlags, Mode, fchmodat};
 
-use super::Broker;
 use super::act::open::{PATH_FLAGS, give};
 use super::act::{self, Actor, Progress};
 use super::action::{Action, Node, Rejection};
 use crate::protocol::Claim;
 use crate::record::entry::Operation;
+use crate::record::questions::Questions;
+use crate::rules::Rules;
 use crate::sys::fd::proc_path;
 
-pub fn perform(broker: &Broker, actor: &Actor, action: Action) -> Result<Progress, Rejection> {
-    let (claimed, questions) = (&broker.rules.claimed, &broker.record.originals.questions);
+pub fn perform(
+    Rules { claimed, .. }: &Rules,
+    questions: &Questions,
+    actor: &Actor,
+    action: Action,
+) -> Result<Progress, Rejection> {
     let (path, (claim, mode)) = match &action {
         Action::Create { target, node, .. } => (target.path.clone(), claim_for(node)),
         Action::Rename(it) => (it.to.path.clone(), (Claim::Existing(it.from.path.clone()), None)),

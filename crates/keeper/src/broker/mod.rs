@@ -34,14 +34,13 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 
 use crate::confine::trapped::STAGED_DESCRIPTOR;
-use crate::protocol::{Brokering, Intent};
+use crate::protocol::{Brokering, Intent, Terms};
 use crate::record::denials::Denials;
-use crate::record::entry::Operation;
+use crate::record::entry::{Operation, Refusal};
 use crate::record::journal::Journal;
 use crate::record::originals::{NoteError, Originals};
 use crate::record::scratch::Scratch;
 use crate::rules::Rules;
-use crate::rules::hosts::Fence;
 use crate::sys::lock;
 use crate::sys::notify::{Listener, Notification};
 use crate::sys::ptrace::{ERESTARTSYS, SystemCall};
@@ -61,9 +60,8 @@ use note::Notes;
 use resolve::ResolvedPath;
 
 pub struct Broker {
-    rules: Rules,
-    /// `None` if the network is open.
-    fence: Option<Fence>,
+    /// Each call is judged by one version of these.
+    terms: Mutex<Arc<Terms>>,
     inventory: Inventory,
     record: Record,
     callers: Callers,
@@ -96,8 +94,7 @@ impl Broker {
         let broker = Arc::new(Self {
             tracer: Tracer::new(listener.clone(), traps),
             inventory: Inventory::new(&rules.hidden_links)?,
-            rules,
-            fence,
+            terms: Mutex::new(Arc::new(Terms { rules, fence })),
             record: Record { originals, scratch, denials },
             callers: Callers::new(listener.clone()),
             gate: Gate::default(),
@@ -108,6 +105,19 @@ impl Broker {
         let serving = broker.clone();
         pool::start(listener, move |notification| serving.answer(notification))?;
         Ok(broker)
+    }
+
+    /// Landlock's layers stay as they are, so this allows nothing that the keeper's own refuses.
+    pub fn widen(&self, mut wider: Terms) {
+        let mut terms = lock(&self.terms);
+        wider.rules.claimed = terms.rules.claimed.clone();
+        self.record.originals.questions.watch(&wider.rules.watched.paths);
+        self.record.scratch.keep(|path| wider.rules.keeps_file(path));
+        *terms = Arc::new(wider);
+    }
+
+    pub fn take_refusals(&self) -> Vec<Refusal> {
+        self.record.denials.take_recent()
     }
 
     /// Ends the waits whose callers have died or have a signal. Returns when to do so again.
@@ -174,10 +184,11 @@ impl Broker {
             }
             decoded => decoded?,
         };
+        let terms = lock(&self.terms).clone();
         let mut notes =
-            Notes { rules: &self.rules, call: self.record.originals.of_call(id), may_wait: true };
+            Notes { rules: &terms.rules, call: self.record.originals.of_call(id), may_wait: true };
         loop {
-            let mut progress = self.attempt(caller, &call, &mut notes)?;
+            let mut progress = self.attempt(&terms, caller, &call, &mut notes)?;
             if let act::Progress::Blocks(wait) = progress {
                 progress = self.blocked.wait(caller, wait)?;
             }
@@ -207,11 +218,12 @@ impl Broker {
 
     fn attempt(
         &self,
+        Terms { rules, fence }: &Terms,
         caller: &Caller,
         call: &Call,
         notes: &mut Notes,
     ) -> Result<act::Progress, Rejection> {
-        let Self { rules, fence, inventory, record: Record { originals, scratch, .. }, .. } = self;
+        let Self { inventory, record: Record { originals, scratch, .. }, .. } = self;
         let judge = Judge { rules, fence: fence.as_ref(), inventory, scratch, caller };
         let actor = Actor { inventory, scratch, caller };
         let checks = Checks { rules, questions: &originals.questions, caller };
@@ -241,7 +253,7 @@ impl Broker {
                 continue;
             }
             if let Action::Claim(action) = action {
-                return claim::perform(self, &actor, *action);
+                return claim::perform(rules, &originals.questions, &actor, *action);
             }
             // A rename is judged again after its originals are saved. It then keeps its turn, or a
             // tree that goes on growing would never move.

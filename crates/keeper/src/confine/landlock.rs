@@ -106,7 +106,7 @@ impl Layers {
                 }
             }
         }
-        for dir in &rules.shared_dirs {
+        for dir in rules.shared_dirs.iter().chain(&rules.widenable) {
             layers.allow(dir, write, Rights::empty())?;
         }
         // No right to write goes with a spare, since it can be moved to the workspace.

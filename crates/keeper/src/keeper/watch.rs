@@ -139,6 +139,16 @@ impl Watch<'_> {
         match protocol::receive(&mut self.run.supervisor)? {
             Order::End(cause) => self.end(Some(cause), GRACE),
             Order::Signal(number) => self.signal_agent(Signal::try_from(number).ok()),
+            Order::Widen(terms) => {
+                if let Some(broker) = &self.run.broker {
+                    broker.widen(*terms);
+                }
+                self.report(&Report::Widened)?;
+            }
+            Order::TellRefusals => {
+                let refusals = self.run.broker.as_ref().map(|broker| broker.take_refusals());
+                self.report(&Report::Refused(refusals.unwrap_or_default()))?;
+            }
             Order::ConfirmStop => {
                 if let Some(signal) = self.stop_in_force()? {
                     self.report(&Report::StillStopped(signal))?;

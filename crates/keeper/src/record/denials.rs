@@ -1,11 +1,11 @@
 //! Counts refusals. A count is journalled each time that it doubles, and exactly at the end, so
 //! that a flood of refusals cannot fill the disk.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use super::entry::{Denial, Entry, Operation};
+use super::entry::{Denial, Entry, Operation, Refusal};
 use super::journal::Journal;
 use crate::protocol;
 use crate::sys::lock;
@@ -19,9 +19,11 @@ pub struct Denials {
 
 #[derive(Default)]
 struct Counts {
-    listed: BTreeMap<(Operation, PathBuf), Denial>,
+    listed: BTreeMap<Refusal, Denial>,
     /// The refusals whose targets came after the limit.
     omitted: u64,
+    /// Those that the model has not been told of.
+    recent: BTreeSet<Refusal>,
 }
 
 impl Denials {
@@ -31,7 +33,10 @@ impl Denials {
 
     pub fn add(&self, operation: Operation, target: &Path) {
         let mut counts = lock(&self.counts);
-        let key = (operation, target.to_owned());
+        let key = Refusal(operation, target.to_owned());
+        if counts.recent.len() < MAX_TARGETS {
+            counts.recent.insert(key.clone());
+        }
         if counts.listed.len() >= MAX_TARGETS && !counts.listed.contains_key(&key) {
             counts.omitted += 1;
             if counts.omitted.is_power_of_two() {
@@ -51,8 +56,12 @@ impl Denials {
         }
     }
 
+    pub fn take_recent(&self) -> Vec<Refusal> {
+        std::mem::take(&mut lock(&self.counts).recent).into_iter().collect()
+    }
+
     pub fn write_final_counts(&self) {
-        let Counts { listed, omitted } = std::mem::take(&mut *lock(&self.counts));
+        let Counts { listed, omitted, .. } = std::mem::take(&mut *lock(&self.counts));
         for denial in listed.into_values() {
             if self.journal.has_failed() || !denial.count.is_power_of_two() {
                 self.write(Entry::Denied(denial));

@@ -68,6 +68,10 @@ impl Questions {
         Ok(wanted)
     }
 
+    pub fn watch(&self, paths: &[PathBuf]) {
+        lock(&self.watched).paths.extend_from_slice(paths);
+    }
+
     pub fn is_watched(&self, path: &Path) -> bool {
         lock(&self.watched).includes(path, &self.workspace)
     }
@@ -94,7 +98,7 @@ impl Questions {
         protocol::send(&self.socket, question).map_err(errno_of)?;
         let Answer { reply, watch } =
             protocol::receive(&mut BufReader::new(&self.socket)).map_err(errno_of)?;
-        lock(&self.watched).paths.extend(watch);
+        self.watch(&watch);
         reply.map_err(Errno::from_raw)
     }
 

@@ -63,6 +63,13 @@ impl Scratch {
         Ok(())
     }
 
+    /// Lets the files remain that the rules now allow to.
+    pub fn keep(&self, may_remain: impl Fn(&Path) -> bool) {
+        for path in lock(&self.names).extract_if(|path| may_remain(path)) {
+            self.write_gone(&path);
+        }
+    }
+
     /// Removes the files that are left. The supervisor tries again for any that this cannot.
     pub fn sweep(&self) {
         for path in std::mem::take(&mut *lock(&self.names)) {

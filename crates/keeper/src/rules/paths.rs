@@ -76,6 +76,9 @@ pub struct Rules {
     /// The granted directories that may be removed and made again.
     #[serde(with = "os_text")]
     pub replaceable: Vec<PathBuf>,
+    /// A readable directory in which the user may allow writes while the run lasts.
+    #[serde(with = "os_text")]
+    pub widenable: Option<PathBuf>,
     /// The paths inside grants that cannot be read. Each is in `protected` too.
     #[serde(with = "os_text")]
     pub hidden: Vec<PathBuf>,
