@@ -1,6 +1,8 @@
 """Times commands in turns, and prints each one's median and its ratio to the first's.
 
 Usage: interleave.py TITLE ROUNDS NAME=COMMAND...
+
+Each command reads the file that $INPUT names, or nothing.
 """
 
 import os
@@ -11,7 +13,8 @@ import time
 
 
 def seconds(command: list[str]) -> float:
-    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)]
+    files = [os.environ.get("INPUT", os.devnull), os.devnull]
+    quiet = [(os.POSIX_SPAWN_OPEN, fd, file, os.O_RDWR, 0) for fd, file in enumerate(files)]
     start = time.perf_counter()
     _, status = os.waitpid(os.posix_spawnp(command[0], command, os.environ, file_actions=quiet), 0)
     if status != 0:

@@ -1,6 +1,8 @@
 //! What stockade says when a run ends: at most ten lines, with the user's next steps first.
 //! `show` has the whole account.
 
+use std::collections::BTreeSet;
+
 use super::summary::{self, Row, row};
 use crate::harness::Harness;
 use crate::plan::host::Host;
@@ -12,6 +14,7 @@ use crate::session::{Session, stored};
 use crate::text::{clip, name_of, shell_quote};
 
 const MAX_LINES: usize = 10;
+const MAX_FLAGS_LENGTH: usize = 80;
 
 /// The rows that stay when there is no room for all, most needed first. What a user would not
 /// expect comes before what every run has.
@@ -118,7 +121,14 @@ fn allowing(receipt: &Receipt, session: &Session, host: &Host) -> Option<String>
         return None;
     }
     let command = advice::command(&receipt.session, &rules, &receipt.workspace);
-    Some(format!("`{command}` allows what was refused; --save keeps it for this workspace."))
+    let flags: BTreeSet<_> = rules.iter().map(|rule| rule.flag(&receipt.workspace)).collect();
+    let otherwise = match Vec::from_iter(flags).join(" ") {
+        flags if flags.len() <= MAX_FLAGS_LENGTH => format!("`{flags}`"),
+        _ => "the policy from `stockade suggest`".into(),
+    };
+    Some(format!(
+        "`{command}` allows what was refused. A new run needs --save there, or {otherwise}."
+    ))
 }
 
 /// The rows of `show`, with the figures in one, and less those that every ordinary run has.

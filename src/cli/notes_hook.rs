@@ -60,13 +60,10 @@ fn reply() -> Option<Value> {
     Some(json!({"hookSpecificOutput": {"hookEventName": name, "additionalContext": note}}))
 }
 
-/// `None` unless the call applies one of Codex's patches, by the tool or as a whole command.
+/// The files that one of Codex's patches names.
 fn patched_files(input: &RawValue, cwd: &Path) -> Option<Vec<PathBuf>> {
     let input: Value = serde_json::from_str(input.get()).ok()?;
-    let patch = input["command"].as_str()?.trim_start();
-    if !patch.starts_with("*** Begin Patch") && !patch.starts_with("apply_patch") {
-        return None;
-    }
+    let patch = input["command"].as_str()?;
     let file =
         |line: &str| Some(cwd.join(PATCH_HEADS.iter().find_map(|it| line.strip_prefix(it))?));
     Some(patch.lines().filter_map(file).collect())

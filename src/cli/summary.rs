@@ -56,7 +56,9 @@ pub fn unredacted(receipt: &Receipt, is_current: bool) -> Vec<String> {
         lines.push(row(label, &text));
         let hint = match label {
             "changed" if is_current => reviewing(&receipt.effects, id),
-            "refused" if is_current => Some(format!("`stockade allow {id}` goes through these.")),
+            "refused" if is_current => Some(format!(
+                "`stockade allow {id}` goes through these; `stockade suggest` prints a policy."
+            )),
             _ => None,
         };
         lines.extend(hint.map(|hint| row("", &hint)));

@@ -76,14 +76,29 @@ impl Allowance {
 
     /// As `stockade allow` takes it.
     pub fn option(&self, workspace: &Path) -> String {
+        self.spelt(workspace, |(option, _)| option)
+    }
+
+    /// As `stockade run` takes it.
+    pub fn flag(&self, workspace: &Path) -> String {
+        self.spelt(workspace, |(_, flag)| flag)
+    }
+
+    fn spelt(
+        &self,
+        workspace: &Path,
+        choose: fn((&'static str, &'static str)) -> &'static str,
+    ) -> String {
         let short = |path| shortest(path, workspace).to_string_lossy().into_owned();
-        let (flag, value) = match self {
-            Self::Host(rule) => ("--host", rule.to_string()),
-            Self::Local(service) => ("--local", service.to_string()),
-            Self::Push(glob) => ("--push", glob.clone()),
-            Self::Write(path) | Self::Unprotect(path) => ("--write", short(path)),
-            Self::Read(path) => ("--read", short(path)),
+        let (names, value) = match self {
+            Self::Host(rule) => (("--host", "--allow-host"), rule.to_string()),
+            Self::Local(service) => (("--local", "--allow-local"), service.to_string()),
+            Self::Push(glob) => (("--push", "--allow-push"), glob.clone()),
+            Self::Write(path) => (("--write", "-w"), short(path)),
+            Self::Unprotect(path) => (("--write", "--unprotect"), short(path)),
+            Self::Read(path) => (("--read", "-r"), short(path)),
         };
+        let flag = choose(names);
         let joint = if value.starts_with('-') { "=" } else { " " };
         format!("{flag}{joint}{}", shell_quote(&value))
     }

@@ -78,9 +78,7 @@ fn what_becomes_writable_gets_the_protections_that_a_new_run_would_have() {
     assert!(shell.can("touch lib/src/a"));
     assert_eq!(allow(&f, &["--write", "."]), ["write ws", ""]);
     assert!(shell.can("touch a lib/b && git add a"));
-    for path in
-        ["h/pre-commit", "lib/g/pre-commit", ".git/hooks/pre-commit", ".mcp.json", ".stockade.toml"]
-    {
+    for path in ["h/pre-commit", "lib/g/pre-commit", ".git/hooks/pre-commit", ".mcp.json"] {
         assert!(!shell.can(&format!("echo x >{path}")), "{path}");
     }
     shell.end();

@@ -147,7 +147,7 @@ fn a_models_name_is_redacted_in_the_totals() {
     let f = Fixture::new();
     let answer = claude::block("a", &token(), 1, 2, json!({"type": "text", "text": "x"}));
     claude::stand_in(&f, &append("$T", &[answer]));
-    f.run(&["claude", "-p"]).ok().says("model       [redacted]");
+    f.run(&["claude", "-p"]).ok().says("used        [redacted]");
     assert_eq!(f.json(&["list", "--usage"])["rows"][0]["model"], "[redacted]");
 }
 
