@@ -33,6 +33,7 @@ use crate::plan::git;
 use crate::plan::host::Host;
 use crate::session::RunDir;
 use checkouts::Checkouts;
+pub use cli_settings::DRAFTED;
 use cli_settings::Drafts;
 use files::Kind;
 use log::Log;

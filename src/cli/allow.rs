@@ -7,10 +7,13 @@ use super::args::{Target, redactor_for};
 use super::output;
 use crate::error::{Code, Context, Result};
 use crate::plan::allowance::Allowance;
+use crate::plan::asked::Asked;
 use crate::plan::host::Host;
+use crate::plan::options::Request;
 use crate::plan::policy::WrittenService;
 use crate::run::advice::{self, Advice, Adviser};
-use crate::run::allow::{Asked, Latest, Outcome};
+use crate::run::allow::{Latest, Outcome, save_only};
+use crate::service::preview::plan_of;
 use crate::text::{name_of, printable};
 
 #[derive(clap::Args)]
@@ -49,11 +52,18 @@ impl Allow {
                 "Run it yourself, in another terminal.",
             ));
         }
-        let (session, state) = self.target.find(host)?;
-        let latest = Latest::of(session, &state)?;
         let local = self.local.into_iter().map(WrittenService::Text).collect();
         let mut asked =
             Asked { host: self.host, local, write: self.write, read: self.read, push: self.push };
+        let only_saves = self.save && self.target.session.is_none() && !asked.is_empty();
+        let latest = match self.target.find(host) {
+            Err(error) if error.code == Code::SessionNotFound && only_saves => {
+                let request = Request { workspace: self.target.workspace, ..Request::default() };
+                let outcome = save_only(asked, &plan_of(request, host)?.0, host)?;
+                return output::either(self.json, &outcome, &list(&outcome));
+            }
+            found => found.and_then(|(session, state)| Latest::of(session, &state))?,
+        };
         if asked.is_empty() {
             if self.json || !io::stdin().is_terminal() || !io::stderr().is_terminal() {
                 return Err(Code::InvalidArguments.error(
@@ -104,8 +114,7 @@ fn ask(latest: &Latest, host: &Host) -> Result<Asked> {
     Ok(chosen)
 }
 
-fn describe(outcome: &Outcome, latest: &Latest) -> Vec<String> {
-    let Outcome { applied, at_next_run, already_allowed, saved, suspended } = outcome;
+fn list(Outcome { applied, at_next_run, already_allowed, saved, .. }: &Outcome) -> Vec<String> {
     let mut lines = Vec::new();
     for (label, rules) in [
         ("allowed now", applied),
@@ -115,6 +124,12 @@ fn describe(outcome: &Outcome, latest: &Latest) -> Vec<String> {
     ] {
         lines.extend(rules.iter().map(|rule| format!("{label:<16}{rule}")));
     }
+    lines
+}
+
+fn describe(outcome: &Outcome, latest: &Latest) -> Vec<String> {
+    let Outcome { at_next_run, suspended, .. } = outcome;
+    let mut lines = list(outcome);
     let resume = format!("`stockade resume {}`", latest.session.id.short());
     if lines.is_empty() {
         lines.push("Nothing was allowed.".into());

@@ -90,11 +90,6 @@ fn next_steps(
     let id = receipt.session.short();
     let mut steps = Vec::from_iter(allowing(receipt, session, host));
     steps.extend(summary::reviewing(&receipt.effects, id));
-    if waiting > 0 {
-        let what =
-            if waiting == 1 { "1 answer holds".into() } else { format!("{waiting} answers hold") };
-        steps.push(format!("`stockade trust`: {what} for this session only."));
-    }
     if let Some(native) = &receipt.last_native_session_id {
         let mut step = format!("`stockade resume {id}` goes on");
         // The CLI has just printed a command of its own, which would look in the real HOME.
@@ -106,6 +101,11 @@ fn next_steps(
         }
         let is_cut_short = receipt.ending.kind != EndingKind::Completed;
         steps.insert(if is_cut_short { 0 } else { steps.len() }, step + ".");
+    }
+    if waiting > 0 {
+        let what =
+            if waiting == 1 { "1 answer holds".into() } else { format!("{waiting} answers hold") };
+        steps.push(format!("`stockade trust`: {what} for this session only."));
     }
     steps
 }

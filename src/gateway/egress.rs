@@ -12,7 +12,7 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use stockade_keeper::record::entry::Operation;
-use stockade_keeper::rules::hosts::{Fence, Reach, canonical};
+use stockade_keeper::rules::hosts::{Reach, canonical};
 use stockade_keeper::sys::net::is_own_address;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, split};
 use tokio::net::TcpStream;
@@ -21,8 +21,9 @@ use tokio::time::timeout;
 use tracing::{debug, info};
 
 use super::dial::{self, Carries, Dialer, Stream};
-use super::{Body, OnRefusal, Permits, boxed, explain, plain, refuse, strip_hop_headers, whole};
-use crate::plan::hosts::{self, Refusal, Rule};
+use super::permits::{Permits, Scope};
+use super::{Body, OnRefusal, boxed, explain, plain, refuse, strip_hop_headers, whole};
+use crate::plan::hosts::{self, Refusal};
 use crate::plan::local::Service;
 use crate::plan::upstream::Url;
 
@@ -30,14 +31,6 @@ const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(2);
 const LINGER: Duration = Duration::from_secs(60);
 /// The connections that the proxy leaves to the gateway.
 const FOR_GATEWAY: usize = 32;
-
-/// Where the proxy may lead.
-pub enum Scope {
-    Hosts(Vec<Rule>),
-    /// Wherever the agent could connect by itself, less its own servers, which only the broker knows.
-    Fenced(Fence),
-    Anywhere,
-}
 
 pub struct Egress {
     pub permits: Permits,

@@ -3,10 +3,19 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::egress::Scope;
+use stockade_keeper::rules::hosts::Fence;
+
 use super::lock;
 use crate::plan::hosts::Rule;
 use crate::plan::{Launch, Plan, fence};
+
+/// Where the proxy may lead.
+pub enum Scope {
+    Hosts(Vec<Rule>),
+    /// Wherever the agent could connect by itself, less its own servers, which only the broker knows.
+    Fenced(Fence),
+    Anywhere,
+}
 
 #[derive(Clone)]
 pub struct Permits {

@@ -5,7 +5,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::additions::Additions;
-use super::definition::Seed;
 use super::settings::{self, Object};
 
 /// Settings that run `stockade notes-hook` after each tool call.
@@ -37,9 +36,5 @@ impl Notes {
         }
         settings::merge(&mut pins, ours.settings);
         pins
-    }
-
-    pub fn seed(&self) -> Option<Seed> {
-        Some(Seed { file: self.file.clone()?, set: self.settings.clone(), ..Seed::default() })
     }
 }

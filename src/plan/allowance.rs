@@ -7,11 +7,15 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::config::project;
 use super::explain::{Terms, checked_by_name, shortest};
 use super::host::Host;
 use super::hosts::Rule;
 use super::local::Service;
-use super::policy::{Network, Rules};
+use super::policy::Rules;
+use super::protections::config_places;
+use super::trusted::{AllowedRule, Item};
+use crate::contract::checked::is_named;
 use crate::contract::path::covers;
 use crate::contract::{Access, Grant, Source};
 use crate::text::{name_of, shell_quote};
@@ -56,13 +60,18 @@ impl Allowance {
         }
     }
 
-    /// The mode in which this holds, given the run's.
-    pub fn network(&self, mode: Network) -> Network {
-        if mode == Network::None && matches!(self, Self::Host(_)) {
-            Network::Allowlist
-        } else {
-            mode
-        }
+    /// As `--save` keeps it.
+    pub fn to_saved(&self) -> Item {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let (rule, value) = match self {
+            Self::Host(rule) => (AllowedRule::Host, rule.to_string()),
+            Self::Local(service) => (AllowedRule::Local, service.to_string()),
+            Self::Push(glob) => (AllowedRule::Push, glob.clone()),
+            Self::Write(path) => (AllowedRule::Write, text(path)),
+            Self::Unprotect(path) => (AllowedRule::Unprotect, text(path)),
+            Self::Read(path) => (AllowedRule::Read, text(path)),
+        };
+        Item::Allowed { rule, value }
     }
 
     /// Whether a live run is sure not to get it, since Landlock would have to allow it.
@@ -143,7 +152,7 @@ pub fn for_writing(terms: &Terms, path: &Path, host: &Host) -> Result<Vec<Allowa
         return Err("it is hidden".into());
     } else if covers(path, &host.state_dir) {
         return Err("it holds stockade's own files".into());
-    } else if covers(&host.state_dir, path) || is_config(path, host) {
+    } else if covers(&host.state_dir, path) || is_config(path, terms.workspace, host) {
         return Err("it is one of stockade's own files".into());
     } else if path.to_str().is_none() {
         return Err("its name is not UTF-8".into());
@@ -168,7 +177,7 @@ pub fn for_writing(terms: &Terms, path: &Path, host: &Host) -> Result<Vec<Allowa
 }
 
 /// Whoever writes one of these chooses the rules of later runs.
-fn is_config(path: &Path, host: &Host) -> bool {
-    let config_dir = host.config_dir.canonicalize().unwrap_or(host.config_dir.clone());
-    covers(&config_dir, path) || path.ends_with(".stockade.toml")
+fn is_config(path: &Path, workspace: &Path, host: &Host) -> bool {
+    is_named(path, project::NAME)
+        || config_places(workspace, host).iter().any(|place| covers(place, path))
 }

@@ -4,6 +4,7 @@
 mod added_dirs;
 pub mod agent;
 pub mod allowance;
+pub mod asked;
 pub mod authority;
 mod base;
 pub mod budget;

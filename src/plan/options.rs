@@ -12,7 +12,7 @@ use super::environment;
 use super::host::Host;
 use super::keys::Keys;
 use super::layers::Layers;
-use super::policy::{self, PolicyFile, Rules};
+use super::policy::{self, Network, PolicyFile, Rules};
 use crate::contract::json::{self, Document, PythonEnvironment};
 use crate::contract::path::covers;
 use crate::contract::{Contract, Source, mistyped};
@@ -125,6 +125,10 @@ impl Options {
     pub fn rules(&self) -> Rules {
         let mut rules = self.layers.over(self.policy_rules.clone(), &self.workspace);
         rules.layer(self.flag_rules.clone());
+        // A host from `stockade allow` comes with no mode.
+        if rules.network == Some(Network::None) && !rules.allow_hosts.is_empty() {
+            rules.network = Some(Network::Allowlist);
+        }
         rules
     }
 

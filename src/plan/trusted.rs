@@ -29,7 +29,7 @@ pub enum Item {
     ProjectFile(ProjectFile),
     /// The rules that a run took out of such a file. Accepting this lets them go.
     DisplacedRules(ProjectFile),
-    /// What `allow --save` kept. A path is absolute, or relative to the workspace.
+    /// What `allow --save` kept. A path is absolute.
     Allowed {
         rule: AllowedRule,
         value: String,

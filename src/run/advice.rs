@@ -108,13 +108,17 @@ fn common_directory(rules: &[Allowance]) -> Option<PathBuf> {
 }
 
 impl Adviser<'_> {
-    /// It leaves out the writes that changed no result, such as Python's bytecode.
+    /// It leaves out the writes that changed no result, such as Python's bytecode, and the CLI's
+    /// own attempt to save the user's answers.
     pub fn advise(&self, denials: Vec<Denial>) -> Vec<Advice> {
         if denials.is_empty() {
             return Vec::new();
         }
         let tools = tools::catalog::built_in();
-        let matters = |it: &Denial| !tools::is_harmless_write(&tools, &it.target);
+        let matters = |it: &Denial| {
+            !tools::is_harmless_write(&tools, &it.target)
+                && it.reason.as_deref() != Some(checked::DRAFTED)
+        };
         denials.into_iter().filter(matters).map(|denial| self.on(denial)).collect()
     }
 

@@ -3,8 +3,7 @@
 
 use std::sync::mpsc::SyncSender;
 
-use stockade_keeper::protocol::{Order, Terms};
-use stockade_keeper::record::entry::Refusal;
+use stockade_keeper::protocol::{Order, Refusal, Terms};
 use stockade_keeper::sys::lock;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
@@ -19,6 +18,7 @@ use crate::plan::allowance::{Allowance, Allowed};
 use crate::plan::enforcement::Mode;
 use crate::plan::host::Host;
 use crate::plan::options::Options;
+use crate::plan::policy::Network;
 use crate::plan::{self, Launch, fence, private_files, widening};
 use crate::receipt::NetworkUsed;
 use crate::session::{RunDir, stored};
@@ -160,7 +160,9 @@ impl<'a> Desk<'a> {
         match rule {
             Allowance::Host(host) => {
                 launch.allow_hosts.push(host.clone());
-                launch.network = rule.network(launch.network);
+                if launch.network == Network::None {
+                    launch.network = Network::Allowlist;
+                }
             }
             Allowance::Local(service) => launch.allow_local.push(*service),
             Allowance::Push(glob) => self.services.permits.add_branches(glob),

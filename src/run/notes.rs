@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use serde_json::json;
-use stockade_keeper::record::entry::Refusal;
+use stockade_keeper::protocol::Refusal;
 use stockade_keeper::sys::lock;
 
 use super::advice::{self, Advice, Adviser};

@@ -30,11 +30,6 @@ impl Added {
     /// It becomes one of the session's flags.
     pub fn add_to(&self, options: &mut Options) {
         self.rule.add_to(&mut options.flag_rules, Source::Flag);
-        if let Some(mode) = options.rules().network
-            && self.rule.network(mode) != mode
-        {
-            options.flag_rules.network = Some(self.rule.network(mode));
-        }
         options.allowed_until = Some(self.at);
     }
 }

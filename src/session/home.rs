@@ -66,7 +66,16 @@ pub fn fill(
     }
     let lookup = |name: &str| Some(plan.launch.env.get(name)?.to_string_lossy().into_owned());
     let placeholders = Placeholders { home: &plan.place.home, workspace, env: &lookup };
-    let notes = if plan.notes { harness.notes.seed() } else { None };
+    let mut notes = None;
+    if let Some(file) = &harness.notes.file
+        && plan.notes
+    {
+        notes = Some(Seed {
+            file: file.clone(),
+            set: harness.notes.settings.clone(),
+            ..Seed::default()
+        });
+    }
     for seed in harness.seeds.iter().chain(&notes).filter(|seed| interactive || !seed.interactive) {
         let has_comments = harness.settings.has_comments(seed.file.as_ref());
         apply(home, seed, has_comments, &placeholders).store("write", &at(seed.file.as_ref()))?;

@@ -78,7 +78,9 @@ fn what_becomes_writable_gets_the_protections_that_a_new_run_would_have() {
     assert!(shell.can("touch lib/src/a"));
     assert_eq!(allow(&f, &["--write", "."]), ["write ws", ""]);
     assert!(shell.can("touch a lib/b && git add a"));
-    for path in ["h/pre-commit", "lib/g/pre-commit", ".git/hooks/pre-commit", ".mcp.json"] {
+    for path in
+        ["h/pre-commit", "lib/g/pre-commit", ".git/hooks/pre-commit", ".mcp.json", ".stockade.toml"]
+    {
         assert!(!shell.can(&format!("echo x >{path}")), "{path}");
     }
     shell.end();
@@ -303,4 +305,24 @@ fn the_summary_has_at_most_ten_lines_and_the_next_steps_first() {
     let command: Vec<_> = lines[1].split('`').nth(1).unwrap().split(' ').skip(1).collect();
     f.run(&command).ok();
     f.run(&["resume", "--", "-c", "touch .mcp.json ../outside/a"]).ok();
+}
+
+#[test]
+fn a_saved_rule_holds_in_later_sessions_of_that_workspace_only() {
+    let (f, local) = (Fixture::new(), site());
+    f.host("mkdir ../other");
+    let get = format!("curl -fs {}", local.url);
+    f.run(&["allow", "--local", &local.port.to_string()]).refuses("session_not_found", "");
+    f.run(&["allow", "--local", &local.port.to_string(), "--save"]).ok();
+    f.sh(&[], &get).ok().prints("site");
+
+    // What this session has already is saved all the same.
+    allow(&f, &["--write", ".mcp.json"]);
+    f.run(&["resume"]).ok();
+    allow(&f, &["--write", ".mcp.json", "--write", "../outside", "--host", "a.test", "--save"]);
+    f.sh(&[], "touch .mcp.json ../outside/a").ok();
+    assert_eq!(f.receipt()["network"]["mode"], "external");
+    f.sh(&["-C", "../other"], &format!("{get} || touch ../outside/b")).exits(1);
+    f.run(&["trust", "--revoke"]).ok();
+    f.sh(&[], &format!("{get} || touch .mcp.json")).exits(1);
 }

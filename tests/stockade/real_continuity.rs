@@ -123,6 +123,8 @@ fn a_second_claude_session_has_the_firsts_prompts_model_answers_and_transcript()
     submit(&mut pty, "/exit", "stockade: completed");
     let first = f.receipt();
     let id = text(&first["last_native_session_id"]);
+    assert!(f.run(&["show"]).stdout.contains("settings.local.json"));
+    pty.expect("next `stockade diff");
     pty.expect(&format!("stockade claude --resume {id}"));
     pty.expect("2 answers hold for this session only");
 

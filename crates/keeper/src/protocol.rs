@@ -15,7 +15,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
 use crate::os_text;
-use crate::record::entry::Refusal;
 use crate::rules::Rules;
 use crate::rules::hosts::Fence;
 use crate::sys::security::Instruction;
@@ -140,6 +139,24 @@ pub enum Report {
     /// Those since this was last sent.
     Refused(Vec<Refusal>),
     Ended(Outcome),
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Refusal(pub Operation, #[serde(with = "os_text")] pub PathBuf);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    Write,
+    Delete,
+    Rename,
+    Metadata,
+    Connect,
+    Network,
+    Process,
+    Ipc,
+    Credential,
+    Unknown,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -10,7 +10,8 @@ use hyper::{Method, Request, Response, StatusCode};
 
 use super::{Routes, mask};
 use crate::gateway::dial::{Carries, Connection};
-use crate::gateway::egress::{Egress, Scope};
+use crate::gateway::egress::Egress;
+use crate::gateway::permits::Scope;
 use crate::gateway::{Body, boxed, explain, lock, strip_hop_headers, whole};
 use crate::harness::glob;
 use crate::plan::credentials::routes::{Header, STAND_IN};

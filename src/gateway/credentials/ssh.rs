@@ -16,8 +16,8 @@ use super::helper::{Band, Input, Replies, SshCall, note};
 use super::outside::{self, LAST_OUTPUT, Pipes, Process};
 use super::packets::{FLUSH, MAX_IN_BAND};
 use super::push::{self, Push};
-use crate::gateway::egress::Scope;
 use crate::gateway::lock;
+use crate::gateway::permits::Scope;
 use crate::plan::credentials::routes::{Ssh, SshRemote};
 use crate::text::clip;
 

@@ -60,6 +60,7 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         carry_settings,
         login,
         remember,
+        notes,
         // An allowed host may be one that the run could not reach otherwise.
         allow_hosts,
         // These can weaken a budget, the evidence or undo.
@@ -110,6 +111,7 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         login: only(false, login),
         remember: only(false, remember),
         prices: prices.filter(|_| limits.prices.is_none()),
+        notes,
         model_timeout,
         undo_limit,
         undo_all,

@@ -6,7 +6,8 @@ use serde_json::{Map, Value, json};
 
 use super::Call;
 use crate::error::{Code, Result};
-use crate::run::allow::{Asked, Latest};
+use crate::plan::asked::Asked;
+use crate::run::allow::Latest;
 use crate::service::{Caller, Json, invalid, json as raw};
 
 pub fn allow(call: &Call) -> Result<Json> {

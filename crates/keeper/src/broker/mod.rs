@@ -34,9 +34,9 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 
 use crate::confine::trapped::STAGED_DESCRIPTOR;
-use crate::protocol::{Brokering, Intent, Terms};
+use crate::protocol::{Brokering, Intent, Refusal, Terms};
 use crate::record::denials::Denials;
-use crate::record::entry::{Operation, Refusal};
+use crate::record::entry::Operation;
 use crate::record::journal::Journal;
 use crate::record::originals::{NoteError, Originals};
 use crate::record::scratch::Scratch;

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use super::entry::{Denial, Entry, Operation, Refusal};
+use super::entry::{Denial, Entry, Operation};
 use super::journal::Journal;
-use crate::protocol;
+use crate::protocol::{self, Refusal};
 use crate::sys::lock;
 
 const MAX_TARGETS: usize = 1000;

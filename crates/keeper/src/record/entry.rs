@@ -7,6 +7,7 @@ use nix::sys::stat::FileStat;
 use serde::{Deserialize, Serialize};
 
 use crate::os_text;
+pub use crate::protocol::Operation;
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -50,24 +51,6 @@ pub struct Denial {
     pub target: PathBuf,
     pub count: u64,
     pub first_at: String,
-}
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Refusal(pub Operation, #[serde(with = "os_text")] pub PathBuf);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Operation {
-    Write,
-    Delete,
-    Rename,
-    Metadata,
-    Connect,
-    Network,
-    Process,
-    Ipc,
-    Credential,
-    Unknown,
 }
 
 impl Stamp {
