@@ -3,7 +3,6 @@
 mod patch;
 
 use std::collections::{HashMap, HashSet};
-use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -13,9 +12,9 @@ use super::edit::Edit;
 use super::record::{Only, Record, change_at};
 use super::revert::{Reverted, Texts, revert, stretches};
 use super::steps::{Step, Steps};
-use super::version::{self, Version};
+use super::version::{self, MAX_SMALL, Version};
 use super::{Change, relative};
-use crate::error::{Code, Context, Result};
+use crate::error::{Code, Result};
 use crate::os_text;
 use crate::receipt::Receipt;
 use crate::receipt::left_out::LeftOut;
@@ -221,11 +220,10 @@ fn each_in(
     only: &Only,
     mut visit: impl FnMut(FileDiff) -> Result<()>,
 ) -> Result<()> {
-    let saved = record.run.path.join("undo");
     let (mut texts, mut changes) = (Texts::new(&record.run.path), Vec::new());
     for change in &record.changes {
         if change.in_git_dir().is_none() && only.includes(&change.path) {
-            changes.extend(runs_part(change, &intervals, &mut texts).store("read", &saved)?);
+            changes.extend(runs_part(change, &intervals, &mut texts));
         }
     }
     let renames = renames(&changes);
@@ -244,8 +242,7 @@ fn each_in(
             && !version::has_new_owner(before, after);
         if !is_implied && !is_same && !sources.contains(&change.path) {
             let from = renames.get(change.path.as_path()).copied();
-            let mut file =
-                describe(change, from, &record.workspace, &texts).store("read", &saved)?;
+            let mut file = describe(change, from, &record.workspace, &texts);
             file.add_notes(&change.edits, &intervals);
             visit(file)?;
         }
@@ -255,11 +252,7 @@ fn each_in(
 
 /// What the run did to a path in these intervals: one change to the file as it left it, or else one
 /// for each stretch between other writers' changes.
-fn runs_part(
-    change: &Change,
-    intervals: &Range<u32>,
-    texts: &mut Texts,
-) -> io::Result<Vec<Change>> {
+fn runs_part(change: &Change, intervals: &Range<u32>, texts: &mut Texts) -> Vec<Change> {
     let mut edits = change.edits().into_owned();
     edits.retain(|edit| intervals.contains(&edit.interval));
     let part = |edits: &[Edit], before| Change {
@@ -273,11 +266,11 @@ fn runs_part(
     };
     if stretches(&edits).nth(1).is_some()
         && let Some(last) = edits.last()
-        && let Reverted::To(before) = revert(&edits, last.after.clone(), texts, &[&change.path])?
+        && let Reverted::To(before) = revert(&edits, last.after.clone(), texts, &[&change.path])
     {
-        return Ok(vec![part(&edits, *before)]);
+        return vec![part(&edits, *before)];
     }
-    Ok(stretches(&edits).map(|stretch| part(stretch, stretch[0].before.clone())).collect())
+    stretches(&edits).map(|stretch| part(stretch, stretch[0].before.clone())).collect()
 }
 
 impl FileDiff {
@@ -320,12 +313,7 @@ fn renames(changes: &[Change]) -> HashMap<&Path, &Change> {
     renames
 }
 
-fn describe(
-    change: &Change,
-    from: Option<&Change>,
-    workspace: &Path,
-    texts: &Texts,
-) -> io::Result<FileDiff> {
+fn describe(change: &Change, from: Option<&Change>, workspace: &Path, texts: &Texts) -> FileDiff {
     let (before, after) = (from.unwrap_or(change).before.as_ref(), change.after.as_ref());
     let is_unknown = after.is_none() && !change.is_certain;
     let kind = match (before, after) {
@@ -348,15 +336,13 @@ fn describe(
     if is_unknown {
         notes.push("it could not be read when the run ended".to_owned());
     } else if old.or(new).is_some()
-        && !file.add_patch(
-            old,
-            new,
-            (!change.traits.ignored).then_some(Lines(texts, &change.path)),
-        )?
+        && !file.add_patch(old, new, (!change.traits.ignored).then_some(Lines(texts, &change.path)))
     {
         let sizes: Vec<_> = old.iter().chain(&new).map(|it| it.length.to_string()).collect();
         let why = if change.traits.ignored {
             "ignored by git"
+        } else if old.iter().chain(&new).any(|it| it.length <= MAX_SMALL && texts.is_damaged(it)) {
+            "its saved copy is damaged"
         } else {
             "binary, large or past --undo-limit"
         };
@@ -380,5 +366,5 @@ fn describe(
         notes.push("it changed again after the run".into());
     }
     file.note = (!notes.is_empty()).then(|| notes.join("; "));
-    Ok(file)
+    file
 }

@@ -132,7 +132,7 @@ impl<'a> Index<'a> {
         if is_void && !may_be_database(before) && database::main_file_of(path).is_none() {
             return Ok(());
         }
-        self.complete(path, &mut edits, is_void)?;
+        self.complete(path, &mut edits, is_void);
         let (before, after) = (edits[0].before.clone(), edits[edits.len() - 1].after.clone());
         let path = path.to_owned();
         let change = Change { path, before, after, is_certain, traits, found_at: None, edits };
@@ -180,7 +180,7 @@ impl<'a> Index<'a> {
     }
 
     /// Gives the large versions their digests, and each version the copy that an equal one has.
-    fn complete(&mut self, path: &Path, edits: &mut [Edit], is_void: bool) -> io::Result<()> {
+    fn complete(&mut self, path: &Path, edits: &mut [Edit], is_void: bool) {
         let reads_large = self.pack.is_some() && !is_void;
         // A large file of which only the attributes changed is its own copy.
         let first = edits[0].before.clone().filter(|it| it.length > MAX_SMALL && !is_void);
@@ -191,7 +191,7 @@ impl<'a> Index<'a> {
         if edits.iter().all(|edit| is_first(&edit.before) && is_first(&edit.after)) {
             let versions = edits.iter_mut().flat_map(|edit| [&mut edit.before, &mut edit.after]);
             versions.flatten().for_each(|version| version.content = None);
-            return Ok(());
+            return;
         }
         for version in
             edits.iter_mut().flat_map(|edit| [&mut edit.before, &mut edit.after]).flatten()
@@ -200,7 +200,10 @@ impl<'a> Index<'a> {
             if let (None, Some(content)) = (&version.sha256, &version.content)
                 && (reads_large || version.length <= MAX_SMALL)
             {
-                version.sha256 = Some(content.open(self.run)?.digest(None)?);
+                // A killed run's copies may have been lost with the power.
+                let source =
+                    content.open(self.run).ok().filter(|_| content.is_intact(self.run, None));
+                version.sha256 = source.and_then(|source| source.digest(None).ok());
             }
         }
         if let Some(after) = edits.last_mut().and_then(|last| last.after.as_mut())
@@ -226,7 +229,6 @@ impl<'a> Index<'a> {
             }
             later.clone_from(version);
         }
-        Ok(())
     }
 
     /// Inode numbers are used again, so they name an original only together with this.
@@ -255,7 +257,7 @@ impl<'a> Index<'a> {
             if !is_database && change.is_certain && !change.edits.iter().all(Edit::is_void) {
                 change.edits.retain(|edit| !edit.is_void());
             }
-            if self.pack.is_some() && self.is_entangled(&change, is_database)? {
+            if self.pack.is_some() && self.is_entangled(&change, is_database) {
                 self.leave_out(root, Reason::OtherWriter, false);
             }
             if matches!(&change.edits[..], [Edit { last_interval: 0, is_mixed: false, .. }]) {
@@ -274,19 +276,18 @@ impl<'a> Index<'a> {
     }
 
     /// Whether someone else's work keeps the edits from being taken back, even as the run left them.
-    fn is_entangled(&self, change: &Change, is_database: bool) -> io::Result<bool> {
+    fn is_entangled(&self, change: &Change, is_database: bool) -> bool {
         let Change { path, edits, .. } = change;
         let is_plain = stretches(edits).nth(1).is_none() && !edits.iter().any(|it| it.is_mixed);
-        if is_plain
-            || change.in_git_dir().is_some_and(git::is_incidental)
-            || database::is_derived(path)
+        let name = git::name_in(change.traits.git_dir.as_deref(), path);
+        if is_plain || name.as_deref().is_some_and(git::is_incidental) || database::is_derived(path)
         {
-            return Ok(false);
+            return false;
         }
-        let merges = !is_database && change.in_git_dir().is_none_or(git::is_mergeable);
+        let merges = !is_database && name.as_deref().is_none_or(git::is_mergeable);
         let places: &[&Path] = if merges { &[path] } else { &[] };
-        let reverted = revert(edits, change.after.clone(), &mut Texts::new(self.run), places)?;
-        Ok(matches!(reverted, Reverted::Conflict))
+        let reverted = revert(edits, change.after.clone(), &mut Texts::new(self.run), places);
+        matches!(reverted, Reverted::Conflict)
     }
 
     fn store(&self, changes: &[Change]) -> io::Result<()> {
@@ -322,13 +323,19 @@ impl<'a> Index<'a> {
         }
         let mut moved_back = HashSet::new();
         for (at, change) in changes.iter_mut().enumerate() {
-            let Some(before) = &change.before else { continue };
+            let Some(before) = change.before.clone() else { continue };
             let is_intact = |now: &Version| {
                 let is_known = before.sha256.is_some() || !was_written(before.inode);
-                is_known && now.matches(before) && now.owner == before.owner
+                is_known && now.matches(&before) && now.owner == before.owner
             };
             let home = homes.get(&before.inode).filter(|(_, now)| is_intact(now));
             change.found_at = home.map(|(path, _)| path.clone());
+            // With a digest, it is still known once undo has had to copy it.
+            let digest = home.and_then(|(_, now)| now.sha256.clone());
+            for original in [&mut change.before, &mut change.edits[0].before].into_iter().flatten()
+            {
+                original.sha256 = original.sha256.take().or(digest.clone());
+            }
             if change.found_at.is_some() && lost.remove(&at).is_some() {
                 moved_back.insert(before.inode);
             }

@@ -43,6 +43,17 @@ impl Content {
         Ok(Source::packed(File::open(self.path(run))?, self.offset, self.length, self.data.clone()))
     }
 
+    /// Without a digest, only a copy that is cut short shows.
+    pub fn is_intact(&self, run: &Path, digest: Option<&str>) -> bool {
+        let Ok(source) = self.open(run) else { return false };
+        match digest {
+            Some(digest) => source.digest(Some(digest)).is_ok_and(|found| found == digest),
+            None => {
+                self.path(run).metadata().is_ok_and(|it| it.len() >= self.offset + source.size())
+            }
+        }
+    }
+
     /// False once its room has been given to something else.
     pub fn exists(&self, run: &Path) -> bool {
         self.file.is_none() || self.path(run).exists()

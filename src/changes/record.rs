@@ -24,6 +24,8 @@ pub struct Record {
     pub(super) changes: Vec<Change>,
     pub left_out: Vec<LeftOut>,
     pub denials: Vec<Denial>,
+    /// The whole paths at which the checks accepted a write. Empty while the run lasts.
+    pub checked_writes: Vec<PathBuf>,
 }
 
 /// What is needed of `run.json`.
@@ -59,8 +61,10 @@ impl Record {
             return Err(Code::StoreFailure.error(what, "Restore it; `stockade verify` says more."));
         }
         let lines = index.iter().flat_map(|index| index.split_inclusive(|&byte| byte == b'\n'));
+        let checked_writes = receipt.effects.checked_writes.iter().flatten();
         Ok(Some(Self {
             run: run.clone(),
+            checked_writes: checked_writes.map(|it| receipt.workspace.join(&it.path)).collect(),
             workspace: receipt.workspace,
             started_at: receipt.started_at,
             changes: lines.map(|line| stored::parse(&path, line)).collect::<Result<_>>()?,
@@ -84,7 +88,8 @@ impl Record {
             ))
         };
         let ((changes, left_out), denials) = read().store("read", &run.journal())?;
-        Ok(Some(Self { run: run.clone(), workspace, started_at, changes, left_out, denials }))
+        let (run, checked_writes) = (run.clone(), Vec::new());
+        Ok(Some(Self { run, workspace, started_at, changes, left_out, denials, checked_writes }))
     }
 }
 

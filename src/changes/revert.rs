@@ -1,12 +1,12 @@
 //! Works out what a path would hold without some of the run's edits, and with everyone else's.
 
 use std::collections::HashMap;
-use std::io;
 use std::path::Path;
 
 use super::edit::Edit;
 use super::git::{config, index};
 use super::merge::merge;
+use super::source::Source;
 use super::version::{self, Found, MAX_SMALL, Version, is_dir};
 use crate::text::sha256;
 
@@ -27,25 +27,23 @@ impl<'a> Texts<'a> {
     }
 
     /// From its saved copy, or else from one of `places` that holds it now.
-    pub fn of(&self, version: &Version, places: &[&Path]) -> io::Result<Option<String>> {
-        let Some(digest) = version.sha256.as_ref().filter(|_| version.length <= MAX_SMALL) else {
-            return Ok(None);
-        };
+    pub fn of(&self, version: &Version, places: &[&Path]) -> Option<String> {
+        let digest = version.sha256.as_ref().filter(|_| version.length <= MAX_SMALL)?;
+        let checked = |source: Source| source.bytes().ok().filter(|bytes| sha256(bytes) == *digest);
         let read = |path: &&Path| {
             let found = Found::at(path).ok()?.filter(|it| it.metadata.len() == version.length)?;
-            found.source().ok()?.bytes().ok().filter(|bytes| sha256(bytes) == *digest)
+            checked(found.source().ok()?)
         };
-        let bytes = match &version.content {
-            Some(content) if content.length == version.length => {
-                let bytes = content.open(self.run)?.bytes()?;
-                if sha256(&bytes) != *digest {
-                    return Err(io::Error::other("a saved copy is damaged"));
-                }
-                Some(bytes)
-            }
-            _ => self.merged.get(digest).cloned().or_else(|| places.iter().find_map(read)),
-        };
-        Ok(bytes.as_deref().and_then(as_text).map(Into::into))
+        let saved = version.content.as_ref().filter(|content| content.length == version.length);
+        let bytes = saved
+            .and_then(|content| checked(content.open(self.run).ok()?))
+            .or_else(|| self.merged.get(digest).cloned())
+            .or_else(|| places.iter().find_map(read))?;
+        as_text(&bytes).map(Into::into)
+    }
+
+    pub fn is_damaged(&self, version: &Version) -> bool {
+        version.has_damaged_copy(self.run)
     }
 
     /// For a file of git's, which may be large and need not be text. `None` if it cannot be had.
@@ -63,7 +61,8 @@ impl<'a> Texts<'a> {
             let found = Found::at(path).ok()??;
             found.version_beside(&[Some(version)]).has_content_of(version).then_some(found)
         };
-        let saved = version.content.as_ref().and_then(|content| content.open(self.run).ok());
+        let saved = version.content.as_ref().filter(|_| !self.is_damaged(version));
+        let saved = saved.and_then(|content| content.open(self.run).ok());
         saved.or_else(|| places.find_map(in_place)?.source().ok())?.bytes().ok()
     }
 
@@ -96,7 +95,7 @@ pub fn revert(
     mut now: Option<Version>,
     texts: &mut Texts,
     places: &[&Path],
-) -> io::Result<Reverted> {
+) -> Reverted {
     for stretch in stretches(edits).rev() {
         let (before, after) = (&stretch[0].before, &stretch[stretch.len() - 1].after);
         let is_now = |version: &Option<Version>| version::same(version.as_ref(), now.as_ref());
@@ -106,20 +105,20 @@ pub fn revert(
         if is_now(before) {
             now.clone_from(before);
         } else if stretch.iter().any(|edit| edit.is_mixed && !edit.is_void()) {
-            return Ok(Reverted::Conflict);
+            return Reverted::Conflict;
         } else if stretch.iter().any(|edit| is_now(&edit.after)) || is_made_dir {
             now.clone_from(before);
         } else if !version::same(before.as_ref(), after.as_ref()) {
             let (Some(before), Some(after), Some(current)) = (before, after, &now) else {
-                return Ok(Reverted::Conflict);
+                return Reverted::Conflict;
             };
-            now = merge_versions([after, before, current], texts, places)?;
+            now = merge_versions([after, before, current], texts, places);
             if now.is_none() {
-                return Ok(Reverted::Conflict);
+                return Reverted::Conflict;
             }
         }
     }
-    Ok(Reverted::To(now.into()))
+    Reverted::To(now.into())
 }
 
 fn merge_values<T: PartialEq>([base, one, other]: [T; 3]) -> Option<T> {
@@ -131,7 +130,7 @@ fn merge_versions(
     all @ [base, wanted, now]: [&Version; 3],
     texts: &mut Texts,
     places: &[&Path],
-) -> io::Result<Option<Version>> {
+) -> Option<Version> {
     let is_one_type = all.iter().all(|it| it.is(base.mode & libc::S_IFMT));
     let (true, Some(mode), Some(owner), Some(attributes)) = (
         is_one_type,
@@ -139,20 +138,18 @@ fn merge_versions(
         merge_values(all.map(|it| it.owner)),
         merge_values(all.map(|it| &it.attributes)),
     ) else {
-        return Ok(None);
+        return None;
     };
     let content = if base.has_content_of(wanted) || now.has_content_of(wanted) {
         now.clone()
     } else if base.has_content_of(now) {
         wanted.clone()
     } else if places.is_empty() || !base.is(libc::S_IFREG) {
-        return Ok(None);
+        return None;
     } else {
         let [base, one, other] = all.map(|version| texts.of(version, places));
-        let (Some(base), Some(one), Some(other)) = (base?, one?, other?) else { return Ok(None) };
         let merge = if config::is_config(places[0]) { config::merge } else { merge };
-        let Some(merged) = merge(&base, &one, &other) else { return Ok(None) };
-        texts.make(now, merged.into())
+        texts.make(now, merge(&base?, &one?, &other?)?.into())
     };
-    Ok(Some(Version { mode, owner, attributes: attributes.clone(), ..content }))
+    Some(Version { mode, owner, attributes: attributes.clone(), ..content })
 }

@@ -105,6 +105,11 @@ impl Version {
             == (other.inode, other.length, other.modified, other.changed)
     }
 
+    /// Whether it was saved, and the copy is gone or no longer has that content.
+    pub fn has_damaged_copy(&self, run: &Path) -> bool {
+        self.content.as_ref().is_some_and(|it| !it.is_intact(run, self.sha256.as_deref()))
+    }
+
     /// Whether there is content that cannot be had from the run's pack.
     pub fn lacks_copy(&self, run: &Path) -> bool {
         self.has_content() && !self.content.as_ref().is_some_and(|content| content.exists(run))

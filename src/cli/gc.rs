@@ -18,7 +18,7 @@ pub struct Gc {
     /// Remove caches and then the idlest sessions until the rest fits, such as 500M or 10G
     #[arg(long, group = "limit", value_name = "SIZE", value_parser = size)]
     max_size: Option<u64>,
-    /// Also remove the sessions that hold copies of what `undo` overwrote
+    /// Also remove the sessions that hold the only copy of your work that `undo` overwrote
     #[arg(short, long)]
     force: bool,
     /// Say what would be removed

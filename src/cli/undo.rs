@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use super::args::{EndedRun, Target, redactor_for};
 use super::output;
-use crate::changes::undo::{Manner, OnConflict, Report, Start, Undoing};
+use crate::changes::undo::{Manner, OnConflict, Report, Start};
 use crate::error::Result;
 use crate::plan::host::Host;
 use crate::redact::Redactor;
-use crate::service::undo::{conflict, count, hold, listed, orphans};
+use crate::service::undo::{conflict, count, hold, listed, orphans, pruned, undoing};
 use crate::session::state::State;
 
 #[derive(clap::Args)]
@@ -62,7 +62,7 @@ impl Undo {
         let redactor = redactor_for(&session);
         let start = Start::of(self.from_step, self.last_turn);
         let report =
-            Undoing::new(&session, &lock, self.options.manner()).undo(&run, start, &self.paths)?;
+            undoing(&session, &lock, self.options.manner(), host).undo(&run, start, &self.paths)?;
         let next = match report.is_empty() {
             true if run.number > 1 => {
                 Some(format!("For the run before it, add --run {}.", run.number - 1))
@@ -79,7 +79,7 @@ impl Redo {
         let (session, state) = self.target.find(host)?;
         let lock = hold(&session, &state)?;
         let redactor = redactor_for(&session);
-        let report = Undoing::new(&session, &lock, self.options.manner()).redo()?;
+        let report = undoing(&session, &lock, self.options.manner(), host).redo()?;
         self.options.print(&report, "redo", None, &redactor)
     }
 }
@@ -119,7 +119,7 @@ impl Options {
         ];
         let mut lines: Vec<_> =
             lists.into_iter().flat_map(|(label, paths)| listed(label, paths)).collect();
-        lines.extend(orphans(report, orphaned));
+        lines.extend(orphans(report, orphaned).chain(pruned(report)));
         for left_out in &report.left_out {
             lines.push(format!("  {:<14}{}", "left out", left_out.describe()));
         }

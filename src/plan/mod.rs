@@ -52,6 +52,7 @@ mod repository;
 mod resolved;
 pub mod shared_tmp;
 pub mod shield;
+pub mod since;
 pub mod sources;
 pub mod tokens;
 mod toml_text;

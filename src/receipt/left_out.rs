@@ -37,6 +37,8 @@ pub enum Reason {
     LinkedElsewhere,
     /// Someone else wrote it too, and the two cannot be told apart. `undo --force` takes back both.
     OtherWriter,
+    /// Its saved copy is damaged. Only undo's report has this.
+    Damaged,
 }
 
 impl LeftOut {
@@ -49,6 +51,7 @@ impl LeftOut {
             Reason::OnlyCopy => "moved here, and the only copy",
             Reason::LinkedElsewhere => "its hard links outside the workspace",
             Reason::OtherWriter => "someone else wrote it too",
+            Reason::Damaged => "its saved copy is damaged",
         };
         let count = if self.files > 1 { format!("{} files, ", self.files) } else { String::new() };
         format!("{} ({count}{why})", self.path.display())

@@ -3,6 +3,7 @@
 
 pub mod answer;
 pub mod capture;
+mod condensed;
 mod continued;
 mod copies;
 mod database;

@@ -3,7 +3,8 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use super::continued::{self, Log};
+use super::condensed::{self, Shape};
+use super::continued::{self, Beginning, Log};
 use super::copies::VERSIONS;
 use super::dedup::Dedup;
 use super::event::Event;
@@ -29,11 +30,23 @@ pub fn replay(
             return None;
         }
         let inner = native.strip_prefix(&store.root).ok()?;
-        let is_document = store.is_document();
-        Some((Stream::open(super::formats::by_id(&store.format)?, inner, file)?, is_document))
+        let (is_document, shape) = (store.is_document(), Shape::of(store));
+        Some((
+            Stream::open(super::formats::by_id(&store.format)?, inner, file)?,
+            is_document,
+            shape,
+        ))
     };
-    let (mut stream, is_document) = stores.iter().find_map(open).ok_or(ErrorKind::Unsupported)?;
-    let (beginning, own) = continued::open(run, file)?;
+    let (mut stream, is_document, shape) =
+        stores.iter().find_map(open).ok_or(ErrorKind::Unsupported)?;
+    let (beginning, own) = match (continued::open(run, file), shape) {
+        (Err(error), Some(shape)) if error.kind() == ErrorKind::NotFound => {
+            let whole = tempfile::tempfile()?;
+            condensed::expand(run, file, shape, &whole)?;
+            (Beginning::default(), whole)
+        }
+        (opened, _) => opened?,
+    };
     let log = Log { beginning: &beginning, own };
     let input = section(&log, 0..u64::MAX);
     let input: Box<dyn Read> = if is_document { Box::new(OneLine(input)) } else { Box::new(input) };

@@ -109,3 +109,21 @@ fn the_only_copy_of_the_users_work_goes_only_when_asked() {
     f.host("grep -rq 'own words' ../state");
     assert_eq!(gc(&f, &["--max-size", "0", "--force"])["removed"], json!([id]));
 }
+
+#[test]
+fn a_session_goes_if_undo_kept_only_the_runs_own_work() {
+    let f = Fixture::new();
+    f.host("seq 9 >file");
+    f.sh(&[], "echo agent | tee -a file made").ok();
+    f.host("sed -i 1imine file");
+    for command in ["undo", "redo", "undo"] {
+        f.run(&[command]).ok();
+    }
+    let id = f.receipt()["session"].clone();
+    assert_eq!(gc(&f, &["--max-size", "0"])["removed"], json!([id]));
+
+    f.host("echo data/ >.gitignore; mkdir data; echo only >data/x");
+    f.sh(&[], "cp data/x x; rm data/x").ok();
+    f.run(&["undo"]).ok();
+    assert_eq!(gc(&f, &["--max-size", "0"])["removed"], json!([]));
+}

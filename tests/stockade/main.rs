@@ -43,6 +43,7 @@ mod git;
 mod git_programs;
 mod git_settings;
 mod growth;
+mod growth_in_place;
 mod hard_links;
 mod harness_checks;
 mod hiding;

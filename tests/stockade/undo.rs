@@ -1,10 +1,12 @@
 //! `diff` and `undo`.
 
 mod costs;
+mod damaged;
 mod earlier;
 mod exactly;
 mod interleaved;
 mod live;
+mod protected;
 mod repositories;
 mod resumed;
 mod steps;
@@ -230,14 +232,11 @@ fn a_killed_run_is_undone_but_not_what_was_done_before_it_was_recovered() {
 }
 
 #[test]
-fn a_damaged_copy_or_an_unwatched_run_changes_nothing() {
+fn a_damaged_index_or_an_unwatched_run_changes_nothing() {
     let f = Fixture::new();
     f.host("echo 1 | tee a b");
     f.sh(&[], "echo 2 >a; echo 2 >b; echo 2 >c").ok();
     let after = tree(&f, "ws");
-    f.host("sed -i s/1/X/ ../state/sessions/*/runs/1/undo/content");
-    f.run(&["undo"]).refuses("undo_incomplete", "damaged");
-    f.run(&["diff"]).refuses("store_failure", "damaged");
     f.host("cd ../state/sessions/*; rm -r spare; sed -i '$d' runs/1/undo/index.jsonl");
     f.run(&["undo"]).refuses("store_failure", "not as the run left it");
     assert_eq!(tree(&f, "ws"), after);

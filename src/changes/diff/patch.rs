@@ -1,7 +1,6 @@
 //! One change as a patch, in the form that `git apply` takes.
 
 use std::fmt::Write as _;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -40,8 +39,8 @@ fn git_mode(version: &Version) -> &'static str {
 #[derive(Clone, Copy)]
 pub struct Lines<'a>(pub &'a Texts<'a>, pub &'a Path);
 
-fn text_of(version: Option<&Version>, Lines(texts, path): Lines) -> io::Result<Option<String>> {
-    version.map_or(Ok(Some(String::new())), |version| texts.of(version, &[path]))
+fn text_of(version: Option<&Version>, Lines(texts, path): Lines) -> Option<String> {
+    version.map_or(Some(String::new()), |version| texts.of(version, &[path]))
 }
 
 impl FileDiff {
@@ -51,10 +50,10 @@ impl FileDiff {
         before: Option<&Version>,
         after: Option<&Version>,
         lines: Option<Lines>,
-    ) -> io::Result<bool> {
+    ) -> bool {
         let both = before.zip(after);
         if both.is_some_and(|(old, new)| old.is(libc::S_IFLNK) != new.is(libc::S_IFLNK)) {
-            return Ok(self.add_patch(before, None, lines)? & self.add_patch(None, after, lines)?);
+            return self.add_patch(before, None, lines) & self.add_patch(None, after, lines);
         }
         let from = self.renamed_from.as_ref().unwrap_or(&self.path);
         let (old_name, new_name) = (name("a/", from), name("b/", &self.path));
@@ -69,9 +68,9 @@ impl FileDiff {
             let _ = write!(head, "similarity index 100%\nrename from {from}\nrename to {to}\n");
         }
         if !both.is_some_and(|(old, new)| old.has_content_of(new)) {
-            let Some(lines) = lines else { return Ok(false) };
-            let (Some(old), Some(new)) = (text_of(before, lines)?, text_of(after, lines)?) else {
-                return Ok(false);
+            let Some(lines) = lines else { return false };
+            let (Some(old), Some(new)) = (text_of(before, lines), text_of(after, lines)) else {
+                return false;
             };
             let side = |name: &str, version: Option<&Version>| match version {
                 None => "/dev/null".to_owned(),
@@ -91,7 +90,7 @@ impl FileDiff {
         if !head.is_empty() {
             let _ = write!(self.patch, "diff --git {old_name} {new_name}\n{head}");
         }
-        Ok(true)
+        true
     }
 
     fn add_hunks(&mut self, old: &str, new: &str, out: &mut String) {

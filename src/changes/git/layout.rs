@@ -29,7 +29,6 @@ const NESTED: [[&str; 2]; 6] = [
 ];
 
 /// The parts of a path inside a git directory.
-#[derive(Default)]
 pub struct Place {
     /// The directory that has the objects and the shared refs.
     pub repository: PathBuf,
@@ -40,22 +39,35 @@ pub struct Place {
 }
 
 impl Place {
-    pub fn of(inner: &Path) -> Self {
-        let names: Vec<_> = inner.iter().collect();
-        let (mut place, mut rest) = (Self::default(), names.as_slice());
+    /// `None` if `path` does not lie in `git_dir`.
+    pub fn of(git_dir: &Path, path: &Path) -> Option<Self> {
+        let names: Vec<_> = path.strip_prefix(git_dir).ok()?.iter().collect();
+        let (mut repository, mut own_dir) = (git_dir.to_owned(), git_dir.to_owned());
+        let mut rest = names.as_slice();
         loop {
             let length = match rest {
                 [first, _, ..] if *first == "worktrees" => 2,
-                [first, _, after @ ..] if *first == "modules" => 2 + rest_of_module_name(after),
-                _ => return Self { name: rest.iter().collect(), ..place },
+                [first, _, after @ ..] if *first == "modules" => {
+                    length_on_disk(&own_dir, rest).unwrap_or_else(|| 2 + rest_of_module_name(after))
+                }
+                _ => return Some(Self { repository, own_dir, name: rest.iter().collect() }),
             };
-            place.own_dir.extend(&rest[..length]);
+            own_dir.extend(&rest[..length]);
             if rest[0] == "modules" {
-                place.repository.clone_from(&place.own_dir);
+                repository.clone_from(&own_dir);
             }
             rest = &rest[length..];
         }
     }
+}
+
+/// How many of `names` lead from `dir` to a submodule's git directory that exists. The names alone
+/// cannot tell the `HEAD` of a submodule `x/logs` from the reflog of a submodule `x`.
+fn length_on_disk(dir: &Path, names: &[&OsStr]) -> Option<usize> {
+    (2..=names.len()).find(|&length| {
+        let module = dir.join(PathBuf::from_iter(&names[..length]));
+        module.join("HEAD").is_file() && module.join("config").is_file()
+    })
 }
 
 /// A submodule's name may have slashes. It ends where git's own names begin.

@@ -5,6 +5,7 @@ pub mod index;
 pub mod layout;
 pub mod needed;
 pub mod tracked;
+pub mod whole;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -63,29 +64,31 @@ pub fn is_passing(path: &Path) -> bool {
     name.starts_with(PASSING) && path.parent().is_some_and(takes_objects)
 }
 
+/// The name of the [`Place`] of a path, if it lies in a git directory. Those below take such a name.
+pub fn name_in(git_dir: Option<&Path>, path: &Path) -> Option<PathBuf> {
+    Some(Place::of(git_dir?, path)?.name)
+}
+
 /// Whether the file is named by its content, or describes files that are.
-pub fn is_stored_content(inner: &Path) -> bool {
-    Place::of(inner).name.starts_with("objects") || is_large_file(inner)
+pub fn is_stored_content(name: &Path) -> bool {
+    name.starts_with("objects") || is_large_file(name)
 }
 
 /// Whether it belongs to Git LFS.
-pub fn is_large_file(inner: &Path) -> bool {
-    Place::of(inner).name.starts_with("lfs")
+pub fn is_large_file(name: &Path) -> bool {
+    name.starts_with("lfs")
 }
 
 /// Whether it is left as it is, and is no conflict, if it has changed since the run.
-pub fn is_incidental(inner: &Path) -> bool {
-    let Place { name, .. } = Place::of(inner);
-    is_stored_content(inner) || INCIDENTAL.iter().any(|known| name == Path::new(known))
+pub fn is_incidental(name: &Path) -> bool {
+    is_stored_content(name) || INCIDENTAL.iter().any(|known| name == Path::new(known))
 }
 
 /// Whether two writers' lines can be merged. In a ref or the like, they would make nonsense.
-pub fn is_mergeable(inner: &Path) -> bool {
-    let Place { name, .. } = Place::of(inner);
+pub fn is_mergeable(name: &Path) -> bool {
     ["logs", "config", "info/exclude"].iter().any(|known| name.starts_with(known))
 }
 
-/// For the name of a [`Place`], as below.
 pub fn holds_refs(name: &Path) -> bool {
     ["HEAD", "refs", "packed-refs"].iter().any(|known| name.starts_with(known))
 }

@@ -223,7 +223,7 @@ impl Saving {
 
     fn wants_lines(&self) -> bool {
         let Some(git_dir) = &self.traits.git_dir else { return true };
-        self.path.strip_prefix(git_dir).is_ok_and(git::is_mergeable)
+        git::name_in(Some(git_dir), &self.path).is_some_and(|name| git::is_mergeable(&name))
     }
 }
 

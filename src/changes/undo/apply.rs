@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::history::{Move, Opened, Operation, system_time};
 use super::overtaken::{self, Progress, progress};
+use super::renames::Renames;
 use super::stage::{self, Origin};
 use crate::changes::git::{self, needed};
 use crate::changes::version::{Found, MAX_SMALL, Version, is_dir};
@@ -20,11 +21,19 @@ pub struct Applying<'a> {
     run: PathBuf,
     /// The moves that are still to be made, with what was found at their paths.
     pending: BTreeMap<usize, Option<Version>>,
+    /// The paths whose moves are to be given up, unless they have been made.
+    barred: HashSet<PathBuf>,
+    renames: Renames,
 }
 
 impl<'a> Applying<'a> {
     pub fn new(operation: &'a mut Operation, run: PathBuf) -> Self {
-        Self { operation, run, pending: BTreeMap::new() }
+        let (pending, barred, renames) = Default::default();
+        Self { operation, run, pending, barred, renames }
+    }
+
+    pub fn without(self, barred: HashSet<PathBuf>) -> Self {
+        Self { barred, ..self }
     }
 
     pub fn apply(&mut self) -> Result<()> {
@@ -137,6 +146,10 @@ impl<'a> Applying<'a> {
             let planned = &self.operation.moves[at];
             let found = Found::at(&planned.path).map_err(|error| failed(&planned.path, &error))?;
             match progress(planned, found.as_ref()) {
+                Progress::Pending if self.barred.contains(&planned.path) => {
+                    self.operation.overtaken.push(planned.path.clone());
+                    changed.push(at);
+                }
                 Progress::Pending => _ = self.pending.insert(at, found.map(|it| it.version())),
                 Progress::Done if planned.is_left => changed.push(at),
                 Progress::Done if planned.needs_staging() => {
@@ -158,6 +171,7 @@ impl<'a> Applying<'a> {
             self.operation.overtaken.push(path);
         }
         self.leave_alone(changed)?;
+        self.renames = Renames::of(self.operation, &self.pending_moves(), &self.run);
         let moves = self.operation.moves.iter().filter(|it| !it.is_left);
         let twins: HashSet<_> = moves.filter_map(|it| it.twin.as_ref()).collect();
         let idle = self.operation.moves.iter().filter(|it| it.is_idle);
@@ -215,7 +229,9 @@ impl<'a> Applying<'a> {
 
     fn keep(&self, planned: &Move, is_moved_back: bool) -> io::Result<()> {
         for (number, theirs) in (1..).zip(&planned.overwritten).filter(|_| planned.is_conflict) {
-            let Some(content) = theirs.content.as_ref().filter(|it| it.exists(&self.run)) else {
+            let Some(content) =
+                theirs.content.as_ref().filter(|_| !theirs.has_damaged_copy(&self.run))
+            else {
                 continue;
             };
             let kept = self.operation.kept_overwritten(&planned.path, number);
@@ -224,7 +240,9 @@ impl<'a> Applying<'a> {
         let file = Found::at(&planned.path)?.filter(|it| it.version().has_content());
         let (Some(file), Some(now)) = (file, &planned.now) else { return Ok(()) };
         // A large file that is only moved is not copied for that.
-        if planned.is_idle || planned.is_in_place() || is_moved_back && now.length > MAX_SMALL {
+        let needs_no_copy =
+            is_moved_back && now.length > MAX_SMALL && !self.renames.early.contains(&planned.path);
+        if planned.is_idle || planned.is_in_place() || needs_no_copy {
             return Ok(());
         }
         let kept = self.operation.kept(&planned.path);
@@ -255,7 +273,10 @@ impl<'a> Applying<'a> {
                     (Some(twin), _) => Origin::Twin(twin),
                     (None, Some(content)) => Origin::Saved(content.open(&self.run)?),
                     (None, None) => {
-                        let file = planned.copy_of.as_deref().map(Found::at).transpose()?.flatten();
+                        // Someone may have removed a renamed file while it waited.
+                        let kept = planned.twin.as_ref().map(|twin| self.operation.kept(twin));
+                        let copy = planned.copy_of.as_ref().or(kept.as_ref());
+                        let file = copy.map(|it| Found::at(it)).transpose()?.flatten();
                         Origin::CopyOf(
                             file.ok_or_else(|| io::Error::other("its only copy is gone"))?,
                         )
@@ -273,7 +294,9 @@ impl<'a> Applying<'a> {
     fn swap(&mut self) -> Result<()> {
         self.operation.has_begun = true;
         self.operation.save()?;
-        let order: Vec<_> = self.pending.keys().copied().collect();
+        let late = std::mem::take(&mut self.renames.late);
+        let order: Vec<_> =
+            self.pending_moves().difference(&late.iter().copied().collect()).copied().collect();
         let (objects, rest): (Vec<_>, Vec<_>) =
             order.iter().partition(|&&at| self.objects_dir(at).is_some());
         let mut result = Ok(());
@@ -285,19 +308,30 @@ impl<'a> Applying<'a> {
             let Move { path, target, .. } = &self.operation.moves[at];
             path.ends_with("HEAD") && !is_dir(target.as_ref())
         });
-        for at in others.into_iter().chain(heads) {
-            let staged = self.operation.staged(at);
-            result = result.and(self.change(at, |planned| stage::place(planned, &staged)));
+        for at in others {
+            result = result.and(self.place(at));
+        }
+        for &at in &late {
+            result =
+                result.and_then(|()| self.change(at, stage::clear)).and_then(|()| self.place(at));
+        }
+        for at in heads {
+            result = result.and(self.place(at));
         }
         result?;
         for at in self.unneeded(&objects) {
             self.change(at, stage::clear)?;
         }
         // Some directories are empty only now.
-        for &at in rest.iter().rev().filter(|_| !objects.is_empty()) {
+        for &at in rest.iter().rev().filter(|_| !objects.is_empty() || !late.is_empty()) {
             self.change(at, stage::clear)?;
         }
         Ok(())
+    }
+
+    fn place(&mut self, at: usize) -> Result<()> {
+        let staged = self.operation.staged(at);
+        self.change(at, |planned| stage::place(planned, &staged))
     }
 
     /// Takes a step on a path, unless someone has just put something there that is not kept.

@@ -1,7 +1,7 @@
 //! Makes a set of moves one that can be carried out: each target gets its directory, a source for
 //! its content and a place to wait, and a directory that holds other files stays.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -15,6 +15,7 @@ use crate::changes::git;
 use crate::changes::revert::Texts;
 use crate::changes::version::{Found, Version, is_dir};
 use crate::files::dir::Dir;
+use crate::receipt::left_out::Reason;
 
 /// Adds the directories that are missing. Fails with a path that has something else in their place.
 pub fn add_directories(moves: &mut Moves) -> Result<(), PathBuf> {
@@ -41,21 +42,25 @@ pub fn add_directories(moves: &mut Moves) -> Result<(), PathBuf> {
     Ok(())
 }
 
-/// Takes out, and returns, the moves for whose target there is no content. A database goes whole.
+/// Takes out, and returns, the moves for whose target there is no content. A database goes whole, and
+/// so does a git directory that is still there, if a copy of one of its refs or the like is damaged.
 pub fn find_sources(
     moves: &mut Moves,
     items: &Items,
     texts: &Texts,
     run: &Path,
     workspace: &Path,
-) -> Vec<Move> {
+) -> Vec<(Move, Reason)> {
     find_twins(moves, workspace);
     let by_digest = |it: &Move| Some((it.now.as_ref()?.sha256.clone()?, it.path.clone()));
     let leaving: HashMap<_, _> = moves.values().filter_map(by_digest).collect();
-    let mut lacking = Vec::new();
+    let mut lacking = BTreeMap::new();
     for it in moves.values_mut().filter(|it| it.needs_staging() && it.twin.is_none()) {
-        let Some(target) = it.target.as_mut().filter(|target| target.lacks_copy(run)) else {
-            continue;
+        let Some(target) = it.target.as_mut() else { continue };
+        let reason = match target.has_damaged_copy(run) {
+            true => Reason::Damaged,
+            false if target.lacks_copy(run) => Reason::OverLimit,
+            false => continue,
         };
         target.content = None;
         let has_content = |path: &&PathBuf| {
@@ -66,16 +71,23 @@ pub fn find_sources(
             let places = items.get(&it.path).into_iter().flat_map(|item| &item.places);
             let equal = target.sha256.as_ref().and_then(|digest| leaving.get(digest));
             it.copy_of = places.chain([&it.path]).chain(equal).find(has_content).cloned();
-            lacking.extend(it.copy_of.is_none().then(|| it.path.clone()));
+            lacking.extend(it.copy_of.is_none().then(|| (it.path.clone(), reason)));
         }
     }
-    let databases: BTreeSet<_> =
-        lacking.iter().filter_map(|path| moves[path].database.clone()).collect();
-    let lacking: BTreeSet<_> = lacking.into_iter().collect();
-    let goes = |path: &PathBuf, it: &mut Move| {
-        lacking.contains(path) || it.database.as_ref().is_some_and(|main| databases.contains(main))
-    };
-    moves.extract_if(.., goes).map(|(_, it)| it).collect()
+    let mut groups = BTreeMap::new();
+    for (path, &reason) in &lacking {
+        let it = &moves[path];
+        let stays = |dir: &PathBuf| moves.get(dir).is_none_or(|it| is_dir(it.now.as_ref()));
+        let breaks_repository = reason == Reason::Damaged
+            && !it.is_incidental()
+            && it.git_dir.as_ref().is_some_and(stays);
+        if it.database.is_some() || breaks_repository {
+            groups.insert(it.group().to_owned(), reason);
+        }
+    }
+    let reason_for = |it: &Move| lacking.get(&it.path).or(groups.get(it.group())).copied();
+    let gone = moves.extract_if(.., |_, it| reason_for(it).is_some());
+    gone.filter_map(|(_, it)| reason_for(&it).map(|reason| (it, reason))).collect()
 }
 
 /// A file that was moved or unlinked comes back as itself, with its hard links, if it is still there.
@@ -118,10 +130,10 @@ pub fn keep_objects(moves: &mut Moves, is_incomplete: impl Fn(&Path) -> bool) {
         let Some(git_dir) = it.git_dir.as_ref().filter(|_| it.target.is_none()) else {
             return true;
         };
-        let inner = path.strip_prefix(git_dir).unwrap_or(path);
+        let name = git::name_in(Some(git_dir), path).unwrap_or_default();
         // Nothing here can tell which of Git LFS's files are still needed.
-        let is_large_file = git::is_large_file(inner) && !removed.contains(git_dir);
-        !(git::is_stored_content(inner) && (is_large_file || is_incomplete(git_dir)))
+        let is_large_file = git::is_large_file(&name) && !removed.contains(git_dir);
+        !(git::is_stored_content(&name) && (is_large_file || is_incomplete(git_dir)))
     });
 }
 

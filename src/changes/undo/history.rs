@@ -75,8 +75,7 @@ impl Move {
 
     /// Whether nobody's work is in the file, so that its group can go back without it.
     pub fn is_incidental(&self) -> bool {
-        let inner = self.git_dir.as_ref().and_then(|dir| self.path.strip_prefix(dir).ok());
-        inner.is_some_and(git::is_incidental)
+        git::name_in(self.git_dir.as_deref(), &self.path).is_some_and(|it| git::is_incidental(&it))
             || self.database.is_some() && database::is_derived(&self.path)
     }
 
@@ -118,6 +117,9 @@ pub struct Operation {
     /// The paths that someone changed after it was planned.
     #[serde(with = "os_text")]
     pub overtaken: Vec<PathBuf>,
+    /// Nothing that it keeps is someone else's work, or may be all that is left of an original.
+    #[serde(default)]
+    pub is_expendable: bool,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -227,6 +229,17 @@ impl History {
         }
         undone
     }
+}
+
+/// Whether what the session's undos have kept may be the only copy of something that no run made.
+pub fn may_hold_only_copy(session: &Session) -> bool {
+    let operations = History::of(session).operations;
+    let is_expendable = |it: &Operation| {
+        let is_whole = it.is_done() && it.moves.iter().all(|it| !it.is_left);
+        is_whole && it.is_expendable || !it.has_begun
+    };
+    // An entry that is no operation has lost its plan, or is from before there were plans.
+    entries(&session.undone()).count() > operations.len() || !operations.iter().all(is_expendable)
 }
 
 /// A stored time, to compare with those of files.

@@ -1,16 +1,20 @@
 //! Takes a run's changes back, and takes that back in turn. Neither destroys anything.
 
 mod apply;
+mod authors;
 mod complete;
 mod history;
 mod overtaken;
 mod plan;
+mod protected;
+mod pruned;
+mod renames;
 mod repository;
 mod select;
 mod stage;
 mod unchecked;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -25,8 +29,11 @@ use crate::receipt::left_out::{LeftOut, Reason};
 use crate::session::{Lock, RunDir, Session, stored};
 use crate::{os_text, random, text};
 use apply::Applying;
+pub use history::may_hold_only_copy;
 use history::{History, Move, Operation, Orphaned};
-use plan::Planner;
+use plan::{Moves, Planner};
+use protected::Barred;
+pub use protected::Surroundings;
 use select::Selection;
 use unchecked::Past;
 
@@ -84,6 +91,9 @@ pub struct Report {
     pub conflicts: Vec<PathBuf>,
     /// Someone else's commits that lose their ref if the conflicts are overwritten.
     pub orphaned: Vec<Orphaned>,
+    /// Of the conflicts, git's files that name a commit or a file which git has pruned since.
+    #[serde(with = "os_text")]
+    pub pruned: Vec<PathBuf>,
     /// Directories that were to be removed, and that hold other files too.
     #[serde(with = "os_text")]
     pub not_empty: Vec<PathBuf>,
@@ -137,12 +147,24 @@ pub struct Undoing<'a> {
     session: &'a Session,
     history: History,
     manner: Manner,
+    surroundings: Surroundings<'a>,
     report: Report,
 }
 
 impl<'a> Undoing<'a> {
-    pub fn new(session: &'a Session, _lock: &'a Lock, manner: Manner) -> Self {
-        Self { session, history: History::of(session), manner, report: Report::default() }
+    pub fn new(
+        session: &'a Session,
+        _lock: &'a Lock,
+        manner: Manner,
+        surroundings: Surroundings<'a>,
+    ) -> Self {
+        Self {
+            session,
+            history: History::of(session),
+            manner,
+            surroundings,
+            report: Report::default(),
+        }
     }
 
     /// `paths` are relative to the workspace, or absolute.
@@ -177,7 +199,8 @@ impl<'a> Undoing<'a> {
         }
         let undone = self.history.undone_in(run.number);
         let items = Selection { record: &record, from, only: &only, undone }.items();
-        let operation = self.operation(run.number, &record.started_at, &record.workspace)?;
+        let mut operation = self.operation(run.number, &record.started_at, &record.workspace)?;
+        operation.is_expendable = record.left_out.iter().all(|it| it.originals == 0);
         let (changes, since) = (&record.changes, history::system_time(&record.started_at));
         self.perform(operation, &Past { changes, items: &items, from, since, incomplete: left_out })
     }
@@ -222,8 +245,11 @@ impl<'a> Undoing<'a> {
         };
         let kind = Kind::of(last);
         if !self.manner.is_dry_run {
-            let run = self.session.run(last.run).path;
-            let mut applying = Applying::new(last, run);
+            let run = self.session.run(last.run);
+            // More may be protected by now than when it was planned.
+            let barred = self.surroundings.barred(last.moves.iter(), &run, &last.workspace);
+            let barred = barred.into_iter().map(|it| it.path).collect();
+            let mut applying = Applying::new(last, run.path).without(barred);
             match applying.apply() {
                 Err(_) if is_for_redo != (kind == Kind::Redo) => applying.abandon()?,
                 applied => applied?,
@@ -261,6 +287,7 @@ impl<'a> Undoing<'a> {
             orphaned: Vec::new(),
             has_begun: false,
             overtaken: Vec::new(),
+            is_expendable: true,
         })
     }
 
@@ -272,11 +299,13 @@ impl<'a> Undoing<'a> {
             moves: Default::default(),
             orphaned: Vec::new(),
             packed_refs: Vec::new(),
+            pruned: Vec::new(),
         };
         planner.add(past.items).store("read", &run)?;
         let obstacle = self.complete(&mut operation, &mut planner, past)?;
         self.report.add(&operation);
         let has_conflicts = operation.moves.iter().any(|it| it.is_conflict);
+        operation.is_expendable &= !has_conflicts;
         if self.manner.is_dry_run || has_conflicts && self.manner.on_conflict == OnConflict::Stop {
             return Ok(Report { is_stopped: !self.manner.is_dry_run, ..self.report });
         } else if let Some(path) = obstacle {
@@ -327,49 +356,95 @@ impl<'a> Undoing<'a> {
         } else {
             operation.orphaned = std::mem::take(&mut planner.orphaned);
         }
-        let run = self.session.run(operation.run).path;
+        self.report.pruned.extend(planner.pruned.iter().map(|it| name(it)));
+        let run = self.session.run(operation.run);
         let lacking =
-            complete::find_sources(&mut moves, past.items, &planner.texts, &run, workspace);
+            complete::find_sources(&mut moves, past.items, &planner.texts, &run.path, workspace);
+        operation.is_expendable &= lacking.is_empty();
+        self.report.left_out.extend(describe_lacking(&lacking, workspace));
         let left_out =
             |path: &Path, reason| LeftOut { path: name(path), reason, files: 1, originals: 1 };
-        let reason = |it: &Move| {
-            if it.database.is_some() && it.is_conflict {
-                Reason::OtherWriter
-            } else {
-                Reason::OverLimit
-            }
-        };
-        self.report.left_out.extend(lacking.iter().map(|it| left_out(&it.path, reason(it))));
         let packed = planner.packed_refs.iter().map(|it| left_out(it, Reason::OtherWriter));
         self.report.left_out.extend(packed);
         let incomplete: BTreeSet<_> = lacking
             .iter()
-            .map(Move::group)
+            .map(|(it, _)| it.group())
             .chain(past.incomplete.iter().map(PathBuf::as_path))
             .collect();
         complete::keep_objects(&mut moves, |git_dir| {
             git_dir.ancestors().any(|dir| incomplete.contains(dir))
         });
         let obstacle = complete::add_directories(&mut moves).err();
-        while let Some(dir) = past.unchecked_git_dir(&moves) {
-            if self.manner.on_conflict != OnConflict::Skip {
-                let what = format!(
-                    "{} would be a git directory whose config and hooks were never checked, so nothing was done",
-                    text::printable(&name(&dir).to_string_lossy())
-                );
-                let remedy =
-                    "Take back all of that directory, or leave it as it is with --skip-conflicts.";
-                return Err(Code::UndoConflict.error(what, remedy));
-            }
-            plan::skip_directory(&mut moves, &dir);
-            self.report.conflicts.push(name(&dir));
-        }
+        self.spare_protected(&mut moves, past, &run, workspace)?;
         let occupied =
             complete::keep_occupied(&mut moves).into_iter().rev().filter(|it| it.git_dir.is_none());
         self.report.not_empty.extend(occupied.map(|it| name(&it.path)));
         operation.moves = complete::choose_staging(moves);
         Ok(obstacle)
     }
+
+    /// Refuses, or skips, the moves that would leave a run's unchecked work where it can do harm.
+    /// To skip one can uncover another.
+    fn spare_protected(
+        &mut self,
+        moves: &mut Moves,
+        past: &Past,
+        run: &RunDir,
+        workspace: &Path,
+    ) -> Result<()> {
+        let shown = |path: &Path| text::printable(&relative(path, workspace).to_string_lossy());
+        let skips = self.manner.on_conflict == OnConflict::Skip;
+        loop {
+            let mut paths = Vec::from_iter(past.unchecked_git_dir(moves));
+            if let Some(dir) = paths.first().filter(|_| !skips) {
+                let what = format!(
+                    "{} would be a git directory whose config and hooks were never checked, so nothing was done",
+                    shown(dir)
+                );
+                let remedy =
+                    "Take back all of that directory, or leave it as it is with --skip-conflicts.";
+                return Err(Code::UndoConflict.error(what, remedy));
+            }
+            let barred = self.surroundings.barred(moves.values(), run, workspace);
+            if let Some(Barred { protected, .. }) = barred.first().filter(|_| !skips) {
+                let what = format!(
+                    "{} would have a run's unchecked work under a name that is protected, so nothing was done",
+                    shown(protected)
+                );
+                let remedy = "--skip-conflicts does the rest. If you want that work, read it in \
+                              `stockade diff` and put it there yourself.";
+                return Err(Code::UndoConflict.error(what, remedy));
+            }
+            paths.extend(barred.into_iter().map(|it| it.path));
+            if paths.is_empty() {
+                return Ok(());
+            }
+            for path in paths {
+                plan::skip_directory(moves, &path);
+                self.report.conflicts.push(relative(&path, workspace));
+            }
+        }
+    }
+}
+
+/// A git directory stands for its damaged files.
+fn describe_lacking(lacking: &[(Move, Reason)], workspace: &Path) -> Vec<LeftOut> {
+    let mut counts = BTreeMap::<_, u64>::new();
+    for (it, reason) in lacking {
+        let key = match reason {
+            Reason::Damaged => (it.git_dir.as_ref().unwrap_or(&it.path), *reason),
+            _ if it.database.is_some() && it.is_conflict => (&it.path, Reason::OtherWriter),
+            _ => (&it.path, *reason),
+        };
+        *counts.entry(key).or_default() += 1;
+    }
+    let describe = |((path, reason), files): ((&PathBuf, _), _)| LeftOut {
+        path: relative(path, workspace),
+        reason,
+        files,
+        originals: files,
+    };
+    counts.into_iter().map(describe).collect()
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -25,6 +25,8 @@ pub struct Planner<'a> {
     pub orphaned: Vec<Orphaned>,
     /// The refs that cannot be removed, since they no longer have a file of their own.
     pub packed_refs: Vec<PathBuf>,
+    /// The conflicts that would bring back the name of something that git has pruned.
+    pub pruned: Vec<PathBuf>,
 }
 
 impl Planner<'_> {
@@ -34,7 +36,7 @@ impl Planner<'_> {
             match &item.database {
                 Some(main) => databases.entry(main).or_default().push(database_move(path, item)),
                 None => {
-                    let planned = self.plain_move(path, item)?;
+                    let planned = self.plain_move(path, item);
                     self.moves.extend(planned.map(|it| (path.clone(), it)));
                 }
             }
@@ -50,46 +52,53 @@ impl Planner<'_> {
         self.check_repositories(items)
     }
 
-    fn plain_move(&mut self, path: &Path, item: &Item) -> io::Result<Option<Move>> {
+    fn plain_move(&mut self, path: &Path, item: &Item) -> Option<Move> {
         let (mut planned, has_writer) = look(path, item);
-        let inner = item.git_dir.as_ref().and_then(|dir| path.strip_prefix(dir).ok());
+        let name = git::name_in(item.git_dir.as_deref(), path);
         let mut places = vec![path];
         places.extend(item.places.iter().map(PathBuf::as_path));
-        let reverted = match inner.is_none_or(git::is_mergeable) {
+        let reverted = match name.as_deref().is_none_or(git::is_mergeable) {
             _ if planned.is_unread || item.is_doubtful => Reverted::Conflict,
-            true => revert(&item.edits, planned.now.clone(), &mut self.texts, &places)?,
-            false => revert(&item.edits, planned.now.clone(), &mut self.texts, &[])?,
+            true => revert(&item.edits, planned.now.clone(), &mut self.texts, &places),
+            false => revert(&item.edits, planned.now.clone(), &mut self.texts, &[]),
         };
         match reverted {
             Reverted::To(target) => {
                 planned.is_merged = !version::same(planned.target.as_ref(), (*target).as_ref());
                 planned.target = *target;
             }
-            Reverted::Conflict if inner.is_some_and(git::is_incidental) && !planned.is_unread => {
-                return Ok(None);
+            Reverted::Conflict
+                if name.as_deref().is_some_and(git::is_incidental) && !planned.is_unread =>
+            {
+                return None;
             }
             Reverted::Conflict => planned.is_conflict = true,
         }
         if rebase::may_hold_commands(path) && item.from.is_some_and(|from| from > 0) {
-            planned.target = self.disarmed(path, planned.target.take())?;
+            planned.target = self.disarmed(path, planned.target.take());
         }
         if is_done(&planned, item) && !hides_work(&planned) {
             let was_left = item.edits.last().is_some_and(|last| last.after.is_some());
+            let inner = item.git_dir.as_ref().and_then(|dir| path.strip_prefix(dir).ok());
             if was_left && inner.is_some_and(|inner| is_packed_ref(&planned, inner)) {
                 self.packed_refs.push(planned.path);
             }
-            return Ok(None);
+            return None;
         }
         planned.is_conflict |= has_writer;
-        Ok(Some(planned))
+        Some(planned)
     }
 
     /// A version from the middle of a run was never checked, as the one that it left was.
-    fn disarmed(&mut self, path: &Path, version: Option<Version>) -> io::Result<Option<Version>> {
-        let Some(file) = version.as_ref().filter(|it| it.has_content()) else { return Ok(version) };
-        let text = self.texts.of(file, &[path])?;
+    fn disarmed(&mut self, path: &Path, version: Option<Version>) -> Option<Version> {
+        let Some(file) = version.as_ref().filter(|it| it.has_content()) else { return version };
+        let text = self.texts.of(file, &[path]);
+        if text.is_none() && self.texts.is_damaged(file) {
+            // It is left out for that later.
+            return version;
+        }
         let disarmed = text.and_then(|text| rebase::disarmed(path, text.as_bytes()));
-        Ok(disarmed.map(|bytes| self.texts.make(file, bytes)))
+        disarmed.map(|bytes| self.texts.make(file, bytes))
     }
 
     fn add_database(&mut self, main: &Path, mut members: Vec<Move>) {

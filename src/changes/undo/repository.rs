@@ -1,8 +1,7 @@
 //! Judges the moves in a git directory together. Each may be right by itself, and still leave a
 //! repository that is broken, or that has lost someone's commits.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::ffi::OsStr;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -10,12 +9,12 @@ use std::time::SystemTime;
 use super::history::{Move, Orphaned};
 use super::plan::Planner;
 use super::select::Items;
-use crate::changes::git::{self, index::Index, layout::Place};
+use crate::changes::git::{self, layout::Place};
 use crate::changes::revert::stretches;
 use crate::changes::version::{Found, Version, is_dir};
 use crate::contract::checked::View;
-use crate::files::dir::{Dir, entries};
-use crate::plan::git::store::{Store, is_in_pack_index, loose_path, name_from_hex};
+use crate::files::dir::Dir;
+use crate::plan::git::store::{loose_path, name_from_hex};
 
 /// If `planned` removes a git directory, what lies in that and has no move.
 pub fn others_files<'a>(
@@ -35,35 +34,18 @@ pub fn others_files<'a>(
     others
 }
 
-/// The place of a move in its git directory, with whole paths for the directories.
-fn place_of(planned: &Move) -> Option<Place> {
-    let git_dir = planned.git_dir.as_ref()?;
-    let Place { repository, own_dir, name } = Place::of(planned.path.strip_prefix(git_dir).ok()?);
-    Some(Place { repository: git_dir.join(repository), own_dir: git_dir.join(own_dir), name })
+pub fn place_of(planned: &Move) -> Option<Place> {
+    Place::of(planned.git_dir.as_ref()?, &planned.path)
 }
 
 /// The commit that each line of a reflog leads to.
-fn logged(log: &str) -> impl DoubleEndedIterator<Item = &str> {
+pub fn logged(log: &str) -> impl DoubleEndedIterator<Item = &str> {
     log.lines().filter_map(|line| line.split(' ').nth(1))
 }
 
-/// The objects that a file of this name needs.
-fn objects_named(name: &Path, content: &[u8]) -> HashSet<Vec<u8>> {
-    if name.parent() == Some(Path::new("")) && git::is_index(name) {
-        let entries = Index::parse(content).into_iter().flat_map(|index| index.entries);
-        return entries.filter(|it| it.needs_object()).map(|it| it.object.to_vec()).collect();
-    }
-    let text = String::from_utf8_lossy(content);
-    let mut names: Vec<_> = git::refs_in(name, &text).into_iter().map(|it| it.1).collect();
-    if name == Path::new("logs/refs/stash") {
-        names.extend(logged(&text));
-    }
-    names.iter().filter_map(|name| name_from_hex(name.as_bytes())).collect()
-}
-
 /// The planned moves, and the edits that they take back.
-struct Outlook<'a> {
-    planner: &'a Planner<'a>,
+pub struct Outlook<'a> {
+    pub planner: &'a Planner<'a>,
     items: &'a Items,
 }
 
@@ -71,7 +53,8 @@ impl Planner<'_> {
     pub fn check_repositories(&mut self, items: &Items) -> io::Result<()> {
         self.add_others_files()?;
         let outlook = Outlook { planner: self, items };
-        let (mut conflicts, mut orphaned) = (outlook.lacking_objects(), Vec::new());
+        let (pruned, mut orphaned) = (outlook.lacking_objects(), Vec::new());
+        let mut conflicts = pruned.clone();
         for planned in self.moves.values() {
             let Some(place) = place_of(planned) else { continue };
             if planned.is_conflict {
@@ -82,7 +65,7 @@ impl Planner<'_> {
         }
         orphaned.sort();
         orphaned.dedup();
-        self.orphaned = orphaned;
+        (self.orphaned, self.pruned) = (orphaned, pruned);
         for path in conflicts {
             self.moves.entry(path).and_modify(|it| it.is_conflict = true);
         }
@@ -115,7 +98,7 @@ impl Planner<'_> {
 }
 
 impl Outlook<'_> {
-    fn bytes(&self, path: &Path, version: Option<&Version>) -> Option<Vec<u8>> {
+    pub fn bytes(&self, path: &Path, version: Option<&Version>) -> Option<Vec<u8>> {
         let version = version.filter(|it| it.is(libc::S_IFREG))?;
         let places = self.items.get(path).into_iter().flat_map(|item| &item.places);
         self.planner.texts.bytes(version, places.map(PathBuf::as_path).chain([path]))
@@ -125,7 +108,7 @@ impl Outlook<'_> {
         String::from_utf8_lossy(&self.bytes(path, version).unwrap_or_default()).into_owned()
     }
 
-    fn text_now(&self, path: &Path) -> String {
+    pub fn text_now(&self, path: &Path) -> String {
         self.text(path, Found::at(path).ok().flatten().map(|it| it.version()).as_ref())
     }
 
@@ -134,43 +117,6 @@ impl Outlook<'_> {
             Some(planned) => self.text(path, planned.target.as_ref()),
             None => self.text_now(path),
         }
-    }
-
-    /// The moves that would bring back the name of an object that is gone.
-    fn lacking_objects(&self) -> Vec<PathBuf> {
-        let mut needs = BTreeMap::<PathBuf, Vec<(&Path, Vec<u8>)>>::new();
-        for planned in self.planner.moves.values().filter(|it| !it.is_incidental()) {
-            let Some(Place { repository, name, .. }) = place_of(planned) else { continue };
-            let [wanted, present] = [&planned.target, &planned.now].map(|version| {
-                let content = self.bytes(&planned.path, version.as_ref());
-                objects_named(&name, &content.unwrap_or_default())
-            });
-            let new = wanted.difference(&present).map(|it| (planned.path.as_path(), it.clone()));
-            needs.entry(repository.join("objects")).or_default().extend(new);
-        }
-        let mut lacking = BTreeSet::new();
-        for (objects, mut needs) in needs {
-            let comes_back = |path: &Path| self.planner.moves.get(path)?.target.as_ref();
-            let (packs, mut store) = (objects.join("pack"), Store::default());
-            let coming = self.planner.moves.keys().filter(|it| it.parent() == Some(&packs));
-            let has_extension = |path: &Path, it: &str| path.extension() == Some(OsStr::new(it));
-            // A partial clone fetches what it lacks, and a borrower's objects lie elsewhere.
-            let mut all_packs = entries(&packs).map(|it| it.path()).chain(coming.clone().cloned());
-            if all_packs.any(|it| has_extension(&it, "promisor"))
-                || comes_back(&objects.join("info/alternates")).is_some()
-            {
-                continue;
-            }
-            store.add(objects.clone(), |_| true);
-            needs.retain(|(_, name)| comes_back(&loose_path(&objects, name)).is_none());
-            for path in coming.filter(|it| has_extension(it, "idx")) {
-                let index = self.bytes(path, comes_back(path)).unwrap_or_default();
-                needs.retain(|(_, name)| !is_in_pack_index(&index, name));
-            }
-            needs.retain(|(_, name)| store.dir_with(name).is_none());
-            lacking.extend(needs.into_iter().map(|(path, _)| path.to_owned()));
-        }
-        lacking.into_iter().collect()
     }
 
     /// Each commit that someone else pointed a ref at, and that this move takes the ref from.

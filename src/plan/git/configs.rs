@@ -89,6 +89,16 @@ impl Configs {
         configs
     }
 
+    /// As [`Self::of_files`], for a file in `dir` that is not written yet.
+    pub fn of_text(text: &str, dir: &Path, paths: &Paths) -> Self {
+        let mut configs = Self::default();
+        for setting in git_config::parse(text) {
+            configs.add(&setting, dir, paths);
+        }
+        configs.read_rest(paths);
+        configs
+    }
+
     /// As [`Self::of_files`], with what the caller's variables set.
     pub fn with_variables(files: impl IntoIterator<Item = PathBuf>, paths: &Paths) -> Self {
         let host = paths.host;

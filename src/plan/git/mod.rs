@@ -109,13 +109,27 @@ fn grant_around(contract: &mut Contract, workspace: &Path, root: &Path, brokered
 
 /// What git would run or include from the files of a checkout that the run has come upon or made.
 pub fn named_by(checkout: &Path, repository: &Path, run: &Contract, host: &Host) -> Vec<PathBuf> {
+    named_with(checkout, repository, None, run, host)
+}
+
+/// As [`named_by`], once the repository's config has this text, if one is given.
+pub fn named_with(
+    checkout: &Path,
+    repository: &Path,
+    config: Option<&str>,
+    run: &Contract,
+    host: &Host,
+) -> Vec<PathBuf> {
     let paths = Paths::new(host);
     let shared = Configs::with_variables(paths.shared_files(checkout), &paths);
     let search = writable_search_dirs(run, host);
     let mut found = Contract { grants: run.grants.clone(), ..Contract::default() };
     let mut git =
         Git { contract: &mut found, workspace: checkout, host, paths, shared: &shared, search };
-    let own = Configs::of_files([repository.join("config")], &git.paths);
+    let own = match config {
+        Some(text) => Configs::of_text(text, repository, &git.paths),
+        None => Configs::of_files([repository.join("config")], &git.paths),
+    };
     git.protect_named_in(&shared, checkout);
     git.protect_named_in(&own, checkout);
     git.check(&repository.join("hooks"));

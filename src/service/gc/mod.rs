@@ -13,8 +13,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::sessions::remove;
+use crate::changes::undo::may_hold_only_copy;
 use crate::error::{Code, Context, Result};
-use crate::files::dir::{self, remove_tree};
+use crate::files::dir::remove_tree;
 use crate::os_text;
 use crate::session::Session;
 use crate::session::id::SessionId;
@@ -75,7 +76,7 @@ pub struct Spared {
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     InUse,
-    /// A session has copies of what `undo` overwrote.
+    /// A session has copies of someone else's work that `undo` overwrote.
     OnlyCopy,
     /// It lies outside the state directory, and may have work that is not committed.
     Worktree,
@@ -153,7 +154,7 @@ impl Collector<'_> {
         if idle_time(&session) < idle {
             return Ok(());
         }
-        if !self.request.force && dir::entries(&session.undone()).next().is_some() {
+        if !self.request.force && may_hold_only_copy(&session) {
             self.spare(&session.dir, Reason::OnlyCopy);
             return Ok(());
         }

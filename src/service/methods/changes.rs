@@ -2,12 +2,12 @@
 
 use super::Call;
 use crate::changes::diff::{Diff, Part, steps_of};
-use crate::changes::undo::{Manner, OnConflict, Report, Start, Undoing};
+use crate::changes::undo::{Manner, OnConflict, Report, Start};
 use crate::changes::unobserved;
 use crate::error::Result;
 use crate::redact::Redactor;
 use crate::service::history::{self, redacted};
-use crate::service::undo::{conflict, hold};
+use crate::service::undo::{conflict, hold, undoing};
 use crate::service::{Json, invalid, json};
 use crate::session::Session;
 
@@ -71,7 +71,7 @@ pub fn undo(call: &Call) -> Result<Json> {
     let (session, state) = (call.session()?, &call.service.state);
     let lock = hold(&session, state)?;
     let run = history::choose_run(&session, state, call.params.optional("run")?)?;
-    let undoing = Undoing::new(&session, &lock, manner(call)?);
+    let undoing = undoing(&session, &lock, manner(call)?, &call.service.host);
     answer(&undoing.undo(&run, Start::of(step, last_turn), &paths.unwrap_or_default())?)
 }
 
@@ -79,5 +79,5 @@ pub fn redo(call: &Call) -> Result<Json> {
     check_names(call, &["force", "skip_conflicts", "dry_run"])?;
     let session = call.session()?;
     let lock = hold(&session, &call.service.state)?;
-    answer(&Undoing::new(&session, &lock, manner(call)?).redo()?)
+    answer(&undoing(&session, &lock, manner(call)?, &call.service.host).redo()?)
 }

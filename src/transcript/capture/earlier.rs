@@ -15,6 +15,7 @@ use crate::harness::{Harness, Store};
 use crate::os_text;
 use crate::receipt::ProblemCode;
 use crate::session::RunDir;
+use crate::transcript::condensed;
 use crate::transcript::continued::{self, CONTINUED, Log, NO_BEGINNING};
 use crate::transcript::copies::{self, Stamp};
 
@@ -37,7 +38,8 @@ impl Baseline {
         let Some(store) = harness.store_of(&self.path) else { return false };
         let copy = snapshots::copy_name(&self.path, store);
         let versions = (0..=MAX_VERSIONS).map(|version| copies::name(&copy, version));
-        versions.chain([continued::name(&copy)]).any(|name| run.evidence().join(name).exists())
+        let parts = [continued::name(&copy), condensed::name(&copy)];
+        versions.chain(parts).any(|name| run.evidence().join(name).exists())
     }
 
     /// Makes whole a list that has only the files which the run changed. The others are still in
@@ -92,6 +94,7 @@ impl Capture {
             file.stamp = earlier.stamp;
             // After a crash, the copy may be all that is left of the file.
             self.copies.adopt_continued(path);
+            self.expand(path);
             let copied = self.copies.length(path).is_some_and(|copied| copied >= length);
             match &mut file.stream {
                 Some(stream) if store.is_appended() => {

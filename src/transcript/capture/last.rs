@@ -39,6 +39,7 @@ impl Capture {
         }
         for (path, mut file) in files {
             self.parse(&path, &mut file, true);
+            self.condense(&path);
             let Some((code, error)) = file.failure.take() else { continue };
             match code {
                 ProblemCode::FileDeleted

@@ -2,6 +2,7 @@
 //! The promise is that what was captured is kept; a change to it is reported, never followed.
 
 mod appended;
+mod condensing;
 mod earlier;
 mod last;
 mod snapshots;

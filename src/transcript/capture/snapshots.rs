@@ -13,6 +13,7 @@ use super::{Capture, MAX_VERSIONS, Tracked};
 use crate::files::ranges::{self, OneLine};
 use crate::harness::Store;
 use crate::receipt::ProblemCode;
+use crate::transcript::condensed;
 use crate::transcript::copies::{self, Stamp};
 use crate::transcript::database::Database;
 use crate::transcript::formats::{self, rows};
@@ -59,8 +60,9 @@ impl Capture {
         if self.copies.length(&name).is_none() {
             name = self.copies.run.stores_before().join(&copy);
         }
-        let has_changed = (0..=MAX_VERSIONS)
-            .any(|version| self.copies.length(&copies::name(&copy, version)).is_some());
+        let versions = (0..=MAX_VERSIONS).map(|version| copies::name(&copy, version));
+        let has_changed =
+            versions.chain([condensed::name(&copy)]).any(|it| self.copies.length(&it).is_some());
         let mut read = || {
             if self.copies.length(&name).is_none() {
                 if has_changed {

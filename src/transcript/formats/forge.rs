@@ -25,6 +25,7 @@ pub static FORMAT: Format = Format {
         key: &[],
         order: &["created_at"],
         json: &["context", "metrics"],
+        holds_messages: true,
         ..Table::USUAL
     }]],
 };

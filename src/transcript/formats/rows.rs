@@ -27,6 +27,8 @@ pub struct Table {
     pub optional: bool,
     /// The CLI deletes its rows in the ordinary course.
     pub transient: bool,
+    /// One row holds all of a session's messages.
+    pub holds_messages: bool,
 }
 
 impl Table {
@@ -39,6 +41,7 @@ impl Table {
         json: &[],
         optional: false,
         transient: false,
+        holds_messages: false,
     };
 
     pub fn lists_sessions(&self, layouts: &[Layout]) -> bool {

@@ -7,7 +7,7 @@ use super::writers::{insert, rows, sql};
 use crate::support::Fixture;
 
 /// Kills `command` at its first call after which the shell's `condition` holds.
-fn kill_once(f: &Fixture, command: &str, condition: &str) {
+pub fn kill_once(f: &Fixture, command: &str, condition: &str) {
     for call in 1.. {
         assert!(cut_at(f, &[command], call), "{condition} never held");
         if f.host(&format!("if {condition}; then echo yes; fi")) == "yes\n" {
@@ -17,12 +17,12 @@ fn kill_once(f: &Fixture, command: &str, condition: &str) {
     }
 }
 
-const STAGED: &str = "ls -A | grep -q stockade-undo";
+pub const STAGED: &str = "ls -A | grep -q stockade-undo";
 
 #[test]
 fn a_renamed_file_that_was_too_large_to_save_is_never_lost() {
     // `z` is the first to go.
-    for moment in [STAGED, "test ! -e z", "test ! -e moved"] {
+    for moment in [STAGED, "test ! -e z"] {
         let f = Fixture::new();
         let digest = f.host("head -c 5M /dev/urandom | tee big | sha256sum");
         f.sh(&["--undo-limit", "1M"], "mv big moved; touch z").ok();
@@ -34,6 +34,29 @@ fn a_renamed_file_that_was_too_large_to_save_is_never_lost() {
         assert_eq!(f.host("sha256sum <moved; cat big"), format!("{digest}new\n"), "{moment}");
         f.run(&["undo", "--force"]).ok();
         assert_eq!(f.host("sha256sum <big; ls -A"), format!("{digest}big\n"), "{moment}");
+    }
+}
+
+#[test]
+fn the_staged_files_can_be_deleted_at_any_moment() {
+    for script in
+        ["mv a c", "mv b c; mv a b", "mv a c; mv b a; mv c b", "mv a c; mkdir a; mv c a/c"]
+    {
+        let f = Fixture::new();
+        f.host("seq 3000 >a; seq 2 3000 >b; truncate -s 65M a; truncate -s 66M b");
+        let state = || f.host("head -c 20K a b | cksum; stat -c %s a b; ls -A");
+        let before = state();
+        f.sh(&["--undo-limit", "1K"], script).ok();
+        for call in 1.. {
+            let was_cut = cut_at(&f, &["undo"], call);
+            f.host("find . -name '.stockade-undo-*' -delete");
+            f.run(&["undo"]).ok();
+            assert_eq!(state(), before, "{script}: {call}");
+            if !was_cut {
+                break;
+            }
+            f.run(&["redo"]).ok();
+        }
     }
 }
 

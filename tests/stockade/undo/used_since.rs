@@ -76,14 +76,25 @@ fn the_users_work_that_the_agent_reverted_is_a_conflict_and_force_keeps_a_copy()
 fn nothing_comes_back_whose_objects_have_been_pruned() {
     let branch = format!("git checkout -qb x; {MINE}; git checkout -q main");
     let packed = format!("{branch}; git gc -q");
+    let reset = format!("{branch}; git branch -f x main");
+    let loose = "rm -f .git/objects/$(git rev-parse x | sed 's,..,&/,') .git/{,logs/}refs/heads/x";
     let prune = "git reflog expire --expire=now --all; git gc -q --prune=now";
     for (setup, agent, conflict) in [
         (branch.as_str(), "git branch -D x", ".git/refs/heads/x"),
         (&packed, "git branch -D x", ".git/packed-refs"),
         ("echo staged >>a; git add a", "git reset -q --hard", ".git/index"),
+        // The commit comes back, and its tree does not.
+        (&branch, loose, ".git/refs/heads/x"),
+        // Only the branch's reflog names the commit.
+        (&reset, "git branch -D x", ".git/logs/refs/heads/x"),
     ] {
-        stops_at(&after(setup, agent, prune).0, conflict);
+        let (f, _) = after(setup, agent, prune);
+        stops_at(&f, &format!("{conflict} (git has pruned"));
+        assert!(f.run(&["undo", "--force"]).ok().stdout.contains("`git fsck` reports"));
     }
+    let (f, _) = after(&branch, loose, "true");
+    f.run(&["undo"]).ok();
+    assert_eq!(f.host("git fsck 2>&1; git log --format=%s x"), "mine\none\n");
 }
 
 #[test]
@@ -160,6 +171,7 @@ fn a_worktree_or_a_submodule_may_be_named_like_one_of_gits_files() {
         ("git worktree add -q --detach objects".into(), "objects"),
         (submodule("lfs"), "lfs"),
         (submodule("lib/objects"), "lib/objects"),
+        (submodule("x/logs"), "x/logs"),
     ] {
         let (f, _upstream) = repository(&setup);
         let before = what_git_says(&f, dir);
