@@ -104,6 +104,21 @@ fn a_part_of_a_run_puts_no_hook_in_a_checkout_that_came_later() {
 }
 
 #[test]
+fn nor_does_it_bring_a_checkout_back_around_one() {
+    let (f, _upstream) = with_agent();
+    f.host("git config --global core.hooksPath h");
+    let mut agent = Agent::start(&f, &[]);
+    agent.asks().does("mkdir -p d/h; echo agent >d/h/pre-commit");
+    agent.asks().does("rm -r d/h; git init -q d");
+    agent.asks().does("rm -rf d/.git");
+    agent.end();
+    f.run(&["undo", "--from-step", "2", "--", "d/h"]).ok();
+    refuses(&f, &["undo", "--from-step", "3", "--", "d/.git"], "d/h/pre-commit");
+    f.run(&["undo"]).ok();
+    assert!(!f.exists("ws/d"));
+}
+
+#[test]
 fn another_runs_work_counts_too() {
     let (f, _upstream) = with_agent();
     f.host(&format!("{START}; git -C n config core.hooksPath h"));
