@@ -1,10 +1,13 @@
-"""Regenerates docs/report.png from a run of the real Claude Code against the scripted model.
+"""Regenerates the manual's pictures from a run of the real Claude Code against the scripted model.
 
+docs/terminal.png is what stockade printed, and docs/report.png is the run's exported page.
 After `scripts/test`, run `target/python/bin/python scripts/screenshot.py [PAGE.html]`.
 """
 
+import html
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,15 +15,22 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Browser, sync_playwright
 
 PROJECT = Path(__file__).resolve().parents[1]
 STOCKADE = str(PROJECT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/stockade")
-PROMPT = "test_cart.py fails since discounts were added. Fix it, and make sure that it cannot break again."
+PROMPT = "test_cart.py fails. Fix it, and make sure that it cannot break again."
 FILES = {
     "cart.py": "def total(prices, discount=0):\n    gross = sum(prices)\n    return gross - discount * 100\n",
     "test_cart.py": "from cart import total\n\nassert total([40, 10], discount=0.1) == 45\nprint('ok')\n",
 }
+TERMINAL_STYLE = """
+pre { width: 124ch; margin: 0; padding: 16px 20px; border-radius: 8px; white-space: pre-wrap;
+      font: 14px/1.4 'DejaVu Sans Mono', monospace; background: #161b22; color: #d5dbe2 }
+.command { color: #fff; font-weight: bold } .added { color: #7ee787 } .removed { color: #ff7b72 }
+"""
+# The class of a line in the terminal, by how it starts.
+LINE_CLASSES = {"$ ": "command", "+": "added", "-": "removed"}
 
 
 def steps(shop: Path) -> list[dict[str, Any]]:
@@ -45,7 +55,16 @@ def steps(shop: Path) -> list[dict[str, Any]]:
     return said
 
 
-def export(root: Path) -> str:
+def type_command(args: list[str], directory: Path, env: dict[str, str]) -> str:
+    """A stockade command as it is typed, with all that it prints."""
+    printed = subprocess.check_output(
+        [STOCKADE, *args], cwd=directory, env=env, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, text=True
+    )
+    return f"$ stockade {shlex.join(args)}\n{printed}"
+
+
+def run_agent(root: Path) -> tuple[str, str]:
+    """The terminal's text, and the exported page."""
     shop, home = root / "shop", root / "home"
     home.mkdir()
     subprocess.run(["git", "init", "-q", shop], check=True)
@@ -59,22 +78,38 @@ def export(root: Path) -> str:
             env = dict.fromkeys(["ANTHROPIC_BASE_URL", "HTTP_PROXY", "HTTPS_PROXY"], model.stdout.readline().strip())
             env.update(HOME=str(home), PATH=f"{PROJECT}/.tools/node_modules/.bin:/usr/bin:/bin", NO_PROXY="127.0.0.1")
             env.update(ANTHROPIC_API_KEY="dummy-key-0123456789", CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1")
-            run = [STOCKADE, "--unattended", "claude", "-p", PROMPT]
-            subprocess.run(run, cwd=shop, env=env, stdin=subprocess.DEVNULL, check=True)
+            terminal = type_command(["--unattended", "claude", "-p", PROMPT], shop, env)
         finally:
             model.kill()
-    return subprocess.check_output([STOCKADE, "export", "--format", "html"], cwd=shop, env=env, text=True)
+    terminal += "\n" + type_command(["diff"], shop, env)
+    report = subprocess.check_output([STOCKADE, "export", "--format", "html"], cwd=shop, env=env, text=True)
+    return terminal, report
 
 
-with tempfile.TemporaryDirectory(dir="/tmp", prefix="demo.") as directory:
-    html = export(Path(directory))
-for copy in sys.argv[1:]:
-    Path(copy).write_text(html)
-with sync_playwright() as playwright:
-    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+def draw_terminal(browser: Browser, terminal: str) -> None:
+    spans = []
+    for line in terminal.splitlines():
+        name = next((name for start, name in LINE_CLASSES.items() if line.startswith(start)), "")
+        spans.append(f'<span class="{name}">{html.escape(line)}</span>\n')
+    page = browser.new_page(device_scale_factor=1.5)
+    page.set_content(f"<style>{TERMINAL_STYLE}</style><pre>{''.join(spans)}</pre>")
+    page.locator("pre").screenshot(path=PROJECT / "docs/terminal.png", omit_background=True)
+
+
+def draw_report(browser: Browser, report: str) -> None:
     page = browser.new_page(viewport={"width": 1040, "height": 2000})
-    page.set_content(html)
+    page.set_content(report)
     changes = page.locator("#changes").bounding_box()
     assert changes
     page.set_viewport_size({"width": 1040, "height": round(changes["y"] + changes["height"]) + 20})
     page.screenshot(path=PROJECT / "docs/report.png")
+
+
+with tempfile.TemporaryDirectory(dir="/tmp", prefix="demo.") as directory:
+    terminal, report = run_agent(Path(directory))
+for copy in sys.argv[1:]:
+    Path(copy).write_text(report)
+with sync_playwright() as playwright:
+    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    draw_terminal(browser, terminal)
+    draw_report(browser, report)
