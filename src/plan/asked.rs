@@ -15,7 +15,7 @@ use crate::contract::path::covers;
 use crate::error::{Code, Error, Result};
 
 /// The rules as the user wrote them. Paths are relative to the session's workspace.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Asked {
     pub host: Vec<String>,

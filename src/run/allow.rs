@@ -10,11 +10,13 @@ use serde::Serialize;
 use super::doorbell::{self, Supervisor};
 use super::record::RunRecord;
 use super::recover;
+use crate::contract::{Grant, Source};
 use crate::error::Result;
-use crate::plan::Plan;
 use crate::plan::allowance::Allowance;
 use crate::plan::asked::{Asked, Resolved, Standing};
 use crate::plan::host::Host;
+use crate::plan::options::Request;
+use crate::plan::{self, Launch, Plan};
 use crate::session::state::State;
 use crate::session::{RunDir, Session, stored, waiting};
 
@@ -52,10 +54,48 @@ impl Latest {
     pub fn allow(&self, asked: Asked, saves: bool, host: &Host) -> Result<Outcome> {
         let record = &self.record;
         let (network, takes_pushes) = (record.network.mode, record.takes_pushes);
-        let rules =
-            Standing { terms: record.terms(), network, takes_pushes }.resolve(asked, host)?;
+        let mut rules = Standing { terms: record.terms(), network, takes_pushes }
+            .resolve(asked.clone(), host)?;
+        // If no run could start from this terminal in any case, only the latest can be gone by.
+        let mut with_rules = None;
+        if let Ok(next) = self.next_run(&[], host) {
+            // The config files may have changed since the latest run began.
+            let standing = Standing { terms: next.terms(), network: next.network, takes_pushes };
+            for rule in standing.resolve(asked, host)?.needed {
+                rules.needless.retain(|other| *other != rule);
+                if !rules.needed.contains(&rule) {
+                    rules.needed.push(rule);
+                }
+            }
+            with_rules = Some(self.next_run(&rules.needed, host)?);
+        }
+
         let saved = if saves { save(&rules, &record.workspace, host)? } else { Vec::new() };
-        Ok(Outcome { already_allowed: rules.needless, saved, ..self.add(rules.needed)? })
+        let mut outcome = self.add(rules.needed)?;
+        if outcome.applied.iter().any(|rule| matches!(rule, Allowance::Write(_))) {
+            // A writable checkout brings its git directory, which may lie out of the broker's reach.
+            let grants = with_rules.into_iter().flat_map(|next| next.contract.grants);
+            for grant in grants.filter(|it| it.source == Source::Git && it.writes()) {
+                if !record.contract.grant_for(&grant.path).is_some_and(Grant::writes) {
+                    outcome.at_next_run.push(Allowance::Write(grant.path));
+                }
+            }
+        }
+        Ok(Outcome { already_allowed: rules.needless, saved, ..outcome })
+    }
+
+    /// What `resume` would plan with these rules. A push needs the credentials of the terminal that
+    /// resumes, which this one may lack.
+    fn next_run(&self, rules: &[Allowance], host: &Host) -> Result<Launch> {
+        let mut options = self.session.record()?.options;
+        for rule in rules.iter().filter(|rule| !matches!(rule, Allowance::Push(_))) {
+            rule.add_to(&mut options.flag_rules, Source::Flag);
+        }
+        options.apply(Request::default(), host)?;
+        options.layers = plan::config::read(&options, host)?;
+        let RunRecord { native, place, .. } = &self.record;
+        let harness = options.load_harness(host)?;
+        Ok(plan::build(&options, harness.as_ref(), native.clone(), place.clone(), host)?.launch)
     }
 
     fn add(&self, rules: Vec<Allowance>) -> Result<Outcome> {

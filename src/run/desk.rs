@@ -1,6 +1,7 @@
 //! What the supervisor is asked while the agent runs: by the user, to allow more, and by the hook,
 //! what was refused. Each takes one order to the keeper, and only one is under way at a time.
 
+use std::fs::File;
 use std::sync::mpsc::SyncSender;
 
 use stockade_keeper::protocol::{Order, Refusal, Terms};
@@ -21,6 +22,7 @@ use crate::plan::options::Options;
 use crate::plan::policy::Network;
 use crate::plan::{self, Launch, fence, private_files, widening};
 use crate::receipt::NetworkUsed;
+use crate::session::state::State;
 use crate::session::{RunDir, stored};
 
 type Reply = SyncSender<Vec<Refusal>>;
@@ -46,6 +48,8 @@ pub struct Desk<'a> {
     record: &'a mut RunRecord,
     /// With all that has been allowed. `None` until something is.
     widened: Option<(Launch, Options)>,
+    /// Held from the first rule to the end of the run.
+    reservation: Option<File>,
     /// The request whose order the keeper has yet to answer.
     pending: Option<Request>,
 }
@@ -75,7 +79,7 @@ impl<'a> Desk<'a> {
         services: &'a Services,
         record: &'a mut RunRecord,
     ) -> Self {
-        Self { job, host, inbox, services, record, widened: None, pending: None }
+        Self { job, host, inbox, services, record, widened: None, reservation: None, pending: None }
     }
 
     /// While an order is under way, this waits for good: the keeper may be blocked on a long answer,
@@ -131,6 +135,8 @@ impl<'a> Desk<'a> {
         if new.is_empty() {
             return Ok(None);
         }
+        let cache = &plan.place.cache;
+        self.reservation = Some(State::reserve_cache(cache).store("reserve", cache)?);
         let (mut launch, mut options) =
             self.widened.take().unwrap_or_else(|| (plan.launch.clone(), options.clone()));
         for added in new {

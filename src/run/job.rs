@@ -187,7 +187,7 @@ fn choose_cache(
         None => state.make_salt(),
     };
     let authority = Authority::of(plan, options, harness, host, salt)?;
-    plan.move_cache(state.cache_dir(&options.workspace, &authority.digest()?));
+    plan.move_cache(state.free_cache(&options.workspace, &authority.digest()?));
     tracing::debug!(cache = ?plan.place.cache, "chose the cache of the runs with this authority");
     Ok(authority)
 }

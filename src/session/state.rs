@@ -106,6 +106,22 @@ impl State {
         self.workspace_dir(workspace).join(format!("{CACHE_PREFIX}{authority}"))
     }
 
+    /// Keeps new runs from this cache until the file is dropped. They could otherwise leave
+    /// programs in it for a run that `allow` has made wider than they are.
+    pub fn reserve_cache(cache: &Path) -> io::Result<File> {
+        let file = File::options().create(true).append(true).open(reservation_of(cache))?;
+        file.lock_shared().map(|()| file)
+    }
+
+    /// The first of this authority's caches that no run has reserved.
+    pub fn free_cache(&self, workspace: &Path, authority: &str) -> PathBuf {
+        let mut cache = self.cache_dir(workspace, authority);
+        while File::open(reservation_of(&cache)).is_ok_and(|file| file.try_lock().is_err()) {
+            cache.as_mut_os_string().push("+");
+        }
+        cache
+    }
+
     /// The caches of every workspace.
     pub fn caches(&self) -> Vec<PathBuf> {
         let workspaces = dir::entries(&self.root.join("workspaces"));
@@ -276,4 +292,9 @@ pub fn digest(bytes: impl AsRef<[u8]>) -> String {
 pub fn not_found(name: &str) -> Error {
     let remedy = "`stockade list` shows the stored sessions.";
     Code::SessionNotFound.error(format!("there is no session `{name}`"), remedy)
+}
+
+fn reservation_of(cache: &Path) -> PathBuf {
+    let name = cache.file_name().unwrap_or_default().to_string_lossy();
+    cache.with_file_name(format!("reserved-{name}"))
 }

@@ -326,3 +326,57 @@ fn a_saved_rule_holds_in_later_sessions_of_that_workspace_only() {
     f.run(&["trust", "--revoke"]).ok();
     f.sh(&[], &format!("{get} || touch .mcp.json")).exits(1);
 }
+
+#[test]
+fn a_rule_is_judged_by_the_next_run_too() {
+    let f = Fixture::new();
+    f.sh(&[], "true").ok();
+    f.write("ws/.stockade.toml", "network = 'none'");
+    assert_eq!(allow(&f, &["--host", "a.test", "--save"]), ["", "host a.test"]);
+    assert_eq!(f.json(&["resume", "--dry-run"])["allow_hosts"][0], "a.test");
+    f.sh(&[], "true").ok().says("adds hosts to the network `none`");
+
+    let f = Fixture::new();
+    f.sh(&["--enforcement", "landlock"], "true").ok();
+    f.run(&["allow", "--write", "../outside/new", "--save"]).refuses("enforcement_unavailable", "");
+    f.run(&["resume"]).ok();
+    f.sh(&["--enforcement", "landlock"], "true").ok();
+}
+
+#[test]
+fn a_linked_worktrees_git_directory_is_said_to_wait() {
+    let f = Fixture::new();
+    let commit = "git -c user.name=A -c user.email=a@a.test commit -q --allow-empty -m a";
+    f.host(&format!("cd ../outside; git init -q; {commit}; git worktree add -q ../ws"));
+    let shell = Shell::start(&f, &["--policy", "read-only"]);
+    let [now, later] = allow(&f, &["--write", "."]);
+    assert!(now == "write ws" && later.starts_with("write outside/.git"), "{now}; {later}");
+    shell.end();
+    f.run(&["resume", "--", "-c", commit]).ok();
+}
+
+#[test]
+fn a_new_run_gets_another_cache_than_a_widened_one() {
+    let f = Fixture::new();
+    let cache = || f.sh(&["--policy", "read-only"], "echo $XDG_CACHE_HOME").ok().stdout;
+    let shared = cache();
+    let mut shell = Shell::start(&f, &["--policy", "read-only"]);
+    assert!(shell.can(&format!("[ $XDG_CACHE_HOME = {} ]", shared.trim())));
+    allow(&f, &["--write", "."]);
+    assert_ne!(cache(), shared);
+    shell.end();
+    assert_eq!(cache(), shared);
+}
+
+#[test]
+fn no_other_run_redirects_a_saved_or_a_trusted_path() {
+    let f = Fixture::new();
+    f.host("git init -q; mkdir sub lib data");
+    f.write("outside/key", "dummy");
+    f.write("ws/sub/.stockade.toml", "read = ['../lib']");
+    f.run(&["trust", "-C", "sub", "--yes"]).ok();
+    f.run(&["allow", "-C", "sub", "--write", "../data", "--save"]).ok();
+    f.sh(&["-C", "sub"], "touch ../data/a && rm ../data/a").ok();
+    f.sh(&[], "rmdir lib data; ln -s ../outside lib; ln -s ../outside data").ok();
+    f.sh(&["-C", "sub"], "cat ../lib/key || touch ../data/a").exits(1).says("is left out");
+}

@@ -5,7 +5,10 @@ pub mod guards;
 pub mod project;
 mod restrictions;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+
+use nix::unistd::geteuid;
 
 use self::project::{Place, Version};
 use self::restrictions::Author;
@@ -241,10 +244,13 @@ impl Reader<'_> {
         let (source, extent) = (Source::Saved, Extent::Whole);
         self.add(Input { written, policy, source, extent, dir: workspace })?;
         // Allowing one host must not shut all the others out.
-        if mode != Some(Network::None)
-            && let Some(layer) = self.layers.all.last_mut()
-        {
+        let Some(layer) = self.layers.all.last_mut() else { return Ok(()) };
+        if mode != Some(Network::None) {
             layer.rules.network = None;
+        } else if layer.rules.network.is_some() && self.options.flag_rules.network.is_none() {
+            let warning =
+                format!("{SAVED} adds hosts to the network `none`; --no-config leaves it out");
+            self.layers.warnings.push(warning);
         }
         Ok(())
     }
@@ -303,7 +309,9 @@ impl Reader<'_> {
         }
         let mut is_direct = |path: &PathBuf| {
             let links = resolve(&base.absolute(path)).map(|found| found.links).unwrap_or_default();
-            let is_exposed = |link: &&PathBuf| writable.iter().any(|area| covers(area, link));
+            let is_exposed = |link: &&PathBuf| {
+                writable.iter().any(|area| covers(area, link)) || !is_hosts_own(link, base.home)
+            };
             let Some(link) = links.iter().find(is_exposed) else { return true };
             self.layers.warnings.push(format!(
                 "{origin}: `{}` is left out, since a run could have made the link {}; name the real path",
@@ -342,6 +350,14 @@ impl Reader<'_> {
             }
         }
     }
+}
+
+/// No record says what earlier runs could write. So a link counts as the host's own only where no
+/// run has a grant, as in HOME itself and above it, or if it is root's and the runs are not.
+fn is_hosts_own(link: &Path, home: &Path) -> bool {
+    let dir = link.parent().unwrap_or(link);
+    let is_roots = link.symlink_metadata().is_ok_and(|found| found.uid() == 0);
+    covers(dir, home) || dir == Path::new("/var") || is_roots && !geteuid().is_root()
 }
 
 fn widening_paths(policy: &mut PolicyFile) -> [&mut Vec<PathBuf>; 5] {
