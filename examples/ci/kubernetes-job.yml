@@ -16,18 +16,14 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: shard
-          # Replace it with an image of yours that has stockade, the agent's CLI and jq, and in
+          # Replace it with an image of yours that has stockade and the agent's CLI, and in
           # /workspace the repository with its jobs.jsonl.
           image: registry.example.com/your-image:latest
           workingDir: /workspace
-          command: [bash, -o, pipefail, -c]
+          # With `exec`, stockade gets the pod's SIGTERM. It then ends the running jobs and writes their bundles.
+          command: [sh, -c]
           args:
-            - |
-              stockade batch jobs.jsonl --shard "$JOB_COMPLETION_INDEX/2"
-              code=$?
-              stockade list --json | jq -r '.[].session' |
-                xargs -I{} stockade export {} --format bundle -o "$RESULTS/{}.tar.zst" || code=125
-              exit "$code"
+            - exec stockade batch jobs.jsonl --shard "$JOB_COMPLETION_INDEX/2" --bundle-dir "$RESULTS"
           env:
             - {name: STOCKADE_HOME, value: /tmp/stockade}
             - {name: RESULTS, value: /results}

@@ -2,6 +2,7 @@
 //! The tracker saves versions while the run lasts, and the index is made when it ends.
 
 mod attributes;
+pub mod committed;
 mod database;
 pub mod diff;
 mod edit;

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::files::dir::{self, Dir};
-use crate::plan::git::store::{Store, name_from_hex};
+use crate::plan::git::store::{Store, name_from_hex, tree_entries};
 
 const MAX_REFS: usize = 100_000;
 const MAX_REF_BYTES: u64 = 16 << 20;
@@ -16,7 +16,7 @@ const MAX_REF_BYTES: u64 = 16 << 20;
 const MAX_COMMITS: usize = 20_000;
 /// Each line starts with the stash that was the latest before another was made.
 const STASHES: &str = "logs/refs/stash";
-const LINK_MODE: &[u8] = b"120000";
+const LINK_MODE: u32 = 0o120000;
 
 /// An object's hash.
 type Name = Vec<u8>;
@@ -156,16 +156,8 @@ impl History {
     }
 }
 
-/// A tree's entries are each a mode, a space, a name, a NUL and a hash.
 fn entry_of(tree: &[u8], wanted: &[u8], store: &mut Store) -> Option<(Name, bool)> {
     let object = store.read(tree).filter(|object| object.kind == "tree")?;
-    let mut rest = object.content.as_slice();
-    loop {
-        let mode = rest.split_off(..=memchr::memchr(b' ', rest)?)?;
-        let name = rest.split_off(..=memchr::memchr(0, rest)?)?;
-        let hash = rest.split_off(..tree.len())?;
-        if name.strip_suffix(b"\0") == Some(wanted) {
-            return Some((hash.to_vec(), mode.starts_with(LINK_MODE)));
-        }
-    }
+    let (mode, _, hash) = tree_entries(&object.content, tree.len()).find(|it| it.1 == wanted)?;
+    Some((hash.to_vec(), mode == LINK_MODE))
 }

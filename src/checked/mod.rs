@@ -13,6 +13,7 @@ mod files;
 mod history;
 mod lfs;
 pub mod log;
+mod others_refs;
 mod pointers;
 mod project_file;
 pub mod rebase;
@@ -37,6 +38,7 @@ pub use cli_settings::DRAFTED;
 use cli_settings::Drafts;
 use files::Kind;
 use log::Log;
+use others_refs::OthersRefs;
 
 /// Of the paths that nested repositories' configs name. Each costs every write of the run some time.
 const MAX_LISTED: usize = 4096;
@@ -60,6 +62,7 @@ pub struct Checker {
     log: Log,
     drafts: Drafts,
     project_files: project_file::ProjectFiles,
+    others_refs: OthersRefs,
 }
 
 enum Stop {
@@ -124,6 +127,7 @@ impl Checker {
             log: Log::new(&run.checked()),
             drafts: Drafts::new(run.drafts()),
             project_files: project_file::ProjectFiles::new(&host.state_dir),
+            others_refs: OthersRefs::default(),
         })
     }
 
@@ -219,6 +223,7 @@ impl Checker {
         {
             return cli_settings::judge(saved, path, &act).map(|()| Verdict::Allow);
         }
+        self.others_refs.check(self.contract.checks.own_repository.as_deref(), path, &act)?;
         self.visit(path.parent().unwrap_or(path))?;
         let role = self.roles().of(path, &View::default());
         if matches!(act, Act::Remove) && self.contract.checks.holds(path) {

@@ -10,6 +10,7 @@ use crate::plan::host::Host;
 use crate::plan::policy::milliseconds;
 use crate::redact::Redactor;
 use crate::run::mend::mend;
+use crate::service::batch;
 use crate::service::history::choose_run;
 use crate::session::state::State;
 use crate::session::{RunDir, Session};
@@ -17,7 +18,7 @@ use crate::session::{RunDir, Session};
 // Chooses a stored session. A doc comment here would become each command's description.
 #[derive(clap::Args)]
 pub struct Target {
-    /// A session's id or a unique prefix of one [default: this workspace's latest]
+    /// A session's id, a unique prefix of one, or a job's id [default: this workspace's latest]
     pub session: Option<String>,
     /// The workspace [default: the current directory]
     #[arg(short = 'C', value_name = "DIR")]
@@ -28,7 +29,10 @@ impl Target {
     pub fn find(&self, host: &Host) -> Result<(Session, State)> {
         let state = State::new(&host.state_dir);
         let session = match &self.session {
-            Some(prefix) => state.find(prefix)?,
+            Some(name) => {
+                let here = host.workspace(self.workspace.as_deref()).unwrap_or_default();
+                batch::find::session(name, &state, &here)?
+            }
             None => state.latest(&host.workspace(self.workspace.as_deref())?)?,
         };
         Ok((session, state))

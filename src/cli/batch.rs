@@ -1,23 +1,30 @@
 //! `batch`: a file of jobs, with a progress bar and a closing table.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use nix::sys::signal::{SigSet, Signal, raise};
 use serde_json::json;
 use stockade_keeper::sys::signals::is_ignored;
+use tempfile::{NamedTempFile, TempPath};
 
+use super::save::{save, written};
 use super::{output, summary};
-use crate::error::{Context, Result};
+use crate::bundle;
+use crate::error::{Code, Context, Result};
+use crate::plan::budget::{Limits, Shared};
 use crate::plan::host::Host;
 use crate::receipt::usage;
 use crate::service::Service;
-use crate::service::batch::{self, Outcome, jobs};
+use crate::service::batch::jobs::{self, Job};
+use crate::service::batch::{self, Choices, Outcome};
 use crate::service::output_file::OutputFile;
 use crate::service::runner::Runs;
-use crate::session::stored::VERSION;
+use crate::service::worktree::Kept;
+use crate::session::state::State;
+use crate::session::stored::{self, VERSION};
 use crate::text::name_of;
 
 #[derive(clap::Args)]
@@ -39,6 +46,24 @@ pub struct Batch {
     /// Run again the jobs that finished without success
     #[arg(long)]
     retry_failed: bool,
+    /// Run again the jobs that have finished, each from a clean worktree
+    #[arg(long)]
+    fresh: bool,
+    /// Run only the job with this id; repeatable
+    #[arg(long, value_name = "ID")]
+    only: Vec<String>,
+    /// End the jobs once they have used this many tokens together
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<u64>,
+    /// End the jobs once they have spent this many US dollars together
+    #[arg(long, value_name = "USD")]
+    max_cost: Option<f64>,
+    /// Prices per token in LiteLLM's JSON form, for the jobs that name none
+    #[arg(long, value_name = "FILE")]
+    prices: Option<PathBuf>,
+    /// Write each job's bundle to DIR/ID.tar.zst as that job ends
+    #[arg(long, value_name = "DIR")]
+    bundle_dir: Option<PathBuf>,
     /// Sign every job's receipt with this SSH key
     #[arg(long, value_name = "FILE")]
     sign_key: Option<String>,
@@ -85,7 +110,75 @@ fn pause_on_suspend(runs: Runs) -> Result<()> {
     std::thread::Builder::new().spawn(follow).step("start a thread").map(drop)
 }
 
+/// A job that was skipped gets its bundle too, so that the directory holds the whole batch.
+fn write_bundle(outcome: &mut Outcome, dir: &Path, state: &State) {
+    let Some(session) = outcome.session.clone().map(|id| state.session(id)) else { return };
+    let path = dir.join(format!("{}.tar.zst", outcome.id));
+    match save(&path, true, |out| bundle::write(&session, true, out)) {
+        Ok(()) => outcome.bundle = Some(path.display().to_string()),
+        Err(error) => _ = outcome.error.get_or_insert(error),
+    }
+}
+
+/// What is said of a job as it ends.
+fn progress(outcome: &Outcome, place: u64, total: usize) -> Vec<String> {
+    let id = &outcome.id;
+    let why = outcome.error.as_ref().map(|error| format!(": {}", error.message));
+    let mut lines = vec![format!(
+        "stockade: [{place}/{total}] {id} {}{}",
+        state(outcome),
+        why.unwrap_or_default()
+    )];
+    if outcome.skipped {
+        return lines;
+    }
+    lines.extend(outcome.stale.iter().map(|why| format!("stockade: {id} ran again, since {why}")));
+    for Kept { what, branch, path } in &outcome.report.kept {
+        let places: Vec<_> = [branch, path].into_iter().flatten().map(String::as_str).collect();
+        lines.push(format!("stockade: {id}: {what} is kept in {}", places.join(" and ")));
+    }
+    lines.extend(outcome.report.warnings.iter().map(|it| format!("stockade: warning: {id}: {it}")));
+    lines
+}
+
 impl Batch {
+    /// The budget, with the file of its total, which goes when that is dropped.
+    fn budget(&self, host: &Host) -> Result<Option<(Shared, TempPath)>> {
+        let (max_tokens, max_cost_usd) = (self.max_tokens, self.max_cost);
+        let limits = Limits { max_tokens, max_cost_usd, ..Limits::default() };
+        if let Some((key, wanted)) = limits.fault() {
+            let what = format!("--{} has a value that cannot be used", key.replace('_', "-"));
+            return Err(Code::InvalidArguments.error(what, format!("Give {wanted}.")));
+        } else if !limits.any() && self.prices.is_none() {
+            return Ok(None);
+        }
+        let prices = self.prices.as_ref().map(|file| host.base(&host.cwd).grant(file, "--prices"));
+        let prices = prices.transpose()?;
+        stored::make_dirs(&host.state_dir)?;
+        let total = NamedTempFile::new_in(&host.state_dir).store("write in", &host.state_dir)?;
+        let file = total.path().to_owned();
+        Ok(Some((Shared { file, max_tokens, max_cost_usd, prices }, total.into_temp_path())))
+    }
+
+    /// The jobs that `--shard` and `--only` leave.
+    fn choose(&self, jobs: Vec<Job>) -> Result<Vec<Job>> {
+        if let Some(id) = self.only.iter().find(|id| jobs.iter().all(|job| job.id != **id)) {
+            let what = format!("--only: {} has no job `{id}`", self.file.display());
+            return Err(Code::InvalidArguments.error(what, "Give the `id` of one of its lines."));
+        }
+        let (index, count) = self.shard.unwrap_or((0, 1));
+        let share = (1..).zip(jobs).filter(|(place, _)| place % count == index % count);
+        let is_named = |job: &Job| self.only.is_empty() || self.only.contains(&job.id);
+        Ok(share.map(|(_, job)| job).filter(is_named).collect())
+    }
+
+    fn make_bundle_dir(&self, host: &Host) -> Result<Option<PathBuf>> {
+        let Some(dir) = &self.bundle_dir else { return Ok(None) };
+        let dir = host.base(&host.cwd).grant(dir, "--bundle-dir")?;
+        written(std::fs::create_dir_all(&dir).and_then(|()| tempfile::tempfile_in(&dir)), &dir)?;
+        Ok(Some(dir))
+    }
+
     pub fn execute(self, host: &Host) -> Result<u8> {
         let mut jobs = jobs::read(&self.file, self.worktrees)?;
         if let Some(key) = &self.sign_key {
@@ -94,16 +187,15 @@ impl Batch {
             }
         }
         let service = Service::new(host)?;
-        let mut batch = batch::Batch::open(&service, &self.file, output::warning)?;
-        (batch.retry_failed, batch.worktree_dir) = (self.retry_failed, self.worktree_dir);
+        let (budget, _total) = self.budget(host)?.unzip();
+        let (retry_failed, fresh) = (self.retry_failed, self.fresh);
+        let choices =
+            Choices { retry_failed, fresh, worktree_dir: self.worktree_dir.clone(), budget };
+        let mut batch = batch::Batch::open(&service, &self.file, choices)?;
         batch.check(&jobs)?;
-        if let Some((index, count)) = self.shard {
-            jobs = (1..)
-                .zip(jobs)
-                .filter(|(place, _)| place % count == index % count)
-                .map(|(_, job)| job)
-                .collect();
-        }
+        let jobs = self.choose(jobs)?;
+        let bundle_dir = self.make_bundle_dir(host)?;
+        batch.protect.extend(bundle_dir.clone());
         let file = self
             .summary
             .as_ref()
@@ -124,31 +216,23 @@ impl Batch {
         let bar = ProgressBar::new(jobs.len() as u64).with_style(style);
         bar.enable_steady_tick(std::time::Duration::from_secs(1));
         let outcomes = batch.run(&jobs, self.jobs.get(), &|outcome| {
+            if let Some(dir) = &bundle_dir {
+                write_bundle(outcome, dir, &service.state);
+            }
             bar.inc(1);
-            let why = outcome
-                .error
-                .as_ref()
-                .map(|error| format!(": {}", error.message))
-                .unwrap_or_default();
-            let line = format!(
-                "stockade: [{}/{}] {} {}{why}",
-                bar.position(),
-                jobs.len(),
-                outcome.id,
-                state(outcome)
-            );
-            bar.suspend(|| output::note([line]));
-        });
+            bar.suspend(|| output::note(progress(outcome, bar.position(), jobs.len())));
+        })?;
         bar.finish_and_clear();
+        let over_budget = batch.spent_budget();
+        output::note(over_budget.iter().map(|why| format!("stockade: {why}")));
 
         let count = |holds: fn(&Outcome) -> bool| outcomes.iter().filter(|it| holds(it)).count();
-        let (succeeded, not_started) =
-            (count(Outcome::succeeded), count(|it| it.session.is_none() && it.error.is_none()));
+        let (succeeded, not_started) = (count(Outcome::succeeded), count(|it| !it.is_started()));
         let (failed, skipped) = (outcomes.len() - succeeded - not_started, count(|it| it.skipped));
         let (usage, cost_usd) = usage::total(outcomes.iter().map(|it| (it.usage, it.cost_usd)));
         let summary = json!({
             "version": VERSION, "total": outcomes.len(), "succeeded": succeeded, "failed": failed, "not_started": not_started,
-            "skipped": skipped, "usage": usage, "cost_usd": cost_usd, "jobs": outcomes,
+            "skipped": skipped, "usage": usage, "cost_usd": cost_usd, "over_budget": over_budget.is_some(), "jobs": outcomes,
         });
         if let Some(file) = file {
             file.write(&format!("{summary:#}\n"))?;
@@ -156,8 +240,9 @@ impl Batch {
         if self.json {
             output::json(&summary)?;
         } else {
-            let heading =
-                ["JOB", "ENDING", "EXIT", "TOKENS", "COST", "SESSION"].map(String::from).to_vec();
+            let heading = ["JOB", "ENDING", "EXIT", "TOKENS", "COST", "SESSION", "HEAD"]
+                .map(String::from)
+                .to_vec();
             output::table(
                 &[heading].into_iter().chain(outcomes.iter().map(cells)).collect::<Vec<_>>(),
             )?;
@@ -177,6 +262,7 @@ fn cells(outcome: &Outcome) -> Vec<String> {
         outcome.usage.as_ref().map(summary::total),
         outcome.cost_usd.map(|usd| format!("${usd:.4}")),
         outcome.session.as_ref().map(ToString::to_string),
+        outcome.report.git.as_ref().and_then(|git| Some(git.head.as_ref()?.get(..12)?.into())),
     ];
     cells.into_iter().map(|cell| cell.unwrap_or("-".into())).collect()
 }

@@ -68,6 +68,9 @@ pub struct Checks {
     pub drafted: Vec<PathBuf>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub saved: Option<Saved>,
+    /// The repository that a job has to itself, in which the user's branches and tags stay as they are.
+    #[serde(with = "os_text", skip_serializing_if = "Option::is_none")]
+    pub own_repository: Option<PathBuf>,
 }
 
 /// A frozen JSON file of settings, alone in its directory, in which only some words may change.
@@ -183,10 +186,12 @@ impl Checks {
     pub fn watched(&self) -> Watched {
         let index = if self.is_partial { Some(&"index") } else { None };
         let saved_dir = self.saved.iter().map(|saved| saved.dir().to_owned());
+        let refs = |git_dir: &PathBuf| ["refs/heads", "refs/tags"].map(|name| git_dir.join(name));
+        let others = saved_dir.chain(self.own_repository.iter().flat_map(refs));
         Watched {
             names: MARKERS.iter().chain(&GIT_FILES).chain(index).map(|&name| name.into()).collect(),
             trees: self.settings.iter().cloned().chain(GIT_TREES.map(Into::into)).collect(),
-            paths: self.paths.iter().chain(&self.held).cloned().chain(saved_dir).collect(),
+            paths: self.paths.iter().chain(&self.held).cloned().chain(others).collect(),
             landmark: Some(".git".into()),
         }
     }

@@ -16,6 +16,35 @@ pub struct Limits {
     pub require_model: Vec<String>,
     #[serde(with = "os_text")]
     pub prices: Option<PathBuf>,
+    /// It lasts only as long as its batch.
+    #[serde(skip)]
+    pub shared: Option<Shared>,
+}
+
+/// A budget for all the runs of a batch.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Shared {
+    /// Holds what they have spent.
+    #[serde(with = "os_text")]
+    pub file: PathBuf,
+    pub max_tokens: Option<u64>,
+    pub max_cost_usd: Option<f64>,
+    /// For the runs that name none.
+    #[serde(with = "os_text")]
+    pub prices: Option<PathBuf>,
+}
+
+impl Shared {
+    /// The limits of one of the runs, which can be no higher than those of all.
+    pub fn limits(&self, own: Limits) -> Limits {
+        Limits {
+            max_tokens: own.max_tokens.into_iter().chain(self.max_tokens).min(),
+            max_cost_usd: own.max_cost_usd.into_iter().chain(self.max_cost_usd).reduce(f64::min),
+            prices: own.prices.or(self.prices.clone()),
+            shared: Some(self.clone()),
+            ..own
+        }
+    }
 }
 
 impl Limits {
@@ -23,6 +52,7 @@ impl Limits {
         self.max_tokens = over.max_tokens.or(self.max_tokens);
         self.max_cost_usd = over.max_cost_usd.or(self.max_cost_usd);
         self.prices = over.prices.or(self.prices.take());
+        self.shared = over.shared.or(self.shared.take());
         if !over.require_model.is_empty() {
             self.require_model = over.require_model;
         }

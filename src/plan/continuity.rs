@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::carry;
 use super::context::Context;
+use super::git::own::OwnRepository;
 use super::host::{Host, workspace_name};
 use super::model::Model;
 use super::not_carried::NotCarried;
@@ -106,7 +107,9 @@ impl MemorySettings {
         let dir =
             if is_shielded { paths.shield().join(MEMORY_DIR) } else { paths.home.join(&usual) };
         let mut pin = Additions::default();
-        if is_shielded || self.moved.is_some() {
+        // In a job's own repository, the CLI would name the directory after another project.
+        let is_job = OwnRepository::of_workspace(trust.workspace).is_some();
+        if is_shielded || self.moved.is_some() || is_job {
             let values = [("{memory}", &*dir.to_string_lossy())];
             pin = contract.pin.with(&values).step("pin the memory's directory")?;
         }

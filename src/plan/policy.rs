@@ -357,6 +357,7 @@ impl PolicyFile {
             max_cost_usd: self.max_cost,
             require_model: self.require_model,
             prices,
+            shared: None,
         };
         if let Some((key, wanted)) = limits.fault() {
             let what = format!("{} has a value that cannot be used", field(key));

@@ -26,7 +26,7 @@ pub struct LeftOut {
 )]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
-    /// Git's own files, in a run from before undo covered them.
+    /// Git's own files, in a job's worktree or in a run from before undo covered them.
     Git,
     Ignored,
     OverLimit,

@@ -3,6 +3,7 @@
 mod changes;
 pub mod credentials;
 mod gateway;
+pub mod git;
 pub mod left_out;
 pub mod seal;
 pub mod spare;
@@ -79,6 +80,9 @@ pub struct Receipt {
     pub enforcement: Enforcement,
     #[serde(flatten)]
     pub effects: Effects,
+    /// `null` outside a repository.
+    #[serde(default)]
+    pub git: Option<git::Git>,
     /// How many processes other than the agent had to be ended.
     pub processes_ended: Option<u64>,
     /// What came from the user's HOME.

@@ -136,6 +136,7 @@ pub fn receipt(
         network: record.network.clone(),
         enforcement: record.enforcement.clone(),
         effects,
+        git: record.git.clone(),
         processes_ended: observed.outcome.processes_ended,
         carried_in: record.carried_in.clone(),
         credentials,

@@ -34,6 +34,8 @@ const MAX_TEMP_PARENT: usize = 32;
 /// A run that is planned, and has made nothing of its own.
 pub struct Job {
     pub plan: Plan,
+    /// Called once no process of the run is left. The receipt's `git` is read afterwards.
+    pub before_receipt: Option<Box<dyn Fn() + Send>>,
     pub(super) options: Options,
     /// What is stored in place of `options`, when the CLI's own arguments led into a session.
     pub(super) stored_options: Option<Options>,
@@ -118,6 +120,7 @@ impl Job {
         }
         Ok(Self {
             plan,
+            before_receipt: None,
             options,
             stored_options,
             harness,

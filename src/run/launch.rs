@@ -20,6 +20,7 @@ use super::signing::Signer;
 use super::terminal::Terminal;
 use super::watch::Watch;
 use super::{Job, arguments, finish, logins, stdin};
+use crate::changes::committed;
 use crate::error::{Context, Result};
 use crate::gateway::keyring;
 use crate::plan::host::Host;
@@ -229,6 +230,12 @@ impl Job {
         let (summary, mut log) = recording.finish(&record);
         let mut receipt =
             finish::receipt(&record, &self.run, summary, observed, meter.as_deref(), &mut log);
+        if let Some(before_receipt) = &self.before_receipt {
+            before_receipt();
+        }
+        let base = receipt.git.take().and_then(|git| git.base);
+        receipt.git =
+            committed::at_end(&record.workspace, &record.contract, base, &receipt.effects, host);
         let closer = Closer::Supervisor(signer.as_ref());
         let sealed = finish::store(&mut receipt, &record, log, &self.session, &state, closer);
 

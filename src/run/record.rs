@@ -23,6 +23,7 @@ use crate::plan::explain::Terms;
 use crate::plan::model::Outline;
 use crate::plan::not_carried::NotCarried;
 use crate::receipt::NetworkUsed;
+use crate::receipt::git::Git;
 use crate::session::id::SessionId;
 use crate::session::{RunDir, Session, stored};
 use crate::transcript::capture::Baseline;
@@ -80,6 +81,9 @@ pub struct RunRecord {
     /// Whether stockade has a credential for a remote that the repository pushes to.
     #[serde(default)]
     pub takes_pushes: bool,
+    /// The checkout as it was at launch.
+    #[serde(default)]
+    pub git: Option<Git>,
 }
 
 impl RunRecord {

@@ -14,6 +14,7 @@ use super::services::Services;
 use super::shared_tmp::Claims;
 use super::stop_fifo::StopFifo;
 use super::{Job, native};
+use crate::changes::committed;
 use crate::error::{Context, Result};
 use crate::files::dir::{Dir, remove_tree};
 use crate::harness::Harness;
@@ -289,6 +290,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
         gateway: plan.model.outline.clone(),
         limits: plan.limits.clone(),
         warnings: plan.warnings.clone(),
+        git: committed::at_launch(&plan.launch.workspace, &plan.launch.contract),
         loans: Vec::new(),
         allowed: Vec::new(),
         takes_pushes: plan.credentials.takes_pushes(),

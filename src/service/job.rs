@@ -7,6 +7,7 @@ use std::io::{self, BufReader, Read, Seek, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Sender};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd;
@@ -114,12 +115,13 @@ fn open_streams(files: &Files, workspace: &Path, host: &Host) -> Result<(Stream,
 }
 
 /// When the caller is gone, this process follows it.
-fn obey(mut orders: BufReader<UnixStream>, pause: &Pause) {
+fn obey(mut orders: BufReader<UnixStream>, pause: &Pause, may_seal: &Sender<()>) {
     let mut byte = [0];
     while let Ok(1) = orders.read(&mut byte) {
         match byte[0] {
             request::PAUSE => pause.begin(),
             request::CONTINUE => pause.end(),
+            request::SEAL => _ = may_seal.send(()),
             _ => {
                 pause.end();
                 let _ = kill(unistd::getpid(), Signal::SIGTERM);
@@ -143,7 +145,7 @@ fn carry_out(
         }
         None => SessionChoice::New,
     };
-    let job = spec.prepare(choice, host)?;
+    let mut job = spec.prepare(choice, host)?;
     let workspace = job.plan.launch.workspace.clone();
     let events = match &spec.files.events {
         Some(path) => Some(OutputFile::claim("events", path, &workspace, host)?.write("")?),
@@ -160,6 +162,15 @@ fn carry_out(
     let (stdout, stderr) = open_streams(&spec.files, &workspace, host)?;
     redirect(&spec.stdin, &stdout.file, &stderr.file).step("set up the standard streams")?;
 
+    let (may_seal, told_to_seal) = mpsc::channel();
+    if order.waits_before_receipt {
+        let socket = socket.try_clone().step("take the order")?;
+        job.before_receipt = Some(Box::new(move || {
+            if send(&socket, &JobEvent::Over).is_ok() {
+                let _ = told_to_seal.recv();
+            }
+        }));
+    }
     let on_start = |started: Started| {
         let ticket = Ticket {
             session: started.session.id.clone(),
@@ -171,7 +182,7 @@ fn carry_out(
         let _ = send(socket, &JobEvent::Started(ticket));
         let pause = started.pause.clone();
         rpc::serve_run(started, host);
-        std::thread::spawn(move || obey(orders, &pause));
+        std::thread::spawn(move || obey(orders, &pause, &may_seal));
     };
     let Finished { receipt, exit_code, sealed, .. } = job.run(host, events, &|_| (), on_start)?;
     // The streams are sealed, so this process may add nothing to them.

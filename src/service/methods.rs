@@ -2,6 +2,7 @@
 
 mod changes;
 mod refusals;
+mod worktrees;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -76,6 +77,8 @@ pub fn find(name: &str) -> Option<(Who, Handler)> {
         "run.redo" => operator(changes::redo),
         "run.allow" => operator(refusals::allow),
         "run.notes" => own(refusals::notes),
+        "worktree.open" => operator(worktrees::open),
+        "worktree.close" => operator(worktrees::close),
         "events.list" => own(events),
         // The connection does the rest.
         "events.subscribe" => {
@@ -248,7 +251,7 @@ fn order(call: &Call, binding: Option<Binding>) -> Result<Json> {
         session: call.named_session()?.map(|session| session.id),
         binding: binding.map(|it| it.contract.to_string()),
         ceiling: ceiling.clone(),
-        protect: Vec::new(),
+        ..Order::default()
     };
     raw(&call.service.runs.start(order)?)
 }

@@ -18,6 +18,7 @@ pub mod sessions;
 pub mod spec;
 pub mod tail;
 pub mod undo;
+pub mod worktree;
 
 use std::collections::BTreeMap;
 

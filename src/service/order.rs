@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::error::Error;
 use crate::os_text;
+use crate::plan::budget::Shared;
 use crate::session::id::SessionId;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -23,6 +24,10 @@ pub struct Order {
     /// Files that configure other runs.
     #[serde(with = "os_text")]
     pub protect: Vec<PathBuf>,
+    /// One that the run shares with others.
+    pub budget: Option<Shared>,
+    /// The run sends [`JobEvent::Over`], and makes its receipt after [`request::SEAL`].
+    pub waits_before_receipt: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,7 +46,12 @@ pub struct Ticket {
 #[serde(rename_all = "snake_case")]
 pub enum JobEvent {
     Started(Ticket),
-    Ended { exit_code: u8, receipt: Value },
+    /// No process of the run is left.
+    Over,
+    Ended {
+        exit_code: u8,
+        receipt: Value,
+    },
     Failed(Error),
 }
 
@@ -50,4 +60,5 @@ pub mod request {
     pub const STOP: u8 = 0;
     pub const PAUSE: u8 = 1;
     pub const CONTINUE: u8 = 2;
+    pub const SEAL: u8 = 3;
 }

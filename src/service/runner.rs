@@ -75,8 +75,18 @@ impl Runner {
         !self.events.buffer().is_empty()
     }
 
-    pub fn wait(mut self) -> Result<Ended> {
-        match self.next()? {
+    pub fn wait(self) -> Result<Ended> {
+        self.wait_in_steps(|| ())
+    }
+
+    fn wait_in_steps(mut self, before_receipt: impl FnOnce()) -> Result<Ended> {
+        let mut event = self.next()?;
+        if let JobEvent::Over = event {
+            before_receipt();
+            ask(self.socket(), request::SEAL);
+            event = self.next()?;
+        }
+        match event {
             JobEvent::Ended { exit_code, receipt } => Ok(Ended { exit_code, receipt }),
             _ => Err(std::io::Error::other("it answered out of turn")).step("wait for stockade"),
         }
@@ -125,6 +135,16 @@ struct Table {
 impl Runs {
     /// Runs an order to its end.
     pub fn run(&self, order: &Order, on_start: impl FnOnce(Ticket)) -> Result<Ended> {
+        self.run_in_steps(order, on_start, || ())
+    }
+
+    /// As [`Self::run`], for an order that waits before its receipt.
+    pub fn run_in_steps(
+        &self,
+        order: &Order,
+        on_start: impl FnOnce(Ticket),
+        before_receipt: impl FnOnce(),
+    ) -> Result<Ended> {
         let starting = self.starting.read();
         let (runner, ticket) = Runner::start(Command::new("/proc/self/exe"), order)?;
         let (id, socket) = (runner.child.id(), runner.socket().try_clone().step("keep the run")?);
@@ -137,7 +157,7 @@ impl Runs {
         }
         on_start(ticket);
         drop(starting);
-        let ended = runner.wait();
+        let ended = runner.wait_in_steps(before_receipt);
         lock(&self.table).sockets.remove(&id);
         self.run_ended.notify_all();
         ended

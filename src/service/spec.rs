@@ -14,6 +14,7 @@ use super::preview::parse_bound;
 use crate::contract::path::covers;
 use crate::contract::{Access, Grant, Source};
 use crate::error::Result;
+use crate::plan::budget::Shared;
 use crate::plan::host::Host;
 use crate::plan::options::{Options, Request};
 use crate::plan::policy;
@@ -26,6 +27,7 @@ pub struct Spec {
     /// The contract is not the caller's choice for this run, so a policy that it names still narrows.
     is_bound: bool,
     protect: Vec<PathBuf>,
+    budget: Option<Shared>,
     require_conformance: bool,
     pub stdin: String,
     pub files: Files,
@@ -158,6 +160,7 @@ impl Spec {
             ceiling,
             is_bound: bound.is_some(),
             protect: order.protect.clone(),
+            budget: order.budget.clone(),
             require_conformance: require_conformance == Some(true),
             stdin: stdin.unwrap_or_default(),
             files,
@@ -187,6 +190,11 @@ impl Spec {
         }
         for file in &self.protect {
             options.protect(file, host);
+        }
+        if let Some(budget) = &self.budget
+            && options.harness.is_some()
+        {
+            options.flag_rules.limits = budget.limits(options.rules().limits);
         }
         if let Some(ceiling) = &self.ceiling {
             ceiling.hold(&mut options, host)?;

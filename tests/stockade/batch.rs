@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 use crate::support::records::{append, claude, lines, with};
 use crate::support::{Fixture, OutputOf, changes, eventually, listed, text};
 
-fn job(id: &str, script: &str) -> Value {
+pub fn job(id: &str, script: &str) -> Value {
     json!({"id": id, "command": ["bash", "-c", script]})
 }
 
-fn batch(f: &Fixture, args: &[&str], code: i32) -> Value {
+pub fn batch(f: &Fixture, args: &[&str], code: i32) -> Value {
     serde_json::from_str(
         &f.run(&[&["batch", "../jobs.jsonl", "--json"], args].concat()).exits(code).stdout,
     )

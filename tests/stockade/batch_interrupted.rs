@@ -48,7 +48,7 @@ fn a_checkout_that_was_cut_short_is_made_again_and_nothing_in_it_is_lost() {
             f.run(&BATCH).ok();
         }
         assert_eq!(f.read("ws.worktrees/one/seen"), "a m z\n");
-        assert_eq!(f.host("git -C ../ws.worktrees/one status -sb"), "## stockade/one\n?? seen\n");
+        assert_eq!(f.host("git -C ../ws.worktrees/one status -sb"), "## stockade/one\n");
         f.host("mv ../unmounted ../away; git -C ../away status");
     }
 }
@@ -64,7 +64,8 @@ fn a_worktree_whose_hook_failed_is_not_used_and_a_whole_one_is_kept() {
     f.run(&BATCH).ok();
     f.host("rm -r ../state/batches; touch ../ws.worktrees/one/work");
     f.run(&BATCH).ok();
-    assert_eq!(f.read("ws.worktrees/one/seen"), "a m seen work z\n");
+    assert_eq!(f.read("ws.worktrees/one/seen"), "a m z\n");
+    assert!(f.exists("ws.worktrees/.one.kept-1/work"));
 
     f.host("rm -r ../state/batches ../ws.worktrees/one");
     f.write("ws.worktrees/one/mine", "");

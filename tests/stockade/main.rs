@@ -8,6 +8,8 @@ mod as_root;
 mod bad_input;
 mod batch;
 mod batch_interrupted;
+mod batch_reruns;
+mod batch_worktrees;
 mod broker;
 mod budgets;
 mod bundles;

@@ -22,11 +22,17 @@ pub struct Index<'a> {
 pub struct Entry<'a> {
     pub path: Vec<u8>,
     pub object: &'a [u8],
+    stat: &'a [u8],
     mode: &'a [u8],
     flags: [u16; 2],
 }
 
 impl Entry<'_> {
+    /// The file's change time and modification time, each in seconds and nanoseconds, and its length.
+    pub fn times_and_size(&self) -> [u32; 5] {
+        [0, 1, 2, 3, 9].map(|place| u32::from_be_bytes(self.stat.as_chunks().0[place]))
+    }
+
     /// A submodule's commit lies in another repository, and `git add -N` stages no content.
     pub fn needs_object(&self) -> bool {
         const SUBMODULE: u32 = 0o160000;
@@ -48,7 +54,8 @@ impl<'a> Index<'a> {
         let mut spelled_out = 0;
         for _ in 0..count {
             let length_before = rest.len();
-            let mode = &rest.split_off(..STAT)?[MODE];
+            let stat = rest.split_off(..STAT)?;
+            let mode = &stat[MODE];
             let object = rest.split_off(..hash_length)?;
             let flags = short(&mut rest)?;
             let more_flags = if flags & EXTENDED == 0 { 0 } else { short(&mut rest)? };
@@ -65,7 +72,7 @@ impl<'a> Index<'a> {
             if stated != path.len().min(NAME_LENGTH.into()) || spelled_out > MAX_SIZE {
                 return None;
             }
-            index.entries.push(Entry { path, object, mode, flags: [flags, more_flags] });
+            index.entries.push(Entry { path, object, stat, mode, flags: [flags, more_flags] });
         }
         while !rest.is_empty() {
             let (name, length) = (rest.split_off(..4)?, number(&mut rest)?);
@@ -80,7 +87,7 @@ impl<'a> Index<'a> {
             return None;
         }
         let mut hasher = Sha256::new();
-        for Entry { path, object, mode, flags } in &self.entries {
+        for Entry { path, object, mode, flags, .. } in &self.entries {
             let flags = flags.map(u16::to_be_bytes);
             for part in [mode, object, flags.as_flattened(), path, b"\0"] {
                 hasher.update(part);

@@ -22,6 +22,7 @@ use crate::changes::version::{self, Found};
 use crate::changes::{git, is_sessions_own, relative};
 use crate::files::dir::open_exactly;
 use crate::files::id_set::IdSet;
+use crate::plan::git::own::OwnRepository;
 use crate::receipt::left_out::{LeftOut, Reason};
 use crate::receipt::{Change, ChangeKind, Effects, count_git_file};
 
@@ -141,6 +142,12 @@ impl Walk<'_> {
             }
             let Ok(open) = &mut index else { return Ok(()) };
             let added = match (history, &mut ignored) {
+                // It is removed once the job's work is on its branch.
+                _ if OwnRepository::around(&path).is_some() => {
+                    let git_dir = git::dir_around(&path, is_dir, self.workspace, None);
+                    let why = (git_dir.unwrap_or_default(), Reason::Git);
+                    open.skip(&path, None, kind.is_some(), why)
+                }
                 (Some(history), _) => open.add(&path, history, kind.is_some()),
                 (None, ignored) => {
                     let coverage = ignored.as_mut().map(|it| it.coverage(&path, is_dir));

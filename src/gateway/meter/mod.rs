@@ -2,6 +2,7 @@
 //! and what the transcript claims. It holds the budgets, and the agent cannot touch its record.
 
 mod reconcile;
+pub mod shared;
 mod totals;
 
 use std::fs::{File, OpenOptions};
@@ -172,6 +173,7 @@ impl Meter {
     /// Records a new request, or says why there may be no more.
     pub fn admit(&self, endpoint: String, requested: Option<String>) -> Result<Exchange, String> {
         let mut inner = self.lock();
+        inner.totals.share();
         if let Some((_, why)) = inner.totals.breach() {
             self.end_within(&mut inner, Duration::ZERO);
             return Err(why);
@@ -199,6 +201,7 @@ impl Meter {
             warn!(%error, "cannot write the meter's record");
         }
         inner.totals.witness(exchange.clone());
+        inner.totals.share();
         let is_open = exchange.state == State::Open;
         let is_barred = inner.totals.barred(exchange).is_some();
         match inner.totals.breach() {
@@ -216,6 +219,7 @@ impl ClaimListener for Meter {
     fn claim(&self, claim: &Claim) {
         let mut inner = self.lock();
         let witnessed = inner.totals.claim(claim);
+        inner.totals.share();
         debug!(id = claim.id, model = claim.model, witnessed, "the transcript has a response");
         if !witnessed && inner.totals.breach().is_some() {
             self.end_within(&mut inner, Duration::ZERO);

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::{Exchange, State};
+use super::{Exchange, State, shared};
 use crate::gateway::prices::{Cost, Prices, Terms};
 use crate::plan::budget::Limits;
 use crate::plan::model::Outline;
@@ -54,6 +54,8 @@ pub struct Totals {
     pub wire: Spent,
     pub beside: Spent,
     uncounted: u32,
+    /// This run's part in a shared budget's total.
+    reported: shared::Spent,
     /// A breach that no total shows.
     fault: Option<(Limit, String)>,
 }
@@ -335,6 +337,19 @@ impl Totals {
             self.wire.tokens.saturating_add(self.beside.tokens),
             round_usd(self.wire.usd + self.beside.usd),
         )
+    }
+
+    /// Adds what the run has spent to a shared budget's total, and notes if that is passed.
+    pub fn share(&mut self) {
+        let (Some(budget), spent) = (&self.limits.shared, self.spent()) else { return };
+        let breach = match shared::change(budget, self.reported, spent) {
+            Ok(total) => shared::breach(budget, total),
+            Err(error) => {
+                self.limit_on_usage().zip(Some(format!("the batch's total is lost: {error}")))
+            }
+        };
+        self.reported = spent;
+        self.fault = self.fault.take().or(breach);
     }
 
     /// The limit that the run has passed, and how.

@@ -12,6 +12,7 @@ use crate::contract::git_config::{self, Setting};
 use crate::error::{Code, Result};
 use crate::harness::glob;
 use crate::plan::git::accepted::{self, Mark};
+use crate::plan::git::own::OwnRepository;
 use crate::plan::git::user::GitSettings;
 use crate::plan::keys::Secret;
 use crate::plan::outside::{self, runs_writable};
@@ -54,7 +55,8 @@ pub fn plan(planner: &mut Planner, git: &GitSettings, repository: Option<&Reposi
             planner.announce(what, "a run may have added that URL", remedy);
         }
     }
-    planner.credentials.objects = Some(repository.dir.join("objects"));
+    let own = OwnRepository::of_workspace(planner.run.trust.workspace).map(|own| own.common());
+    planner.credentials.objects = Some(own.as_ref().unwrap_or(&repository.dir).join("objects"));
     if !routes.is_empty() {
         lead_http(planner, routes, &all);
     }

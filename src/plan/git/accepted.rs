@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use super::repository_of;
+use super::{own, repository_of};
 use crate::contract::checked::View;
 use crate::contract::git_config::{self, Setting};
 use crate::plan::trusted::{Item, Trusted};
@@ -70,10 +70,11 @@ pub fn was_always_checked(config: &Path, state_dir: &Path) -> bool {
     !config.ancestors().any(|path| Mark::unchecked(path).exists(state_dir))
 }
 
-/// The git directory of the workspace's repository. A `.git` file could lead to any directory, and
+/// The git directory of the workspace's repository: for a job, the user's. A `.git` file could lead to any directory, and
 /// the config in one that is no git directory is not checked.
 pub fn repository_at(workspace: &Path) -> Option<PathBuf> {
-    workspace.ancestors().find_map(repository_of).filter(|dir| View::default().is_git_dir(dir))
+    let repository = own::users(workspace.ancestors().find_map(repository_of)?);
+    View::default().is_git_dir(&repository).then_some(repository)
 }
 
 fn item(repository: &Path, url: &Setting) -> Item {

@@ -6,8 +6,11 @@ pub mod around;
 mod configs;
 pub mod objects;
 pub mod outside;
+pub mod own;
 mod programs;
 pub mod rebase;
+pub mod refs;
+pub mod reftable;
 mod screen;
 pub mod scripts;
 pub mod shell;
@@ -20,6 +23,7 @@ use std::path::{Path, PathBuf};
 use tracing::debug;
 
 use self::configs::{Configs, Paths};
+use self::own::OwnRepository;
 use self::programs::{HOOKS, Kind, Runnable};
 use self::scripts::Scripts;
 use super::host::Host;
@@ -161,7 +165,7 @@ pub fn main_checkout(trust: &Trust) -> PathBuf {
     let dot_git = checkout.join(".git");
     let common = pointee(&dot_git, "gitdir:").and_then(|own| common_dir(&own, &dot_git));
     // An agent may have made a repository that points back, wherever it can write.
-    match common.filter(|dir| !trust.is_writable(dir) && !covers(checkout, dir)) {
+    match common.filter(|dir| !trust.is_writable(dir) && !covers(checkout, dir)).map(own::users) {
         Some(dir) if dir.ends_with(".git") => dir.parent().unwrap_or(&dir).to_owned(),
         Some(bare) => bare,
         None => checkout.to_owned(),
@@ -280,16 +284,21 @@ impl Git<'_> {
             return;
         }
         let mut parts = vec![own.clone()];
-        let repository = match common {
-            Some(common) => {
+        let of_job = common.as_deref().and_then(OwnRepository::at);
+        let repository = match (of_job, common) {
+            (Some(job), _) => {
+                parts = self.parts_of_job(&job);
+                job.shared().to_owned()
+            }
+            (None, Some(common)) => {
                 let shared = SHARED.iter().map(|name| common.join(name));
                 parts.extend(shared.filter(|path| {
                     real(path).as_ref() == Some(path) && (brokered || path.is_dir())
                 }));
                 common
             }
-            None if is_submodule_of(&own, root) => own,
-            None => return debug!(git_dir = ?own, "not granted: it does not point back"),
+            _ if is_submodule_of(&own, root) => own,
+            _ => return debug!(git_dir = ?own, "not granted: it does not point back"),
         };
         self.contract.grants.push(Grant::new(repository, Access::Read, Source::Git));
         for path in parts {
@@ -297,6 +306,15 @@ impl Git<'_> {
                 self.contract.grants.push(Grant::new(path, Access::Write, Source::Git));
             }
         }
+    }
+
+    /// What a job may write, which is none of the user's refs or objects.
+    fn parts_of_job(&mut self, job: &OwnRepository) -> Vec<PathBuf> {
+        self.contract.checks.own_repository = Some(job.common());
+        // A submodule's `.git` file may point only into a repository whose config is kept.
+        self.contract.checks.kept.push(job.shared().join("config"));
+        let parts = [job.common(), job.modules()].into_iter();
+        parts.filter(|path| path.is_dir() && real(path).as_ref() == Some(path)).collect()
     }
 
     fn protect(&mut self, path: &Path) {

@@ -1,7 +1,6 @@
 //! Whether a repository holds a file's content, found by its hash among the objects' names.
 //! An agent may have written the repository, so no object is unpacked and git is not run.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -58,7 +57,7 @@ impl History {
 }
 
 /// The content's name in each of git's two object formats.
-fn blob_names(file: File, length: u64) -> io::Result<[Vec<u8>; 2]> {
+pub fn blob_names(file: impl Read, length: u64) -> io::Result<[Vec<u8>; 2]> {
     let mut hashes = [&SHA1_FOR_LEGACY_USE_ONLY, &SHA256].map(Context::new);
     let mut blob = io::Cursor::new(format!("blob {length}\0")).chain(file.take(length));
     let mut buffer = vec![0; 1 << 16];

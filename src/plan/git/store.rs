@@ -103,6 +103,17 @@ impl Store {
         if hash.finish().as_ref() == name { Some(object) } else { None }
     }
 
+    /// Whether `wanted` is the commit `tip` or one of its nearer first parents.
+    pub fn leads_to(&mut self, tip: Vec<u8>, wanted: &[u8]) -> bool {
+        const MAX_COMMITS: usize = 1000;
+        let parent = |commit: &Vec<u8>| {
+            let commit = self.read(commit)?;
+            let second_line = commit.content.split(|&byte| byte == b'\n').nth(1)?;
+            name_from_hex(second_line.strip_prefix(b"parent ")?)
+        };
+        std::iter::successors(Some(tip), parent).take(MAX_COMMITS).any(|commit| commit == wanted)
+    }
+
     fn read_loose(&mut self, name: &[u8]) -> Option<Rc<Object>> {
         let open = |(objects, _): &(PathBuf, _)| Dir::open_file_exactly(&loose_path(objects, name));
         let file = self.dirs.iter().flat_map(open).next()?;
@@ -136,9 +147,7 @@ impl Store {
             }
             let base = match (first >> 4) & 7 {
                 _ if deltas.len() > MAX_CHAIN => return Err(malformed()),
-                DELTA_BY_OFFSET => {
-                    offset.checked_sub(distance(&mut pack)?).ok_or_else(malformed)?
-                }
+                DELTA_BY_OFFSET => offset.checked_sub(varint(&mut pack)?).ok_or_else(malformed)?,
                 DELTA_BY_NAME => {
                     let mut name = vec![0; name_length];
                     pack.read_exact(&mut name)?;
@@ -208,15 +217,28 @@ fn next_byte(input: &mut impl Read) -> io::Result<u8> {
     Ok(byte[0])
 }
 
-/// How far before a delta its base lies.
-fn distance(input: &mut impl Read) -> io::Result<u64> {
+/// A number in the form that says how far before a delta its base lies. Reftables use it too.
+pub(super) fn varint(input: &mut impl Read) -> io::Result<u64> {
     let mut byte = next_byte(input)?;
-    let mut distance = u64::from(byte & !MORE);
+    let mut number = u64::from(byte & !MORE);
     while byte & MORE != 0 {
         byte = next_byte(input)?;
-        distance = distance.saturating_add(1).saturating_mul(128) | u64::from(byte & !MORE);
+        number = number.saturating_add(1).saturating_mul(128) | u64::from(byte & !MORE);
     }
-    Ok(distance)
+    Ok(number)
+}
+
+/// The mode, the name and the hash of each entry. A tree has a space and a NUL between them.
+pub fn tree_entries(
+    mut tree: &[u8],
+    hash_length: usize,
+) -> impl Iterator<Item = (u32, &[u8], &[u8])> {
+    std::iter::from_fn(move || {
+        let mode = tree.split_off(..=memchr::memchr(b' ', tree)?)?;
+        let mode = u32::from_str_radix(str::from_utf8(mode).ok()?.trim_end(), 8).ok()?;
+        let name = tree.split_off(..=memchr::memchr(0, tree)?)?.strip_suffix(b"\0")?;
+        Some((mode, name, tree.split_off(..hash_length)?))
+    })
 }
 
 /// A delta is two lengths, and then instructions that each copy from the base or insert new bytes.

@@ -1,7 +1,7 @@
 //! A file of jobs: one run a line, all of which are checked before any starts.
 
 use std::collections::{HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::{Map, Value};
 
@@ -9,10 +9,12 @@ use crate::contract::repeated_keys;
 use crate::error::{Code, Error, Result};
 use crate::input;
 use crate::plan::host::Host;
-use crate::service::order::Order;
 use crate::service::spec::Spec;
+use crate::service::worktree;
 use crate::session::state::digest;
 
+/// The label that holds a job's id.
+pub const LABEL: &str = "job";
 const MAX_FILE: u64 = 256 << 20;
 const MAX_LINE: usize = 4 << 20;
 const MAX_DEPTH: usize = 32;
@@ -21,7 +23,7 @@ pub struct Job {
     pub line: usize,
     pub id: String,
     /// Follows the job's content, and not its place or its spacing.
-    pub key: String,
+    pub content: String,
     pub worktree: bool,
     pub spec: Map<String, Value>,
 }
@@ -55,13 +57,11 @@ pub fn read(path: &Path, worktrees: bool) -> Result<Vec<Job>> {
                 None | Some(Value::Null) => format!("job-{}", &key[..8]),
                 Some(id) => id.as_str().map_or_else(|| id.to_string(), Into::into),
             };
-            let is_plain = id.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it))
-                && !id.starts_with(['.', '-']);
-            if !is_plain || !(1..=100).contains(&id.len()) {
-                return Err(invalid("`id` must be up to 100 letters, digits, `.`, `_` and `-`"));
-            } else if !ids.insert(id.clone()) {
+            worktree::check_id(&id)?;
+            if !ids.insert(id.clone()) {
                 return Err(invalid(format!("an earlier job has the id `{id}`")));
             }
+            label(&mut spec, &id);
             let worktree = match spec.remove("worktree") {
                 None | Some(Value::Null) => worktrees,
                 Some(Value::Bool(own)) => own,
@@ -70,7 +70,7 @@ pub fn read(path: &Path, worktrees: bool) -> Result<Vec<Job>> {
             if worktree && spec.contains_key("contract") {
                 return Err(invalid("a contract names its own root, so it cannot have a worktree"));
             }
-            Ok(Job { line, id, key, worktree, spec })
+            Ok(Job { line, id, content, worktree, spec })
         };
         jobs.push(parse().map_err(|error| on_line(path, line, error))?);
     }
@@ -80,31 +80,33 @@ pub fn read(path: &Path, worktrees: bool) -> Result<Vec<Job>> {
     Ok(jobs)
 }
 
+/// A label of that name that the line gives stays. Labels of the wrong form are refused later.
+fn label(spec: &mut Map<String, Value>, id: &str) {
+    let name = if spec.contains_key("label") { "label" } else { "labels" };
+    let labels = spec.entry(name).or_insert(Value::Null);
+    if labels.is_null() {
+        *labels = Map::new().into();
+    }
+    if let Value::Object(labels) = labels {
+        labels.entry(LABEL).or_insert(id.into());
+    }
+}
+
 pub fn on_line(path: &Path, line: usize, error: Error) -> Error {
     Error { message: format!("{}, line {line}: {}", path.display(), error.message), ..error }
 }
 
-/// Plans a job, and returns the files that configure it.
-pub fn check(job: &Job, host: &Host) -> Result<Vec<PathBuf>> {
-    let spec = Spec::parse(&Order { spec: job.spec.clone(), ..Order::default() }, host)?;
-    let protected = spec.options(host)?.0.rules().contract.protected.into_iter();
-    let files = protected.filter(|rule| !rule.source.is_explicit()).map(|rule| rule.path).collect();
+/// Whether the job could start.
+pub fn check(spec: &Spec, host: &Host) -> Result<()> {
+    // An earlier job may bring these about.
+    const PASSING: [Code; 4] = [
+        Code::CommandNotFound,
+        Code::CommandNotExecutable,
+        Code::SessionNotFound,
+        Code::SessionBusy,
+    ];
     match spec.plan(host) {
-        // An earlier job may bring these about.
-        Err(error)
-            if matches!(
-                error.code,
-                Code::CommandNotFound
-                    | Code::CommandNotExecutable
-                    | Code::SessionNotFound
-                    | Code::SessionBusy
-            ) =>
-        {
-            Ok(files)
-        }
-        Ok(planned) if job.worktree && !planned.plan.launch.workspace.join(".git").is_dir() => {
-            Err(invalid("a worktree needs a workspace that is a git repository's main checkout"))
-        }
-        planned => planned.map(|_| files),
+        Err(error) if !PASSING.contains(&error.code) => Err(error),
+        _ => Ok(()),
     }
 }

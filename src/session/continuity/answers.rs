@@ -17,6 +17,7 @@ use crate::files::lines;
 use crate::harness::glob::matches_name;
 use crate::harness::remember::Question;
 use crate::harness::settings;
+use crate::plan::git::own::OwnRepository;
 use crate::plan::trusted::{Answer, Item, Trusted};
 use crate::session::{RunDir, Session, stored, waiting};
 
@@ -173,6 +174,14 @@ pub fn deliver(arrival: &Arrival, documents: &Documents) -> Result<Given> {
             let original = plan.carried.iter().find(|it| it.path == Path::new(&question.file));
             if let Some(document) = original.and_then(|file| file.parse()) {
                 wanted.extend(finder.in_settings(question, &document));
+            }
+        }
+    }
+    // In a job's own repository, the CLI looks for the project's answers under another name.
+    if let Some(own) = OwnRepository::of_workspace(&plan.launch.workspace) {
+        for key in wanted.iter_mut().flat_map(|answer| &mut answer.at) {
+            if Path::new(key) == project {
+                *key = own.stand_in().to_string_lossy().into_owned();
             }
         }
     }
