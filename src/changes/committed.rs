@@ -107,7 +107,7 @@ impl Checkout<'_> {
         for change in effects.changes.as_ref()? {
             let path = workspace.join(&change.path);
             let Ok(inner) = path.strip_prefix(self.root) else { continue };
-            if inner.iter().any(|name| name == ".git") {
+            if change.is_gits_own() {
                 continue;
             }
             match self.differs(inner) {

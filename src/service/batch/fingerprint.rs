@@ -25,10 +25,11 @@ pub fn of(job: &Job, options: &Options, host: &Host) -> Result<String> {
         variables.push((name, value));
     }
     let harness = options.load_harness(host)?.and_then(|harness| harness.digest);
-    let mut resolved = serde_json::to_value(Options { sign_key: None, ..options.clone() })
-        .step("describe the job")?;
-    drop_unset(&mut resolved);
-    Ok(digest(json!([job.content, resolved, variables, harness]).to_string()))
+    let Options { environments, enforcement, user, .. } = options;
+    let resolved = (options.workspace.to_string_lossy(), environments, enforcement, user, harness);
+    let mut rules = serde_json::to_value(options.rules()).step("describe the job")?;
+    drop_unset(&mut rules);
+    Ok(digest(json!([job.content, resolved, rules, variables]).to_string()))
 }
 
 /// A later release's new option, which is not set, is no change.

@@ -27,6 +27,8 @@ pub struct Outcome {
     pub labels: BTreeMap<String, String>,
     pub exit_code: Option<u8>,
     pub ending: Option<Ending>,
+    /// The agent's final answer.
+    pub result: Option<String>,
     pub usage: Option<Usage>,
     pub cost_usd: Option<f64>,
     #[serde(flatten)]
@@ -58,6 +60,7 @@ impl Outcome {
     pub(super) fn take(&mut self, receipt: &Receipt, exit_code: Option<u8>) {
         (self.exit_code, self.ending) = (exit_code, Some(receipt.ending.clone()));
         (self.usage, self.cost_usd) = (receipt.figures.usage, receipt.figures.cost_usd);
+        self.result.clone_from(&receipt.result);
         self.labels.clone_from(&receipt.labels);
         self.workspace = Some(receipt.workspace.display().to_string());
     }

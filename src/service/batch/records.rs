@@ -158,9 +158,9 @@ fn head_of(workspace: &Path) -> Option<String> {
 fn outputs(receipt: &Receipt) -> impl Iterator<Item = PathBuf> {
     let left_out = receipt.effects.undo_left_out.iter().flatten();
     let ignored: Vec<_> = left_out.filter(|it| it.reason == Reason::Ignored).collect();
-    let changed = receipt.effects.changes.iter().flatten().map(|change| &change.path);
+    let changed = receipt.effects.changes.iter().flatten().filter(|it| !it.is_gits_own());
     changed
-        .filter(|path| path.iter().all(|name| name != ".git"))
+        .map(|change| &change.path)
         .filter(move |path| !ignored.iter().any(|it| path.starts_with(&it.path)))
         .map(|path| receipt.workspace.join(path))
 }
