@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::files::dir::{self, Dir};
+use crate::plan::git::own::OwnRepository;
 use crate::plan::git::store::{Store, name_from_hex, tree_entries};
 
 const MAX_REFS: usize = 100_000;
@@ -68,6 +69,11 @@ impl History {
                     if is_old { name_from_hex(hash.as_bytes()) } else { None },
                 ));
             }
+        }
+        // A job's copy of the refs may be younger than the clock can tell. This list it cannot write.
+        if let Some(start) = OwnRepository::at(git_dir).and_then(|own| own.start()) {
+            let named = |(name, hash): (_, String)| (name, name_from_hex(hash.as_bytes()));
+            refs.extend(start.refs.into_iter().map(named));
         }
         // What is checked out is nearly always a branch's or a remote's.
         refs.sort_by_key(|(name, _)| (name.starts_with("refs/tags/"), name.starts_with("refs/r")));

@@ -220,7 +220,8 @@ impl Batch {
                 write_bundle(outcome, dir, &service.state);
             }
             bar.inc(1);
-            bar.suspend(|| output::note(progress(outcome, bar.position(), jobs.len())));
+            let lines = progress(outcome, bar.position(), jobs.len());
+            bar.suspend(|| output::note(lines));
         })?;
         bar.finish_and_clear();
         let over_budget = batch.spent_budget();

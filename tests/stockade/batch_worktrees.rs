@@ -189,7 +189,7 @@ fn a_killed_batch_loses_no_commit_even_if_the_worktree_is_removed() {
         running.finish();
         eventually("the job has ended", || f.run(&["show", "one"]).code == 0);
         if is_removed {
-            f.host("rm -r ../ws.worktrees/one");
+            f.host("rm -r ../ws.worktrees/one; git worktree prune");
         }
         run(&f, &[job("one", "true")], 0);
         let kept = f.host("git diff --name-only main stockade-kept/one/1");
@@ -278,4 +278,16 @@ fn refs_are_read_from_every_block_and_table_of_a_reftable() {
     let list = "git for-each-ref --format='%(objectname) %(refname) %(symref)'";
     run(&f, &[job("one", &format!("{list} | grep -v stockade/ >refs"))], 0);
     assert_eq!(f.read("ws.worktrees/one/refs"), f.host(&format!("{list} | grep -v stockade/")));
+}
+
+#[test]
+fn a_job_switches_across_tracked_settings_and_undo_leaves_its_commits() {
+    let f = repository();
+    f.host(
+        "echo old >.envrc; git add .; git commit -qm old; echo new >.envrc; git commit -qam new",
+    );
+    let script = "git checkout -q HEAD~ && grep old .envrc && git checkout -q - && echo work >file";
+    run(&f, &[job("one", script)], 0);
+    f.run(&["undo", "one"]).ok();
+    assert_eq!(f.host("cat ../ws.worktrees/one/file; git show stockade/one:file"), "start\nwork\n");
 }

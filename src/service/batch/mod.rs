@@ -186,8 +186,8 @@ impl<'a> Batch<'a> {
         record.outcome.take(receipt, exit_code);
         if !record.has_worktree {
             record.outcome.report.git.clone_from(&receipt.git);
-            self.records.note_left(receipt)?;
         }
+        self.records.note_left(record, receipt)?;
         record.is_cut_short =
             receipt.ending.kind == EndingKind::Budget && self.spent_budget().is_some();
         self.records.write(job, record)

@@ -84,16 +84,19 @@ impl Records {
         Ok(())
     }
 
-    /// Notes how a job without a worktree has left what it changed.
-    pub fn note_left(&self, receipt: &Receipt) -> Result<()> {
-        let mut left = states_of(outputs(receipt));
-        // A killed run's receipt was made later, and does not know.
-        if receipt.ending.kind != EndingKind::Killed {
+    /// Notes how a job has left what it changed. The files in a worktree are no other job's.
+    pub fn note_left(&self, record: &Record, receipt: &Receipt) -> Result<()> {
+        let changed = receipt.effects.changes.iter().flatten();
+        let changed = changed.map(|change| receipt.workspace.join(&change.path));
+        let mut left = states_of(changed.filter(|path| record.inputs.contains_key(&key(path))));
+        if !record.has_worktree {
+            left.extend(states_of(outputs(receipt)));
+        }
+        // A killed run's receipt was made later, when someone else may have moved `HEAD`.
+        if !record.has_worktree && receipt.ending.kind != EndingKind::Killed {
             let head = receipt.git.as_ref().and_then(|git| git.head.clone());
-            left.insert(
-                key(&receipt.workspace),
-                head.or(head_of(&receipt.workspace)).unwrap_or_default(),
-            );
+            let head = head.or_else(|| head_of(&receipt.workspace));
+            left.insert(key(&receipt.workspace), head.unwrap_or_default());
         }
         let path = self.dir.join(LEFT);
         let append = || {

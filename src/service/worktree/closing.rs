@@ -10,7 +10,7 @@ use super::{Kept, Report, Worktree, own};
 use crate::error::{Code, Context, Result};
 use crate::files::dir::Dir;
 use crate::input::read_regular;
-use crate::plan::git::own::{OwnRepository, STAND_IN, Start};
+use crate::plan::git::own::{OwnRepository, Start};
 use crate::plan::git::refs::{BRANCHES, Refs};
 use crate::plan::git::reftable::Target;
 use crate::plan::git::store::name_from_hex;
@@ -25,6 +25,8 @@ const IMPORT: &str = r#"pack=$1 start=$2; shift 2
     git rev-list --objects --quiet "$@" --not "$start"
     git update-ref -m 'stockade: the work of a job' --stdin"#;
 const PACK: &str = "work.pack";
+/// For a filter or a signing program that never ends.
+const TIMEOUT: &str = "30m";
 const MAX_OTHERS: usize = 1000;
 
 /// The findings of `commit.sh` that the user has to hear of.
@@ -152,19 +154,19 @@ impl Worktree<'_> {
             own.common().join(PACK).display().to_string(),
         ];
         args.extend(others.iter().map(|other| other.object.clone()));
+        let options = |key: &str, value: &str| json!({"workspace": self.path.to_string_lossy(), "timeout": TIMEOUT, key: value});
         let mut script = Script {
             purpose: "commit the job's work",
             text: &[PLAIN_GIT, COMMIT].concat(),
             args,
             // A filter may run the job's code.
-            options: json!({"workspace": self.path.to_string_lossy(), "network": "none"}),
+            options: options("network", "none"),
         };
         // These runs are not the batch's, which a signal ends: an interrupted job has work too.
         let printed = match self.run(&Runs::default(), &script) {
             // Then the job had no broker either.
             Err(error) if error.code == Code::EnforcementUnavailable => {
-                script.options =
-                    json!({"workspace": self.path.to_string_lossy(), "enforcement": "landlock"});
+                script.options = options("enforcement", "landlock");
                 self.run(&Runs::default(), &script)
             }
             printed => printed,
@@ -223,12 +225,6 @@ impl Worktree<'_> {
             own::copy_index(&Dir::open_exactly(&own.git_dir())?, &registered)?;
             self.point_to(&own.registered)?;
         }
-        // `git worktree remove` refuses a worktree that has this directory, even an empty one.
-        let _ =
-            nix::unistd::unlinkat(&registered, "modules", nix::unistd::UnlinkatFlags::RemoveDir);
-        registered
-            .subdir(STAND_IN.as_ref())?
-            .remove(own.start_file().file_name().unwrap_or_default())?;
-        registered.remove(STAND_IN.as_ref())
+        own::remove(own)
     }
 }

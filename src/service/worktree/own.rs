@@ -8,10 +8,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::renameat;
+use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use crate::contract::git_config::{self, Setting};
 use crate::files::dir::{Dir, split};
 use crate::files::ranges;
+use crate::input::read_regular;
 use crate::plan::git::own::{self, OwnRepository, STAND_IN, Start};
 use crate::plan::git::refs::Refs;
 use crate::plan::git::reftable::Target;
@@ -21,6 +23,9 @@ pub const KNOWN: &str = "known";
 pub const STASH: &str = "refs/stash";
 /// The main checkout's own, which a linked worktree does not see either.
 const UNSHARED: [&str; 3] = ["refs/bisect/", "refs/rewritten/", "refs/worktree/"];
+/// Keeps `git worktree prune` from a git directory that has a job's only copy of its commits.
+const LOCK: &str = "locked";
+const LOCK_REASON: &str = "stockade has yet to put a job's work on its branch\n";
 const MAX_CONFIG: u64 = 16 << 20;
 const SHA256_DIGITS: usize = 64;
 
@@ -64,9 +69,25 @@ pub fn make(own: &OwnRepository, worktree: &Path, branch: &str, base: &str) -> i
 
     let known: String = refs.values().flat_map(|object| ["^", object, "\n"]).collect();
     write(&stand_in, KNOWN, known.as_bytes())?;
+    if !registered.contains(LOCK.as_ref()) {
+        write(&registered, LOCK, LOCK_REASON.as_bytes())?;
+    }
     // Last, since it says that the rest is there.
     let start = serde_json::to_vec(&Start { branch: branch.into(), base: base.into(), refs })?;
     stand_in.replace_file(split(&own.start_file())?.1.as_ref(), &start)
+}
+
+/// Comes once the worktree no longer points to it.
+pub fn remove(own: &OwnRepository) -> io::Result<()> {
+    let registered = Dir::open_exactly(&own.registered)?;
+    // First, so that a half-removed repository is never taken for an open one.
+    registered.subdir(STAND_IN.as_ref())?.remove(split(&own.start_file())?.1)?;
+    if read_regular(&own.registered.join(LOCK)).is_some_and(|reason| reason == LOCK_REASON) {
+        registered.remove(LOCK.as_ref())?;
+    }
+    // `git worktree remove` refuses a worktree that has this directory, even an empty one.
+    let _ = unlinkat(&registered, "modules", UnlinkatFlags::RemoveDir);
+    registered.remove(STAND_IN.as_ref())
 }
 
 /// The user's config, for a git directory that lies elsewhere and keeps its refs in files.

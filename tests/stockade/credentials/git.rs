@@ -353,3 +353,23 @@ fn a_push_is_allowed_while_the_run_lasts_to_the_named_branch_only() {
         assert!(refs(&f).contains("heads/fix") && !refs(&f).contains("heads/other"));
     }
 }
+
+#[test]
+fn a_job_in_a_worktree_fetches_and_pushes_and_what_it_leaves_is_signed() {
+    for (f, _) in both() {
+        super::signing::add_ssh_key(&f);
+        f.host(&format!("git config commit.gpgSign true; {OWN} branch new"));
+        let script = format!(
+            "git fetch -q; git log origin/new; for n in 1 2; do {COMMIT} $n; git push -qu origin HEAD; done; touch left"
+        );
+        let job = serde_json::json!({"id": "one", "command": ["sh", "-ec", script], "allow_push": ["stockade/*"]});
+        f.write("outside/jobs.jsonl", job.to_string());
+        f.run(&["batch", "../outside/jobs.jsonl", "--worktrees", "--worktree-dir", "../trees"])
+            .ok();
+        assert_eq!(
+            f.host(&format!("{OWN} rev-parse stockade/one")),
+            f.host("git rev-parse stockade/one~")
+        );
+        assert_eq!(f.host("git log --format=%G? main..stockade/one"), "G\n".repeat(3));
+    }
+}
