@@ -47,7 +47,7 @@ fn a_job_runs_again_when_what_it_depends_on_has_changed() {
     let mut f = repository();
     f.write("base.toml", "extends = 'workspace'");
     f.write("policy.toml", "extends = 'base.toml'");
-    f.write("outside/task", "echo $TARGET >made; git add made; git commit -qm made; true");
+    f.write("outside/task", "echo $TARGET >made; git add made; git commit -qm made; true\n");
     let options = json!({"policy": "../policy.toml", "read": ["../outside"], "env": {"TARGET": null, "MY_TOKEN": null}});
     let first = with(json!({"id": "one", "command": ["bash", f.at("outside/task")]}), options);
     f.write("jobs.jsonl", lines(&[first, job("two", "echo more >>made; git commit -qam more")]));
@@ -60,6 +60,10 @@ fn a_job_runs_again_when_what_it_depends_on_has_changed() {
 
     f.write("base.toml", "extends = 'workspace'\ntimeout = '1h'");
     assert_eq!(rerun(&f, &[]), [CHANGED, "skipped"]);
+    for file in ["home/.config/stockade/config.toml", "ws/.stockade.toml"] {
+        f.write(file, format!("protect = ['guarded-{}']", file.len()));
+        assert_eq!(rerun(&f, &[]), [CHANGED; 2], "{file}");
+    }
     f.set("TARGET", "other");
     assert_eq!(rerun(&f, &[]), [CHANGED, "skipped"]);
     f.host("echo '# edited' >>../outside/task");
@@ -157,11 +161,11 @@ fn a_running_job_gets_no_response_once_another_has_spent_the_budget() {
     let running =
         f.start(&["batch", "../jobs.jsonl", "-j", "2", "--max-tokens", "900000", "--json"]);
     eventually("the budget is spent", || f.run(&["show", "spends"]).code == 0);
-    let served = model.served();
+    assert_eq!(model.served()["responses"], 1);
     f.host("echo >spent");
     let summary: Value = serde_json::from_str(&running.finish().exits(1).stdout).unwrap();
     assert_eq!(summary["jobs"][0]["ending"]["kind"], "budget");
-    assert_eq!(model.served(), served);
+    assert_eq!(model.served()["responses"], 0, "since the last count");
 }
 
 #[test]

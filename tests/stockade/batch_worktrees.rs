@@ -36,7 +36,7 @@ fn commit_of(f: &Fixture, name: &str) -> String {
 
 #[test]
 fn a_branch_holds_all_of_its_jobs_work_and_the_summary_and_the_receipt_name_it() {
-    for format in ["", "--ref-format=reftable --object-format=sha256"] {
+    for format in ["", "--object-format=sha256"] {
         let f = repository_with(format);
         f.script("ws/.git/hooks/pre-commit", "test ! -e left");
         let jobs = [
@@ -142,7 +142,7 @@ fn work_that_a_job_left_elsewhere_is_put_on_its_branch_or_kept() {
         ["the branch side stockade-kept/stashes/1", "stash@{0} stockade-kept/stashes/2"]
     );
     assert_eq!([added("stockade-kept/diverges/1"), added("stockade-kept/stashes/1")], ["b\n"; 2]);
-    assert_eq!(f.host("git -C ../ws.worktrees/diverges status -sb; git stash apply -q stockade-kept/stashes/2; ls"), "## stockade/diverges\na\nfile\n");
+    assert_eq!(f.host("git -C ../ws.worktrees/diverges status -sb; git stash apply -q stockade-kept/stashes/2 >&2; ls"), "## stockade/diverges\na\nfile\n");
     assert!(text(&summary["jobs"][3]["warnings"][0]).ends_with("the tag v2"));
     assert!(text(&summary["jobs"][5]["warnings"][0]).contains("nested repository"));
 }
@@ -212,7 +212,7 @@ fn large_files_submodules_and_the_repositorys_settings_work_in_a_job() {
     let reads = json!({"read": [f.at("outside"), f.at("ws/team.config")]});
     let summary = run(&f, &[with(job("one", script), reads)], 0);
     assert_eq!(summary["jobs"][0]["warnings"], json!([]));
-    assert_eq!(f.json(&["show", "one"])["git"]["dirty"], false);
+    assert_eq!(summary["jobs"][0]["git"]["dirty"], false);
     assert_eq!(f.host("git merge -q stockade/one; cat new.bin; git ls-files excluded"), "new\n");
     assert_eq!(f.host("git -C ../ws.worktrees/one/lib log -1 --format=%s"), "second\n");
 }
@@ -267,17 +267,33 @@ fn any_receipt_says_whether_head_holds_the_runs_work() {
     assert_eq!(f.json(&["show", "-C", "../outside"])["git"], Value::Null);
 }
 
+/// Git 2.47 wrote the samples, in blocks of 256 bytes. Later tables delete `branch-7` and move
+/// `branch-8`, and `expected` is what `git for-each-ref` said.
 #[test]
 fn refs_are_read_from_every_block_and_table_of_a_reftable() {
-    let f = repository_with("--ref-format=reftable");
-    f.host(
-        "seq -f 'create refs/heads/branch-%g HEAD~' 2000 | git update-ref --stdin; git tag -am old v1
-         git symbolic-ref refs/remotes/origin/HEAD refs/heads/main; git pack-refs
-         git branch -qD branch-7; git branch -f branch-8",
-    );
-    let list = "git for-each-ref --format='%(objectname) %(refname) %(symref)'";
-    run(&f, &[job("one", &format!("{list} | grep -v stockade/ >refs"))], 0);
-    assert_eq!(f.read("ws.worktrees/one/refs"), f.host(&format!("{list} | grep -v stockade/")));
+    for format in ["sha1", "sha256"] {
+        let f = Fixture::new();
+        let sample = format!("{}/tests/reftable/{format}", env!("CARGO_MANIFEST_DIR"));
+        f.host(&format!("mkdir -p main/.git/worktrees/w; cp -r {sample} main/.git/reftable"));
+        let expected = f.read("ws/main/.git/reftable/expected");
+        f.write("ws/main/.git/worktrees/w/commondir", "../..\n");
+        f.write("ws/.git", "gitdir: main/.git/worktrees/w\n");
+        for branch in ["alias", "branch-0", "branch-7", "branch-8", "branch-40", "main"] {
+            f.write("ws/main/.git/worktrees/w/HEAD", format!("ref: refs/heads/{branch}\n"));
+            f.sh(&[], "true").ok();
+            let name = format!(" refs/heads/{branch}");
+            let head = expected.lines().find_map(|line| line.strip_suffix(&name));
+            assert_eq!(f.receipt()["git"]["head"], json!(head), "{branch}");
+        }
+    }
+}
+
+#[test]
+fn worktrees_work_on_a_host_that_has_no_broker() {
+    let mut f = repository();
+    f.deny_calls(&["listener"]);
+    run(&f, &[with(job("one", "echo work >file"), json!({"enforcement": "landlock"}))], 0);
+    assert_eq!(f.host("git show stockade/one:file"), "work\n");
 }
 
 #[test]

@@ -154,24 +154,16 @@ impl Worktree<'_> {
             own.common().join(PACK).display().to_string(),
         ];
         args.extend(others.iter().map(|other| other.object.clone()));
-        let options = |key: &str, value: &str| json!({"workspace": self.path.to_string_lossy(), "timeout": TIMEOUT, key: value});
-        let mut script = Script {
+        let workspace = self.path.to_string_lossy();
+        let script = Script {
             purpose: "commit the job's work",
             text: &[PLAIN_GIT, COMMIT].concat(),
             args,
             // A filter may run the job's code.
-            options: options("network", "none"),
+            options: json!({"workspace": workspace, "network": "none", "timeout": TIMEOUT}),
         };
-        // These runs are not the batch's, which a signal ends: an interrupted job has work too.
-        let printed = match self.run(&Runs::default(), &script) {
-            // Then the job had no broker either.
-            Err(error) if error.code == Code::EnforcementUnavailable => {
-                script.options = options("enforcement", "landlock");
-                self.run(&Runs::default(), &script)
-            }
-            printed => printed,
-        };
-        printed.map(Findings)
+        // This run is not among those that a signal ends: an interrupted job has work too.
+        self.run(&Runs::default(), &script).map(Findings)
     }
 
     /// Moves the job's branch, and makes one for each other ref that has work of its own.
@@ -208,7 +200,7 @@ impl Worktree<'_> {
             args.push(commit.into());
             kept.push(Kept { what: what.into(), branch: Some(name), path: None });
         }
-        let mut options = self.in_repository(&[]);
+        let mut options = self.in_repository();
         options["stdin"] = updates.into();
         let text = &[PLAIN_GIT, IMPORT].concat();
         self.run(

@@ -27,12 +27,9 @@ pub struct Script<'a> {
 }
 
 impl Worktree<'_> {
-    /// The options of a run that may write the repository, and these paths. The broker's
-    /// protections would keep git from making a worktree's pointers.
-    pub(super) fn in_repository(&self, more: &[&str]) -> Value {
-        let write = [&[".git"], more].concat();
-        let workspace = self.checkout.to_string_lossy();
-        json!({"workspace": workspace, "policy": "read-only", "write": write, "enforcement": "landlock"})
+    /// The options of a run that may write the user's repository, and none of its files.
+    pub(super) fn in_repository(&self) -> Value {
+        json!({"workspace": self.checkout.to_string_lossy(), "policy": "read-only", "write": [".git"]})
     }
 
     /// Returns what the script printed.
@@ -40,6 +37,19 @@ impl Worktree<'_> {
         let mut spec = script.options.clone();
         let start = ["sh", "-euc", script.text, "sh"].map(String::from);
         spec["command"] = [&start[..], &script.args].concat().into();
+        (spec["no_config"], spec["undo_limit"]) = (true.into(), 0.into());
+        match self.run_spec(runs, spec.clone(), script.purpose) {
+            // The host has no broker for the jobs either. Without one, writes to the repository's
+            // config are unchecked, and later runs rely on less of it.
+            Err(error) if error.code == Code::EnforcementUnavailable => {
+                (spec["enforcement"], spec["network"]) = ("landlock".into(), "open".into());
+                self.run_spec(runs, spec, script.purpose)
+            }
+            printed => printed,
+        }
+    }
+
+    fn run_spec(&self, runs: &Runs, spec: Value, purpose: &str) -> Result<String> {
         let spec = serde_json::from_value(spec).step("order a run of git")?;
         let mut ticket = None;
         let ended = runs.run(&Order { spec, ..Order::default() }, |it| ticket = Some(it));
@@ -53,7 +63,7 @@ impl Worktree<'_> {
         if ended?.exit_code == 0 {
             return Ok(stdout);
         }
-        let what = format!("git cannot {}: {}", script.purpose, clip(stderr.trim(), 2000));
+        let what = format!("git cannot {purpose}: {}", clip(stderr.trim(), 2000));
         Err(Code::LaunchFailed.error(what, "Check the repository, and try again."))
     }
 }

@@ -6,6 +6,8 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use serde_json::json;
+
 use super::git::Script;
 use super::{Kept, OWNER, Report, Worktree, own};
 use crate::error::{Code, Context, Result};
@@ -82,11 +84,16 @@ impl Worktree<'_> {
         let mark = self.beside(UNFINISHED);
         File::create(&mark).store("create", &mark)?;
         fs::create_dir_all(&self.path).store("create", &self.path)?;
+        // The user's hooks set a new worktree up, and may copy settings there or use a local server.
+        let mut options = self.in_repository();
+        options["write"] = json!([".git", name]);
+        options["unprotect"] = json!([name]);
+        options["network"] = "open".into();
         let add = Script {
             purpose: "add the worktree",
             text: r#"exec git worktree add -q -B "$1" "$2" "$3""#,
             args: vec![self.branch(), name.to_string(), base.into()],
-            options: self.in_repository(&[&name]),
+            options,
         };
         if let Err(error) = self.run(&self.service.runs, &add) {
             if fs::remove_dir(&self.path).is_ok() || !self.path.exists() {
@@ -121,7 +128,7 @@ impl Worktree<'_> {
                 purpose: "rename the earlier branch",
                 text: r#"exec git branch -m "$1" "$2""#,
                 args: vec![self.branch(), branch.clone()],
-                options: self.in_repository(&[]),
+                options: self.in_repository(),
             };
             self.run(&self.service.runs, &rename)?;
             kept.branch = Some(branch);
