@@ -15,7 +15,7 @@ use crate::contract::{Contract, git_config};
 use crate::files::dir::Dir;
 use crate::input::read_regular;
 use crate::plan::git::objects::blob_names;
-use crate::plan::git::own::OwnRepository;
+use crate::plan::git::own::{self, OwnRepository};
 use crate::plan::git::refs::{BRANCHES, Refs};
 use crate::plan::git::settings_beside;
 use crate::plan::git::store::{Store, name_from_hex, tree_entries};
@@ -199,13 +199,21 @@ impl Checkout<'_> {
     }
 
     fn read_rules(&mut self, dir: &Path) -> Option<Gitignore> {
-        let mut files = Vec::new();
+        // Through a link, the answer would tell the agent of a file that it cannot read.
+        let read = |file: PathBuf| {
+            let mut bytes = Vec::new();
+            let file = Dir::open_file_exactly(&file).ok()?;
+            file.take(MAX_RULE_BYTES as u64 + 1).read_to_end(&mut bytes).ok()?;
+            Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+        };
+        let mut texts = Vec::new();
         if dir == self.root {
-            files.extend([self.users_rules(), self.refs.common.join("info/exclude")]);
+            texts.extend(read_regular(&self.users_rules()));
+            texts.extend(read(own::users(self.refs.common.clone()).join("info/exclude")));
         }
-        files.push(dir.join(".gitignore"));
+        texts.extend(read(dir.join(".gitignore")));
         let mut builder = GitignoreBuilder::new(dir);
-        for text in files.iter().filter_map(|file| read_regular(file)) {
+        for text in texts {
             self.rule_bytes += text.len();
             if self.rule_bytes > MAX_RULE_BYTES {
                 return None;

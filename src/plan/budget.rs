@@ -34,27 +34,21 @@ pub struct Shared {
     pub prices: Option<PathBuf>,
 }
 
-impl Shared {
-    /// The limits of one of the runs, which can be no higher than those of all.
-    pub fn limits(&self, own: Limits) -> Limits {
-        Limits {
-            max_tokens: own.max_tokens.into_iter().chain(self.max_tokens).min(),
-            max_cost_usd: own.max_cost_usd.into_iter().chain(self.max_cost_usd).reduce(f64::min),
-            prices: own.prices.or(self.prices.clone()),
-            shared: Some(self.clone()),
-            ..own
-        }
-    }
-}
-
 impl Limits {
     pub fn layer(&mut self, over: Self) {
         self.max_tokens = over.max_tokens.or(self.max_tokens);
         self.max_cost_usd = over.max_cost_usd.or(self.max_cost_usd);
         self.prices = over.prices.or(self.prices.take());
-        self.shared = over.shared.or(self.shared.take());
         if !over.require_model.is_empty() {
             self.require_model = over.require_model;
+        }
+        // One run's limits can be no higher than those of all.
+        if let Some(shared) = over.shared {
+            self.max_tokens = self.max_tokens.into_iter().chain(shared.max_tokens).min();
+            let costs = self.max_cost_usd.into_iter().chain(shared.max_cost_usd);
+            self.max_cost_usd = costs.reduce(f64::min);
+            self.prices = self.prices.take().or(shared.prices.clone());
+            self.shared = Some(shared);
         }
     }
 

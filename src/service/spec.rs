@@ -191,10 +191,8 @@ impl Spec {
         for file in &self.protect {
             options.protect(file, host);
         }
-        if let Some(budget) = &self.budget
-            && options.harness.is_some()
-        {
-            options.flag_rules.limits = budget.limits(options.rules().limits);
+        if options.harness.is_some() {
+            options.flag_rules.limits.shared.clone_from(&self.budget);
         }
         if let Some(ceiling) = &self.ceiling {
             ceiling.hold(&mut options, host)?;

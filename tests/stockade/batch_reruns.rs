@@ -64,6 +64,8 @@ fn a_job_runs_again_when_what_it_depends_on_has_changed() {
         f.write(file, format!("protect = ['guarded-{}']", file.len()));
         assert_eq!(rerun(&f, &[]), [CHANGED; 2], "{file}");
     }
+    f.run(&["allow", "--local", "5432", "--save"]).ok();
+    assert_eq!(rerun(&f, &[]), [CHANGED; 2]);
     f.set("TARGET", "other");
     assert_eq!(rerun(&f, &[]), [CHANGED, "skipped"]);
     f.host("echo '# edited' >>../outside/task");
@@ -103,6 +105,7 @@ fn a_job_in_a_worktree_runs_again_when_its_result_is_gone_or_its_base_has_moved(
         ("git -C ../ws.worktrees/one reset -q --hard main", GONE),
         ("git worktree remove ../ws.worktrees/one", GONE),
         (&format!("{stockade} batch ../other.jsonl --worktrees"), GONE),
+        (&format!("{stockade} allow one --local 5432 --save"), CHANGED),
         ("rm -r ../state/sessions", "its session is gone"),
         ("git commit -q --allow-empty -m next", "HEAD has moved"),
     ] {
@@ -140,6 +143,9 @@ fn the_budget_is_for_all_jobs_together_and_those_that_it_ended_run_again() {
         ["true 0", "false 0", "false 124"]
     );
     assert_eq!(rerun(&f, &[]), ["skipped", "skipped", "ran"]);
+    // A job's own lower limit still holds, wherever it comes from.
+    f.write("home/.config/stockade/config.toml", "max_tokens = 50");
+    assert_eq!(batch(&f, &["--max-tokens", "1000"], 1)["failed"], 3);
     f.run(&["batch", "../jobs.jsonl", "--fresh", "--max-cost", "1"])
         .refuses("enforcement_unavailable", "needs prices");
     f.run(&["batch", "../jobs.jsonl", "--max-tokens", "0"])

@@ -3,18 +3,19 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
-
 use super::jobs::Job;
 use crate::error::{Context, Result};
 use crate::plan::environment::{asked_for, holds_secret};
 use crate::plan::host::Host;
 use crate::plan::options::Options;
+use crate::plan::trusted::Trusted;
+use crate::plan::{config, layers};
 use crate::session::state::digest;
 
-/// It covers the policy, the contract and whatever else gives the job rules, by their meaning and
+/// It covers the policy, the contract and the config files, by their meaning and
 /// not by their text. A key that is rotated changes no result, so secrets count by name alone.
-pub fn of(job: &Job, options: &Options, host: &Host) -> Result<String> {
+pub fn of(job: &Job, mut options: Options, worktree: Option<&Path>, host: &Host) -> Result<String> {
+    options.layers = config::read(&options, host)?;
     let mut variables = Vec::new();
     for (name, value) in asked_for(&options.rules().env, host) {
         let value = if holds_secret(&name, &value) {
@@ -25,20 +26,16 @@ pub fn of(job: &Job, options: &Options, host: &Host) -> Result<String> {
         variables.push((name, value));
     }
     let harness = options.load_harness(host)?.and_then(|harness| harness.digest);
-    let Options { environments, enforcement, user, .. } = options;
-    let resolved = (options.workspace.to_string_lossy(), environments, enforcement, user, harness);
-    let mut rules = serde_json::to_value(options.rules()).step("describe the job")?;
-    drop_unset(&mut rules);
-    Ok(digest(json!([job.content, resolved, rules, variables]).to_string()))
-}
-
-/// A later release's new option, which is not set, is no change.
-fn drop_unset(value: &mut Value) {
-    let Value::Object(fields) = value else { return };
-    fields.retain(|_, field| {
-        drop_unset(field);
-        !(field.is_null() || *field == json!([]) || *field == json!({}))
-    });
+    let rules = layers::entries(&options.rules());
+    // The options are those of the main checkout, and `allow --save` keeps rules by workspace.
+    let saved = match worktree {
+        Some(worktree) => Trusted::read(&host.state_dir, worktree)?.accepted,
+        None => Vec::new(),
+    };
+    let Options { workspace, environments, enforcement, user, .. } = options;
+    let resolved = (workspace.to_string_lossy(), environments, enforcement, user, harness);
+    let all = serde_json::to_vec(&(&job.content, resolved, rules, saved, variables));
+    Ok(digest(all.step("describe the job")?))
 }
 
 /// The files among the words of the command, such as a script or a file of instructions. Those in a

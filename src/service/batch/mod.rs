@@ -131,14 +131,14 @@ impl<'a> Batch<'a> {
         let (options, _) = Spec::parse(&order, host)?.options(host)?;
         let protected = options.rules().contract.protected.into_iter();
         self.protect.extend(protected.filter(|it| !it.source.is_explicit()).map(|rule| rule.path));
-        let dependencies = Dependencies {
-            fingerprint: fingerprint::of(job, &options, host)?,
-            inputs: records::states_of(fingerprint::named_files(job, &options, host)),
-        };
-        self.dependencies.insert(job.id.clone(), dependencies);
-        if let Some(worktree) = self.worktree(job)? {
+        let worktree = self.worktree(job)?;
+        if let Some(worktree) = &worktree {
             worktree.base()?;
         }
+        let inputs = records::states_of(fingerprint::named_files(job, &options, host));
+        let path = worktree.as_ref().map(|worktree| worktree.path.as_path());
+        let fingerprint = fingerprint::of(job, options, path, host)?;
+        self.dependencies.insert(job.id.clone(), Dependencies { fingerprint, inputs });
         Spec::parse(&Order { budget: self.choices.budget.clone(), ..order }, host)
     }
 
