@@ -2,7 +2,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-
 import stockade
 from stockade.worktrees import Worktree
 
