@@ -135,6 +135,10 @@ impl Grant {
         }
     }
 
+    pub fn for_keeper(&self) -> rules::Grant {
+        rules::Grant { path: self.path.clone(), permit: self.permit() }
+    }
+
     pub fn covers(&self, path: &Path) -> bool {
         path::covers(&self.path, path)
     }
@@ -241,11 +245,10 @@ pub struct Contract {
 impl Contract {
     /// The rules as the keeper gets them.
     pub fn rules(&self) -> Rules {
-        let grant = |it: &Grant| rules::Grant { path: it.path.clone(), permit: it.permit() };
         let absolute = self.protected.iter().filter(|rule| !self.checks.paths.contains(&rule.path));
         let protected = absolute.map(|rule| &rule.path);
         Rules {
-            grants: self.grants.iter().map(grant).collect(),
+            grants: self.grants.iter().map(Grant::for_keeper).collect(),
             listable: self.listable.clone(),
             protected: protected.chain(&self.screen.paths).cloned().collect(),
             watched: self.checks.watched(),

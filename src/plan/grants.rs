@@ -1,6 +1,7 @@
 //! Completes the user's contract with what every run needs, and keeps the state directory
 //! and the real HOME out of it.
 
+use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -133,9 +134,20 @@ pub fn add_fixed_temp_dirs(contract: &mut Contract, harness: Option<&Harness>, u
 
 /// Notes which write grants the broker must be able to make or replace.
 pub fn classify(contract: &mut Contract, workspace: &Path) {
-    let rules = contract.rules();
-    let roots =
-        rules.grants.iter().filter(|it| it.permit.is_brokered() && rules.is_grant_root(&it.path));
+    let mut by_path: HashMap<&Path, Vec<&Grant>> = HashMap::new();
+    for grant in &contract.grants {
+        by_path.entry(&grant.path).or_default().push(grant);
+    }
+    // A contract may have thousands of grants, and only these few bear on a path.
+    let around = |path: &Path| -> Vec<&Grant> {
+        path.ancestors().filter_map(|dir| by_path.get(dir)).flatten().copied().collect()
+    };
+    let mut rules = contract.rules();
+    let is_root = |grant: &&Grant| {
+        rules.grants = around(&grant.path).into_iter().map(Grant::for_keeper).collect();
+        rules.is_grant_root(&grant.path)
+    };
+    let roots = contract.grants.iter().filter(|it| it.permit().is_brokered()).filter(is_root);
     let (dirs, files): (Vec<_>, Vec<_>) =
         roots.map(|grant| grant.path.clone()).partition(|path| path.is_dir());
     // Landlock's read rule stays with the old inode, unless there is one further up.
@@ -146,9 +158,9 @@ pub fn classify(contract: &mut Contract, workspace: &Path) {
         });
         let above = |grant: &Grant| {
             let has_rule = !(is_split && grant.is_system_read());
-            has_rule && grant.covers(path) && grant.path != *path && grant.path.is_dir()
+            has_rule && grant.path != *path && grant.path.is_dir()
         };
-        contract.grants.iter().any(above)
+        around(path).into_iter().any(above)
     };
     let traps_reads = !files.iter().all(stays_readable);
     contract.replaceable = dirs
@@ -164,14 +176,18 @@ pub fn simplify(contract: &mut Contract) {
     let key = |grant: &Grant| (grant.path.clone(), std::cmp::Reverse((grant.access, grant.source)));
     contract.grants.sort_by_cached_key(key);
     let mut kept: Vec<Grant> = Vec::new();
+    // In this order, the grants that cover a path are a stack.
+    let mut around: Vec<Grant> = Vec::new();
     for grant in std::mem::take(&mut contract.grants) {
+        around.retain(|wider| wider.covers(&grant.path));
         let meets_withheld = contract.withheld.iter().any(|path| grant.overlaps(path));
         let redundant = |wider: &Grant| match grant.access {
             Access::Read if wider.is_system_read() && meets_withheld => false,
-            Access::Read => wider.covers(&grant.path),
+            Access::Read => true,
             _ => wider.path == grant.path,
         };
-        if !kept.iter().any(redundant) {
+        if !around.iter().any(redundant) {
+            around.push(grant.clone());
             kept.push(grant);
         }
     }
