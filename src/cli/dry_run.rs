@@ -76,6 +76,15 @@ pub fn print(plan: &Plan, json: bool) -> Result<()> {
     if let Some(limit) = &plan.limits.max_cost_usd {
         add("max cost", format!("${limit}"));
     }
+    if let Some(limit) = plan.limits.max_memory_bytes {
+        add("max memory", crate::text::mib(limit));
+    }
+    if let Some(limit) = plan.limits.max_processes {
+        add("processes", format!("at most {limit}"));
+    }
+    if launch.trace_reads {
+        add("trace", "refused reads".into());
+    }
     for glob in &plan.limits.require_model {
         add("model", glob.clone());
     }

@@ -46,6 +46,9 @@ pub struct Flags {
     /// Never allow PATH to be read or written
     #[arg(long, value_name = "PATH")]
     hide: Vec<PathBuf>,
+    /// Put refused reads in the receipt too; this slows every read down
+    #[arg(long)]
+    trace_reads: bool,
     /// Lift one of the default protections
     #[arg(long, value_name = "PATH")]
     unprotect: Vec<PathBuf>,
@@ -100,6 +103,12 @@ pub struct Flags {
     /// End the run past N tokens: input, cache reads, cache writes and output
     #[arg(long, value_name = "N")]
     max_tokens: Option<u64>,
+    /// End the run if its processes together hold more memory than this, such as 4G
+    #[arg(long, value_name = "SIZE")]
+    max_memory: Option<String>,
+    /// End the run if it has more than N processes at once
+    #[arg(long, value_name = "N")]
+    max_processes: Option<u64>,
     /// End the run past this cost; needs --prices
     #[arg(long, value_name = "USD")]
     max_cost: Option<f64>,
@@ -167,6 +176,9 @@ impl Flags {
             model_timeout: self.model_timeout,
             gateway: self.gateway.map(|switch| switch == Switch::On),
             max_tokens: self.max_tokens,
+            max_memory: self.max_memory,
+            max_processes: self.max_processes,
+            trace_reads: self.trace_reads.then_some(true),
             max_cost: self.max_cost,
             require_model: self.require_model,
             prices: self.prices,

@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::plan::host::Host;
 use crate::service::gc::{self, Collected, Kind, Reason, Request};
 use crate::session::state::State;
+use crate::text::mib;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("limit").required(true).multiple(true)))]
@@ -27,10 +28,6 @@ pub struct Gc {
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-fn mib(bytes: u64) -> String {
-    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }
 
 impl Gc {

@@ -9,10 +9,11 @@ use super::{args, output};
 use crate::contract::{Access, Source};
 use crate::error::{Code, Context, Result};
 use crate::plan::enforcement::unavailable;
-use crate::plan::explain::{shortest, write_flag};
+use crate::plan::explain::{can_be_named, shortest, write_flag};
 use crate::plan::host::Host;
 use crate::plan::hosts::Rule;
 use crate::plan::policy::Network;
+use crate::plan::read_grants::ReadGrants;
 use crate::plan::tools;
 use crate::receipt::{Denial, Operation, Receipt};
 use crate::run::advice::local_service;
@@ -88,8 +89,9 @@ impl Suggest {
             )
         })?;
         let tools = tools::catalog::load(host, |_| false)?;
-        let (harmless, denials) =
-            denials.into_iter().partition(|it| tools::is_harmless_write(&tools, &it.target));
+        let (harmless, denials) = denials.into_iter().partition(|it| {
+            it.operation != Operation::Read && tools::is_harmless_write(&tools, &it.target)
+        });
         let suggestion = Suggestion { harmless, ..suggest(&record, denials, host) };
         if self.json {
             return output::json(&suggestion);
@@ -97,13 +99,13 @@ impl Suggest {
         let policy = toml::to_string_pretty(&suggestion.policy)
             .map_err(std::io::Error::other)
             .store("write", "the policy".as_ref())?;
-        let mut lines = vec![
-            format!(
-                "# Allows what run {} of {} was refused. The agent chose these paths and hosts: read them first.",
-                run.number, session.id
-            ),
-            "# Refused reads cannot be observed; `stockade explain PATH` answers for those.".into(),
-        ];
+        let mut lines = vec![format!(
+            "# Allows what run {} of {} was refused. The agent chose these paths and hosts: read them first.",
+            run.number, session.id
+        )];
+        if !record.trace_reads {
+            lines.push("# Refused reads were not traced: run with --trace-reads, or ask `stockade explain PATH`.".into());
+        }
         if suggestion.policy.extends != record.policy {
             let name = &record.policy;
             lines.push(format!("# Of the policy `{name}`, this keeps only the paths and hosts. Copy its other settings."));
@@ -111,7 +113,9 @@ impl Suggest {
         lines.extend(policy.lines().map(String::from));
         lines.extend(suggestion.left_out.iter().map(|denial| {
             let flag = write_flag(&record.contract, &denial.target, &record.workspace, host)
-                .filter(|flag| flag.starts_with("--unprotect"));
+                .filter(|flag| {
+                    flag.starts_with("--unprotect") && denial.operation != Operation::Read
+                });
             let remedy = flag
                 .map_or(String::new(), |flag| format!("; it is protected, unless you add {flag}"));
             format!(
@@ -159,6 +163,11 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
     policy.allow_local.extend(record.network.allowed_local.iter().cloned());
 
     let rules = contract.rules();
+    let refused_reads = denials.iter().filter(|it| it.operation == Operation::Read);
+    let refused_reads = refused_reads.map(|it| it.target.as_path());
+    let reads = ReadGrants::new(contract, record.harness.as_ref(), workspace, host);
+    let reads = reads.covering(refused_reads);
+    policy.read.extend(reads.iter().map(|path| name(path)));
     let mut left_out = Vec::new();
     for denial in denials {
         if let Some(service) = local_service(&denial, network) {
@@ -166,9 +175,7 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
             continue;
         }
         let target = &denial.target;
-        let can_be_named = target
-            .to_str()
-            .is_some_and(|text| !text.contains(['*', '\\']) && !text.contains(char::is_control));
+        let can_be_named = can_be_named(target);
         let flag = write_flag(contract, target, workspace, host);
         let is_grantable = can_be_named && flag.is_some_and(|flag| flag.starts_with("-w"));
         match denial.operation {
@@ -181,9 +188,12 @@ fn suggest(record: &RunRecord, denials: Vec<Denial>, host: &Host) -> Suggestion 
             {
                 _ = policy.allow_hosts.insert(name(target))
             }
-            Operation::Network | Operation::Process | Operation::Ipc | Operation::Credential => {
-                left_out.push(denial)
-            }
+            Operation::Read if reads.iter().any(|path| target.starts_with(path)) => {}
+            Operation::Read
+            | Operation::Network
+            | Operation::Process
+            | Operation::Ipc
+            | Operation::Credential => left_out.push(denial),
             Operation::Connect if is_grantable => _ = policy.allow_sockets.insert(name(target)),
             _ if is_grantable
                 && matches!(rules.region(target), Region::Outside | Region::Markdown) =>

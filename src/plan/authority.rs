@@ -67,6 +67,7 @@ const HARMLESS: &[&str] = &[
     "shared_dirs",
     "strict",
     "timeout_ms",
+    "trace_reads",
     "traps_reads",
     "unattended",
     "undo_all",

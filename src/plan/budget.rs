@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::harness::glob;
 use crate::os_text;
 
+/// No program runs in less, so a smaller size lacks its unit.
+const MIN_MEMORY: u64 = 1 << 20;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Limits {
@@ -16,6 +19,8 @@ pub struct Limits {
     pub require_model: Vec<String>,
     #[serde(with = "os_text")]
     pub prices: Option<PathBuf>,
+    pub max_memory_bytes: Option<u64>,
+    pub max_processes: Option<u64>,
     /// It lasts only as long as its batch.
     #[serde(skip)]
     pub shared: Option<Shared>,
@@ -39,6 +44,8 @@ impl Limits {
         self.max_tokens = over.max_tokens.or(self.max_tokens);
         self.max_cost_usd = over.max_cost_usd.or(self.max_cost_usd);
         self.prices = over.prices.or(self.prices.take());
+        self.max_memory_bytes = over.max_memory_bytes.or(self.max_memory_bytes);
+        self.max_processes = over.max_processes.or(self.max_processes);
         if !over.require_model.is_empty() {
             self.require_model = over.require_model;
         }
@@ -52,6 +59,11 @@ impl Limits {
         }
     }
 
+    pub fn bounds_resources(&self) -> bool {
+        self.max_memory_bytes.is_some() || self.max_processes.is_some()
+    }
+
+    /// Whether there is any on the model's use.
     pub fn any(&self) -> bool {
         self.max_tokens.is_some() || self.max_cost_usd.is_some() || !self.require_model.is_empty()
     }
@@ -63,6 +75,10 @@ impl Limits {
             Some(("max_tokens", "a positive number of tokens"))
         } else if self.max_cost_usd.is_some_and(|usd| !usd.is_finite() || usd <= 0.0) {
             Some(("max_cost", "a positive number of dollars"))
+        } else if self.max_memory_bytes.is_some_and(|bytes| bytes < MIN_MEMORY) {
+            Some(("max_memory", "a size of at least 1M, with its unit, such as 500M or 4G"))
+        } else if self.max_processes == Some(0) {
+            Some(("max_processes", "a positive number of processes"))
         } else if !self.require_model.iter().all(is_glob) {
             Some(("require_model", "one model's name, in which `*` stands for any text"))
         } else {

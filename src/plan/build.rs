@@ -245,6 +245,7 @@ pub fn build(
         port: paths.port,
         user: options.user,
         timeout_ms: rules.timeout_ms,
+        trace_reads: rules.trace_reads == Some(true),
         journal_limit: rules.journal_limit_bytes.unwrap_or(DEFAULT_JOURNAL_LIMIT),
         undo_limit: rules.undo_limit_bytes.unwrap_or(DEFAULT_UNDO_LIMIT),
         undo_all: rules.undo_all == Some(true),

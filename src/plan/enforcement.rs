@@ -158,6 +158,8 @@ pub fn check(mode: Mode, rules: &Rules, contract: &Contract) -> Result<()> {
         return Ok(());
     } else if network(mode, rules) != Network::Open {
         return refuse("restrict the network".into(), "Add `--network open`.");
+    } else if rules.trace_reads == Some(true) {
+        return refuse("trace reads".into(), "Leave out --trace-reads.");
     }
     let writable = contract.grants.iter().filter(|grant| grant.writes());
     for grant in writable.clone().filter(|grant| grant.source.is_explicit()) {

@@ -1,5 +1,5 @@
 //! Answers, from a Plan, what a run could do with a path and what would allow the rest.
-//! Refused reads cannot be observed during a run, so this is the only account of them.
+//! Unless a run traces its reads, this is the only account of those that are refused.
 
 use std::path::{Path, PathBuf};
 
@@ -152,6 +152,12 @@ pub(super) fn checked_by_name(
 
 fn flag(name: &str, path: &Path, workspace: &Path) -> String {
     format!("{name} {}", shell_quote(&shortest(path, workspace).to_string_lossy()))
+}
+
+/// Whether a policy can hold `path` as it is.
+pub fn can_be_named(path: &Path) -> bool {
+    path.to_str()
+        .is_some_and(|text| !text.contains(['*', '\\']) && !text.contains(char::is_control))
 }
 
 /// `path` as a flag or a policy would name it.

@@ -47,6 +47,7 @@ pub mod private_files;
 mod protections;
 mod providers;
 mod python;
+pub mod read_grants;
 mod referred;
 mod repository;
 mod resolved;

@@ -220,6 +220,8 @@ fn settings_beyond(rules: &Rules, own: &Rules) -> Vec<String> {
         (rules.idle_timeout_ms != own.idle_timeout_ms, "--idle-timeout"),
         (limits.max_tokens != own_limits.max_tokens, "--max-tokens"),
         (limits.max_cost_usd != own_limits.max_cost_usd, "--max-cost"),
+        (limits.max_memory_bytes != own_limits.max_memory_bytes, "--max-memory"),
+        (limits.max_processes != own_limits.max_processes, "--max-processes"),
         (limits.require_model != own_limits.require_model, "--require-model"),
     ];
     all.into_iter().filter(|(differs, _)| *differs).map(|(_, name)| name.into()).collect()

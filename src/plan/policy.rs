@@ -121,6 +121,13 @@ pub struct PolicyFile {
     /// End the run past this many tokens: input, cache reads, cache writes and output.
     #[schemars(range(min = 1))]
     pub max_tokens: Option<u64>,
+    /// End the run if its processes together hold more memory than this, such as `4G`.
+    pub max_memory: Option<String>,
+    /// End the run if it has more than this many processes at once.
+    #[schemars(range(min = 1))]
+    pub max_processes: Option<u64>,
+    /// Put refused reads in the receipt too.
+    pub trace_reads: Option<bool>,
     /// End the run past this many US dollars. It needs `prices`.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub max_cost: Option<f64>,
@@ -180,6 +187,7 @@ pub struct Rules {
     pub model_timeout_ms: Option<u64>,
     pub gateway: Option<bool>,
     pub limits: Limits,
+    pub trace_reads: Option<bool>,
     pub journal_limit_bytes: Option<u64>,
     pub undo_limit_bytes: Option<u64>,
     pub shared_tmp: Option<bool>,
@@ -243,6 +251,7 @@ impl Rules {
         self.model_timeout_ms = over.model_timeout_ms.or(self.model_timeout_ms);
         self.gateway = over.gateway.or(self.gateway);
         self.limits.layer(over.limits);
+        self.trace_reads = over.trace_reads.or(self.trace_reads);
         self.journal_limit_bytes = over.journal_limit_bytes.or(self.journal_limit_bytes);
         self.undo_limit_bytes = over.undo_limit_bytes.or(self.undo_limit_bytes);
         self.shared_tmp = over.shared_tmp.or(self.shared_tmp);
@@ -352,7 +361,16 @@ impl PolicyFile {
             Some(file) => Some(base.grant(file, &field("prices"))?),
             None => None,
         };
+        let size = |key: &str, text: Option<String>| {
+            let Some(text) = text else { return Ok(None) };
+            input::parse_size(&text).map(Some).ok_or_else(|| {
+                let what = format!("{}: `{text}` is not a size", field(key));
+                code.error(what, "Write it like 500M or 2G.")
+            })
+        };
         let limits = Limits {
+            max_memory_bytes: size("max_memory", self.max_memory)?,
+            max_processes: self.max_processes,
             max_tokens: self.max_tokens,
             max_cost_usd: self.max_cost,
             require_model: self.require_model,
@@ -363,13 +381,6 @@ impl PolicyFile {
             let what = format!("{} has a value that cannot be used", field(key));
             return Err(code.error(what, format!("Give {wanted}.")));
         }
-        let size = |key: &str, text: Option<String>| {
-            let Some(text) = text else { return Ok(None) };
-            input::parse_size(&text).map(Some).ok_or_else(|| {
-                let what = format!("{}: `{text}` is not a size", field(key));
-                code.error(what, "Write it like 500M or 2G.")
-            })
-        };
         // An agent that could change the prices could spend past `max_cost`.
         if let Some(file) = &limits.prices {
             protect_by_default(&mut contract, base, file);
@@ -396,6 +407,7 @@ impl PolicyFile {
             model_timeout_ms: duration("model_timeout", self.model_timeout)?,
             gateway: self.gateway,
             limits,
+            trace_reads: self.trace_reads,
             carry_settings: self.carry_settings,
             login: self.login.or(login_for(self.login_writeback)),
             remember: self.remember,

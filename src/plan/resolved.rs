@@ -47,6 +47,7 @@ pub struct Launch {
     pub port: u16,
     pub user: Option<User>,
     pub timeout_ms: Option<u64>,
+    pub trace_reads: bool,
     pub journal_limit: u64,
     pub undo_limit: u64,
     pub undo_all: bool,

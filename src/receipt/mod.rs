@@ -5,6 +5,7 @@ pub mod credentials;
 mod gateway;
 pub mod git;
 pub mod left_out;
+pub mod resources;
 pub mod seal;
 pub mod spare;
 pub mod usage;
@@ -29,6 +30,7 @@ pub use changes::{Change, ChangeKind, count_git_file};
 use credentials::CredentialUse;
 pub use gateway::{Budget, GatewayReport, GatewayStatus, Limit, ModelError, SideCall};
 use left_out::LeftOut;
+use resources::Resources;
 use usage::{Counts, Usage};
 
 /// What one run did and used, its sub-agents included.
@@ -72,6 +74,12 @@ pub struct Receipt {
     /// `null` if no limit was set.
     #[serde(default)]
     pub budget: Option<Budget>,
+    /// `null` only in the receipt of a release that did not measure them.
+    #[serde(default)]
+    pub resources: Option<Resources>,
+    /// Whether refused reads are among the `denials`.
+    #[serde(default)]
+    pub trace_reads: bool,
     /// Where the agent could read a secret; never the secret itself.
     #[serde(default)]
     pub readable_secrets: Vec<String>,
@@ -222,7 +230,7 @@ pub struct Effects {
     pub undo_left_out: Option<Vec<LeftOut>>,
 }
 
-/// The refused calls of one operation on one target. Refused reads cannot be observed.
+/// The refused calls of one operation on one target. Reads are listed only with `trace_reads`.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Denial {
     pub operation: Operation,
@@ -260,6 +268,7 @@ pub struct AddedRemote {
 )]
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
+    Read,
     Write,
     Delete,
     Rename,

@@ -17,6 +17,7 @@ use crate::plan::host::Host;
 use crate::plan::hosts::Rule;
 use crate::plan::local::{self, Service};
 use crate::plan::policy::Network;
+use crate::plan::read_grants::ReadGrants;
 use crate::plan::trust::{SHARED_IN_HOME, holds_credentials};
 use crate::plan::{git, tools};
 use crate::receipt::{Denial, Effects, Operation};
@@ -119,11 +120,12 @@ impl Adviser<'_> {
             !tools::is_harmless_write(&tools, &it.target)
                 && it.reason.as_deref() != Some(checked::DRAFTED)
         };
-        denials.into_iter().filter(matters).map(|denial| self.on(denial)).collect()
+        denials.into_iter().filter(matters).filter_map(|denial| self.on(denial)).collect()
     }
 
-    fn on(&self, denial: Denial) -> Advice {
+    fn on(&self, denial: Denial) -> Option<Advice> {
         let (why, instead, rules) = match denial.operation {
+            Operation::Read => return self.on_traced_read(denial),
             Operation::Write | Operation::Delete | Operation::Rename | Operation::Metadata => {
                 self.on_write(&denial)
             }
@@ -143,7 +145,16 @@ impl Adviser<'_> {
         };
         let is_push = matches!(rules[..], [Allowance::Push(_)]);
         let detail = if is_push { None } else { denial.reason.clone() };
-        Advice { denial, is_read: false, why, detail, instead, rules }
+        Some(Advice { denial, is_read: false, why, detail, instead, rules })
+    }
+
+    /// As in `suggest`, no rule is offered for what may hold a secret.
+    fn on_traced_read(&self, denial: Denial) -> Option<Advice> {
+        let RunRecord { contract, harness, workspace, .. } = self.record;
+        let grants = ReadGrants::new(contract, harness.as_ref(), workspace, self.host);
+        let mut advice = self.on_read(denial)?;
+        advice.rules.retain(|_| grants.may_propose(&advice.denial.target));
+        Some(advice)
     }
 
     /// `None` if the run may read the path.

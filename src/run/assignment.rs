@@ -8,6 +8,7 @@ use std::path::Path;
 use nix::errno::Errno;
 use stockade_keeper::failure::{Failure, Step};
 use stockade_keeper::protocol::{Assignment, Brokering, Command, Landlock, User};
+use stockade_keeper::rules::Rules;
 
 use super::filter;
 use crate::error::{Code, Context, Error, Result};
@@ -23,7 +24,7 @@ pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
     let mut rules = private_files::rules_of(&launch.contract);
     rules.widenable = launch.widenable().map(Into::into);
     let brokering = match launch.enforcement.mode {
-        Mode::Full => Some(Brokering { fence: fence::of(launch), traps: filter::traps(&rules) }),
+        Mode::Full => Some(brokering(launch, &rules)),
         Mode::Landlock | Mode::None => None,
     };
     let filter = match landlock {
@@ -46,6 +47,15 @@ pub fn assignment(launch: &Launch, run: &RunDir) -> Result<Assignment> {
         journal: run.journal(),
         journal_limit: launch.journal_limit,
     })
+}
+
+fn brokering(launch: &Launch, rules: &Rules) -> Brokering {
+    let (fence, traps) = (fence::of(launch), filter::traps(rules));
+    if launch.trace_reads {
+        Brokering { fence, traps: filter::with_reads(filter::traps(rules)), judged: Some(traps) }
+    } else {
+        Brokering { fence, traps, judged: None }
+    }
 }
 
 fn command(launch: &Launch) -> std::result::Result<Command, NulError> {

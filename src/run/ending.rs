@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
+use super::resources::{self, Measured};
 use crate::error::{Code, Error};
 use crate::gateway::meter::Reconciled;
 use crate::harness::invocation::Mode;
+use crate::receipt::resources::Resources;
 use crate::receipt::{Ending, EndingKind as Kind, Exit, Receipt, Status};
 use crate::transcript::summary::Summary;
 use stockade_keeper::protocol::{Cause, ExitStatus, GRACE, Outcome};
@@ -21,6 +23,7 @@ pub struct Observed {
     pub interrupted: Option<Duration>,
     /// The agent had recorded nothing, and its standard input was open and empty.
     pub awaited_stdin: bool,
+    pub measured: Measured,
 }
 
 const EXIT_STRICT: i32 = 123;
@@ -33,12 +36,16 @@ pub fn decide(
     summary: &Summary,
     observed: &Observed,
     metered: &Reconciled,
+    used: &Resources,
 ) -> (Ending, Option<Error>) {
     let overdue = |limit: &str| match observed.awaited_stdin {
         true => Kind::Timeout.because(format!("the {limit} passed; the agent may be {WAITING}")),
         false => Kind::Timeout.because(format!("the {limit} passed")),
     };
     let ending = match observed.outcome.cause {
+        // The kernel may have killed the tree before the keeper was told to.
+        None if used.exceeded.is_some() => Kind::Budget.because(resources::breach(used)),
+        Some(Cause::Memory | Cause::Processes) => Kind::Budget.because(resources::breach(used)),
         None if metered.breach.is_none() => with_failure(own_ending(summary, observed), metered),
         None | Some(Cause::Budget) => {
             Kind::Budget.because(metered.breach.as_deref().unwrap_or("a limit was passed"))

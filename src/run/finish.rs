@@ -8,7 +8,7 @@ use tracing::{debug, info, warn};
 use super::ending::{self, Observed};
 use super::record::{RunRecord, close_journal, trim_baseline};
 use super::sealing::{self, Closer, Sealed};
-use super::{loans, shared_tmp};
+use super::{loans, resources, shared_tmp};
 use crate::changes::journal;
 use crate::checked;
 use crate::files::dir::remove_tree;
@@ -71,7 +71,8 @@ pub fn receipt(
     let metered =
         meter.map(|meter| meter.reconcile(&mut summary.figures, &record.gateway, is_partial));
     let metered = metered.unwrap_or_default();
-    let (ending, error) = ending::decide(&summary, observed, &metered);
+    let resources = resources::report(&record.limits, &observed.measured, &observed.outcome);
+    let (ending, error) = ending::decide(&summary, observed, &metered, &resources);
     // The ending's message is left out, since it may be a provider's or the agent's text.
     info!(
         ending = ?ending.kind,
@@ -132,6 +133,8 @@ pub fn receipt(
         figures: summary.figures,
         gateway: metered.gateway,
         budget: metered.budget,
+        resources: Some(resources),
+        trace_reads: record.trace_reads,
         readable_secrets: record.gateway.readable_secrets.clone(),
         network: record.network.clone(),
         enforcement: record.enforcement.clone(),

@@ -13,6 +13,7 @@ use super::ending::{self, Observed};
 use super::link::Link;
 use super::notes::Notes;
 use super::pause::Pause;
+use super::resources::Monitor;
 use super::sealing::{Closer, Sealed};
 use super::setup::{Committed, Directories, SetUp};
 use super::signals::{Received, Signals};
@@ -61,6 +62,7 @@ struct Supervised {
     terminal: Option<Terminal>,
     signals: Signals,
     link: Link,
+    monitor: Monitor,
     pause: Pause,
     inbox: Inbox,
     run: Committed,
@@ -143,7 +145,10 @@ impl Job {
         }
 
         let early_signals = std::iter::from_fn(|| signals.pending()).collect();
-        runtime.block_on(link.start(&self.plan.launch, &self.run, |warning| {
+        let names = self.session.tmp_names(self.run.number);
+        let monitor = Monitor::new(&self.plan, names, link.keeper)?;
+        let confine = monitor.before_exec(&self.plan.launch);
+        runtime.block_on(link.start(&self.plan.launch, &self.run, confine, |warning| {
             warn(&warning);
             set_up.record.warnings.push(warning);
         }))?;
@@ -162,7 +167,18 @@ impl Job {
             notes,
         });
         let stdin = stdin.map(stdin::Relay::start);
-        Ok(Supervised { early_signals, signer, stdin, terminal, signals, link, pause, inbox, run })
+        Ok(Supervised {
+            early_signals,
+            signer,
+            stdin,
+            terminal,
+            signals,
+            link,
+            monitor,
+            pause,
+            inbox,
+            run,
+        })
     }
 
     /// Takes the keys and the proxies' passwords out of this process's arguments, and fetches the
@@ -192,12 +208,22 @@ impl Job {
     }
 
     async fn watch(&self, supervised: &mut Supervised, host: &Host) -> Observed {
-        let Supervised { early_signals, stdin, terminal, signals, link, pause, inbox, run, .. } =
-            supervised;
+        let Supervised {
+            early_signals,
+            stdin,
+            terminal,
+            signals,
+            link,
+            monitor,
+            pause,
+            inbox,
+            run,
+            ..
+        } = supervised;
         let (live, meter) = (run.recording.live(), run.services.meter.as_deref());
         let desk = Desk::new(self, host, inbox, &run.services, &mut run.record);
         let watch = Watch::new(self, live, meter, stdin.as_ref(), terminal.as_ref(), pause);
-        watch.until_ended(link, desk, signals, std::mem::take(early_signals)).await
+        watch.until_ended(link, desk, signals, monitor, std::mem::take(early_signals)).await
     }
 
     fn shut_down(

@@ -133,16 +133,25 @@ impl Link {
         Ok(())
     }
 
-    /// Lets the command run, and returns once it does.
+    /// Lets the command run, and returns once it does. `before_exec` gets the agent's pid first.
     pub async fn start(
         &mut self,
         launch: &Launch,
         run: &RunDir,
+        mut before_exec: Option<impl FnOnce(Pid)>,
         mut warn: impl FnMut(String),
     ) -> Result<()> {
-        self.send(&Go).await;
+        if before_exec.is_none() {
+            self.send(&Go).await;
+        }
         loop {
             match self.receive().await {
+                Some(Report::Forked(agent)) => {
+                    if let Some(before_exec) = before_exec.take() {
+                        before_exec(Pid::from_raw(agent));
+                        self.send(&Go).await;
+                    }
+                }
                 Some(Report::Unwritable { path, errno }) => {
                     if let Some(warning) =
                         assignment::unwritable_warning(launch, &path, Errno::from_raw(errno))
@@ -190,6 +199,8 @@ impl Link {
             exit: ExitStatus { code: None, signal: Some(libc::SIGKILL) },
             cause: Some(Cause::KeeperLost),
             processes_ended: Some(killed.saturating_sub(KEEPER_AND_AGENT)),
+            cpu_us: None,
+            max_rss_kib: None,
             at: text::now(),
         }
     }

@@ -25,6 +25,7 @@ mod picker;
 mod questions;
 pub mod record;
 pub mod recover;
+mod resources;
 pub mod sealing;
 mod services;
 mod setup;

@@ -138,6 +138,7 @@ fn line(group: &[&Advice], record: &RunRecord) -> String {
 fn doing(advice: &Advice) -> &'static str {
     match advice.denial.operation {
         _ if advice.is_read => "Reading",
+        Operation::Read => "Reading",
         Operation::Write => "Writing",
         Operation::Delete => "Deleting",
         Operation::Rename => "Moving",

@@ -66,6 +66,8 @@ pub struct RunRecord {
     pub gateway: Outline,
     #[serde(default)]
     pub limits: Limits,
+    #[serde(default)]
+    pub trace_reads: bool,
     /// The files in HOME that do not outlast the run.
     #[serde(default)]
     pub credentials: Vec<String>,

@@ -188,7 +188,8 @@ fn recover_crashed_run(session: &Session, state: &State, _lock: &Lock) -> Result
         log.send_claims_to(meter.clone());
     }
     let (summary, mut log) = capture_again(session, &run, &record, log);
-    let observed = Observed { outcome, interrupted: None, awaited_stdin: false };
+    let measured = Default::default();
+    let observed = Observed { outcome, interrupted: None, awaited_stdin: false, measured };
     let mut receipt =
         finish::receipt(&record, &run, summary, &observed, meter.as_deref(), &mut log);
     if let Some(ending) = logged_ending {
@@ -267,6 +268,8 @@ fn last_outcome(run: &RunDir, record: &mut RunRecord) -> Outcome {
         exit: ExitStatus::default(),
         cause: (!was_unstored).then_some(Cause::SupervisorLost),
         processes_ended: (!was_launched).then_some(0),
+        cpu_us: None,
+        max_rss_kib: None,
         at: at.map_or_else(text::now, |at| format!("{at:.3}")),
     }
 }

@@ -289,6 +289,7 @@ fn record_of(job: &Job, filled: home::Filled, home: &Dir) -> RunRecord {
         network: NetworkUsed::of(&plan.launch),
         gateway: plan.model.outline.clone(),
         limits: plan.limits.clone(),
+        trace_reads: plan.launch.trace_reads,
         warnings: plan.warnings.clone(),
         git: committed::at_launch(&plan.launch.workspace, &plan.launch.contract),
         loans: Vec::new(),

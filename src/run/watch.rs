@@ -9,6 +9,7 @@ use super::desk::Desk;
 use super::ending::Observed;
 use super::link::Link;
 use super::pause::Pause;
+use super::resources::Monitor;
 use super::signals::{Received, Signals};
 use super::stdin::{self, Progress};
 use super::terminal::Terminal;
@@ -76,12 +77,17 @@ impl<'a> Watch<'a> {
         link: &mut Link,
         mut desk: Desk<'_>,
         signals: &Signals,
+        monitor: &mut Monitor,
         early: Vec<Received>,
     ) -> Observed {
         for received in early {
             self.on_signal(Received { from_terminal: false, ..received }, link).await;
         }
+        monitor.start();
         let outcome = loop {
+            if let Some(cause) = monitor.cause() {
+                self.end(cause, link).await;
+            }
             let wake_at = self.check(link).await;
             let alarm =
                 async { tokio::time::sleep_until(wake_at.unwrap_or(self.started).into()).await };
@@ -104,6 +110,7 @@ impl<'a> Watch<'a> {
                 },
                 Some(()) = passed => {}
                 request = desk.next(), if self.ending.is_none() => desk.serve(request, link).await,
+                () = monitor.passed() => {}
                 () = alarm, if wake_at.is_some() => {
                     if let Some((cause, _)) = self.ending {
                         // The keeper is overdue: it was stopped, or is stuck.
@@ -121,6 +128,7 @@ impl<'a> Watch<'a> {
             outcome: Outcome { cause: outcome.cause.or(cancelled), ..outcome },
             interrupted: self.interrupted_at.map(|at| at.elapsed()),
             awaited_stdin: silent && self.live.is_none_or(|live| live.last_growth().is_none()),
+            measured: monitor.finish(),
         }
     }
 

@@ -58,7 +58,8 @@ fn normalise((name, value): (String, Value)) -> (String, Value) {
     };
     let value = match (&*name, value) {
         (
-            "timeout" | "idle_timeout" | "model_timeout" | "user" | "undo_limit" | "journal_limit",
+            "timeout" | "idle_timeout" | "model_timeout" | "user" | "undo_limit" | "journal_limit"
+            | "max_memory",
             Value::Number(number),
         ) => number.to_string().into(),
         ("gateway" | "login" | "remember" | "shared_tmp", Value::String(word))

@@ -60,8 +60,7 @@ fn the_suggested_policy_allows_what_was_refused_and_no_protected_path() {
     table(&f, &["--policy", "docs"], &[&suggestible[..], &unchanged].concat());
     let suggestion = f.run(&["suggest"]).ok().stdout;
     assert!(
-        suggestion.contains("--unprotect .envrc")
-            && suggestion.contains("Refused reads cannot be observed"),
+        suggestion.contains("--unprotect .envrc") && suggestion.contains("--trace-reads"),
         "{suggestion}"
     );
     assert_eq!(f.json(&["suggest"])["left_out"].as_array().unwrap().len(), 2);

@@ -79,6 +79,8 @@ pub struct Brokering {
     pub fence: Option<Fence>,
     /// For the tracer: the calls that the filter may send to the broker.
     pub traps: Vec<Trap>,
+    /// If refused reads are traced: the calls that would be sent anyway. The rest are only watched.
+    pub judged: Option<Vec<Trap>>,
 }
 
 /// The calls with this number in which one argument, under a mask, has this value.
@@ -129,6 +131,8 @@ pub enum Report {
     Untraced {
         errno: i32,
     },
+    /// The agent has this pid, and waits for the [`Go`].
+    Forked(i32),
     Started,
     Failed(Failure),
     /// The agent was stopped. By the time that this is read, it may have been continued.
@@ -147,6 +151,7 @@ pub struct Refusal(pub Operation, #[serde(with = "os_text")] pub PathBuf);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
+    Read,
     Write,
     Delete,
     Rename,
@@ -290,6 +295,8 @@ pub enum Cause {
     NoSession,
     Budget,
     JournalFull,
+    Memory,
+    Processes,
     Signal(i32),
     Stop,
     SupervisorLost,
@@ -308,6 +315,9 @@ pub struct Outcome {
     pub exit: ExitStatus,
     pub cause: Option<Cause>,
     pub processes_ended: Option<u64>,
+    /// Of the processes that were waited for: their time in all, and the most that one had resident.
+    pub cpu_us: Option<i64>,
+    pub max_rss_kib: Option<i64>,
     pub at: String,
 }
 

@@ -127,7 +127,7 @@ impl World {
             },
             landlock: Some(Landlock { abi: security::landlock_abi().unwrap(), has_scopes: false }),
             filter: self.filter.clone(),
-            brokering: Some(Brokering { fence: None, traps: Vec::new() }),
+            brokering: Some(Brokering { fence: None, traps: Vec::new(), judged: None }),
             timeout_ms: Some(60_000),
             stop_fifo: self.path("stop"),
             journal: self.path("journal"),

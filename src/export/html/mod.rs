@@ -178,6 +178,9 @@ fn refusals(out: &mut String, run: &Run) {
         (_, Some(more @ 1..)) => {
             put!(out, "<li class=quiet>And {} on other targets.", grouped(more))
         }
+        (Some(denials), _) if denials.is_empty() && run.receipt.trace_reads => {
+            *out += "<li class=quiet>None."
+        }
         (Some(denials), _) if denials.is_empty() => {
             *out += "<li class=quiet>None. Refused reads are not observed."
         }

@@ -52,6 +52,8 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         journal_limit,
         max_tokens,
         max_cost,
+        max_memory,
+        max_processes,
         require_model,
 
         // These are the user's to choose. Without the user's settings, or the main checkout's, a CLI
@@ -68,6 +70,8 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         model_timeout,
         undo_limit,
         undo_all,
+        // This slows every read down.
+        trace_reads,
     } = file.clone();
 
     let (limits, has_prices) = (&below.limits, author == Author::User && prices.is_some());
@@ -90,6 +94,8 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         journal_limit: journal_limit.filter(|text| is_within(parse_size(text), journal_below)),
         max_tokens: max_tokens.filter(|&count| is_within(Some(count), limits.max_tokens)),
         max_cost: max_cost.filter(|&usd| can_cost && is_within(Some(usd), limits.max_cost_usd)),
+        max_memory: max_memory.filter(|text| is_within(parse_size(text), limits.max_memory_bytes)),
+        max_processes: max_processes.filter(|&count| is_within(Some(count), limits.max_processes)),
         require_model: if is_among_models { require_model } else { Vec::new() },
         ..PolicyFile::default()
     };
@@ -115,6 +121,7 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         model_timeout,
         undo_limit,
         undo_all,
+        trace_reads,
         ..part
     }
 }

@@ -5,7 +5,7 @@
 
 mod mentions;
 mod needs;
-mod private;
+pub mod private;
 mod reading;
 mod urls;
 

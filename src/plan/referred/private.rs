@@ -10,6 +10,7 @@ use crate::contract::path::covers;
 use crate::harness::Harness;
 use crate::input::read_regular;
 use crate::plan::carry::{self, How};
+use crate::plan::host::Host;
 use crate::plan::login_files;
 use crate::plan::model::Model;
 use crate::plan::tools::secrets::{Verdict, is_secret_name, judge_text, shows_credential};
@@ -39,7 +40,8 @@ const NAME_DISTANCE: usize = 2;
 const MIN_TOKEN_LENGTH: usize = 16;
 
 pub struct Private<'a> {
-    model: &'a Model,
+    /// `None` outside a launch.
+    model: Option<&'a Model>,
     /// Real paths.
     places: Vec<PathBuf>,
     /// Relative to the private HOME: what the CLI has to write there.
@@ -66,7 +68,17 @@ impl<'a> Private<'a> {
         }
         let real: Vec<_> = places.iter().filter_map(|place| place.canonicalize().ok()).collect();
         places.extend(real);
-        Self { model, places, own }
+        Self { model: Some(model), places, own }
+    }
+
+    /// What is private whichever run asks, along with these `other` places.
+    pub fn of_host(host: &Host, other: Vec<PathBuf>) -> Self {
+        let mut places = other;
+        places.extend(PLACES.iter().map(|place| host.home.join(place)));
+        places.extend([host.state_dir.clone(), host.config_dir.clone()]);
+        let real: Vec<_> = places.iter().filter_map(|place| place.canonicalize().ok()).collect();
+        places.extend(real);
+        Self { model: None, places, own: Vec::new() }
     }
 
     pub fn overlaps(&self, path: &Path) -> bool {
@@ -89,7 +101,7 @@ impl<'a> Private<'a> {
         }
         let text = read_regular(file).unwrap_or_default();
         let is_prose = !is_run && is_markdown(file);
-        self.model.found_keys().scrub(text.as_bytes()).is_some()
+        self.model.is_some_and(|model| model.found_keys().scrub(text.as_bytes()).is_some())
             || text.lines().any(|line| gives_secret(line, is_code || is_prose))
     }
 

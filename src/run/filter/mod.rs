@@ -18,7 +18,7 @@ use stockade_keeper::sys::shield;
 use stockade_keeper::trapped::{STAGED_DESCRIPTOR, WRITE_INTENT};
 
 use bpf::{Stage, Test};
-pub use trapped::traps;
+pub use trapped::{traps, with_reads};
 
 /// The first Landlock ABI that governs truncation.
 const ABI_TRUNCATE: u32 = 3;
@@ -134,6 +134,9 @@ pub fn program(
         stages.close_ways_around_broker(landlock.abi);
         stages.keep_inspectable();
         stages.trap(rules);
+        if brokering.judged.is_some() {
+            stages.trapped.always(&trapped::reads());
+        }
         if rules.hides_files() {
             // The broker leaves `O_PATH` to the kernel, and this call's flags could change by then.
             stages.absent.always(&[libc::SYS_openat2]);

@@ -129,9 +129,23 @@ pub const UNTRACED_SIGNALS: &[i32] = &[
     libc::SIGTSTP,
 ];
 
+/// The calls that go there to be watched, if refused reads are traced.
+pub fn reads() -> Vec<c_long> {
+    let opens = OPENS.iter().map(|&(call, _)| call);
+    opens.chain([libc::SYS_execve, libc::SYS_execveat]).collect()
+}
+
+fn any(call: c_long) -> Trap {
+    Trap { call, argument: 0, mask: 0, value: 0 }
+}
+
+pub fn with_reads(mut traps: Vec<Trap>) -> Vec<Trap> {
+    traps.extend(reads().into_iter().map(any));
+    traps
+}
+
 /// The calls that the filter may send to the broker, for the tracer to know them by.
 pub fn traps(rules: &Rules) -> Vec<Trap> {
-    let any = |call| Trap { call, argument: 0, mask: 0, value: 0 };
     let lists = [ALWAYS, LEGACY, IPC, PRIORITIES, SCHEDULING, SIGNALS, SOMETIMES];
     let mut traps: Vec<_> = lists.concat().into_iter().map(any).collect();
     traps.push(Trap { call: libc::SYS_fcntl, argument: 1, mask: !0, value: libc::F_SETOWN });

@@ -34,7 +34,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 
 use crate::confine::trapped::STAGED_DESCRIPTOR;
-use crate::protocol::{Brokering, Intent, Refusal, Terms};
+use crate::protocol::{Brokering, Intent, Refusal, Terms, Trap};
 use crate::record::denials::Denials;
 use crate::record::entry::Operation;
 use crate::record::journal::Journal;
@@ -44,7 +44,7 @@ use crate::rules::Rules;
 use crate::sys::lock;
 use crate::sys::notify::{Listener, Notification};
 use crate::sys::ptrace::{ERESTARTSYS, SystemCall};
-use crate::tracer::{BlockedCall, Request, Tracer};
+use crate::tracer::{BlockedCall, Request, Tracer, is_among};
 use act::Actor;
 use action::{Action, Rejection, Reply};
 use blocking::Blocked;
@@ -62,6 +62,7 @@ use resolve::ResolvedPath;
 pub struct Broker {
     /// Each call is judged by one version of these.
     terms: Mutex<Arc<Terms>>,
+    judged: Option<Vec<Trap>>,
     inventory: Inventory,
     record: Record,
     callers: Callers,
@@ -83,7 +84,7 @@ impl Broker {
     pub fn start(
         listener: Listener,
         rules: Rules,
-        Brokering { fence, traps, .. }: Brokering,
+        Brokering { fence, traps, judged }: Brokering,
         journal: &Arc<Journal>,
         originals: Originals,
     ) -> io::Result<Arc<Self>> {
@@ -95,6 +96,7 @@ impl Broker {
             tracer: Tracer::new(listener.clone(), traps),
             inventory: Inventory::new(&rules.hidden_links)?,
             terms: Mutex::new(Arc::new(Terms { rules, fence })),
+            judged,
             record: Record { originals, scratch, denials },
             callers: Callers::new(listener.clone()),
             gate: Gate::default(),
@@ -177,6 +179,17 @@ impl Broker {
     }
 
     fn handle(&self, id: u64, caller: &Caller, call: &SystemCall) -> Result<Reply, Rejection> {
+        let terms = lock(&self.terms).clone();
+        if let Some(judged) = &self.judged {
+            let Self { inventory, record: Record { scratch, denials, .. }, .. } = self;
+            let judge = Judge { rules: &terms.rules, fence: None, inventory, scratch, caller };
+            let read = decode::decode_read(caller, call);
+            let executes = matches!(call.number, libc::SYS_execve | libc::SYS_execveat);
+            let reply = read.and_then(|it| judge::trace_read(&judge, &it, executes, denials));
+            if !is_among(judged, call) {
+                return Ok(reply.unwrap_or(Reply::Proceed));
+            }
+        }
         let call = match decode::decode(caller, call) {
             // A process that has made itself non-dumpable hides its arguments.
             Err(Errno::EPERM) => {
@@ -184,7 +197,6 @@ impl Broker {
             }
             decoded => decoded?,
         };
-        let terms = lock(&self.terms).clone();
         let mut notes =
             Notes { rules: &terms.rules, call: self.record.originals.of_call(id), may_wait: true };
         loop {

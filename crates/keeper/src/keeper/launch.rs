@@ -85,6 +85,7 @@ pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
         agent_layer = Some(agent);
     }
     let agent = Starting::fork(&assignment, agent_layer)?;
+    protocol::send(socket, &Report::Forked(agent.pid.as_raw())).during("tell the supervisor")?;
 
     // The agent has inherited the caller's group, streams and limits. The keeper now leaves them.
     detach_from_caller()?;

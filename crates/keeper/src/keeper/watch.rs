@@ -7,7 +7,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::time::TimeValLike;
 use nix::sys::wait::WaitPidFlag;
 use nix::unistd::{self, Pid};
 
@@ -18,6 +20,8 @@ use crate::{sys, tree};
 
 /// How long the processes that outlive the agent get. They hold the caller's pipes meanwhile.
 const LEFTOVER_GRACE: Duration = Duration::from_millis(250);
+/// A tree that is past a limit would use any grace to grow.
+const NOW: Duration = Duration::ZERO;
 /// A storm of exits or signals must not keep the keeper from its deadlines.
 const MAX_REAPED_AT_ONCE: usize = 1024;
 
@@ -137,6 +141,7 @@ impl Watch<'_> {
 
     fn on_order(&mut self) -> io::Result<()> {
         match protocol::receive(&mut self.run.supervisor)? {
+            Order::End(cause @ (Cause::Memory | Cause::Processes)) => self.end(Some(cause), NOW),
             Order::End(cause) => self.end(Some(cause), GRACE),
             Order::Signal(number) => self.signal_agent(Signal::try_from(number).ok()),
             Order::Widen(terms) => {
@@ -268,10 +273,13 @@ impl Watch<'_> {
         {
             cause = Some(Cause::SupervisorLost);
         }
+        let used = getrusage(UsageWho::RUSAGE_CHILDREN).ok();
         let outcome = Outcome {
             exit: self.exit.unwrap_or_default(),
             cause,
             processes_ended: Some(self.signalled.len() as u64),
+            cpu_us: used.map(|it| (it.user_time() + it.system_time()).num_microseconds()),
+            max_rss_kib: used.map(|it| it.max_rss()),
             at: protocol::now(),
         };
         if let Some(broker) = &self.run.broker {

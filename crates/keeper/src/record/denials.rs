@@ -37,7 +37,10 @@ impl Denials {
         if counts.recent.len() < MAX_TARGETS {
             counts.recent.insert(key.clone());
         }
-        if counts.listed.len() >= MAX_TARGETS && !counts.listed.contains_key(&key) {
+        // Reads have a limit of their own, so that tracing them crowds no other refusal out.
+        let is_alike = |it: &&Refusal| (it.0 == Operation::Read) == (operation == Operation::Read);
+        let is_full = || counts.listed.keys().filter(is_alike).count() >= MAX_TARGETS;
+        if !counts.listed.contains_key(&key) && is_full() {
             counts.omitted += 1;
             if counts.omitted.is_power_of_two() {
                 self.write(Entry::DenialsOmitted(counts.omitted));

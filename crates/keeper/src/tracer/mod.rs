@@ -63,6 +63,11 @@ pub enum Task {
     Release(Pid),
 }
 
+pub fn is_among(traps: &[Trap], call: &SystemCall) -> bool {
+    let mut traps = traps.iter().filter(|trap| trap.call == call.number);
+    traps.any(|trap| call.arguments[trap.argument] as i32 & trap.mask == trap.value)
+}
+
 impl Tracer {
     pub fn new(listener: Arc<Listener>, traps: Vec<Trap>) -> Self {
         Self {
@@ -190,18 +195,13 @@ impl Tracer {
         let Some(registers) = Registers::of(thread) else { return };
         let (call, errno) = (registers.call(), -registers.result());
         if errno == i64::from(ERESTARTSYS)
-            && self.is_trapped(&call)
+            && is_among(&self.traps, &call)
             && !self.has_blocked(thread, &call)
         {
             registers.with_result((-ERESTARTNOINTR).into()).store(thread);
         } else if errno == i64::from(libc::EINTR) && is_endless_wait(&call) {
             registers.with_result((-ERESTARTNOHAND).into()).store(thread);
         }
-    }
-
-    fn is_trapped(&self, call: &SystemCall) -> bool {
-        let mut traps = self.traps.iter().filter(|trap| trap.call == call.number);
-        traps.any(|trap| call.arguments[trap.argument] as i32 & trap.mask == trap.value)
     }
 
     fn has_blocked(&self, thread: Pid, call: &SystemCall) -> bool {

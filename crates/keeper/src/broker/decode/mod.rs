@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 
 use super::call::{Addressed, At, Call, Change, Open};
 use super::caller::Caller;
-use crate::confine::trapped::{SYS_FCHMODAT2, SYS_RENAMEAT};
+use crate::confine::trapped::{SYS_FCHMODAT2, SYS_RENAMEAT, WRITE_INTENT};
 use crate::sys::files;
 use crate::sys::ptrace::SystemCall;
 use crate::tracer::Task;
@@ -91,6 +91,18 @@ pub fn decode(caller: &Caller, call: &SystemCall) -> nix::Result<Call> {
         libc::SYS_rt_sigaction => Call::Trace(a.interrupts_calls().then_some(Task::Follow)),
         number => decode_legacy(number, &a)?,
     })
+}
+
+/// The open of a call that only reads. Executing a file counts.
+pub fn decode_read(caller: &Caller, call: &SystemCall) -> Option<Open> {
+    let a = Arguments { caller, raw: call.arguments };
+    let decoded = match call.number {
+        libc::SYS_execve => open(libc::O_RDONLY, 0, a.path(0).ok()?),
+        libc::SYS_execveat => open(libc::O_RDONLY, 0, a.at_or_descriptor(a.int(4), !0).ok()?),
+        _ => decode(caller, call),
+    };
+    let Ok(Call::Open(open)) = decoded else { return None };
+    (open.flags.bits() & (WRITE_INTENT | libc::O_PATH) == 0).then_some(open)
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -65,7 +65,7 @@ pub fn open(judge: &Judge, mut target: ResolvedPath, flags: OFlag) -> Decision {
     Ok(Action::Open { target, flags, changes: false })
 }
 
-fn may_read(judge: &Judge, target: &ResolvedPath, file: &HeldFile) -> nix::Result<bool> {
+pub fn may_read(judge: &Judge, target: &ResolvedPath, file: &HeldFile) -> nix::Result<bool> {
     let (rules, path) = (judge.rules, &target.path);
     if is_linked(judge, file) || rules.hidden.iter().any(|it| covers_in_any_case(it, path)) {
         return Ok(false);

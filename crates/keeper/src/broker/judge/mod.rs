@@ -33,6 +33,7 @@ use crate::rules::{Region, Rules};
 use crate::sys::fd::proc_path;
 use crate::sys::held::HeldFile;
 use crate::sys::{files, lock};
+pub use open::trace_read;
 
 /// The C library keeps POSIX semaphores under this prefix, in a directory that every process shares.
 const SEMAPHORES: &[u8] = b"/dev/shm/sem.";

@@ -5,23 +5,26 @@ use std::path::Path;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::stat::{SFlag, makedev};
+use nix::unistd::{AccessFlags, access};
 
 use super::shared::{self, Needs};
 use super::{Judge, hidden, refuse};
 use crate::broker::action::{Action, Decision, Node, Reply};
-use crate::broker::call::Open;
+use crate::broker::call::{At, Open};
 use crate::broker::inspection::is_own_name;
 use crate::broker::resolve::{Follow, ResolvedPath};
 use crate::confine::trapped::WRITE_INTENT;
+use crate::record::denials::Denials;
 use crate::record::entry::Operation;
 use crate::rules::{Region, TERMINALS};
-use crate::sys::lock;
+use crate::sys::{fd::proc_path, held::HeldFile, lock};
 
 /// Programs set these in `/proc` for themselves at start-up, and carry on when they cannot.
 /// Refusing one is not worth a line in the receipt.
 const SELF_SETTINGS: [&str; 2] = ["coredump_filter", "oom_score_adj"];
 /// The device that allocates terminals, `/dev/ptmx`.
 const TERMINAL_MASTER: u64 = makedev(5, 2);
+const MAX_SHEBANG: usize = 256;
 const EXCLUSIVE: OFlag = OFlag::O_CREAT.union(OFlag::O_EXCL);
 
 pub fn open(judge: &Judge, call: &Open) -> Decision {
@@ -81,12 +84,41 @@ fn proceed(judge: &Judge, target: ResolvedPath, flags: OFlag) -> Decision {
     if hidden::is_screened(judge, flags) {
         return hidden::open(judge, target, flags);
     }
+    Ok(Action::Reply(leave_to_kernel(&target, flags)))
+}
+
+fn leave_to_kernel(target: &ResolvedPath, flags: OFlag) -> Reply {
     let is_fifo =
         target.existing().is_ok_and(|file| file.is(SFlag::S_IFIFO)) && target.path.is_absolute();
-    if is_fifo && !flags.intersects(OFlag::O_NONBLOCK | OFlag::O_RDWR) {
-        return Ok(Action::Reply(Reply::ProceedAndBlock { socket: None }));
+    let may_block = is_fifo && !flags.intersects(OFlag::O_NONBLOCK | OFlag::O_RDWR);
+    if may_block { Reply::ProceedAndBlock { socket: None } } else { Reply::Proceed }
+}
+
+/// Records a read that only the rules stand in the way of. This decides nothing.
+pub fn trace_read(judge: &Judge, call: &Open, executes: bool, denials: &Denials) -> Option<Reply> {
+    let target = judge.resolve(&call.at, follow(call), call.restrictions).ok()?;
+    let (file, path) = (target.existing().ok()?, &target.path);
+    let fails_anyway = file.is(SFlag::S_IFLNK)
+        || call.flags.contains(OFlag::O_DIRECTORY) && !file.is_dir()
+        || access(&proc_path(&file.fd), AccessFlags::R_OK).is_err();
+    // In /proc, it is the kernel that decides whose entries may be read.
+    let is_exempt =
+        path.starts_with("/proc") || judge.rules.substitutes.iter().any(|it| it.path == *path);
+    if !fails_anyway && !is_exempt && hidden::may_read(judge, &target, file) == Ok(false) {
+        denials.add(Operation::Read, path);
+    } else if executes && let Some(at) = interpreter(file) {
+        trace_read(judge, &Open { at, ..*call }, false, denials);
     }
-    Ok(Action::PROCEED)
+    Some(leave_to_kernel(&target, call.flags))
+}
+
+/// The program that a script's first line names, which the kernel opens with no call.
+fn interpreter(file: &HeldFile) -> Option<At> {
+    let mut head = [0; MAX_SHEBANG];
+    let script = file.is(SFlag::S_IFREG).then(|| file.open(OFlag::O_NONBLOCK))?.ok()?;
+    let length = nix::unistd::read(script, &mut head).ok()?;
+    let line = head[..length].strip_prefix(b"#!")?.trim_ascii_start();
+    Some(At::Path(libc::AT_FDCWD, line.split(u8::is_ascii_whitespace).next()?.into()))
 }
 
 /// The broker opens for reading only what Landlock cannot hold a rule for: a granted file that is
