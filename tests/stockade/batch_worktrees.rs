@@ -38,19 +38,24 @@ fn commit_of(f: &Fixture, name: &str) -> String {
 fn a_branch_holds_all_of_its_jobs_work_and_the_summary_and_the_receipt_name_it() {
     for format in ["", "--object-format=sha256"] {
         let f = repository_with(format);
+        if !format.is_empty() {
+            f.host("git gc -q");
+        }
         f.script("ws/.git/hooks/pre-commit", "test ! -e left");
         let jobs = [
             job("commits", "echo a >a; git add a; git commit -qm a"),
             job("leaves", "echo b >left; rm file; touch ignored; ! git commit -qam refused"),
             with(job("docs", "echo c >c.md"), json!({"policy": "docs"})),
-            job("idle", "true"),
+            // Git touches the user's copy of an object that it stores again.
+            job("idle", "git hash-object -w file"),
         ];
         let summary = run(&f, &jobs, 0);
         for job in summary["jobs"].as_array().unwrap() {
             let branch = format!("stockade/{}", text(&job["id"]));
             let git = json!({"branch": branch, "base": commit_of(&f, "main"), "head": commit_of(&f, &branch), "dirty": false});
             assert_eq!((&job["git"], &job["warnings"]), (&git, &json!([])));
-            assert_eq!(f.json(&["show", text(&job["id"])])["git"], git);
+            let receipt = f.json(&["show", text(&job["id"])]);
+            assert_eq!((&receipt["git"], &receipt["denials"]), (&git, &json!([])));
         }
         assert_eq!(commit_of(&f, "stockade/idle"), commit_of(&f, "main"));
         f.host(

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::git::Script;
+use super::git::{PLAIN_GIT, Script};
 use super::{Kept, OWNER, Report, Worktree, own};
 use crate::error::{Code, Context, Result};
 use crate::files::dir::{self, Dir};
@@ -124,11 +124,16 @@ impl Worktree<'_> {
         let mut kept = Kept { what: "the earlier work".into(), branch: None, path: None };
         let tip = self.refs().resolve(&self.branch_ref());
         if tip.is_some_and(|tip| tip != base || holder.is_some()) {
+            // In a reftable, git cannot change the `HEAD` of a worktree that the run may not write.
+            let mut options = self.in_repository();
+            if linked.is_some() {
+                options["write"] = json!([".git", self.path.to_string_lossy()]);
+            }
             let rename = Script {
                 purpose: "rename the earlier branch",
-                text: r#"exec git branch -m "$1" "$2""#,
+                text: &[PLAIN_GIT, r#"git branch -m "$1" "$2""#].concat(),
                 args: vec![self.branch(), branch.clone()],
-                options: self.in_repository(),
+                options,
             };
             self.run(&self.service.runs, &rename)?;
             kept.branch = Some(branch);

@@ -25,6 +25,15 @@ pub fn change(judge: &Judge, at: &At, follow: bool, change: &Change) -> Decision
     let change = match change {
         // `touch /dev/null` is common, and means nothing.
         Change::Times(_) if !is_allowed && region == Region::Device => return Ok(Action::DONE),
+        // Git touches a borrowed object that it needs again. If it cannot, it stores its own copy,
+        // so this is no refusal that anyone has to hear of.
+        Change::Times(times)
+            if !is_allowed
+                && *times == [TimeSpec::UTIME_NOW; 2]
+                && shared::is_stored_object(&target.path, file) =>
+        {
+            return Err(Errno::EACCES.into());
+        }
         Change::Length(_) if !is_allowed => return refuse(Operation::Write, &target.path),
         _ if !is_allowed => return refuse(Operation::Metadata, &target.path),
         Change::Mode(mode) if mode & forbidden_mode_bits() != 0 && !file.is_dir() => {
