@@ -33,6 +33,8 @@ const EXECUTABLE: u32 = 0o100;
 
 /// An object's hash.
 type Name = Vec<u8>;
+/// For each path in the index, its object, and the times and the size that the file had then.
+type Staged = HashMap<Vec<u8>, (Name, [u32; 5])>;
 
 /// A `.git` file may name any repository, and one that the run cannot read is none of its business.
 fn readable_checkout<'a>(workspace: &'a Path, contract: &Contract) -> Option<(&'a Path, Refs)> {
@@ -96,8 +98,7 @@ struct Checkout<'a> {
     /// The ignore rules, by their directory.
     rules: HashMap<PathBuf, Gitignore>,
     rule_bytes: usize,
-    /// For each path in the index, its object and the status that the file had then.
-    staged: OnceCell<HashMap<Vec<u8>, (Name, [u32; 5])>>,
+    staged: OnceCell<Staged>,
     hashed: u64,
 }
 
@@ -236,7 +237,7 @@ impl Checkout<'_> {
     }
 }
 
-fn read_index(refs: &Refs) -> Option<HashMap<Vec<u8>, (Name, [u32; 5])>> {
+fn read_index(refs: &Refs) -> Option<Staged> {
     let mut bytes = Vec::new();
     let file = Dir::open_file_exactly(&refs.git_dir.join("index")).ok()?;
     file.take(MAX_SIZE).read_to_end(&mut bytes).ok()?;
