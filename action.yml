@@ -18,6 +18,12 @@ inputs:
   working-directory:
     description: The agent's workspace
     default: .
+  secrets:
+    description: The names of variables whose values are secrets, whatever they look like, with spaces, commas or line ends between them
+    default: ""
+  patch:
+    description: Whether to hand over the run's changes as a patch, and fail if it cannot be
+    default: "true"
 
 outputs:
   exit-code:
@@ -42,19 +48,25 @@ outputs:
     description: The cost; empty if unknown
     value: ${{ steps.run.outputs.cost-usd }}
   changes:
-    description: How many files the run changed; empty if that was not observed
+    description: How many of the project's files the run changed; empty if that was not observed
     value: ${{ steps.run.outputs.changes }}
   refusals:
     description: How many calls were refused; empty if that was not observed
     value: ${{ steps.run.outputs.refusals }}
   results:
-    description: A directory to upload, with the summary and the bundle
+    description: A directory to upload, with the summary, the bundle, the patch and the result
     value: ${{ steps.run.outputs.results }}
   bundle:
     description: The redacted bundle in that directory; empty if the launch was refused
     value: ${{ steps.run.outputs.bundle }}
+  patch:
+    description: The exact patch in that directory; empty if nothing changed, or if there is an error
+    value: ${{ steps.run.outputs.patch }}
+  result:
+    description: The file in that directory with the agent's final answer, redacted; empty if it gave none
+    value: ${{ steps.run.outputs.result }}
   receipt:
-    description: The receipt's file. It is unredacted, and so outside that directory
+    description: The file of the redacted receipt
     value: ${{ steps.run.outputs.receipt }}
 
 runs:
@@ -67,5 +79,7 @@ runs:
         INPUT_PROMPT: ${{ inputs.prompt }}
         INPUT_COMMAND: ${{ inputs.command }}
         INPUT_OPTIONS: ${{ inputs.options }}
+        INPUT_SECRETS: ${{ inputs.secrets }}
+        INPUT_PATCH: ${{ inputs.patch }}
         INPUT_POLICY: ${{ inputs.policy }}
         INPUT_WORKING_DIRECTORY: ${{ inputs.working-directory }}

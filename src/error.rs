@@ -43,6 +43,8 @@ pub enum Code {
     InvalidBundle,
     SigningFailed,
     GuardUnavailable,
+    PatchWithheld,
+    PatchUnavailable,
 }
 
 impl Code {

@@ -14,6 +14,8 @@ agent:
     - rm -rf stockade-results && mkdir stockade-results
     - stockade export --format bundle -o stockade-results/run.tar.zst
     - stockade export --format html -o stockade-results/run.html
+    # Last, since it fails if the changes hold a secret.
+    - stockade export --format patch -o stockade-results/changes.patch
   artifacts:
     when: always
     paths: [stockade-results/]

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
+import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any, Union
 
-__all__ = ["Client", "Session", "StockadeError", "serve"]
+__all__ = ["Client", "Session", "StockadeError", "StockadeWarning", "WaitTimeout", "serve"]
 
 _Path = Union[str, "os.PathLike[str]"]
 
@@ -26,6 +29,31 @@ class StockadeError(Exception):
     def __init__(self, code: str, message: str = "") -> None:
         super().__init__(f"{code}: {message}" if message else code)
         self.code = code
+
+
+class WaitTimeout(StockadeError, TimeoutError):
+    """The run was still going on when the time to wait was over. It has not been ended."""
+
+
+class StockadeWarning(UserWarning):
+    """What stockade warned of, in a contract, a launch or a receipt."""
+
+
+def _warn(text: str) -> None:
+    """Blames the line that called into this package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_globals.get("__package__") == __package__ and frame.f_back:
+        level, frame = level + 1, frame.f_back
+    # Text that is left waiting for a closed standard error would make Python exit with 120.
+    with nullcontext() if _can_write(2) else redirect_stderr(None):
+        warnings.warn(text, StockadeWarning, stacklevel=level)
+
+
+def _can_write(descriptor: int) -> bool:
+    try:
+        return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+    except OSError:
+        return False
 
 
 def _operator_token(env: Mapping[str, str]) -> str:
@@ -42,6 +70,7 @@ class Client:
     def __init__(self, socket_path: _Path, token: str | None = None) -> None:
         self._path = os.fspath(socket_path)
         self._token = _operator_token(os.environ) if token is None else token
+        self._warned: set[tuple[str, int, str]] = set()
 
     def _exchange(self, method: str, params: Mapping[str, Any]) -> Generator[Any, None, None]:
         """Yields the result, and then each notification."""
@@ -58,9 +87,22 @@ class Client:
         raise ConnectionError("the service closed the connection")
 
     def call(self, method: str, **params: Any) -> Any:
-        """Calls any method of the service."""
+        """Calls any method of the service. Each warning in the result becomes a `StockadeWarning`."""
         with closing(self._exchange(method, params)) as messages:
-            return next(messages)
+            result = next(messages)
+        if isinstance(result, dict):
+            self._pass_on_warnings(result.get("receipt") or result, params.get("id"))
+        return result
+
+    def _pass_on_warnings(self, result: Mapping[str, Any], worktree: str | None) -> None:
+        for text in result.get("warnings", ()):
+            # A receipt repeats the warnings of its launch.
+            if "run" in result:
+                key = (result["session"], result["run"], text)
+                if key in self._warned:
+                    continue
+                self._warned.add(key)
+            _warn(f"{worktree}: {text}" if worktree else text)
 
     def create_session(self) -> Session:
         created = self.call("session.create")
@@ -96,9 +138,14 @@ class Session:
             raise TypeError("the command is a list: the program, then its arguments")
         return int(self.call("run.start", command=list(command), **options)["run"])
 
-    def wait(self, run: int | None = None) -> dict[str, Any]:
-        """Returns a run's receipt, by default the latest run's."""
-        return dict(self.call("run.wait", run=run))
+    def wait(self, run: int | None = None, timeout: float | None = None) -> dict[str, Any]:
+        """Returns a run's receipt, by default the latest run's. After `timeout` seconds it raises `WaitTimeout`."""
+        try:
+            return dict(self.call("run.wait", run=run, timeout_seconds=timeout))
+        except StockadeError as error:
+            if timeout is not None and error.code == "session_busy":
+                raise WaitTimeout(error.code, f"the run is still going on after {timeout} s") from None
+            raise
 
     def cancel(self, run: int | None = None) -> dict[str, Any]:
         return dict(self.call("run.cancel", run=run))
@@ -134,16 +181,28 @@ class Session:
         """Takes the latest undo back. It has the options of `undo`."""
         return dict(self.call("run.redo", **options))
 
-    def events(self, position: int = 0) -> Iterator[dict[str, Any]]:
-        """Yields `{session, run, position, event}` as events happen, in this run and in later ones."""
-        with closing(
-            self._client._exchange("events.subscribe", {"session": self.id, "position": position})
-        ) as messages:
+    def events(self, position: int = 0, *, run: int | None = None, follow: bool = False) -> Iterator[dict[str, Any]]:
+        """Yields `{session, run, position, event}` for a run's events as they happen, and ends with the run.
+
+        The run is by default the latest, or the first if none has started. With `follow`, the events are those of
+        all runs, later ones included, and there is no end.
+        """
+        if follow and run is not None:
+            raise TypeError("give `run` or `follow`, and not both")
+        if run is None and not follow:
+            run = max(1, self.call("session.get")["runs"])
+        return self._events({"session": self.id, "position": position, "run": run})
+
+    def _events(self, params: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        with closing(self._client._exchange("events.subscribe", params)) as messages:
             next(messages)
             for message in messages:
-                if message["method"] == "events.closed":
+                if message["method"] != "events.closed":
+                    yield message["params"]
+                elif message["params"]["reason"] == "run_ended":
+                    return
+                else:
                     raise StockadeError(message["params"]["reason"])
-                yield message["params"]
 
     def get(self, namespace: str, key: str, default: Any = None) -> Any:
         entry = self.call("context.get", namespace=namespace, key=key)

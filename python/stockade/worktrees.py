@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from pathlib import Path
 from typing import Any, Protocol
-from warnings import warn
 
 __all__ = ["Worktree"]
 
@@ -54,8 +53,6 @@ class Worktree:
         answer = self._client.call(method, **self._params)
         self.git = answer["git"]
         self.kept += answer["kept"]
-        for warning in answer["warnings"]:
-            warn(f"{self._params['id']}: {warning}", stacklevel=3)
         return Path(answer["path"])
 
     def __fspath__(self) -> str:

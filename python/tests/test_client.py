@@ -1,6 +1,8 @@
 import itertools
+import os
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,7 +23,7 @@ def test_a_run_and_its_orchestrator_pass_state(root, env):
         session.bind({"execution_root": root / "ws"})
         session.set("in", "numbers", [1, 2.5])
         run = session.start(["/usr/bin/python3", "-Bc", agent], read=[library], env={"PYTHONPATH": library})
-        kinds = [item["event"]["type"] for item in itertools.islice(session.events(), 2)]
+        kinds = [item["event"]["type"] for item in session.events()]
         assert kinds == ["run_started", "run_ended"]
         assert session.wait(run)["ending"]["kind"] == "completed"
         assert (session.fork().get("out", "sum"), session.get("out", "other", "none")) == (3.5, "none")
@@ -39,6 +41,62 @@ def test_a_run_is_read_and_taken_back(root, env):
         assert not (root / "ws/a").exists()
         assert session.redo()["restored"] == ["a"]
         assert (root / "ws/a").read_text() == "1\n"
+
+
+def test_a_wait_times_out_and_events_end_with_their_run(root, env):
+    os.mkfifo(root / "ws/gate")
+    with stockade.serve(env=env) as client:
+        session = client.create_session()
+        session.bind({"execution_root": root / "ws"})
+        first = session.events()
+        session.wait(session.start(["true"]), timeout=60)
+        session.start(["cat", "gate"])
+        with pytest.raises(TimeoutError) as late:
+            session.wait(timeout=0.01)
+        assert isinstance(late.value, stockade.StockadeError) and late.value.code == "session_busy"
+        live = session.events()
+        started = next(live)
+        assert (started["run"], started["event"]["type"]) == (2, "run_started")
+        (root / "ws/gate").write_text("")
+        assert [item["event"]["type"] for item in live] == ["run_ended"]
+        assert session.wait(timeout=0)["run"] == 2
+        assert [item["run"] for item in first] == [item["run"] for item in session.events(run=1)] == [1, 1]
+        assert [item["position"] for item in session.events(started["position"])] == [4]
+        assert list(session.events(4)) == []
+        everything = session.events(follow=True)
+        session.start(["true"])
+        assert [item["run"] for item in itertools.islice(everything, 6)] == [1, 1, 2, 2, 3, 3]
+
+
+def test_a_misspelt_protection_is_refused(root, env):
+    contract = {"execution_root": root / "ws", "allowed_prefixes": ["."]}
+    with stockade.serve(env=env) as client:
+        session = client.create_session()
+        with pytest.raises(stockade.StockadeError, match="did you mean `protected_paths`"):
+            session.bind({**contract, "protected_path": ["docs"]})
+        with pytest.raises(stockade.StockadeError, match="`protected_paths` is not a parameter"):
+            session.call("contract.bind", contract=contract, protected_paths=["docs"])
+        session.bind(contract)
+        with pytest.raises(stockade.StockadeError, match="`protected` is not an option"):
+            session.start(["true"], protected=["docs"])
+
+
+def test_an_unknown_key_is_a_warning_in_the_client_and_in_the_receipt(root, env):
+    with stockade.serve(env=env) as client:
+        session = client.create_session()
+        with pytest.warns(stockade.StockadeWarning, match="unknown key `off_limits`") as bound:
+            session.bind({"execution_root": root / "ws", "off_limits": ["docs"]})
+        assert bound[0].filename == __file__
+        for each in (session, session.fork()):
+            with warnings.catch_warnings(record=True) as shown:
+                warnings.simplefilter("always")
+                each.start(["true"])
+                at_launch = [str(warning.message) for warning in shown]
+                receipt = each.wait()
+            assert at_launch == receipt["warnings"] == [str(bound[0].message)] and len(shown) == 1
+        other = stockade.Client(client._path, client._token)
+        with pytest.warns(stockade.StockadeWarning, match="off_limits"):
+            other.session(session.id).wait()
 
 
 def test_threads_share_a_client(root, env):

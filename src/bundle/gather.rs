@@ -74,6 +74,7 @@ fn damaged(session: &Session, why: impl std::fmt::Display) -> crate::error::Erro
 
 /// Turns each `NAME=VALUE` under `env` into `NAME`. A record of any version is taken.
 fn forget_values(record: &mut Value) {
+    record.as_array_mut().into_iter().flatten().for_each(forget_values);
     for (key, value) in record.as_object_mut().into_iter().flatten() {
         if key == "env" && value.is_array() {
             let rules = value.as_array().into_iter().flatten().filter_map(Value::as_str);
@@ -175,7 +176,7 @@ impl Gathered {
         redactor: Option<&Redactor>,
     ) -> io::Result<()> {
         if let Some(redactor) = redactor {
-            redactor.json(&mut value);
+            redactor.diff(&mut value);
         }
         let text = stored::to_json(&value)?;
         let (sha256, size) = self.spool(&path, None, |to| to.write_all(text.as_bytes()))?;

@@ -1,5 +1,7 @@
 //! A run's changes as a patch, without what anyone else did to the same files.
 
+mod binary;
+pub mod exact;
 mod patch;
 
 use std::collections::{HashMap, HashSet};

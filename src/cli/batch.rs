@@ -73,6 +73,9 @@ pub struct Batch {
     /// Print the JSON summary in place of the table
     #[arg(long)]
     json: bool,
+    /// Leave secrets in the JSON summary
+    #[arg(long)]
+    unredacted: bool,
 }
 
 /// Shard N is shard 0, so that either way of counting covers each job once.
@@ -231,10 +234,13 @@ impl Batch {
         let (succeeded, not_started) = (count(Outcome::succeeded), count(|it| !it.is_started()));
         let (failed, skipped) = (outcomes.len() - succeeded - not_started, count(|it| it.skipped));
         let (usage, cost_usd) = usage::total(outcomes.iter().map(|it| (it.usage, it.cost_usd)));
-        let summary = json!({
+        let mut summary = json!({
             "version": VERSION, "total": outcomes.len(), "succeeded": succeeded, "failed": failed, "not_started": not_started,
             "skipped": skipped, "usage": usage, "cost_usd": cost_usd, "over_budget": over_budget.is_some(), "jobs": outcomes,
         });
+        if !self.unredacted {
+            crate::service::history::redact_jobs(&mut summary, &service.state);
+        }
         if let Some(file) = file {
             file.write(&format!("{summary:#}\n"))?;
         }

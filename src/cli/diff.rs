@@ -1,15 +1,19 @@
 //! `diff`: what a run changed, as a patch.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::args::{AnyRun, Secrets};
 use super::output;
 use super::save::{save, written};
+use crate::changes::diff::exact::Top;
 use crate::changes::diff::{self, FileDiff, Part};
 use crate::changes::unobserved;
 use crate::error::Result;
+use crate::export::patch::Patch;
 use crate::plan::host::Host;
-use crate::service::history::redacted;
+use crate::redact::Redactor;
+use crate::service::history::redacted_diff;
+use crate::session::RunDir;
 use crate::text::{self, printable};
 
 #[derive(clap::Args)]
@@ -25,7 +29,7 @@ pub struct Diff {
     /// Print JSON
     #[arg(long, group = "form")]
     json: bool,
-    /// Write the patch unredacted and unescaped, for `git apply`; `-` is standard output
+    /// Write the patch unredacted and with binary files, for `git apply`; `-` is standard output
     #[arg(short, long, group = "form", value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -42,44 +46,30 @@ impl Diff {
         let part = Part { step: self.step, paths: self.paths };
         if self.json {
             let diff = diff::Diff::of_part(&run, &part)?.ok_or_else(|| unobserved(&run))?;
-            return output::json(&redacted(&diff, &redactor)?);
+            return output::json(&redacted_diff(&diff, &redactor)?);
         }
-        let (mut files, mut unpatched) = (0, Vec::new());
-        let mut each = |write: &mut dyn FnMut(&FileDiff, String) -> Result<()>| {
-            let rest = diff::Diff::each(&run, &part, |file| {
-                files += 1;
-                let note = file.note.iter().map(|_| format!("# {}\n", printable(&headline(&file))));
-                write(&file, note.collect::<String>() + &file.patch)
-            });
-            rest?.ok_or_else(|| unobserved(&run))
-        };
-        let mut rest = diff::Diff::default();
         if let Some(path) = &self.output {
-            save(path, false, |out| {
-                rest = each(&mut |file, text| {
-                    // Git would take a path outside the workspace for one inside it.
-                    let is_outside =
-                        file.renamed_from.iter().chain([&file.path]).any(|it| it.is_absolute());
-                    if is_outside || file.patch.is_empty() {
-                        unpatched.push(headline(file));
-                    }
-                    if is_outside { Ok(()) } else { written(out.write_all(text.as_bytes()), path) }
-                })?;
-                Ok(())
-            })?;
-        } else {
-            let coloured = output::has_colour(host);
-            rest = each(&mut |file, text| match self.stat {
-                true => output::lines([redactor.text(&headline(file))]),
-                false => output::print(&safe(&redactor.text(&text), coloured)),
-            })?;
+            return write_patch(&run, &part, path, &redactor);
         }
+        let (coloured, mut files, mut altered) = (output::has_colour(host), 0, 0);
+        let rest = diff::Diff::each(&run, &part, |file| {
+            files += 1;
+            if self.stat {
+                return output::lines([redactor.text(&headline(&file))]);
+            }
+            let note = file.note.iter().map(|_| format!("# {}\n", printable(&headline(&file))));
+            let text = note.collect::<String>() + &file.patch;
+            let shown = redactor.text(&text);
+            altered += usize::from(safe(&shown, false) != text);
+            output::print(&safe(&shown, coloured))
+        })?;
+        let rest = rest.ok_or_else(|| unobserved(&run))?;
         let mut notes: Vec<_> =
             rest.left_out.iter().map(|it| format!("left out: {}", it.describe())).collect();
-        notes.extend(unpatched.iter().map(|line| format!("not in the patch: {line}")));
-        if self.output.is_some() && run.path.join(diff::RENDERED).exists() {
+        if altered > 0 {
             notes.push(
-                "this patch is from a redacted bundle, and has [redacted] for any secret".into(),
+                "this is redacted or escaped for reading; `diff -o FILE` writes the exact patch"
+                    .into(),
             );
         }
         if rest.files_omitted > 0 {
@@ -96,6 +86,26 @@ impl Diff {
         output::note(notes.iter().map(|note| format!("stockade: {}", redactor.text(note))));
         Ok(())
     }
+}
+
+fn write_patch(run: &RunDir, part: &Part, path: &Path, redactor: &Redactor) -> Result<()> {
+    let patch = Patch::make(run, part, Top::Workspace, &Redactor::none())?;
+    // Where the run took place, the files are there to make up for what the notes name.
+    if run.manifest().exists() {
+        patch.check_exact(redactor)?;
+    }
+    save(path, false, |out| written(patch.write_to(out), path))?;
+    let faults = patch.remarks.faults.iter().map(|it| format!("the patch is not exact: {it}"));
+    let left_out = patch.remarks.left_out.iter().map(|it| format!("not in the patch: {it}"));
+    let mut notes: Vec<_> = faults.chain(left_out).collect();
+    if patch.is_empty && notes.is_empty() {
+        notes.push("the patch is empty".into());
+    }
+    if !run.receipt().exists() {
+        notes.push(format!("run {} is still going on", run.number));
+    }
+    output::note(notes.iter().map(|note| format!("stockade: {}", redactor.text(note))));
+    Ok(())
 }
 
 fn headline(file: &FileDiff) -> String {

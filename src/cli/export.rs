@@ -1,4 +1,4 @@
-//! `export`: a run as a page, a summary, a trajectory or spans, or a session as a bundle.
+//! `export`: a run as a page, a summary, a trajectory, spans or a patch, or a session as a bundle.
 
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -7,10 +7,15 @@ use super::args::{EndedRun, Secrets};
 use super::save::{save, written};
 use super::{output, summary};
 use crate::bundle;
+use crate::changes::diff::Part;
+use crate::changes::diff::exact::Top;
 use crate::error::{Code, Result};
+use crate::export::patch::Patch;
 use crate::export::{Run, Texts, Wording, atif, html, markdown, otlp};
 use crate::plan::host::Host;
 use crate::receipt::Receipt;
+use crate::redact::Redactor;
+use crate::session::{RunDir, Session};
 
 #[derive(clap::Args)]
 pub struct Export {
@@ -36,11 +41,13 @@ enum Format {
     Html,
     /// A summary for a CI job (.md)
     Markdown,
+    /// The run's changes exactly, for `git apply` (.patch, .diff)
+    Patch,
     /// All of the session's runs, for `import` and `verify` (.bundle, .tar.zst)
     Bundle,
 }
 
-const ENDINGS: [(&str, Format); 9] = [
+const ENDINGS: [(&str, Format); 11] = [
     ("atif.json", Format::Atif),
     ("trajectory.json", Format::Atif),
     ("otlp.json", Format::Otlp),
@@ -48,6 +55,8 @@ const ENDINGS: [(&str, Format); 9] = [
     (".htm", Format::Html),
     (".md", Format::Markdown),
     (".markdown", Format::Markdown),
+    (".patch", Format::Patch),
+    (".diff", Format::Patch),
     (".bundle", Format::Bundle),
     (".tar.zst", Format::Bundle),
 ];
@@ -65,6 +74,7 @@ impl Export {
             Format::Otlp => otlp::render(&load(Texts::None)?),
             Format::Html => worded(load(Texts::ForReading)?, html::render),
             Format::Markdown => worded(load(Texts::FinalMessage)?, markdown::render),
+            Format::Patch => return patch(&session, &dir, redacted, path),
             Format::Bundle => {
                 let write = |out: &mut dyn Write| bundle::write(&session, redacted, out);
                 return save(path.unwrap_or(Path::new("-")), redacted, write);
@@ -84,18 +94,37 @@ impl Export {
         let implied = ENDINGS.iter().find(|(ending, _)| name.ends_with(ending)).map(|it| it.1);
         let refuse = |what, remedy| Err(Code::InvalidArguments.error(what, remedy));
         match self.format.or(implied) {
-            None => {
-                refuse("no format is named", "Add --format atif, otlp, html, markdown or bundle.")
-            }
+            None => refuse(
+                "no format is named",
+                "Add --format atif, otlp, html, markdown, patch or bundle.",
+            ),
             Some(Format::Bundle) if self.choice.run.is_some() => {
                 refuse("a bundle holds all of a session's runs", "Leave --run out.")
             }
             Some(Format::Bundle) if path.is_none() && io::stdout().is_terminal() => {
                 refuse("a bundle is not text, and the output is a terminal", "Name a file with -o.")
             }
+            Some(Format::Patch) if path.is_none() && io::stdout().is_terminal() => refuse(
+                "a patch is not safe to show as it is",
+                "Name a file with -o, or use `diff`.",
+            ),
             Some(format) => Ok(format),
         }
     }
+}
+
+fn patch(session: &Session, run: &RunDir, redacted: bool, path: Option<&Path>) -> Result<()> {
+    let redactor = if redacted { Redactor::of(session)? } else { Redactor::none() };
+    let patch = Patch::make(run, &Part::default(), Top::Repository, &redactor)?;
+    patch.check_exact(&redactor)?;
+    let path = path.unwrap_or(Path::new("-"));
+    save(path, redacted, |out| written(patch.write_to(out), path))?;
+    let left_out = patch.remarks.left_out.iter();
+    output::note(left_out.map(|it| format!("stockade: not in the patch: {}", redactor.text(it))));
+    if let Some(warning) = patch.warning() {
+        output::warning(&warning);
+    }
+    Ok(())
 }
 
 fn wording(receipt: &Receipt) -> Wording {

@@ -55,6 +55,12 @@ pub struct Flags {
     /// Pass a variable on, or set it
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
+    /// Treat this variable's value as a secret, whatever its name and length
+    #[arg(long, value_name = "NAME")]
+    secret: Vec<String>,
+    /// Do not treat this variable's value as a secret
+    #[arg(long, value_name = "NAME")]
+    not_secret: Vec<String>,
     /// What the agent may reach [default: external]
     #[arg(long, value_name = "MODE")]
     network: Option<Network>,
@@ -160,6 +166,8 @@ impl Flags {
             allow_push: self.allow_push,
             allow_credentials: self.allow_credential,
             env: self.env,
+            secret: self.secret,
+            not_secret: self.not_secret,
             network: self.network,
             allow_hosts: self.allow_host,
             repository: self.repository.map(|switch| switch == Switch::On),

@@ -53,6 +53,9 @@ pub struct Launch {
     /// Write events to FILE as JSON Lines, as they happen
     #[arg(long, value_name = "FILE")]
     events: Option<PathBuf>,
+    /// Leave secrets in the files of --receipt and --events
+    #[arg(long)]
+    unredacted: bool,
     /// Print the plan and run nothing
     #[arg(long)]
     dry_run: bool,
@@ -180,6 +183,7 @@ impl Launch {
             let own = || <Self as clap::Args>::augment_args(clap::Command::new("run"));
             warnings.extend(misplaced::hints(harness, &command, own));
         }
+        job.unredacted = self.unredacted;
         job.plan.warnings.splice(0..0, warnings);
         Ok(job)
     }

@@ -35,8 +35,7 @@ pub fn without_text(receipt: &Receipt) -> Vec<String> {
     if let Some(evidence) = &receipt.figures.evidence {
         add("evidence", status(evidence));
     }
-    if let Some(changes) = &receipt.effects.changes {
-        let count = changes.len() as u64 + receipt.effects.changes_omitted.unwrap_or(0);
+    if let Some(count) = receipt.effects.changed_files() {
         add("changed", format!("{count} file{}", if count == 1 { "" } else { "s" }));
     }
     add("enforcement", enforcement(&receipt.enforcement));

@@ -8,6 +8,7 @@ pub mod html;
 pub mod markdown;
 mod metering;
 pub mod otlp;
+pub mod patch;
 mod refusals;
 
 use std::collections::{HashMap, HashSet};

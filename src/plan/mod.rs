@@ -51,6 +51,7 @@ pub mod read_grants;
 mod referred;
 mod repository;
 mod resolved;
+pub mod secrets;
 pub mod shared_tmp;
 pub mod shield;
 pub mod since;

@@ -108,6 +108,9 @@ pub struct Options {
     pub names_policy: bool,
     #[serde(skip)]
     pub names_contract: bool,
+    /// What this launch's request gave as `--secret`.
+    #[serde(skip)]
+    pub named_secrets: Vec<String>,
 }
 
 impl Options {
@@ -215,6 +218,7 @@ impl Options {
         if let Some(inherited) = inherited {
             self.narrow_grants(inherited, &mut warnings);
         }
+        self.named_secrets.clone_from(&request.rules.secret);
         self.flag_rules.layer(request.rules.resolve(host.base(&self.workspace), None)?);
         mistyped::check_protections(
             &self.given_rules().contract,

@@ -27,7 +27,7 @@ const BUILT_IN: &[(&str, &str)] = &[
 ];
 
 pub const DEFAULT_JOURNAL_LIMIT: u64 = 1 << 30;
-const RESTRICTING_LISTS: [&str; 4] = ["protect", "hide", "allow_hosts", "require_model"];
+const RESTRICTING_LISTS: [&str; 5] = ["protect", "hide", "allow_hosts", "require_model", "secret"];
 const MAX_EXTENDS: usize = 16;
 const TEN_YEARS_MS: u64 = 10 * 365 * 24 * 60 * 60 * 1000;
 
@@ -79,6 +79,10 @@ pub struct PolicyFile {
     #[serde(with = "os_text")]
     #[schemars(with = "Vec<os_text::Text>")]
     pub env: Vec<OsString>,
+    /// Variables whose values are secrets, whatever their names and lengths. A name may hold one `*`.
+    pub secret: Vec<String>,
+    /// Variables whose values are no secrets, although `env` passes them or their names suggest it.
+    pub not_secret: Vec<String>,
     /// Arguments for a harness, by its name.
     pub args: BTreeMap<String, Vec<String>>,
     pub network: Option<Network>,
@@ -164,6 +168,10 @@ pub struct Rules {
     pub unprotect: Vec<PathBuf>,
     #[serde(with = "os_text")]
     pub env: Vec<OsString>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secret: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub not_secret: Vec<String>,
     pub args: BTreeMap<String, Vec<String>>,
     /// `None` if the user chose none.
     pub network: Option<Network>,
@@ -227,6 +235,8 @@ impl Rules {
         self.contract.extend(over.contract);
         self.unprotect.extend(over.unprotect);
         self.env.extend(over.env);
+        self.secret.extend(over.secret);
+        self.not_secret.extend(over.not_secret);
         for (harness, args) in over.args {
             self.args.entry(harness).or_default().extend(args);
         }
@@ -310,6 +320,8 @@ impl PolicyFile {
             );
             return Err(code.error(what, "Write NAME to pass a variable, or NAME=VALUE to set it."));
         }
+        super::secrets::check_names(&self.secret, &field("secret"), code)?;
+        super::secrets::check_names(&self.not_secret, &field("not_secret"), code)?;
         let is_branch = |glob: &str| {
             let is_odd = |letter: char| letter.is_whitespace() || "~^:?[\\".contains(letter);
             !glob.is_empty() && !glob.starts_with("refs/") && !glob.contains(is_odd)
@@ -399,6 +411,8 @@ impl PolicyFile {
             undo_all: self.undo_all,
             shared_tmp: self.shared_tmp,
             env: self.env,
+            secret: self.secret,
+            not_secret: self.not_secret,
             args: self.args,
             allow_hosts: self.allow_hosts.iter().map(host_rule).collect::<Result<_>>()?,
             allow_local: self.allow_local.iter().map(service).collect::<Result<_>>()?,

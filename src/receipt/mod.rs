@@ -108,6 +108,9 @@ pub struct Receipt {
     pub paths: Paths,
     #[serde(default)]
     pub raw_captures: RawCaptures,
+    /// Present in a copy from which secrets were taken out, and never in the stored receipt.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub redacted: bool,
     /// The digests of the run's files.
     #[serde(default)]
     pub seal: Option<Seal>,

@@ -13,6 +13,8 @@ use crate::{random, text};
 
 /// The shortest value that can be told from other text, and the part by which a search finds one.
 const HEAD: usize = 8;
+/// A value that is shorter still is found only as a word by itself.
+const MIN_WITHIN_WORD: usize = 4;
 /// Of a value with several lines, how many are also known singly, and the shortest that is.
 const MAX_LINES: usize = 256;
 const MIN_LINE: usize = 16;
@@ -36,6 +38,25 @@ struct Fingerprint {
     #[serde(default)]
     has_spaces: bool,
     digest: String,
+    /// Where the value came from, in words for an error.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    source: Option<String>,
+}
+
+/// How sure it is that a value is a secret.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Proof {
+    /// A value such as `1` or `production` is passed over, since it is all over any text.
+    Likely,
+    Certain,
+}
+
+/// A known value in a text.
+pub(super) struct Match<'a> {
+    pub span: Span,
+    /// It is only the start of one, before a cut.
+    pub is_cut: bool,
+    pub source: Option<&'a str>,
 }
 
 impl Known {
@@ -61,6 +82,10 @@ impl Known {
     }
 
     pub fn add(&mut self, value: &[u8]) -> Result<()> {
+        self.add_from(value, None, Proof::Likely)
+    }
+
+    pub fn add_from(&mut self, value: &[u8], source: Option<&str>, proof: Proof) -> Result<()> {
         let plain = View::unescaped(value.trim_ascii()).text;
         // JSON has these as `\b` and `\f`, which are read as the letters.
         if plain.iter().any(|byte| matches!(*byte, BACKSPACE | FORM_FEED)) {
@@ -69,7 +94,7 @@ impl Known {
                 FORM_FEED => b'f',
                 other => other,
             };
-            self.add(&plain.iter().map(letter).collect::<Vec<_>>())?;
+            self.add_from(&plain.iter().map(letter).collect::<Vec<_>>(), source, proof)?;
         }
         // A diff or a listing puts something before each line. Short lines are too common.
         if plain.contains(&b'\n') {
@@ -77,11 +102,11 @@ impl Known {
                 .split(|&byte| byte == b'\n')
                 .filter(|line| line.trim_ascii().len() >= MIN_LINE);
             for line in lines.take(MAX_LINES) {
-                self.add(line)?;
+                self.add_from(line, source, proof)?;
             }
         }
         let value = &plain[run_of(&plain, 0, |_| true)];
-        if !could_be_known(value) {
+        if value.is_empty() || proof == Proof::Likely && !could_be_known(value) {
             return Ok(());
         }
         // A session keeps its salt, since each salt costs a pass over the text.
@@ -90,18 +115,20 @@ impl Known {
             None => text::hex(&random::bytes::<16>().step("get random bytes")?),
         };
         let hashes = Hashes::new(&salt, value);
+        let head = HEAD.min(value.len());
         let fingerprint = Fingerprint {
-            head: hashes.of(0..HEAD, hashes.shift(HEAD)),
+            head: hashes.of(0..head, hashes.shift(head)),
             whole: hashes.of(0..value.len(), hashes.shift(value.len())),
             length: value.len() as u16,
             has_spaces: value.iter().any(u8::is_ascii_whitespace),
             digest: digest(&salt, value),
+            source: source.map(Into::into),
         };
         self.fingerprints.entry(salt).or_default().insert(fingerprint);
         Ok(())
     }
 
-    pub(super) fn find(&self, text: &[u8]) -> Vec<Span> {
+    pub(super) fn find(&self, text: &[u8]) -> Vec<Match<'_>> {
         let mut found = Vec::new();
         for (salt, set) in &self.fingerprints {
             search(salt, set, text, &mut found);
@@ -110,13 +137,16 @@ impl Known {
     }
 
     /// Finds the values as a URL or a form spells them.
-    pub(super) fn find_in_urls(&self, text: &[u8]) -> Vec<Span> {
+    pub(super) fn find_in_urls(&self, text: &[u8]) -> Vec<Match<'_>> {
         let mut found = Vec::new();
         let mut search_with = |plus| {
             let Some(decoded) = View::url_decoded(text, plus) else { return };
             // Fingerprints are of values without their backslashes.
             let plain = View::unescaped(&decoded.text);
-            found.extend(decoded.sources(plain.sources(self.find(&plain.text))));
+            for it in self.find(&plain.text) {
+                let spans = decoded.sources(plain.sources([it.span.clone()]));
+                found.extend(spans.map(|span| Match { span, ..it }));
+            }
         };
         if !self.is_empty() {
             search_with(b'+');
@@ -135,14 +165,19 @@ pub(super) fn could_be_known(value: &[u8]) -> bool {
     value.len() >= HEAD && !is_a_word
 }
 
-fn search(salt: &str, set: &BTreeSet<Fingerprint>, text: &[u8], found: &mut Vec<Span>) {
+fn search<'a>(salt: &str, set: &'a BTreeSet<Fingerprint>, text: &[u8], found: &mut Vec<Match<'a>>) {
     let (hashes, mut heads) = (Hashes::new(salt, text), [false; 1 << 12]);
     let slot = |head: u16| usize::from(head >> 4);
-    for print in set {
+    let (short, long): (Vec<_>, Vec<_>) = set.iter().partition(|it| usize::from(it.length) < HEAD);
+    for print in short {
+        search_short(salt, print, &hashes, text, found);
+    }
+    for print in &long {
         heads[slot(print.head)] = true;
     }
     // With each, where its last match ended.
-    let mut prints: Vec<_> = set.iter().map(|it| (it, hashes.shift(it.length.into()), 0)).collect();
+    let mut prints: Vec<_> =
+        long.iter().map(|&it| (it, hashes.shift(it.length.into()), 0)).collect();
     let mut cuts = cut_words(text).peekable();
     let head_shift = hashes.shift(HEAD);
     for start in 0..text.len().saturating_sub(HEAD - 1) {
@@ -162,9 +197,34 @@ fn search(salt: &str, set: &BTreeSet<Fingerprint>, text: &[u8], found: &mut Vec<
             let cut = cuts.peek().filter(|word| print.has_spaces || word.start <= start);
             let cut = cut.map(|word| word.end).filter(|cut| (start + HEAD..end).contains(cut));
             if let Some(end) = is_whole.then_some(end).or(cut).filter(|&end| end > start) {
-                found.push(start..end);
+                let source = print.source.as_deref();
+                found.push(Match { span: start..end, is_cut: !is_whole, source });
                 *done = end;
             }
+        }
+    }
+}
+
+fn search_short<'a>(
+    salt: &str,
+    print: &'a Fingerprint,
+    hashes: &Hashes,
+    text: &[u8],
+    found: &mut Vec<Match<'a>>,
+) {
+    let length = usize::from(print.length).max(1);
+    let shift = hashes.shift(length);
+    let is_letter = |byte: Option<&u8>| byte.is_some_and(u8::is_ascii_alphanumeric);
+    for start in 0..text.len().saturating_sub(length - 1) {
+        let span = start..start + length;
+        if hashes.of(span.clone(), shift) != print.whole {
+            continue;
+        }
+        let is_within_word = is_letter(text[..start].last()) || is_letter(text.get(span.end));
+        if (length >= MIN_WITHIN_WORD || !is_within_word)
+            && digest(salt, &text[span.clone()]) == print.digest
+        {
+            found.push(Match { span, is_cut: false, source: print.source.as_deref() });
         }
     }
 }

@@ -2,12 +2,14 @@
 //! had, and anything in the shape of a token.
 
 mod assignments;
+pub mod given;
 mod key_blocks;
 pub mod known;
 mod logins;
 mod shapes;
 mod splice;
 pub mod stored;
+mod structure;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -25,7 +27,7 @@ use splice::Splice;
 use stored::Stored;
 use view::View;
 
-const MARK: &str = "[redacted]";
+pub const MARK: &str = "[redacted]";
 /// What `text::clip` leaves where it cut a text, perhaps in the middle of a secret.
 const CUT: &[u8] = "…".as_bytes();
 /// The longest secret that is taken out whole.
@@ -87,7 +89,7 @@ impl Redactor {
         // A path that is not UTF-8 is a list of bytes, where no secret would be seen.
         crate::os_text::spell_out(value, &|path| self.text(path) != path);
         if self.is_withholding() {
-            return self.each_string(value);
+            return self.each_string("", value);
         }
         // As one text, so that a value is judged with its name, and a key block with all its lines.
         if let Some(redacted) = self.whole(&value.to_string(), true) {
@@ -95,11 +97,49 @@ impl Redactor {
         }
     }
 
-    fn each_string(&self, value: &mut Value) {
+    /// As [`Self::json`], for a record that is text already, and whose layout stays if it can.
+    pub fn record<'a>(&self, record: &'a str) -> Cow<'a, str> {
+        if self.is_withholding() || record.contains("\"bytes\":") {
+            let original = serde_json::from_str::<Value>(record).unwrap_or_else(|_| record.into());
+            let mut value = original.clone();
+            self.json(&mut value);
+            return if value == original { record.into() } else { format!("{value}\n").into() };
+        }
+        self.whole(record, true).map_or(Cow::Borrowed(record), Cow::Owned)
+    }
+
+    /// As [`Self::json`], and each file of a diff says so if its patch was changed.
+    pub fn diff(&self, diff: &mut Value) {
+        let original = diff.clone();
+        self.json(diff);
+        mark_patches(&original, diff);
+    }
+
+    /// Says where the first known secret in `bytes` came from. They need not be text. Shapes do not
+    /// count, since tests and manuals are full of them.
+    pub fn known_in(&self, bytes: &[u8]) -> Option<String> {
+        let Scope::Secrets(known) = &self.0 else { return None };
+        let in_text = |text: &[u8]| {
+            let found = known.find(text).into_iter().chain(known.find_in_urls(text));
+            let first = found.into_iter().find(|it| !it.is_cut)?;
+            Some(first.source.unwrap_or("a key, a login or a credential of yours").to_owned())
+        };
+        (0..bytes.len()).step_by(WINDOW - MARGIN).find_map(|start| {
+            let window = &bytes[start..bytes.len().min(start + WINDOW)];
+            // UTF-16 and UTF-32 spell ASCII with zeros in between.
+            let narrow: Vec<u8> = window.iter().copied().filter(|&byte| byte != 0).collect();
+            in_text(&narrow).or_else(|| in_text(&View::unescaped(&narrow).text))
+        })
+    }
+
+    fn each_string(&self, key: &str, value: &mut Value) {
         match value {
+            Value::String(text) if structure::is_own_value(key, text) => {}
             Value::String(text) => *text = self.text(text).into_owned(),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.each_string(item)),
-            Value::Object(members) => members.values_mut().for_each(|item| self.each_string(item)),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.each_string("", item)),
+            Value::Object(members) => {
+                members.iter_mut().for_each(|(key, item)| self.each_string(key, item));
+            }
             _ => {}
         }
     }
@@ -113,7 +153,8 @@ impl Redactor {
             let is_last = window.len() < WINDOW;
             let splice = splice.get_or_insert_with(|| Splice::new(splice::is_json(&window)));
             let part = written..if is_last { window.len() } else { WINDOW - MARGIN };
-            written = splice.write(&window, part, &self.find(&window), &mut out);
+            let secrets = self.find(&window, splice.is_json);
+            written = splice.write(&window, part, &secrets, &mut out);
             to.write_all(&out)?;
             if is_last {
                 return Ok(splice.count);
@@ -126,7 +167,7 @@ impl Redactor {
 
     /// `None` if `text` holds no secret.
     fn whole(&self, text: &str, is_json: bool) -> Option<String> {
-        let spans = self.find(text.as_bytes());
+        let spans = self.find(text.as_bytes(), is_json);
         if spans.is_empty() {
             return None;
         }
@@ -136,7 +177,7 @@ impl Redactor {
     }
 
     /// Where the secrets are, in order and apart.
-    fn find(&self, raw: &[u8]) -> Vec<Span> {
+    fn find(&self, raw: &[u8], is_json: bool) -> Vec<Span> {
         let known = match &self.0 {
             Scope::Secrets(known) => known,
             Scope::Everything if known::could_be_known(raw) => {
@@ -156,14 +197,32 @@ impl Redactor {
             last.end = if touches { last.end.max(next.end) } else { last.end };
             touches
         });
-        plain.sources(spans).collect()
+        plain.sources(spans).filter(|span| !structure::covers(raw, span, is_json)).collect()
+    }
+}
+
+fn mark_patches(original: &Value, redacted: &mut Value) {
+    const NOTE: &str = "redacted, so this is not the exact patch";
+    match redacted {
+        Value::Object(file) if file.get("patch").is_some_and(|it| *it != original["patch"]) => {
+            let earlier = file.get("note").and_then(Value::as_str);
+            let note = earlier.map_or(NOTE.into(), |note| format!("{note}; {NOTE}"));
+            file.insert("note".into(), note.into());
+        }
+        Value::Object(members) => {
+            members.iter_mut().for_each(|(key, inner)| mark_patches(&original[key], inner));
+        }
+        Value::Array(items) => {
+            items.iter_mut().enumerate().for_each(|(at, item)| mark_patches(&original[at], item));
+        }
+        _ => {}
     }
 }
 
 /// The secrets in a text that has no escapes, in any order.
 fn secrets(known: &Known, text: &[u8]) -> Vec<Span> {
-    let mut spans = known.find(text);
-    spans.extend(known.find_in_urls(text));
+    let found = known.find(text).into_iter().chain(known.find_in_urls(text));
+    let mut spans: Vec<_> = found.map(|it| it.span).collect();
     shapes::find(text, &mut spans);
     key_blocks::find(text, &mut spans);
     assignments::find(text, &mut spans);

@@ -3,7 +3,7 @@
 use super::{MARK, Span};
 
 pub struct Splice {
-    is_json: bool,
+    pub is_json: bool,
     in_string: bool,
     escaped: bool,
     pub count: u64,

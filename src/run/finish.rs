@@ -30,7 +30,7 @@ use crate::transcript::summary::{Summary, SummaryBuilder};
 
 pub enum Recording {
     /// There is no native store, only the run's own events.
-    Plain(EventLog),
+    Plain(Box<EventLog>),
     Live(Live),
 }
 
@@ -44,7 +44,7 @@ impl Recording {
 
     pub fn finish(self, record: &RunRecord) -> (Summary, Option<EventLog>) {
         match self {
-            Self::Plain(log) => (Summary::default(), Some(log)),
+            Self::Plain(log) => (Summary::default(), Some(*log)),
             Self::Live(live) => match live.stop() {
                 Ok(capture) => capture.finish(record.expected_session()),
                 Err(error) => (failed_capture(&error), None),
@@ -153,6 +153,7 @@ pub fn receipt(
             tmp: None,
         },
         raw_captures: RawCaptures::Unredacted,
+        redacted: false,
         seal: None,
     }
 }

@@ -36,6 +36,8 @@ pub struct Job {
     pub plan: Plan,
     /// Called once no process of the run is left. The receipt's `git` is read afterwards.
     pub before_receipt: Option<Box<dyn Fn() + Send>>,
+    /// The caller's copies of the receipt and the events keep their secrets.
+    pub unredacted: bool,
     pub(super) options: Options,
     /// What is stored in place of `options`, when the CLI's own arguments led into a session.
     pub(super) stored_options: Option<Options>,
@@ -102,6 +104,8 @@ impl Job {
         let place = paths_of(&session, &run, &options, port, host)?;
         let mut plan = plan::build(&options, harness.as_ref(), native, place, host)?;
         plan.warnings.extend(warnings);
+        let (named, rules) = (&options.named_secrets, options.rules());
+        plan.warnings.extend(plan::secrets::check_set(named, &rules.secret, &rules.env, host)?);
         let prices = match &plan.limits.prices {
             Some(file) => Some(Prices::load(file)?),
             None => None,
@@ -121,6 +125,7 @@ impl Job {
         Ok(Self {
             plan,
             before_receipt: None,
+            unredacted: false,
             options,
             stored_options,
             harness,

@@ -237,7 +237,7 @@ impl Job {
             info_span!("shutdown", session = %self.session.id, run = self.run.number).entered();
         let state = State::new(&host.state_dir);
         let Supervised { signer, terminal, mut link, run, .. } = supervised;
-        let Committed { mut record, recording, services, hold } = run;
+        let Committed { mut record, recording, services, redactor, hold } = run;
 
         // An agent that was killed had no chance to put the terminal back.
         if let Some(terminal) = terminal
@@ -263,7 +263,8 @@ impl Job {
         receipt.git =
             committed::at_end(&record.workspace, &record.contract, base, &receipt.effects, host);
         let closer = Closer::Supervisor(signer.as_ref());
-        let sealed = finish::store(&mut receipt, &record, log, &self.session, &state, closer);
+        let mut sealed = finish::store(&mut receipt, &record, log, &self.session, &state, closer);
+        sealed.redact(&receipt, &redactor, signer.as_ref());
 
         // This waits for the keeper, so the session is free only once nothing of the run is left.
         drop(link);

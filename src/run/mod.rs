@@ -27,6 +27,7 @@ pub mod record;
 pub mod recover;
 mod resources;
 pub mod sealing;
+mod secrets;
 mod services;
 mod setup;
 mod shared_tmp;

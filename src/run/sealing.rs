@@ -5,6 +5,7 @@ use crate::error::{Code, Context, Error, Result};
 use crate::files::dir::remove_tree;
 use crate::receipt::seal::{self, Seal};
 use crate::receipt::{Receipt, spare};
+use crate::redact::Redactor;
 use crate::session::{RunDir, Session, stored};
 
 /// Who closes the run.
@@ -22,8 +23,31 @@ pub enum Closer<'a> {
 pub struct Sealed {
     pub text: String,
     pub signature: Option<String>,
-    /// Set if it could not be stored with its session.
+    /// Set if it could not be stored with its session, or the caller's copy could not be signed.
     pub unstored: Option<Error>,
+}
+
+impl Sealed {
+    /// Turns it into the caller's copy. That has the stored receipt's bytes unless they hold a
+    /// secret, and otherwise says that it is redacted and has a signature of its own.
+    pub fn redact(&mut self, receipt: &Receipt, redactor: &Redactor, signer: Option<&Signer>) {
+        if redactor.record(&self.text) == self.text.as_str() {
+            return;
+        }
+        let was_signed = self.signature.take().is_some();
+        self.text.clear();
+        let mut copy = || {
+            let marked = text_of(&Receipt { redacted: true, ..receipt.clone() })?;
+            self.text = redactor.record(&marked).into_owned();
+            if was_signed && let Some(signer) = signer {
+                self.signature = Some(signer.sign(&self.text)?);
+            }
+            Ok(())
+        };
+        if let Err(error) = copy() {
+            self.unstored.get_or_insert(error);
+        }
+    }
 }
 
 /// A signature that cannot be made becomes the receipt's `error`. `head` is the event log's.

@@ -5,6 +5,7 @@ use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::finish::Recording;
 use super::loans::{self, Loan};
@@ -13,16 +14,15 @@ use super::record::RunRecord;
 use super::services::Services;
 use super::shared_tmp::Claims;
 use super::stop_fifo::StopFifo;
-use super::{Job, native};
+use super::{Job, native, secrets};
 use crate::changes::committed;
 use crate::error::{Context, Result};
 use crate::files::dir::{Dir, remove_tree};
 use crate::harness::Harness;
 use crate::harness::invocation::Mode;
-use crate::plan::environment::holds_secret;
 use crate::plan::host::Host;
 use crate::receipt::NetworkUsed;
-use crate::redact::stored::Stored;
+use crate::redact::Redactor;
 use crate::session::continuity::{self, Arrival};
 use crate::session::state::State;
 use crate::session::{Lock, Record, RunDir, Session, home, stored};
@@ -85,6 +85,8 @@ pub struct SetUp {
     pub record: RunRecord,
     recording: Recording,
     pub services: Services,
+    /// For what the caller gets of the run.
+    pub redactor: Arc<Redactor>,
     listener: UnixListener,
     is_new: bool,
     clean_up: CleanUp,
@@ -97,6 +99,8 @@ pub struct Committed {
     pub record: RunRecord,
     pub recording: Recording,
     pub services: Services,
+    /// For what the caller gets of the run.
+    pub redactor: Arc<Redactor>,
     pub hold: Hold,
 }
 
@@ -179,13 +183,14 @@ impl SetUp {
             record.warnings.push(warning);
         }
         record.loans = lent.loans;
-        note_secrets(job, lent.lenders, state, host)?;
+        let redactor = Arc::new(secrets::note(job, lent.lenders, state, host)?);
         for mark in &job.plan.credentials.marks {
             mark.make(&host.state_dir).store("write in", &host.state_dir)?;
         }
         // Before the record, so that recovery can take a record with no log for a removal.
+        let mirror = events.map(|file| (file, Arc::clone(&redactor)));
         let mut log =
-            EventLog::open(&job.run.events(), events).store("create", &job.run.events())?;
+            EventLog::open(&job.run.events(), mirror).store("create", &job.run.events())?;
         put_on_record(job, &record, is_new, state)?;
         drop(caches);
         let started = Event::RunStarted { session: job.session.id.clone(), run: job.run.number };
@@ -196,13 +201,13 @@ impl SetUp {
             log.send_claims_to(meter.clone());
         }
         let recording = start_recording(job, &record, home, log)?;
-        Ok(Self { record, recording, services, listener, is_new, clean_up, hold })
+        Ok(Self { record, recording, services, redactor, listener, is_new, clean_up, hold })
     }
 
     /// The agent is running, so what was made stays, and whatever fails here is only a warning.
     pub fn commit(mut self, job: &Job, state: &State) -> (Committed, UnixListener) {
         self.clean_up.cancel();
-        let Self { mut record, recording, services, listener, is_new, hold, .. } = self;
+        let Self { mut record, recording, services, redactor, listener, is_new, hold, .. } = self;
         let mut warn_on_failure = |result: Result<()>| {
             if let Err(error) = result {
                 record.warnings.push(error.message);
@@ -220,7 +225,7 @@ impl SetUp {
         if !is_new {
             warn_on_failure(save_options(job));
         }
-        (Committed { record, recording, services, hold }, listener)
+        (Committed { record, recording, services, redactor, hold }, listener)
     }
 }
 
@@ -316,7 +321,7 @@ fn put_on_record(job: &Job, record: &RunRecord, is_new: bool, state: &State) -> 
 }
 
 fn start_recording(job: &Job, record: &RunRecord, home: Dir, log: EventLog) -> Result<Recording> {
-    let Some(harness) = recorded_harness(job) else { return Ok(Recording::Plain(log)) };
+    let Some(harness) = recorded_harness(job) else { return Ok(Recording::Plain(log.into())) };
     let mut capture = Capture::new(harness, home, &job.run, log);
     capture.prime(&record.baseline);
     Ok(Recording::Live(Live::start(capture, &record.place.home).step("start the capture")?))
@@ -326,43 +331,6 @@ fn save_options(job: &Job) -> Result<()> {
     let stored = job.session.record()?;
     let options = job.stored_options.as_ref().unwrap_or(&job.options).clone();
     job.session.save(&Record { options, ..stored })
-}
-
-/// Stores the fingerprints of the run's secrets, with those of the runs whose transcript it
-/// continues. A variable that the agent does not get counts too: its value may be in a file.
-fn note_secrets(job: &Job, mut sources: Vec<Session>, state: &State, host: &Host) -> Result<()> {
-    let Job { plan, session, run, .. } = job;
-    let mut earlier = Stored::of(session);
-    let mut known = earlier.known.clone();
-    // Only a fork, or a session that the service made, exists before its first run.
-    if run.number == 1
-        && session.exists()
-        && let Some(parent) = session.record()?.forked_from
-    {
-        sources.push(state.session(parent.session));
-    }
-    sources.extend(job.import.as_ref().and_then(|earlier| earlier.holder.clone()));
-    for source in sources.iter().map(Stored::of) {
-        earlier.is_partial |= source.is_partial;
-        known.extend(source.known);
-    }
-    for key in plan.model.keys.keys.iter().chain(&plan.model.found_keys().keys) {
-        known.add(key.value.0.as_bytes())?;
-    }
-    // The run's own token dies with it, and would cost every run this file.
-    let passed = plan.launch.env.iter().filter(|(name, _)| *name != "STOCKADE_TOKEN");
-    for (_, value) in host.env.iter().chain(passed).filter(|it| holds_secret(it.0, it.1)) {
-        known.add(value.as_encoded_bytes())?;
-    }
-    for token in job.logins.iter().flat_map(|login| login.secrets()) {
-        known.add(token.as_bytes())?;
-    }
-    for secret in plan.credentials.secrets() {
-        known.add(secret.as_bytes())?;
-    }
-    earlier.save_next(run, &known)?;
-    crate::diagnostics::hide(known);
-    Ok(())
 }
 
 /// Makes the directories that the agent uses, gives them to its user, and returns its HOME.

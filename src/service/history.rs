@@ -159,6 +159,32 @@ pub fn redacted(value: &impl Serialize, redactor: &Redactor) -> Result<serde_jso
     Ok(value)
 }
 
+pub fn redacted_diff(diff: &impl Serialize, redactor: &Redactor) -> Result<serde_json::Value> {
+    let mut diff = serde_json::to_value(diff).step("write JSON")?;
+    redactor.diff(&mut diff);
+    Ok(diff)
+}
+
+/// Redacts each job of a batch's summary by the secrets of its session.
+pub fn redact_jobs(summary: &mut serde_json::Value, state: &State) {
+    for job in summary["jobs"].as_array_mut().into_iter().flatten() {
+        let redactor = match SessionId::deserialize(&job["session"]) {
+            Ok(id) if state.session(id.clone()).is_stored() => {
+                Redactor::of(&state.session(id)).unwrap_or_else(|_| Redactor::withholding())
+            }
+            // The session was removed, and with it what is known of the job's secrets.
+            Ok(_) => Redactor::withholding(),
+            Err(_) => Redactor::knowing(Default::default()),
+        };
+        // Whoever reads the summary has to know which job it is.
+        let id = job["id"].clone();
+        redactor.json(job);
+        if redactor.is_withholding() {
+            job["id"] = id;
+        }
+    }
+}
+
 #[derive(Serialize)]
 pub struct Progress {
     run: u32,

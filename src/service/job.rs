@@ -54,7 +54,7 @@ fn refuse(error: Error, order: &Order, host: &Host) -> Error {
         }
         _ => None,
     };
-    write_refusal(error, file)
+    write_refusal(output_file::without_secrets(error, &order.spec.clone().into()), file)
 }
 
 /// The agent's standard output or standard error.
@@ -171,6 +171,7 @@ fn carry_out(
             }
         }));
     }
+    let warnings = job.plan.warnings.clone();
     let on_start = |started: Started| {
         let ticket = Ticket {
             session: started.session.id.clone(),
@@ -178,6 +179,7 @@ fn carry_out(
             stdout: stdout.place_in(&started.run),
             stderr: stderr.place_in(&started.run),
             events: started.run.events(),
+            warnings,
         };
         let _ = send(socket, &JobEvent::Started(ticket));
         let pause = started.pause.clone();

@@ -60,7 +60,7 @@ pub fn find(name: &str) -> Option<(Who, Handler)> {
         }),
         "session.rotate_token" => operator(|call| with_token(&call.session()?)),
         "contract.bind" => operator(bind),
-        "contract.resolve" => own(|call| bound(call.session()?.binding(Timestamp::now())?, &[])),
+        "contract.resolve" => own(|call| bound(call.session()?.binding(Timestamp::now())?)),
         "contract.release" => {
             operator(|call| raw(&json!({"released": call.session()?.release()?})))
         }
@@ -81,9 +81,13 @@ pub fn find(name: &str) -> Option<(Who, Handler)> {
         "worktree.close" => operator(worktrees::close),
         "events.list" => own(events),
         // The connection does the rest.
-        "events.subscribe" => {
-            own(|call| call.session().and(raw(&json!({"position": call.position()?}))))
-        }
+        "events.subscribe" => own(|call| {
+            call.session()?;
+            if call.params.optional::<u32>("run")? == Some(0) {
+                return Err(invalid("runs are numbered from 1"));
+            }
+            raw(&json!({"position": call.position()?}))
+        }),
         "context.set" => own(|call| {
             let value = call.params.0.get("value").ok_or_else(|| invalid("`value` is missing"))?;
             raw(&call.service.contexts.set(&call.session()?, call.name()?, value)?)
@@ -130,6 +134,16 @@ impl Call<'_> {
         }
     }
 
+    /// A name that is not known is refused. A mistyped `from_step` would take back the whole run,
+    /// and `protected_paths` beside a contract would protect nothing.
+    fn check_names(&self, known: &[&str]) -> Result<()> {
+        let is_known = |name: &str| known.contains(&name) || ["token", "session"].contains(&name);
+        match self.params.0.keys().find(|name| !is_known(name)) {
+            Some(name) => Err(invalid(format!("`{name}` is not a parameter of this method"))),
+            None => Ok(()),
+        }
+    }
+
     fn position(&self) -> Result<u64> {
         Ok(self.params.optional("position")?.unwrap_or(0))
     }
@@ -168,10 +182,7 @@ fn with_token(session: &Session) -> Result<Json> {
     raw(&json!({"session": session.id, "token": session.rotate_token()?}))
 }
 
-fn bound(
-    Binding { mut contract, bound_at, expires_at }: Binding,
-    warnings: &[String],
-) -> Result<Json> {
+fn bound(Binding { mut contract, bound_at, expires_at, warnings }: Binding) -> Result<Json> {
     if let Some(fields) = contract.as_object_mut() {
         fields.insert("bound_at".into(), json!(bound_at));
         fields.insert("expires_at".into(), json!(expires_at));
@@ -181,11 +192,12 @@ fn bound(
 }
 
 fn bind(call: &Call) -> Result<Json> {
+    call.check_names(&["contract", "ttl_seconds"])?;
     let (session, ttl) = (call.session()?, call.seconds("ttl_seconds")?.unwrap_or(DEFAULT_TTL));
     let given = call.params.0.get("contract").ok_or_else(|| invalid("`contract` is missing"))?;
     let document = parse_contract(given.get().as_bytes(), "the contract", &call.service.host)?;
     document.check_protections(&call.service.host.home)?;
-    bound(session.bind(document.resolved(), ttl, Timestamp::now())?, &document.warnings)
+    bound(session.bind(document.resolved(), document.warnings, ttl, Timestamp::now())?)
 }
 
 fn purge(call: &Call) -> Result<Json> {
@@ -249,6 +261,7 @@ fn order(call: &Call, binding: Option<Binding>) -> Result<Json> {
     let order = Order {
         spec,
         session: call.named_session()?.map(|session| session.id),
+        warnings: binding.iter().flat_map(|it| it.warnings.clone()).collect(),
         binding: binding.map(|it| it.contract.to_string()),
         ceiling: ceiling.clone(),
         ..Order::default()

@@ -19,7 +19,9 @@ pub struct Order {
     pub session: Option<SessionId>,
     /// The session's bound contract, which stands in for one in the spec.
     pub binding: Option<String>,
-    /// The same, and a limit on one in the spec.
+    /// What was said of that contract when it was bound.
+    pub warnings: Vec<String>,
+    /// As `binding`, and a limit on a contract in the spec.
     pub ceiling: Option<String>,
     /// Files that configure other runs.
     #[serde(with = "os_text")]
@@ -40,6 +42,9 @@ pub struct Ticket {
     pub stderr: PathBuf,
     #[serde(with = "os_text")]
     pub events: PathBuf,
+    /// Those of the launch. The receipt repeats them.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]

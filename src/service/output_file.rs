@@ -1,6 +1,7 @@
 //! The files that a caller names for a receipt, events or output. They often lie in the workspace,
 //! where the agent can put a link in their place, so they are made anew and never opened through one.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -8,12 +9,16 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::renameat;
 use nix::sys::stat::{Mode, mkdirat};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::contract::path::covers;
 use crate::error::{Code, Error, Result};
 use crate::files::dir::Dir;
 use crate::files::ranges::beside;
 use crate::plan::host::Host;
+use crate::redact::Redactor;
+use crate::redact::given::Given;
+use crate::redact::known::Known;
 use crate::run::sealing::Sealed;
 use crate::session::state::State;
 use crate::session::stored;
@@ -42,7 +47,7 @@ fn real_location(flag: &str, path: &Path, workspace: &Path, host: &Host) -> Resu
     host.base(workspace).grant(path, flag)
 }
 
-/// Writes the receipt's very bytes, so that its signature holds for the copy too.
+/// Writes the caller's copy of the receipt, and the signature of those very bytes.
 pub fn hand_over(
     sealed: Sealed,
     receipt: Option<OutputFile>,
@@ -65,8 +70,25 @@ pub struct Refusal {
     pub error: Option<Error>,
 }
 
+/// A launch that is refused has no session to say what its secrets are, and its error may quote
+/// what it was given: this process's arguments and environment, or a run as JSON in `request`.
+pub fn without_secrets(error: Error, request: &Value) -> Error {
+    let mut known = Known::default();
+    // These name a file and a variable, which an error has to be able to quote.
+    let exempt = ["sign*key".into(), "secret".into(), "not*secret".into()];
+    let mut given = Given::new(&mut known, &exempt);
+    let variables = std::env::vars_os().map(|(name, value)| (name.display().to_string(), value));
+    let found = given
+        .environment(&variables.collect::<BTreeMap<_, _>>())
+        .and_then(|()| given.arguments(&std::env::args_os().collect::<Vec<_>>()))
+        .and_then(|()| given.request(request));
+    let redactor = if found.is_ok() { Redactor::knowing(known) } else { Redactor::withholding() };
+    error.code.error(redactor.text(&error.message), redactor.text(&error.remedy))
+}
+
 /// Writes the error in place of a receipt, and hands it back.
 pub fn write_refusal(error: Error, file: Option<OutputFile>) -> Error {
+    let error = without_secrets(error, &Value::Null);
     let refusal = stored::to_json(&stored::stamp(&Refusal { error: Some(error.clone()) }));
     match file.zip(refusal.ok()).map(|(file, text)| file.write(&text)) {
         Some(Err(failure)) => Error { remedy: format!("{}\n{failure}", error.remedy), ..error },

@@ -43,6 +43,12 @@ struct Connection {
     writing: Mutex<()>,
 }
 
+/// Why a subscription ended.
+enum Followed {
+    ClientLeft,
+    RunEnded,
+}
+
 struct Request {
     /// `None` for a notification.
     id: Option<Json>,
@@ -263,17 +269,20 @@ impl Connection {
         if request.id.is_some() {
             self.send(&response);
         }
-        if request.method == "events.subscribe"
-            && response.error.is_none()
-            && let Err(error) = self.follow(&request.params)
-        {
-            let params = json!({"session": request.params.0.get("session"), "reason": error.code});
+        if request.method == "events.subscribe" && response.error.is_none() {
+            let reason = match self.follow(&request.params) {
+                Ok(Followed::ClientLeft) => return,
+                Ok(Followed::RunEnded) => json!("run_ended"),
+                Err(error) => json!(error.code),
+            };
+            let params = json!({"session": request.params.0.get("session"), "reason": reason});
             self.send(&json!({"jsonrpc": "2.0", "method": "events.closed", "params": params}));
         }
     }
 
-    /// Sends a session's events until the client leaves, its token is rotated or the session is removed.
-    fn follow(&self, params: &Params) -> Result<()> {
+    /// Sends a session's events, or those of the one run that is asked for. It fails when the token
+    /// is rotated or the session is removed.
+    fn follow(&self, params: &Params) -> Result<Followed> {
         #[derive(Serialize)]
         struct Notification<T> {
             jsonrpc: &'static str,
@@ -283,10 +292,15 @@ impl Connection {
         let service = &*self.service;
         let session = || service.session(&service.authenticate(params)?, params);
         let mut tail = Tail::new(session()?, params.optional("position")?.unwrap_or(0));
+        let only: Option<u32> = params.optional("run")?;
         loop {
             let event = tail.next()?;
             session()?;
+            if only.is_some_and(|run| run < tail.run()) {
+                return Ok(Followed::RunEnded);
+            }
             let is_there = match event {
+                Some(_) if only.is_some_and(|run| run > tail.run()) => true,
                 Some(params) => {
                     self.send(&Notification { jsonrpc: "2.0", method: "event", params })
                 }
@@ -297,7 +311,7 @@ impl Connection {
                 }
             };
             if !is_there {
-                return Ok(());
+                return Ok(Followed::ClientLeft);
             }
         }
     }

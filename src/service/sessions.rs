@@ -50,7 +50,8 @@ impl Service {
                 .store("copy", &parent.home())?;
             parent.copy_authority_to(child)?;
             if let Ok(it) = parent.binding(Timestamp::now()) {
-                child.bind(it.contract, it.expires_at.duration_since(it.bound_at), it.bound_at)?;
+                let ttl = it.expires_at.duration_since(it.bound_at);
+                child.bind(it.contract, it.warnings, ttl, it.bound_at)?;
             }
             self.contexts.fork(parent, child)
         })

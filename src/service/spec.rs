@@ -29,6 +29,9 @@ pub struct Spec {
     protect: Vec<PathBuf>,
     budget: Option<Shared>,
     require_conformance: bool,
+    unredacted: bool,
+    /// What was said of the bound contract when it was bound.
+    warnings: Vec<String>,
     pub stdin: String,
     pub files: Files,
 }
@@ -136,6 +139,7 @@ impl Spec {
         };
         let (stdin, require_conformance) =
             (take(fields, "stdin")?, take(fields, "require_conformance")?);
+        let unredacted = take(fields, "unredacted")? == Some(true);
         // One at a time first, so that an error names its key.
         for (name, value) in fields.iter() {
             let alone = serde_json::from_value::<policy::PolicyFile>(
@@ -163,6 +167,8 @@ impl Spec {
             protect: order.protect.clone(),
             budget: order.budget.clone(),
             require_conformance: require_conformance == Some(true),
+            unredacted,
+            warnings: order.warnings.clone(),
             stdin: stdin.unwrap_or_default(),
             files,
         })
@@ -171,7 +177,7 @@ impl Spec {
     /// The run's options, and their warnings.
     pub fn options(&self, host: &Host) -> Result<(Options, Vec<String>)> {
         let mut options = Options::new(self.command.clone(), host);
-        let warnings = options.apply(self.request.clone(), host)?;
+        let warnings = [self.warnings.clone(), options.apply(self.request.clone(), host)?].concat();
         if let Some(name) = &self.request.policy
             && self.is_bound
         {
@@ -240,6 +246,7 @@ impl Spec {
         if self.require_conformance {
             job.require_conformance(host)?;
         }
+        job.unredacted = self.unredacted;
         job.plan.warnings.splice(0..0, warnings);
         Ok(job)
     }

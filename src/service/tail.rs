@@ -86,6 +86,11 @@ impl Tail {
         Self { session, position: 0, skip: position, run: 1, lines: None }
     }
 
+    /// The run that is being read. All the earlier ones have ended, and have no more events.
+    pub fn run(&self) -> u32 {
+        self.run
+    }
+
     pub fn next(&mut self) -> Result<Option<Positioned>> {
         loop {
             let run = self.session.run(self.run);

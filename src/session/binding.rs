@@ -19,6 +19,9 @@ pub struct Binding {
     pub contract: Value,
     pub bound_at: Timestamp,
     pub expires_at: Timestamp,
+    /// Of the contract as it was given. Its resolved form no longer has the keys that they name.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 impl Session {
@@ -26,9 +29,16 @@ impl Session {
         self.dir.join("binding.json")
     }
 
-    pub fn bind(&self, contract: Value, ttl: SignedDuration, now: Timestamp) -> Result<Binding> {
+    pub fn bind(
+        &self,
+        contract: Value,
+        warnings: Vec<String>,
+        ttl: SignedDuration,
+        now: Timestamp,
+    ) -> Result<Binding> {
         let binding = Binding {
             contract,
+            warnings,
             bound_at: now,
             expires_at: now.checked_add(ttl).unwrap_or(Timestamp::MAX),
         };
@@ -86,10 +96,10 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let session = Session { id: SessionId::mint().unwrap(), dir: dir.path().into() };
         let minute = |n: i64| Timestamp::from_second(60 * n).unwrap();
-        session.bind(Value::Null, DEFAULT_TTL, minute(0)).unwrap();
+        session.bind(Value::Null, Vec::new(), DEFAULT_TTL, minute(0)).unwrap();
         assert!(session.binding(minute(60)).is_ok());
         assert_eq!(session.binding(minute(61)).unwrap_err().code, Code::SessionUnbound);
-        session.bind(Value::Null, DEFAULT_TTL, minute(50)).unwrap();
+        session.bind(Value::Null, Vec::new(), DEFAULT_TTL, minute(50)).unwrap();
         assert!(session.binding(minute(100)).is_ok());
         let purge =
             |age, now| session.purge_binding(SignedDuration::from_mins(age), minute(now)).unwrap();

@@ -17,6 +17,7 @@ use crate::files::ranges::section;
 use crate::receipt::seal::chain::Chain;
 use crate::receipt::usage::Counts;
 use crate::receipt::{Ending, ModelSource};
+use crate::redact::Redactor;
 use crate::session::stored;
 use crate::text;
 
@@ -91,11 +92,14 @@ struct Sink {
     file: File,
     is_pipe: bool,
     stalled: bool,
+    /// The run's own file has none.
+    redactor: Option<Arc<Redactor>>,
 }
 
 impl Sink {
-    fn new(file: File) -> Self {
-        Self { is_pipe: file.metadata().is_ok_and(|found| !found.is_file()), file, stalled: false }
+    fn new(file: File, redactor: Option<Arc<Redactor>>) -> Self {
+        let is_pipe = file.metadata().is_ok_and(|found| !found.is_file());
+        Self { file, is_pipe, stalled: false, redactor }
     }
 }
 
@@ -122,7 +126,7 @@ impl Write for Sink {
 
 impl EventLog {
     /// Opens a log, or continues the one that a killed supervisor left.
-    pub fn open(path: &Path, mirror: Option<File>) -> io::Result<Self> {
+    pub fn open(path: &Path, mirror: Option<(File, Arc<Redactor>)>) -> io::Result<Self> {
         let mut file =
             OpenOptions::new().create(true).read(true).append(true).mode(0o600).open(path)?;
         let mut logged = Box::<Logged>::default();
@@ -146,7 +150,8 @@ impl EventLog {
             }
             chain = Chain::follow(section(&file, 0..u64::MAX))?.0;
         }
-        let files = [Some(file), mirror].map(|file| file.map(Sink::new).map(BufWriter::new));
+        let mirror = mirror.map(|(file, redactor)| Sink::new(file, Some(redactor)));
+        let files = [Some(Sink::new(file, None)), mirror].map(|sink| sink.map(BufWriter::new));
         Ok(Self { files, chain, ending, logged, muted: false, failure: None, listener: None })
     }
 
@@ -180,7 +185,11 @@ impl EventLog {
         let at = at.map_or_else(text::now, |at| text::clip(at, 40));
         match stored::to_line(&LoggedEvent { at, event, origin }).map(|line| self.chain.link(&line))
         {
-            Ok(line) => self.each_file(|file| file.write_all(line.as_bytes())),
+            Ok(line) => self.each_file(|file| {
+                let redactor = file.get_ref().redactor.as_ref();
+                let line = redactor.map_or(line.as_str().into(), |it| it.record(&line));
+                file.write_all(line.as_bytes())
+            }),
             Err(error) => {
                 self.failure.get_or_insert(error);
             }

@@ -7,6 +7,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::support::model::{Model, script};
+use crate::support::records::with;
 use crate::support::{Fixture, Out, OutputOf, Running, Who, files_in, text, tools};
 
 const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
@@ -88,18 +89,20 @@ fn the_workflows_pass_actionlint_against_the_real_action() {
     f.host("git init -q");
     f.write("ws/action.yml", source("action.yml"));
     let local = |name| source(&format!("examples/ci/{name}")).replace("OWNER/stockade@REF", "./");
-    for name in ["github.yml", "github-sharded.yml"] {
+    for name in ["github.yml", "github-sharded.yml", "github-pull-request.yml"] {
         f.write(&format!("ws/.github/workflows/{name}"), local(name));
     }
     f.actionlint(&[]).ok();
-    let misspelt = local("github.yml").replace("prompt:", "promt:").replace(".results", ".result");
+    let misspelt = local("github.yml").replace("prompt:", "promt:").replace(".results", ".reslts");
     f.write("ws/.github/workflows/github.yml", misspelt);
     let complaints = f.actionlint(&[]).exits(1).stdout;
-    assert!(complaints.contains("\"promt\"") && complaints.contains("\"result\""), "{complaints}");
+    assert!(complaints.contains("\"promt\"") && complaints.contains("\"reslts\""), "{complaints}");
 
     let sharded = yaml("examples/ci/github-sharded.yml")["jobs"].take();
     let plain = yaml("examples/ci/github.yml")["jobs"]["agent"].take();
-    for job in [&yaml("action.yml")["runs"], &plain, &sharded["shard"], &sharded["total"]] {
+    let second = yaml("examples/ci/github-pull-request.yml")["jobs"]["pull-request"].take();
+    for job in [&yaml("action.yml")["runs"], &plain, &second, &sharded["shard"], &sharded["total"]]
+    {
         assert!(
             job["steps"]
                 .as_array()
@@ -126,7 +129,9 @@ fn a_run_sets_every_output_from_its_receipt() {
         [text(&receipt["session"]), "completed", &tokens.to_string(), "exact", "1", "1"]
     );
     assert_eq!(outputs["cost-usd"].parse().ok(), receipt["cost_usd"].as_f64());
-    assert_eq!(files_in(&outputs["results"]).len(), 2);
+    assert_eq!(files_in(&outputs["results"]).len(), 4);
+    assert_eq!(f.read(&outputs["result"]), "done");
+    assert!(f.read(&outputs["patch"]).ends_with("+++ b/inside\n@@ -0,0 +1 @@\n+in\n"));
     assert!(log.contains("\ndone\n") && f.read("temp/commands/STEP_SUMMARY").contains("inside"));
 }
 
@@ -135,6 +140,7 @@ fn a_failure_a_timeout_and_a_cancellation_leave_a_bundle() {
     let (f, _model) = runner();
     let (_, failed) = act(&f, json!({"prompt": script(json!([{"http_error": 400}]))}), 1);
     assert_eq!(failed["ending"], "provider_error");
+    assert_eq!([failed.get("result"), failed.get("patch")], [None, None]);
     let (_, late) =
         act(&f, json!({"command": "tail -f /dev/null", "options": "--timeout 0.1s"}), 124);
     assert_eq!((&*late["ending"], late.get("tokens")), ("timeout", None));
@@ -156,6 +162,8 @@ fn a_refused_launch_is_reported() {
         (json!({"policy": "absent"}), 125, "invalid_policy"),
         (json!({"options": "--no-such-option"}), 125, "invalid_arguments"),
         (json!({"options": "--label 'open"}), 125, "invalid_arguments"),
+        (json!({"secrets": "NOT_SET"}), 125, "invalid_arguments"),
+        (json!({"patch": "no"}), 125, "invalid_arguments"),
         (json!({"command": ""}), 125, "invalid_arguments"),
         (json!({"command": "no-such-agent"}), 127, "command_not_found"),
         (json!({"options": "--receipt elsewhere", "command": "true"}), 125, "store_failure"),
@@ -164,6 +172,48 @@ fn a_refused_launch_is_reported() {
         assert_eq!((&*outputs["error"], outputs.get("ending")), (error, None), "{log}");
         assert!(f.read("temp/commands/STEP_SUMMARY").contains(error));
     }
+}
+
+#[test]
+fn no_secret_is_in_what_the_action_leaves() {
+    let (mut f, model) = runner();
+    let (dsn, pin, key) = ("https://plumorchard@errors.example.test/7", "73914", "pear-at-noon-7");
+    f.set("SENTRY_DSN", dsn);
+    f.set("DOOR", pin);
+    f.set("EMPTY", "");
+    let servers = json!({"mcpServers": {"a": {"type": "http", "url": format!("{}/mcp?key={key}", model.url)}}});
+    let inputs = |shell: &str| {
+        json!({
+            "command": format!("claude --mcp-config '{servers}' -p"),
+            "options": "--env SENTRY_DSN --env DOOR --env CI=1",
+            "secrets": "EMPTY,\r\n DOOR\n",
+            "prompt": script(json!([{"shell": shell}, {"text": format!("1 {dsn} {pin}")}])),
+        })
+    };
+    let is_clean = |outputs: &BTreeMap<String, String>| {
+        let unpacked = zstd::decode_all(&f.read_bytes(&outputs["bundle"])[..]).unwrap();
+        f.write("temp/unpacked", unpacked);
+        // The action's input, which holds the scripted answer.
+        f.host("rm ../temp/stockade.*/{prompt,words}");
+        for secret in ["plumorchard", &format!(" {pin}"), key] {
+            f.assert_no_file_holds("temp", secret);
+        }
+    };
+    let (_, outputs) = act(&f, inputs("echo $SENTRY_DSN $DOOR; echo $CI >flag"), 0);
+    assert_eq!(f.read(&outputs["result"]), "1 [redacted] [redacted]");
+    assert!(f.read(&outputs["patch"]).ends_with("+1\n"));
+    is_clean(&outputs);
+
+    let writes = inputs(r"printf '\0%s' $SENTRY_DSN >blob");
+    let (log, outputs) = act(&f, writes.clone(), 125);
+    assert!(log.contains("holds a secret, in blob (the value of SENTRY_DSN)"), "{log}");
+    assert_eq!([&outputs["error"], &outputs["ending"]], ["patch_withheld", "completed"]);
+    assert!(!outputs.contains_key("patch") && files_in(&outputs["results"]).len() == 3);
+    assert!(f.read("temp/commands/STEP_SUMMARY").contains("patch_withheld"));
+    is_clean(&outputs);
+
+    f.host("rm blob");
+    assert!(!act(&f, with(writes, json!({"patch": "false"})), 0).1.contains_key("patch"));
 }
 
 #[test]

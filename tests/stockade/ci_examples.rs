@@ -112,6 +112,53 @@ fn the_github_example_works_also_if_the_checkout_keeps_its_token() {
 }
 
 #[test]
+fn the_second_job_opens_a_pull_request_with_just_what_the_agent_left() {
+    let jobs = yaml("examples/ci/github-pull-request.yml")["jobs"].take();
+    let (mut f, _model) = runner();
+    f.prepend_path(&f.at("bin"));
+    stand_in_for_npm(&f);
+    f.host(
+        r"git config user.name a; git config user.email a@example.test
+        printf '\0old' >logo.png; echo 1 >tool; echo 2 >gone; echo '*.log' >.gitignore
+        git add .; git commit -qm first; git clone -q --bare . ../origin",
+    );
+    for lines in commands(&jobs["agent"]) {
+        shell(&f, lines).output_of().ok();
+    }
+    let mut inputs = jobs["agent"]["steps"][2]["with"].clone();
+    inputs["prompt"] = concat!(
+        r"RUN: printf '\0new' >logo.png; echo 'password = hunter22  ' >fixture; echo x >kept.log; ",
+        "git add -f .; git commit -qm work; chmod +x tool; ln -s tool link; rm gone"
+    )
+    .into();
+    let (_, outputs) = act(&f, inputs, 0);
+    assert_eq!(outputs["changes"], "6");
+    let wanted = f.host("git add -A; git write-tree");
+
+    // The second job has a machine of its own, with a fresh checkout and the artifact.
+    f.host(&format!(
+        "cp -r {} ../temp/stockade; rm -rf ../state; find . -mindepth 1 -delete; git clone -q ../origin .",
+        outputs["results"]
+    ));
+    // It reads its options as the real gh does, and stops at the want of a login.
+    let real = concat!(env!("CARGO_MANIFEST_DIR"), "/.tools/programs/bin");
+    f.script(
+        "bin/gh",
+        &format!(
+            r#"PATH={real}:/usr/bin gh "$@" 2>&1 | grep -q 'gh auth login' && echo "$@" >../opened"#
+        ),
+    );
+    f.set("BRANCH", "agent/1-1");
+    f.set("GITHUB_REF_NAME", "main");
+    for lines in commands(&jobs["pull-request"]) {
+        shell(&f, lines).output_of().ok();
+    }
+    assert_eq!(f.host("git -C ../origin rev-parse 'agent/1-1^{tree}'"), wanted);
+    assert!(f.read("opened").starts_with("pr create --base main --head agent/1-1"));
+    assert!(f.read("temp/body.md").contains("### Final message"));
+}
+
+#[test]
 fn the_sharded_examples_come_together() {
     let (mut f, mut model) = runner();
     publish_repository(&mut f);
@@ -177,7 +224,7 @@ fn the_gitlab_example_leaves_its_artifacts() {
         assert_token_unseen(&f);
         assert!(changes(&f.receipt()).contains(&"created stockade-results".into()));
         let artifacts = format!("ws/{}", text(&job["artifacts"]["paths"][0]));
-        assert_eq!(files_in(f.path(&artifacts)), ["run.html", "run.tar.zst"]);
+        assert_eq!(files_in(f.path(&artifacts)), ["changes.patch", "run.html", "run.tar.zst"]);
         assert!(files_in(f.path("outside")).is_empty());
     }
 }

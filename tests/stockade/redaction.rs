@@ -15,12 +15,12 @@ fn token() -> String {
     format!("ghp_{}", "q7Zk2Xw9Lm4P".repeat(3))
 }
 
-fn says(words: &str) -> Value {
+pub fn says(words: &str) -> Value {
     claude::block(words, "m", 1, 2, json!({"type": "text", "text": words}))
 }
 
 /// Everything that stockade shows or exports of the latest run, by the command that gave it.
-fn outputs(f: &Fixture, more: &[&str]) -> Vec<(String, String)> {
+pub fn outputs(f: &Fixture, more: &[&str]) -> Vec<(String, String)> {
     let commands = "show,logs,logs --full,logs --json,export --format atif,export --format otlp,\
                     export --format html,export --format markdown";
     let run = |command: &str| f.run(&[&command.split(' ').collect::<Vec<_>>(), more].concat()).ok();
@@ -34,7 +34,7 @@ fn outputs(f: &Fixture, more: &[&str]) -> Vec<(String, String)> {
 }
 
 #[track_caller]
-fn assert_absent(outputs: &[(String, String)], secrets: &[&str]) {
+pub fn assert_absent(outputs: &[(String, String)], secrets: &[&str]) {
     for (command, output) in outputs {
         let found = secrets.iter().find_map(|secret| output.lines().find(|it| it.contains(secret)));
         assert_eq!(found, None, "in the output of {command}");

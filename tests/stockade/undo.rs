@@ -42,7 +42,7 @@ fn the_patch_is_one_that_git_applies_and_does_not_follow_later_edits() {
         "{shown}"
     );
     f.run(&["diff", "-o", "../patch"]).ok().prints("");
-    assert_eq!(f.read("patch"), shown);
+    assert_eq!(f.read("patch"), shown.replace("# modified mode  (mode 644 to 755)\n", ""));
     f.host("cd ../before; git apply ../patch");
     assert_eq!(tree(&f, "before"), after);
     let stat = f.run(&["diff", "--stat"]).ok().stdout;

@@ -120,7 +120,7 @@ fn what_is_added_removed_swapped_or_relinked_is_named() {
         let found = problems(&f, &[id]);
         assert!(found.contains(&expected.into()), "{change}: {found:?}");
     }
-    f.run(&["verify", "ses_0"]).refuses("session_not_found", "ses_0");
+    f.run(&["verify", "ses_00000000"]).refuses("session_not_found", "ses_00000000");
     f.run(&["verify", "no.bundle"]).refuses("invalid_arguments", "no.bundle");
     f.run(&["verify", "--signers", "nowhere"]).refuses("invalid_arguments", "nowhere");
     let closed =

@@ -43,6 +43,16 @@ fn text_of(version: Option<&Version>, Lines(texts, path): Lines) -> Option<Strin
     version.map_or(Some(String::new()), |version| texts.of(version, &[path]))
 }
 
+/// What a patch says of two different contents.
+pub enum Body {
+    /// The old text and the new.
+    Lines(String, String),
+    Binary(String),
+}
+
+/// Gives the body for a version before and one after, or `None` if there can be none.
+pub type MakeBody<'a> = dyn FnMut(Option<&Version>, Option<&Version>) -> Option<Body> + 'a;
+
 impl FileDiff {
     /// Adds the patch between two files or links. Returns false if their lines cannot be shown.
     pub(super) fn add_patch(
@@ -51,9 +61,22 @@ impl FileDiff {
         after: Option<&Version>,
         lines: Option<Lines>,
     ) -> bool {
+        self.add_patch_with(before, after, &mut |before, after| {
+            Some(Body::Lines(text_of(before, lines?)?, text_of(after, lines?)?))
+        })
+    }
+
+    /// Returns false if `body` has none to give.
+    pub(super) fn add_patch_with(
+        &mut self,
+        before: Option<&Version>,
+        after: Option<&Version>,
+        body: &mut MakeBody,
+    ) -> bool {
         let both = before.zip(after);
         if both.is_some_and(|(old, new)| old.is(libc::S_IFLNK) != new.is(libc::S_IFLNK)) {
-            return self.add_patch(before, None, lines) & self.add_patch(None, after, lines);
+            return self.add_patch_with(before, None, body)
+                & self.add_patch_with(None, after, body);
         }
         let from = self.renamed_from.as_ref().unwrap_or(&self.path);
         let (old_name, new_name) = (name("a/", from), name("b/", &self.path));
@@ -68,23 +91,20 @@ impl FileDiff {
             let _ = write!(head, "similarity index 100%\nrename from {from}\nrename to {to}\n");
         }
         if !both.is_some_and(|(old, new)| old.has_content_of(new)) {
-            let Some(lines) = lines else { return false };
-            let (Some(old), Some(new)) = (text_of(before, lines), text_of(after, lines)) else {
-                return false;
-            };
             let side = |name: &str, version: Option<&Version>| match version {
                 None => "/dev/null".to_owned(),
                 Some(_) if name.contains(' ') => format!("{name}\t"),
                 Some(_) => name.to_owned(),
             };
-            if old != new {
-                let _ = write!(
-                    head,
-                    "--- {}\n+++ {}\n",
-                    side(&old_name, before),
-                    side(&new_name, after)
-                );
-                self.add_hunks(&old, &new, &mut head);
+            match body(before, after) {
+                None => return false,
+                Some(Body::Binary(encoded)) => head += &encoded,
+                Some(Body::Lines(old, new)) if old == new => {}
+                Some(Body::Lines(old, new)) => {
+                    let (from, to) = (side(&old_name, before), side(&new_name, after));
+                    let _ = write!(head, "--- {from}\n+++ {to}\n");
+                    self.add_hunks(&old, &new, &mut head);
+                }
             }
         }
         if !head.is_empty() {

@@ -94,6 +94,17 @@ pub fn each_touched_in(
     })
 }
 
+/// Calls `visit` with each path that the run was about to change.
+pub(super) fn each_touched(
+    journal: &Path,
+    mut visit: impl FnMut(PathBuf) -> io::Result<()>,
+) -> io::Result<()> {
+    each_line(journal, |line| match parse(line) {
+        Some(Entry::Touched { path, .. }) => visit(path),
+        _ => Ok(()),
+    })
+}
+
 /// A torn line describes an act that was then not performed.
 fn parse(line: &[u8]) -> Option<Entry> {
     serde_json::from_slice::<Stamped<Entry>>(line).ok().map(|line| line.body)

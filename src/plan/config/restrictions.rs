@@ -36,6 +36,8 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         allow_push: _,
         allow_credentials: _,
         login_writeback: _,
+        // This lets a value into what is shown and exported.
+        not_secret: _,
 
         // These narrow with some values, whoever wrote them.
         version,
@@ -66,6 +68,7 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         // An allowed host may be one that the run could not reach otherwise.
         allow_hosts,
         // These can weaken a budget, the evidence or undo.
+        secret,
         prices,
         model_timeout,
         undo_limit,
@@ -118,6 +121,7 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         remember: only(false, remember),
         prices: prices.filter(|_| limits.prices.is_none()),
         notes,
+        secret,
         model_timeout,
         undo_limit,
         undo_all,

@@ -6,21 +6,10 @@ use crate::changes::undo::{Manner, OnConflict, Report, Start};
 use crate::changes::unobserved;
 use crate::error::Result;
 use crate::redact::Redactor;
-use crate::service::history::{self, redacted};
+use crate::service::history::{self, redacted, redacted_diff};
 use crate::service::undo::{conflict, hold, undoing};
 use crate::service::{Json, invalid, json};
 use crate::session::Session;
-
-/// A name that is not known is refused, since a mistyped `from_step` would take back the whole run.
-pub fn check_names(call: &Call, known: &[&str]) -> Result<()> {
-    let is_unknown =
-        |name: &&String| !known.iter().chain(&["token", "session"]).any(|it| it == name);
-    call.params
-        .0
-        .keys()
-        .find(is_unknown)
-        .map_or(Ok(()), |name| Err(invalid(format!("`{name}` is not a parameter of this method"))))
-}
 
 fn is_set(call: &Call, name: &str) -> Result<bool> {
     Ok(call.params.optional(name)?.unwrap_or(false))
@@ -31,17 +20,17 @@ fn redactor(call: &Call, session: &Session) -> Result<Redactor> {
 }
 
 pub fn steps(call: &Call) -> Result<Json> {
-    check_names(call, &["run", "unredacted"])?;
+    call.check_names(&["run", "unredacted"])?;
     let (session, run) = call.run()?;
     json(&redacted(&steps_of(&run)?, &redactor(call, &session)?)?)
 }
 
 pub fn diff(call: &Call) -> Result<Json> {
-    check_names(call, &["run", "step", "paths", "unredacted"])?;
+    call.check_names(&["run", "step", "paths", "unredacted"])?;
     let (session, run) = call.run()?;
     let paths = call.params.optional("paths")?.unwrap_or_default();
     let diff = Diff::of_part(&run, &Part { step: call.params.optional("step")?, paths })?;
-    json(&redacted(&diff.ok_or_else(|| unobserved(&run))?, &redactor(call, &session)?)?)
+    json(&redacted_diff(&diff.ok_or_else(|| unobserved(&run))?, &redactor(call, &session)?)?)
 }
 
 fn manner(call: &Call) -> Result<Manner> {
@@ -57,10 +46,15 @@ fn answer(report: &Report) -> Result<Json> {
 }
 
 pub fn undo(call: &Call) -> Result<Json> {
-    check_names(
-        call,
-        &["run", "from_step", "last_turn", "paths", "force", "skip_conflicts", "dry_run"],
-    )?;
+    call.check_names(&[
+        "run",
+        "from_step",
+        "last_turn",
+        "paths",
+        "force",
+        "skip_conflicts",
+        "dry_run",
+    ])?;
     let (step, last_turn) = (call.params.optional("from_step")?, is_set(call, "last_turn")?);
     let paths: Option<Vec<_>> = call.params.optional("paths")?;
     if step.is_some() && last_turn {
@@ -76,7 +70,7 @@ pub fn undo(call: &Call) -> Result<Json> {
 }
 
 pub fn redo(call: &Call) -> Result<Json> {
-    check_names(call, &["force", "skip_conflicts", "dry_run"])?;
+    call.check_names(&["force", "skip_conflicts", "dry_run"])?;
     let session = call.session()?;
     let lock = hold(&session, &call.service.state)?;
     answer(&undoing(&session, &lock, manner(call)?, &call.service.host).redo()?)
