@@ -44,6 +44,14 @@ impl Show {
         let is_current = is_latest && !session.is_imported();
         let mut lines = summary::unredacted(&receipt, is_current);
         let mut add = |label: &str, text: String| lines.push(format!("  {label:<12}{text}"));
+        if let Some(used) = &receipt.resources
+            && let (Some(bytes), Some(count), Some(seconds)) =
+                (used.peak_memory_bytes, used.peak_processes, used.cpu_seconds)
+        {
+            let plural = if count == 1 { "" } else { "es" };
+            let peaks = format!("{} MiB and {count} process{plural} at once", bytes >> 20);
+            add("resources", format!("at least {peaks}, and {seconds:.1}s of CPU"));
+        }
         add("started", receipt.started_at.clone());
         add("workspace", receipt.workspace.display().to_string());
         if let Some(harness) = &receipt.harness {

@@ -34,8 +34,6 @@ const GO_ON: &str = "Go on without it if you can.";
 
 pub struct Advice {
     pub denial: Denial,
-    /// Whether it was a read that was refused.
-    pub is_read: bool,
     pub why: String,
     /// The reason on record, if it says more. It can quote the agent.
     pub detail: Option<String>,
@@ -125,7 +123,7 @@ impl Adviser<'_> {
 
     fn on(&self, denial: Denial) -> Option<Advice> {
         let (why, instead, rules) = match denial.operation {
-            Operation::Read => return self.on_traced_read(denial),
+            Operation::Read => return self.on_read(denial),
             Operation::Write | Operation::Delete | Operation::Rename | Operation::Metadata => {
                 self.on_write(&denial)
             }
@@ -145,16 +143,7 @@ impl Adviser<'_> {
         };
         let is_push = matches!(rules[..], [Allowance::Push(_)]);
         let detail = if is_push { None } else { denial.reason.clone() };
-        Some(Advice { denial, is_read: false, why, detail, instead, rules })
-    }
-
-    /// As in `suggest`, no rule is offered for what may hold a secret.
-    fn on_traced_read(&self, denial: Denial) -> Option<Advice> {
-        let RunRecord { contract, harness, workspace, .. } = self.record;
-        let grants = ReadGrants::new(contract, harness.as_ref(), workspace, self.host);
-        let mut advice = self.on_read(denial)?;
-        advice.rules.retain(|_| grants.may_propose(&advice.denial.target));
-        Some(advice)
+        Some(Advice { denial, why, detail, instead, rules })
     }
 
     /// `None` if the run may read the path.
@@ -165,8 +154,11 @@ impl Adviser<'_> {
                 Ok(rules) => ("it is outside what this run may read", rules),
                 Err(why) => (why, Vec::new()),
             };
-        rules.retain(|_| self.may_propose(&denial.target));
-        Some(Advice { denial, is_read: true, why: why.into(), detail: None, instead: GO_ON, rules })
+        // As in `suggest`, no rule is offered for what may hold a secret.
+        let RunRecord { contract, harness, workspace, .. } = self.record;
+        let grants = ReadGrants::new(contract, harness.as_ref(), workspace, self.host);
+        rules.retain(|_| grants.may_propose(&denial.target));
+        Some(Advice { denial, why: why.into(), detail: None, instead: GO_ON, rules })
     }
 
     fn on_write(&self, denial: &Denial) -> (String, &'static str, Vec<Allowance>) {

@@ -56,9 +56,11 @@ impl Notes {
         let adviser = Adviser { record: &record, host: &self.host };
         let denials = refusals.into_iter().filter_map(denial_of).collect();
         let mut all = adviser.advise(advice::with_reasons(denials, &self.run, &record));
+        // Most programs try to list the directories above them, and do without.
+        all.retain(|advice| advice.denial.operation != Operation::Read || !advice.rules.is_empty());
         for target in real_paths(denied).filter(|path| path.exists()) {
             if !all.iter().any(|known| known.denial.target == target) {
-                all.extend(adviser.on_read(once(Operation::Unknown, target)));
+                all.extend(adviser.on_read(once(Operation::Read, target)));
             }
         }
         Ok(compose(&all, &record))
@@ -121,7 +123,8 @@ fn line(group: &[&Advice], record: &RunRecord) -> String {
         if group.len() > 1 { format!(" and {} more", group.len() - 1) } else { String::new() };
     let detail =
         detail.as_ref().map(|it| format!(" ({})", quoted(it.as_ref()))).unwrap_or_default();
-    let mut line = format!("- {} {target}{more}: {why}{detail}. {instead}", doing(group[0]));
+    let mut line =
+        format!("- {} {target}{more}: {why}{detail}. {instead}", doing(denial.operation));
     let rules: Vec<_> = group.iter().flat_map(|advice| advice.rules.clone()).collect();
     if !rules.is_empty() {
         let command = advice::command(&record.session, &rules, &record.workspace);
@@ -135,9 +138,8 @@ fn line(group: &[&Advice], record: &RunRecord) -> String {
     line
 }
 
-fn doing(advice: &Advice) -> &'static str {
-    match advice.denial.operation {
-        _ if advice.is_read => "Reading",
+fn doing(operation: Operation) -> &'static str {
+    match operation {
         Operation::Read => "Reading",
         Operation::Write => "Writing",
         Operation::Delete => "Deleting",

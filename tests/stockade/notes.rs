@@ -98,17 +98,17 @@ fn hook(command: &str) -> Value {
 fn claudes_own_tools_get_notes_and_the_users_hooks_still_run() {
     let (f, _model, server) = recorded();
     f.write("home/.claude/settings.json", hook("touch from-file").to_string());
-    f.write("outside/my secret", "text");
+    f.write("outside/my data", "text");
     let steps = script(json!([
         {"tool": "Write", "input": {"file_path": f.at("outside/new"), "content": "x"}},
-        {"tool": "Read", "input": {"file_path": f.at("outside/my secret")}},
+        {"tool": "Read", "input": {"file_path": f.at("outside/my data")}},
         {"shell": "true"},
     ]));
     CLAUDE.ask(&f, &[&steps, "--settings", &hook("touch from-flag").to_string()]).ok();
     assert!(f.exists("ws/from-file") && f.exists("ws/from-flag"));
     let told = notes(&server).pop().unwrap();
     assert!(told[0].contains("it is outside the workspace"), "{told:?}");
-    assert!(told[1].contains(&format!("--read '{}'`", f.at("outside/my secret"))), "{told:?}");
+    assert!(told[1].contains(&format!("--read '{}'`", f.at("outside/my data"))), "{told:?}");
 
     CLAUDE.ask_with(&f, &["--notes", "off"], &[&steps]).ok();
     assert_eq!(notes(&server).pop().unwrap(), [""; 0]);
@@ -195,5 +195,7 @@ fn a_refused_read_is_told_and_no_command_is_proposed_for_a_key() {
         "{note}"
     );
     let note = note_after(&f, &[], "cat ../home/.ssh/id_test; ls ../home; touch ../home/.ssh/a");
+    assert_eq!(note_after(&f, &["--trace-reads"], "ls .. 2>&-"), "");
+    assert!(note_after(&f, &["--trace-reads"], "cat ../outside/data 2>&-").contains("--read"));
     assert!(note.contains("id_test") && !note.contains("stockade allow"), "{note}");
 }
