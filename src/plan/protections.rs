@@ -25,6 +25,18 @@ pub fn add_defaults(
     contract.checks.settings.sort();
     contract.checks.settings.dedup();
     protect_by_default(contract, base, &host.config_dir);
+    protect_own_program(contract, workspace);
+}
+
+/// The wheel may be installed in the project's virtual environment. A run that replaced the binary
+/// there would have its own program started, unconfined, in place of the next run.
+fn protect_own_program(contract: &mut Contract, workspace: &Path) {
+    let Ok(program) = std::env::current_exe() else { return };
+    let granted = contract.grants.iter().any(|grant| grant.writes() && grant.covers(&program));
+    // `stockade allow` can open the workspace later.
+    if granted || covers(workspace, &program) {
+        contract.protected.push(by_default(program));
+    }
 }
 
 /// The user's config directory, and wherever the links in it and in its folders lead.
