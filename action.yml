@@ -3,6 +3,9 @@ description: Runs an agent CLI under a write contract that the kernel enforces, 
 branding: {icon: shield, color: gray-dark}
 
 inputs:
+  package:
+    description: A file with stockade's wheel, .deb or tarball. Without one, the action uses the stockade on PATH or builds it
+    default: ""
   prompt:
     description: What the agent gets on standard input. It is the only input that is safe for untrusted text
     default: ""
@@ -76,6 +79,7 @@ runs:
       shell: bash
       run: exec bash "$GITHUB_ACTION_PATH/scripts/action"
       env:
+        INPUT_PACKAGE: ${{ inputs.package }}
         INPUT_PROMPT: ${{ inputs.prompt }}
         INPUT_COMMAND: ${{ inputs.command }}
         INPUT_OPTIONS: ${{ inputs.options }}

@@ -1,4 +1,4 @@
-# On a tag such as v0.1.0, builds both tarballs and puts them in a draft release.
+# On a tag such as v0.1.0, builds the packages of both architectures and puts them in a draft release.
 name: release
 on:
   push:
@@ -44,7 +44,7 @@ jobs:
         with:
           merge-multiple: true
       - run: sha256sum --check ./*.sha256
-      - run: gh release create "$GITHUB_REF_NAME" --draft --verify-tag --generate-notes ./*.tar.gz ./*.sha256
+      - run: gh release create "$GITHUB_REF_NAME" --draft --verify-tag --generate-notes ./*.tar.gz ./*.whl ./*.deb ./*.sha256
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}

@@ -219,9 +219,31 @@ class Session:
         self.call("session.remove")
 
 
+def _bundled_program() -> Path | None:
+    """The binary that was installed from the same wheel as this module, if there was one."""
+    # Imported here, since it takes longer to load than all the rest.
+    from importlib.metadata import distributions
+
+    site = Path(__file__).parents[1]
+    # `pip install --target` puts it here, and records another place.
+    in_target = site / "bin/stockade"
+    for distribution in distributions(name="stockade", path=[str(site)]):
+        if in_target.is_file():
+            return in_target
+        for file in distribution.files or ():
+            if file.name == "stockade" and file.parent.name == "bin":
+                return site / file
+    return None
+
+
 @contextmanager
-def serve(program: _Path = "stockade", env: Mapping[str, str] | None = None) -> Iterator[Client]:
-    """Runs a service for the length of a `with` block. Runs that are still going then are ended."""
+def serve(program: _Path | None = None, env: Mapping[str, str] | None = None) -> Iterator[Client]:
+    """Runs a service for the length of a `with` block. Runs that are still going then are ended.
+
+    The program defaults to the binary that came with this client, or else to the `stockade` on PATH.
+    """
+    if program is None:
+        program = _bundled_program() or "stockade"
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "socket")
         command = [os.fspath(program), "serve", "--socket", str(path)]

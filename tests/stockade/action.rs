@@ -21,7 +21,7 @@ pub fn yaml(name: &str) -> Value {
 }
 
 /// Gives the fixture what a runner provides.
-fn as_runner(f: &mut Fixture) {
+pub fn as_runner(f: &mut Fixture) {
     f.link("bin/stockade", &tools::stockade().display().to_string());
     for name in ["action.yml", "scripts/action"] {
         f.write(&format!("action/{name}"), source(name));

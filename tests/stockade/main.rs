@@ -67,6 +67,7 @@ mod network;
 mod notes;
 mod older_transcripts;
 mod other_processes;
+mod packages;
 mod patches;
 mod planning;
 mod planting;
