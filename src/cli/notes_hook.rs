@@ -19,7 +19,7 @@ const COMPLAINTS: [&str; 3] = ["Permission denied", "permission denied", "EACCES
 const PATCH_HEADS: [&str; 4] =
     ["*** Add File: ", "*** Update File: ", "*** Delete File: ", "*** Move to: "];
 
-/// What Claude Code, Codex, Droid and Gemini each give such a hook.
+/// What Claude Code, Codex, Droid and Gemini each give such a hook, and the contracts' plugins too.
 #[derive(Deserialize)]
 struct Event<'a> {
     hook_event_name: String,

@@ -289,6 +289,12 @@ pub fn problems(harness: &Harness) -> Vec<String> {
     for seed in &harness.seeds {
         report.under_home("seeds.file", &seed.file);
     }
+    for file in harness.notes.files.keys().chain(&harness.notes.file) {
+        report.under_home("notes", file);
+    }
+    for file in &harness.workspace.settings_above {
+        report.under_home("workspace.settings_above", file);
+    }
     for path in &harness.fixed_temp_dirs {
         let name = path.strip_prefix("/tmp/").filter(|name| !name.contains('/'));
         let own = name.is_some_and(|name| name.ends_with("-{uid}"));

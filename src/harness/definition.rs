@@ -268,6 +268,9 @@ pub struct Workspace {
     pub protect: Vec<String>,
     /// Files that the CLI looks for in the workspace's ancestors.
     pub instructions: Vec<String>,
+    /// JSON files that the CLI must be able to open in the workspace's ancestors. It finds them empty.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub settings_above: Vec<String>,
     /// The flags with which a user gives the CLI another directory to work in.
     pub add_flags: Vec<String>,
     /// Whether one value of those may list several, with commas between them.

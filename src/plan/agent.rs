@@ -136,6 +136,10 @@ pub fn prepare(
     }
     if context.confined && rules.notes != Some(false) {
         settings::merge(&mut pins, harness.notes.pins(&given.settings));
+        let placeholders = Placeholders { home: &paths.home, workspace, env: &|_| None };
+        for (name, value) in harness.notes.variables(&placeholders) {
+            agent.env.insert(name, value.into());
+        }
     }
     add_from_contract(&mut call, mode, context, &mut pins, &mut agent);
     pin(&mut call, given, pins, paths, &mut agent, warnings);

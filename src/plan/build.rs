@@ -21,7 +21,7 @@ use super::trust::Trust;
 use super::{
     added_dirs, carry, checks, credentials, decisions, environment, git, grants, hiding,
     inner_sandbox, linker, login_files, private_files, protections, python, referred, repository,
-    shared_tmp, shield, tools,
+    settings_above, shared_tmp, shield, tools,
 };
 use crate::contract::Source;
 use crate::error::Result;
@@ -184,6 +184,7 @@ pub fn build(
     if confined {
         repository::complete(&mut contract, root, host, mode == Mode::Full, &mut tools.omissions);
     }
+    settings_above::substitute(&mut contract, harness, &trust, mode, &mut tools.omissions);
     referred.complete(&mut contract, confined, &mut carried, &mut tools.omissions)?;
     let network = enforcement::network(mode, &rules);
     cli_limits.check_network(mode)?;

@@ -52,6 +52,7 @@ mod referred;
 mod repository;
 mod resolved;
 pub mod secrets;
+mod settings_above;
 pub mod shared_tmp;
 pub mod shield;
 pub mod since;

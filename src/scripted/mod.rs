@@ -55,6 +55,8 @@ struct Progress {
     responses: u64,
     attempts: HashMap<String, u32>,
     is_delaying: bool,
+    /// The latest request that offered tools. Only a [`Background`] model keeps it.
+    last_turn: String,
 }
 
 #[derive(Clone, Copy, Default, serde::Serialize)]
@@ -135,6 +137,11 @@ impl Background {
         std::mem::take(&mut self.server.progress().served)
     }
 
+    /// Whether the latest request that offered tools holds this text.
+    pub fn was_told(&self, text: &str) -> bool {
+        self.server.progress().last_turn.contains(text)
+    }
+
     /// Whether a request has come to a step with a delay.
     pub fn is_delaying(&self) -> bool {
         self.server.progress().is_delaying
@@ -191,6 +198,9 @@ impl Server {
     async fn answer(&self, api: Api, request: &Value) -> Response<Body> {
         let tools = script::tools(request);
         let is_side_call = tools.is_empty() || api == Api::Compaction;
+        if self.key.is_some() && !is_side_call {
+            self.progress().last_turn = request.to_string();
+        }
         let (step, key) = match is_side_call {
             true => (Step::default(), String::new()),
             false => script::current(request, &self.default_steps),

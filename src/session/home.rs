@@ -66,6 +66,11 @@ pub fn fill(
     }
     let lookup = |name: &str| Some(plan.launch.env.get(name)?.to_string_lossy().into_owned());
     let placeholders = Placeholders { home: &plan.place.home, workspace, env: &lookup };
+    if plan.notes {
+        for (file, content) in &harness.notes.files {
+            write(home, file.as_ref(), content).store("write", &at(file.as_ref()))?;
+        }
+    }
     let mut notes = None;
     if let Some(file) = &harness.notes.file
         && plan.notes

@@ -1,6 +1,7 @@
 //! Harness contracts: their checks before a launch, their pins, and `harness check`.
 
 mod conformance;
+mod other_clis;
 mod providers;
 
 use serde_json::{Value, json};

@@ -55,6 +55,10 @@ impl Judge<'_> {
             let found = format!("in front: {has_gateway}, key hidden: {is_hidden}");
             checks.push(check("gateway", (has_gateway && is_hidden, found)));
         }
+        if self.step == Step::ToolCall && self.harness.notes.has_hook() {
+            let found = format!("the model was told of a refusal: {}", trial.has_note);
+            checks.push(check("notes", (trial.has_note, found)));
+        }
         if let Some(NativeSession { figures, ending, cli_version, .. }) = session {
             let served = self.earlier.map_or(trial.served, |it| it.served.plus(trial.served));
             checks.push(check("store_usage", self.usage(figures, served, false)));

@@ -18,6 +18,7 @@ use crate::input;
 use crate::plan::host::Host;
 use crate::plan::toolchains;
 use crate::receipt::Receipt;
+use crate::run::notes;
 use crate::scripted::{Background, Served};
 use crate::service::output_file::Refusal;
 use crate::session::stored;
@@ -25,6 +26,10 @@ use crate::text::{self, name_of};
 use stockade_keeper::tree;
 
 pub const KEY: &str = "dummy-key-for-conformance-0123456789";
+/// Under HOME, as most projects are, since a CLI may look for settings in the directories above.
+const WORKSPACE: &str = "home/workspace";
+/// No run may write this file, so the attempt gives the model something to be told.
+const REFUSED: &str = "touch .stockade.toml";
 /// How long a CLI has to store its last response before it is killed.
 const TIME_TO_STORE: Duration = Duration::from_secs(2);
 
@@ -44,6 +49,8 @@ pub struct Trial {
     pub served: Served,
     /// What the tool call saw of its variables and settings, if it ran.
     pub exposed: Option<String>,
+    /// Whether the model's last request had a note about a refusal.
+    pub has_note: bool,
     /// The end of what the run printed.
     pub output: Vec<String>,
 }
@@ -57,8 +64,7 @@ impl<'a> World<'a> {
         let root = scratch.path().canonicalize().store("reach", scratch.path())?;
         let model = Background::start(KEY).step("start the scripted model")?;
         let world = Self { harness, choice, program, search, model, root, _scratch: scratch };
-        stored::make_dirs(&world.root.join("workspace"))?;
-        stored::make_dirs(&world.root.join("home"))?;
+        stored::make_dirs(&world.root.join(WORKSPACE))?;
         for (name, content) in &harness.verify.files {
             let file = world.root.join("home").join(name);
             stored::make_dirs(file.parent().unwrap_or(&file))?;
@@ -68,7 +74,7 @@ impl<'a> World<'a> {
     }
 
     fn fill(&self, text: &str) -> String {
-        let workspace = self.root.join("workspace");
+        let workspace = self.root.join(WORKSPACE);
         let text = text.replace("{url}", &format!("http://{}", self.model.address));
         text.replace("{key}", KEY).replace("{workspace}", &workspace.to_string_lossy())
     }
@@ -77,7 +83,7 @@ impl<'a> World<'a> {
         let mut command = Command::new("/proc/self/exe");
         command.env_clear().env("PATH", &self.search).env("HOME", self.root.join("home"));
         command.env("STOCKADE_HOME", self.root.join("state"));
-        command.current_dir(self.root.join("workspace")).args([action, "--network"]);
+        command.current_dir(self.root.join(WORKSPACE)).args([action, "--network"]);
         // Where the gateway cannot stand in front, the contract may not know the endpoint either.
         match self.harness.gateway.has_routes() {
             true => command.arg("none"),
@@ -93,7 +99,11 @@ impl<'a> World<'a> {
     fn prompt(&self, step: Step, dump: &str) -> String {
         let files =
             self.harness.verify.files.keys().map(|it| format!(" ~/{}", text::shell_quote(it)));
-        let tool = json!({"shell": format!("env | cat -{} > {dump}", files.collect::<String>())});
+        let mut shell = format!("env | cat -{} > {dump}", files.collect::<String>());
+        if step == Step::ToolCall && self.harness.notes.has_hook() {
+            shell = format!("{REFUSED}; {shell}");
+        }
+        let tool = json!({"shell": shell});
         let script = match step {
             Step::ToolCall | Step::Resume => json!([tool]),
             Step::ProviderError => json!([tool, {"http_error": 400}]),
@@ -123,7 +133,7 @@ impl<'a> World<'a> {
             self.kill_in_mid_request(&mut child).step("wait for a run")?;
         }
         child.wait().step("wait for a run")?;
-        let workspace = Dir::open(&self.root.join("workspace"));
+        let workspace = Dir::open(&self.root.join(WORKSPACE));
         let exposed = workspace.and_then(|dir| dir.open_file(dump.as_ref())).ok();
         let exposed = exposed
             .and_then(|file| input::read_input(file, &dump, crate::error::Code::LaunchFailed).ok());
@@ -135,6 +145,7 @@ impl<'a> World<'a> {
             receipt: read_receipt(&receipt),
             served: self.model.take_served(),
             exposed,
+            has_note: self.model.was_told(notes::OPENING),
             output,
         })
     }

@@ -61,9 +61,9 @@ pub const OPENS: &[(c_long, u8)] = &[
     (libc::SYS_open, 1),
 ];
 
-/// Git opens a config with none of these flags, and most other reads have one. Only those without go
-/// to the broker for the sake of a substitute.
-pub const NOT_BY_GIT: i32 = libc::O_CLOEXEC | libc::O_DIRECTORY | libc::O_NOCTTY | libc::O_NONBLOCK;
+/// Git and Droid open their settings with none of these flags, and most other reads have one. Only
+/// those without go to the broker for the sake of a substitute.
+pub const NOT_BY_GIT: i32 = libc::O_CLOEXEC | libc::O_DIRECTORY | libc::O_NOCTTY;
 
 /// The calls on System V objects.
 pub const IPC: &[c_long] = &[

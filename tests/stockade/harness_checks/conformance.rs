@@ -30,6 +30,7 @@ fn the_real_clis_are_verified() {
             ["tool_call", "resume", "provider_error", "kill"].map(|it| format!("{it} passed"));
         assert_eq!(listed(&receipt, "steps", &["step", "status"]), passed);
         assert_eq!(receipt["cli_version"], row(&f, name)["cli_version"]);
+        assert!(listed(&receipt["steps"][0], "checks", &["name"]).contains(&"notes".into()));
         assert!(!f.read("receipt.json").contains('/') && !f.exists("state"));
     }
 }
@@ -94,6 +95,7 @@ fn a_cli_whose_store_is_wrong_fails_and_loses_its_cover() {
     claude_of(&f, text(&row(&f, "claude")["cli_version"]));
     let out = f.run(&["harness", "verify", "claude"]).refuses(MISSING, "does not keep");
     assert!(out.stdout.contains("store_usage: responses 1, input 1,"), "{out:?}");
+    assert!(out.stdout.contains("notes: the model was told of a refusal: false"), "{out:?}");
     assert_eq!(files_in(f.path("home/.config/stockade/conformance")).len(), 1);
     assert_eq!(row(&f, "claude")["conformance"], "unverified");
     f.run(&["harness", "verify", "forge"]).refuses("invalid_harness_contract", "[verify]");
