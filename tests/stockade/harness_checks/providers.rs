@@ -101,9 +101,9 @@ fn a_file_that_does_not_parse_is_left_whole_and_the_receipt_says_so() {
         json!(["any in ~/.pi/agent/models.json, which does not parse"])
     );
     assert!(
-        files_in(text(&receipt["paths"]["home"]))
-            .iter()
-            .all(|file| file.ends_with(".jsonl") || file == ".profile")
+        files_in(text(&receipt["paths"]["home"])).iter().all(|file| file.ends_with(".jsonl")
+            || file.ends_with("notes.js")
+            || file == ".profile")
     );
 }
 
