@@ -18,7 +18,9 @@ from contextlib import closing, contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any, Union
 
-__all__ = ["Client", "Session", "StockadeError", "StockadeWarning", "WaitTimeout", "serve"]
+from .shim import Shim, make_shim
+
+__all__ = ["Client", "Session", "Shim", "StockadeError", "StockadeWarning", "WaitTimeout", "make_shim", "serve"]
 
 _Path = Union[str, "os.PathLike[str]"]
 

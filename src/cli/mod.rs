@@ -31,6 +31,7 @@ mod save;
 mod schema;
 mod serve;
 mod shielded;
+mod shim;
 mod show;
 mod steps;
 mod stop;
@@ -73,6 +74,8 @@ enum Command {
     Run(run::Run),
     /// Continue a session, with its HOME, options and native session
     Resume(run::Resume),
+    /// Write an executable that stands in for a CLI, for SDKs and editors
+    Shim(shim::Shim),
     /// List the sessions, latest first
     List(list::List),
     /// Show a session's latest receipt
@@ -218,6 +221,7 @@ fn dispatch(mut args: Vec<OsString>) -> Result<u8> {
         Command::Batch(batch) => return batch.execute(&host),
         Command::Context(context) => return context.execute(&host),
         Command::Verify(verify) => return verify.execute(&host),
+        Command::Shim(shim) => shim.execute(&args[2..], &host),
         Command::Diff(diff) => diff.execute(&host),
         Command::Undo(undo) => undo.execute(&host),
         Command::Redo(redo) => redo.execute(&host),

@@ -9,12 +9,15 @@ use super::flags::Flags;
 use super::{closing, dry_run, misplaced, output};
 use crate::error::{Code, Error, Result};
 use crate::harness::argv;
+use crate::plan::guarded::Guarded;
 use crate::plan::host::Host;
 use crate::plan::options::{Options, Request};
 use crate::run::recover::Recovery;
 use crate::run::{Finished, Job, SessionChoice};
 use crate::service::output_file::{self, OutputFile, write_refusal};
+use crate::service::receipt_dir::{self, ReceiptSlot};
 use crate::service::rpc;
+use crate::session::guarded;
 
 #[derive(clap::Args)]
 #[command(override_usage = "stockade run [OPTIONS] -- COMMAND [ARGS]...")]
@@ -47,6 +50,15 @@ pub struct Launch {
     /// Write the receipt to FILE as JSON
     #[arg(long, value_name = "FILE")]
     receipt: Option<PathBuf>,
+    /// Write each run's receipt to a file of its own in DIR
+    #[arg(long, value_name = "DIR")]
+    receipt_dir: Option<PathBuf>,
+    /// Copy the run's transcript to where the bare CLI keeps its own
+    #[arg(long)]
+    share_transcripts: bool,
+    /// The shim that this call comes through
+    #[arg(long, hide = true, value_name = "FILE")]
+    shim: Option<PathBuf>,
     /// Sign the receipt with this SSH key, which the agent must not be able to read
     #[arg(long, value_name = "FILE|none")]
     sign_key: Option<PathBuf>,
@@ -138,6 +150,11 @@ impl Launch {
         let receipt_file = claim("--receipt", &self.receipt)?;
         let mut signature_file = None;
         let mut at_terminal = None;
+        let mut slot = None;
+        let receipt_dir = match &job {
+            Ok(job) => job.plan.receipt_dir.clone(),
+            Err(_) => self.request(host).rules.receipt_dir,
+        };
         let finished = job.and_then(|job| {
             at_terminal = job.harness_at_terminal().cloned();
             if let Some(file) = &receipt_file
@@ -149,14 +166,18 @@ impl Launch {
                 Some(file) => Some(file.write("")?),
                 None => None,
             };
+            slot = ReceiptSlot::claim(&job, host)?;
             for warning in &job.plan.warnings {
                 output::warning(warning);
             }
             job.run(host, events, &output::warning, |started| rpc::serve_run(started, host))
         });
-        let Finished { receipt, exit_code, sealed, waiting } = match finished {
+        let Finished { receipt, exit_code, sealed, waiting, output: _draining } = match finished {
             Ok(finished) => finished,
-            Err(error) => return Err(write_refusal(error, receipt_file)),
+            Err(error) => {
+                let error = receipt_dir::refuse(error, receipt_dir.as_deref(), &workspace, host);
+                return Err(write_refusal(error, receipt_file));
+            }
         };
         if !self.quiet {
             output::note(closing::lines(&receipt, at_terminal.as_ref(), waiting, host));
@@ -164,18 +185,39 @@ impl Launch {
         if let Some(error) = &receipt.error {
             output::error(error);
         }
-        output_file::hand_over(sealed, receipt_file, signature_file).map(|()| exit_code)
+        let in_dir = slot.map_or(Ok(()), |slot| slot.hand_over(&sealed));
+        output_file::hand_over(sealed, receipt_file, signature_file).and(in_dir).map(|()| exit_code)
+    }
+
+    pub(super) fn request(&self, host: &Host) -> Request {
+        let mut request =
+            Request { sign_key: self.sign_key.clone(), ..self.flags.clone().request() };
+        request.rules.receipt_dir =
+            self.receipt_dir.as_ref().map(|dir| host.base(&host.cwd).absolute(dir));
+        request.rules.share_transcripts = self.share_transcripts.then_some(true);
+        request
     }
 
     fn plan(&self, Start { mut options, choice }: Start, host: &Host) -> Result<Job> {
-        let request = Request { sign_key: self.sign_key.clone(), ..self.flags.clone().request() };
-        let mut warnings = options.apply(request, host)?;
+        options.passes_descriptors = true;
+        options.shim = self.shim.as_ref().map(|path| host.cwd.join(path));
+        let mut warnings = options.apply(self.request(host), host)?;
+        // It may have been copied or moved since it was written.
+        if let Some(path) = &options.shim
+            && !self.dry_run
+        {
+            guarded::note(Guarded::shim(path, &options), host)?;
+        }
         let command = options.command.clone();
         let mut job = if self.dry_run {
             Job::plan(options, choice, host)?
         } else {
             Job::prepare(options, choice, host)?
         };
+        // An SDK that asks for the CLI's version has made no call.
+        if self.shim.is_some() && job.is_utility() {
+            job.plan.receipt_dir = None;
+        }
         if self.require_conformance {
             job.require_conformance(host)?;
         }

@@ -42,6 +42,18 @@ impl Item {
         if self.raw.len() > 1 { &self.raw[1..] } else { self.value.as_slice() }
     }
 
+    pub fn edit_values(&mut self, edit: impl Fn(&OsStr) -> OsString) {
+        if self.raw.len() > 1 {
+            for value in &mut self.raw[1..] {
+                *value = edit(value);
+            }
+            self.value = self.raw.get(1).cloned();
+        } else if let (Some(flag), Some(value)) = (&self.flag, &mut self.value) {
+            *value = edit(value);
+            self.raw = vec![[OsStr::new(flag), value.as_os_str()].join(OsStr::new("="))];
+        }
+    }
+
     pub fn text(&self) -> Option<&str> {
         self.value.as_deref()?.to_str()
     }

@@ -284,6 +284,14 @@ pub fn problems(harness: &Harness) -> Vec<String> {
             report.reference("carry.refers", &plain, harness);
         }
     }
+    for (index, choice) in harness.choices.iter().enumerate() {
+        let are_listed = choice.implied_by.values().all(|value| choice.values.contains(value));
+        let field = format!("choices[{index}].implied_by");
+        report.require(are_listed, &field, "names a value that is not in `values`");
+    }
+    let mirror = &harness.mirror;
+    let has_start = mirror.flags.is_empty() || !mirror.line_start.is_empty();
+    report.require(has_start, "mirror.line_start", "is missing");
     report.gateway(harness);
     report.remember(harness);
     for seed in &harness.seeds {

@@ -56,6 +56,10 @@ pub struct Harness {
     pub fixed_temp_dirs: Vec<String>,
     pub evidence: Evidence,
     pub syntax: Syntax,
+    pub files: Files,
+    /// The limits that the CLI's own arguments can choose.
+    pub choices: Vec<Choice>,
+    pub mirror: Mirror,
     pub settings: settings::Channel,
     /// Added to every run.
     pub always: Additions,
@@ -99,6 +103,8 @@ pub struct Store {
     pub revises_header: bool,
     /// In a private HOME the CLI looks only in the root, so that is where a session is copied to.
     pub flat: bool,
+    /// A path starts with a folder that is named after the workspace, as Claude Code names it.
+    pub by_workspace: bool,
     /// The reader for its files. `stockade harness list` shows the formats.
     pub format: String,
 }
@@ -215,6 +221,8 @@ pub struct Syntax {
     pub whole_flags: bool,
     /// The flags or subcommands of a run that takes no input from a person.
     pub headless: Vec<String>,
+    /// The flags of a headless run that takes any number of turns on standard input.
+    pub streamed: Vec<String>,
     /// Whether a headless run reads standard input to its end before it starts.
     pub reads_stdin: bool,
     /// Those of a run that a client drives.
@@ -223,12 +231,52 @@ pub struct Syntax {
     pub utility: Vec<String>,
 }
 
+/// The flags whose values are files.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(rename = "ArgumentFiles")]
+pub struct Files {
+    /// The CLI reads these files.
+    pub read_flags: Vec<String>,
+    /// It writes these.
+    pub write_flags: Vec<String>,
+    /// Those among them of which one value may list several files, with commas between them.
+    pub comma_flags: Vec<String>,
+    /// A relative path starts where the CLI was started, even with one of `workspace.dir_flags`.
+    pub start_at_caller: bool,
+}
+
+/// One limit. If the CLI's own arguments choose a value, nothing that stockade adds may loosen it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(extend("required" = ["set_by", "values"]))]
+pub struct Choice {
+    /// The flags and the settings that take its value, strongest first.
+    pub set_by: Vec<String>,
+    /// From the strictest to the loosest.
+    pub values: Vec<String>,
+    /// Other flags and settings, as `NAME` or `NAME=VALUE`, each with the value that it stands for.
+    pub implied_by: BTreeMap<String, String>,
+}
+
+/// How the CLI copies its transcript to standard output, for an SDK's session store.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Mirror {
+    /// The flags that ask for it.
+    pub flags: Vec<String>,
+    /// How each such line starts, up to the transcript's path in a JSON string.
+    pub line_start: String,
+}
+
 /// The variables that the CLI gets from the caller, and those that it must not.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Environment {
     pub pass: Vec<String>,
     pub drop: Vec<String>,
+    /// Variables that pass, whatever `drop` says, if their value matches the pattern beside them.
+    pub pass_with_value: BTreeMap<String, String>,
     /// Settings whose values name further variables to pass.
     pub named_by: Vec<String>,
 }
@@ -271,6 +319,8 @@ pub struct Workspace {
     /// JSON files that the CLI must be able to open in the workspace's ancestors. It finds them empty.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub settings_above: Vec<String>,
+    /// The flags that give the CLI its working directory, which becomes the workspace.
+    pub dir_flags: Vec<String>,
     /// The flags with which a user gives the CLI another directory to work in.
     pub add_flags: Vec<String>,
     /// Whether one value of those may list several, with commas between them.

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::argv::{self, Args};
+use super::argv::{self, Args, Item};
 use super::definition::Harness;
 use crate::error::{Code, Error, Result};
 
@@ -52,14 +52,22 @@ impl<'a> Invocation<'a> {
     pub fn mode(&self) -> Mode {
         let syntax = &self.harness.syntax;
         let has = |names| self.args.find(names).is_some();
-        let headless_flag = self.args.items.iter().any(|item| item.is_flag(&syntax.headless));
+        let headless_flag =
+            self.is_streamed() || self.args.items.iter().any(|item| item.is_flag(&syntax.headless));
         match self.args.find(&syntax.utility).map(|at| &self.args.items[at]) {
             // After a headless flag, a word such as `doctor` is the prompt.
             Some(item) if item.flag.is_some() || !headless_flag => Mode::Utility,
             _ if has(&syntax.served) => Mode::Served,
-            _ if has(&syntax.headless) || syntax.headless.is_empty() => Mode::Headless,
+            _ if headless_flag || has(&syntax.headless) || syntax.headless.is_empty() => {
+                Mode::Headless
+            }
             _ => Mode::Interactive,
         }
+    }
+
+    /// Whether a program sends the turns, one after another, as an SDK does.
+    pub fn is_streamed(&self) -> bool {
+        self.args.find(&self.harness.syntax.streamed).is_some()
     }
 
     /// Where a resume subcommand stands or would go: the first word after the headless one.
@@ -135,18 +143,34 @@ impl<'a> Invocation<'a> {
         }
     }
 
+    /// The arguments that give a new session its id, as `--session-id` does.
+    fn naming_items(&self) -> impl Iterator<Item = &Item> {
+        let Harness { identity, syntax, .. } = self.harness;
+        let items = Args::parse(syntax, &identity.args).items.into_iter();
+        let flags: Vec<_> = items.filter_map(|item| item.flag).collect();
+        self.args.items.iter().filter(move |item| item.is_flag(&flags))
+    }
+
+    /// The id that the user chose for a new session, if it has the form of a minted one.
+    pub fn chosen_id(&self) -> Option<&str> {
+        let id = self.naming_items().last()?.text()?;
+        let uuid = id.strip_prefix(&self.harness.identity.prefix)?;
+        uuid.parse::<uuid::fmt::Hyphenated>().is_ok().then_some(id)
+    }
+
     /// Makes the CLI use `id` for the session that it is about to create.
     pub fn mint(&mut self, id: &str) -> Result<()> {
-        let Harness { identity, syntax, .. } = self.harness;
-        let args = with_id(&identity.args, id);
-        let flags = Args::parse(syntax, &args).items.into_iter().filter_map(|item| item.flag);
-        if let Some(at) = self.args.find(&flags.collect::<Vec<_>>()) {
-            let flag = self.args.items[at].flag.as_deref().unwrap_or_default();
-            let what =
-                format!("`{flag}` in the arguments would override the id that stockade mints");
-            return Err(disabled(&what, "Remove it; the receipt names the session's id."));
+        if let Some(item) = self.naming_items().find(|item| item.text() != Some(id)) {
+            let flag = item.flag.as_deref().unwrap_or_default();
+            let what = format!("`{flag}` in the arguments would override the session's id");
+            return Err(disabled(
+                &what,
+                "Give it one UUID, among the CLI's own arguments. Or remove it.",
+            ));
         }
-        self.args.push(syntax, &args);
+        if self.naming_items().next().is_none() {
+            self.args.push(&self.harness.syntax, &with_id(&self.harness.identity.args, id));
+        }
         Ok(())
     }
 

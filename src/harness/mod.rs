@@ -4,6 +4,7 @@
 mod additions;
 pub mod argv;
 mod check;
+pub mod choice;
 pub mod conformance;
 mod definition;
 pub mod gateway;

@@ -12,6 +12,7 @@ use super::endpoints::{self, Named};
 use super::enforcement::{self, Enforcement, Kernel, Mode};
 use super::host::Host;
 use super::logins::Reach;
+use super::named_files::{self, NamedFiles};
 use super::options::Options;
 use super::paths::RunPaths;
 use super::policy::{DEFAULT_JOURNAL_LIMIT, Network};
@@ -23,6 +24,7 @@ use super::{
     inner_sandbox, linker, login_files, private_files, protections, python, referred, repository,
     settings_above, shared_tmp, shield, tools,
 };
+use super::{chosen_limits, guarded, working_dir};
 use crate::contract::Source;
 use crate::error::Result;
 use crate::harness::Harness;
@@ -47,10 +49,28 @@ pub fn build(
     decisions::log_request(options, harness, mode);
     checks::user(options.user)?;
 
+    let base = host.base(workspace);
+    chosen_limits::keep(harness, &options.command, &mut rules, base, &mut warnings)?;
+
     // The grants that were asked for come first, since they decide which paths can be trusted.
     let ungranted = added_dirs::grant(harness, &options.command, &mut rules, workspace, host)?;
     let mut contract = grants::requested(&rules.contract, workspace, host)?;
     let trust = Trust::new(host, workspace, &contract);
+    let is_shim = options.shim.is_some();
+    working_dir::check(
+        harness,
+        &options.command,
+        workspace,
+        is_shim,
+        &contract,
+        host,
+        &mut warnings,
+    )?;
+    let mut descriptors = Vec::new();
+    if options.passes_descriptors {
+        descriptors = named_files::descriptors(&options.command)?;
+    }
+    let named_files = NamedFiles::find(harness, &options.command, &descriptors, &rules, &trust);
 
     // The CLI's call, and its way to the model.
     let mut carried = carry::find(harness, &rules, &trust, &mut warnings);
@@ -119,6 +139,7 @@ pub fn build(
 
     // Grants. The session's own come after the state directory has been cut out of the rest.
     grants::add_settings(&mut contract, &carried, harness, workspace);
+    named_files.grant_inputs(&mut contract);
     grants::add_reads(&mut contract, referred.reads.clone(), Source::Settings);
     grants::add_reads(
         &mut contract,
@@ -165,6 +186,9 @@ pub fn build(
     protections::add_defaults(&mut contract, workspace, harness, host);
     guards::check_project_files(&mut contract, workspace, host);
     protections::add_link_targets(&mut contract, host.base(workspace));
+    if confined {
+        guarded::protect(&mut contract, options, &rules, host, &mut warnings)?;
+    }
     protections::lift(&mut contract, &rules.unprotect);
     if confined {
         guards::protect_user_files(&mut contract, workspace, host);
@@ -172,6 +196,9 @@ pub fn build(
     protections::list_checked(&mut contract);
     grants::simplify(&mut contract);
     grants::classify(&mut contract, workspace);
+    if confined {
+        named_files.grant_outputs(&mut contract, mode)?;
+    }
     if shared_tmp::is_wanted(options)? && mode == Mode::Full && !agent.read_only {
         contract.shared_dirs = shared_tmp::dirs(&contract, options, host);
         contract.shared_dirs.retain(|dir| !cli_limits.denies(&dir.path));
@@ -182,6 +209,7 @@ pub fn build(
     login_files::guard(&mut contract, harness, &carried, &trust, mode)?;
     hiding::screen(&mut contract, workspace, mode, &mut warnings)?;
     if confined {
+        named_files.check_inputs(&contract)?;
         repository::complete(&mut contract, root, host, mode == Mode::Full, &mut tools.omissions);
     }
     settings_above::substitute(&mut contract, harness, &trust, mode, &mut tools.omissions);
@@ -228,6 +256,9 @@ pub fn build(
         omissions.announce(refused);
     }
     environment::remember_path(&mut env);
+    if is_shim {
+        omissions.add_set_for_call(host, harness, &env);
+    }
     omissions.add_variables(host, harness, &env);
     warnings.extend(omissions.warnings);
 
@@ -236,6 +267,7 @@ pub fn build(
         workspace: workspace.to_owned(),
         program,
         argv: agent.argv,
+        descriptors,
         env,
         contract,
         enforcement: enforcement_of(mode, kernel, harness),
@@ -270,6 +302,8 @@ pub fn build(
         model: agent.model,
         limits: rules.limits,
         login,
+        receipt_dir: rules.receipt_dir,
+        share_transcripts: rules.share_transcripts == Some(true),
         strict: rules.strict == Some(true),
         notes: confined && rules.notes != Some(false),
         read_only: agent.read_only,

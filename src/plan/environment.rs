@@ -52,7 +52,11 @@ pub fn inherited(
             harness.is_some_and(|Harness { environment, forbidden_env, store_env, .. }| {
                 let barred =
                     any_matches(&environment.drop, name) || any_matches(forbidden_env, name);
-                any_matches(&environment.pass, name) && !barred && !store_env.contains_key(name)
+                let value = host.var(name).and_then(OsStr::to_str).unwrap_or_default();
+                environment.pass_with_value.get(name).is_some_and(|it| matches_name(it, value))
+                    || any_matches(&environment.pass, name)
+                        && !barred
+                        && !store_env.contains_key(name)
             });
         harness_own || any_matches(&DEFAULTS.env, name) || any_matches(&DEFAULTS.path_env, name)
     };

@@ -47,7 +47,8 @@ impl Host {
             |name, default| host.dir(name).unwrap_or(host.home.join(default)).join("stockade");
         let chosen = host.var("STOCKADE_HOME").map(|dir| host.cwd.join(dir));
         let state_dir = real(chosen.unwrap_or(xdg("XDG_STATE_HOME", ".local/state")))?;
-        let config_dir = xdg("XDG_CONFIG_HOME", ".config");
+        let config_dir =
+            host.dir("STOCKADE_CONFIG_DIR").unwrap_or(xdg("XDG_CONFIG_HOME", ".config"));
         Ok(Self { state_dir, config_dir, ..host })
     }
 
@@ -65,9 +66,14 @@ impl Host {
         Base { workspace, home: &self.home }
     }
 
+    /// Where the user's other programs keep their settings.
+    pub fn config_home(&self) -> PathBuf {
+        self.dir("XDG_CONFIG_HOME").unwrap_or(self.home.join(".config"))
+    }
+
     /// The user's git config files that apply now, in the order that git reads them.
     pub fn git_configs(&self) -> Vec<PathBuf> {
-        let xdg = self.config_dir.with_file_name("git").join("config");
+        let xdg = self.config_home().join("git/config");
         self.dir("GIT_CONFIG_GLOBAL")
             .map_or(vec![xdg, self.home.join(".gitconfig")], |file| vec![file])
     }

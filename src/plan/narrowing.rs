@@ -31,7 +31,9 @@ impl Narrowing {
         let rules =
             if later.names_policy { earlier.flag_rules.clone() } else { earlier.given_rules() };
         let mut narrowing = Self::of_rules(rules, earlier, &later.workspace);
-        if later.names_policy || later.names_contract {
+        // A script often plans in a read-only turn, and then asks for one that can write.
+        let lifts = earlier.is_read_only_by_cli && later.names_cli_sandbox;
+        if later.names_policy || later.names_contract || lifts {
             narrowing.grants = None;
         }
         narrowing

@@ -111,6 +111,17 @@ pub struct Options {
     /// What this launch's request gave as `--secret`.
     #[serde(skip)]
     pub named_secrets: Vec<String>,
+    /// Whether this launch's command chooses the CLI's own sandbox.
+    #[serde(skip)]
+    pub names_cli_sandbox: bool,
+    /// Only the CLI's own sandbox kept the session from writing its workspace.
+    pub is_read_only_by_cli: bool,
+    /// The shim that this launch came through.
+    #[serde(skip)]
+    pub shim: Option<PathBuf>,
+    /// Whether the command is the caller's own, and so may name the caller's descriptors.
+    #[serde(skip)]
+    pub passes_descriptors: bool,
 }
 
 impl Options {
@@ -177,10 +188,14 @@ impl Options {
             (None, None) => None,
         };
         let inherited = inherited_contract(host)?;
+        let mut by_cli = None;
+        if fresh && named.is_none() && request.workspace.is_none() {
+            by_cli = self.working_dir(request.harness.as_deref(), host);
+        }
         let earlier = if fresh { None } else { Some(self.workspace.as_path()) };
         let outer = match (&named, &request.workspace) {
             (Some(named), None) => named.root.clone(),
-            _ => host.workspace(request.workspace.as_deref().or(earlier))?,
+            _ => host.workspace(request.workspace.as_deref().or(earlier).or(by_cli.as_deref()))?,
         };
         check_roots(&outer, earlier, named.as_ref(), inherited.as_ref())?;
         self.workspace = outer;
@@ -242,6 +257,12 @@ impl Options {
             self.sign_key = if key == Path::new("none") { None } else { Some(file) };
         }
         Ok(warnings)
+    }
+
+    /// The directory that the CLI's own flag names. A harness that does not load is reported later.
+    fn working_dir(&mut self, harness: Option<&OsStr>, host: &Host) -> Option<PathBuf> {
+        let harness = host.catalog().parse(harness.or(self.harness.as_deref())?).ok()?;
+        super::working_dir::choose(&harness, &mut self.command, host)
     }
 
     pub fn protect(&mut self, file: &Path, host: &Host) {

@@ -108,6 +108,10 @@ pub struct PolicyFile {
     pub login_writeback: Option<bool>,
     /// Turn the CLI's own permission prompts off.
     pub unattended: Option<bool>,
+    /// A directory that gets each run's receipt, in a file of its own.
+    pub receipt_dir: Option<PathBuf>,
+    /// Copy each run's transcript to where the bare CLI keeps its own.
+    pub share_transcripts: Option<bool>,
     /// Give the CLI stockade's own MCP tools.
     pub mcp: Option<bool>,
     /// Tell the model what a tool call was refused, and why.
@@ -187,6 +191,10 @@ pub struct Rules {
     pub login: Option<bool>,
     pub remember: Option<bool>,
     pub unattended: Option<bool>,
+    /// Absolute, and with its links, which are checked at each launch.
+    #[serde(with = "os_text")]
+    pub receipt_dir: Option<PathBuf>,
+    pub share_transcripts: Option<bool>,
     pub mcp: Option<bool>,
     pub notes: Option<bool>,
     pub strict: Option<bool>,
@@ -253,6 +261,8 @@ impl Rules {
         self.login = over.login.or(self.login);
         self.remember = over.remember.or(self.remember);
         self.unattended = over.unattended.or(self.unattended);
+        self.receipt_dir = over.receipt_dir.or(self.receipt_dir.take());
+        self.share_transcripts = over.share_transcripts.or(self.share_transcripts);
         self.mcp = over.mcp.or(self.mcp);
         self.notes = over.notes.or(self.notes);
         self.strict = over.strict.or(self.strict);
@@ -426,6 +436,8 @@ impl PolicyFile {
             login: self.login.or(login_for(self.login_writeback)),
             remember: self.remember,
             unattended: self.unattended,
+            receipt_dir: self.receipt_dir.map(|dir| base.absolute(&dir)),
+            share_transcripts: self.share_transcripts,
             mcp: self.mcp,
             notes: self.notes,
             strict: self.strict,

@@ -33,6 +33,9 @@ pub struct Launch {
     pub program: PathBuf,
     #[serde(with = "os_text")]
     pub argv: Vec<OsString>,
+    /// The caller's descriptors that the arguments name, which the command gets too.
+    #[serde(default)]
+    pub descriptors: Vec<i32>,
     #[serde(with = "os_text")]
     pub env: Env,
     #[serde(flatten)]
@@ -97,6 +100,9 @@ pub struct Plan {
     pub model: Model,
     pub limits: budget::Limits,
     pub login: bool,
+    #[serde(with = "os_text")]
+    pub receipt_dir: Option<PathBuf>,
+    pub share_transcripts: bool,
     pub strict: bool,
     /// Whether the model is told of refusals.
     pub notes: bool,

@@ -67,7 +67,8 @@ fn command(launch: &Launch) -> std::result::Result<Command, NulError> {
         env.push(CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())?);
     }
     let program = CString::new(launch.program.as_os_str().as_bytes())?;
-    Ok(Command { workspace: launch.workspace.clone(), program, argv, env })
+    let descriptors = launch.descriptors.clone();
+    Ok(Command { workspace: launch.workspace.clone(), program, argv, env, descriptors })
 }
 
 fn agent_uid(launch: &Launch) -> u32 {

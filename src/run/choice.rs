@@ -1,13 +1,16 @@
 //! Decides which session a run belongs to: the one that was named, the one that holds the native
 //! session which the CLI is asked to continue, or a new one.
 
+use std::time::{Duration, Instant};
+
 use tracing::debug;
 
 use super::native::{self, Earlier};
-use super::recover::Recovery;
+use super::record::Closing;
+use super::recover::{self, Recovery};
 use crate::contract::Grant;
 use crate::error::{Code, Result};
-use crate::harness::invocation::Invocation;
+use crate::harness::invocation::{Invocation, Mode};
 use crate::plan::agent::Native;
 use crate::plan::host::Host;
 use crate::plan::narrowing::Narrowing;
@@ -15,6 +18,10 @@ use crate::plan::options::Options;
 use crate::session::id::SessionId;
 use crate::session::state::State;
 use crate::session::{Lock, Session};
+
+/// Claude Code's SDK gives the CLI 5 s to exit before it sends SIGTERM, after which a run has 3 s.
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(10);
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Which session the caller asks for.
 pub enum SessionChoice {
@@ -58,7 +65,11 @@ impl SessionChoice {
         let (session, lock, continues) = match self {
             Self::New => {
                 let (native, earlier) = choose_native(None)?;
-                return new_or_holder(native, earlier, options, recovery, host);
+                options.names_cli_sandbox = call.is_some_and(|call| {
+                    let inner = &call.harness.inner_sandbox;
+                    call.args.find(&inner.flags).or(call.args.find(&inner.off)).is_some()
+                });
+                return new_or_holder(native, earlier, call, options, recovery, host);
             }
             Self::Resumed(session, lock) => (session, lock, true),
             Self::Within(session, lock) => {
@@ -104,17 +115,25 @@ fn continues_within(
 }
 
 /// A session keeps its workspace, its user and what was carried into its HOME. Where this run's
-/// differ, the `earlier` native session is copied into a new one.
+/// differ, the `earlier` native session is copied into a new one. So it is for a fork that would
+/// have to wait for its parent, or that a program could want to run beside it.
 fn new_or_holder(
     native: Native,
     earlier: Option<Earlier>,
+    call: Option<&Invocation>,
     options: &mut Options,
     recovery: Recovery,
     host: &Host,
 ) -> Result<Chosen> {
     let state = State::new(&host.state_dir);
     let mut warnings = Vec::new();
+    let can_part = native.forked && earlier.as_ref().is_some_and(|earlier| !earlier.in_database);
+    let is_driven = options.shim.is_some() || call.is_some_and(Invocation::is_streamed);
+    let is_headless = call.is_some_and(|call| call.mode() == Mode::Headless);
     if let Some(session) = earlier.as_ref().and_then(|earlier| earlier.holder.clone()) {
+        if is_headless && !can_part && recovery == Recovery::Recover {
+            await_closing(&session);
+        }
         let mut stored = session.record()?.options;
         let added = Narrowing::added_by(options);
         let kept = Narrowing::of(&stored, options).keep_in(options);
@@ -124,9 +143,15 @@ fn new_or_holder(
         let same_workspace = stored.workspace == options.workspace;
         let same_user = stored.user == options.user;
         let too_much = holds_too_much(&stored, options);
-        if same_workspace && same_user && !too_much {
+        let mut lock = None;
+        if same_workspace && same_user && !too_much && !(can_part && is_driven) {
+            lock = match recovery.lock(&session, &state) {
+                Err(error) if can_part && error.code == Code::SessionBusy => None,
+                taken => Some(taken?),
+            };
+        }
+        if lock.is_some() {
             debug!(session = %session.id, "chose the session that holds the native session");
-            let lock = Some(recovery.lock(&session, &state)?);
             warnings.extend(warn_of_lost_grants(&stored, options));
             added.store_in(&mut stored);
             return Ok(Chosen {
@@ -149,6 +174,20 @@ fn new_or_holder(
     let session = state.session(SessionId::mint()?);
     debug!(session = %session.id, copies_native_session = earlier.is_some(), "chose a new session");
     Ok(Chosen { session, lock: None, native, import: earlier, stored_options: None, warnings })
+}
+
+/// An SDK starts a turn without waiting for the last one's process to end, and nothing shows that
+/// it has told that process to. So a live run gets a while to close, and one whose agent has ended
+/// gets as long as its receipt may take. The lock then decides.
+fn await_closing(session: &Session) {
+    let Some(run) = session.latest_run() else { return };
+    let start = Instant::now();
+    // A run whose supervisor was killed holds no lock, and is recovered.
+    while !session.has_ended(&run) && session.try_lock().is_ok_and(|lock| lock.is_none()) {
+        let limit = if Closing::of(&run).is_some() { RECEIPT_TIMEOUT } else { CLOSING_TIMEOUT };
+        let Some(left) = limit.checked_sub(start.elapsed()) else { return };
+        recover::await_change(&run, left);
+    }
 }
 
 fn warn_of_lost_grants(stored: &Options, own: &Options) -> Option<String> {

@@ -10,7 +10,7 @@ use crate::error::{Code, Error};
 use crate::gateway::meter::Reconciled;
 use crate::harness::invocation::Mode;
 use crate::receipt::resources::Resources;
-use crate::receipt::{Ending, EndingKind as Kind, Exit, Receipt, Status};
+use crate::receipt::{Ending, EndingKind as Kind, Exit, ProblemCode, Receipt, Status};
 use crate::transcript::summary::Summary;
 use stockade_keeper::protocol::{Cause, ExitStatus, GRACE, Outcome};
 
@@ -37,6 +37,7 @@ pub fn decide(
     observed: &Observed,
     metered: &Reconciled,
     used: &Resources,
+    mode: Option<Mode>,
 ) -> (Ending, Option<Error>) {
     let overdue = |limit: &str| match observed.awaited_stdin {
         true => Kind::Timeout.because(format!("the {limit} passed; the agent may be {WAITING}")),
@@ -52,9 +53,14 @@ pub fn decide(
         }
         Some(Cause::Timeout) => overdue("timeout"),
         Some(Cause::IdleTimeout) => overdue("idle timeout"),
-        Some(Cause::Signal(signal)) => {
-            Kind::Interrupted.because(format!("stockade got {}", name(signal)))
-        }
+        Some(Cause::Signal(signal)) => match finished_turn(summary) {
+            // An SDK ends the process as soon as it has read the turn's last event.
+            Some(own) if signal == libc::SIGTERM && mode == Some(Mode::Headless) => metered
+                .breach
+                .as_ref()
+                .map_or(with_failure(own, metered), |it| Kind::Budget.because(it)),
+            _ => Kind::Interrupted.because(format!("stockade got {}", name(signal))),
+        },
         Some(Cause::Stop) => Kind::Interrupted.because("ended by `stockade stop`"),
         Some(Cause::SupervisorLost) => Kind::Killed.because("stockade was killed"),
         Some(Cause::KeeperLost) => Kind::Killed.because("the run's keeper was killed"),
@@ -82,6 +88,17 @@ pub fn decide(
         }
     };
     (ending, None)
+}
+
+/// How the last turn ended by itself, unless the signal cut something short, such as a sub-agent.
+fn finished_turn(summary: &Summary) -> Option<Ending> {
+    let ending = summary.turn.as_ref()?.ending.clone()?;
+    let mut problems = summary.figures.evidence.iter().flat_map(|evidence| &evidence.problems);
+    let is_cut_short = ending.kind == Kind::Completed
+        && problems.any(|it| {
+            matches!(it.code, ProblemCode::TurnUnfinished | ProblemCode::ResponseUnfinished)
+        });
+    (ending.kind != Kind::Interrupted && !is_cut_short).then_some(ending)
 }
 
 /// The gateway knows of an error that the CLI left out of its record, or recorded without its status.
@@ -135,7 +152,7 @@ fn name(signal: i32) -> String {
         .map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string())
 }
 
-pub fn exit_code(receipt: &Receipt, observed: &Observed, mode: Option<Mode>, strict: bool) -> u8 {
+pub fn exit_code(receipt: &Receipt, observed: &Observed, is_one_turn: bool, strict: bool) -> u8 {
     let whole = receipt
         .figures
         .evidence
@@ -151,8 +168,8 @@ pub fn exit_code(receipt: &Receipt, observed: &Observed, mode: Option<Mode>, str
         }
         (Some(_), _) => EXIT_SIGNAL + libc::SIGTERM,
         (None, Exit { code: Some(0), .. }) => match receipt.ending.kind {
-            // In an interactive CLI, interrupting a turn and then quitting is no cancellation.
-            Kind::Interrupted if observed.interrupted.is_some() || mode == Some(Mode::Headless) => {
+            // With more turns to come, interrupting one and then quitting is no cancellation.
+            Kind::Interrupted if observed.interrupted.is_some() || is_one_turn => {
                 EXIT_SIGNAL + libc::SIGINT
             }
             Kind::Completed if whole => 0,

@@ -72,7 +72,7 @@ pub fn receipt(
         meter.map(|meter| meter.reconcile(&mut summary.figures, &record.gateway, is_partial));
     let metered = metered.unwrap_or_default();
     let resources = resources::report(&record.limits, &observed.measured, &observed.outcome);
-    let (ending, error) = ending::decide(&summary, observed, &metered, &resources);
+    let (ending, error) = ending::decide(&summary, observed, &metered, &resources, record.mode);
     // The ending's message is left out, since it may be a provider's or the agent's text.
     info!(
         ending = ?ending.kind,

@@ -11,6 +11,7 @@ use super::choice::{Chosen, SessionChoice};
 use super::native::Earlier;
 use super::recover::Recovery;
 use super::signing;
+use crate::contract::Access;
 use crate::contract::path::covers;
 use crate::error::{Code, Context, Result};
 use crate::gateway::prices::Prices;
@@ -118,9 +119,10 @@ impl Job {
         let handover = Handover::plan(&session, &run, authority, &options)?;
         plan.warnings.extend(handover.warning());
         plan.warnings.extend(session.tmp_names(run.number - 1).resume_warning());
-        fit_for_storing(&mut options, &plan);
+        let is_wide = writes_workspace(&options);
+        fit_for_storing(&mut options, &plan, is_wide);
         if let Some(stored) = &mut stored_options {
-            fit_for_storing(stored, &plan);
+            fit_for_storing(stored, &plan, is_wide);
         }
         Ok(Self {
             plan,
@@ -140,6 +142,15 @@ impl Job {
             prices,
             sign_key,
         })
+    }
+
+    pub fn run_number(&self) -> u32 {
+        self.run.number
+    }
+
+    /// Whether the command has no session, as `--version` has none.
+    pub fn is_utility(&self) -> bool {
+        self.mode == Some(Mode::Utility)
     }
 
     pub fn signs(&self) -> bool {
@@ -200,8 +211,16 @@ fn choose_cache(
     Ok(authority)
 }
 
+fn writes_workspace(options: &Options) -> bool {
+    let contract = options.rules().contract;
+    contract.grant_for(&options.workspace).is_some_and(|grant| grant.access == Access::Write)
+}
+
 /// `resume` starts from the stored options, which must hold no key and be no wider than this run.
-fn fit_for_storing(options: &mut Options, plan: &Plan) {
+/// `is_wide` says whether this run's own options would let it write the whole workspace.
+fn fit_for_storing(options: &mut Options, plan: &Plan, is_wide: bool) {
+    let becomes_read_only = plan.read_only && writes_workspace(options);
+    options.is_read_only_by_cli = is_wide && (options.is_read_only_by_cli || becomes_read_only);
     options.forget(plan.model.found_keys());
     if plan.read_only {
         options.is_read_only = true;

@@ -20,10 +20,11 @@ use super::signals::{Received, Signals};
 use super::signing::Signer;
 use super::terminal::Terminal;
 use super::watch::Watch;
-use super::{Job, arguments, finish, logins, stdin};
+use super::{Job, arguments, finish, logins, mirror, share, stdin};
 use crate::changes::committed;
 use crate::error::{Context, Result};
 use crate::gateway::keyring;
+use crate::harness::invocation::{Invocation, Mode};
 use crate::plan::host::Host;
 use crate::receipt::Receipt;
 use crate::session::login::HeldLogin;
@@ -51,6 +52,8 @@ pub struct Finished {
     pub sealed: Sealed,
     /// How many things the run left for `stockade trust`.
     pub waiting: usize,
+    /// Dropping it waits for the caller to take the rest of the agent's output.
+    pub output: Option<mirror::Draining>,
 }
 
 /// A run whose agent has started, with all that the supervisor holds for it.
@@ -59,6 +62,7 @@ struct Supervised {
     early_signals: Vec<Received>,
     signer: Option<Signer>,
     stdin: Option<Arc<stdin::Progress>>,
+    output: Option<mirror::Draining>,
     terminal: Option<Terminal>,
     signals: Signals,
     link: Link,
@@ -124,7 +128,12 @@ impl Job {
         let terminal = Terminal::current();
         let stdin = stdin::Relay::if_needed(self.harness.as_ref(), self.mode)
             .step("relay standard input")?;
-        let mut link = Link::open(stdin.as_ref().map(stdin::Relay::agent_end))?;
+        let output = mirror::Relay::if_needed(self, host).step("relay standard output")?;
+        let mut link = Link::open(
+            stdin.as_ref().map(stdin::Relay::agent_end),
+            output.as_ref().map(mirror::Relay::agent_end),
+            &self.plan.launch.descriptors,
+        )?;
         debug!(
             keeper = link.keeper.as_raw(),
             has_terminal = terminal.is_some(),
@@ -167,10 +176,12 @@ impl Job {
             notes,
         });
         let stdin = stdin.map(stdin::Relay::start);
+        let output = output.map(mirror::Relay::start);
         Ok(Supervised {
             early_signals,
             signer,
             stdin,
+            output,
             terminal,
             signals,
             link,
@@ -236,7 +247,7 @@ impl Job {
         let _span =
             info_span!("shutdown", session = %self.session.id, run = self.run.number).entered();
         let state = State::new(&host.state_dir);
-        let Supervised { signer, terminal, mut link, run, .. } = supervised;
+        let Supervised { signer, output, terminal, mut link, run, .. } = supervised;
         let Committed { mut record, recording, services, redactor, hold } = run;
 
         // An agent that was killed had no chance to put the terminal back.
@@ -262,6 +273,7 @@ impl Job {
         let base = receipt.git.take().and_then(|git| git.base);
         receipt.git =
             committed::at_end(&record.workspace, &record.contract, base, &receipt.effects, host);
+        receipt.warnings.extend(share::transcripts(self, &receipt.native_session_ids, host));
         let closer = Closer::Supervisor(signer.as_ref());
         let mut sealed = finish::store(&mut receipt, &record, log, &self.session, &state, closer);
         sealed.redact(&receipt, &redactor, signer.as_ref());
@@ -272,8 +284,13 @@ impl Job {
         for warning in &receipt.warnings[already_shown..] {
             warn(warning);
         }
-        let exit_code = ending::exit_code(&receipt, observed, self.mode, self.plan.strict);
+        let exit_code = ending::exit_code(&receipt, observed, self.is_one_turn(), self.plan.strict);
         info!(exit_code, strict = self.plan.strict, "the run is over");
-        Finished { receipt, exit_code, sealed, waiting }
+        Finished { receipt, exit_code, sealed, waiting, output }
+    }
+
+    fn is_one_turn(&self) -> bool {
+        let is_streamed = |harness| Invocation::new(harness, &self.options.command).is_streamed();
+        self.mode == Some(Mode::Headless) && !self.harness().is_some_and(is_streamed)
     }
 }

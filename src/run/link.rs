@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
@@ -73,17 +73,21 @@ fn registered(socket: UnixStream) -> io::Result<tokio::net::UnixStream> {
 
 impl Link {
     /// Takes this process's keeper. The agent gets this process's standard streams as they are
-    /// now, with `stdin` in place of the first if that is given.
-    pub fn open(stdin: Option<BorrowedFd>) -> Result<Self> {
+    /// now, but for a `stdin` or a `stdout` that is given, and the `named` descriptors.
+    pub fn open(
+        stdin: Option<BorrowedFd>,
+        stdout: Option<BorrowedFd>,
+        named: &[RawFd],
+    ) -> Result<Self> {
         nix::sys::prctl::set_child_subreaper(true).step("become a subreaper")?;
         let open = || -> io::Result<Self> {
             let idle = lock(&IDLE_KEEPER).take().ok_or(Errno::ECHILD)??;
             let (questions, keepers_end) = UnixStream::pair()?;
             let stdin = stdin.map_or(libc::STDIN_FILENO, |stdin| stdin.as_raw_fd());
+            let stdout = stdout.map_or(libc::STDOUT_FILENO, |stdout| stdout.as_raw_fd());
             let notices = Channel::new()?;
             let sockets = [keepers_end.as_raw_fd(), notices.sender.as_raw_fd()];
-            let passed =
-                [&[stdin, libc::STDOUT_FILENO, libc::STDERR_FILENO][..], &sockets].concat();
+            let passed = [&[stdin, stdout, libc::STDERR_FILENO][..], &sockets, named].concat();
             match fd::send(&idle.socket, &passed) {
                 // A keeper that has failed already has left its reason on the socket.
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}

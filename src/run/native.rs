@@ -33,7 +33,7 @@ pub struct Earlier {
     pub holder: Option<Session>,
     elsewhere: bool,
     modified: SystemTime,
-    in_database: bool,
+    pub in_database: bool,
 }
 
 struct Search<'a> {
@@ -112,7 +112,10 @@ pub fn choose(
     let forks = call.forks() && identity.args != harness.resume.args;
     let is_new = earlier.is_none() && resumed.is_none() && !picks;
     let mints = identity.is_pre_minted() && takes_id && (is_new || forks);
-    let minted = if mints {
+    let minted = if mints && let Some(id) = call.chosen_id() {
+        search.check_unused(id)?;
+        Some(id.to_owned())
+    } else if mints {
         let bytes = random::bytes().step("get random bytes")?;
         Some(format!("{}{}", identity.prefix, uuid::Builder::from_random_bytes(bytes).into_uuid()))
     } else {
@@ -195,6 +198,17 @@ impl Search<'_> {
         )
     }
 
+    /// A new HOME is empty, so the CLI cannot notice by itself that an id is taken.
+    fn check_unused(&self, id: &str) -> Result<()> {
+        let is_live =
+            |session: Session| session.latest_run().is_some_and(|run| !session.has_ended(&run));
+        if self.by_id(id).is_none() && !self.state.holder_of(id).is_some_and(is_live) {
+            return Ok(());
+        }
+        let what = format!("the {} session id `{id}` is already in use", self.harness.name);
+        Err(Code::InvalidArguments.error(what, "Resume that session, or choose another id."))
+    }
+
     fn describe(&self, file: StoreFile, holder: Option<&Session>) -> Option<Earlier> {
         let (in_database, id) = (file.is_in_database(), file.header.session);
         // The id becomes an argument, and the agent chose the file's name and content.
@@ -244,7 +258,10 @@ impl Search<'_> {
             let id = if is_unrecovered || run.is_lost() {
                 newest_in(session, self.harness)
             } else {
-                native_id_of(run)
+                // A run that is live, or closing, may not have been told its id.
+                let unrecorded =
+                    || (!session.has_ended(run)).then(|| newest_in(session, self.harness))?;
+                native_id_of(run).or_else(unrecorded)
             };
             if let Some(found) = id.and_then(|id| self.held(session, &id)) {
                 return Some(found);

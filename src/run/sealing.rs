@@ -19,7 +19,7 @@ pub enum Closer<'a> {
 }
 
 /// A receipt in its final bytes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Sealed {
     pub text: String,
     pub signature: Option<String>,

@@ -214,7 +214,10 @@ impl SetUp {
             }
         };
         let (session, run) = (&job.session, &job.run);
-        if let Some(earlier) = &job.import {
+        // A fork leaves its parent to go on where it is.
+        if let Some(earlier) = &job.import
+            && !job.plan.native.forked
+        {
             warn_on_failure(state.set_holder(&earlier.id, session));
         }
         if let Some(id) = &job.plan.native.minted {

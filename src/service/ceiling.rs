@@ -19,7 +19,7 @@ use crate::plan::options::Options;
 use crate::run::Job;
 
 /// The keys through which a run could reach past a contract.
-const BEYOND: [&str; 14] = [
+const BEYOND: [&str; 16] = [
     "allow_credentials",
     "allow_push",
     "allow_sockets",
@@ -29,6 +29,8 @@ const BEYOND: [&str; 14] = [
     "no_config",
     "prices",
     "receipt",
+    "receipt_dir",
+    "share_transcripts",
     "sign_key",
     "stderr",
     "stdout",

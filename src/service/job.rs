@@ -16,6 +16,7 @@ use tempfile::{NamedTempFile, TempPath};
 
 use super::order::{JobEvent, Order, Ticket, request};
 use super::output_file::{self, OutputFile, write_refusal};
+use super::receipt_dir::ReceiptSlot;
 use super::rpc;
 use super::spec::{Files, Spec};
 use crate::error::{Context, Error, Result};
@@ -159,6 +160,7 @@ fn carry_out(
         Some(file) if job.signs() => file.claim_signature(&workspace, host)?,
         _ => None,
     };
+    let slot = ReceiptSlot::claim(&job, host)?;
     let (stdout, stderr) = open_streams(&spec.files, &workspace, host)?;
     redirect(&spec.stdin, &stdout.file, &stderr.file).step("set up the standard streams")?;
 
@@ -190,7 +192,8 @@ fn carry_out(
     // The streams are sealed, so this process may add nothing to them.
     let _ = File::create("/dev/null").map(unistd::dup2_stderr);
     let receipt = serde_json::to_value(stored::stamp(&receipt)).step("write the receipt")?;
-    let handed = output_file::hand_over(sealed, receipt_file, signature_file);
+    let in_dir = slot.map_or(Ok(()), |slot| slot.hand_over(&sealed));
+    let handed = output_file::hand_over(sealed, receipt_file, signature_file).and(in_dir);
     Ok(handed.map_or_else(JobEvent::Failed, |()| JobEvent::Ended { exit_code, receipt }))
 }
 

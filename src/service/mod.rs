@@ -12,6 +12,7 @@ mod methods;
 pub mod order;
 pub mod output_file;
 pub mod preview;
+pub mod receipt_dir;
 pub mod rpc;
 pub mod runner;
 pub mod sessions;

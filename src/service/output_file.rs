@@ -38,7 +38,12 @@ fn is_descriptor(path: &Path) -> bool {
 }
 
 /// A launch that is refused may not know its workspace, so the links in any known one are suspect.
-fn real_location(flag: &str, path: &Path, workspace: &Path, host: &Host) -> Result<PathBuf> {
+pub(super) fn real_location(
+    flag: &str,
+    path: &Path,
+    workspace: &Path,
+    host: &Host,
+) -> Result<PathBuf> {
     let (state, links) =
         (State::new(&host.state_dir), host.base(workspace).resolve(path, flag)?.links);
     for dir in links.iter().flat_map(|link| link.ancestors()).filter(|dir| state.has_run_in(dir)) {

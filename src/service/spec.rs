@@ -159,6 +159,8 @@ impl Spec {
             }
         }
         request.rules = serde_json::from_value(std::mem::take(fields).into()).map_err(invalid)?;
+        request.rules.receipt_dir =
+            request.rules.receipt_dir.map(|dir| host.base(&host.cwd).absolute(&dir));
         Ok(Self {
             command: command.into_iter().map(Into::into).collect(),
             request,

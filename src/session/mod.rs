@@ -10,6 +10,7 @@ pub mod continuity;
 pub mod copy;
 mod frozen;
 mod git_settings;
+pub mod guarded;
 pub mod handover;
 pub mod home;
 pub mod id;

@@ -3,7 +3,7 @@
 
 use std::convert::Infallible;
 use std::io::{BufReader, Read, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
@@ -28,10 +28,10 @@ pub struct Starting {
 
 impl Starting {
     /// `layer` is `None` for an unconfined run.
-    pub fn fork(assignment: &Assignment, layer: Option<Layer>) -> Result<Self> {
-        let (ours, theirs) = UnixStream::pair().during("create a socket pair")?;
+    pub fn fork(assignment: &Assignment, layer: Option<Layer>, fds: Vec<OwnedFd>) -> Result<Self> {
+        let (ours, mut theirs) = UnixStream::pair().during("create a socket pair")?;
         let child = move || {
-            let Err(failure) = become_command(assignment, layer, &theirs);
+            let Err(failure) = become_command(assignment, layer, &fds, &mut theirs);
             let _ = protocol::send(&theirs, &failure);
         };
         Ok(Self { pid: process::fork(child).during("fork the agent")?, socket: ours })
@@ -69,7 +69,8 @@ impl Starting {
 fn become_command(
     assignment: &Assignment,
     layer: Option<Layer>,
-    mut keeper: &UnixStream,
+    named: &[OwnedFd],
+    keeper: &mut UnixStream,
 ) -> Result<Infallible> {
     let confined = confine(assignment, layer);
     let listener = confined.iter().flatten().map(|listener| listener.as_fd().as_raw_fd());
@@ -81,6 +82,7 @@ fn become_command(
     // Rust's runtime ignores this signal, and the keeper blocks them all.
     signals::restore_default(Signal::SIGPIPE).during("restore SIGPIPE")?;
     SigSet::empty().thread_set_mask().during("unblock signals")?;
+    fd::renumber(named, &assignment.command.descriptors, keeper).during("pass descriptors on")?;
     execute(&assignment.command)
 }
 

@@ -57,6 +57,8 @@ pub struct Command {
     pub argv: Vec<CString>,
     /// Each is `NAME=value`.
     pub env: Vec<CString>,
+    /// The numbers of the caller's descriptors that the arguments name, in the order they are sent.
+    pub descriptors: Vec<i32>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -117,6 +117,7 @@ impl World {
                 program: CString::new(program).unwrap(),
                 argv: ["sh", "-c", &script].map(|it| CString::new(it).unwrap()).into(),
                 env: vec![c"PATH=/usr/bin:/bin".into()],
+                descriptors: Vec::new(),
             },
             journal_limit: u64::MAX,
             user: None,

@@ -38,6 +38,7 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         login_writeback: _,
         // This lets a value into what is shown and exported.
         not_secret: _,
+        share_transcripts: _,
 
         // These narrow with some values, whoever wrote them.
         version,
@@ -75,6 +76,7 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         undo_all,
         // This slows every read down.
         trace_reads,
+        receipt_dir,
     } = file.clone();
 
     let (limits, has_prices) = (&below.limits, author == Author::User && prices.is_some());
@@ -126,6 +128,7 @@ pub fn of(file: &PolicyFile, author: Author, below: &Rules, base: Base) -> Polic
         undo_limit,
         undo_all,
         trace_reads,
+        receipt_dir,
         ..part
     }
 }

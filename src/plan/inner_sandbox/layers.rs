@@ -25,6 +25,8 @@ pub struct Layer {
     pub anchor: PathBuf,
     pub is_project: bool,
     pub is_managed: bool,
+    /// It comes from the arguments.
+    pub is_given: bool,
 }
 
 pub fn read(
@@ -37,7 +39,13 @@ pub fn read(
 ) -> Result<Vec<Layer>> {
     let (channel, workspace) = (&call.harness.settings, trust.workspace);
     let beside = |file: &Path| file.parent().unwrap_or(workspace).to_owned();
-    let layer = |settings, anchor| Layer { settings, anchor, is_project: false, is_managed: false };
+    let layer = |settings, anchor| Layer {
+        settings,
+        anchor,
+        is_project: false,
+        is_managed: false,
+        is_given: false,
+    };
     let mut layers = Vec::new();
 
     for file in keys.managed_files.iter().flat_map(|pattern| matching(pattern)) {
@@ -45,7 +53,7 @@ pub fn read(
         layers.push(Layer { is_managed: true, ..layer(settings, beside(&file)) });
     }
     let anchor = given.file.as_deref().map_or(workspace.to_owned(), beside);
-    layers.push(layer(given.settings.clone().into(), anchor));
+    layers.push(Layer { is_given: true, ..layer(given.settings.clone().into(), anchor) });
     for project in project_dirs(trust) {
         for file in keys.project_files.iter().map(|name| project.join(name)) {
             let settings = parse(&file, &file, call, keys)?;

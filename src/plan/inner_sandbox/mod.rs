@@ -38,9 +38,12 @@ pub struct Limits {
     denied_variables: Vec<String>,
     /// The run's network mode comes from these limits.
     restricts_network: bool,
+    /// The CLI's arguments limit the network.
+    is_by_arguments: bool,
 }
 
-/// Reads the limits, and puts those on the network in `rules` unless these have a mode already.
+/// Reads the limits, and puts those on the network in `rules`. If these have a mode already, only a
+/// limit in the CLI's arguments counts.
 pub fn carry_over(
     harness: &Harness,
     command: &[OsString],
@@ -85,15 +88,19 @@ pub fn carry_over(
         "whether the CLI's own sandbox is on"
     );
 
-    if rules.network.is_none() {
+    let allows_some = !rules.restricts_network() || !rules.allow_hosts.is_empty();
+    limits.is_by_arguments = of_user.as_ref().is_some_and(network::is_limited_by_arguments);
+    if rules.network.is_none() || limits.is_by_arguments && allows_some {
         let is_unattended =
             rules.unattended == Some(true) || call.args.find(&keys.network_flags).is_some();
         let of_user = Hosts::of(of_user.as_ref(), is_unattended)?;
         let with_project = Hosts::of(with_project.as_ref(), is_unattended)?;
         if let Hosts::Only(mut hosts) = of_user.narrowed(with_project, warnings) {
             hosts.extend(network::mcp_hosts(&call, keys, &sources, trust, warnings));
-            // With no mode chosen, these can only be the hosts that `allow --save` kept.
-            hosts.append(&mut rules.allow_hosts);
+            let hosts = network::within(hosts, rules);
+            if limits.is_by_arguments {
+                rules.allow_hosts.clear();
+            }
             debug!(hosts = hosts.len(), "the CLI's own sandbox limits the network");
             // Any that are there came from `stockade allow`, which chooses no mode.
             rules.allow_hosts.extend(hosts);
@@ -126,11 +133,15 @@ impl Limits {
             return Ok(());
         }
         let mode = crate::text::name_of(&mode);
+        let remedy = match self.is_by_arguments {
+            true => "Take the limit out of the CLI's arguments, or use `--enforcement full`.",
+            false => "Add `--network open` to run without that limit. Or use `--enforcement full`.",
+        };
         Err(unavailable(
             format!(
                 "the CLI's own sandbox limits its commands' network, and `{mode}` enforcement cannot restrict the network"
             ),
-            "Add `--network open` to run without that limit. Or use `--enforcement full`.",
+            remedy,
         ))
     }
 

@@ -9,11 +9,13 @@ use crate::harness::inner_sandbox::Limits;
 use crate::harness::invocation::Invocation;
 use crate::input::read_regular;
 use crate::plan::hosts::Rule;
+use crate::plan::policy::{Network, Rules};
 use crate::plan::sources::Sources;
 use crate::plan::trust::Trust;
 use crate::plan::upstream::Url;
 
-const REMEDY: &str = "Say what the run may reach with --allow-host or --network.";
+const REMEDY: &str =
+    "Say what the run may reach with --allow-host or --network, and not in the CLI's arguments.";
 
 #[derive(PartialEq)]
 pub enum Hosts {
@@ -28,6 +30,9 @@ impl Hosts {
         if let Some(setting) = reading.first_set(&keys.unsupported_network) {
             return Err(cannot_carry(format!("hold `{}`", setting.at), REMEDY));
         }
+        if is_turned_off(reading) {
+            return Ok(Self::Only(Vec::new()));
+        }
         let mut listed = reading.entries(&keys.allowed_hosts);
         let is_locked = matches!(reading.switch(&keys.managed_hosts_only), Some((true, layer)) if layer.is_managed);
         if is_locked {
@@ -35,6 +40,7 @@ impl Hosts {
         }
         let has_list = is_locked
             || !listed.is_empty()
+            || !reading.given(&keys.allowed_hosts).is_empty()
             || matches!(reading.switch(&keys.network_filtered), Some((true, _)));
         let is_on = match reading.switch(&keys.network_on) {
             Some((is_on, _)) => is_on,
@@ -75,6 +81,35 @@ impl Hosts {
         }
         kept
     }
+}
+
+fn is_turned_off(reading: &Reading) -> bool {
+    reading.given(&reading.keys.network_on).contains(&&Value::Bool(false))
+}
+
+/// Whether the CLI's arguments limit the network. Such a limit holds whatever stockade's rules say.
+pub fn is_limited_by_arguments(reading: &Reading) -> bool {
+    let lists = [&reading.keys.allowed_hosts, &reading.keys.denied_hosts];
+    is_turned_off(reading) || lists.iter().any(|list| !reading.given(list).is_empty())
+}
+
+/// As much of `hosts` as stockade's own rules allow too.
+pub fn within(mut hosts: Vec<Rule>, own: &Rules) -> Vec<Rule> {
+    let included = |inner: &[Rule], outer: &[Rule]| -> Vec<Rule> {
+        inner.iter().filter(|it| outer.iter().any(|wider| wider.includes(it))).cloned().collect()
+    };
+    match own.network {
+        None | Some(Network::Open) => {}
+        // Unlike an address, a name never leads to this host.
+        Some(Network::External) => hosts.retain(Rule::is_by_name),
+        Some(Network::Allowlist | Network::None) => {
+            let mut narrower = included(&own.allow_hosts, &hosts);
+            hosts = included(&hosts, &own.allow_hosts);
+            narrower.retain(|rule| !hosts.contains(rule));
+            hosts.extend(narrower);
+        }
+    }
+    hosts
 }
 
 fn rules(entries: &[Entry]) -> Result<Vec<Rule>> {

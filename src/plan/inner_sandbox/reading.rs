@@ -56,6 +56,17 @@ impl<'a> Reading<'a> {
         values.find_map(|(value, layer, _)| Some((value.as_bool()?, layer)))
     }
 
+    /// What the arguments give these settings, whatever the mode.
+    pub fn given(&self, settings: &'a [Setting]) -> Vec<&'a Value> {
+        let mut found = Vec::new();
+        for layer in self.layers.iter().filter(|layer| layer.is_given) {
+            for setting in settings.iter().filter(|setting| setting.form.is_none()) {
+                found.extend(values_at(&layer.settings, &setting.at, self.modes[0]));
+            }
+        }
+        found
+    }
+
     /// The first of these settings that has a value.
     pub fn first_set(&self, settings: &'a [Setting]) -> Option<&'a Setting> {
         self.values(settings).first().map(|(.., setting)| *setting)

@@ -57,13 +57,19 @@ pub struct Cause {
     pub named_by: String,
     /// No run could have written what names the file.
     pub is_trusted: bool,
+    /// The CLI's arguments lead to it, and no settings file.
+    pub is_argument: bool,
     pub weight: Weight,
     depth: usize,
 }
 
 impl Cause {
     pub fn new(named_by: String, is_trusted: bool) -> Self {
-        Self { named_by, is_trusted, weight: Weight::Convenience, depth: 0 }
+        Self { named_by, is_trusted, is_argument: false, weight: Weight::Convenience, depth: 0 }
+    }
+
+    pub fn in_arguments(self, is_argument: bool) -> Self {
+        Self { is_argument, ..self }
     }
 }
 
@@ -298,7 +304,7 @@ impl<'a> Needs<'a> {
             Some("an agent could have written what names it")
         } else if rules.has_json_contract() {
             Some("a JSON contract grants only what it says")
-        } else if rules.carry_settings == Some(false) {
+        } else if rules.carry_settings == Some(false) && !cause.is_argument {
             Some("`carry_settings` is off")
         } else if trust.follow(path).is_none() {
             Some("an agent could have made the link that leads to it")

@@ -152,7 +152,8 @@ impl Reader<'_, '_> {
                 Origin::Home(file) => self.needs.in_home(file).parent(),
                 _ => Named::outside_home(self.run.trust.workspace),
             };
-            Setting { value, cause: Cause::new(field.describe(), self.is_trusted(&field)), beside }
+            let cause = Cause::new(field.describe(), self.is_trusted(&field));
+            Setting { value, cause: cause.in_arguments(field.origin == Origin::Arguments), beside }
         };
         self.sources.all(reference, "").into_iter().map(setting).collect()
     }
@@ -195,7 +196,7 @@ impl Reader<'_, '_> {
             };
             all.extend(values.into_iter().map(|value| Setting {
                 value,
-                cause: Cause::new(flag.to_owned(), is_trusted),
+                cause: Cause::new(flag.to_owned(), is_trusted).in_arguments(true),
                 beside: Named::outside_home(trust.workspace),
             }));
         }
@@ -209,6 +210,7 @@ impl Reader<'_, '_> {
         let setting = |value| {
             let is_trusted = plugin.cause.is_trusted && self.needs.is_users(&file);
             let cause = Cause::new(file.display().to_string(), is_trusted);
+            let cause = cause.in_arguments(plugin.cause.is_argument);
             Setting { value, cause, beside: plugin.dir.clone() }
         };
         values.into_iter().map(setting).collect()

@@ -47,7 +47,7 @@ pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
     prctl::set_child_subreaper(true).during("become a subreaper")?;
     privileges::drop_bounding_set()?;
 
-    let [question_socket, notice_socket] = receive_descriptors(socket)?;
+    let ([question_socket, notice_socket], named) = receive_descriptors(socket)?;
     let mut supervisor = BufReader::new(socket);
     let assignment: Assignment = protocol::receive(&mut supervisor).during("receive the plan")?;
 
@@ -84,7 +84,7 @@ pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
         keeper.enforce("enforce the keeper's Landlock rules")?;
         agent_layer = Some(agent);
     }
-    let agent = Starting::fork(&assignment, agent_layer)?;
+    let agent = Starting::fork(&assignment, agent_layer, named)?;
     protocol::send(socket, &Report::Forked(agent.pid.as_raw())).during("tell the supervisor")?;
 
     // The agent has inherited the caller's group, streams and limits. The keeper now leaves them.
@@ -127,15 +127,16 @@ fn take_over_signals() -> Result<SignalFd> {
     SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).during("create a signalfd")
 }
 
-/// Puts the agent's standard streams in place, and returns the sockets for questions and notices.
-fn receive_descriptors(supervisor: &UnixStream) -> Result<[OwnedFd; 2]> {
+/// Puts the standard streams in place. Returns the sockets for questions and notices, and the rest.
+fn receive_descriptors(supervisor: &UnixStream) -> Result<([OwnedFd; 2], Vec<OwnedFd>)> {
     const STEP: &str = "receive the supervisor's descriptors";
+    let mut received = fd::receive(supervisor).during(STEP)?;
+    let named = received.split_off(received.len().min(5));
     // The kernel drops those that there is no room for.
-    let received =
-        fd::receive(supervisor).and_then(|fds| fds.try_into().map_err(|_| Errno::EMFILE));
-    let [stdin, stdout, stderr, questions, notices] = received.during(STEP)?;
+    let own = received.try_into().map_err(|_| Errno::EMFILE);
+    let [stdin, stdout, stderr, questions, notices] = own.during(STEP)?;
     set_streams([&stdin, &stdout, &stderr]).during(STEP)?;
-    Ok([questions, notices])
+    Ok(([questions, notices], named))
 }
 
 fn set_streams([stdin, stdout, stderr]: [&OwnedFd; 3]) -> nix::Result<()> {

@@ -102,7 +102,7 @@ pub fn require_filter(setting: &Setting) -> Option<Setting> {
 
 /// Copies a file that git reads from its XDG directory when no setting names another.
 pub fn copy_default(planner: &mut Planner, name: &str) {
-    let file = planner.run.trust.host.config_dir.with_file_name("git").join(name);
+    let file = planner.run.trust.host.config_home().join("git").join(name);
     copy(planner, &file, &Path::new(".config/git").join(name), true, Origin::top(&file));
 }
 
