@@ -56,7 +56,7 @@ pub fn unredacted(receipt: &Receipt, is_current: bool) -> Vec<String> {
         let hint = match label {
             "changed" if is_current => reviewing(&receipt.effects, id),
             "refused" if is_current => Some(format!(
-                "`stockade allow {id}` goes through these; `stockade suggest` prints a policy."
+                "`stockade allow {id}` goes through these; `stockade suggest` prints a policy. Refused reads are not observed without --trace-reads."
             )),
             _ => None,
         };

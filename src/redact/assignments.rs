@@ -216,7 +216,8 @@ fn kind_of(name: &[u8]) -> Option<Kind> {
     let ends_with = |ending: &&str| ends_with(name, ending);
     // In code a bare "key" is a map's. Among variables it is a secret.
     let is_variable = |ending: &str| name.ends_with(ending.as_bytes());
-    if PASSWORDS.iter().any(ends_with) || is_variable("_PASS") || is_variable("_PWD") {
+    // ODBC's connection strings have `Pwd`.
+    if PASSWORDS.iter().any(ends_with) || ["_PASS", "_PWD", "Pwd"].into_iter().any(is_variable) {
         return Some(Kind::Password);
     }
     let is_token = TOKENS.iter().any(ends_with) || is_variable("_KEY") || is_variable("_PAT");

@@ -139,11 +139,13 @@ impl<'a> Given<'a> {
         let is_harmless = HARMLESS.contains(&name.to_lowercase().as_str())
             || is_public(name, value.as_ref())
             || is_path(value)
+            || is_commit(name, value)
             || value.starts_with('$') && is_placeholder(value.as_bytes());
         if !is_harmless {
             // `hunter2` is too short to be told from other text, but for its name.
             let is_mixed = value.contains(char::is_numeric) && value.contains(char::is_alphabetic);
-            let is_certain = is_mixed && value.len() >= 4 && has_secret_name(name, value);
+            let is_telling = is_mixed || is_password(name, value);
+            let is_certain = is_telling && value.len() >= 4 && has_secret_name(name, value);
             let proof = if is_certain { Proof::Certain } else { Proof::Likely };
             self.add(value.as_bytes(), proof)?;
             if let ("Bearer " | "Basic " | "Token ", credential) = split_scheme(value) {
@@ -212,8 +214,10 @@ impl<'a> Given<'a> {
             let secret = login.split_once(':').map_or(login, |(_, password)| password);
             self.setting("", &percent_decode_str(secret).decode_utf8_lossy())?;
         }
-        for part in parts.filter(|part| !is_prose && is_random(part)) {
-            self.add(part.as_bytes(), Proof::Likely)?;
+        for (before, part) in place.split('/').zip(parts) {
+            if !is_prose && is_random(part) && !is_commit(before, part) {
+                self.add(part.as_bytes(), Proof::Likely)?;
+            }
         }
         for pair in query.split(['&', '#']) {
             let (name, value) = pair.split_once('=').unwrap_or(("", pair));
@@ -233,6 +237,25 @@ impl<'a> Given<'a> {
 
 fn has_secret_name(name: &str, value: &str) -> bool {
     holds_secret(&name.replace('-', "_"), value.as_ref())
+}
+
+fn last_word(name: &str) -> String {
+    name.rsplit(['_', '-']).next().unwrap_or(name).to_lowercase()
+}
+
+/// Under these names even a plain word is the secret itself, unless it only turns something on.
+fn is_password(name: &str, value: &str) -> bool {
+    let names = ["pass", "passphrase", "passwd", "password", "pwd", "secret", "token"];
+    names.iter().any(|it| last_word(name).ends_with(it))
+        && !["false", "none", "null", "true"].contains(&value.to_lowercase().as_str())
+}
+
+/// A commit's id, as `GITHUB_SHA` or a forge's `/commit/ID` has it.
+fn is_commit(name: &str, value: &str) -> bool {
+    let names = ["blob", "commit", "commits", "ref", "rev", "revision", "sha", "tree"];
+    names.contains(&last_word(name).as_str())
+        && [40, 64].contains(&value.len())
+        && value.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 fn is_option(word: &str) -> bool {

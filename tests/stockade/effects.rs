@@ -48,8 +48,8 @@ fn refusals_are_counted_once_each_and_what_the_kernel_would_fail_is_not_one() {
     f.run(&["run", "bash", "-c", script])
         .ok()
         .says("outside/new (3 times)")
-        .says("cat: ../outside/file: Permission denied")
-        .says("Refused reads are not observed");
+        .says("cat: ../outside/file: Permission denied");
+    assert!(f.run(&["show"]).stdout.contains("Refused reads are not observed"));
     assert_eq!(
         f.denials(),
         [

@@ -45,6 +45,20 @@ fn a_passed_value_is_a_secret_whatever_its_name_and_stays_one() {
 }
 
 #[test]
+fn a_passed_password_may_be_a_plain_word_and_a_commits_id_is_no_secret() {
+    let f = Fixture::new();
+    let [one, other] = ["9c1e7b4a2d", "3f8a6c0d5e"].map(|part| part.repeat(4));
+    let (sha, link) =
+        (format!("GITHUB_SHA={one}"), format!("https://forge.test/a/b/commit/{other}"));
+    let passed =
+        ["DB_PASSWORD=swordfish", "CONN=Server=db;Pwd=Zq8wK3mN7pL2xV9b", "USE_TOKEN=true", &sha];
+    let options: Vec<_> = passed.iter().flat_map(|rule| ["--env", rule]).collect();
+    let (secrets, rest) = ("swordfish Zq8wK3mN7pL2xV9b", format!("true {one} {other}"));
+    let result = shown(&f, &options, &[&link], &format!("{secrets} {rest}"));
+    assert_eq!(result, format!("[redacted] [redacted] {rest}"));
+}
+
+#[test]
 fn ordinary_values_wreck_nothing() {
     let f = Fixture::new();
     let today = &jiff::Timestamp::now().to_string()[..10];
