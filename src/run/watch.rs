@@ -29,6 +29,7 @@ pub struct Watch<'a> {
     stdin: Option<&'a Progress>,
     terminal: Option<&'a Terminal>,
     pause: &'a Pause,
+    has_resource_limits: bool,
     started: Instant,
     timeout: Option<Duration>,
     idle_timeout: Option<Duration>,
@@ -60,6 +61,7 @@ impl<'a> Watch<'a> {
             stdin: stdin.map(|progress| &**progress),
             terminal,
             pause,
+            has_resource_limits: job.plan.limits.bounds_resources(),
             started: Instant::now(),
             timeout: job.plan.launch.timeout_ms.map(Duration::from_millis),
             idle_timeout: job.plan.idle_timeout_ms.map(Duration::from_millis),
@@ -161,7 +163,12 @@ impl<'a> Watch<'a> {
             return;
         };
         if self.ending.is_none() {
+            // The sampler stops with this process, and a detached child would not.
+            if self.has_resource_limits {
+                self.pause.begin();
+            }
             desk.while_away(|| terminal.suspend(signal));
+            self.pause.end();
             self.active_at = Instant::now();
             link.send(&Order::Continue).await;
         }

@@ -234,3 +234,21 @@ fn the_limits_are_policy_keys_and_bad_ones_are_refused() {
         f.sh(&[flag, value], "true").refuses("invalid_arguments", flag);
     }
 }
+
+#[test]
+fn a_detached_process_stops_too_while_a_limited_run_is_suspended() {
+    let f = Fixture::new();
+    let child = "setsid sh -c 'echo $$ >pid; exec sleep 100' &";
+    f.write(
+        "ws/script",
+        format!("{child} until [ -s pid ]; do :; done; kill -STOP $$; echo on-$((1+1)); read"),
+    );
+    let is_stopped = || f.host("ps -o state= -p $(cat pid)").trim().eq_ignore_ascii_case("t");
+    let mut pty = crate::support::pty::Pty::shell(&f);
+    pty.send("$S run -q --max-processes 20 -- bash script\n");
+    pty.expect("prompt>");
+    crate::support::eventually("the child stops", is_stopped);
+    pty.send("fg\n");
+    pty.expect("on-2");
+    assert!(!is_stopped());
+}

@@ -74,6 +74,15 @@ pub fn find_sources(
             lacking.extend(it.copy_of.is_none().then(|| (it.path.clone(), reason)));
         }
     }
+    // A file that was moved and then changed is all that is left of one whose copy is damaged.
+    let damaged = lacking.iter().filter(|(_, reason)| **reason == Reason::Damaged);
+    let inodes: BTreeSet<_> =
+        damaged.filter_map(|(path, _)| Some(moves[path].target.as_ref()?.inode)).collect();
+    for it in moves.values().filter(|it| it.git_dir.is_none()) {
+        if it.now.as_ref().is_some_and(|now| now.has_content() && inodes.contains(&now.inode)) {
+            lacking.entry(it.path.clone()).or_insert(Reason::OnlyCopy);
+        }
+    }
     let mut groups = BTreeMap::new();
     for (path, &reason) in &lacking {
         let it = &moves[path];

@@ -53,3 +53,13 @@ fn a_repository_does_not_go_back_in_part() {
     assert_eq!(left_out(&f), [".git damaged"]);
     assert_eq!([what_git_says(&f, "."), f.read("ws/a")], [said, "old\n".into()]);
 }
+
+#[test]
+fn a_file_that_was_moved_and_changed_stays_if_its_original_is_damaged() {
+    let f = Fixture::new();
+    f.host("echo old-b >b");
+    f.sh(&[], "mv b c; echo more >>c; touch d").ok();
+    f.host(&format!("sed -i '0,/old-b/s//XXXXX/' {CONTENT}"));
+    assert_eq!(left_out(&f), ["b damaged", "c only_copy"]);
+    assert_eq!((&*f.read("ws/c"), f.exists("ws/d")), ("old-b\nmore\n", false));
+}
