@@ -4,6 +4,7 @@
 pub mod guards;
 pub mod project;
 mod restrictions;
+mod saved;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
@@ -15,9 +16,8 @@ use self::restrictions::Author;
 use super::host::Host;
 use super::layers::{self, ChosenPolicy, Layer, Layers};
 use super::options::Options;
-use super::policy::{self, Network, PolicyFile, Rules, Written, WrittenService};
+use super::policy::{self, Network, PolicyFile, Rules, Written};
 use super::protections::protect_by_default;
-use super::trusted::{AllowedRule, Item, Trusted};
 use crate::contract::path::{covers, resolve};
 use crate::contract::{Access, Grant, Source, mistyped};
 use crate::error::{Code, Result};
@@ -222,18 +222,7 @@ impl Reader<'_> {
 
     fn add_saved(&mut self) -> Result<()> {
         let workspace = &self.options.workspace;
-        let mut policy = PolicyFile::default();
-        for item in Trusted::read(&self.host.state_dir, workspace)?.accepted {
-            let Item::Allowed { rule, value } = item else { continue };
-            match rule {
-                AllowedRule::Host => policy.allow_hosts.push(value),
-                AllowedRule::Local => policy.allow_local.push(WrittenService::Text(value)),
-                AllowedRule::Write => policy.write.push(value.into()),
-                AllowedRule::Read => policy.read.push(value.into()),
-                AllowedRule::Push => policy.allow_push.push(value),
-                AllowedRule::Unprotect => policy.unprotect.push(value.into()),
-            }
-        }
+        let policy = saved::rules(workspace, self.host)?;
         let keys = keys_beyond(&policy, &PolicyFile::default());
         if keys.is_empty() || self.users_extent != Extent::Whole {
             self.warn_of_contract(SAVED, &keys);
