@@ -48,7 +48,7 @@ fn a_job_runs_again_when_what_it_depends_on_has_changed() {
     f.write("base.toml", "extends = 'workspace'");
     f.write("policy.toml", "extends = 'base.toml'");
     f.write("outside/task", "echo $TARGET >made; git add made; git commit -qm made; true\n");
-    let options = json!({"policy": "../policy.toml", "read": ["../outside"], "env": {"TARGET": null, "MY_TOKEN": null}});
+    let options = json!({"policy": "../policy.toml", "read": ["../outside"], "env": {"TARGET": null, "MY_TOKEN": null}, "secret": ["MY_*"]});
     let first = with(json!({"id": "one", "command": ["bash", f.at("outside/task")]}), options);
     f.write("jobs.jsonl", lines(&[first, job("two", "echo more >>made; git commit -qam more")]));
     f.set("MY_TOKEN", "first-secret-value");
@@ -78,6 +78,76 @@ fn a_job_runs_again_when_what_it_depends_on_has_changed() {
     assert_eq!(rerun(&f, &["--fresh", "--only", "two"]), ["ran"]);
     f.run(&["batch", "../jobs.jsonl", "--only", "three"])
         .refuses("invalid_arguments", "no job `three`");
+}
+
+#[test]
+fn every_variable_counts_but_the_models_key_and_the_declared_secrets() {
+    let mut f = Fixture::new();
+    claude::stand_in(&f, &append("$T", &[claude::answer("a", 100, 10)]));
+    let names = ["ISSUE_KEY", "NEXT_TOKEN", "DEPLOY", "ANTHROPIC_API_KEY"];
+    let line = json!({"command": ["claude", "-p"], "env": names, "secret": ["DEPLOY"]});
+    f.write("jobs.jsonl", lines(&[line]));
+    for name in names {
+        f.set(name, format!("the-first-value-of-{name}"));
+    }
+    assert_eq!(rerun(&f, &[]), ["ran"]);
+    for (name, expected) in names.into_iter().zip([CHANGED, CHANGED, "skipped", "skipped"]) {
+        f.set(name, format!("the-second-value-of-{name}"));
+        assert_eq!(rerun(&f, &[]), [expected], "{name}");
+    }
+    // The same values give another fingerprint in another record.
+    let fingerprint = "grep -h fingerprint ../state/batches/*/*.json && rm -r ../state/batches";
+    let first = f.host(fingerprint);
+    rerun(&f, &[]);
+    assert_ne!(f.host(fingerprint), first);
+}
+
+#[test]
+fn a_file_that_is_named_inside_an_argument_or_a_prompt_counts() {
+    let f = Fixture::new();
+    let prompt = |id, text| json!({"id": id, "command": ["true", text]});
+    let cases = [
+        ("t.sh", job("script", "sh t.sh")),
+        ("task.md", job("copy", "cat task.md > p")),
+        ("my task.md", job("quoted", "cat <'my task.md'|wc")),
+        ("sub/u.sh", job("below", "cd sub && sh u.sh")),
+        ("a.md", prompt("sentence", "Do what is in a.md.")),
+        ("b.md", prompt("mention", "> @b.md:12, please")),
+        ("c.md", json!({"id": "stdin", "command": ["cat"], "stdin": "Read `c.md`"})),
+    ];
+    f.write("jobs.jsonl", lines(&cases.clone().map(|(_, line)| line)));
+    let write_all = |content: &str| {
+        for (file, _) in &cases {
+            f.write(&format!("ws/{file}"), content);
+        }
+    };
+    write_all("true");
+    assert_eq!(rerun(&f, &[]), ["ran"; 7]);
+    assert_eq!(rerun(&f, &[]), ["skipped"; 7]);
+    write_all("true # edited");
+    assert_eq!(rerun(&f, &[]), cases.clone().map(|(file, _)| format!("ws/{file} has changed")));
+    assert_eq!(rerun(&f, &[]), ["skipped"; 7]);
+
+    f.write("jobs.jsonl", lines(&[job("optional", "cat extra.md || true")]));
+    assert_eq!(rerun(&f, &[]), ["ran"]);
+    f.write("ws/extra.md", "more");
+    assert_eq!(rerun(&f, &[]), ["ws/extra.md is new"]);
+}
+
+#[test]
+fn a_file_that_a_job_names_and_writes_does_not_make_it_run_again() {
+    for enforcement in ["full", "landlock"] {
+        let f = repository();
+        f.host("touch ignored ../outside/log");
+        let script = "echo more | tee -a file ignored new ../outside/log ../outside/new";
+        let options = json!({"enforcement": enforcement, "write": ["../outside"]});
+        f.write("jobs.jsonl", lines(&["a", "b"].map(|id| with(job(id, script), options.clone()))));
+        assert_eq!(rerun(&f, &[]), ["ran"; 2]);
+        assert_eq!(rerun(&f, &[]), ["skipped"; 2], "{enforcement}");
+        f.host("echo mine >>file");
+        assert_eq!(rerun(&f, &[]), ["ws/file has changed"; 2]);
+        assert_eq!(rerun(&f, &[]), ["skipped"; 2], "{enforcement}");
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@
 pub mod find;
 mod fingerprint;
 pub mod jobs;
+mod named;
 mod outcome;
 mod records;
 
@@ -57,6 +58,7 @@ enum Standing {
 pub struct Batch<'a> {
     service: &'a Service,
     records: Records,
+    salt: Vec<u8>,
     file: PathBuf,
     /// The jobs file and the files that it names, which no job may change for a later one.
     pub protect: BTreeSet<PathBuf>,
@@ -85,9 +87,11 @@ impl<'a> Batch<'a> {
         let _ = in_use.set_modified(std::time::SystemTime::now());
         let mut protect: BTreeSet<_> = real.map(|_| host.cwd.join(file)).into_iter().collect();
         protect.extend(choices.budget.as_ref().and_then(|budget| budget.prices.clone()));
+        let records = Records { dir };
         Ok(Self {
             service,
-            records: Records { dir },
+            salt: records.salt()?,
+            records,
             file: file.to_owned(),
             protect,
             choices,
@@ -135,11 +139,23 @@ impl<'a> Batch<'a> {
         if let Some(worktree) = &worktree {
             worktree.base()?;
         }
-        let inputs = records::states_of(fingerprint::named_files(job, &options, host));
+        let inputs = records::states_of(self.named_files(job));
         let path = worktree.as_ref().map(|worktree| worktree.path.as_path());
-        let fingerprint = fingerprint::of(job, options, path, host)?;
+        let fingerprint = fingerprint::of(job, options, path, &self.salt, host)?;
         self.dependencies.insert(job.id.clone(), Dependencies { fingerprint, inputs });
         Spec::parse(&Order { budget: self.choices.budget.clone(), ..order }, host)
+    }
+
+    /// The files that the job names and that are there now.
+    fn named_files(&self, job: &Job) -> BTreeSet<PathBuf> {
+        let host = &self.service.host;
+        let order = Order { spec: job.spec.clone(), ..Order::default() };
+        let files = Spec::parse(&order, host).and_then(|spec| {
+            let (options, _) = spec.options(host)?;
+            Ok(named::files(job, &options, &spec.stdin, host))
+        });
+        // A job whose options do not resolve cannot start either.
+        files.unwrap_or_default()
     }
 
     fn worktree(&self, job: &Job) -> Result<Option<Worktree<'a>>> {
@@ -187,6 +203,7 @@ impl<'a> Batch<'a> {
         if !record.has_worktree {
             record.outcome.report.git.clone_from(&receipt.git);
         }
+        record.named_at_end = self.named_files(job).iter().map(|it| records::key(it)).collect();
         self.records.note_left(record, receipt)?;
         record.is_cut_short =
             receipt.ending.kind == EndingKind::Budget && self.spent_budget().is_some();
@@ -324,12 +341,9 @@ impl<'a> Batch<'a> {
     }
 
     fn carry_out(&self, job: &Job, goes_on: bool, record: &mut Record) -> Result<()> {
-        let host = &self.service.host;
         let mut order = Order { spec: job.spec.clone(), ..Order::default() };
         // An earlier job may have made one of the files.
-        if let Ok((options, _)) = Spec::parse(&order, host).and_then(|spec| spec.options(host)) {
-            record.inputs = records::states_of(fingerprint::named_files(job, &options, host));
-        }
+        record.inputs = records::states_of(self.named_files(job));
         order.protect = self.protect.iter().cloned().collect();
         order.budget.clone_from(&self.choices.budget);
         let Some(worktree) = self.worktree(job)? else {

@@ -3,7 +3,7 @@
 //! Jobs without a worktree change each other's files and move each other's `HEAD`, and that makes
 //! no result stale. So those are compared with how the batch as a whole left them.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -23,6 +23,7 @@ use crate::session::state::digest;
 use crate::session::stored;
 
 const LEFT: &str = "left.jsonl";
+const SALT: &str = "salt";
 /// A larger file is known by its length and its time.
 const MAX_HASHED: u64 = 16 << 20;
 
@@ -35,6 +36,8 @@ pub struct Record {
     pub fingerprint: String,
     /// The state, at the job's start, of each file that its command names.
     pub inputs: States,
+    /// The files that it names and that were there at its end, those that it made among them.
+    pub named_at_end: BTreeSet<String>,
     pub has_worktree: bool,
     /// It was ended for the batch's budget, which is no part of the job.
     pub is_cut_short: bool,
@@ -52,6 +55,25 @@ pub struct Records {
 impl Records {
     fn path(&self, job: &Job) -> PathBuf {
         self.dir.join(format!("{}.json", digest(&job.id)))
+    }
+
+    /// Random bytes that last as long as the records.
+    pub fn salt(&self) -> Result<Vec<u8>> {
+        let path = self.dir.join(SALT);
+        let make = || -> io::Result<()> {
+            let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
+            file.write_all(&crate::random::bytes::<16>()?)?;
+            file.as_file().sync_all()?;
+            // Another shard may have been first.
+            match file.persist_noclobber(&path) {
+                Err(failure) if !path.exists() => Err(failure.error),
+                _ => Ok(()),
+            }
+        };
+        if !path.exists() {
+            make().store("write", &path)?;
+        }
+        fs::read(&path).store("read", &path)
     }
 
     pub fn lock_file(&self, job: &Job) -> PathBuf {
@@ -89,6 +111,13 @@ impl Records {
         let changed = receipt.effects.changes.iter().flatten();
         let changed = changed.map(|change| receipt.workspace.join(&change.path));
         let mut left = states_of(changed.filter(|path| record.inputs.contains_key(&key(path))));
+        // Without a whole list of its changes, what changed while it ran has to count as its own.
+        let effects = &receipt.effects;
+        let is_listed = effects.changes.is_some() && effects.changes_omitted.unwrap_or(0) == 0;
+        if !is_listed && receipt.ending.kind != EndingKind::Killed {
+            let now = states_of(record.inputs.keys().map(Into::into));
+            left.extend(now.into_iter().filter(|(path, now)| record.inputs[path] != *now));
+        }
         if !record.has_worktree {
             left.extend(states_of(outputs(receipt)));
         }
@@ -135,6 +164,12 @@ impl Left {
                 return Some(format!("{path} has changed"));
             }
         }
+        for (path, now) in inputs {
+            let was_there = record.inputs.contains_key(path) || record.named_at_end.contains(path);
+            if !was_there && self.0.get(path) != Some(now) {
+                return Some(format!("{path} is new"));
+            }
+        }
         if record.has_worktree {
             return None;
         }
@@ -149,7 +184,7 @@ impl Left {
     }
 }
 
-fn key(path: &Path) -> String {
+pub fn key(path: &Path) -> String {
     path.to_string_lossy().into_owned()
 }
 
