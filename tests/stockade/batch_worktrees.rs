@@ -153,6 +153,104 @@ fn work_that_a_job_left_elsewhere_is_put_on_its_branch_or_kept() {
 }
 
 #[test]
+fn the_edits_that_an_unfinished_rebase_or_merge_stashed_are_kept() {
+    let f = repository();
+    f.host("git switch -qc up; echo theirs >file; git commit -qam theirs; git switch -q main");
+    let cases = [
+        ("rebase", "rebase --merge", "a rebase"),
+        ("applies", "rebase --apply", "a rebase"),
+        ("merge", "merge", "a merge"),
+    ];
+    let jobs = cases.map(|(id, command, _)| {
+        let edit = "echo ours >file; git commit -qam ours; echo edit >>.gitignore";
+        job(id, &format!("{edit}; ! git {command} --autostash up"))
+    });
+    let summary = run(&f, &jobs, 0);
+    for (job, (id, _, operation)) in summary["jobs"].as_array().unwrap().iter().zip(cases) {
+        assert_eq!(job["warnings"][0], format!("it left {operation} unfinished"));
+        let kept = job["kept"].as_array().unwrap().last().unwrap();
+        assert_eq!(kept["what"], format!("the autostash of {operation}"));
+        let stashed = f.host(&format!("git show {}:.gitignore", text(&kept["branch"])));
+        assert_eq!(stashed, "ignored\nedit\n");
+        assert!(f.host(&format!("git log --format=%s stockade/{id}")).contains("ours\n"));
+    }
+    f.host("git fsck --no-dangling");
+}
+
+#[test]
+fn a_commit_that_is_on_no_branch_is_kept_unless_the_job_replaced_it() {
+    let f = repository();
+    f.host("git config core.logAllRefUpdates false");
+    let commit = "commit() { touch $1; git add $1; git commit -qm $1; }; set -e";
+    let under = |name| format!("commit a; git update-ref {name} HEAD; git reset -q --hard main");
+    let jobs = [
+        ("detached", "git switch -qd; commit a; git switch -q -"),
+        ("further", "git worktree add -qd $TMPDIR/side; cd $TMPDIR/side; commit a"),
+        ("wip", &under("refs/wip/x")),
+        ("private", &under("refs/worktree/x")),
+        ("tidy", "commit a; git commit -q --amend -m b; git switch -qd main~; git switch -q -"),
+    ];
+    let summary = run(&f, &jobs.map(|(id, script)| job(id, &format!("{commit}; {script}"))), 0);
+    let kept = [0, 1, 2, 3, 4].map(|at| listed(&summary["jobs"][at], "kept", &["what"]).concat());
+    let expected = [
+        "the work on a detached HEAD",
+        "the HEAD of the worktree side",
+        "the ref refs/wip/x",
+        "the ref refs/worktree/x",
+        "",
+    ];
+    assert_eq!(kept, expected);
+    for (id, _) in &jobs[..4] {
+        assert_eq!(f.host(&format!("git diff --name-only main stockade-kept/{id}/1")), "a\n");
+    }
+    assert!(text(&summary["jobs"][1]["warnings"][0]).contains("added the worktree side"));
+    assert_eq!(summary["jobs"][4]["warnings"], json!([]));
+}
+
+#[test]
+fn an_edit_that_git_was_told_to_overlook_is_committed() {
+    let f = repository();
+    f.host("git config extensions.worktreeConfig true");
+    f.host("mkdir in out; touch in/a out/a out/b 'é \"x'; git add .; git commit -qm third");
+    let edit = "echo other | tee file é*x";
+    let marks = |flag| format!("git update-index --{flag} file é*x out/b");
+    let (assume, skip) = (marks("assume-unchanged"), marks("skip-worktree"));
+    let jobs = [
+        job("assumes", &format!("{assume}; {edit}; rm out/b")),
+        job("skips", &format!("{skip}; {assume}; {edit}; rm out/b")),
+        job("sparse", "git sparse-checkout set in && mkdir out && echo new | tee out/a out/c"),
+    ];
+    let summary = run(&f, &jobs, 0);
+    let changed = |id: &str| {
+        f.host(&format!("git diff -z --name-only main stockade/{id}")).replace('\0', ",")
+    };
+    assert_eq!(changed("assumes"), "file,out/b,é \"x,");
+    assert_eq!(changed("skips"), "file,é \"x,");
+    assert_eq!(changed("sparse"), "out/a,out/c,");
+    assert_eq!(listed(&summary, "jobs", &["warnings"]), ["[]"; 3]);
+}
+
+#[test]
+fn a_job_gets_the_main_checkouts_saved_rules_for_its_own_files() {
+    let f = repository();
+    f.host("mkdir -p data/deep");
+    let paths = ["--write", ".mcp.json", "--write", "../outside", "--write", "data/deep"];
+    f.run(&[&["allow", "--save"][..], &paths].concat()).ok();
+    let script = format!(
+        "touch .mcp.json {}/made && ! touch {1}/.mcp.json && ! touch {1}/data/deep/a",
+        f.at("outside"),
+        f.at("ws")
+    );
+    run(&f, &[job("one", &script)], 0);
+    assert_eq!(
+        f.host("git diff --name-only main stockade/one; ls ../outside/made"),
+        ".mcp.json\n../outside/made\n"
+    );
+    f.run(&["trust", "--revoke"]).ok();
+    run(&f, &[job("one", &script)], 1);
+}
+
+#[test]
 fn a_changed_job_starts_clean_and_the_earlier_work_is_kept() {
     let f = repository();
     run(&f, &[job("one", "touch first ignored")], 0);

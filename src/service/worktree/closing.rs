@@ -6,13 +6,12 @@ use std::io;
 use serde_json::json;
 
 use super::git::{PLAIN_GIT, Script};
+use super::others::{Other, Others};
 use super::{Kept, Report, Worktree, own};
 use crate::error::{Code, Context, Result};
 use crate::files::dir::Dir;
-use crate::input::read_regular;
 use crate::plan::git::own::{OwnRepository, Start};
-use crate::plan::git::refs::{BRANCHES, Refs};
-use crate::plan::git::reftable::Target;
+use crate::plan::git::refs::BRANCHES;
 use crate::plan::git::store::name_from_hex;
 use crate::receipt::git::Git;
 use crate::service::runner::Runs;
@@ -41,12 +40,6 @@ const WARNINGS: [(&str, &str); 5] = [
     ("dirty", "some of its work is not committed; `git status` in its worktree shows it"),
 ];
 
-/// A ref that the job made or moved, besides its branch.
-struct Other {
-    what: String,
-    object: String,
-}
-
 /// What `commit.sh` printed.
 struct Findings(String);
 
@@ -69,7 +62,13 @@ impl Worktree<'_> {
         let Some(own) = self.open_repository() else { return Ok(()) };
         let start = own.start().filter(|start| start.refs.contains_key(&self.branch_ref()));
         let start = start.ok_or(io::ErrorKind::InvalidData).store("read", &own.start_file())?;
-        let others = self.others(&own, &start)?;
+        let Others { all: others, warnings } = Others::find(&own, &start)?;
+        if others.len() > MAX_OTHERS {
+            return Err(Code::LimitExceeded.error(
+                format!("the job left over {MAX_OTHERS} branches, tags, stashes and other refs"),
+                format!("Delete some in {}, and try again.", self.path.display()),
+            ));
+        }
         // If the user has removed the worktree, the job's commits are still worth having.
         let has_files = self.path.join(".git").symlink_metadata().is_ok();
         std::fs::create_dir_all(&self.path)
@@ -89,12 +88,12 @@ impl Worktree<'_> {
         let kept = self.import(&own, &start, head, &findings, &others)?;
         self.restore(&own, has_files).store("write in", &own.registered)?;
 
+        report.warnings.extend(warnings);
         let found = WARNINGS.iter().filter(|(word, _)| findings.has(word));
         report.warnings.extend(found.map(|(_, warning)| warning.to_string()));
         let is_kept = |other: &&Other| kept.iter().any(|kept| kept.what == other.what);
-        let dropped =
-            others.iter().filter(|other| !is_kept(other)).map(|other| other.what.as_str());
-        let dropped = dropped.collect::<Vec<_>>().join(", ");
+        let dropped = others.iter().filter(|other| other.is_named && !is_kept(other));
+        let dropped = dropped.map(|other| other.what.as_str()).collect::<Vec<_>>().join(", ");
         if !dropped.is_empty() {
             let dropped = clip(&dropped, 500);
             report.warnings.push(format!("only its own branch outlasts it, so these are gone, and no commit with them: {dropped}"));
@@ -103,38 +102,6 @@ impl Worktree<'_> {
         let (branch, dirty) = (Some(self.branch()), Some(findings.has("dirty")));
         report.git = Some(Git { branch, base: Some(start.base), head: Some(head.into()), dirty });
         Ok(())
-    }
-
-    fn others(&self, own: &OwnRepository, start: &Start) -> Result<Vec<Other>> {
-        let refs = Refs::new(own.git_dir(), own.common());
-        let mut others = Vec::new();
-        for (name, target) in refs.all().store("read the refs of", &refs.common)? {
-            let Target::Object(object) = target else { continue };
-            if name == self.branch_ref() || start.refs.get(&name) == Some(&object) {
-                continue;
-            }
-            if let Some(branch) = name.strip_prefix(BRANCHES) {
-                others.push(Other { what: format!("the branch {branch}"), object });
-            } else if let Some(tag) = name.strip_prefix("refs/tags/") {
-                others.push(Other { what: format!("the tag {tag}"), object });
-            } else if name.starts_with("refs/notes/") {
-                others.push(Other { what: format!("the notes {name}"), object });
-            }
-        }
-        // Each line of the log has the stash before, and then its own.
-        let stashes = read_regular(&refs.common.join("logs").join(own::STASH)).unwrap_or_default();
-        let stashes = stashes.lines().rev().filter_map(|line| line.split(' ').nth(1));
-        let stashes = stashes.filter(|object| name_from_hex(object.as_bytes()).is_some());
-        for (number, object) in stashes.enumerate() {
-            others.push(Other { what: format!("stash@{{{number}}}"), object: object.into() });
-        }
-        if others.len() > MAX_OTHERS {
-            return Err(Code::LimitExceeded.error(
-                format!("the job left over {MAX_OTHERS} branches, tags and stashes"),
-                format!("Delete some in {}, and try again.", self.path.display()),
-            ));
-        }
-        Ok(others)
     }
 
     fn commit(

@@ -1,10 +1,12 @@
 # Commits what a job left, puts its work on its branch, and packs the objects that are new.
 # It runs confined in the job's worktree, and prints a line for each finding.
 #
-# `known` lists the user's commits, and the arguments after `pack` are the job's other refs.
+# `known` lists the user's commits, and the arguments after `pack` are the objects that may hold other work.
 branch=$1 base=$2 start=$3 has_files=$4 message=$5 known=$6 pack=$7
 shift 7
 own=refs/heads/$branch elsewhere=refs/stockade/head
+newline='
+'
 
 # Whether the first argument leads to a commit that neither the user nor the others have.
 is_new() {
@@ -14,9 +16,31 @@ is_new() {
     [ -n "$found" ]
 }
 
+# In a sparse checkout, git would hide a present file's mark, and refuse files outside the patterns.
+unsparse_git() {
+    git -c core.sparseCheckout=false "$@"
+}
+
+# `git add` and `git status` pass over a file that is marked assume-unchanged or skip-worktree.
+# An absent file keeps the second mark, or a sparse checkout would count as deleting it.
+unmark_files() {
+    unsparse_git ls-files -v -z >"$pack.files"
+    xargs -0 sh -c 'for entry; do
+        case $entry in [hs]" "*) printf "%s\0" "${entry#??}" ;; esac
+    done' sh <"$pack.files" >"$pack.marked"
+    unsparse_git update-index --no-assume-unchanged -z --stdin <"$pack.marked"
+    xargs -0 sh -c 'for entry; do
+        case $entry in [Ss]" "*) file=${entry#??} ;; *) continue ;; esac
+        if [ -e "$file" ] || [ -L "$file" ]; then printf "%s\0" "$file"; fi
+    done' sh <"$pack.files" >"$pack.marked"
+    unsparse_git update-index --no-skip-worktree -z --stdin <"$pack.marked"
+}
+
 commit_files() {
     [ -z "$(git ls-files --unmerged)" ] || echo conflicts
-    git add --all --ignore-errors || echo not_added
+    # Each line starts with a letter for the file's marks.
+    case $newline$(unsparse_git ls-files -v) in *"$newline"[hsS]" "*) unmark_files ;; esac
+    unsparse_git add --all --ignore-errors || echo not_added
     if git diff --cached --quiet --ignore-submodules=none; then return; fi
     if ! git var GIT_AUTHOR_IDENT >/dev/null || ! git var GIT_COMMITTER_IDENT >/dev/null; then
         export GIT_AUTHOR_NAME=stockade GIT_AUTHOR_EMAIL=stockade@localhost

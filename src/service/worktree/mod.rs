@@ -5,6 +5,7 @@
 mod closing;
 mod git;
 mod opening;
+mod others;
 mod own;
 
 use std::fs::{self, File};

@@ -26,6 +26,8 @@ const UNSHARED: [&str; 3] = ["refs/bisect/", "refs/rewritten/", "refs/worktree/"
 /// Keeps `git worktree prune` from a git directory that has a job's only copy of its commits.
 const LOCK: &str = "locked";
 const LOCK_REASON: &str = "stockade has yet to put a job's work on its branch\n";
+/// Only the log of `HEAD` leads to a commit that the job made on no branch.
+const KEEP_LOGS: &str = "[core]\n\tlogallrefupdates = true\n";
 const MAX_CONFIG: u64 = 16 << 20;
 const SHA256_DIGITS: usize = 64;
 
@@ -45,7 +47,7 @@ pub fn make(own: &OwnRepository, worktree: &Path, branch: &str, base: &str) -> i
         common.make_dirs(name.as_ref())?;
     }
     write(&common, "objects/info/alternates", &line(&own.shared().join("objects")))?;
-    write(&common, "config", config(own.shared(), base).as_bytes())?;
+    write(&common, "config", (config(own.shared(), base) + KEEP_LOGS).as_bytes())?;
     for name in ["hooks", "info/exclude", "info/attributes"] {
         common.create_link(name.as_ref(), &own.shared().join(name))?;
     }
