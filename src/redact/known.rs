@@ -124,7 +124,12 @@ impl Known {
             digest: digest(&salt, value),
             source: source.map(Into::into),
         };
-        self.fingerprints.entry(salt).or_default().insert(fingerprint);
+        // A value has one fingerprint, with the first source that is known.
+        let prints = self.fingerprints.entry(salt).or_default();
+        prints.retain(|it| it.digest != fingerprint.digest || it.source.is_some());
+        if prints.iter().all(|it| it.digest != fingerprint.digest) {
+            prints.insert(fingerprint);
+        }
         Ok(())
     }
 
