@@ -206,7 +206,7 @@ impl Launch {
         if let Some(path) = &options.shim
             && !self.dry_run
         {
-            guarded::note(Guarded::shim(path, &options), host)?;
+            guarded::note(Guarded::shim(path, &options, host), host)?;
         }
         let command = options.command.clone();
         let mut job = if self.dry_run {

@@ -114,7 +114,7 @@ impl Shim {
         let file = OutputFile::claim("--output", &path, &host.cwd, host)?;
         let file = file.write(&written.script(host)?)?;
         file.set_permissions(Permissions::from_mode(0o755)).store("make executable", &path)?;
-        guarded::note(Guarded::shim(&path, &resolved), host)?;
+        guarded::note(Guarded::shim(&path, &resolved, host), host)?;
         output::either(matches.get_flag("json"), &written, std::slice::from_ref(&written.shim))
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::host::Host;
 use super::not_carried::NotCarried;
 use super::policy::Rules;
-use super::trust::Trust;
+use super::trust::{Trust, refuse_planted};
 use crate::contract::{Access, Grant, Source};
 use crate::error::Result;
 use crate::harness::Harness;
@@ -34,6 +34,7 @@ pub fn grant(
             continue;
         }
         let dir = base.grant(&path, &flag)?;
+        refuse_planted(&base.absolute(&path), &flag, host)?;
         let what = format!("{flag} {}", path.display());
         let given = rules.contract.grant_for(&dir).map(|grant| grant.access);
         if given.is_some_and(|given| given >= access) {

@@ -21,7 +21,7 @@ const SHARED: [&str; 2] = ["/tmp", "/dev/shm"];
 pub struct Guarded {
     #[serde(with = "os_text")]
     pub path: PathBuf,
-    /// What a shim runs or reads unconfined: stockade itself, and the files of its policy.
+    /// What a shim runs or reads unconfined: stockade itself, its config, and the files of its policy.
     #[serde(with = "os_text")]
     pub uses: Vec<PathBuf>,
 }
@@ -58,12 +58,13 @@ impl Guarded {
         Self { path: path.to_owned(), uses: Vec::new() }
     }
 
-    pub fn shim(path: &Path, options: &Options) -> Self {
+    pub fn shim(path: &Path, options: &Options, host: &Host) -> Self {
         let rules = options.given_rules();
         // Each file that the options were read from has been given a default protection.
         let files = rules.contract.protected.iter().filter(|rule| rule.source == Source::Default);
         let mut uses: Vec<_> = files.map(|rule| rule.path.clone()).collect();
         uses.extend(std::env::current_exe());
+        uses.push(host.config_dir.clone());
         Self { path: path.to_owned(), uses }
     }
 
@@ -90,7 +91,8 @@ pub fn protect(
     warnings: &mut Vec<String>,
 ) -> Result<()> {
     let workspace = &options.workspace;
-    let mut own = Vec::from_iter(options.shim.as_ref().map(|path| Guarded::shim(path, options)));
+    let mut own =
+        Vec::from_iter(options.shim.as_ref().map(|path| Guarded::shim(path, options, host)));
     if let Some(dir) = &rules.receipt_dir {
         let real = resolve(dir).map_or(dir.clone(), |found| found.real);
         let is_shared = SHARED.iter().any(|shared| real == Path::new(shared));

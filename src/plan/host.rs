@@ -97,6 +97,11 @@ impl Host {
     }
 }
 
+/// An empty file that shows that a run could once write `dir`, which was not its workspace.
+pub fn grant_record(state_dir: &Path, dir: &Path) -> PathBuf {
+    state_dir.join("granted").join(workspace_name(dir))
+}
+
 /// The folder in which the state directory keeps what belongs to one workspace.
 pub fn workspace_record(state_dir: &Path, workspace: &Path) -> PathBuf {
     state_dir.join("workspaces").join(workspace_name(workspace))

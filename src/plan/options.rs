@@ -13,6 +13,7 @@ use super::host::Host;
 use super::keys::Keys;
 use super::layers::Layers;
 use super::policy::{self, Network, PolicyFile, Rules};
+use super::trust::refuse_planted;
 use crate::contract::json::{self, Document, PythonEnvironment};
 use crate::contract::path::covers;
 use crate::contract::{Contract, Source, mistyped};
@@ -192,6 +193,9 @@ impl Options {
         if fresh && named.is_none() && request.workspace.is_none() {
             by_cli = self.working_dir(request.harness.as_deref(), host);
         }
+        if let Some(dir) = request.workspace.as_ref().or(by_cli.as_ref()).filter(|_| fresh) {
+            refuse_planted(&host.base(&host.cwd).absolute(dir), "the workspace", host)?;
+        }
         let earlier = if fresh { None } else { Some(self.workspace.as_path()) };
         let outer = match (&named, &request.workspace) {
             (Some(named), None) => named.root.clone(),
@@ -234,7 +238,12 @@ impl Options {
             self.narrow_grants(inherited, &mut warnings);
         }
         self.named_secrets.clone_from(&request.rules.secret);
-        self.flag_rules.layer(request.rules.resolve(host.base(&self.workspace), None)?);
+        let (base, given) = (host.base(&self.workspace), &request.rules);
+        let granted = [&given.write[..], &given.write_markdown, &given.read].concat();
+        self.flag_rules.layer(request.rules.resolve(base, None)?);
+        for path in granted {
+            refuse_planted(&base.absolute(&path), "a grant", host)?;
+        }
         mistyped::check_protections(
             &self.given_rules().contract,
             host.base(&self.workspace),

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 
 use tracing::debug;
 
-use super::host::{Host, workspace_record};
+use super::host::{Host, grant_record, workspace_record};
 use crate::contract::Contract;
 use crate::contract::path::{Resolved, covers, resolve};
+use crate::error::{Code, Result};
 
 pub const SHARED_IN_HOME: [&str; 6] =
     [".local/share", ".local/state", ".config", ".cache", ".ssh", ".gnupg"];
@@ -27,6 +28,19 @@ fn places_in(home: &Path, names: &[&str]) -> Vec<PathBuf> {
 /// Whether this real path holds or lies in one of the directories that are only for credentials.
 pub fn holds_credentials(path: &Path, home: &Path) -> bool {
     places_in(home, &CREDENTIALS_IN_HOME).iter().any(|dir| covers(dir, path) || covers(path, dir))
+}
+
+/// Refuses an absolute path that the user named, if an earlier run could have chosen where it leads.
+pub fn refuse_planted(path: &Path, option: &str, host: &Host) -> Result<()> {
+    let Some(resolved) = resolve(path).ok().filter(|it| !it.links.is_empty()) else {
+        return Ok(());
+    };
+    let trust = Trust::of_this_run(host, path, &Contract::default());
+    let Some(link) = trust.planted_link(&resolved) else { return Ok(()) };
+    Err(Code::InvalidWriteContract.error(
+        format!("{option}: an earlier run could have made the link {}", link.display()),
+        format!("If you mean {}, name it directly.", resolved.real.display()),
+    ))
 }
 
 pub struct Trust<'a> {
@@ -69,7 +83,7 @@ impl<'a> Trust<'a> {
         let resolved = resolve(path).ok()?;
         let escapes = self.writable.iter().any(|area| resolved.escape_from(area).is_some());
         if escapes
-            || self.leaves_a_workspace(&resolved)
+            || self.planted_link(&resolved).is_some()
             || covers(&self.host.state_dir, &resolved.real)
         {
             debug!(?path, real = ?resolved.real, "not followed: an agent could have made it");
@@ -78,10 +92,15 @@ impl<'a> Trust<'a> {
         Some(resolved.real)
     }
 
-    /// Whether a link on the way leads out of a directory in which an agent has run before.
-    fn leaves_a_workspace(&self, resolved: &Resolved) -> bool {
-        let around_links = resolved.links.iter().flat_map(|link| link.ancestors().skip(1));
-        around_links.filter(|dir| !covers(dir, &resolved.real)).any(|dir| self.was_workspace(dir))
+    /// A link on the way that leads out of a directory which an agent could once write.
+    fn planted_link<'r>(&self, resolved: &'r Resolved) -> Option<&'r PathBuf> {
+        let was_writable = |dir: &Path| {
+            self.was_workspace(dir)
+                || !covers(dir, &self.host.home) && grant_record(&self.host.state_dir, dir).exists()
+        };
+        resolved.links.iter().find(|link| {
+            link.ancestors().skip(1).filter(|dir| !covers(dir, &resolved.real)).any(was_writable)
+        })
     }
 
     /// Whether this real path lies in a directory in which an agent has run before.

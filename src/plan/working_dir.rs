@@ -18,11 +18,12 @@ fn named(call: &Invocation) -> Option<(String, PathBuf)> {
     Some((item.flag.clone()?, item.value.clone()?.into()))
 }
 
-/// The directory that `command` names, if it exists. The CLI will start there and not where the
+/// The directory that `command` names, with its links, if it exists. The CLI will start there and not where the
 /// caller is, so the relative paths that start at the caller are spelt out.
 pub fn choose(harness: &Harness, command: &mut Vec<OsString>, host: &Host) -> Option<PathBuf> {
     let mut call = Invocation::new(harness, command);
-    let dir = host.cwd.join(named(&call)?.1).canonicalize().ok().filter(|dir| dir.is_dir())?;
+    let as_named = host.cwd.join(named(&call)?.1);
+    let dir = as_named.canonicalize().ok().filter(|dir| dir.is_dir())?;
     let files = &harness.files;
     for item in &mut call.args.items {
         if item.is_flag(&harness.workspace.dir_flags) {
@@ -40,7 +41,7 @@ pub fn choose(harness: &Harness, command: &mut Vec<OsString>, host: &Host) -> Op
         }
     }
     *command = call.argv();
-    Some(dir)
+    Some(as_named)
 }
 
 fn spell_out(value: &OsStr, is_list: bool, start: &Path) -> OsString {

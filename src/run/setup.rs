@@ -16,6 +16,7 @@ use super::shared_tmp::Claims;
 use super::stop_fifo::StopFifo;
 use super::{Job, native, secrets};
 use crate::changes::committed;
+use crate::contract::Source;
 use crate::error::{Context, Result};
 use crate::files::dir::{Dir, remove_tree};
 use crate::harness::Harness;
@@ -316,6 +317,11 @@ fn put_on_record(job: &Job, record: &RunRecord, is_new: bool, state: &State) -> 
             options: job.options.clone(),
             forked_from: None,
         })?;
+    }
+    for grant in record.contract.grants.iter().filter(|it| it.permit().is_brokered()) {
+        if grant.source != Source::Git && !grant.path.starts_with(&record.workspace) {
+            state.note_grant(&grant.path)?;
+        }
     }
     if job.mode != Some(Mode::Utility) {
         state.note_run(&record.workspace, &job.session)?;

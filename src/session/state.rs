@@ -16,7 +16,7 @@ use super::{Session, stored};
 use crate::error::{Code, Context, Error, Result};
 use crate::files::dir;
 use crate::harness::invocation::Mode;
-use crate::plan::host::workspace_record;
+use crate::plan::host::{grant_record, workspace_record};
 use crate::{random, text};
 
 /// In a workspace's folder, the list of the sessions that ran there.
@@ -120,6 +120,13 @@ impl State {
             cache.as_mut_os_string().push("+");
         }
         cache
+    }
+
+    /// Later launches then distrust the links in `dir`, as they do those in a workspace.
+    pub fn note_grant(&self, dir: &Path) -> Result<()> {
+        let path = grant_record(&self.root, dir);
+        stored::make_dirs(path.parent().unwrap_or(&path))?;
+        File::create(&path).map(drop).store("create", &path)
     }
 
     /// The caches of every workspace.

@@ -158,3 +158,36 @@ fn sharing_a_transcript_loses_nothing_and_reaches_no_other_project() {
         (2, "the user's own\n".into())
     );
 }
+
+#[test]
+fn a_link_that_an_earlier_run_planted_chooses_no_workspace_and_no_grant() {
+    let f = Fixture::new();
+    f.script("bin/codex", "touch \"$PWD/reached\"");
+    f.host("mkdir ../other ../shared ../mine; ln -s ../outside ../mine/link");
+    f.sh(&["-w", "../shared"], "ln -s ../outside link; ln -s ../outside ../shared/link").ok();
+    for dir in ["ws", "shared"] {
+        let (link, output) = (f.at(&format!("{dir}/link")), f.at(&format!("{dir}/link/last")));
+        for args in [
+            &["run", "-C", &link, "--", "touch", "reached"][..],
+            &["run", "-C", "../other", "-w", &link, "--", "true"],
+            &["run", "-C", "../other", "-r", &link, "--", "true"],
+            &["codex", "exec", "--cd", &link, "x"],
+            &["-C", "../other", "codex", "exec", "--add-dir", &link, "x"],
+            &["-C", "../other", "codex", "exec", "-o", &output, "x"],
+        ] {
+            f.run(args).exits(125).says("could have made the link");
+        }
+    }
+    assert!(!f.exists("outside/reached"));
+    f.sh(&["-C", "../mine/link"], "touch reached").ok();
+    assert!(f.exists("outside/reached"));
+}
+
+#[test]
+fn no_run_changes_the_config_that_a_shim_reads() {
+    let f = with_cli();
+    f.write("ws/own/config.toml", "");
+    let mut shim = f.command(&["shim", "claude", "-o", "../shim"]);
+    shim.env("STOCKADE_CONFIG_DIR", f.at("ws/own")).output_of().ok();
+    f.sh(&[], "touch beside && ! echo \"write = ['..']\" >own/config.toml").ok();
+}
