@@ -163,9 +163,9 @@ fn sharing_a_transcript_loses_nothing_and_reaches_no_other_project() {
 fn a_link_that_an_earlier_run_planted_chooses_no_workspace_and_no_grant() {
     let f = Fixture::new();
     f.script("bin/codex", "touch \"$PWD/reached\"");
-    f.host("mkdir ../other ../shared ../mine; ln -s ../outside ../mine/link");
-    f.sh(&["-w", "../shared"], "ln -s ../outside link; ln -s ../outside ../shared/link").ok();
-    for dir in ["ws", "shared"] {
+    f.host("mkdir ../other ../granted ../mine; ln -s ../outside ../mine/link");
+    f.sh(&["-w", "../granted"], "ln -s ../outside link; ln -s ../outside ../granted/link").ok();
+    for dir in ["ws", "granted"] {
         let (link, output) = (f.at(&format!("{dir}/link")), f.at(&format!("{dir}/link/last")));
         for args in [
             &["run", "-C", &link, "--", "touch", "reached"][..],
