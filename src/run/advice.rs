@@ -97,6 +97,31 @@ pub fn command(session: &SessionId, rules: &[Allowance], workspace: &Path) -> St
         .join(" ")
 }
 
+/// Tools save through a temporary file whose name is new each time, so a rule for it would not help.
+/// Claude Code's is `NAME.tmp.PID.RANDOM`. Those of `sed -i` and `mkstemp` tell only the directory.
+fn meant_by(path: PathBuf) -> PathBuf {
+    let Some((dir, name)) = path.parent().zip(path.file_name().and_then(|it| it.to_str())) else {
+        return path;
+    };
+    let is_random = |rest: &str| {
+        (6..=8).contains(&rest.len())
+            && rest.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    };
+    if path.symlink_metadata().is_ok() {
+        path
+    } else if let Some((saved, rest)) = name.rsplit_once(".tmp.")
+        && !saved.is_empty()
+        && rest.contains('.')
+        && rest.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'.')
+    {
+        dir.join(saved)
+    } else if ["sed", "tmp", ".tmp"].iter().filter_map(|it| name.strip_prefix(it)).any(is_random) {
+        dir.to_owned()
+    } else {
+        path
+    }
+}
+
 fn common_directory(rules: &[Allowance]) -> Option<PathBuf> {
     let mut common: Option<&Path> = None;
     for rule in rules {
@@ -121,7 +146,10 @@ impl Adviser<'_> {
         denials.into_iter().filter(matters).filter_map(|denial| self.on(denial)).collect()
     }
 
-    fn on(&self, denial: Denial) -> Option<Advice> {
+    fn on(&self, mut denial: Denial) -> Option<Advice> {
+        if denial.operation == Operation::Write {
+            denial.target = meant_by(denial.target);
+        }
         let (why, instead, rules) = match denial.operation {
             Operation::Read => return self.on_read(denial),
             Operation::Write | Operation::Delete | Operation::Rename | Operation::Metadata => {

@@ -107,7 +107,7 @@ fn claudes_own_tools_get_notes_and_the_users_hooks_still_run() {
     CLAUDE.ask(&f, &[&steps, "--settings", &hook("touch from-flag").to_string()]).ok();
     assert!(f.exists("ws/from-file") && f.exists("ws/from-flag"));
     let told = notes(&server).pop().unwrap();
-    assert!(told[0].contains("it is outside the workspace"), "{told:?}");
+    assert!(told[0].contains(&format!("--write {}`", f.at("outside/new"))), "{told:?}");
     assert!(told[1].contains(&format!("--read '{}'`", f.at("outside/my data"))), "{told:?}");
 
     CLAUDE.ask_with(&f, &["--notes", "off"], &[&steps]).ok();
@@ -146,13 +146,16 @@ fn note_after(f: &Fixture, options: &[&str], script: &str) -> String {
 #[test]
 fn a_thousand_refusals_are_a_few_lines_and_none_is_no_note() {
     let f = Fixture::new();
-    f.host("mkdir -p src/a src/b");
+    f.host("mkdir -p src/a src/b; echo a >src/a/old");
     let flood = "touch src/{a,b}/{1..500}.rs ../outside/{1..600}";
     let note = note_after(&f, &["--policy", "docs"], flood);
     assert!(note.lines().count() <= 4 && note.len() < 1000, "{note}");
     let note = note_after(&f, &["--policy", "docs"], "touch src/{a,b}/{1..400}.rs");
     assert!(note.contains("and 799 more: this run may write only Markdown"), "{note}");
     assert!(note.contains(" --write src`"), "{note}");
+
+    let note = note_after(&f, &["--policy", "read-only"], "sed -i s/a/b/ src/a/old");
+    assert!(note.contains(" --write src/a`"), "{note}");
 
     let innocent = "touch a; echo '/etc/passwd: Permission denied'; cat /none/such; mkdir /usr/lib/__pycache__";
     assert_eq!(note_after(&f, &[], innocent), "");
