@@ -183,6 +183,10 @@ class Session:
         """Takes the latest undo back. It has the options of `undo`."""
         return dict(self.call("run.redo", **options))
 
+    def allow(self, *, save: bool = False, **rules: Sequence[_Path | int]) -> dict[str, Any]:
+        """Widens the live run. The rules are lists: `host`, `local`, `write`, `read` and `push`."""
+        return dict(self.call("run.allow", save=save, **rules))
+
     def events(self, position: int = 0, *, run: int | None = None, follow: bool = False) -> Iterator[dict[str, Any]]:
         """Yields `{session, run, position, event}` for a run's events as they happen, and ends with the run.
 

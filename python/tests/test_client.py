@@ -29,6 +29,15 @@ def test_a_run_and_its_orchestrator_pass_state(root, env):
         assert (session.fork().get("out", "sum"), session.get("out", "other", "none")) == (3.5, "none")
 
 
+def test_a_live_run_is_allowed_more(root, env):
+    with stockade.serve(env=env) as client:
+        session = client.create_session()
+        session.bind({"execution_root": root / "ws"})
+        run = session.start(["sh", "-c", "until touch a; do sleep 0.02; done"], timeout="1m")
+        assert session.allow(write=[Path("a")])["applied"] == [{"kind": "write", "value": str(root / "ws/a")}]
+        assert session.wait(run)["changes"] == [{"path": "a", "kind": "created"}]
+
+
 def test_a_run_is_read_and_taken_back(root, env):
     with stockade.serve(env=env) as client:
         session = client.create_session()
