@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
-use super::args::{Target, redactor_for};
+use super::args::{Target, redactor_for, refuse_inside_run};
 use super::output;
 use crate::error::{Code, Context, Result};
 use crate::plan::allowance::Allowance;
@@ -45,13 +45,7 @@ pub struct Allow {
 
 impl Allow {
     pub fn execute(self, host: &Host) -> Result<()> {
-        // A run cannot reach the state directory in any case. This only says why.
-        if host.var("STOCKADE_SESSION").is_some() {
-            return Err(Code::Unauthorized.error(
-                "`allow` does not work inside a run",
-                "Run it yourself, in another terminal.",
-            ));
-        }
+        refuse_inside_run("allow", host)?;
         let local = self.local.into_iter().map(WrittenService::Text).collect();
         let mut asked =
             Asked { host: self.host, local, write: self.write, read: self.read, push: self.push };

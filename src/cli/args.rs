@@ -39,6 +39,16 @@ impl Target {
     }
 }
 
+/// For the commands that widen runs. A run cannot reach the state directory in any case, so this
+/// only says why they fail there.
+pub fn refuse_inside_run(command: &str, host: &Host) -> Result<()> {
+    if host.var("STOCKADE_SESSION").is_none() {
+        return Ok(());
+    }
+    let what = format!("`{command}` does not work inside a run");
+    Err(Code::Unauthorized.error(what, "Run it yourself, in another terminal."))
+}
+
 #[derive(clap::Args)]
 pub struct Secrets {
     /// Leave secrets in

@@ -131,7 +131,8 @@ fn allowing(receipt: &Receipt, session: &Session, host: &Host) -> Option<String>
     ))
 }
 
-/// The rows of `show`, with the figures in one, and less those that every ordinary run has.
+/// The rows of `show`. The model, tokens, cost and tool calls become one row, and the enforcement
+/// is left out unless it has gaps.
 fn facts(receipt: &Receipt) -> Vec<Row> {
     let mut rows = summary::rows(receipt);
     let mut used = Vec::new();

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::args::refuse_inside_run;
 use super::output;
-use crate::error::{Code, Context, Result};
+use crate::error::{Context, Result};
 use crate::plan::config::project::{self, Place};
 use crate::plan::git::accepted;
 use crate::plan::host::Host;
@@ -31,13 +32,7 @@ pub struct Trust {
 
 impl Trust {
     pub fn execute(self, host: &Host) -> Result<()> {
-        // A run cannot reach the state directory in any case. This only says why.
-        if host.var("STOCKADE_SESSION").is_some() {
-            return Err(Code::Unauthorized.error(
-                "`trust` does not work inside a run",
-                "Run it yourself, in another terminal.",
-            ));
-        }
+        refuse_inside_run("trust", host)?;
         let (state_dir, workspace) = (&host.state_dir, host.workspace(self.workspace.as_deref())?);
         if self.revoke {
             let mut revoked = waiting::revoke(state_dir, &workspace)?;

@@ -56,7 +56,8 @@ impl Latest {
         let (network, takes_pushes) = (record.network.mode, record.takes_pushes);
         let mut rules = Standing { terms: record.terms(), network, takes_pushes }
             .resolve(asked.clone(), host)?;
-        // If no run could start from this terminal in any case, only the latest can be gone by.
+        // Planning can fail whatever the rules are, as when this terminal's PATH lacks the CLI.
+        // The rules are then judged by the latest run alone.
         let mut with_rules = None;
         if let Ok(next) = self.next_run(&[], host) {
             // The config files may have changed since the latest run began.

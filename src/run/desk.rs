@@ -82,8 +82,8 @@ impl<'a> Desk<'a> {
         Self { job, host, inbox, services, record, widened: None, reservation: None, pending: None }
     }
 
-    /// While an order is under way, this waits for good: the keeper may be blocked on a long answer,
-    /// and would not read another.
+    /// Takes no request until the keeper has answered the last order. Otherwise each process could
+    /// block on writing a long message that the other is not reading.
     pub async fn next(&mut self) -> Request {
         let (Inbox { doorbell, questions }, is_free) = (&mut *self.inbox, self.pending.is_none());
         tokio::select! {
