@@ -1,6 +1,6 @@
 """Writes 200 MB of made-up Claude Code transcripts under HOME_DIR, and prints their true totals as JSON.
 
-Usage: python3 scripts/bench_corpus.py HOME_DIR
+Usage: python3 scripts/bench_suite/corpus.py HOME_DIR
 """
 
 import json

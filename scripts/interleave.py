@@ -1,8 +1,8 @@
-"""Times commands in turns, and prints each one's median and its ratio to the first's.
+"""Times commands in turns, and prints each one's median, and the median of its ratios to the first in each round.
 
 Usage: interleave.py TITLE ROUNDS NAME=COMMAND...
 
-Each command reads the file that $INPUT names, or nothing.
+Each command reads the file that $INPUT names, or nothing. $PREPARE is a shell command that runs before each, untimed.
 """
 
 import os
@@ -29,12 +29,14 @@ def main() -> None:
     for turn in range(int(rounds)):
         # Nobody always goes first, or always follows the same contender.
         for name in reversed(commands) if turn % 2 else commands:
+            if prepare := os.environ.get("PREPARE"):
+                seconds(["sh", "-c", prepare])
             times[name].append(seconds(commands[name]))
-    base = statistics.median(next(iter(times.values())))
+    first = next(iter(times.values()))
     print(f"{title}, {rounds} rounds")
     for name, taken in times.items():
-        median = statistics.median(taken)
-        print(f"  {name:<20}{median * 1000:10.2f} ms {median / base:6.2f}x", flush=True)
+        ratio = statistics.median(own / base for own, base in zip(taken, first, strict=True))
+        print(f"  {name:<20}{statistics.median(taken) * 1000:10.2f} ms {ratio:6.2f}x", flush=True)
 
 
 if __name__ == "__main__":
