@@ -1,8 +1,44 @@
 # What a run costs to start, and to leave idle. Sourced by scripts/bench.
 
 launch() {
+  (launch_as "$(id -u)")
+  if [ "$(id -u)" = 0 ]; then
+    # Only root's launch looks for the system's private files, and most users are not root.
+    local uid=60000
+    while getent passwd $uid >/dev/null; do uid=$((uid + 1)); done
+    (launch_as $uid setpriv --reuid $uid --regid $uid --clear-groups)
+  fi
+}
+
+# launch_as UID [COMMAND THAT BECOMES IT...]
+launch_as() {
+  local own=$work/user-$1 rounds=${ROUNDS:-500}
+  mkdir "$own" "$own"/{empty,settled}
+  # This user may be unable to reach the originals.
+  cp "$stockade" "$project/scripts/interleave.py" "$own"
+  git init -q "$own/ws" && cd "$own/ws"
+  ordinary_settings "$own/settled"
+  chown -R "$1" "$own" && chmod go+rx "$work"
+
+  local run="$own/stockade run -q" as_user=("${@:2}" "${cleared[@]}" STOCKADE_HOME="$own/state")
   with_peers /bin/true
-  compare -- "A whole run of true" 500 "${peers[0]}" "full=$full /bin/true" "landlock=$landlock /bin/true" "${peers[@]:1}" bare=/bin/true
+  "${as_user[@]}" HOME="$own/empty" /usr/bin/python3 "$own/interleave.py" "A whole run of true, as uid $1" "$rounds" \
+    "${peers[0]}" "full=$run -- /bin/true" "--shared-tmp off=$run --shared-tmp off -- /bin/true" \
+    "landlock=$run --enforcement landlock -- /bin/true" "${peers[@]:1}" bare=/bin/true
+  "${as_user[@]}" HOME="$own/settled" /usr/bin/python3 "$own/interleave.py" "The same, with settings in HOME" "$rounds" \
+    "${peers[0]}" "full=$run -- /bin/true"
+}
+
+# Fills a HOME with what a developer has there, all of which a launch reads and carries in.
+ordinary_settings() {
+  mkdir -p "$1"/{.cargo,.config/git,.config/pip,.ssh}
+  printf '%s\n' '[user]' 'name = A Developer' 'email = developer@example.com' '[init]' 'defaultBranch = main' \
+    '[pull]' 'rebase = true' '[alias]' 'st = status --short' >"$1/.gitconfig"
+  printf '%s\n' .DS_Store '*.swp' >"$1/.config/git/ignore"
+  printf '%s\n' fund=false save-exact=true >"$1/.npmrc"
+  printf '%s\n' '[global]' 'timeout = 60' >"$1/.config/pip/pip.conf"
+  printf '%s\n' '[alias]' 'b = "build"' >"$1/.cargo/config.toml"
+  printf '%s\n' 'Host *' 'ServerAliveInterval 60' >"$1/.ssh/config"
 }
 
 scale() {
