@@ -173,6 +173,7 @@ fn every_receipt_says_what_was_used() {
     let used = &f.receipt()["resources"];
     assert!((0.29..1.0).contains(&used["cpu_seconds"].as_f64().unwrap()), "{used}");
     assert_eq!((&used["peak_processes"], &used["max_memory_bytes"]), (&json!(1), &Value::Null));
+    assert!(used["samples"] != 0 && used["memory_source"] == "largest_process", "{used}");
 
     // Work that begins after a quiet spell is sampled too.
     let script = "rest(); os.fork(); os.fork(); x = b'x' * (32 * MIB)

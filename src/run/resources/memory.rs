@@ -11,6 +11,8 @@ use super::shared_memory::{Held, Object, Places};
 use super::{number_after, read_lossy};
 
 const KIB: u64 = 1024;
+/// The lines of `/proc/PID/status` that add up to all of a process's memory but its files'.
+const RESIDENT: [&str; 3] = ["RssAnon:", "RssShmem:", "VmSwap:"];
 
 pub fn of(tree: &[Process], keeper: Pid, places: &Places) -> u64 {
     let held = Held::find(tree, keeper, places);
@@ -18,12 +20,32 @@ pub fn of(tree: &[Process], keeper: Pid, places: &Places) -> u64 {
     held.bytes() + with_own_memory.map(|process| kib_of(process, &held)).sum::<u64>() * KIB
 }
 
+/// What the kernel's counters say of a tree. Unlike [`of`], reading them walks no page table, which
+/// takes milliseconds and keeps the process from mapping memory meanwhile.
+pub struct Counted {
+    /// [`of`] cannot be more than this, which counts a shared page for each process.
+    pub at_most: u64,
+    /// The most that any one of the processes has had resident.
+    pub largest: u64,
+}
+
+pub fn counted(tree: &[Process], keeper: Pid, places: &Places) -> Counted {
+    let mut counted = Counted { at_most: Held::find(tree, keeper, places).bytes(), largest: 0 };
+    for process in tree {
+        let status = read_lossy(format!("{}/status", process.dir())).unwrap_or_default();
+        counted.at_most += sum(&status, &RESIDENT) * KIB;
+        counted.largest = counted.largest.max(sum(&status, &["VmHWM:"]) * KIB);
+    }
+    counted
+}
+
+fn sum(text: &str, labels: &[&str]) -> u64 {
+    labels.iter().filter_map(|label| number_after(text, label)).sum()
+}
+
 /// A page that several processes map is divided among them.
 fn kib_of(process: &Process, held: &Held) -> u64 {
     let dir = process.dir();
-    let sum = |text: &str, labels: &[&str]| -> u64 {
-        labels.iter().filter_map(|label| number_after(text, label)).sum()
-    };
     match read_lossy(format!("{dir}/smaps_rollup")) {
         Ok(totals) => {
             let mut shared = sum(&totals, &["Pss_Shmem:"]);
@@ -35,7 +57,7 @@ fn kib_of(process: &Process, held: &Held) -> u64 {
         // A process that is not dumpable does not show which pages it shares, so all of them count.
         Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::NotFound) => {
             let status = read_lossy(format!("{dir}/status")).unwrap_or_default();
-            sum(&status, &["RssAnon:", "RssShmem:", "VmSwap:"])
+            sum(&status, &RESIDENT)
         }
         Err(_) => 0,
     }

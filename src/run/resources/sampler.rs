@@ -99,7 +99,7 @@ impl Sampler {
         loop {
             let (now_used, pause) = PACE_WITHOUT_LIMIT.after(|| {
                 let tree = self.count_processes();
-                self.measure_memory(&tree);
+                self.follow_peak(&tree);
                 processes::cpu_time(&tree)
             });
             let is_busy = now_used.abs_diff(used) * BUSY_SHARE >= since.elapsed();
@@ -127,6 +127,21 @@ impl Sampler {
             measured.peak_processes = measured.peak_processes.max(Some(tree.len() as u64));
         }
         tree
+    }
+
+    /// With no limit, the receipt has the higher of the tree's peak and its largest process's.
+    /// A CLI alone is usually larger than the tree's sum can be, which then need not be measured.
+    fn follow_peak(&self, tree: &[Process]) {
+        let counted = memory::counted(tree, self.shared.keeper, &self.places);
+        let mut measured = lock(&self.shared.measured);
+        let peak = measured.peak_memory.map_or(0, |(bytes, _)| bytes);
+        if counted.largest > peak {
+            measured.peak_memory = Some((counted.largest, MemorySource::LargestProcess));
+        }
+        drop(measured);
+        if counted.at_most > peak.max(counted.largest) {
+            self.measure_memory(tree);
+        }
     }
 
     fn measure_memory(&self, tree: &[Process]) {
