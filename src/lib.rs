@@ -50,6 +50,7 @@ mod input;
 
 mod error;
 mod os_text;
+mod parallel;
 mod random;
 mod runtime;
 mod text;

@@ -18,6 +18,7 @@ use crate::service::output_file::{self, OutputFile, write_refusal};
 use crate::service::receipt_dir::{self, ReceiptSlot};
 use crate::service::rpc;
 use crate::session::guarded;
+use crate::{parallel, plan};
 
 #[derive(clap::Args)]
 #[command(override_usage = "stockade run [OPTIONS] -- COMMAND [ARGS]...")]
@@ -136,7 +137,7 @@ impl Resume {
 
 impl Launch {
     fn execute(&self, start: Result<Start>, host: &Host) -> Result<u8> {
-        let job = start.and_then(|start| self.plan(start, host));
+        let ((), job) = parallel::both(plan::parse_built_in_files, || self.plan(start?, host));
         if self.dry_run {
             return dry_run::print(&job?.plan, self.json).map(|()| 0);
         }

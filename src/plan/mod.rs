@@ -73,3 +73,9 @@ mod working_dir;
 pub use build::build;
 pub use paths::{RunPaths, WRAPPERS, shield_beside};
 pub use resolved::{Launch, Plan};
+
+/// Parses the built-in files that every plan needs, which otherwise happens at their first use.
+pub fn parse_built_in_files() {
+    std::sync::LazyLock::force(&base::DEFAULTS);
+    tools::catalog::built_in();
+}

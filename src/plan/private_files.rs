@@ -17,6 +17,7 @@ use super::base::DEFAULTS;
 use crate::contract::path::covers;
 use crate::contract::{Contract, Grant};
 use crate::files::dir;
+use crate::parallel;
 
 /// A directory's content is reached by searching it, and a file's by reading it.
 const OTHERS_SEARCH: u32 = 0o001;
@@ -50,7 +51,6 @@ struct Search<'a> {
     system: Vec<&'a Grant>,
     /// What the run may read whoever owns it, such as a workspace in /opt.
     granted: Vec<&'a Grant>,
-    found: Vec<PathBuf>,
 }
 
 /// Fills in `contract.withheld`. `gid` is the agent's only group, if it does not have the caller's.
@@ -60,18 +60,12 @@ pub fn withhold(contract: &mut Contract, gid: Option<u32>) {
         None => getgroups().into_iter().flatten().chain([getegid()]).map(u32::from).collect(),
     };
     let (system, granted) = contract.grants.iter().partition(|grant| grant.is_system_read());
-    let mut search = Search { groups, system, granted, found: Vec::new() };
-    search.found.extend(DEFAULTS.as_root.withhold.iter().filter(|path| path.exists()).cloned());
-    let whole = DEFAULTS.as_root.search_whole.iter().map(|place| (place, Depth::Whole));
+    let search = Search { groups, system, granted };
+    let whole = || DEFAULTS.as_root.search_whole.iter().map(|place| (place, Depth::Whole));
     let partly = DEFAULTS.as_root.search.iter().map(|(place, n)| (place, Depth::Levels(*n)));
-    for (place, depth) in whole.chain(partly) {
-        if let Ok(place) = place.canonicalize()
-            && let Ok(metadata) = place.metadata()
-        {
-            search.visit(&place, &metadata, depth);
-        }
-    }
-    let mut found = search.found;
+    let (mut found, more) = parallel::both(|| search.beneath(whole()), || search.beneath(partly));
+    found.extend(more);
+    found.extend(DEFAULTS.as_root.withhold.iter().filter(|path| path.exists()).cloned());
     found.sort();
     found.dedup_by(|later, first| covers(first, later));
     debug!(paths = ?found, "withheld from root: not every user may read them");
@@ -79,10 +73,22 @@ pub fn withhold(contract: &mut Contract, gid: Option<u32>) {
 }
 
 impl Search<'_> {
-    fn visit(&mut self, path: &Path, metadata: &Metadata, depth: Depth) {
+    fn beneath<'a>(&self, places: impl Iterator<Item = (&'a PathBuf, Depth)>) -> Vec<PathBuf> {
+        let mut found = Vec::new();
+        for (place, depth) in places {
+            if let Ok(place) = place.canonicalize()
+                && let Ok(metadata) = place.metadata()
+            {
+                self.visit(&place, &metadata, depth, &mut found);
+            }
+        }
+        found
+    }
+
+    fn visit(&self, path: &Path, metadata: &Metadata, depth: Depth, found: &mut Vec<PathBuf>) {
         if self.is_roots_alone(metadata) {
             if self.is_searched(path) {
-                self.found.push(path.to_owned());
+                found.push(path.to_owned());
             }
         } else if metadata.is_dir() && depth != Depth::Levels(0) && self.is_searched(path) {
             for entry in dir::entries(path) {
@@ -90,7 +96,7 @@ impl Search<'_> {
                 if entry.file_type().is_ok_and(|kind| !kind.is_symlink())
                     && let Ok(metadata) = entry.metadata()
                 {
-                    self.visit(&entry.path(), &metadata, depth.beneath(&entry.file_name()));
+                    self.visit(&entry.path(), &metadata, depth.beneath(&entry.file_name()), found);
                 }
             }
         }

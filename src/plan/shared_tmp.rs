@@ -3,6 +3,7 @@
 //! Landlock takes no rule after the launch. So each file, directory or FIFO that the run may come to
 //! make there exists from the start as a *spare*, which has a rule of its own.
 
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -18,6 +19,9 @@ use crate::error::{Code, Result};
 
 /// Anyone may make names in it, and remove only their own.
 const SHARED_MODE: u32 = 0o1777;
+/// A *shelf* is a directory with this many spares of each kind, at most. The keeper adds the rules
+/// for one shelf while the next is filled, and ext4 makes and removes names faster in small ones.
+const SHELF_SIZE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -49,9 +53,21 @@ impl Kind {
         }
     }
 
+    /// Relative to the pool.
     pub fn spare_name(self, number: usize) -> String {
-        format!("{}-{number}", self.plural())
+        format!("{}/{}-{number}", number / SHELF_SIZE, self.plural())
     }
+
+    /// The numbers of this kind's spares on one shelf.
+    pub fn on_shelf(self, shelf: usize, dir: &SharedDir) -> Range<usize> {
+        shelf * SHELF_SIZE..self.limit(dir).min((shelf + 1) * SHELF_SIZE)
+    }
+}
+
+/// The numbers of the shelves for `dir`, which are also their names in the pool.
+pub fn shelves(dir: &SharedDir) -> Range<usize> {
+    let most = Kind::ALL.into_iter().map(|kind| kind.limit(dir)).max();
+    0..most.unwrap_or(0).div_ceil(SHELF_SIZE)
 }
 
 /// Holds the run's spares for `dir`. It lies inside, since a file cannot move to another mount.

@@ -140,7 +140,7 @@ impl Adviser<'_> {
         }
         let tools = tools::catalog::built_in();
         let matters = |it: &Denial| {
-            !tools::is_harmless_write(&tools, &it.target)
+            !tools::is_harmless_write(tools, &it.target)
                 && it.reason.as_deref() != Some(checked::DRAFTED)
         };
         denials.into_iter().filter(matters).filter_map(|denial| self.on(denial)).collect()

@@ -10,12 +10,16 @@ use tracing::{debug, info, info_span};
 
 use super::desk::{Desk, Inbox};
 use super::ending::{self, Observed};
+use super::finish::Recording;
 use super::link::Link;
 use super::notes::Notes;
 use super::pause::Pause;
+use super::record::RunRecord;
 use super::resources::Monitor;
 use super::sealing::{Closer, Sealed};
+use super::services::Services;
 use super::setup::{Committed, Directories, SetUp};
+use super::shared_tmp::remove_spares_during;
 use super::signals::{Received, Signals};
 use super::signing::Signer;
 use super::terminal::Terminal;
@@ -31,6 +35,7 @@ use crate::session::login::HeldLogin;
 use crate::session::state::State;
 use crate::session::token::Token;
 use crate::session::{RunDir, Session, continuity};
+use crate::transcript::event_log::EventLog;
 
 /// A shorter key would match parts of other arguments.
 const MIN_BLANKED_KEY: usize = 4;
@@ -70,6 +75,13 @@ struct Supervised {
     pause: Pause,
     inbox: Inbox,
     run: Committed,
+}
+
+/// A receipt that is not stored yet, and the event log that is still to be closed.
+struct Gathered {
+    receipt: Receipt,
+    log: Option<EventLog>,
+    waiting: usize,
 }
 
 impl Job {
@@ -145,7 +157,7 @@ impl Job {
         // The keeper builds the sandbox while the HOME is filled and the run is put on record.
         let mut directories = Directories::make(self, &state)?;
         let (inbox, asker) = Inbox::open(&self.run)?;
-        let claims = directories.add_spares(self);
+        let claims = directories.add_pools(self);
         runtime.block_on(link.assign(&self.plan.launch, &self.run, claims, host))?;
         let mut set_up = SetUp::new(directories, self, &state, host, events, warn)?;
         debug!("the run is on record");
@@ -256,24 +268,14 @@ impl Job {
         {
             terminal.restore();
         }
-        if let Some(tracker) = link.tracker.take() {
-            tracker.finish();
-        }
         let already_shown = record.warnings.len();
-        let meter = services.stop(&mut record);
-        let waiting =
-            continuity::collect(&self.session, &self.run, &host.state_dir, &mut record.warnings);
-        logins::close(&mut record, &self.session);
-        let (summary, mut log) = recording.finish(&record);
-        let mut receipt =
-            finish::receipt(&record, &self.run, summary, observed, meter.as_deref(), &mut log);
-        if let Some(before_receipt) = &self.before_receipt {
-            before_receipt();
-        }
-        let base = receipt.git.take().and_then(|git| git.base);
-        receipt.git =
-            committed::at_end(&record.workspace, &record.contract, base, &receipt.effects, host);
-        receipt.warnings.extend(share::transcripts(self, &receipt.native_session_ids, host));
+        let (dirs, place) = (&self.plan.launch.contract.shared_dirs, &self.plan.place);
+        let Gathered { mut receipt, log, waiting } = remove_spares_during(dirs, place, || {
+            if let Some(tracker) = link.tracker.take() {
+                tracker.finish();
+            }
+            self.gather(&mut record, recording, services, observed, host)
+        });
         let closer = Closer::Supervisor(signer.as_ref());
         let mut sealed = finish::store(&mut receipt, &record, log, &self.session, &state, closer);
         sealed.redact(&receipt, &redactor, signer.as_ref());
@@ -287,6 +289,32 @@ impl Job {
         let exit_code = ending::exit_code(&receipt, observed, self.is_one_turn(), self.plan.strict);
         info!(exit_code, strict = self.plan.strict, "the run is over");
         Finished { receipt, exit_code, sealed, waiting, output }
+    }
+
+    /// Stops all that ran beside the agent, and makes the receipt from what it recorded.
+    fn gather(
+        &self,
+        record: &mut RunRecord,
+        recording: Recording,
+        services: Services,
+        observed: &Observed,
+        host: &Host,
+    ) -> Gathered {
+        let meter = services.stop(record);
+        let waiting =
+            continuity::collect(&self.session, &self.run, &host.state_dir, &mut record.warnings);
+        logins::close(record, &self.session);
+        let (summary, mut log) = recording.finish(record);
+        let mut receipt =
+            finish::receipt(record, &self.run, summary, observed, meter.as_deref(), &mut log);
+        if let Some(before_receipt) = &self.before_receipt {
+            before_receipt();
+        }
+        let base = receipt.git.take().and_then(|git| git.base);
+        receipt.git =
+            committed::at_end(&record.workspace, &record.contract, base, &receipt.effects, host);
+        receipt.warnings.extend(share::transcripts(self, &receipt.native_session_ids, host));
+        Gathered { receipt, log, waiting }
     }
 
     fn is_one_turn(&self) -> bool {

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use nix::errno::Errno;
 use nix::sys::wait::WaitPidFlag;
 use nix::unistd::Pid;
-use stockade_keeper::protocol::{self, Cause, ExitStatus, Go, Outcome, Report};
+use stockade_keeper::protocol::{self, Cause, ExitStatus, Go, Outcome, Report, Stocked};
 use stockade_keeper::sys::{fd, lock, process};
 use stockade_keeper::tree;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
@@ -105,17 +105,18 @@ impl Link {
         open().step("start the keeper")
     }
 
-    /// Hands over the plan, for the keeper to build the sandbox.
+    /// Hands over the plan, and makes the spares while the keeper builds the sandbox.
     pub async fn assign(
         &mut self,
         launch: &Launch,
         run: &RunDir,
-        claims: Claims,
+        mut claims: Claims,
         host: &Host,
     ) -> Result<()> {
         let mut assignment = assignment::assignment(launch, run)?;
-        assignment.rules.spares = claims.pools();
+        assignment.rules.spares = claims.shelves();
         self.send(&assignment).await;
+        claims.stock(async || self.send(&Stocked {}).await).await;
         if let Some((socket, notices)) = self.questions.take()
             && launch.enforcement.mode == Mode::Full
         {

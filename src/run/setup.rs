@@ -117,8 +117,8 @@ pub struct Directories {
 }
 
 impl Directories {
-    /// Makes the spares for the run's names in /tmp, which need their rules too.
-    pub fn add_spares(&mut self, job: &Job) -> Claims {
+    /// Makes the directories for the spares of the run's names in /tmp.
+    pub fn add_pools(&mut self, job: &Job) -> Claims {
         let claims = Claims::prepare(&job.plan, job.session.tmp_names(job.run.number));
         self.clean_up.trees.extend(claims.pools());
         claims

@@ -144,8 +144,8 @@ fn a_neighbours_entries_and_another_runs_are_out_of_reach() {
             ("probe connect ${T}sock", refused),
             (&format!("probe connect {socket}"), refused),
             (&format!("touch {tmpdir}/x"), DENIED),
-            (&format!("cat <>{tmpdir}.spares/files-0"), DENIED),
-            ("echo x >$TMPDIR.spares/files-0", DENIED),
+            (&format!("cat <>{tmpdir}.spares/0/files-0"), DENIED),
+            ("echo x >$TMPDIR.spares/0/files-0", DENIED),
             (&format!("cat <>{home}/../session.json"), DENIED),
             ("echo x >$HOME/../session.json", DENIED),
         ],
@@ -309,6 +309,7 @@ fn the_names_leave_after_a_crash_and_a_neighbours_stay() {
 fn past_the_limit_a_name_is_refused_and_shared_memory_goes_on() {
     let shared = Shared::of(Who::Caller);
     let script = r#"for n in {1..257}; do true >${T}f$n; done; mkdir ${T}d{1..33}; touch ${T}d1/{1..300}
+        cat ${T}f{1..256} && ls ${T}d{1..32} >/dev/null || exit 1
         python3 -c "if 1:
             from multiprocessing.shared_memory import SharedMemory
             for n in range(100):

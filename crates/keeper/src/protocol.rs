@@ -1,8 +1,8 @@
 //! What the supervisor and the keeper say to each other: JSON Lines on a socket pair.
 //!
 //! The supervisor first passes five descriptors: the agent's standard streams, a socket for
-//! [`Question`]s and one for [`Notice`]s. An [`Assignment`] and a [`Go`] follow, and then [`Order`]s.
-//! The keeper answers with [`Report`]s.
+//! [`Question`]s and one for [`Notice`]s. An [`Assignment`], any [`Stocked`]s and a [`Go`] follow,
+//! and then [`Order`]s. The keeper answers with [`Report`]s.
 
 use std::ffi::CString;
 use std::io::{self, BufRead, Write};
@@ -93,6 +93,10 @@ pub struct Trap {
     pub mask: i32,
     pub value: i32,
 }
+
+/// The next of the rules' directories of spares has been filled.
+#[derive(Serialize, Deserialize)]
+pub struct Stocked {}
 
 /// Follows the assignment once the run is on record. Until then the command is not executed.
 #[derive(Serialize, Deserialize)]

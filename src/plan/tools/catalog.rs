@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use super::definition::Tool;
 use crate::contract::path::{covers, resolve};
@@ -22,12 +23,15 @@ const BUILT_IN: &[(&str, &str)] = embed!(
     "zsh"
 );
 
-pub fn built_in() -> Vec<Tool> {
-    let parse = |&(name, source): &(&str, &str)| {
-        let tool = toml::from_str(source).expect("the embedded file is valid");
-        Tool { name: name.into(), ..tool }
-    };
-    BUILT_IN.iter().map(parse).collect()
+pub fn built_in() -> &'static [Tool] {
+    static PARSED: LazyLock<Vec<Tool>> = LazyLock::new(|| {
+        let parse = |&(name, source): &(&str, &str)| {
+            let tool = toml::from_str(source).expect("the embedded file is valid");
+            Tool { name: name.into(), ..tool }
+        };
+        BUILT_IN.iter().map(parse).collect()
+    });
+    &PARSED
 }
 
 /// The user's tools come last, so that what they set wins.
@@ -35,7 +39,7 @@ pub fn load(host: &Host, is_writable: impl Fn(&Path) -> bool) -> Result<Vec<Tool
     let user_dir = host.config_dir.join("tools");
     let mut files: Vec<_> = dir::entries(&user_dir).map(|entry| entry.path()).collect();
     files.sort();
-    let mut tools = built_in();
+    let mut tools = built_in().to_vec();
     for file in files {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         // Editors and archivers leave hidden files beside the real ones.

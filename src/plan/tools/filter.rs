@@ -335,7 +335,7 @@ mod tests {
 
     /// With the rules that a built-in tool has for this file.
     fn filtered(file: &str, text: &str) -> String {
-        let mut all = catalog::built_in().into_iter().flat_map(|tool| tool.settings);
+        let mut all = catalog::built_in().iter().flat_map(|tool| tool.settings.clone());
         let rules = all.find(|settings| settings.file == Path::new(file)).unwrap();
         let env = Env::from([("PASSED".into(), "x".into())]);
         let found = apply(text, rules.format, Some(&rules), &env).unwrap();

@@ -35,7 +35,7 @@ pub enum Answer {
 }
 
 impl Claims {
-    /// Makes the spares. A directory that has no room for them does not stop the launch.
+    /// Makes the pools, with no spares yet. A directory that has no room for one does not stop the launch.
     pub fn prepare(plan: &Plan, names: TmpNames) -> Self {
         let mut pools = Vec::new();
         for dir in &plan.launch.contract.shared_dirs {
@@ -49,6 +49,21 @@ impl Claims {
 
     pub fn pools(&self) -> Vec<PathBuf> {
         self.pools.iter().map(|pool| pool.path.clone()).collect()
+    }
+
+    /// The directories that will hold the spares, in the order in which [`Self::stock`] fills them.
+    pub fn shelves(&self) -> Vec<PathBuf> {
+        self.pools.iter().flat_map(|pool| pool.shelves().map(|it| pool.shelf_path(it))).collect()
+    }
+
+    /// Makes the spares, and calls `on_stocked` after each shelf.
+    pub async fn stock(&mut self, mut on_stocked: impl AsyncFnMut()) {
+        for pool in &mut self.pools {
+            for shelf in pool.shelves() {
+                pool.stock(shelf);
+                on_stocked().await;
+            }
+        }
     }
 
     /// Fails with `EEXIST` if someone else has taken the name.

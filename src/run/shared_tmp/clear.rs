@@ -55,7 +55,7 @@ pub fn clear(
 }
 
 /// By the time of a recovery, another user may have made something under such a name.
-fn is_ours(dir: &Path) -> bool {
+pub fn is_ours(dir: &Path) -> bool {
     dir.symlink_metadata().is_ok_and(|it| it.is_dir() && it.uid() == geteuid().as_raw())
 }
 

@@ -5,6 +5,8 @@ mod claims;
 mod clear;
 mod pool;
 mod space;
+mod unused;
 
 pub use claims::{Answer, Claims};
 pub use clear::clear;
+pub use unused::remove_spares_during;

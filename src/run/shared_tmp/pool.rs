@@ -2,9 +2,10 @@
 //! None is used twice, since one that was removed may still be open.
 
 use std::collections::HashMap;
-use std::fs::DirBuilder;
+use std::fs::{self, DirBuilder, Permissions};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::ops::Range;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::AtFlags;
@@ -24,6 +25,7 @@ const LATE: &str = "late";
 
 pub struct Pool {
     pub path: PathBuf,
+    shared: SharedDir,
     dir: Dir,
     owner: Option<User>,
     /// How many of each kind have not been used.
@@ -31,18 +33,38 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// On a full disk the pool has fewer spares than it should.
+    /// It starts empty.
     pub fn make(shared: &SharedDir, paths: &RunPaths, owner: Option<User>) -> io::Result<Self> {
         let path = shared_tmp::pool(shared, paths);
-        DirBuilder::new().mode(0o700).create(&path)?;
-        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(POOL_MODE))?;
-        let mut pool = Self { dir: Dir::open_exactly(&path)?, path, owner, left: HashMap::new() };
-        for kind in Kind::ALL {
-            let is_made = |&number: &usize| pool.add(kind, &kind.spare_name(number)).is_ok();
-            let count = (0..kind.limit(shared)).take_while(is_made).count();
-            pool.left.insert(kind, count);
+        make_reachable_dir(&path)?;
+        let dir = Dir::open_exactly(&path)?;
+        Ok(Self { path, shared: shared.clone(), dir, owner, left: HashMap::new() })
+    }
+
+    /// The shelves' numbers, in the order in which they must be stocked.
+    pub fn shelves(&self) -> Range<usize> {
+        shared_tmp::shelves(&self.shared)
+    }
+
+    pub fn shelf_path(&self, shelf: usize) -> PathBuf {
+        self.path.join(shelf.to_string())
+    }
+
+    /// Makes a shelf and its spares. On a full disk the pool has fewer than it should.
+    pub fn stock(&mut self, shelf: usize) {
+        if make_reachable_dir(&self.shelf_path(shelf)).is_err() {
+            return;
         }
-        Ok(pool)
+        for kind in Kind::ALL {
+            let mut made = self.left.get(&kind).copied().unwrap_or(0);
+            // The spares' numbers have no gaps, so none follows one that could not be made.
+            while kind.on_shelf(shelf, &self.shared).contains(&made)
+                && self.add(kind, &kind.spare_name(made)).is_ok()
+            {
+                made += 1;
+            }
+            self.left.insert(kind, made);
+        }
     }
 
     fn add(&self, kind: Kind, name: &str) -> nix::Result<()> {
@@ -78,4 +100,10 @@ impl Pool {
     pub fn serves(&self, dir: &Path) -> bool {
         self.path.parent() == Some(dir)
     }
+}
+
+/// The mode is set apart, since the umask would narrow it.
+fn make_reachable_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().mode(0o700).create(path)?;
+    fs::set_permissions(path, Permissions::from_mode(POOL_MODE))
 }

@@ -2,12 +2,12 @@
 //! Every right is a hard requirement; what the kernel lacks was settled when the run was planned.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use landlock::{
-    ABI, Access as _, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
-    RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError, RulesetStatus, Scope,
+    ABI, Access as _, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, Ruleset, RulesetAttr,
+    RulesetCreated, RulesetError, RulesetStatus, Scope,
 };
 use nix::errno::Errno;
 use nix::fcntl::{self, FcntlArg, OFlag};
@@ -17,11 +17,14 @@ use crate::failure::{During, Result};
 use crate::protocol::{Brokering, Landlock};
 use crate::rules::{Permit, Rules, TERMINALS};
 use crate::sys::dir::{entries, file_type, open_exactly};
+use crate::sys::security::add_landlock_rule;
 
 type Rights = BitFlags<AccessFs>;
 
 pub struct Layer {
     ruleset: RulesetCreated,
+    /// A second descriptor for `ruleset`, which does not lend its own.
+    fd: OwnedFd,
     abi: ABI,
 }
 
@@ -32,6 +35,7 @@ pub struct Layers {
 
 impl Layer {
     fn new(abi: ABI, scopes: BitFlags<Scope>, refuses_tcp: bool) -> Result<Self> {
+        const STEP: &str = "create a Landlock ruleset";
         let create = || -> std::result::Result<_, RulesetError> {
             let ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
             let mut ruleset = ruleset.handle_access(AccessFs::from_all(abi))?;
@@ -40,20 +44,17 @@ impl Layer {
             }
             if scopes.is_empty() { ruleset.create() } else { ruleset.scope(scopes)?.create() }
         };
-        Ok(Self { ruleset: create().during("create a Landlock ruleset")?, abi })
+        let ruleset = create().during(STEP)?;
+        let fd: Option<OwnedFd> = ruleset.try_clone().during(STEP)?.into();
+        Ok(Self { ruleset, fd: fd.ok_or(Errno::EOPNOTSUPP).during(STEP)?, abi })
     }
 
     /// Rights that this kernel lacks, or that mean nothing for a single file, are left out.
-    fn allow(
-        &mut self,
-        fd: BorrowedFd,
-        is_dir: bool,
-        rights: Rights,
-    ) -> std::result::Result<(), RulesetError> {
+    fn allow(&mut self, fd: BorrowedFd, is_dir: bool, rights: Rights) -> nix::Result<()> {
         let known =
             if is_dir { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) };
         if rights.intersects(known) {
-            (&mut self.ruleset).add_rule(PathBeneath::new(fd, rights & known))?;
+            add_landlock_rule(self.fd.as_fd(), fd, (rights & known).bits())?;
         }
         Ok(())
     }
@@ -109,10 +110,6 @@ impl Layers {
         for dir in rules.shared_dirs.iter().chain(&rules.widenable) {
             layers.allow(dir, write, Rights::empty())?;
         }
-        // No right to write goes with a spare, since it can be moved to the workspace.
-        for spare in rules.spares.iter().flat_map(|dir| entries(dir)) {
-            layers.allow(&spare.path(), Rights::empty(), read)?;
-        }
         for dir in &rules.listable {
             layers.allow(dir, AccessFs::ReadDir.into(), AccessFs::ReadDir.into())?;
         }
@@ -123,6 +120,12 @@ impl Layers {
             layers.allow_reopening(stream);
         }
         Ok(layers)
+    }
+
+    /// No right to write goes with a spare, since it can be moved to the workspace.
+    pub fn allow_spares_in(&mut self, dir: &Path) -> Result<()> {
+        let read = AccessFs::from_read(self.agent.abi);
+        entries(dir).try_for_each(|spare| self.allow(&spare.path(), Rights::empty(), read))
     }
 
     fn allow(&mut self, path: &Path, keeper: Rights, agent: Rights) -> Result<()> {

@@ -19,7 +19,7 @@ use crate::broker::{self, Broker};
 use crate::confine::landlock::Layers;
 use crate::confine::privileges;
 use crate::failure::{During, Result, Step};
-use crate::protocol::{self, Assignment, Brokering, Go, Report};
+use crate::protocol::{self, Assignment, Brokering, Go, Report, Stocked};
 use crate::record::journal::Journal;
 use crate::record::originals::Originals;
 use crate::record::questions::Questions;
@@ -67,7 +67,13 @@ pub fn launch(socket: &UnixStream) -> Result<Launched<'_>> {
     // The grants are opened while root can still reach them all.
     let mut layers = None;
     if let Some(landlock) = assignment.landlock {
-        layers = Some(Layers::build(&assignment.rules, landlock, assignment.brokering.as_ref())?);
+        let mut built = Layers::build(&assignment.rules, landlock, assignment.brokering.as_ref())?;
+        // The supervisor makes the spares meanwhile.
+        for dir in &assignment.rules.spares {
+            let Stocked {} = protocol::receive(&mut supervisor).during("wait for the spares")?;
+            built.allow_spares_in(dir)?;
+        }
+        layers = Some(built);
     }
     // Changing the user takes a capability. The broker must have none, or it would lend it to the agent.
     if let Some(user) = assignment.user {

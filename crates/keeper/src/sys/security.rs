@@ -1,5 +1,7 @@
 //! The Landlock and seccomp calls that no crate of the keeper's offers.
 
+use std::os::fd::{AsRawFd, BorrowedFd};
+
 use nix::errno::Errno;
 
 /// One instruction of a seccomp filter: its code, its two jumps and its constant.
@@ -14,6 +16,22 @@ pub fn landlock_abi() -> nix::Result<u32> {
         libc::syscall(libc::SYS_landlock_create_ruleset, nothing, 0usize, CREATE_RULESET_VERSION)
     };
     Errno::result(version).map(|version| version as u32)
+}
+
+/// Grants `rights` on a file, or beneath a directory. The crate's own call adds an `fstat` to each.
+pub fn add_landlock_rule(ruleset: BorrowedFd, file: BorrowedFd, rights: u64) -> nix::Result<()> {
+    const RULE_PATH_BENEATH: u32 = 1;
+    /// The kernel's `landlock_path_beneath_attr`.
+    #[repr(C, packed)]
+    struct PathBeneath {
+        rights: u64,
+        fd: i32,
+    }
+    let (rule, ruleset) = (PathBeneath { rights, fd: file.as_raw_fd() }, ruleset.as_raw_fd());
+    // SAFETY: the kernel only reads the rule, during the call.
+    let result =
+        unsafe { libc::syscall(libc::SYS_landlock_add_rule, ruleset, RULE_PATH_BENEATH, &rule, 0) };
+    Errno::result(result).map(drop)
 }
 
 /// Installs a filter on the calling thread, and returns the call's result.

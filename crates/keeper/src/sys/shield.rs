@@ -2,13 +2,14 @@
 //! It limits only reads, which the kernel performs itself unless the run hides files. The broker
 //! then performs them, and knows a command that has this layer by a mark.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::stat::{SFlag, fstat};
 
 use super::dir::file_type;
+use super::security::add_landlock_rule;
 
 /// The filter lets `landlock_create_ruleset` through if this is in its unused fourth argument.
 /// It is no secret: Landlock is disabled only so that no program trusts it to limit writes.
@@ -23,14 +24,6 @@ const READ_FILE: u64 = 1 << 2;
 const REFER: u64 = 1 << 13;
 const ABI_REFER: libc::c_long = 2;
 const CREATE_RULESET_VERSION: u32 = 1;
-const RULE_PATH_BENEATH: u32 = 1;
-
-/// The kernel's `landlock_path_beneath_attr`.
-#[repr(C, packed)]
-struct PathBeneath {
-    rights: u64,
-    fd: i32,
-}
 
 fn create_ruleset(handled: Option<&u64>, flags: u32) -> nix::Result<libc::c_long> {
     let size = handled.map_or(0, size_of_val);
@@ -52,11 +45,7 @@ pub fn limit_reads_to(files: impl Iterator<Item = OwnedFd>) -> nix::Result<()> {
     for fd in files {
         let is_dir = file_type(&fstat(&fd)?) == SFlag::S_IFDIR;
         let rights = if is_dir { handled } else { READ_FILE };
-        let (rule, ruleset) = (PathBeneath { rights, fd: fd.as_raw_fd() }, ruleset.as_raw_fd());
-        // SAFETY: the kernel only reads the rule, during the call.
-        Errno::result(unsafe {
-            libc::syscall(libc::SYS_landlock_add_rule, ruleset, RULE_PATH_BENEATH, &rule, 0)
-        })?;
+        add_landlock_rule(ruleset.as_fd(), fd.as_fd(), rights)?;
     }
     // SAFETY: this call takes no pointer.
     let result = unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) };
