@@ -53,9 +53,12 @@ impl Kind {
         }
     }
 
-    /// Relative to the pool.
     pub fn spare_name(self, number: usize) -> String {
-        format!("{}/{}-{number}", number / SHELF_SIZE, self.plural())
+        format!("{}-{number}", self.plural())
+    }
+
+    pub fn spare_path(self, pool: &Path, number: usize) -> PathBuf {
+        shelf_path(pool, number / SHELF_SIZE).join(self.spare_name(number))
     }
 
     /// The numbers of this kind's spares on one shelf.
@@ -64,10 +67,14 @@ impl Kind {
     }
 }
 
-/// The numbers of the shelves for `dir`, which are also their names in the pool.
+/// The numbers of the shelves for `dir`.
 pub fn shelves(dir: &SharedDir) -> Range<usize> {
     let most = Kind::ALL.into_iter().map(|kind| kind.limit(dir)).max();
     0..most.unwrap_or(0).div_ceil(SHELF_SIZE)
+}
+
+pub fn shelf_path(pool: &Path, shelf: usize) -> PathBuf {
+    pool.join(shelf.to_string())
 }
 
 /// Holds the run's spares for `dir`. It lies inside, since a file cannot move to another mount.
@@ -77,9 +84,9 @@ pub fn pool(dir: &SharedDir, paths: &RunPaths) -> PathBuf {
 
 /// Where each spare lies until it is used.
 pub fn spares(dir: &SharedDir, paths: &RunPaths) -> Vec<PathBuf> {
-    let pool = pool(dir, paths);
-    let names = |kind: Kind| (0..kind.limit(dir)).map(move |number| kind.spare_name(number));
-    Kind::ALL.into_iter().flat_map(names).map(|name| pool.join(name)).collect()
+    let pool = &pool(dir, paths);
+    let of_kind = |kind: Kind| (0..kind.limit(dir)).map(move |it| kind.spare_path(pool, it));
+    Kind::ALL.into_iter().flat_map(of_kind).collect()
 }
 
 /// A JSON write contract means exactly what it says, so it turns this off.

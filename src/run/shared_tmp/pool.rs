@@ -2,18 +2,19 @@
 //! None is used twice, since one that was removed may still be open.
 
 use std::collections::HashMap;
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, Permissions};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::AtFlags;
 use nix::sys::stat::{self, Mode, SFlag};
 use nix::unistd::fchownat;
+use stockade_keeper::sys::fd::proc_path;
 
 use crate::contract::shared_tmp::SharedDir;
-use crate::files::dir::Dir;
+use crate::files::dir::{Dir, split};
 use crate::plan::RunPaths;
 use crate::plan::options::User;
 use crate::plan::shared_tmp::{self, Kind};
@@ -36,8 +37,7 @@ impl Pool {
     /// It starts empty.
     pub fn make(shared: &SharedDir, paths: &RunPaths, owner: Option<User>) -> io::Result<Self> {
         let path = shared_tmp::pool(shared, paths);
-        make_reachable_dir(&path)?;
-        let dir = Dir::open_exactly(&path)?;
+        let dir = make_reachable_dir(&Dir::open_exactly(&shared.path)?, &path)?;
         Ok(Self { path, shared: shared.clone(), dir, owner, left: HashMap::new() })
     }
 
@@ -47,19 +47,17 @@ impl Pool {
     }
 
     pub fn shelf_path(&self, shelf: usize) -> PathBuf {
-        self.path.join(shelf.to_string())
+        shared_tmp::shelf_path(&self.path, shelf)
     }
 
     /// Makes a shelf and its spares. On a full disk the pool has fewer than it should.
     pub fn stock(&mut self, shelf: usize) {
-        if make_reachable_dir(&self.shelf_path(shelf)).is_err() {
-            return;
-        }
+        let Ok(dir) = make_reachable_dir(&self.dir, &self.shelf_path(shelf)) else { return };
         for kind in Kind::ALL {
             let mut made = self.left.get(&kind).copied().unwrap_or(0);
             // The spares' numbers have no gaps, so none follows one that could not be made.
             while kind.on_shelf(shelf, &self.shared).contains(&made)
-                && self.add(kind, &kind.spare_name(made)).is_ok()
+                && self.add(&dir, kind, &kind.spare_name(made)).is_ok()
             {
                 made += 1;
             }
@@ -67,23 +65,23 @@ impl Pool {
         }
     }
 
-    fn add(&self, kind: Kind, name: &str) -> nix::Result<()> {
+    fn add(&self, dir: &Dir, kind: Kind, name: &str) -> nix::Result<()> {
         let private = Mode::S_IRUSR | Mode::S_IWUSR;
         match kind {
-            Kind::File => stat::mknodat(&self.dir, name, SFlag::S_IFREG, private, 0)?,
-            Kind::Fifo => stat::mknodat(&self.dir, name, SFlag::S_IFIFO, private, 0)?,
-            Kind::Directory => stat::mkdirat(&self.dir, name, Mode::S_IRWXU)?,
+            Kind::File => stat::mknodat(dir, name, SFlag::S_IFREG, private, 0)?,
+            Kind::Fifo => stat::mknodat(dir, name, SFlag::S_IFIFO, private, 0)?,
+            Kind::Directory => stat::mkdirat(dir, name, Mode::S_IRWXU)?,
         }
         if let Some(User { uid, gid }) = self.owner {
             let (uid, gid) = (Some(uid.into()), Some(gid.into()));
-            fchownat(&self.dir, name, uid, gid, AtFlags::AT_SYMLINK_NOFOLLOW)?;
+            fchownat(dir, name, uid, gid, AtFlags::AT_SYMLINK_NOFOLLOW)?;
         }
         Ok(())
     }
 
     /// The spare to use next. It stays the next until [`Self::mark_used`].
     pub fn next(&self, kind: Kind) -> Option<PathBuf> {
-        Some(self.path.join(kind.spare_name(self.left.get(&kind)?.checked_sub(1)?)))
+        Some(kind.spare_path(&self.path, self.left.get(&kind)?.checked_sub(1)?))
     }
 
     pub fn mark_used(&mut self, kind: Kind) {
@@ -93,7 +91,7 @@ impl Pool {
     /// A new file, which only the broker will be able to open.
     pub fn make_late(&self) -> io::Result<PathBuf> {
         self.dir.remove(LATE.as_ref())?;
-        self.add(Kind::File, LATE)?;
+        self.add(&self.dir, Kind::File, LATE)?;
         Ok(self.path.join(LATE))
     }
 
@@ -102,8 +100,12 @@ impl Pool {
     }
 }
 
-/// The mode is set apart, since the umask would narrow it.
-fn make_reachable_dir(path: &Path) -> io::Result<()> {
-    DirBuilder::new().mode(0o700).create(path)?;
-    fs::set_permissions(path, Permissions::from_mode(POOL_MODE))
+/// Makes `path`, which lies in `parent`, and holds it. No link is followed.
+fn make_reachable_dir(parent: &Dir, path: &Path) -> io::Result<Dir> {
+    let (_, name) = split(path)?;
+    stat::mkdirat(parent, name, Mode::S_IRWXU)?;
+    let dir = parent.subdir(name.as_ref())?;
+    // The umask would have narrowed this mode.
+    fs::set_permissions(proc_path(&dir), Permissions::from_mode(POOL_MODE))?;
+    Ok(dir)
 }

@@ -1,12 +1,15 @@
 //! Removes the spares that a run did not use, which is the longest part of a shutdown.
 //! This only saves time: [`super::clear`] follows, and deals with whatever is left.
 
-use std::fs;
+use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use nix::unistd::{UnlinkatFlags, unlinkat};
+
 use super::clear::is_ours;
 use crate::contract::shared_tmp::SharedDir;
+use crate::files::dir::{Dir, split};
 use crate::parallel;
 use crate::plan::RunPaths;
 use crate::plan::shared_tmp::{self, Kind};
@@ -30,7 +33,7 @@ pub fn remove_spares_during<T>(
     let next = AtomicUsize::new(0);
     let remove_rest = || {
         while let Some((dir, pool, shelf)) = shelves.get(next.fetch_add(1, Ordering::Relaxed)) {
-            remove_shelf(dir, pool, *shelf);
+            let _ = remove_shelf(dir, pool, *shelf);
         }
     };
     let ((), result) = parallel::both(remove_rest, || {
@@ -41,15 +44,20 @@ pub fn remove_spares_during<T>(
     result
 }
 
-/// It opens nothing, so it cannot take the last descriptors from the making of the receipt.
-fn remove_shelf(dir: &SharedDir, pool: &Path, shelf: usize) {
+/// It follows no link, and holds one descriptor at a time, since the receipt may need the rest.
+fn remove_shelf(dir: &SharedDir, pool: &Path, shelf: usize) -> io::Result<()> {
+    let path = shared_tmp::shelf_path(pool, shelf);
+    let held = Dir::open_exactly(&path)?;
     for kind in Kind::ALL {
-        for spare in kind.on_shelf(shelf, dir).map(|number| pool.join(kind.spare_name(number))) {
-            let _ = match kind {
-                Kind::Directory => fs::remove_dir(spare),
-                Kind::File | Kind::Fifo => fs::remove_file(spare),
-            };
+        let flags = match kind {
+            Kind::Directory => UnlinkatFlags::RemoveDir,
+            Kind::File | Kind::Fifo => UnlinkatFlags::NoRemoveDir,
+        };
+        for number in kind.on_shelf(shelf, dir) {
+            // One that was used is gone.
+            let _ = unlinkat(&held, kind.spare_name(number).as_str(), flags);
         }
     }
-    let _ = fs::remove_dir(pool.join(shelf.to_string()));
+    drop(held);
+    Ok(unlinkat(Dir::open_exactly(pool)?, split(&path)?.1, UnlinkatFlags::RemoveDir)?)
 }
