@@ -62,7 +62,7 @@ def readers() -> Iterator[str]:
             if path.is_relative_to(store["root"]):
                 yield f"{store['format']} {path.relative_to(store['root'])}\n{text}"
 
-    claude = "".join(itertools.islice(bench_corpus.Writer().session(0, "s"), 3))
+    claude = lines(record for _, record in itertools.islice(bench_corpus.Claude().session("s"), 4))
     result = {"type": "tool_result", "tool_use_id": "t", "content": "ok"}
     claude += lines(
         [
@@ -76,7 +76,7 @@ def readers() -> Iterator[str]:
     payloads: list[tuple[str, Any]] = [
         ("session_meta", {"id": "s", "forked_from_id": "p", "cwd": "/w"}),
         ("event_msg", {"type": "task_started"}),
-        ("turn_context", {"model": "m"}),
+        ("turn_context", {"model": "m", "user_instructions": 'Say "yes".\n' * 20}),
         ("response_item", {"type": "function_call", "call_id": "c", "name": "shell", "arguments": "{}"}),
         ("token_usage_record", {"response_id": "r", "usage": usage}),
         ("event_msg", {"type": "token_count", "info": {"total_token_usage": usage, "last_token_usage": usage}}),

@@ -2,14 +2,27 @@
 
 reading() {
   npm install --prefix "$work/peer" --silent --no-audit --no-fund --ignore-scripts ccusage@20.0.24
-  local peer own="$stockade read --harness claude --home $work/corpus --json"
-  peer="$(find "$work/peer/node_modules/@ccusage" -type f -name ccusage) daily --offline --json"
-  chmod +x "${peer%% *}"
-  "$python" "$project/scripts/bench_corpus.py" "$work/corpus" >/dev/null
-  compare CLAUDE_CONFIG_DIR="$work/corpus/.claude" -- "Reading 200 MB of transcripts" 15 "ccusage=$peer" "stockade=$own"
-  for command in "$peer" "$own"; do
-    # shellcheck disable=SC2086
-    "${cleared[@]}" CLAUDE_CONFIG_DIR="$work/corpus/.claude" time -f "  $(basename "${command%% *}"): %M KiB at the peak" $command >/dev/null
+  local ccusage cli
+  ccusage=$(find "$work/peer/node_modules/@ccusage" -type f -name ccusage)
+  chmod +x "$ccusage"
+  for cli in claude codex; do
+    local home=$work/corpus-$cli truth
+    local peer=("$ccusage" "$cli" daily --offline --json) own=("$stockade" read --harness "$cli" --json)
+    truth=$("$python" "$project/scripts/bench_corpus.py" "$cli" "$home")
+    # check NAME FILTER COMMAND...: each total that FILTER finds in the command's report is the true one.
+    check() {
+      "${cleared[@]}" HOME="$home" time -f %M -o "$work/$1.peak" "${@:3}" |
+        jq -e --argjson truth "$truth" "$2"' | to_entries | all(.value == ($truth.totals[.key] // 0))' >/dev/null ||
+        { echo "$1 does not report the true totals of the $cli corpus" >&2 && exit 1; }
+    }
+    check ccusage '.totals | {input: .inputTokens, output: .outputTokens,
+      cache_read: .cacheReadTokens, cache_write: .cacheCreationTokens}' "${peer[@]}"
+    check stockade '(.usage | {responses, input, output, cache_read, cache_write})
+      + {tool_calls: [.sessions[].tool_calls] | add}' "${own[@]}"
+    compare HOME="$home" -- "$(jq -r --arg cli "$cli" '"Reading \(.bytes / 1e6 | round) MB in \(.files) files of \($cli)"' <<<"$truth")" \
+      15 "ccusage=${peer[*]}" "stockade=${own[*]}"
+    echo "  at the peak: ccusage $(<"$work/ccusage.peak") KiB, stockade $(<"$work/stockade.peak") KiB"
+    rm -r "$home"
   done
 }
 
