@@ -32,7 +32,7 @@ pub fn check(data: &[u8]) {
         assert_eq!(all(&expected), all(&read(format, path, start.chain(end), &mut logged)));
         check_events(&expected, logged.uncut.take().unwrap_or_default());
 
-        let mut draft = drafted.draft();
+        let mut draft = drafted.drafts()();
         let mut found = read(format, path, session, &mut draft);
         if !drafted.adopt(draft) {
             found = read(format, path, session, &mut drafted);

@@ -1,9 +1,9 @@
 //! The set of ids already counted, as keyed 64-bit hashes.
 //! Past a fixed size it moves on to temporary files, so memory stays bounded for any transcript.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::hash::{BuildHasher, Hash, RandomState};
+use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher, RandomState};
 use std::io;
 use std::os::unix::fs::FileExt;
 
@@ -16,9 +16,25 @@ const KEYS_PER_BUCKET: u64 = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key(u64);
 
+pub type KeyMap<V> = HashMap<Key, V, BuildHasherDefault<KeyHasher>>;
+
+/// A key is a keyed hash already, so a table takes it as it is.
+#[derive(Default)]
+pub struct KeyHasher(u64);
+
+impl Hasher for KeyHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = bytes.first_chunk().copied().map_or(0, u64::from_ne_bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
 pub struct IdSet {
     hasher: RandomState,
-    memory: HashSet<Key>,
+    memory: HashSet<Key, BuildHasherDefault<KeyHasher>>,
     memory_limit: usize,
     tables: Vec<Table>,
 }
@@ -40,7 +56,7 @@ enum OnDisk {
 impl Default for IdSet {
     fn default() -> Self {
         let hasher = RandomState::new();
-        Self { hasher, memory: HashSet::new(), memory_limit: IN_MEMORY, tables: Vec::new() }
+        Self { hasher, memory: HashSet::default(), memory_limit: IN_MEMORY, tables: Vec::new() }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Transcripts: copying a CLI's native store out of the agent's reach, reading it into one event
 //! model, and adding it up for the receipt. Everything read here is hostile input.
 
+mod ahead;
 pub mod answer;
 pub mod capture;
 mod condensed;

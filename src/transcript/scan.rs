@@ -5,12 +5,12 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
-use std::thread;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::Serialize;
 
+use super::ahead;
 use super::database::Database;
 use super::dedup::Dedup;
 use super::formats::{self, Format, Header};
@@ -26,9 +26,6 @@ const MAX_PARTS: usize = 1_000_000;
 const MAX_SESSIONS: usize = 50_000;
 /// How many parents a sub-agent's session or a fork is followed through.
 const MAX_NESTING: usize = 32;
-const MAX_THREADS: usize = 4;
-/// The largest session that is read ahead, which bounds the memory that drafts take.
-const MAX_DRAFT: u64 = 32 << 20;
 
 /// A user's own HOME, whose store directories may have been moved or linked elsewhere.
 pub struct Stores<'a> {
@@ -68,7 +65,9 @@ impl StoreFile {
     fn size(&self) -> Option<u64> {
         match &self.rows {
             Some((_, parts)) => Some(parts.iter().map(|part| part.end - part.start).sum()),
-            None => (!ranges::is_packed(&self.inner)).then_some(self.length.min(MAX_DRAFT + 1)),
+            None => {
+                (!ranges::is_packed(&self.inner)).then_some(self.length.min(ahead::MAX_BYTES + 1))
+            }
         }
     }
 }
@@ -207,12 +206,23 @@ impl<'a> Stores<'a> {
         });
     }
 
+    fn inspect_all(&self, files: Vec<StoreFile>) -> Vec<StoreFile> {
+        let inspect = |position: usize| {
+            let mut file = files[position].clone();
+            self.inspect(&mut file);
+            file
+        };
+        let mut inspected = Vec::new();
+        // A header takes the same memory whatever the size of its file.
+        ahead::in_order(&vec![Some(0); files.len()], &inspect, &mut |position, file| {
+            inspected.push(file.unwrap_or_else(|| inspect(position)));
+        });
+        inspected
+    }
+
     pub fn scan(mut self) -> Scan {
-        let mut files = self.list(true);
-        for file in &mut files {
-            self.inspect(file);
-        }
-        let files = parents_first(files);
+        let files = self.list(true);
+        let files = parents_first(self.inspect_all(files));
         let threads: HashSet<_> = files.iter().flat_map(|it| it.header.thread.as_deref()).collect();
         for path in std::mem::take(&mut self.unreadable) {
             // A CLI that moves its sessions to a new layout may leave the old files behind.
@@ -250,40 +260,24 @@ impl<'a> Stores<'a> {
     /// and one that shares anything with an earlier session is read again, so no figure depends on them.
     fn sessions(&self, groups: &[Vec<&StoreFile>]) -> Vec<NativeSession> {
         let mut dedup = Dedup::new(ModelSource::of(self.harness));
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let threads = cores.min(MAX_THREADS).min(groups.len());
-        thread::scope(|scope| {
-            let start = |first| {
-                let (blank, (sender, drafts)) = (dedup.draft(), mpsc::sync_channel(2));
-                let work = move || {
-                    groups.iter().skip(first).step_by(threads).all(|group| {
-                        let size = group.iter().map(|file| file.size()).sum::<Option<u64>>();
-                        let mut read = None;
-                        if size.is_some_and(|size| size <= MAX_DRAFT) {
-                            let mut draft = blank.draft();
-                            read = Some((self.session(group, &mut draft), draft));
-                        }
-                        sender.send(read).is_ok()
-                    })
-                };
-                // A thread that does not start sends nothing, and its sessions are read here.
-                if threads > 1 {
-                    let _ = thread::Builder::new().spawn_scoped(scope, work);
-                }
-                drafts
-            };
-            let drafts: Vec<_> = (0..threads).map(start).collect();
-            let sessions =
-                groups.iter().zip(drafts.iter().cycle()).filter_map(|(group, drafts)| {
-                    if let Ok(Some((session, draft))) = drafts.recv()
-                        && dedup.adopt(draft)
-                    {
-                        return session;
-                    }
-                    self.session(group, &mut dedup)
-                });
-            sessions.collect()
-        })
+        let new_draft = dedup.drafts();
+        let size = |group: &Vec<&StoreFile>| group.iter().map(|file| file.size()).sum();
+        let sizes: Vec<_> = groups.iter().map(size).collect();
+        let read_ahead = |position: usize| {
+            let mut draft = new_draft();
+            (self.session(&groups[position], &mut draft), draft)
+        };
+        let mut sessions = Vec::new();
+        ahead::in_order(&sizes, &read_ahead, &mut |position, drafted| {
+            if let Some((session, draft)) = drafted
+                && dedup.adopt(draft)
+            {
+                sessions.extend(session);
+            } else {
+                sessions.extend(self.session(&groups[position], &mut dedup));
+            }
+        });
+        sessions
     }
 
     /// `None` for a log that the CLI made and never wrote to.

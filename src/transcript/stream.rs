@@ -17,6 +17,8 @@ const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 pub struct Stream {
     pub file: PathBuf,
     reader: Box<dyn Reader>,
+    /// Room for the reader's quick way through a line.
+    room: Vec<u64>,
     /// Whether there were lines since its reading last ended.
     fed: bool,
     /// Whether any line was a known kind of record.
@@ -32,6 +34,7 @@ impl Stream {
         Some(Self {
             file: file.to_owned(),
             reader,
+            room: Vec::new(),
             fed: false,
             understood: false,
             substantial: false,
@@ -56,7 +59,14 @@ impl Stream {
         dedup.summary.found = true;
         self.fed = true;
         let mut out = Out::new(dedup, &self.file, offset, self.reader.is_sub_agent());
-        let read = line.map(|line| self.reader.line(line, &mut out));
+        let read = line.map(|line| {
+            if !out.is_logged()
+                && let Some(known) = self.reader.quick_line(line, &mut self.room, &mut out)
+            {
+                return Ok(known);
+            }
+            self.reader.line(line, &mut out)
+        });
         // Two processes that append to one file can each write a record before either's line end.
         if let (Some(line), Some(Err(_))) = (line, &read)
             && has_several_records(line)

@@ -4,12 +4,12 @@
 mod out;
 
 use std::cell::RefCell;
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
 use super::event::Event;
 use super::event_log::EventLog;
 use super::summary::{CliTotals, SummaryBuilder};
-use crate::files::id_set::{IdSet, Key};
+use crate::files::id_set::{IdSet, Key, KeyMap};
 use crate::receipt::usage::Tokens;
 use crate::receipt::{ModelSource, Problem};
 pub use out::{Out, Response};
@@ -21,10 +21,10 @@ const MAX_CHECKPOINTS: usize = 10_000;
 #[derive(Default)]
 pub struct Dedup {
     ids: IdSet,
-    recent: HashMap<Key, Tokens>,
+    recent: KeyMap<Tokens>,
     recent_order: VecDeque<Key>,
     /// The CLI's running totals as of a record, which a fork of that record starts from.
-    checkpoints: HashMap<Key, CliTotals>,
+    checkpoints: KeyMap<CliTotals>,
     /// In a draft, the keys that were looked for. An earlier session might have had them.
     asked: Option<RefCell<Vec<Key>>>,
     /// What the harness contract says that model names mean.
@@ -44,10 +44,10 @@ impl Dedup {
         Self { source, ..Self::default() }
     }
 
-    /// An empty copy, in which another thread can read a session ahead of its turn.
-    pub fn draft(&self) -> Self {
-        let asked = Some(RefCell::default());
-        Self { ids: self.ids.sibling(), asked, ..Self::new(self.source) }
+    /// Makes empty copies, in which other threads can read sessions ahead of their turn.
+    pub fn drafts(&self) -> impl Fn() -> Self + Sync + use<> {
+        let (ids, source) = (self.ids.sibling(), self.source);
+        move || Self { ids: ids.sibling(), asked: Some(RefCell::default()), ..Self::new(source) }
     }
 
     /// Takes over what a draft has seen, unless reading its session here could have come out

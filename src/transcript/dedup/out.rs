@@ -194,8 +194,13 @@ impl<'a> Out<'a> {
         if counts != Counts::default() {
             let source = self.dedup.source;
             self.summary().response(response.model, source, response.requested, counts);
-            let (id, model) = (short(response.id), short(response.model));
-            self.emit(|| Event::ModelResponse { id, model, source, usage: counts });
+            let Response { id, model, .. } = response;
+            self.emit(|| Event::ModelResponse {
+                id: short(id),
+                model: short(model),
+                source,
+                usage: counts,
+            });
         }
     }
 

@@ -12,6 +12,7 @@ mod hermes;
 mod kimi;
 mod opencode;
 mod pi;
+mod quick;
 pub mod rows;
 mod sidecar;
 
@@ -42,6 +43,11 @@ pub struct Format {
 pub trait Reader: Send {
     /// Returns whether the line is a kind of record that the reader knows.
     fn line(&mut self, line: &[u8], out: &mut Out) -> serde_json::Result<bool>;
+    /// Does what `line` does in less time, when nobody wants the texts. `room` is for [`quick::Scanned`].
+    /// `None` leaves the line to `line`, with nothing counted, and is the answer to any damage.
+    fn quick_line(&mut self, _line: &[u8], _room: &mut Vec<u64>, _out: &mut Out) -> Option<bool> {
+        None
+    }
     /// Reports what was left unfinished, and is then ready for a later run's lines.
     fn end_reading(&mut self, out: &mut Out);
     fn is_sub_agent(&self) -> bool;
@@ -124,14 +130,19 @@ fn small<'a, T: Deserialize<'a>>(json: &'a [u8]) -> serde_json::Result<T> {
 
 /// Parses a record. serde would also accept an array for a struct, which here is damage.
 fn record<'a, T: Deserialize<'a>>(json: &'a [u8]) -> serde_json::Result<T> {
-    if json.starts_with(b"{") {
-        serde_json::from_slice(json)
-    } else {
-        Err(serde::de::Error::custom("not a JSON object"))
-    }
+    if json.starts_with(b"{") { serde_json::from_slice(json) } else { Err(not_an_object()) }
 }
 
 /// Parses a field that a record of this kind must have.
 fn part<'a, T: Deserialize<'a>>(value: Option<&'a RawValue>) -> serde_json::Result<T> {
-    record(value.map_or("", RawValue::get).as_bytes())
+    text_record(value.map_or("", RawValue::get))
+}
+
+/// As [`record`], and faster, since serde need not check that each string is UTF-8.
+fn text_record<'a, T: Deserialize<'a>>(json: &'a str) -> serde_json::Result<T> {
+    if json.starts_with('{') { serde_json::from_str(json) } else { Err(not_an_object()) }
+}
+
+fn not_an_object() -> serde_json::Error {
+    serde::de::Error::custom("not a JSON object")
 }

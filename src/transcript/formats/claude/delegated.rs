@@ -5,6 +5,7 @@ use memchr::memmem;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use super::quick::Form;
 use super::rows::{Message, Row};
 use super::{SYNTHETIC, inner_calls};
 use crate::files::id_set::Key;
@@ -47,11 +48,12 @@ pub fn has_final_count(response: Key, out: &mut Out) {
 }
 
 /// Counts the response in a `progress` line, under the key that the sub-agent's own file gives it.
-pub fn progress(data: Option<&RawValue>, out: &mut Out) -> serde_json::Result<()> {
+pub fn progress(data: Option<&RawValue>, form: Form, out: &mut Out) -> serde_json::Result<()> {
     if !data.is_some_and(|data| mentions_usage(data.get().as_bytes())) {
         return Ok(());
     }
-    let Ok(row) = part::<Progress>(data).and_then(|it| part::<Row>(it.message)) else {
+    let row = part::<Progress>(data).and_then(|it| part::<Row>(it.message));
+    let Some(row) = form.optional(row)? else {
         unread_usage(out);
         return Ok(());
     };
@@ -93,16 +95,19 @@ pub fn progress(data: Option<&RawValue>, out: &mut Out) -> serde_json::Result<()
 }
 
 /// If `result` is a sub-agent's, its responses must be somewhere.
-pub fn result(result: Option<&RawValue>, out: &mut Out) {
-    // Most results are long and are another tool's, so they are not parsed.
-    if result.is_none_or(|json| memmem::find(json.get().as_bytes(), b"\"agentId\"").is_none()) {
-        return;
+pub fn result(result: Option<&RawValue>, form: Form, out: &mut Out) -> serde_json::Result<()> {
+    // Most results are long and are another tool's, so they are not parsed. After a backslash, the
+    // name is the end of some text, which an abridged line would not have.
+    let json = result.map_or("", RawValue::get).as_bytes();
+    if memmem::find_iter(json, b"\"agentId\"").all(|at| json[..at].ends_with(b"\\")) {
+        return Ok(());
     }
-    let Ok(Outcome { agent_id, usage }) = part(result) else { return };
+    let Some(Outcome { agent_id, usage }) = form.optional(part(result))? else { return Ok(()) };
     // A fork copies the result, and leaves the sub-agent's file with its parent.
     let is_copy = !out.is_new(out.key(("outcome", &agent_id)));
     if !is_copy && !out.has_seen(out.key(("progress", usage))) {
         let why = "a sub-agent's transcript is not in the store";
         out.expect(out.key(("agent", agent_id.as_str())), ProblemCode::StoreMissing, why);
     }
+    Ok(())
 }

@@ -13,12 +13,14 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::common::{mentions_usage, unread_usage};
+use super::quick::Scanned;
 use super::{Format, Header, Reader, part, readable, record, small, text};
 use crate::files::id_set::Key;
 use crate::receipt::usage::{SideCalls, Tokens};
 use crate::receipt::{Ending, EndingKind, ProblemCode};
 use crate::transcript::dedup::{Out, Response};
 use crate::transcript::summary::{CliTotals, UNKNOWN};
+use quick::Form;
 use requests::Requests;
 use rows::{CostState, Delegation, Message, ModelTotals, Row};
 
@@ -123,12 +125,12 @@ struct Claude {
 
 impl Reader for Claude {
     fn line(&mut self, line: &[u8], out: &mut Out) -> serde_json::Result<bool> {
-        if !out.is_logged()
-            && let Some(row) = quick::row(line)
-        {
-            return self.row(row, quick::message, line, out);
-        }
-        self.row(record(line)?, Message::parse, line, out)
+        self.row(record(line)?, Message::parse, line, Form::Whole, out)
+    }
+
+    fn quick_line(&mut self, line: &[u8], room: &mut Vec<u64>, out: &mut Out) -> Option<bool> {
+        let line = Scanned::new(line, room)?.abridged();
+        self.row(quick::row(&line)?, quick::message, line.as_bytes(), Form::Abridged, out).ok()
     }
 
     fn end_reading(&mut self, out: &mut Out) {
@@ -150,16 +152,21 @@ impl Reader for Claude {
 }
 
 impl Claude {
+    /// An error comes before anything is counted, so that the line can be read again.
     fn row<'a, M>(
         &mut self,
         mut row: Row<'a, M>,
         message: fn(Option<M>) -> serde_json::Result<Message<'a>>,
         line: &[u8],
+        form: Form,
         out: &mut Out,
     ) -> serde_json::Result<bool> {
         out.at = text(&row.timestamp).map(Into::into);
         out.sub_agent |= row.is_sidechain == Some(true);
-        let version = row.version.and_then(|json| serde_json::from_str::<&str>(json.get()).ok());
+        let version = match row.version {
+            Some(json) => form.optional(serde_json::from_str::<&str>(json.get()))?,
+            None => None,
+        };
         if let Some(agent) = self.agent.take() {
             delegated::has_own_file(&agent, out);
         }
@@ -167,9 +174,13 @@ impl Claude {
             self.version = numbers(version);
         }
         match (text(&row.kind).unwrap_or_default(), text(&row.subtype)) {
-            ("progress", _) => delegated::progress(row.data, out)?,
+            ("progress", _) => delegated::progress(row.data, form, out)?,
             ("assistant", _) => self.assistant(message(row.message.take())?, &row, out),
-            ("user", _) => self.user(message(row.message.take())?, &row, out),
+            ("user", _) => {
+                let message = message(row.message.take())?;
+                delegated::result(row.tool_use_result, form, out)?;
+                self.user(message, &row, out);
+            }
             ("cost-state", _) => self.cost_state(small(line)?, out),
             ("api-request", _) => {
                 let [id, content] =
@@ -184,8 +195,8 @@ impl Claude {
                 self.owes_totals = true;
             }
             ("attachment", _) => {
-                let attachment = part::<Row>(row.attachment);
-                if attachment.is_ok_and(|it| text(&it.kind) == Some("max_turns_reached")) {
+                let attachment = form.optional(part::<Row>(row.attachment))?;
+                if attachment.is_some_and(|it| text(&it.kind) == Some("max_turns_reached")) {
                     self.turn(out, Some(EndingKind::MaxTurns.plain()));
                 }
             }
@@ -312,7 +323,6 @@ impl Claude {
 
     fn user<M>(&mut self, message: Message, row: &Row<M>, out: &mut Out) {
         let blocks = message.blocks();
-        delegated::result(row.tool_use_result, out);
         let from_cli = row.is_meta == Some(true) || row.is_compact_summary == Some(true);
         if out.wants_text(text(&row.uuid)) && !from_cli {
             out.delegated_to = part(row.tool_use_result).ok().map(|it: Delegation| it.agent_id);

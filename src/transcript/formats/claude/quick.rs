@@ -1,4 +1,4 @@
-//! Parses an ordinary line in one pass instead of three, when nobody wants its texts. It accepts
+//! Parses an abridged line in one pass instead of three, when nobody wants its texts. It accepts
 //! only what the full parser does, and leaves every other line to that, damaged ones included.
 
 use std::fmt;
@@ -7,16 +7,37 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
 use super::rows::{Content, Message, Row};
+use crate::transcript::formats::{text, text_record};
 
 const MAX_BLOCKS: usize = 1000;
 
 /// A message that is a JSON object. serde would also accept an array.
 pub struct Object<'a>(Message<'a>);
 
-pub fn row(line: &[u8]) -> Option<Row<'_, Object<'_>>> {
-    let line = str::from_utf8(line).ok().filter(|line| line.starts_with('{'))?;
-    // An error's text is part of the ending.
-    serde_json::from_str(line).ok().filter(|row: &Row<_>| row.is_api_error_message != Some(true))
+/// Which form of a line is being read.
+#[derive(Clone, Copy)]
+pub enum Form {
+    Whole,
+    Abridged,
+}
+
+impl Form {
+    /// For a field that may have another shape, which is no damage. In an abridged line, a dropped
+    /// string may be why it did not parse, so there the error stands and the whole line is read.
+    pub fn optional<T>(self, parsed: serde_json::Result<T>) -> serde_json::Result<Option<T>> {
+        match self {
+            Self::Whole => Ok(parsed.ok()),
+            Self::Abridged => parsed.map(Some),
+        }
+    }
+}
+
+pub fn row(abridged: &str) -> Option<Row<'_, Object<'_>>> {
+    let row: Row<_> = text_record(abridged).ok()?;
+    // An error's text is part of the ending, and the size of a `cost-state` has a limit.
+    let needs_whole =
+        row.is_api_error_message == Some(true) || text(&row.kind) == Some("cost-state");
+    (!needs_whole).then_some(row)
 }
 
 pub fn message(object: Option<Object>) -> serde_json::Result<Message> {

@@ -2,18 +2,23 @@
 //! Usage is one `token_usage_record` per response. Older rollouts have only running totals, and
 //! the oldest do not mark where a turn starts and ends either.
 
-use std::path::{Path, PathBuf};
+mod quick;
+mod rows;
 
-use serde::Deserialize;
+use std::path::Path;
+
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::common::{mentions_usage, unread_usage};
-use super::{Format, Header, Reader, Text, part, readable, record, small, text};
+use super::fields::damage;
+use super::quick::Scanned;
+use super::{Format, Header, Reader, part, readable, record, small, text, text_record};
 use crate::receipt::usage::{SideCalls, Tokens};
 use crate::receipt::{Ending, EndingKind, ProblemCode};
 use crate::transcript::dedup::{Out, Response};
 use crate::transcript::summary::UNKNOWN;
+use rows::{Activity, Meta, Payload, Row, RunningTotals, Usage};
 
 pub static FORMAT: Format =
     Format { id: "codex.rollout-jsonl", reader, header, refine, layouts: &[] };
@@ -30,8 +35,7 @@ fn header(path: &Path) -> Header {
 }
 
 fn refine(header: &mut Header, line: &[u8]) -> bool {
-    let row = record::<Row>(line).ok().filter(|row| text(&row.kind) == Some("session_meta"));
-    let Some(meta) = row.and_then(|row| part::<Meta>(row.payload).ok()) else { return false };
+    let Some(meta) = Meta::of(line) else { return false };
     if header.thread.is_none() {
         meta.describe(header);
         return header.thread.is_some() && header.forked_from.is_none();
@@ -45,111 +49,6 @@ fn refine(header: &mut Header, line: &[u8]) -> bool {
 
 fn reader(path: &Path) -> Option<Box<dyn Reader>> {
     Some(Box::new(Codex { header: header(path), ..Codex::default() }))
-}
-
-#[derive(Deserialize)]
-struct Row<'a> {
-    #[serde(borrow, rename = "type")]
-    kind: Option<Text<'a>>,
-    timestamp: Option<Text<'a>>,
-    ordinal: Option<u64>,
-    payload: Option<&'a RawValue>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Meta {
-    id: Option<String>,
-    session_id: Option<String>,
-    parent_thread_id: Option<String>,
-    forked_from_id: Option<String>,
-    subagent_history_start_ordinal: Option<u64>,
-    history_base: Option<HistoryBase>,
-    cwd: Option<PathBuf>,
-    cli_version: Option<String>,
-    #[serde(deserialize_with = "small_value")]
-    source: Value,
-}
-
-#[derive(Deserialize)]
-struct HistoryBase {
-    thread_id: String,
-}
-
-fn small_value<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Value, D::Error> {
-    small(<&RawValue>::deserialize(field)?.get().as_bytes()).map_err(serde::de::Error::custom)
-}
-
-impl Meta {
-    fn parent(&self) -> Option<&str> {
-        let spawned = self.source.pointer("/subagent/thread_spawn/parent_thread_id");
-        self.parent_thread_id.as_deref().or(spawned.and_then(Value::as_str))
-    }
-
-    fn describe(&self, header: &mut Header) {
-        let root = self.session_id.as_deref().or(self.parent()).or(self.id.as_deref());
-        header.is_main =
-            self.parent().is_none() && (root == self.id.as_deref() || self.id.is_none());
-        header.session = root.unwrap_or(&header.session).to_owned();
-        header.cwd.clone_from(&self.cwd);
-        header.builds_on = self.history_base.as_ref().map(|base| base.thread_id.clone());
-        header.thread.clone_from(&self.id);
-        header.forked_from = self.forked_from_id.as_deref().or(self.parent()).map(Into::into);
-    }
-}
-
-#[derive(Deserialize)]
-struct Payload<'a> {
-    #[serde(borrow, rename = "type")]
-    kind: Option<Text<'a>>,
-    id: Option<Text<'a>>,
-    role: Option<Text<'a>>,
-    name: Option<Text<'a>>,
-    model: Option<Text<'a>>,
-    call_id: Option<Text<'a>>,
-    response_id: Option<Text<'a>>,
-    content: Option<&'a RawValue>,
-    arguments: Option<&'a RawValue>,
-    input: Option<&'a RawValue>,
-    output: Option<&'a RawValue>,
-    usage: Option<&'a RawValue>,
-    info: Option<&'a RawValue>,
-    error: Option<&'a RawValue>,
-    item: Option<&'a RawValue>,
-    message: Option<&'a RawValue>,
-}
-
-/// What a sub-agent did. When it starts, `id` is the call's.
-#[derive(Deserialize)]
-struct Activity {
-    id: String,
-    kind: String,
-    agent_thread_id: String,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-struct Usage {
-    input_tokens: u64,
-    output_tokens: u64,
-    cached_input_tokens: Option<u64>,
-    cache_write_input_tokens: Option<u64>,
-    reasoning_output_tokens: Option<u64>,
-}
-
-impl Usage {
-    fn tokens(self) -> Tokens {
-        let cache_read = self.cached_input_tokens.unwrap_or(0);
-        let cache_write = self.cache_write_input_tokens.unwrap_or(0);
-        let input = self.input_tokens.saturating_sub(cache_read).saturating_sub(cache_write);
-        let reasoning = self.reasoning_output_tokens.unwrap_or(0);
-        Tokens { input, cache_read, cache_write, output: self.output_tokens, reasoning }
-    }
-}
-
-#[derive(Deserialize)]
-struct RunningTotals {
-    total_token_usage: Usage,
-    last_token_usage: Option<Usage>,
 }
 
 #[derive(Default)]
@@ -186,38 +85,23 @@ impl Reader for Codex {
     fn line(&mut self, line: &[u8], out: &mut Out) -> serde_json::Result<bool> {
         let row: Row = record(line)?;
         out.at = text(&row.timestamp).map(Into::into);
-        let own_start = self.meta.as_ref().and_then(|meta| meta.subagent_history_start_ordinal);
-        let replayed = row.ordinal.zip(own_start).is_some_and(|(ordinal, start)| ordinal < start);
-        match text(&row.kind).unwrap_or_default() {
-            "session_meta" if self.meta.is_none() => self.start(part(row.payload)?, out),
-            "turn_context" => {
-                self.has_context = true;
-                let model = part::<Payload>(row.payload)?.model;
-                self.model = text(&model).map(|name| crate::text::clip(name, 200));
-            }
-            "session_meta" => {
-                let repeated = part::<Meta>(row.payload).ok().and_then(|meta| meta.id);
-                self.add_ancestor(repeated.as_deref());
-            }
-            _ if replayed => {}
-            "compacted" => {
-                // The provider compacted it if there is no summary, and that call is in no total.
-                let summary = part::<Payload>(row.payload).ok().and_then(|it| it.message);
-                if !self.itemised && summary.is_some_and(|text| text.get() == r#""""#) {
-                    out.summary().side_calls = SideCalls::Unrecorded;
-                }
-            }
-            "token_usage_record" => self.usage_record(&part(row.payload)?, out)?,
-            "response_item" => self.item(&part(row.payload)?, out),
-            "event_msg" => self.event(&part(row.payload)?, out)?,
-            _ => {
-                if mentions_usage(line) {
-                    unread_usage(out);
-                }
-                return Ok(false);
-            }
+        if text(&row.kind) == Some("session_meta") {
+            return self.session_meta(part(row.payload), out).map(|()| true);
         }
-        Ok(true)
+        let payload = part(row.payload);
+        self.row(&row, payload.as_ref().map_err(damage), line, out)
+    }
+
+    fn quick_line(&mut self, line: &[u8], room: &mut Vec<u64>, out: &mut Out) -> Option<bool> {
+        let scanned = Scanned::new(line, room)?;
+        let (mut row, mut payload) = (Row::default(), Payload::default());
+        quick::parse(&scanned, &mut row, &mut payload)?;
+        out.at = text(&row.timestamp).map(Into::into);
+        if text(&row.kind) == Some("session_meta") {
+            let meta = Meta::parse(scanned.abridged().as_bytes())?;
+            return self.session_meta(Ok(meta), out).ok().map(|()| true);
+        }
+        self.row(&row, Ok(&payload), line, out).ok()
     }
 
     fn end_reading(&mut self, out: &mut Out) {
@@ -235,6 +119,56 @@ impl Reader for Codex {
 }
 
 impl Codex {
+    /// An error comes before anything is counted, so that the line can be read again.
+    fn row(
+        &mut self,
+        row: &Row,
+        payload: serde_json::Result<&Payload>,
+        line: &[u8],
+        out: &mut Out,
+    ) -> serde_json::Result<bool> {
+        let own_start = self.meta.as_ref().and_then(|meta| meta.subagent_history_start_ordinal);
+        let replayed = row.ordinal.zip(own_start).is_some_and(|(ordinal, start)| ordinal < start);
+        match text(&row.kind).unwrap_or_default() {
+            "turn_context" => {
+                self.has_context = true;
+                self.model = text(&payload?.model).map(|name| crate::text::clip(name, 200));
+            }
+            _ if replayed => {}
+            "compacted" => {
+                // The provider compacted it if there is no summary, and that call is in no total.
+                let summary = payload.ok().and_then(|it| it.message);
+                if !self.itemised && summary.is_some_and(|text| text.0 == r#""""#) {
+                    out.summary().side_calls = SideCalls::Unrecorded;
+                }
+            }
+            "token_usage_record" => self.usage_record(payload?, out)?,
+            "response_item" => self.item(payload?, out),
+            "event_msg" => self.event(payload?, out)?,
+            _ => {
+                if mentions_usage(line) {
+                    unread_usage(out);
+                }
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The first is the rollout's own. Later ones are those of the threads that it repeats.
+    fn session_meta(
+        &mut self,
+        meta: serde_json::Result<Meta>,
+        out: &mut Out,
+    ) -> serde_json::Result<()> {
+        if self.meta.is_none() {
+            self.start(meta?, out);
+        } else if let Ok(repeated) = meta {
+            self.add_ancestor(repeated.id.as_deref());
+        }
+        Ok(())
+    }
+
     fn start(&mut self, meta: Meta, out: &mut Out) {
         meta.describe(&mut self.header);
         out.sub_agent = !self.header.is_main;
@@ -291,7 +225,7 @@ impl Codex {
     }
 
     fn usage_record(&mut self, payload: &Payload, out: &mut Out) -> serde_json::Result<()> {
-        let tokens = part::<Usage>(payload.usage)?.tokens();
+        let tokens = text_record::<Usage>(payload.usage.unwrap_or_default().0)?.tokens();
         if self.overdue
             && let Some(offset) = self.unpaid
         {
@@ -385,7 +319,7 @@ impl Codex {
     fn event(&mut self, event: &Payload, out: &mut Out) -> serde_json::Result<()> {
         let ending = match text(&event.kind).unwrap_or_default() {
             "token_count" if !self.itemised && event.info.is_some() => {
-                self.running_totals(&part(event.info)?, out);
+                self.running_totals(&text_record(event.info.unwrap_or_default().0)?, out);
                 return Ok(());
             }
             "token_count" => {
@@ -394,7 +328,7 @@ impl Codex {
             }
             "item_completed" => {
                 let item = event.item.map(RawValue::get).filter(|json| json.len() < 2048);
-                let activity = item.and_then(|json| record::<Activity>(json.as_bytes()).ok());
+                let activity = item.and_then(|json| text_record::<Activity>(json).ok());
                 self.started.splice(..0, activity.filter(|it| it.kind == "started"));
                 self.started.truncate(16);
                 return Ok(());
@@ -421,7 +355,7 @@ impl Codex {
             }
             "task_complete" | "turn_complete" => {
                 let ending = match event.error {
-                    Some(error) => failure(&small(error.get().as_bytes())?),
+                    Some(error) => failure(&small(error.0.as_bytes())?),
                     None => EndingKind::Completed.plain(),
                 };
                 // A stream that broke off may have been billed; a refusal with a status was not.
@@ -432,7 +366,7 @@ impl Codex {
             "turn_aborted" => Some(EndingKind::Interrupted.plain()),
             _ => {
                 let mut counts = event.usage.iter().chain(&event.info);
-                if counts.any(|json| mentions_usage(json.get().as_bytes())) {
+                if counts.any(|json| mentions_usage(json.0.as_bytes())) {
                     unread_usage(out);
                 }
                 return Ok(());
