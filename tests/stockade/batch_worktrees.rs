@@ -188,23 +188,32 @@ fn a_commit_that_is_on_no_branch_is_kept_unless_the_job_replaced_it() {
         ("further", "git worktree add -qd $TMPDIR/side; cd $TMPDIR/side; commit a"),
         ("wip", &under("refs/wip/x")),
         ("private", &under("refs/worktree/x")),
+        ("rebases", "git switch -qd; commit a; git rebase -q main stockade/rebases"),
+        ("replays", "git switch -qd; commit a; git rebase -qf main~ stockade/replays"),
+        ("points", "git switch -qd; commit a; git symbolic-ref HEAD refs/heads/stockade/points"),
         ("tidy", "commit a; git commit -q --amend -m b; git switch -qd main~; git switch -q -"),
+        ("redoes", "commit a; git rebase -qf --signoff main"),
     ];
     let summary = run(&f, &jobs.map(|(id, script)| job(id, &format!("{commit}; {script}"))), 0);
-    let kept = [0, 1, 2, 3, 4].map(|at| listed(&summary["jobs"][at], "kept", &["what"]).concat());
+    let kept: [_; 9] =
+        std::array::from_fn(|at| listed(&summary["jobs"][at], "kept", &["what"]).concat());
     let expected = [
         "the work on a detached HEAD",
         "the HEAD of the worktree side",
         "the ref refs/wip/x",
         "the ref refs/worktree/x",
+        "the work on a detached HEAD",
+        "the work on a detached HEAD",
+        "the work on a detached HEAD",
+        "",
         "",
     ];
     assert_eq!(kept, expected);
-    for (id, _) in &jobs[..4] {
+    for (id, _) in &jobs[..7] {
         assert_eq!(f.host(&format!("git diff --name-only main stockade-kept/{id}/1")), "a\n");
     }
     assert!(text(&summary["jobs"][1]["warnings"][0]).contains("added the worktree side"));
-    assert_eq!(summary["jobs"][4]["warnings"], json!([]));
+    assert_eq!(summary["jobs"][7]["warnings"], json!([]));
 }
 
 #[test]

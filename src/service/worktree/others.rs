@@ -5,6 +5,8 @@ use std::collections::HashSet;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
+use walkdir::WalkDir;
+
 use super::own::STASH;
 use crate::error::{Context, Result};
 use crate::files::dir::{self, Dir};
@@ -60,11 +62,12 @@ impl Others {
         let listed = dir::entries(&own.common().join("worktrees"));
         let mut git_dirs: Vec<_> = listed.map(|entry| entry.path()).collect();
         git_dirs.sort();
+        let on_branches = commits_on_branches(&own.common())?;
         for git_dir in git_dirs.iter().filter(|it| it.join("HEAD").is_file()) {
             if *git_dir != own.git_dir() {
                 others.add_further_worktree(git_dir);
             }
-            others.add_state_of(git_dir)?;
+            others.add_state_of(git_dir, &on_branches)?;
         }
         others.add_stashes(&own.common())?;
         Ok(others)
@@ -116,13 +119,13 @@ impl Others {
     }
 
     /// What git keeps for each worktree by itself.
-    fn add_state_of(&mut self, git_dir: &Path) -> Result<()> {
+    fn add_state_of(&mut self, git_dir: &Path, on_branches: &HashSet<String>) -> Result<()> {
         for (name, object) in refs_in(git_dir)? {
             self.add_unnamed(&format!("the ref {name}"), &object);
         }
         let log = read_log(&git_dir.join("logs/HEAD"))?;
         // With the latest first, a commit that a later one builds on needs no branch of its own.
-        for tip in detached_tips(&log).into_iter().rev() {
+        for tip in detached_tips(&log, on_branches).into_iter().rev() {
             self.add_unnamed("the work on a detached HEAD", tip);
         }
         for (file, what) in HELD {
@@ -169,24 +172,43 @@ fn refs_in(git_dir: &Path) -> Result<Vec<(String, String)>> {
     Ok(direct.collect())
 }
 
+/// Every commit that a branch has been at.
+fn commits_on_branches(common: &Path) -> Result<HashSet<String>> {
+    let mut commits = HashSet::new();
+    let logs = WalkDir::new(common.join("logs").join(BRANCHES)).into_iter().flatten();
+    for file in logs.filter(|it| it.file_type().is_file()) {
+        let log = read_log(file.path())?;
+        commits.extend(log.lines().filter_map(|line| Some(line.split(' ').nth(1)?.to_owned())));
+    }
+    Ok(commits)
+}
+
 /// The commits that the job made on a detached HEAD and then switched away from, oldest first.
 /// One that it amended or reset away is not among them, since it meant to be rid of that.
-fn detached_tips(log: &str) -> Vec<&str> {
+fn detached_tips<'a>(log: &'a str, on_branches: &HashSet<String>) -> Vec<&'a str> {
     let (mut made, mut tips) = (HashSet::new(), Vec::new());
     for line in log.lines() {
         let (fields, message) = line.split_once('\t').unwrap_or((line, ""));
         let mut fields = fields.split(' ');
         let (Some(before), Some(after)) = (fields.next(), fields.next()) else { continue };
-        // Git names the branch that it leaves, or else the commit.
-        match message.strip_prefix("checkout: moving from ") {
-            Some(left) if left.starts_with(before) && before != after && made.contains(before) => {
-                tips.push(before);
-            }
-            Some(_) => {}
+        let left_detached = match message.strip_prefix("checkout: moving from ") {
+            // Git names the branch that it leaves, or else the commit.
+            Some(left) => left.starts_with(before),
+            None if switches_without_saying_from(message) => !on_branches.contains(before),
             None => {
                 made.insert(after);
+                false
             }
+        };
+        if left_detached && before != after && made.contains(before) {
+            tips.push(before);
         }
     }
     tips
+}
+
+/// A rebase may begin by switching to another branch, and `git symbolic-ref` logs no message.
+fn switches_without_saying_from(message: &str) -> bool {
+    let (command, rest) = message.split_once(": ").unwrap_or_default();
+    message.is_empty() || command.starts_with("rebase") && rest.starts_with("checkout ")
 }
