@@ -105,7 +105,7 @@ impl Broker {
             answers: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
         });
         let serving = broker.clone();
-        pool::start(listener, move |notification| serving.answer(notification))?;
+        pool::start(listener, move |call, is_ready| serving.answer(call, is_ready))?;
         Ok(broker)
     }
 
@@ -140,7 +140,7 @@ impl Broker {
         self.record.denials.write_final_counts();
     }
 
-    fn answer(&self, notification: &Notification) {
+    fn answer(&self, notification: &Notification, is_ready: &mut dyn FnMut()) {
         let (id, thread) = (notification.id, Pid::from_raw(notification.pid as i32));
         let call =
             SystemCall { number: notification.data.nr.into(), arguments: notification.data.args };
@@ -148,6 +148,7 @@ impl Broker {
         self.tracer.note_new_call(thread);
         // A fault in the broker fails the call rather than leaving the caller to wait.
         let handled = catch_unwind(AssertUnwindSafe(|| self.handle(id, &caller, &call)));
+        is_ready();
         match handled.unwrap_or(Err(Errno::EIO.into())) {
             Ok(Reply::Return(value)) => listener.succeed(id, value),
             Ok(Reply::Proceed) => listener.proceed(id),

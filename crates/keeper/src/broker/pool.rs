@@ -1,58 +1,94 @@
 //! The broker's threads. One always waits for the next call, so a slow call delays no other.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::{io, thread};
 
+use crate::sys::lock;
 use crate::sys::notify::{Listener, Notification};
 
 const MAX_THREADS: usize = 256;
-/// A thread that finishes a call while this many are waiting for one exits.
-const MAX_IDLE_THREADS: usize = 4;
+/// The kernel wakes every thread that listens, for each call. With fewer than two, the thread that
+/// takes a call would always have to wake another.
+const MAX_LISTENING: usize = 2;
+/// A thread that finishes a call while this many are spare exits.
+const MAX_SPARE: usize = 8;
 const STACK_SIZE: usize = 512 << 10;
 
 struct Pool<F> {
     listener: Arc<Listener>,
     answer: F,
-    threads: AtomicUsize,
-    idle: AtomicUsize,
+    counts: Mutex<Counts>,
+    needed: Condvar,
 }
 
-/// Has `answer` called for each trapped call, until no process has the filter.
+#[derive(Default)]
+struct Counts {
+    all: usize,
+    listening: usize,
+    spare: usize,
+}
+
+/// Has `answer` called for each trapped call, until no process has the filter. That calls its second
+/// argument just before it replies, since the caller then takes the core and may soon call again.
 pub fn start(
     listener: Arc<Listener>,
-    answer: impl Fn(&Notification) + Send + Sync + 'static,
+    answer: impl Fn(&Notification, &mut dyn FnMut()) + Send + Sync + 'static,
 ) -> io::Result<()> {
-    Arc::new(Pool { listener, answer, threads: AtomicUsize::new(0), idle: AtomicUsize::new(0) })
-        .add_thread()
+    let pool =
+        Arc::new(Pool { listener, answer, counts: Mutex::default(), needed: Condvar::new() });
+    pool.add_thread(&mut lock(&pool.counts))
 }
 
-impl<F: Fn(&Notification) + Send + Sync + 'static> Pool<F> {
-    fn add_thread(self: &Arc<Self>) -> io::Result<()> {
-        self.threads.fetch_add(1, SeqCst);
-        self.idle.fetch_add(1, SeqCst);
+impl<F: Fn(&Notification, &mut dyn FnMut()) + Send + Sync + 'static> Pool<F> {
+    fn add_thread(self: &Arc<Self>, counts: &mut Counts) -> io::Result<()> {
         let pool = Arc::clone(self);
-        let started = thread::Builder::new().stack_size(STACK_SIZE).spawn(move || pool.serve());
-        if started.is_err() {
-            self.threads.fetch_sub(1, SeqCst);
-            self.idle.fetch_sub(1, SeqCst);
-        }
-        started.map(drop)
+        thread::Builder::new().stack_size(STACK_SIZE).spawn(move || pool.serve())?;
+        counts.all += 1;
+        counts.listening += 1;
+        Ok(())
     }
 
     fn serve(self: Arc<Self>) {
         while let Some(notification) = self.listener.receive() {
-            let was_last_idle = self.idle.fetch_sub(1, SeqCst) == 1;
-            if was_last_idle && self.threads.load(SeqCst) < MAX_THREADS {
-                // Without another thread, calls only queue for longer.
-                let _ = self.add_thread();
-            }
-            (self.answer)(&notification);
-            let rejoin = |idle| (idle < MAX_IDLE_THREADS).then_some(idle + 1);
-            if self.idle.fetch_update(SeqCst, SeqCst, rejoin).is_err() {
+            self.stop_listening();
+            let mut listens = false;
+            (self.answer)(&notification, &mut || listens = self.listen_again());
+            if !listens && !self.wait_as_spare() {
                 break;
             }
         }
-        self.threads.fetch_sub(1, SeqCst);
+    }
+
+    fn stop_listening(self: &Arc<Self>) {
+        let mut counts = lock(&self.counts);
+        counts.listening -= 1;
+        if counts.listening == 0 && counts.spare > 0 {
+            self.needed.notify_one();
+        } else if counts.listening == 0 && counts.all < MAX_THREADS {
+            // Without another thread, calls only queue for longer.
+            let _ = self.add_thread(&mut counts);
+        }
+    }
+
+    fn listen_again(&self) -> bool {
+        let mut counts = lock(&self.counts);
+        let has_room = counts.listening < MAX_LISTENING;
+        counts.listening += usize::from(has_room);
+        has_room
+    }
+
+    /// Returns whether this thread is to listen again, rather than exit.
+    fn wait_as_spare(&self) -> bool {
+        let mut counts = lock(&self.counts);
+        if counts.spare >= MAX_SPARE {
+            counts.all -= 1;
+            return false;
+        }
+        counts.spare += 1;
+        let woken = self.needed.wait_while(counts, |counts| counts.listening > 0);
+        counts = woken.unwrap_or_else(PoisonError::into_inner);
+        counts.spare -= 1;
+        counts.listening += 1;
+        true
     }
 }

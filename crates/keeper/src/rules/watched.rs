@@ -1,5 +1,7 @@
 //! The paths whose changes the supervisor has to check. It lists them generously, and decides.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -24,16 +26,11 @@ impl Watched {
     /// The names that lead to `workspace` do not count.
     pub fn includes(&self, path: &Path, workspace: &Path) -> bool {
         let name = path.file_name().unwrap_or_default();
-        let mut rest = path.strip_prefix(workspace).unwrap_or(path).iter();
-        loop {
-            let tail = rest.as_path();
-            if self.trees.iter().any(|tree| covers_in_any_case(tree, tail)) {
-                return true;
-            }
-            if rest.next().is_none() {
-                return self.names.iter().any(|watched| name.eq_ignore_ascii_case(watched))
-                    || self.paths.iter().any(|watched| covers_in_any_case(watched, path));
-            }
-        }
+        let inner = path.strip_prefix(workspace).unwrap_or(path).as_os_str().as_bytes();
+        let starts = (0..inner.len()).filter(|&at| at == 0 || inner[at - 1] == b'/');
+        let mut tails = starts.map(|at| Path::new(OsStr::from_bytes(&inner[at..])));
+        tails.any(|tail| self.trees.iter().any(|tree| covers_in_any_case(tree, tail)))
+            || self.names.iter().any(|watched| name.eq_ignore_ascii_case(watched))
+            || self.paths.iter().any(|watched| covers_in_any_case(watched, path))
     }
 }
