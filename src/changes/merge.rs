@@ -2,9 +2,10 @@
 //! changes to neighbouring lines: two writers that each add a line at the end are the usual case.
 
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use similar::{DiffTag, TextDiff};
+use similar::DiffTag;
+use similar::algorithms::{Capture, Compact, Replace, myers};
 
 /// After this long a diff is still right, though no longer the shortest.
 pub const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
@@ -18,18 +19,34 @@ pub fn lines(text: &str) -> Vec<&str> {
 #[derive(PartialEq)]
 struct Hunk<'a>(Range<usize>, &'a [&'a str]);
 
-fn hunks<'a>(base: &[&str], side: &'a [&'a str]) -> Vec<Hunk<'a>> {
-    let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_slices(base, side);
-    let (mut hunks, mut old, mut new) = (Vec::new(), 0, 0);
-    let kept = diff.ops().iter().filter(|op| op.tag() == DiffTag::Equal);
+/// Each stretch of old lines that is gone, with the stretch of new lines in its place.
+pub fn differences(
+    old: &[&str],
+    new: &[&str],
+    timeout: Duration,
+) -> Vec<(Range<usize>, Range<usize>)> {
+    // Naming the algorithm keeps the crate's five others, a megabyte of code, out of the build.
+    let mut capture = Compact::new(Replace::new(Capture::new()), old, new);
+    let deadline = Some(Instant::now() + timeout);
+    let Ok(()) = myers::diff_deadline(&mut capture, old, 0..old.len(), new, 0..new.len(), deadline);
+    let operations = capture.into_inner().into_inner().into_ops();
+    let kept = operations.iter().filter(|op| op.tag() == DiffTag::Equal);
     let kept = kept.map(|op| (op.old_range(), op.new_range()));
-    for (in_base, in_side) in kept.chain([(base.len()..base.len(), side.len()..side.len())]) {
-        if old < in_base.start || new < in_side.start {
-            hunks.push(Hunk(old..in_base.start, &side[new..in_side.start]));
+    let (mut found, mut old_end, mut new_end) = (Vec::new(), 0, 0);
+    for (in_old, in_new) in kept.chain([(old.len()..old.len(), new.len()..new.len())]) {
+        if old_end < in_old.start || new_end < in_new.start {
+            found.push((old_end..in_old.start, new_end..in_new.start));
         }
-        (old, new) = (in_base.end, in_side.end);
+        (old_end, new_end) = (in_old.end, in_new.end);
     }
-    hunks
+    found
+}
+
+fn hunks<'a>(base: &[&str], side: &'a [&'a str]) -> Vec<Hunk<'a>> {
+    differences(base, side, DIFF_TIMEOUT)
+        .into_iter()
+        .map(|(old, new)| Hunk(old, &side[new]))
+        .collect()
 }
 
 /// `None` if both changed the same lines, or added different ones at the same place.

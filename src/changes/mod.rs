@@ -11,7 +11,7 @@ pub mod ignored;
 mod index;
 pub mod journal;
 mod log;
-mod merge;
+pub mod merge;
 mod pack;
 mod record;
 mod revert;

@@ -1,6 +1,6 @@
 //! The arguments that several commands share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::output;
@@ -14,6 +14,7 @@ use crate::service::batch;
 use crate::service::history::choose_run;
 use crate::session::state::State;
 use crate::session::{RunDir, Session};
+use crate::text::shell_quote;
 
 // Chooses a stored session. A doc comment here would become each command's description.
 #[derive(clap::Args)]
@@ -33,10 +34,22 @@ impl Target {
                 let here = host.workspace(self.workspace.as_deref()).unwrap_or_default();
                 batch::find::session(name, &state, &here)?
             }
-            None => state.latest(&host.workspace(self.workspace.as_deref())?)?,
+            None => latest_in(&host.workspace(self.workspace.as_deref())?, &state)?,
         };
         Ok((session, state))
     }
+}
+
+/// A session of a directory above is named and not taken, since `undo` or `rm` may be about to follow.
+fn latest_in(workspace: &Path, state: &State) -> Result<Session> {
+    state.latest(workspace).map_err(|mut error| {
+        let above = workspace.ancestors().skip(1).find(|dir| state.history(dir).next().is_some());
+        if let Some(dir) = above.filter(|_| error.code == Code::SessionNotFound) {
+            let dir = shell_quote(&dir.to_string_lossy());
+            error.remedy = format!("One has run in a directory above it: add `-C {dir}`.");
+        }
+        error
+    })
 }
 
 /// For the commands that widen runs. A run cannot reach the state directory in any case, so this

@@ -148,3 +148,34 @@ fn a_redacted_bundle_gives_the_exact_patch_or_none() {
     let part = |f: &Fixture| f.run(&["diff", id, "-o", "-", "--", "text"]).ok().stdout;
     assert!(part(&here) == part(&there) && part(&here).ends_with(" 1\n+2\n"));
 }
+
+#[test]
+fn hunks_are_cut_and_numbered_as_diff_does() {
+    let f = Fixture::new();
+    let edits = [
+        "1d",
+        "$d",
+        "d",
+        "1i first",
+        "$a last",
+        "5d;11d",
+        "5d;12d",
+        "5d;13d",
+        "2,4c new",
+        "9a new\n15s/$/x/;27,29d",
+    ];
+    for (number, edit) in edits.iter().enumerate() {
+        f.write(&format!("ws/{number}.sed"), edit);
+        f.host(&format!("seq 30 | tee {number}.old >{number}.txt"));
+    }
+    f.sh(&[], "for n in *.sed; do sed -i -f $n ${n%sed}txt; done").ok();
+    let hunks = |patch: &str| {
+        let lines = patch.lines().filter(|line| line.starts_with(['@', ' ', '+', '-']));
+        let lines = lines.filter(|line| !line.starts_with("+++") && !line.starts_with("---"));
+        lines.collect::<Vec<_>>().join("\n")
+    };
+    let expected = f.host("for n in *.old; do diff -u $n ${n%old}txt || true; done");
+    assert_eq!(hunks(&f.run(&["diff"]).ok().stdout), hunks(&expected));
+    f.host("mkdir inner");
+    f.run(&["diff", "-C", "inner"]).refuses("session_not_found", "above it: add `-C /");
+}

@@ -1,15 +1,17 @@
 //! One change as a patch, in the form that `git apply` takes.
 
 use std::fmt::Write as _;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use similar::{ChangeTag, TextDiff};
-
 use super::FileDiff;
-use crate::changes::merge::{DIFF_TIMEOUT, lines};
+use crate::changes::merge::{DIFF_TIMEOUT, differences, lines};
 use crate::changes::revert::Texts;
 use crate::changes::version::Version;
+
+/// How many unchanged lines are shown on each side of a change.
+const CONTEXT: usize = 3;
 
 /// A name after `prefix`, quoted as git does if it needs that.
 fn name(prefix: &str, path: &Path) -> String {
@@ -115,17 +117,42 @@ impl FileDiff {
 
     fn add_hunks(&mut self, old: &str, new: &str, out: &mut String) {
         let [old, new] = [old, new].map(lines);
-        let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_slices(&old, &new);
-        for hunk in diff.unified_diff().iter_hunks() {
-            let _ = writeln!(out, "{}", hunk.header());
-            for line in hunk.iter_changes() {
-                self.lines_added += u64::from(line.tag() == ChangeTag::Insert);
-                self.lines_removed += u64::from(line.tag() == ChangeTag::Delete);
-                let _ = write!(out, "{}{}", line.tag(), line.value());
-                if !line.value().ends_with('\n') {
-                    out.push_str("\n\\ No newline at end of file\n");
-                }
+        let differences = differences(&old, &new, DIFF_TIMEOUT);
+        for hunk in differences.chunk_by(|one, next| next.0.start - one.0.end <= 2 * CONTEXT) {
+            let (first, last) = (&hunk[0], &hunk[hunk.len() - 1]);
+            let (lead, tail) = (first.0.start.min(CONTEXT), (old.len() - last.0.end).min(CONTEXT));
+            let in_old = span(first.0.start - lead..last.0.end + tail);
+            let in_new = span(first.1.start - lead..last.1.end + tail);
+            let _ = writeln!(out, "@@ -{in_old} +{in_new} @@");
+            let mut shown = first.0.start - lead;
+            for (removed, added) in hunk {
+                add_lines(' ', &old[shown..removed.start], out);
+                add_lines('-', &old[removed.clone()], out);
+                add_lines('+', &new[added.clone()], out);
+                self.lines_removed += removed.len() as u64;
+                self.lines_added += added.len() as u64;
+                shown = removed.end;
             }
+            add_lines(' ', &old[shown..shown + tail], out);
+        }
+    }
+}
+
+/// As a hunk's header has it, where no lines at all are placed by the line before them.
+fn span(lines: Range<usize>) -> String {
+    match lines.len() {
+        0 => format!("{},0", lines.start),
+        1 => lines.end.to_string(),
+        count => format!("{},{count}", lines.start + 1),
+    }
+}
+
+fn add_lines(mark: char, lines: &[&str], out: &mut String) {
+    for line in lines {
+        out.push(mark);
+        out.push_str(line);
+        if !line.ends_with('\n') {
+            out.push_str("\n\\ No newline at end of file\n");
         }
     }
 }

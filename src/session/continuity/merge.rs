@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use similar::{DiffTag, TextDiff};
+use crate::changes::merge::differences;
 
 /// Past this, the comparison finds larger changes than there are, and no line is lost.
 const DIFF_TIMEOUT: Duration = Duration::from_millis(200);
@@ -21,13 +21,10 @@ pub fn merge(base: Option<&str>, ours: Option<&str>, theirs: Option<&str>) -> Op
 fn changes<'a>(base: &[&str], text: &'a str) -> Vec<(Vec<&'a str>, bool)> {
     let lines: Vec<_> = text.lines().collect();
     let mut changes = vec![(Vec::new(), true); base.len() + 1];
-    let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_slices(base, &lines);
-    for (tag, old, new) in diff.ops().iter().map(|operation| operation.as_tag_tuple()) {
-        if tag != DiffTag::Equal {
-            changes[old.start].0.extend(&lines[new]);
-            for line in &mut changes[old] {
-                line.1 = false;
-            }
+    for (old, new) in differences(base, &lines, DIFF_TIMEOUT) {
+        changes[old.start].0.extend(&lines[new]);
+        for line in &mut changes[old] {
+            line.1 = false;
         }
     }
     changes
