@@ -36,22 +36,6 @@ SHELL
   [ "$("$stockade" steps --json | grep -c '"turn"')" -ge 6 ]
 }
 
-# Each file is 2 KiB of this project's source, and no two are alike.
-churn() {
-  "$python" - "$project" <<'PYTHON'
-import io, pathlib, sys, tarfile
-text = b"".join(path.read_bytes() for path in sorted(pathlib.Path(sys.argv[1], "src").rglob("*.rs")))
-with tarfile.open("files.tar", "w") as archive:
-    for n in range(10_000):
-        entry = tarfile.TarInfo(f"files/{n // 100}/{n}.rs")
-        entry.size = 2048
-        archive.addfile(entry, io.BytesIO(text[n * 64 :]))
-PYTHON
-  local job="sh -c 'tar xf files.tar --no-same-owner --no-same-permissions && cd files && git init -q && git add -A && cd .. && rm -rf files'"
-  with_peers "$job"
-  compare -- "Untar, git add and remove 10,000 files" 5 "bare=$job" "full=$full $job" "landlock=$landlock $job" "${peers[@]}"
-}
-
 blocked() {
   local writes='for n in $(seq 5000); do : >file; done'
   compare -- "5,000 writes, alone and beside 16 opens that block" 9 "alone=$full bash -c '$writes'" \
