@@ -1,7 +1,5 @@
 //! Text on its way out: cut short, quoted, and made safe to show.
 
-use std::fmt::Write as _;
-
 /// One line that a terminal or a CI log shows as it is.
 pub fn printable(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
@@ -42,10 +40,8 @@ pub fn mib(bytes: u64) -> String {
 }
 
 pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::new(), |mut out, byte| {
-        let _ = write!(out, "{byte:02x}");
-        out
-    })
+    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
 }
 
 /// `word` as a shell would need it typed.

@@ -28,19 +28,29 @@ pub struct Traits {
     pub git_dir: Option<PathBuf>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Line {
     /// How many bytes may be saved.
     Limit(u64),
-    Edit {
-        #[serde(with = "os_text")]
-        path: PathBuf,
-        traits: Traits,
-        /// Its place among the path's edits. It replaces what an earlier line put there.
-        at: usize,
-        edit: Box<Edit>,
-    },
+    Edit(Box<Logged>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Logged {
+    #[serde(with = "os_text")]
+    pub path: PathBuf,
+    pub traits: Traits,
+    /// Its place among the path's edits. It replaces what an earlier line put there.
+    pub at: usize,
+    pub edit: Edit,
+}
+
+/// A [`Line`] as it is read. Taking it by its fields spares a copy of each line in between.
+#[derive(Deserialize)]
+struct ReadLine {
+    limit: Option<u64>,
+    edit: Option<Logged>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -84,8 +94,8 @@ fn each_line<T: DeserializeOwned>(path: &Path, mut visit: impl FnMut(T)) -> io::
         file => file?,
     };
     for line in BufReader::new(file).split(b'\n') {
-        if let Ok(stored::Stamped { body, .. }) = serde_json::from_slice(&line?) {
-            visit(body);
+        if let Ok(parsed) = serde_json::from_slice(&line?) {
+            visit(parsed);
         }
     }
     Ok(())
@@ -113,9 +123,9 @@ pub struct Log {
 impl Log {
     pub fn read(run: &Path) -> io::Result<Self> {
         let mut log = Self::default();
-        each_line(&run.join(EDITS), |line| match line {
-            Line::Limit(limit) => log.limit = Some(limit),
-            Line::Edit { path, traits, at, edit } => {
+        each_line(&run.join(EDITS), |ReadLine { limit, edit }| {
+            log.limit = limit.or(log.limit);
+            if let Some(Logged { path, traits, at, edit }) = edit {
                 let new = || History { traits, edits: Vec::with_capacity(1) };
                 let edits = &mut log.paths.entry(path).or_insert_with(new).edits;
                 edits.truncate(at);
@@ -123,7 +133,7 @@ impl Log {
                 if let Some(open) = edits.last_mut().filter(|last| last.is_open) {
                     (open.after, open.is_open) = (edit.before.clone(), false);
                 }
-                edits.push(*edit);
+                edits.push(edit);
             }
         })?;
         Ok(log)

@@ -73,12 +73,19 @@ impl Source {
     }
 
     pub fn bytes(&self) -> io::Result<Vec<u8>> {
+        let file = match &self.backing {
+            Backing::Memory(bytes) => return Ok(bytes.clone()),
+            Backing::File(file) | Backing::Packed(file, _) => file,
+        };
         let mut bytes = vec![0; self.length as usize];
-        self.each_chunk(|at, chunk| {
-            let place = bytes.get_mut(at as usize..at as usize + chunk.len());
-            place.ok_or(ErrorKind::InvalidData)?.copy_from_slice(chunk);
-            Ok(())
-        })?;
+        for (part, offset) in self.parts() {
+            let place = bytes.get_mut(part.start as usize..part.end as usize);
+            match file.read_exact_at(place.ok_or(ErrorKind::InvalidData)?, offset) {
+                // The file has shrunk, which its digest will show.
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => break,
+                read => read?,
+            }
+        }
         Ok(bytes)
     }
 

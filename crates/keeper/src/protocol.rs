@@ -189,8 +189,7 @@ pub enum Question {
 /// What the supervisor needs in order to save the versions of a file.
 #[derive(Serialize, Deserialize)]
 pub enum Notice {
-    /// A call is about to change this path. It waits for a `Result<(), i32>` on the pipe that comes
-    /// with this, unless the path `is_new`: nothing is there, and the run has not touched it.
+    /// A call is about to change this path.
     Before {
         call: u64,
         #[serde(with = "os_text")]
@@ -198,10 +197,21 @@ pub enum Notice {
         intent: Intent,
         /// Whether a directory is there, or else is about to be.
         is_dir: bool,
-        is_new: bool,
+        standing: Standing,
     },
     /// The call has been performed, or has failed.
     Done { call: u64 },
+}
+
+/// Whether a change could destroy something that is not saved.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Standing {
+    /// It could, so the call waits for a `Result<(), i32>` on the pipe that comes with the notice.
+    Waits,
+    /// Nothing is there, and the run has not touched the path.
+    New,
+    /// It sets the attributes of what the run made, and changed an instant ago. That edit goes on.
+    Sequel,
 }
 
 /// What is about to be done at a path.

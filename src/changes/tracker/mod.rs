@@ -134,9 +134,9 @@ fn serve(packet: &[u8], mut fds: Vec<OwnedFd>, paths: &mut Paths) -> io::Result<
         [REQUEST, at @ ..] => paths.end_interval(String::from_utf8_lossy(at).into()),
         [JOB_DONE] => paths.collect_jobs(),
         _ => match serde_json::from_slice(packet)? {
-            Notice::Before { call, path, intent, is_dir, is_new } => {
+            Notice::Before { call, path, intent, is_dir, standing } => {
                 let pipe = fds.pop().map(File::from);
-                paths.before(path, is_dir, paths::Change { call, intent, is_new, pipe });
+                paths.before(path, is_dir, paths::Change { call, intent, standing, pipe });
             }
             Notice::Done { call } => paths.done(call),
         },

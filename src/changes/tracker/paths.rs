@@ -4,6 +4,7 @@ mod activity;
 
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -13,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use stockade_keeper::protocol::{self, Intent};
+use stockade_keeper::protocol::{self, Intent, Standing};
 use stockade_keeper::sys::{errno_of, lock};
 
 use super::Settings;
@@ -21,7 +22,7 @@ use super::closes::Closes;
 use super::saving::{Opened, Saving, Store};
 use crate::changes::edit::Edit;
 use crate::changes::ignored::Coverage;
-use crate::changes::log::{Line, Traits, Writer};
+use crate::changes::log::{Line, Logged, Traits, Writer};
 use crate::changes::pack::{Need, Pack};
 use crate::changes::version::{Found, MAX_SMALL};
 use crate::changes::{MAX_CHANGES, database, git, is_sessions_own};
@@ -36,7 +37,7 @@ const MAX_EDITS: usize = 2 * MAX_CHANGES;
 pub struct Change {
     pub call: u64,
     pub intent: Intent,
-    pub is_new: bool,
+    pub standing: Standing,
     /// Where the call waits for its answer.
     pub pipe: Option<File>,
 }
@@ -86,7 +87,7 @@ pub struct Paths {
     requests: Writer,
     interval: u32,
     edits: usize,
-    numbers: HashMap<PathBuf, usize>,
+    numbers: HashMap<OsString, usize>,
     followed: Vec<Followed>,
     /// The new files that git ignores.
     skipped: IdSet,
@@ -155,7 +156,7 @@ impl Paths {
         is_dir: bool,
         change: &Change,
     ) -> io::Result<Option<usize>> {
-        if let Some(&number) = self.numbers.get(&path) {
+        if let Some(&number) = self.numbers.get(path.as_os_str()) {
             return Ok(Some(number));
         }
         let Settings { run, workspace, ignored, .. } = &self.settings;
@@ -173,7 +174,8 @@ impl Paths {
             Coverage::Skipped { .. } => return Ok(None),
             Coverage::IgnoredFile if is_skipped(&path)? => return Ok(None),
             Coverage::IgnoredFile
-                if change.is_new && !database::main_file_of(&path).is_some_and(is_covered_side) =>
+                if change.standing == Standing::New
+                    && !database::main_file_of(&path).is_some_and(is_covered_side) =>
             {
                 return self.skipped.insert(self.skipped.key(path.as_path())).map(|_| None);
             }
@@ -185,7 +187,7 @@ impl Paths {
             ignored: matches!(coverage, Coverage::IgnoredFile),
             git_dir: git::dir_around(&path, is_dir, workspace, repository.as_deref()),
         };
-        self.numbers.insert(path.clone(), self.followed.len());
+        self.numbers.insert(path.clone().into(), self.followed.len());
         self.followed.push(Followed {
             path,
             traits,
@@ -212,7 +214,8 @@ impl Paths {
         let Followed { path, traits, .. } = &self.followed[number];
         let is_main = |file: &Path| database::main_file_of(path) == Some(file);
         let is_known = |file: &Path| {
-            self.numbers.contains_key(file) || is_main(file) && database::is_on_disk(file)
+            self.numbers.contains_key(file.as_os_str())
+                || is_main(file) && database::is_on_disk(file)
         };
         Saving {
             store: Arc::clone(store),
@@ -227,8 +230,8 @@ impl Paths {
         if let Some(waiting) = self.active.get_mut(&number).and_then(|it| it.waiting.as_mut()) {
             return waiting.push(change);
         }
-        let (saving, intent) = (self.saving(number), change.intent);
-        let found = if change.is_new { Ok(None) } else { Found::at(&saving.path) };
+        let (saving, intent, standing) = (self.saving(number), change.intent, change.standing);
+        let found = if standing == Standing::New { Ok(None) } else { Found::at(&saving.path) };
         self.count_open(number, found.as_ref().ok().map(Option::as_ref), intent);
         let last = self.followed[number].last.take();
         if let Some(edit) = last.as_ref().filter(|edit| saving.is_ready(edit, intent)) {
@@ -242,7 +245,11 @@ impl Paths {
         let is_slow = matches!(&found, Ok(Some(found)) if found.metadata.len() > MAX_SMALL);
         let may_add = self.edits < MAX_EDITS;
         self.perform(number, is_slow, move || {
-            Finished::Opening(saving.open(&found, last, intent, may_add), change)
+            let opened = match last {
+                Some(last) if standing == Standing::Sequel => saving.go_on(&found, last),
+                last => saving.open(&found, last, intent, may_add),
+            };
+            Finished::Opening(opened, change)
         });
     }
 
@@ -268,12 +275,12 @@ impl Paths {
             && let Some(edit) = followed.last.clone()
         {
             let (path, traits) = (followed.path.clone(), followed.traits.clone());
-            self.log.write(&Line::Edit {
+            self.log.write(&Line::Edit(Box::new(Logged {
                 path,
                 traits,
                 at: followed.edits - 1,
-                edit: edit.into(),
-            })?;
+                edit,
+            })))?;
             followed.is_logged = true;
         }
         Ok(())

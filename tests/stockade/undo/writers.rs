@@ -225,3 +225,40 @@ fn none_of_many_quick_writes_is_taken_for_someone_elses() {
     assert_eq!(f.json(&["undo"])["merged"], json!([]));
     assert_eq!(f.host("ls"), "");
 }
+
+#[test]
+fn attributes_that_are_set_in_quick_succession_are_the_agents_own() {
+    let f = Fixture::new();
+    f.host("echo 1 >old");
+    let before = tree(&f, "ws");
+    // The pauses put the later calls before, at and after the moment that the file is read.
+    let script = "python3 -Sc \"import os, time
+for n in range(400):
+    name = str(n)
+    os.mkdir(name) if n % 4 == 0 else open(name, 'w').write(name)
+    for path in name, 'old':
+        for mode in 0o700, 0o700, 0o750 + n % 8:
+            until = time.perf_counter() + n * 2e-6
+            while time.perf_counter() < until: pass
+            os.chmod(path, mode)
+        os.setxattr(path, 'user.number', name.encode())\"";
+    f.sh(&[], script).ok();
+    let after = tree(&f, "ws");
+    assert_eq!(left_out(&f), [""; 0]);
+    assert_eq!(f.json(&["undo"])["merged"], json!([]));
+    assert_eq!(tree(&f, "ws"), before);
+    f.run(&["redo"]).ok();
+    assert_eq!(tree(&f, "ws"), after);
+}
+
+#[test]
+fn an_edit_to_the_agents_new_file_is_not_lost_in_its_later_change_of_mode() {
+    let (f, _upstream) = with_agent();
+    let mut agent = Agent::start(&f, &[]);
+    agent.does("echo 1 >new; chmod 600 new");
+    f.host("echo mine >>new");
+    agent.does("chmod 700 new; chmod 755 new");
+    agent.end();
+    f.run(&["undo"]).refuses("undo_conflict", "new");
+    assert_eq!(f.read("ws/new"), "1\nmine\n");
+}

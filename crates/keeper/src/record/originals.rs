@@ -10,8 +10,9 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -19,12 +20,14 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::entry::{Entry, Stamp};
 use super::journal::Journal;
 use super::questions::Questions;
-use crate::protocol::{self, Intent, Notice, PASSING, Wanted};
+use crate::protocol::{self, Intent, MAX_SMALL, Notice, PASSING, Standing, Wanted};
 use crate::sys::held::{FileId, HeldFile};
 use crate::sys::{errno_of, fd, lock, retry};
 
 /// Past this many facts, they are forgotten. The journal's reader keeps each path's first entry.
 const MAX_REMEMBERED: usize = 400_000;
+/// `cp` and `tar` set a file's mode, owner and ACL within this long of each other, and of making it.
+const INSTANT: Duration = Duration::from_millis(1);
 
 pub enum NoteError {
     /// The supervisor has to be waited for, and other calls are waiting for this one.
@@ -59,6 +62,8 @@ enum Fact<'a> {
 struct State {
     facts: HashSet<u64>,
     has_forgotten: bool,
+    /// The path that was last cleared for a change, and when.
+    latest: Option<(PathBuf, Instant)>,
 }
 
 /// One call's notes. Dropping it tells the supervisor that the call is over.
@@ -101,37 +106,53 @@ impl CallNotes<'_> {
         let is_dir = before.map_or(intent == Intent::NameDirectory, HeldFile::is_dir);
         let stamp = before.map(|file| Stamp::of(&file.stat));
         let touched = || Entry::Touched { path: path.to_owned(), before: stamp, is_dir };
-        let notice = |is_new| Notice::Before {
+        let notice = |standing| Notice::Before {
             call: self.call,
             path: path.to_owned(),
             intent,
             is_dir,
-            is_new,
+            standing,
         };
 
-        let mut state = lock(state);
+        let mut known = lock(state);
         let is_first =
-            self.originals.write_once(&mut state, Fact::Noted(path.as_os_str()), touched)?;
-        if is_first && let Some(file) = before {
-            state.facts.insert(hasher.hash_one(Fact::Original(file.id())));
-        }
+            self.originals.write_once(&mut known, Fact::Noted(path.as_os_str()), touched)?;
+        let original = |file: &HeldFile| hasher.hash_one(Fact::Original(file.id()));
+        known.facts.extend(before.filter(|_| is_first).map(original));
         let is_passing = path.file_name().is_some_and(|name| name.as_bytes().starts_with(PASSING));
         if wanted == Wanted::Nothing || wanted == Wanted::Lasting && is_passing {
             return Ok(());
         }
-        if is_first && before.is_none() && !state.has_forgotten {
-            // There is nothing to save. The lock keeps this ahead of any other notice of the path.
-            self.originals.send(&notice(true), &[])?;
+        let is_sequel = |file: &HeldFile| {
+            intent == Intent::Attributes
+                && file.stat.st_size as u64 <= MAX_SMALL
+                && !known.facts.contains(&original(file))
+                && known
+                    .latest
+                    .as_ref()
+                    .is_some_and(|(it, at)| it == path && at.elapsed() < INSTANT)
+        };
+        let standing = match before {
+            _ if known.has_forgotten => Standing::Waits,
+            None if is_first => Standing::New,
+            Some(file) if is_sequel(file) => Standing::Sequel,
+            _ => Standing::Waits,
+        };
+        if standing == Standing::Waits {
+            drop(known);
+            if !may_wait {
+                return Err(NoteError::WouldWait);
+            }
             self.told.insert(told);
-            return Ok(());
+            self.originals.ask(&notice(standing))?;
+            known = lock(state);
+        } else {
+            // The lock keeps this ahead of any other notice of the path.
+            self.originals.send(&notice(standing), &[])?;
+            self.told.insert(told);
         }
-        drop(state);
-        if !may_wait {
-            return Err(NoteError::WouldWait);
-        }
-        let answer = self.originals.ask(&notice(false));
-        self.told.insert(told);
-        Ok(answer?)
+        known.latest = Some((path.to_owned(), Instant::now()));
+        Ok(())
     }
 }
 
