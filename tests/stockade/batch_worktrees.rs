@@ -181,7 +181,8 @@ fn the_edits_that_an_unfinished_rebase_or_merge_stashed_are_kept() {
 fn a_commit_that_is_on_no_branch_is_kept_unless_the_job_replaced_it() {
     let f = repository();
     f.host("git config core.logAllRefUpdates false");
-    let commit = "commit() { touch $1; git add $1; git commit -qm $1; }; set -e";
+    // A commit that equals another job's may be in the repository already.
+    let commit = "commit() { touch $1; git add $1; git commit -qm $PWD; }; set -e";
     let under = |name| format!("commit a; git update-ref {name} HEAD; git reset -q --hard main");
     let jobs = [
         ("detached", "git switch -qd; commit a; git switch -q -"),
@@ -191,11 +192,15 @@ fn a_commit_that_is_on_no_branch_is_kept_unless_the_job_replaced_it() {
         ("rebases", "git switch -qd; commit a; git rebase -q main stockade/rebases"),
         ("replays", "git switch -qd; commit a; git rebase -qf main~ stockade/replays"),
         ("points", "git switch -qd; commit a; git symbolic-ref HEAD refs/heads/stockade/points"),
+        (
+            "plumbs",
+            "git switch -qd; touch a; git add a; git update-ref HEAD $(git commit-tree -m a -p @ $(git write-tree)); git switch -q -",
+        ),
         ("tidy", "commit a; git commit -q --amend -m b; git switch -qd main~; git switch -q -"),
         ("redoes", "commit a; git rebase -qf --signoff main"),
     ];
     let summary = run(&f, &jobs.map(|(id, script)| job(id, &format!("{commit}; {script}"))), 0);
-    let kept: [_; 9] =
+    let kept: [_; 10] =
         std::array::from_fn(|at| listed(&summary["jobs"][at], "kept", &["what"]).concat());
     let expected = [
         "the work on a detached HEAD",
@@ -205,15 +210,16 @@ fn a_commit_that_is_on_no_branch_is_kept_unless_the_job_replaced_it() {
         "the work on a detached HEAD",
         "the work on a detached HEAD",
         "the work on a detached HEAD",
+        "the work on a detached HEAD",
         "",
         "",
     ];
     assert_eq!(kept, expected);
-    for (id, _) in &jobs[..7] {
+    for (id, _) in &jobs[..8] {
         assert_eq!(f.host(&format!("git diff --name-only main stockade-kept/{id}/1")), "a\n");
     }
     assert!(text(&summary["jobs"][1]["warnings"][0]).contains("added the worktree side"));
-    assert_eq!(summary["jobs"][7]["warnings"], json!([]));
+    assert_eq!(summary["jobs"][8]["warnings"], json!([]));
 }
 
 #[test]

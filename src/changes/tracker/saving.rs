@@ -91,7 +91,13 @@ impl Saving {
             }
             Some(mut edit) if !may_add || follows(&edit) && edit.last_interval == self.interval => {
                 edit.is_mixed |= !follows(&edit);
-                self.reopen(edit)
+                let saved = |version: &Option<Version>| version.as_ref()?.content.clone();
+                if let Some(passing) =
+                    saved(&edit.after).filter(|it| Some(it) != saved(&edit.before).as_ref())
+                {
+                    self.store.pack.release(&passing);
+                }
+                Opened { edit: Edit { after: None, is_open: true, ..edit }, is_another: false }
             }
             last => {
                 let last = last.filter(follows);
@@ -114,24 +120,6 @@ impl Saving {
                 self.save(before, &now, source, self.need(intent, &now, is_runs_own)).err();
         }
         opened
-    }
-
-    /// Takes an edit up again for a change of attributes, which may have been made by now.
-    pub fn go_on(&self, found: &io::Result<Option<Found>>, mut last: Edit) -> Opened {
-        let (now, _) = self.read(found.as_ref().ok().and_then(Option::as_ref));
-        let digests = now.and_then(|it| it.sha256).zip(last.after.clone().and_then(|it| it.sha256));
-        last.is_mixed |= digests.is_some_and(|(now, left)| now != left);
-        self.reopen(last)
-    }
-
-    fn reopen(&self, edit: Edit) -> Opened {
-        let saved = |version: &Option<Version>| version.as_ref()?.content.clone();
-        if let Some(passing) =
-            saved(&edit.after).filter(|it| Some(it) != saved(&edit.before).as_ref())
-        {
-            self.store.pack.release(&passing);
-        }
-        Opened { edit: Edit { after: None, is_open: true, ..edit }, is_another: false }
     }
 
     /// `known` is the same as `now`, and may have a copy.

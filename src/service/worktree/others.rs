@@ -194,10 +194,9 @@ fn detached_tips<'a>(log: &'a str, on_branches: &HashSet<String>) -> Vec<&'a str
         let left_detached = match message.strip_prefix("checkout: moving from ") {
             // Git names the branch that it leaves, or else the commit.
             Some(left) => left.starts_with(before),
-            None if switches_without_saying_from(message) => !on_branches.contains(before),
             None => {
                 made.insert(after);
-                false
+                may_switch(message) && !on_branches.contains(before)
             }
         };
         if left_detached && before != after && made.contains(before) {
@@ -208,7 +207,7 @@ fn detached_tips<'a>(log: &'a str, on_branches: &HashSet<String>) -> Vec<&'a str
 }
 
 /// A rebase may begin by switching to another branch, and `git symbolic-ref` logs no message.
-fn switches_without_saying_from(message: &str) -> bool {
+fn may_switch(message: &str) -> bool {
     let (command, rest) = message.split_once(": ").unwrap_or_default();
     message.is_empty() || command.starts_with("rebase") && rest.starts_with("checkout ")
 }
