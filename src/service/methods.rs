@@ -278,7 +278,11 @@ fn wait(call: &Call, (session, run): (Session, RunDir)) -> Result<Json> {
         session.check_compatible()?;
     }
     loop {
+        let left =
+            deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
         if let Some(receipt) = history::receipt(&run)? {
+            // The caller's own copies of the receipt are written after the session's.
+            call.service.runs.await_end(&session.id, run.number, left);
             return Ok(receipt);
         } else if !run.record().exists() {
             return Err(Code::SessionNotFound.error(
@@ -291,8 +295,6 @@ fn wait(call: &Call, (session, run): (Session, RunDir)) -> Result<Json> {
                 "Wait again, or cancel it.",
             ));
         }
-        let left =
-            deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
         recover::await_change(&run, left.min(CLIENT_CHECK));
         recover::look(&session, &call.service.state)?;
     }

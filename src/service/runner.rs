@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::panic::AssertUnwindSafe;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
+use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -15,6 +16,7 @@ use serde_json::Value;
 use super::lock;
 use super::order::{JobEvent, Order, Ticket, request};
 use crate::error::{Code, Context, Result};
+use crate::session::id::SessionId;
 use stockade_keeper::protocol::{receive, send};
 
 /// The hidden command that takes an order.
@@ -129,6 +131,8 @@ pub struct Runs {
 #[derive(Default)]
 struct Table {
     sockets: BTreeMap<u32, UnixStream>,
+    /// The session and the number of each, by the same key.
+    names: BTreeMap<u32, (SessionId, u32)>,
     stopping: bool,
 }
 
@@ -154,11 +158,14 @@ impl Runs {
                 stop(&socket);
             }
             table.sockets.insert(id, socket);
+            table.names.insert(id, (ticket.session.clone(), ticket.run));
         }
         on_start(ticket);
         drop(starting);
         let ended = runner.wait_in_steps(before_receipt);
-        lock(&self.table).sockets.remove(&id);
+        let mut table = lock(&self.table);
+        table.sockets.remove(&id);
+        table.names.remove(&id);
         self.run_ended.notify_all();
         ended
     }
@@ -174,6 +181,13 @@ impl Runs {
         };
         std::thread::Builder::new().spawn(run).step("start a thread")?;
         ticket.recv().map_err(std::io::Error::other).step("start the run")?
+    }
+
+    /// Returns once this process no longer has that run going, or after `limit`.
+    pub fn await_end(&self, session: &SessionId, run: u32, limit: Duration) {
+        let name = (session.clone(), run);
+        let is_going = |table: &mut Table| table.names.values().any(|it| *it == name);
+        drop(self.run_ended.wait_timeout_while(lock(&self.table), limit, is_going));
     }
 
     /// Pauses every run, and starts no other, for as long as `wait` takes.

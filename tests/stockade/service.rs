@@ -402,3 +402,17 @@ fn a_refused_launch_replaces_an_old_receipt_and_follows_no_link_of_an_agents() {
         assert_eq!(f.read(receipt).contains("invalid_arguments"), is_replaced, "{receipt}");
     }
 }
+
+#[test]
+fn the_callers_receipt_file_is_whole_once_wait_has_answered() {
+    let f = Fixture::new();
+    let (_service, mut client) = f.serve();
+    for number in 0..10 {
+        let file = format!("outside/{number}.json");
+        let run = json!({"workspace": f.at("ws"), "command": ["true"], "receipt": f.at(&file)});
+        let session = json!({"session": client.call("run.launch", run)["session"]});
+        let receipt = client.call("run.wait", session);
+        let written: Value = serde_json::from_str(&f.read(&file)).unwrap();
+        assert_eq!(written["started_at"], receipt["started_at"]);
+    }
+}
