@@ -210,8 +210,8 @@ pub enum Standing {
     Waits,
     /// Nothing is there, and the run has not touched the path.
     New,
-    /// It sets the attributes of what the run made, and changed an instant ago. That edit goes on.
-    Sequel,
+    /// It sets the attributes of a new file that is still open for writing, so its edit is open too.
+    BeingMade,
 }
 
 /// What is about to be done at a path.

@@ -245,11 +245,7 @@ impl Paths {
         let is_slow = matches!(&found, Ok(Some(found)) if found.metadata.len() > MAX_SMALL);
         let may_add = self.edits < MAX_EDITS;
         self.perform(number, is_slow, move || {
-            let opened = match last {
-                Some(last) if standing == Standing::Sequel => saving.go_on(&found, last),
-                last => saving.open(&found, last, intent, may_add),
-            };
-            Finished::Opening(opened, change)
+            Finished::Opening(saving.open(&found, last, intent, standing, may_add), change)
         });
     }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use stockade_keeper::protocol::Intent;
+use stockade_keeper::protocol::{Intent, Standing};
 
 use crate::changes::edit::Edit;
 use crate::changes::git;
@@ -70,10 +70,15 @@ impl Saving {
         found: &io::Result<Option<Found>>,
         last: Option<Edit>,
         intent: Intent,
+        standing: Standing,
         may_add: bool,
     ) -> Opened {
         let (now, source) = self.read(found.as_ref().ok().and_then(Option::as_ref));
-        let follows = |last: &Edit| is_surely_same(last.after.as_ref(), now.as_ref());
+        let follows = |last: &Edit| match last.after.as_ref().zip(now.as_ref()) {
+            // Another thread closed the file during the call, which did not wait and may be done.
+            Some((left, now)) if standing == Standing::BeingMade => left.has_content_of(now),
+            _ => is_surely_same(last.after.as_ref(), now.as_ref()),
+        };
         let was_open = last.as_ref().is_some_and(|last| last.is_open);
         let mut is_runs_own = false;
         let mut opened = match last {

@@ -227,21 +227,24 @@ fn none_of_many_quick_writes_is_taken_for_someone_elses() {
 }
 
 #[test]
-fn attributes_that_are_set_in_quick_succession_are_the_agents_own() {
+fn attributes_that_are_set_while_a_file_is_made_are_the_agents_own() {
     let f = Fixture::new();
     f.host("echo 1 >old");
     let before = tree(&f, "ws");
-    // The pauses put the later calls before, at and after the moment that the file is read.
-    let script = "python3 -Sc \"import os, time
-for n in range(400):
-    name = str(n)
-    os.mkdir(name) if n % 4 == 0 else open(name, 'w').write(name)
-    for path in name, 'old':
-        for mode in 0o700, 0o700, 0o750 + n % 8:
-            until = time.perf_counter() + n * 2e-6
-            while time.perf_counter() < until: pass
-            os.chmod(path, mode)
-        os.setxattr(path, 'user.number', name.encode())\"";
+    // Each file is closed a little later than the last, around the moment that its mode is set.
+    let script = "python3 -Sc \"import contextlib, os, threading, time
+def close(fd, until):
+    while time.perf_counter() < until: pass
+    os.close(fd)
+for n in range(300):
+    for path in str(n), 'old':
+        fd = os.open(path, os.O_CREAT | os.O_WRONLY)
+        os.write(fd, b'new')
+        os.setxattr(fd, 'user.number', str(n).encode())
+        closer = threading.Thread(target=close, args=(fd, time.perf_counter() + n * 2e-6))
+        closer.start()
+        with contextlib.suppress(OSError): os.chmod(fd, 0o750 + n % 8)
+        closer.join()\"";
     f.sh(&[], script).ok();
     let after = tree(&f, "ws");
     assert_eq!(left_out(&f), [""; 0]);
@@ -255,7 +258,7 @@ for n in range(400):
 fn an_edit_to_the_agents_new_file_is_not_lost_in_its_later_change_of_mode() {
     let (f, _upstream) = with_agent();
     let mut agent = Agent::start(&f, &[]);
-    agent.does("echo 1 >new; chmod 600 new");
+    agent.does("echo 1 >new");
     f.host("echo mine >>new");
     agent.does("chmod 700 new; chmod 755 new");
     agent.end();

@@ -159,6 +159,11 @@ impl Caller<'_> {
         }
     }
 
+    pub fn writes_to(&self, fd: RawFd) -> bool {
+        let link = self.stat_descriptor(fd, AtFlags::AT_SYMLINK_NOFOLLOW);
+        link.is_ok_and(|link| link.st_mode & libc::S_IWUSR != 0)
+    }
+
     pub fn flags_of(&self, fd: RawFd) -> nix::Result<OFlag> {
         let info = File::open(format!("/proc/{}/fdinfo/{fd}", self.thread)).map_err(errno_of)?;
         let [flags] = read_fields(&info, [OPEN_FLAGS])?;

@@ -48,7 +48,7 @@ use crate::tracer::{BlockedCall, Request, Tracer, is_among};
 use act::Actor;
 use action::{Action, Rejection, Reply};
 use blocking::Blocked;
-use call::Call;
+use call::{At, Call};
 pub use caller::read_memory;
 use caller::{Caller, Callers};
 use check::Checks;
@@ -148,8 +148,13 @@ impl Broker {
         self.tracer.note_new_call(thread);
         // A fault in the broker fails the call rather than leaving the caller to wait.
         let handled = catch_unwind(AssertUnwindSafe(|| self.handle(id, &caller, &call)));
+        let handled = handled.unwrap_or(Err(Errno::EIO.into()));
+        if let Err(Rejection::Refused(operation, target)) = &handled {
+            self.record.denials.add(*operation, target);
+            self.record.originals.questions.note_refused(thread);
+        }
         is_ready();
-        match handled.unwrap_or(Err(Errno::EIO.into())) {
+        match handled {
             Ok(Reply::Return(value)) => listener.succeed(id, value),
             Ok(Reply::Proceed) => listener.proceed(id),
             Ok(Reply::ProceedAndBlock { socket }) => {
@@ -167,9 +172,7 @@ impl Broker {
                 self.tracer.request(Request { id, caller: thread, task })
             }
             Err(Rejection::Fails(errno)) => listener.fail(id, errno as i32),
-            Err(Rejection::Refused(operation, target)) => {
-                self.record.denials.add(operation, &target);
-                self.record.originals.questions.note_refused(thread);
+            Err(Rejection::Refused(operation, _)) => {
                 // Each is the errno that the kernel has for someone else's process, or file.
                 listener.fail(
                     id,
@@ -198,8 +201,10 @@ impl Broker {
             }
             decoded => decoded?,
         };
-        let mut notes =
-            Notes { rules: &terms.rules, call: self.record.originals.of_call(id), may_wait: true };
+        let is_by_writer =
+            matches!(call, Call::Change { at: At::Descriptor(fd), .. } if caller.writes_to(fd));
+        let of_call = self.record.originals.of_call(id, is_by_writer);
+        let mut notes = Notes { rules: &terms.rules, call: of_call, may_wait: true };
         loop {
             let mut progress = self.attempt(&terms, caller, &call, &mut notes)?;
             if let act::Progress::Blocks(wait) = progress {

@@ -12,7 +12,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -20,14 +19,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::entry::{Entry, Stamp};
 use super::journal::Journal;
 use super::questions::Questions;
-use crate::protocol::{self, Intent, MAX_SMALL, Notice, PASSING, Standing, Wanted};
+use crate::protocol::{self, Intent, Notice, PASSING, Standing, Wanted};
 use crate::sys::held::{FileId, HeldFile};
 use crate::sys::{errno_of, fd, lock, retry};
 
 /// Past this many facts, they are forgotten. The journal's reader keeps each path's first entry.
 const MAX_REMEMBERED: usize = 400_000;
-/// `cp` and `tar` set a file's mode, owner and ACL within this long of each other, and of making it.
-const INSTANT: Duration = Duration::from_millis(1);
 
 pub enum NoteError {
     /// The supervisor has to be waited for, and other calls are waiting for this one.
@@ -62,14 +59,16 @@ enum Fact<'a> {
 struct State {
     facts: HashSet<u64>,
     has_forgotten: bool,
-    /// The path that was last cleared for a change, and when.
-    latest: Option<(PathBuf, Instant)>,
+    /// The path at which the run last made a file. `cp` and `tar` set its attributes next.
+    last_made: Option<PathBuf>,
 }
 
 /// One call's notes. Dropping it tells the supervisor that the call is over.
 pub struct CallNotes<'a> {
     pub originals: &'a Originals,
     call: u64,
+    /// Whether the call names its file by a descriptor that is open for writing.
+    is_by_writer: bool,
     /// The hash of each path and intent that the supervisor has been told of.
     told: HashSet<u64>,
 }
@@ -114,45 +113,40 @@ impl CallNotes<'_> {
             standing,
         };
 
-        let mut known = lock(state);
+        let mut state = lock(state);
         let is_first =
-            self.originals.write_once(&mut known, Fact::Noted(path.as_os_str()), touched)?;
-        let original = |file: &HeldFile| hasher.hash_one(Fact::Original(file.id()));
-        known.facts.extend(before.filter(|_| is_first).map(original));
+            self.originals.write_once(&mut state, Fact::Noted(path.as_os_str()), touched)?;
+        if is_first && let Some(file) = before {
+            state.facts.insert(hasher.hash_one(Fact::Original(file.id())));
+        }
         let is_passing = path.file_name().is_some_and(|name| name.as_bytes().starts_with(PASSING));
         if wanted == Wanted::Nothing || wanted == Wanted::Lasting && is_passing {
             return Ok(());
         }
-        let is_sequel = |file: &HeldFile| {
-            intent == Intent::Attributes
-                && file.stat.st_size as u64 <= MAX_SMALL
-                && !known.facts.contains(&original(file))
-                && known
-                    .latest
-                    .as_ref()
-                    .is_some_and(|(it, at)| it == path && at.elapsed() < INSTANT)
-        };
-        let standing = match before {
-            _ if known.has_forgotten => Standing::Waits,
-            None if is_first => Standing::New,
-            Some(file) if is_sequel(file) => Standing::Sequel,
+        let is_still_being_made = self.is_by_writer && state.last_made.as_deref() == Some(path);
+        let standing = match (before, intent) {
+            _ if state.has_forgotten => Standing::Waits,
+            (None, _) if is_first => Standing::New,
+            (Some(_), Intent::Attributes) if is_still_being_made => Standing::BeingMade,
             _ => Standing::Waits,
         };
-        if standing == Standing::Waits {
-            drop(known);
-            if !may_wait {
-                return Err(NoteError::WouldWait);
-            }
-            self.told.insert(told);
-            self.originals.ask(&notice(standing))?;
-            known = lock(state);
-        } else {
-            // The lock keeps this ahead of any other notice of the path.
+        if standing != Standing::BeingMade {
+            let is_made = standing == Standing::New && intent == Intent::Write;
+            state.last_made = is_made.then(|| path.to_owned());
+        }
+        if standing != Standing::Waits {
+            // There is nothing to save. The lock keeps this ahead of any other notice of the path.
             self.originals.send(&notice(standing), &[])?;
             self.told.insert(told);
+            return Ok(());
         }
-        known.latest = Some((path.to_owned(), Instant::now()));
-        Ok(())
+        drop(state);
+        if !may_wait {
+            return Err(NoteError::WouldWait);
+        }
+        let answer = self.originals.ask(&notice(standing));
+        self.told.insert(told);
+        Ok(answer?)
     }
 }
 
@@ -161,8 +155,8 @@ impl Originals {
         Self { journal, questions, notices, hasher: RandomState::new(), state: Mutex::default() }
     }
 
-    pub fn of_call(&self, call: u64) -> CallNotes<'_> {
-        CallNotes { originals: self, call, told: HashSet::new() }
+    pub fn of_call(&self, call: u64, is_by_writer: bool) -> CallNotes<'_> {
+        CallNotes { originals: self, call, is_by_writer, told: HashSet::new() }
     }
 
     pub fn is_noted(&self, path: &Path) -> bool {
