@@ -17,19 +17,19 @@ make_sources() {
   (cd "$work/web/node_modules" && find . -type f -size -200k -not -path '*/node_modules/*' -not -name '.git*' | sort | sed -n "1,$1p" | tar cT -) | tar xC "$2"
 }
 
-# against_bare TITLE ROUNDS SCRIPT [NAME=VALUE...]
-# $BESIDE may name another program that wraps a command. The ratios are then given to that one too.
+# against_bare TITLE ROUNDS SCRIPT
+# $BESIDE may name another program that wraps a command. The ratios are then to that one.
 against_bare() {
   local job="sh -c '$3'" first=()
   [ -z "${BESIDE:-}" ] || first=("beside=$BESIDE $job")
-  compare "${@:4}" -- "$1" "${ROUNDS:-$2}" "${first[@]}" "bare=$job" "full=$full $job"
+  compare PREPARE=sync -- "$1" "${ROUNDS:-$2}" "${first[@]}" "bare=$job" "full=$full $job"
 }
 
 packages() (
   make_packages
   cd "$work/web"
   against_bare "npm ci of $(find node_modules -type f | wc -l) files, from a warm cache" 9 \
-    "npm ci --offline --silent --no-audit --no-fund --ignore-scripts --cache .cache" PREPARE=sync
+    "npm ci --offline --silent --no-audit --no-fund --ignore-scripts --cache .cache"
 )
 
 branches() (
@@ -38,7 +38,7 @@ branches() (
   "${commit[@]}" && git switch -qc sources
   make_sources 4000 src
   git add -A && "${commit[@]}" && git gc -q && git switch -q empty
-  against_bare "Switching to a branch with 4,000 files, and back" 9 "git switch -q sources && git switch -q empty" PREPARE=sync
+  against_bare "Switching to a branch with 4,000 files, and back" 9 "git switch -q sources && git switch -q empty"
 )
 
 churn() (
@@ -46,11 +46,13 @@ churn() (
   make_sources 3000 files
   tar cf files.tar files && rm -r files
   against_bare "Untar, git add and remove 3,000 files" 9 \
-    "tar xf files.tar --no-same-owner --no-same-permissions && cd files && git init -q && git add -A && cd .. && rm -rf files" PREPARE=sync
+    "tar xf files.tar --no-same-owner --no-same-permissions && cd files && git init -q && git add -A && cd .. && rm -rf files"
 )
 
 copy() (
   git init -q "$work/copy" && cd "$work/copy"
   make_sources 3000 files
-  against_bare "cp -a and removal of 3,000 files" 9 "cp -a files copied && rm -rf copied" PREPARE=sync
+  against_bare "cp -a and removal of 3,000 files" 9 "cp -a files copied && rm -rf copied"
+  echo copied >.gitignore
+  against_bare "The same, where git ignores the copy" 9 "cp -a files copied && rm -rf copied"
 )
