@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -49,8 +50,13 @@ def small_disk(world: World, place: Path) -> Iterator[None]:
 
 
 def fill(place: Path, spare_pages: int = 0) -> None:
-    with (place / "filler").open("wb") as filler:
-        os.posix_fallocate(filler.fileno(), 0, (os.statvfs(place).f_bavail - spare_pages) * PAGE)
+    """A live run may be writing too, so the free room cannot be known beforehand."""
+    with (place / "filler").open("wb", buffering=0) as filler:
+        while os.statvfs(place).f_bavail > spare_pages:
+            try:
+                filler.write(bytes(PAGE))
+            except OSError as error:
+                expect(error.errno == errno.ENOSPC, f"the filler failed: {error}")
 
 
 def full_during(world: World, place: Path, stages: range) -> Ended:
