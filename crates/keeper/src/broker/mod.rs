@@ -172,13 +172,9 @@ impl Broker {
                 self.tracer.request(Request { id, caller: thread, task })
             }
             Err(Rejection::Fails(errno)) => listener.fail(id, errno as i32),
-            Err(Rejection::Refused(operation, _)) => {
-                // Each is the errno that the kernel has for someone else's process, or file.
-                listener.fail(
-                    id,
-                    if operation == Operation::Process { libc::EPERM } else { libc::EACCES },
-                );
-            }
+            // Each is the errno that the kernel has for someone else's process, or file.
+            Err(Rejection::Refused(Operation::Process, _)) => listener.fail(id, libc::EPERM),
+            Err(Rejection::Refused(..)) => listener.fail(id, libc::EACCES),
         }
     }
 

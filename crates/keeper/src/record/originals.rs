@@ -136,17 +136,15 @@ impl CallNotes<'_> {
         }
         if standing != Standing::Waits {
             // There is nothing to save. The lock keeps this ahead of any other notice of the path.
-            self.originals.send(&notice(standing), &[])?;
             self.told.insert(told);
-            return Ok(());
+            return Ok(self.originals.send(&notice(standing), &[])?);
         }
         drop(state);
         if !may_wait {
             return Err(NoteError::WouldWait);
         }
-        let answer = self.originals.ask(&notice(standing));
         self.told.insert(told);
-        Ok(answer?)
+        Ok(self.originals.ask(&notice(standing))?)
     }
 }
 

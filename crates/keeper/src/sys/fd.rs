@@ -66,8 +66,7 @@ pub fn send(socket: &UnixStream, fds: &[RawFd]) -> io::Result<()> {
 
 pub fn send_with(socket: &UnixStream, data: &[u8], fds: &[RawFd]) -> Result<()> {
     let (data, rights) = ([IoSlice::new(data)], [ControlMessage::ScmRights(fds)]);
-    let rights = if fds.is_empty() { &[][..] } else { &rights };
-    sendmsg::<()>(socket.as_raw_fd(), &data, rights, MsgFlags::MSG_NOSIGNAL, None).map(drop)
+    sendmsg::<()>(socket.as_raw_fd(), &data, &rights, MsgFlags::MSG_NOSIGNAL, None).map(drop)
 }
 
 /// Receives what [`send`] sent.
