@@ -49,6 +49,7 @@ mod files;
 mod input;
 
 mod error;
+mod line_diff;
 mod os_text;
 mod parallel;
 mod random;

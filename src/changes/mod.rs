@@ -11,7 +11,7 @@ pub mod ignored;
 mod index;
 pub mod journal;
 mod log;
-pub mod merge;
+mod merge;
 mod pack;
 mod record;
 mod revert;

@@ -6,9 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::FileDiff;
-use crate::changes::merge::{DIFF_TIMEOUT, differences, lines};
+use crate::changes::merge::{DIFF_TIMEOUT, lines};
 use crate::changes::revert::Texts;
 use crate::changes::version::Version;
+use crate::line_diff::differences;
 
 /// How many unchanged lines are shown on each side of a change.
 const CONTEXT: usize = 3;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::changes::merge::differences;
+use crate::line_diff::differences;
 
 /// Past this, the comparison finds larger changes than there are, and no line is lost.
 const DIFF_TIMEOUT: Duration = Duration::from_millis(200);
