@@ -28,8 +28,8 @@ struct Counts {
     spare: usize,
 }
 
-/// Has `answer` called for each trapped call, until no process has the filter. That calls its second
-/// argument just before it replies, since the caller then takes the core and may soon call again.
+/// Runs `answer` for each trapped call, until no process has the filter. Just before it replies,
+/// `answer` must call its second argument, which counts the thread as listening again.
 pub fn start(
     listener: Arc<Listener>,
     answer: impl Fn(&Notification, &mut dyn FnMut()) + Send + Sync + 'static,
